@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/.installed-demo
+	$(BIN)/opbase run async_pipeline --out out/async_pipeline
+
+test: .venv/.installed-test
+	$(BIN)/pytest -q -n auto
+
+lint: .venv/.installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed-test
+	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done
+
+EXTRAS_test := [test]
+EXTRAS_lint := [test,lint]
+
+.venv/.installed-%: pyproject.toml
+	test -d .venv || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e ".$(EXTRAS_$*)"
+	touch $@

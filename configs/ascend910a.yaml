@@ -1,0 +1,87 @@
+# Every figure names its origin: documented, measured, fitted or assumed. docs/chips.md has the sources.
+name: ascend910a
+description: First-generation training part, 32 coupled cores
+validation: datasheet only
+clock: 1000 MHz                  # documented
+cores: 32                        # documented
+vector_cores_per_core: 0         # documented
+buffers:
+  l1: 1024 KiB                   # documented
+  l0a: 64 KiB                    # documented
+  l0b: 64 KiB                    # documented
+  l0c: 256 KiB                   # documented
+  ub: 256 KiB                    # documented
+scalar:
+  issue: 20 cycles               # assumed
+  load: 30 cycles                # assumed
+  element: 4 cycles              # assumed
+  queue_depth: 32                # documented
+cube:
+  depth: {float16: 16, int8: 32}  # documented
+  startup: 23 cycles             # assumed
+vector:
+  width: 256 B                   # documented
+  dtypes: [float16, float32, int32, uint32, bool]  # documented
+  cast_dtypes: [int8, uint8, int64]                # documented
+  startup: 24 cycles             # assumed
+  bank_conflict: 1 cycle         # assumed
+  repeat:
+    basic: 1 cycle               # documented
+    exp: 2 cycles                # documented
+    div: 2 cycles                # documented
+    cast: 1 cycle                # documented
+    select: 2 cycles             # assumed
+    reduce: 7 cycles             # documented
+    transpose: 4 cycles          # assumed
+    gather: 16 cycles            # assumed
+    sort: 32 cycles              # assumed
+routes:
+  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width
+  gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width
+  ub_to_gm: {width: 64 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}   # documented width
+  l1_to_l0a: {width: 512 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}   # documented width
+  l1_to_l0b: {width: 256 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}   # documented width
+  l1_to_ub: {width: 128 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}    # documented width
+  l0c_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 0 cycles}   # documented width
+  ub_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}   # documented width
+  ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}     # assumed
+ddr:
+  size: 32 GiB                   # assumed
+  bandwidth: 1.2 TB/s            # assumed
+  read_efficiency: 0.88          # assumed
+  write_efficiency: 0.65         # assumed
+  latency: 250 cycles            # assumed
+  core_width: 64 B/cycle         # assumed
+sram:
+  size: 32 MiB                   # documented
+  bandwidth: 3.5 TB/s            # assumed
+  line: 512 B                    # documented
+  sector: 128 B                  # documented
+  conflict_free: 0.75            # assumed
+  reformat_width: 110 B/cycle    # assumed
+launch:
+  cube: 1.5 us                   # assumed
+  vector: 1.5 us                 # assumed
+  mixed: 4 us                    # assumed
+  per_core: 0.05 us              # assumed
+  gap: 1 us                      # assumed
+  barrier: 1.5 us                # assumed
+  handover: 200 cycles           # assumed
+host:
+  launch: 5 us                   # assumed
+  call: 1 us                     # assumed
+  synchronize: 2 us              # assumed
+  driver_alloc: 50 us            # assumed
+  pool_alloc: 0.5 us             # assumed
+  kernel_load: 20 us             # assumed
+  memory_bandwidth: 20 GB/s      # assumed
+host_link:
+  bandwidth: 26 GB/s             # assumed
+  latency: 5 us                  # assumed
+  h2d_engines: 1                 # assumed
+  d2h_engines: 1                 # assumed
+limits:
+  streams: 2048                  # documented
+  events: 65535                  # documented
+  blocks: 65535                  # documented
+  flag_ids: 4                    # documented

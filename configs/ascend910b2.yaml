@@ -1,0 +1,86 @@
+# Every figure names its origin: documented, measured, fitted or assumed. docs/chips.md has the sources.
+name: ascend910b2
+description: Atlas A2 training part, 24 cube and 48 vector cores
+validation: kernel measurements
+clock: 1800 MHz                  # documented
+cores: 24                        # documented
+vector_cores_per_core: 2         # documented
+buffers:
+  l1: 512 KiB                    # documented
+  l0a: 64 KiB                    # documented
+  l0b: 64 KiB                    # documented
+  l0c: 128 KiB                   # documented
+  ub: 192 KiB                    # documented
+scalar:
+  issue: 20 cycles               # assumed
+  load: 30 cycles                # assumed
+  element: 4 cycles              # assumed
+  queue_depth: 32                # documented
+cube:
+  depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
+  startup: 23 cycles             # measured
+vector:
+  width: 256 B                   # documented
+  dtypes: [float16, float32, int32, uint32, bool]  # documented
+  cast_dtypes: [bfloat16, int8, uint8, int64]      # documented
+  startup: 24 cycles             # measured
+  bank_conflict: 1 cycle         # measured
+  repeat:
+    basic: 1 cycle               # documented
+    exp: 2 cycles                # documented
+    div: 2 cycles                # documented
+    cast: 1 cycle                # documented
+    select: 2 cycles             # assumed
+    reduce: 7 cycles             # documented
+    transpose: 4 cycles          # assumed
+    gather: 16 cycles            # assumed
+    sort: 32 cycles              # assumed
+routes:
+  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 300 cycles, burst: 2 cycles}   # fitted
+  gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 2 cycles}   # measured
+  ub_to_gm: {width: 110 B/cycle, setup: 20 cycles, latency: 230 cycles, burst: 2 cycles}   # measured
+  l0c_to_gm: {width: 110 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # measured
+  l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}   # documented
+  l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}    # documented
+  l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}    # documented
+  ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}      # documented
+ddr:
+  size: 64 GiB                   # documented
+  bandwidth: 1.6 TB/s            # documented
+  read_efficiency: 0.88          # fitted
+  write_efficiency: 0.65         # fitted
+  latency: 250 cycles            # fitted
+  core_width: 64 B/cycle         # fitted
+sram:
+  size: 192 MiB                  # documented
+  bandwidth: 3.4 TB/s            # fitted
+  line: 512 B                    # documented
+  sector: 128 B                  # documented
+  conflict_free: 0.75            # assumed
+  reformat_width: 110 B/cycle    # measured
+launch:
+  cube: 1.5 us                   # fitted
+  vector: 1.5 us                 # fitted
+  mixed: 4 us                    # fitted
+  per_core: 0.05 us              # fitted
+  gap: 1 us                      # assumed
+  barrier: 1.5 us                # assumed
+  handover: 200 cycles           # assumed
+host:
+  launch: 5 us                   # fitted
+  call: 1 us                     # assumed
+  synchronize: 2 us              # assumed
+  driver_alloc: 50 us            # assumed
+  pool_alloc: 0.5 us             # assumed
+  kernel_load: 20 us             # assumed
+  memory_bandwidth: 20 GB/s      # measured
+host_link:
+  bandwidth: 26 GB/s             # measured
+  latency: 5 us                  # assumed
+  h2d_engines: 1                 # assumed
+  d2h_engines: 1                 # assumed
+limits:
+  streams: 1984                  # documented
+  events: 65536                  # documented
+  blocks: 65535                  # documented
+  flag_ids: 8                    # documented

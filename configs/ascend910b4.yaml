@@ -1,0 +1,9 @@
+extends: ascend910b3
+name: ascend910b4
+description: Atlas A2 inference part, 20 cube and 40 vector cores, half the memory
+clock: 1500 MHz                  # documented
+ddr:
+  size: 32 GiB                   # documented
+  bandwidth: 0.8 TB/s            # documented
+sram:
+  size: 96 MiB                   # documented

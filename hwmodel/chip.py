@@ -1,0 +1,204 @@
+"""The parameters of a chip. Each is a physical quantity; `configs/` gives values and origins."""
+
+from functools import cached_property, partial
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+
+from hwmodel import units
+
+
+def _with_unit(unit: str, scale: float, value: float) -> str:
+    return f"{value / scale:.12g} {unit}"
+
+
+def _written_in(dimension: units.Dimension, unit: str) -> PlainSerializer:
+    return PlainSerializer(partial(_with_unit, unit, dimension.scales[unit]), return_type=str)
+
+
+def _parsed(dimension: units.Dimension) -> BeforeValidator:
+    return BeforeValidator(dimension.parse, json_schema_input_type=str)
+
+
+_whole_bytes = BeforeValidator(
+    lambda value: round(units.SIZE.parse(value)), json_schema_input_type=str | int
+)
+Size = Annotated[int, Field(gt=0), _whole_bytes]
+Time = Annotated[float, Field(ge=0), _parsed(units.TIME), _written_in(units.TIME, "us")]
+Cycles = Annotated[float, Field(ge=0), _parsed(units.CYCLES), _written_in(units.CYCLES, "cycles")]
+Width = Annotated[float, Field(gt=0), _parsed(units.WIDTH), _written_in(units.WIDTH, "B/cycle")]
+Frequency = Annotated[
+    float, Field(gt=0), _parsed(units.FREQUENCY), _written_in(units.FREQUENCY, "MHz")
+]
+Bandwidth = Annotated[
+    float, Field(gt=0), _parsed(units.BANDWIDTH), _written_in(units.BANDWIDTH, "GB/s")
+]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+Count = Annotated[int, Field(gt=0, le=4096)]
+
+RouteName = Literal[
+    "gm_to_l1", "gm_to_ub", "l1_to_l0a", "l1_to_l0b", "l1_to_ub", "l0c_to_gm", "l0c_to_l1",
+    "l0c_to_ub", "ub_to_gm", "ub_to_l1", "ub_to_ub",
+]  # fmt: skip
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Buffers(Section):
+    """Usable bytes in each buffer of one core."""
+
+    l1: Size
+    l0a: Size
+    l0b: Size
+    l0c: Size
+    ub: Size
+
+
+class Scalar(Section):
+    issue: Cycles = Field(description="Address arithmetic, flags and dispatch for one instruction")
+    load: Cycles = Field(description="Reading one value from global memory")
+    element: Cycles = Field(description="One element of a dtype that only the scalar unit has")
+    queue_depth: Count = Field(description="How many instructions issue may run ahead")
+
+
+class Cube(Section):
+    depth: dict[str, Count] = Field(description="K covered in a cycle by a 16x16 block, by dtype")
+    startup: Cycles
+
+
+class RepeatCosts(Section):
+    """Cycles for one full-width repeat of each class of vector instruction, on 32-bit lanes."""
+
+    basic: Cycles
+    exp: Cycles
+    div: Cycles
+    cast: Cycles
+    select: Cycles
+    reduce: Cycles
+    transpose: Cycles
+    gather: Cycles
+    sort: Cycles
+
+
+class Vector(Section):
+    width: Size
+    dtypes: tuple[str, ...] = Field(description="What it does arithmetic on")
+    cast_dtypes: tuple[str, ...] = Field(description="What it only converts and moves")
+    startup: Cycles
+    repeat: RepeatCosts
+    bank_conflict: Cycles = Field(description="Added to a repeat whose sources share banks")
+
+
+class Route(Section):
+    """A copy path inside one core, or between it and global memory (GM)."""
+
+    width: Width
+    setup: Cycles = Field(description="Holds the pipe once for each copy")
+    latency: Cycles = Field(description="Until the data lands; later copies overlap it")
+    burst: Cycles = Field(description="The least that one contiguous run of bytes holds the pipe")
+
+
+class Ddr(Section):
+    size: Size
+    bandwidth: Bandwidth = Field(description="The datasheet peak")
+    read_efficiency: Fraction
+    write_efficiency: Fraction
+    latency: Cycles = Field(description="Added to a read that misses the SRAM")
+    core_width: Width = Field(description="The most that one core draws from DDR")
+
+
+class Sram(Section):
+    """The chip-wide SRAM, which is the L2 cache on real parts."""
+
+    size: Size
+    bandwidth: Bandwidth
+    line: Size = Field(description="The largest request")
+    sector: Size = Field(description="The smallest request")
+    conflict_free: Fraction = Field(description="Share that fills before any line is evicted")
+    reformat_width: Width = Field(description="ND to NZ conversion on the way to a core")
+
+
+class Launch(Section):
+    """What the device spends around the instructions of a kernel."""
+
+    cube: Time
+    vector: Time
+    mixed: Time
+    per_core: Time = Field(description="Starting one more core")
+    gap: Time = Field(description="Between two tasks of a stream; in no kernel's duration")
+    barrier: Time = Field(description="A barrier across all cores")
+    handover: Cycles = Field(description="A flag between a cube core and its vector cores")
+
+
+class HostCosts(Section):
+    launch: Time
+    call: Time = Field(description="Any other runtime call")
+    synchronize: Time
+    driver_alloc: Time
+    pool_alloc: Time
+    kernel_load: Time = Field(description="The first use of an operator on a device")
+    memory_bandwidth: Bandwidth = Field(description="Staging pageable memory, and host work")
+
+
+class HostLink(Section):
+    bandwidth: Bandwidth = Field(description="In each direction")
+    latency: Time
+    h2d_engines: Count
+    d2h_engines: Count
+    shared_engines: bool = Field(False, description="Downloads queue on the upload engines")
+
+
+class Limits(Section):
+    streams: int = Field(gt=0)
+    events: int = Field(gt=0)
+    blocks: int = Field(gt=0)
+    flag_ids: Count
+
+
+class Chip(Section):
+    name: str
+    description: str = ""
+    validation: str = Field("datasheet only", description="What the figures were checked against")
+    clock: Frequency
+    cores: Count = Field(description="Cube cores")
+    vector_cores_per_core: int = Field(ge=0, le=8, description="0 where the two are coupled")
+    buffers: Buffers
+    scalar: Scalar
+    cube: Cube
+    vector: Vector
+    routes: dict[RouteName, Route]
+    ddr: Ddr
+    sram: Sram
+    launch: Launch
+    host: HostCosts
+    host_link: HostLink
+    limits: Limits
+
+    @property
+    def is_split(self) -> bool:
+        return self.vector_cores_per_core > 0
+
+    @property
+    def vector_cores(self) -> int:
+        return self.cores * max(self.vector_cores_per_core, 1)
+
+    def peak_flops(self, dtype: str = "float16") -> float:
+        """Cube operations a second."""
+        return 2 * 16 * 16 * self.cube.depth[dtype] * self.cores * self.clock * 1e6
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for chips that behave alike."""
+        return self.model_dump_json()
+
+    @cached_property
+    def structure(self) -> str:
+        """Equal for chips that run the same instructions, at whatever speed."""
+        parts: tuple[Any, ...] = (
+            self.name, self.cores, self.vector_cores_per_core, self.buffers, self.limits,
+            sorted(self.routes), sorted(self.cube.depth), self.vector.dtypes,
+            self.vector.cast_dtypes, self.vector.width, self.sram.size,
+        )  # fmt: skip
+        return repr(parts)

@@ -1,0 +1,216 @@
+"""One core: in-order pipes that advance by `max(ready, free) + cost`.
+
+`Core` walks every instruction. `FastCore` gives the same times by remembering what a loop body
+did from a given state, and by skipping whole periods once a loop's state repeats.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hwmodel.chip import Chip
+from hwmodel.pricing import PIPES, SCALARS, PricedBody, Step
+from hwmodel.program import Instruction
+
+# A tally holds each pipe's busy cycles, then its idle cycles by the pipe that it waited for.
+TALLY_SIZE = PIPES + PIPES * PIPES
+Tally = NDArray[np.float64]
+Observer = Callable[[Instruction, int, int], None]
+
+# States within this share of a body's duration count as one. Times never grow apart under
+# max and plus, so this also bounds the error of each reuse.
+_STATE_RESOLUTION = 1 / 512
+# Below this many instructions, walking a loop is quicker than looking it up.
+_WORTH_REMEMBERING = 40
+
+
+class Core:
+    def __init__(self, chip: Chip, flags: int, observer: Observer | None = None) -> None:
+        self._size = PIPES + flags
+        self._lead = round(chip.scalar.queue_depth * chip.scalar.issue)
+        self._observer = observer
+
+    def run(self, bodies: Sequence[PricedBody], tasks: list[int]) -> tuple[list[int], Tally]:
+        """Runs the tasks from idle. Returns how far each one moved the core's finishing time."""
+        state, tally = [0] * self._size, [0.0] * TALLY_SIZE
+        durations = [self._run_task(bodies[task], state, tally) for task in tasks]
+        return durations, np.array(tally)
+
+    def _run_task(self, body: PricedBody, state: list[int], tally: list[float]) -> int:
+        before = max(state[: 2 * PIPES])
+        self._run_body(body, state, tally)
+        if body.pipes:
+            # The queues are finite, so issue cannot stay far ahead of every pipe.
+            earliest = min([state[pipe] for pipe in body.pipes]) - self._lead
+            for scalar in SCALARS:
+                state[scalar] = max(state[scalar], earliest)
+        return max(state[: 2 * PIPES]) - before
+
+    def _run_body(self, body: PricedBody, state: list[int], tally: list[float]) -> None:
+        for first, last, stride in body.rotations:
+            state[first : last + stride] = state[last : last + stride] + state[first:last]
+        for part in body.parts:
+            if isinstance(part, list):
+                self._run_steps(part, state, tally)
+            else:
+                self._run_loop(part[0], part[1], state, tally)
+
+    def _run_loop(self, body: PricedBody, times: int, state: list[int], tally: list[float]) -> None:
+        for _ in range(times):
+            self._run_body(body, state, tally)
+
+    def _run_steps(self, steps: list[Step], state: list[int], tally: list[float]) -> None:
+        observer = self._observer
+        for pipe, scalar, issue, occupancy, latency, waits, signals, instruction in steps:
+            start = state[scalar] = state[scalar] + issue
+            if pipe == scalar:
+                if observer:
+                    observer(instruction, start - issue, start)
+                continue
+            cause = scalar
+            if state[pipe] > start:
+                start = state[pipe]
+            for flag, raised_by in waits:
+                if state[flag] > start:
+                    start, cause = state[flag], raised_by
+            state[pipe] = start + occupancy
+            end, drained = start + occupancy + latency, state[PIPES + pipe]
+            if start > drained:
+                tally[PIPES + pipe * PIPES + cause] += start - drained
+                drained = start
+            if end < drained:
+                end = drained
+            tally[pipe] += end - drained
+            state[PIPES + pipe] = end
+            for flag in signals:
+                if end > state[flag]:
+                    state[flag] = end
+            if observer:
+                observer(instruction, drained, end)
+
+
+class _Outcome(NamedTuple):
+    """What one run of a body did, relative to the time it could first start."""
+
+    times: list[int]
+    tally: list[tuple[int, float]]
+
+
+class FastCore(Core):
+    def __init__(self, chip: Chip, flags: int) -> None:
+        super().__init__(chip, flags)
+        self._outcomes: dict[tuple[PricedBody, tuple[int, ...]], _Outcome] = {}
+        # Between tasks the core is an automaton, built as its states are met.
+        self._states: list[list[int]] = [[0] * self._size]
+        self._state_numbers: dict[tuple[int, ...], int] = {}
+        self._moves: list[dict[int, tuple[int, int]]] = [{}]
+        self._durations: list[int] = []
+        self._tallies: list[list[float]] = []
+
+    def run(self, bodies: Sequence[PricedBody], tasks: list[int]) -> tuple[list[int], Tally]:
+        moves, state, taken = self._moves, 0, []
+        for task in tasks:
+            state, move = moves[state].get(task) or self._discover(state, task, bodies[task])
+            taken.append(move)
+        counts = Counter(taken)
+        tally = np.array(list(counts.values())) @ np.array([self._tallies[move] for move in counts])
+        return [self._durations[move] for move in taken], tally
+
+    def _discover(self, number: int, task: int, body: PricedBody) -> tuple[int, int]:
+        state, tally = self._states[number].copy(), [0.0] * TALLY_SIZE
+        self._durations.append(self._run_task(body, state, tally))
+        self._tallies.append(tally)
+        # Nothing starts before it is issued, so earlier times are all alike.
+        base = min([state[scalar] for scalar in SCALARS])
+        state = [time - base if time > base else 0 for time in state]
+        quantum = _quantum(body)
+        key = (quantum, *[time // quantum for time in state])
+        reached = self._state_numbers.setdefault(key, len(self._states))
+        if reached == len(self._states):
+            self._states.append(state)
+            self._moves.append({})
+        self._moves[number][task] = reached, len(self._durations) - 1
+        return self._moves[number][task]
+
+    def _run_loop(self, body: PricedBody, times: int, state: list[int], tally: list[float]) -> None:
+        if body.length * times < _WORTH_REMEMBERING or not body.pipes:
+            super()._run_loop(body, times, state, tally)
+            return
+        seen: dict[tuple[int, ...], tuple[int, int]] = {}
+        outcomes: list[_Outcome] = []
+        while len(outcomes) < times:
+            floor, key = _relative_state(body, state)
+            if key in seen:
+                first, earlier_floor = seen[key]
+                period, advance = outcomes[first:], floor - earlier_floor
+                periods = (times - len(outcomes)) // len(period)
+                # A scalar unit slower than the pipes would catch them up during the skip.
+                if periods and advance + _quantum(body) * len(period) >= max(body.issue) * len(
+                    period
+                ):
+                    _skip(body, period, periods, advance, state, tally)
+                    times -= periods * len(period)
+                    seen.clear()
+                    continue
+            seen[key] = len(outcomes), floor
+            outcomes.append(self._run_once(body, floor, key, state, tally))
+
+    def _run_once(
+        self,
+        body: PricedBody,
+        floor: int,
+        key: tuple[int, ...],
+        state: list[int],
+        tally: list[float],
+    ) -> _Outcome:
+        outcome = self._outcomes.get((body, key))
+        if outcome is None:
+            own = [0.0] * TALLY_SIZE
+            self._run_body(body, state, own)
+            outcome = self._outcomes[body, key] = _Outcome(
+                [state[entry] - floor for entry in body.entries],
+                [(column, cycles) for column, cycles in enumerate(own) if cycles],
+            )
+        else:
+            for entry, time in zip(body.entries, outcome.times, strict=True):
+                state[entry] = floor + time
+            for scalar, cycles in zip(SCALARS, body.issue, strict=True):
+                state[scalar] += cycles
+        for column, spent in outcome.tally:
+            tally[column] += spent
+        return outcome
+
+
+def _quantum(body: PricedBody) -> int:
+    return 1 << int(body.least_cycles * _STATE_RESOLUTION / 2).bit_length()
+
+
+def _relative_state(body: PricedBody, state: list[int]) -> tuple[int, tuple[int, ...]]:
+    """The time before which the body can start nothing, and all that can affect it after that."""
+    floor, quantum = min([state[pipe] for pipe in body.pipes]), _quantum(body)
+    key = [(state[e] - floor) // quantum if state[e] > floor else 0 for e in body.entries]
+    for scalar, cycles in zip(SCALARS, body.issue, strict=True):
+        key.append(max(state[scalar] + cycles - floor, 0) // quantum if cycles else 0)
+    return floor, tuple(key)
+
+
+def _skip(
+    body: PricedBody,
+    period: list[_Outcome],
+    periods: int,
+    advance: int,
+    state: list[int],
+    tally: list[float],
+) -> None:
+    for entry in body.entries:
+        state[entry] += advance * periods
+    for scalar, cycles in zip(SCALARS, body.issue, strict=True):
+        state[scalar] += cycles * len(period) * periods
+    for outcome in period:
+        for column, spent in outcome.tally:
+            tally[column] += spent * periods

@@ -1,0 +1,108 @@
+"""Links whose bandwidth is shared fairly, moment by moment, among the flows that use them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import simpy
+
+_EPSILON = 1e-9
+
+
+@dataclass(eq=False, frozen=True)
+class Link:
+    name: str
+    bandwidth: float  # bytes a microsecond
+
+
+Usage = Sequence[tuple[Link, float]]
+
+
+class Flow(simpy.Event):
+    """Work that takes `remaining` microseconds at full speed, when it uses `usage` of each link.
+
+    It is the event of its own end.
+    """
+
+    def __init__(self, env: simpy.Environment, duration: float, usage: Usage, limit: float) -> None:
+        super().__init__(env)
+        self.remaining, self.usage, self.limit = duration, usage, limit
+        self.speed = 0.0
+
+
+class Network:
+    """All the links on one clock, and the flows on them."""
+
+    def __init__(self, env: simpy.Environment) -> None:
+        self.env = env
+        self._flows: list[Flow] = []
+        self._settled = 0.0
+        self._timer: simpy.Event | None = None
+
+    def start(self, duration: float, usage: Usage, limit: float = 1.0) -> Flow:
+        """Each share in `usage` is at most 1. The flow never runs faster than `limit`."""
+        flow = Flow(self.env, duration, usage, limit)
+        self._settle()
+        self._flows.append(flow)
+        self._share()
+        return flow
+
+    def transfer(self, size: float, links: Sequence[Link], cap: float = float("inf")) -> Flow:
+        """Moves bytes over several links at once, at `cap` bytes a microsecond or less."""
+        rate = min(cap, *(link.bandwidth for link in links))
+        return self.start(size / rate, [(link, rate / link.bandwidth) for link in links])
+
+    def set_limit(self, flow: Flow, limit: float) -> None:
+        self._settle()
+        flow.limit = limit
+        self._share()
+
+    def _settle(self) -> None:
+        now = self.env.now
+        elapsed, self._settled = now - self._settled, now
+        for flow in self._flows:
+            flow.remaining -= flow.speed * elapsed
+
+    def _share(self) -> None:
+        flows = self._flows
+        if not flows:
+            return
+        if len(flows) == 1:
+            first = flows[0]
+            first.speed = first.limit
+        else:
+            _fill(flows)
+            first = min(flows, key=lambda flow: flow.remaining / flow.speed)
+        self._timer = self.env.timeout(max(first.remaining / first.speed, 0.0), first)
+        self._timer.callbacks.append(self._finish)
+
+    def _finish(self, timer: simpy.Event) -> None:
+        # A timer is stale if the speeds changed after it was set.
+        if timer is self._timer and isinstance(flow := timer.value, Flow):
+            self._settle()
+            self._flows.remove(flow)
+            flow.succeed()
+            self._share()
+
+
+def _fill(flows: list[Flow]) -> None:
+    """Max-min fairness: each flow's largest share rises until a link or its own limit binds."""
+    rising = {flow: max([share for _, share in flow.usage] + [_EPSILON]) for flow in flows}
+    spare: dict[Link, float] = {link: 1.0 for flow in flows for link, _ in flow.usage}
+    while rising:
+        slopes = dict.fromkeys(spare, 0.0)
+        for flow, dominant in rising.items():
+            for link, share in flow.usage:
+                slopes[link] += share / dominant
+        levels = {link: spare[link] / slope for link, slope in slopes.items() if slope}
+        level = min(levels.values(), default=float("inf"))
+        bound = [flow for flow, dominant in rising.items() if flow.limit * dominant <= level] or [
+            flow
+            for flow in rising
+            if any(share and levels[link] <= level for link, share in flow.usage)
+        ]
+        for flow in bound:
+            flow.speed = max(min(flow.limit, level / rising.pop(flow)), _EPSILON)
+            for link, share in flow.usage:
+                spare[link] -= share * flow.speed

@@ -1,0 +1,100 @@
+"""One chip with its host, on a clock that it may share with others."""
+
+from __future__ import annotations
+
+import threading
+
+import simpy
+from simpy.core import EmptySchedule
+
+from hwmodel.chip import Chip
+from hwmodel.dispatch import Dispatcher
+from hwmodel.fluid import Link, Network
+from hwmodel.l2 import L2
+from hwmodel.stream import Stream
+from hwmodel.trace import Span, Trace
+
+
+class Deadlock(Exception):
+    """Nothing can happen any more, and the host still waits."""
+
+
+class Clock:
+    """A SimPy environment with what every machine on it shares."""
+
+    def __init__(self) -> None:
+        self.env = simpy.Environment()
+        self.network = Network(self.env)
+        self.lock = threading.RLock()
+        self.busy_streams: dict[Stream, Machine] = {}
+        self.failures: list[Exception] = []
+
+    def run_until(self, stream: Stream, count: int) -> None:
+        """Simulates until the stream has completed `count` tasks."""
+        step = self.env.step
+        try:
+            while stream.completed < count:
+                step()
+        except EmptySchedule:
+            if not self.failures:
+                raise Deadlock(self._who_waits(stream)) from None
+        if self.failures:
+            first, self.failures = self.failures[0], []
+            raise first
+
+    def run_to(self, time_us: float) -> None:
+        while self.env.peek() <= time_us:
+            self.env.step()
+
+    def _who_waits(self, awaited: Stream) -> str:
+        lines = [f"deadlock: the host waits for stream '{awaited.name}'"]
+        for stream, machine in self.busy_streams.items():
+            if stream.current is not None:
+                lines.append(
+                    f"stream '{stream.name}' of {machine.name} waits for "
+                    f"{stream.current.waiting_for()}"
+                )
+        return "\n  ".join(lines)
+
+
+class Host:
+    """The thread that makes the calls. It runs ahead of the device until it waits."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.now_us = 0.0
+        self._machine = machine
+
+    def spend(self, name: str, duration_us: float) -> None:
+        start = self.now_us
+        self.now_us = start + duration_us
+        self._machine.trace.spans.append(Span("host", name, "host", "host", start, self.now_us))
+
+    def wait(self, stream: Stream, count: int) -> None:
+        """Blocks until the stream has completed `count` tasks."""
+        machine, start = self._machine, self.now_us
+        try:
+            machine.clock.run_until(stream, count)
+        finally:
+            if machine.env.now > start:
+                self.now_us = machine.env.now
+                machine.trace.spans.append(
+                    Span("wait", stream.name, "host", "", start, self.now_us)
+                )
+
+
+class Machine:
+    def __init__(self, chip: Chip, clock: Clock | None = None, name: str = "the device") -> None:
+        self.chip, self.name = chip, name
+        self.clock = clock or Clock()
+        self.env, self.network = self.clock.env, self.clock.network
+        self.trace = Trace(chip)
+        self.host = Host(self)
+        self.dispatcher = Dispatcher(chip, self.network)
+        self.l2 = L2(chip.sram.size)
+        self.ddr = Link("ddr", chip.ddr.bandwidth)
+        self.sram = Link("sram", chip.sram.bandwidth)
+        link = chip.host_link
+        self.host_links = {way: Link(way, link.bandwidth) for way in ("h2d", "d2h")}
+        upload = simpy.Resource(self.env, link.h2d_engines)
+        download = upload if link.shared_engines else simpy.Resource(self.env, link.d2h_engines)
+        self.dma = {"h2d": upload, "d2h": download, "d2d": simpy.Resource(self.env)}

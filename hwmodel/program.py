@@ -1,0 +1,188 @@
+"""What a kernel asks of the cores: instructions in loops, spread over cores in waves.
+
+A program holds sizes and no costs, so one program serves every chip of the same structure.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hwmodel.chip import Chip, RouteName
+
+CoreKind = Literal["cube", "vector", "mixed"]
+
+
+class Pipe(IntEnum):
+    """In-order queues. A split chip's vector cores have a scalar unit and an MTE2 of their own."""
+
+    SCALAR = 0
+    MTE2 = 1
+    MTE1 = 2
+    CUBE = 3
+    FIX = 4
+    VECTOR_SCALAR = 5
+    VECTOR_MTE2 = 6
+    VECTOR = 7
+    MTE3 = 8
+
+    @property
+    def on_vector_side(self) -> bool:
+        return self >= Pipe.VECTOR_SCALAR
+
+
+# Flag n < FIRST_FLAG is raised by hardware: pipe n has finished all that it was given.
+FIRST_FLAG = len(Pipe)
+
+_ROUTE_PIPES: dict[RouteName, Pipe] = {
+    "gm_to_l1": Pipe.MTE2,
+    "gm_to_ub": Pipe.MTE2,
+    "l1_to_l0a": Pipe.MTE1,
+    "l1_to_l0b": Pipe.MTE1,
+    "l1_to_ub": Pipe.MTE1,
+    "l0c_to_gm": Pipe.FIX,
+    "l0c_to_l1": Pipe.FIX,
+    "l0c_to_ub": Pipe.VECTOR,
+    "ub_to_ub": Pipe.VECTOR,
+    "ub_to_gm": Pipe.MTE3,
+    "ub_to_l1": Pipe.MTE3,
+}
+
+
+def route_pipe(chip: Chip, route: RouteName) -> Pipe:
+    return Pipe.VECTOR_MTE2 if chip.is_split and route == "gm_to_ub" else _ROUTE_PIPES[route]
+
+
+def issuing_pipe(chip: Chip, pipe: Pipe) -> Pipe:
+    return Pipe.VECTOR_SCALAR if chip.is_split and pipe.on_vector_side else Pipe.SCALAR
+
+
+class Transfer(NamedTuple):
+    """`bursts` contiguous runs of `burst_bytes`, each starting at a multiple of `alignment`."""
+
+    route: RouteName
+    bursts: int
+    burst_bytes: int
+    alignment: int = 512
+    access: int | None = None  # index into Stage.accesses; None on chip and for workspaces
+    reformat: bool = False  # between ND and the cube's fractal layout
+    lanes: int = 1  # vector cores that each make this copy
+    handover: bool = False  # another core waits for it
+
+
+class MatrixProduct(NamedTuple):
+    m: int
+    n: int
+    k: int
+    dtype: str
+
+
+class VectorWork(NamedTuple):
+    """One vector instruction for each (class, repeats) pair."""
+
+    passes: tuple[tuple[str, int], ...]
+    itemsize: int
+    bank_conflict: bool = False
+
+
+class ScalarWork(NamedTuple):
+    loads: int = 0
+    elements: int = 0
+
+
+Work = Transfer | MatrixProduct | VectorWork | ScalarWork | None
+
+
+class Instruction(NamedTuple):
+    """Starts once `waits` are raised, and raises `signals` when done. No work means only flags."""
+
+    pipe: Pipe
+    work: Work
+    waits: tuple[tuple[int, Pipe], ...] = ()  # each flag with the pipe that raises it
+    signals: tuple[int, ...] = ()
+    name: str = ""
+    origin: object = None  # whatever the compiler wants back in traces and checks
+
+
+class Rotation(NamedTuple):
+    """Moves a buffer on to its next slot. Slots own `stride` flags each, newest slot first."""
+
+    first: int
+    stride: int
+    slots: int
+
+
+class Repeat(NamedTuple):
+    body: Body
+    times: int
+
+
+@dataclass(eq=False)
+class Body:
+    """One iteration of a loop. Equal iterations share one object."""
+
+    items: tuple[Instruction | Repeat, ...] = ()
+    rotations: tuple[Rotation, ...] = ()
+
+    @cached_property
+    def access_bytes(self) -> dict[int, int]:
+        """Bytes moved by each access to global memory."""
+        totals: dict[int, int] = {}
+        for item in self.items:
+            if isinstance(item, Repeat):
+                for access, size in item.body.access_bytes.items():
+                    totals[access] = totals.get(access, 0) + size * item.times
+            elif isinstance(work := item.work, Transfer) and work.access is not None:
+                size = work.bursts * work.burst_bytes * work.lanes
+                totals[work.access] = totals.get(work.access, 0) + size
+        return totals
+
+
+@dataclass(eq=False)
+class Access:
+    """One copy statement that touches an operand, over the tasks of one grid."""
+
+    operand: int
+    is_write: bool
+    first_task: int
+    regions: NDArray[np.int64]  # for each task; equal numbers mean the same addresses
+    copies: float = 1.0  # how often a task makes the copy
+    passes: float = 1.0  # how many of those copies cover the same addresses
+    pass_share: float = 1.0  # the part of a task that lies between two such passes
+    scattered: bool = False  # the addresses come from data
+
+
+@dataclass(eq=False)
+class Stage:
+    """The work between two barriers. `schedule[wave, core]` indexes `bodies`; body 0 is idle."""
+
+    kind: CoreKind
+    bodies: list[Body]
+    schedule: NDArray[np.intp]
+    accesses: list[Access]
+    flags: int
+
+    @property
+    def cores(self) -> int:
+        return int(self.schedule.shape[1])
+
+
+class Operand(NamedTuple):
+    size: int
+    bypass: bool = False
+
+
+@dataclass(eq=False)
+class Program:
+    stages: list[Stage]
+    operands: list[Operand] = field(default_factory=list)
+
+    @cached_property
+    def kind(self) -> CoreKind:
+        kinds = {stage.kind for stage in self.stages} or {"vector"}
+        return kinds.pop() if len(kinds) == 1 else "mixed"

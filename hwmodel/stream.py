@@ -1,0 +1,64 @@
+"""Streams: queues of tasks that run one after another."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING
+
+import simpy
+
+if TYPE_CHECKING:
+    from hwmodel.machine import Machine
+
+Steps = Generator[simpy.Event, object, None]
+
+
+class Task:
+    """Something that a stream does. `effect` changes values, and takes no simulated time."""
+
+    name: str
+    issued_us = 0.0
+    effect: Callable[[], None] | None = None
+    detail: object = None
+
+    def run(self, machine: Machine, stream: Stream) -> Steps:
+        raise NotImplementedError
+
+    def waiting_for(self) -> str:
+        """What the task lacks if it never ends, for a deadlock report."""
+        return self.name
+
+
+class Stream:
+    def __init__(self, machine: Machine, name: str) -> None:
+        self.name = name
+        self.submitted = self.completed = 0
+        self.current: Task | None = None
+        self._machine = machine
+        self._queue: deque[Task] = deque()
+
+    def submit(self, task: Task) -> None:
+        task.issued_us = self._machine.host.now_us
+        self._queue.append(task)
+        if self.submitted == self.completed:
+            self._machine.clock.busy_streams[self] = self._machine
+            self._machine.env.process(self._serve())
+        self.submitted += 1
+
+    def _serve(self) -> Steps:
+        machine, env = self._machine, self._machine.env
+        while self._queue:
+            task = self.current = self._queue.popleft()
+            if task.issued_us > env.now:
+                yield env.timeout(task.issued_us - env.now)
+            try:
+                yield from task.run(machine, self)
+                if task.effect is not None:
+                    task.effect()
+            except Exception as error:
+                # As on hardware, later tasks still run, and the host hears of it when it waits.
+                machine.clock.failures.append(error)
+            self.completed += 1
+        self.current = None
+        del machine.clock.busy_streams[self]

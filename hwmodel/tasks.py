@@ -1,0 +1,130 @@
+"""What streams run: kernels, copies, and the two halves of an event."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import simpy
+
+from hwmodel.l2 import Range
+from hwmodel.machine import Machine
+from hwmodel.stream import Steps, Stream, Task
+from hwmodel.timing import TimedProgram
+from hwmodel.trace import Span
+
+Direction = Literal["h2d", "d2h", "d2d"]
+
+
+class KernelTask(Task):
+    """Takes cores, then draws on DDR and the SRAM; it stretches when others want them too."""
+
+    # Replaces `program` where the work depends on data, which exists only once the kernel starts.
+    late_program: Callable[[], TimedProgram] | None = None
+
+    def __init__(self, name: str, program: TimedProgram, ranges: Sequence[Range]) -> None:
+        self.name, self.program, self.ranges = name, program, ranges
+
+    def run(self, machine: Machine, stream: Stream) -> Steps:
+        env = machine.env
+        program = self.program if self.late_program is None else self.late_program()
+        claim = machine.dispatcher.claim(program.cube_cores, program.vector_cores)
+        if claim.ready is not None:
+            yield claim.ready
+        try:
+            timing = program.timing(machine.l2.launch(self.ranges, program.uses))
+            start = env.now + machine.chip.launch.gap
+            yield env.timeout(machine.chip.launch.gap + timing.launch_us)
+            for duration, ddr, sram in timing.segments:
+                usage = ((machine.ddr, ddr), (machine.sram, sram))
+                claim.flow = machine.network.start(duration, usage, claim.speed)
+                yield claim.flow
+        finally:
+            machine.dispatcher.release(claim)
+        engine = program.program.kind
+        machine.trace.spans.append(
+            Span(
+                "kernel",
+                self.name,
+                stream.name,
+                engine,
+                start,
+                env.now,
+                self.issued_us,
+                0,
+                timing,
+                self.detail,
+            )
+        )
+
+
+class CopyTask(Task):
+    """A DMA transfer. `written` is the device range that it overwrites, if any."""
+
+    def __init__(self, name: str, direction: Direction, size: int, written: Range | None) -> None:
+        self.name, self.direction, self.size, self.written = name, direction, size, written
+
+    def run(self, machine: Machine, stream: Stream) -> Steps:
+        env, chip = machine.env, machine.chip
+        with machine.dma[self.direction].request() as engine:
+            yield engine
+            start = env.now
+            if self.direction == "d2d":
+                yield env.timeout(chip.launch.vector)
+                busy_bytes = (
+                    self.size / chip.ddr.read_efficiency + self.size / chip.ddr.write_efficiency
+                )
+                yield machine.network.transfer(busy_bytes, [machine.ddr])
+            else:
+                yield env.timeout(chip.host_link.latency)
+                links = [machine.host_links[self.direction], machine.ddr]
+                yield machine.network.transfer(self.size, links)
+        if self.written is not None:
+            machine.l2.invalidate(self.written.start, self.written.end)
+        machine.trace.spans.append(
+            Span(
+                "copy",
+                self.name,
+                stream.name,
+                self.direction,
+                start,
+                env.now,
+                self.issued_us,
+                self.size,
+                None,
+                self.detail,
+            )
+        )
+
+
+class RecordTask(Task):
+    """Triggers `reached`, with the time as its value, when the stream gets this far."""
+
+    def __init__(self, name: str, reached: simpy.Event) -> None:
+        self.name, self.reached = name, reached
+
+    def run(self, machine: Machine, stream: Stream) -> Steps:
+        self.reached.succeed(machine.env.now)
+        yield from ()
+
+
+class WaitTask(Task):
+    def __init__(self, name: str, reached: simpy.Event) -> None:
+        self.name, self.reached = name, reached
+
+    def run(self, machine: Machine, stream: Stream) -> Steps:
+        if not self.reached.triggered:
+            start = machine.env.now
+            yield self.reached
+            machine.trace.spans.append(
+                Span(
+                    "wait",
+                    self.name,
+                    stream.name,
+                    "",
+                    start,
+                    machine.env.now,
+                    self.issued_us,
+                    detail=self.detail,
+                )
+            )

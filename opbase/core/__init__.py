@@ -1,0 +1,1 @@
+"""What every layer shares: dtypes, formats, errors, and the reading of files."""

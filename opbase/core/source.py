@@ -1,0 +1,23 @@
+"""Places in the user's code, for errors and traces."""
+
+import os
+import sys
+from typing import NamedTuple
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+
+def caller_outside(folder: str = PACKAGE_FOLDER) -> Source:
+    """The innermost call that is not made from a file in `folder`."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(folder):
+        frame = frame.f_back
+    return Source(frame.f_code.co_filename, frame.f_lineno)
