@@ -1,0 +1,82 @@
+"""The kernel that is being traced, and the place in it where statements go."""
+
+from __future__ import annotations
+
+import os
+from contextvars import ContextVar
+
+from hwmodel.chip import Chip
+from opbase.core.errors import OpbaseError, Status
+from opbase.core.source import Source, caller_outside
+from opbase.tile.ir import Instruction, Loop, Statement, TracedKernel
+
+_LANGUAGE_FOLDER = os.path.dirname(__file__) + os.sep
+active: ContextVar[Builder | None] = ContextVar("kernel being traced", default=None)
+
+
+class KernelError(OpbaseError):
+    """A fault in a kernel or its tiling, with the line that has it."""
+
+    def __init__(
+        self, message: str, status: Status = Status.INVALID_PARAM, source: Source | None = None
+    ) -> None:
+        super().__init__(message, status)
+        self.source = source or here()
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} (at {self.source})"
+
+
+def here() -> Source:
+    return caller_outside(_LANGUAGE_FOLDER)
+
+
+class Builder:
+    def __init__(self, kernel: TracedKernel) -> None:
+        self.kernel = kernel
+        self.loops: list[Loop] = []
+        self.bodies: list[list[Statement]] = []
+        self.begin_stage()
+
+    @property
+    def chip(self) -> Chip:
+        return self.kernel.chip
+
+    @property
+    def grid(self) -> Loop | None:
+        return self.loops[1] if len(self.loops) > 1 and self.loops[1].is_grid else None
+
+    def begin_stage(self) -> None:
+        if self.loops:
+            self.loops[0].is_open = False
+        stage = Loop(here(), level=0)
+        self.kernel.stages.append(stage)
+        self.loops, self.bodies = [stage], [stage.body]
+
+    def add(self, statement: Statement) -> None:
+        if isinstance(statement, Instruction):
+            self._check_scopes(statement)
+        self.bodies[-1].append(statement)
+
+    def _check_scopes(self, instruction: Instruction) -> None:
+        for view in instruction.reads + instruction.writes:
+            owner = view.storage.owner
+            if owner is not None and not owner.is_open:
+                raise KernelError(
+                    f"the tile made at {view.storage.source} ended with its loop or at a barrier; "
+                    "to carry values out of a loop, tk.alloc a tile before it"
+                )
+        for view in instruction.writes:
+            owner = view.storage.owner
+            if self.grid is not None and owner is not None and owner.level == 0:
+                raise KernelError(
+                    f"the tile made at {view.storage.source} is shared by all points of the grid, "
+                    "which run in any order; make it inside the grid, and accumulate in a tk.loop"
+                )
+
+
+def current() -> Builder:
+    builder = active.get()
+    if builder is None:
+        raise OpbaseError("tile instructions work only inside a kernel that is being launched")
+    return builder

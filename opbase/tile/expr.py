@@ -1,0 +1,342 @@
+"""Symbolic integers: the indices, sizes and conditions of a traced kernel."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from math import gcd
+from typing import Any
+
+import numpy as np
+
+from opbase.core.errors import OpbaseError
+
+
+def _either(plain: Callable[..., Any], batched: Callable[..., Any]) -> Callable[..., Any]:
+    # NumPy's functions are slow on plain integers, and most values are plain.
+    def apply(a: Any, b: Any) -> Any:
+        return plain(a, b) if type(a) is int and type(b) is int else batched(a, b)
+
+    return apply
+
+
+def _select(condition: Any, a: Any, b: Any) -> Any:
+    if isinstance(condition, np.ndarray):
+        return np.where(condition, a, b)
+    return a if condition else b
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    # A divisor may be zero in iterations that a condition leaves out.
+    "//": lambda a, b: a // (b + (b == 0)),
+    "%": lambda a, b: a % (b + (b == 0)),
+    "min": _either(min, np.minimum),
+    "max": _either(max, np.maximum),
+    "<": lambda a, b: (a < b) * 1,
+    "==": lambda a, b: (a == b) * 1,
+    "&": operator.and_,
+    "|": operator.or_,
+    "select": _select,
+    "bounded": lambda a: a,
+}
+
+
+class Expr:
+    """An integer that depends on loop indices. Conditions are 0 or 1.
+
+    It lies in `low..high` and is a multiple of `step`. `level` is the depth of the innermost loop
+    that it depends on, and `levels` has a bit for every such loop.
+    """
+
+    __slots__ = ("_derived", "args", "high", "level", "levels", "low", "op", "payload", "step")
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        op: str,
+        args: tuple[Int, ...],
+        low: int,
+        high: int,
+        step: int = 1,
+        payload: Any = None,
+    ) -> None:
+        self.op, self.args, self.low, self.high, self.step = op, args, low, high, step
+        self.payload = payload
+        self.levels = 1 << payload if op == "index" else 0
+        for arg in args:
+            if isinstance(arg, Expr):
+                self.levels |= arg.levels
+        self.level = max(self.levels.bit_length() - 1, 0)
+        self._derived: dict[tuple[Any, ...], Int] = {}
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __bool__(self) -> bool:
+        raise OpbaseError(
+            "a kernel is traced once, so Python cannot branch on a loop index or an edge size; "
+            "use `with tk.when(condition):`, tk.select, tk.minimum, or & and | for and and or"
+        )
+
+    def __index__(self) -> int:
+        raise OpbaseError("this number depends on a loop index; loop over it with tk.loop")
+
+    def __repr__(self) -> str:
+        return f"<{self.low}..{self.high}>"
+
+    def __add__(self, other: Int) -> Int:
+        return apply("+", self, other)
+
+    def __radd__(self, other: int) -> Int:
+        return apply("+", self, other)
+
+    def __sub__(self, other: Int) -> Int:
+        return apply("-", self, other)
+
+    def __rsub__(self, other: int) -> Int:
+        return apply("-", other, self)
+
+    def __mul__(self, other: Int) -> Int:
+        return apply("*", self, other)
+
+    def __rmul__(self, other: int) -> Int:
+        return apply("*", self, other)
+
+    def __neg__(self) -> Int:
+        return apply("-", 0, self)
+
+    def __floordiv__(self, other: Int) -> Int:
+        return apply("//", self, other)
+
+    def __rfloordiv__(self, other: int) -> Int:
+        return apply("//", other, self)
+
+    def __mod__(self, other: Int) -> Int:
+        return apply("%", self, other)
+
+    def __rmod__(self, other: int) -> Int:
+        return apply("%", other, self)
+
+    def __lt__(self, other: Int) -> Int:
+        return apply("<", self, other)
+
+    def __gt__(self, other: Int) -> Int:
+        return apply("<", other, self)
+
+    def __le__(self, other: Int) -> Int:
+        return apply("<", self, other + 1)
+
+    def __ge__(self, other: Int) -> Int:
+        return apply("<", other - 1, self)
+
+    def __eq__(self, other: Int) -> Int:  # type: ignore[override]
+        return apply("==", self, other)
+
+    def __ne__(self, other: Int) -> Int:  # type: ignore[override]
+        return 1 - apply("==", self, other)
+
+    def __and__(self, other: Int) -> Int:
+        return apply("&", self, other)
+
+    def __rand__(self, other: int) -> Int:
+        return apply("&", self, other)
+
+    def __or__(self, other: Int) -> Int:
+        return apply("|", self, other)
+
+    def __ror__(self, other: int) -> Int:
+        return apply("|", self, other)
+
+    def __invert__(self) -> Int:
+        return apply("==", self, 0)
+
+
+Int = Expr | int
+
+
+def low(value: Int) -> int:
+    return value.low if isinstance(value, Expr) else value
+
+
+def high(value: Int) -> int:
+    return value.high if isinstance(value, Expr) else value
+
+
+def step(value: Int) -> int:
+    """A number that divides every value; 0 for zero itself."""
+    return value.step if isinstance(value, Expr) else abs(value)
+
+
+def is_constant(value: Int, constant: int) -> bool:
+    return not isinstance(value, Expr) and value == constant
+
+
+def loop_index(level: int, count: Int) -> Int:
+    return Expr("index", (), 0, high(count) - 1, payload=level) if high(count) > 1 else 0
+
+
+def apply(op: str, *operands: Any) -> Int:
+    """Equal expressions are one object, so each is worked out once."""
+    key: list[Any] = [op]
+    owner, args = None, []
+    for operand in operands:
+        if isinstance(operand, Expr):
+            owner = operand if owner is None else owner
+            key.append((id(operand),))
+        elif isinstance(operand, int | np.integer | np.bool_):
+            operand = int(operand)
+            key.append(operand)
+        else:
+            return NotImplemented  # type: ignore[no-any-return]
+        args.append(operand)
+    if owner is None:
+        return int(OPERATIONS[op](*args))
+    result = owner._derived.get(tuple(key))
+    if result is None:
+        result = _simplified(op, *args)
+        if result is None:
+            least, most, multiple = _range(op, *args)
+            result = least if least == most else Expr(op, tuple(args), least, most, multiple)
+        owner._derived[tuple(key)] = result
+    return result
+
+
+def _simplified(op: str, a: Int, b: Int, c: Int = 0) -> Int | None:
+    if op == "select":
+        return b if low(a) > 0 else c if high(a) == low(a) == 0 else None
+    if op in ("min", "max"):
+        if a is b or high(a) <= low(b):
+            return a if op == "min" else b
+        return (b if op == "min" else a) if high(b) <= low(a) else None
+    if isinstance(b, Expr):
+        swaps = op in ("+", "*", "&", "|") and not isinstance(a, Expr)
+        return _simplified(op, b, a) if swaps else 0 if op == "-" and a is b else None
+    if (b == 0 and op in ("+", "-", "|")) or (b == 1 and op in ("*", "//")):
+        return a
+    if op == "%" and b > 0:
+        return a if low(a) >= 0 and high(a) < b else 0 if step(a) % b == 0 else None
+    return a if op == "&" and b == 1 and low(a) >= 0 and high(a) <= 1 else None
+
+
+def _range(op: str, a: Int, b: Int, c: Int = 0) -> tuple[int, int, int]:
+    """The least and the greatest result, and a number that divides them all."""
+    al, ah, bl, bh, common = low(a), high(a), low(b), high(b), gcd(step(a), step(b))
+    match op:
+        case "+":
+            return al + bl, ah + bh, common
+        case "-":
+            return al - bh, ah - bl, common
+        case "*":
+            corners = (al * bl, al * bh, ah * bl, ah * bh)
+            return min(corners), max(corners), step(a) * step(b)
+        case "//" if bl >= 0:
+            bl, bh = max(bl, 1), max(bh, 1)
+            return min(al // bl, al // bh), max(ah // bl, ah // bh), 1
+        case "%" if bl >= 0:
+            return 0, min(max(bh, 1) - 1, ah) if al >= 0 else max(bh, 1) - 1, common
+        case "min":
+            return min(al, bl), min(ah, bh), common
+        case "max":
+            return max(al, bl), max(ah, bh), common
+        case "<":
+            return int(ah < bl), int(al < bh), 1
+        case "==":
+            return 0, int(al <= bh and bl <= ah), 1
+        case "&" if min(al, bl) >= 0:
+            return 0, min(ah, bh), 1
+        case "|" if min(al, bl) >= 0:
+            return max(al, bl), (1 << max(ah, bh).bit_length()) - 1, 1
+        case "select":
+            return min(bl, low(c)), max(bh, high(c)), gcd(step(b), step(c))
+    raise OpbaseError(f"'{op}' on indices needs operands that cannot be negative")
+
+
+def minimum(a: Int, b: Int) -> Int:
+    return apply("min", a, b)
+
+
+def maximum(a: Int, b: Int) -> Int:
+    return apply("max", a, b)
+
+
+def select(condition: Int, if_true: Int, if_false: Int) -> Int:
+    return apply("select", condition, if_true, if_false)
+
+
+def ceil_div(size: Int, part: Int) -> Int:
+    return (size + (part - 1)) // part
+
+
+def bounded(value: Int, least: int, most: int) -> Int:
+    """States a range that the kernel's author knows and interval arithmetic cannot see."""
+    if not isinstance(value, Expr) or (value.low >= least and value.high <= most):
+        return value
+    least, most = max(least, value.low), min(most, value.high)
+    return least if least == most else Expr("bounded", (value,), least, most, value.step)
+
+
+def difference(a: Int, b: Int) -> Int:
+    """`a - b`, as a plain number wherever their linear terms cancel."""
+    terms: dict[Expr | None, int] = {}
+    _collect(a, 1, terms)
+    _collect(b, -1, terms)
+    total: Int = terms.pop(None, 0)
+    for term, factor in terms.items():
+        if term is not None and factor:
+            total = total + term * factor
+    return total
+
+
+def _collect(value: Int, factor: int, terms: dict[Expr | None, int]) -> None:
+    if not isinstance(value, Expr):
+        terms[None] = terms.get(None, 0) + factor * value
+    elif value.op in ("+", "-"):
+        _collect(value.args[0], factor, terms)
+        _collect(value.args[1], factor if value.op == "+" else -factor, terms)
+    elif value.op == "*" and not isinstance(value.args[1], Expr):
+        _collect(value.args[0], factor * value.args[1], terms)
+    else:
+        terms[value] = terms.get(value, 0) + factor
+
+
+def substitute(value: Int, index: Expr, replacement: Int) -> Int:
+    if value is index:
+        return replacement
+    if not isinstance(value, Expr) or not value.levels & index.levels:
+        return value
+    args = tuple(substitute(arg, index, replacement) for arg in value.args)
+    if value.op in ("bounded", "load", "lookup"):
+        return Expr(value.op, args, value.low, value.high, value.step, value.payload)
+    return apply(value.op, *args)
+
+
+def outer_parts(values: Iterable[Int], level: int) -> dict[Expr, None]:
+    """The largest parts of the values that no loop deeper than `level` changes, in order."""
+    parts: dict[Expr, None] = {}
+    seen: set[Expr] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Expr) and value not in seen:
+            seen.add(value)
+            if value.level <= level:
+                parts[value] = None
+            else:
+                pending += value.args
+    return parts
+
+
+def loads_in(values: Iterable[Int]) -> Iterator[Expr]:
+    """Every scalar read from a tensor that the values depend on."""
+    seen: set[Expr] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, Expr) and value not in seen:
+            seen.add(value)
+            pending += value.args
+            if value.op == "load":
+                yield value

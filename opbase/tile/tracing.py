@@ -1,0 +1,86 @@
+"""Tracing: runs a kernel's Python once, and keeps the instructions that it gave."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, overload
+
+from hwmodel.chip import Chip
+from opbase.core.dtypes import DTypeLike, as_dtype
+from opbase.core.layout import Layout, Shape
+from opbase.tile.builder import Builder, KernelError, active, current, here
+from opbase.tile.ir import Storage, TracedKernel
+from opbase.tile.view import View
+
+
+class Kernel:
+    """A function of views. Calling it from another kernel inlines it."""
+
+    def __init__(self, function: Callable[..., None], manual_sync: bool) -> None:
+        self.__wrapped__, self.__name__ = function, function.__name__
+        self.__doc__, self.manual_sync = function.__doc__, manual_sync
+
+    def __call__(self, *operands: Any, **tiling: Any) -> None:
+        current().kernel.manual_sync |= self.manual_sync
+        self.__wrapped__(*operands, **tiling)
+
+
+@overload
+def kernel(function: Callable[..., None], /) -> Kernel: ...
+@overload
+def kernel(*, sync: Literal["auto", "manual"]) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, sync: str = "auto"
+) -> Kernel | Callable[[Callable[..., None]], Kernel]:
+    """Marks a tile kernel. With `sync="manual"` no flags are inferred; the kernel sets its own."""
+    if sync not in ("auto", "manual"):
+        raise KernelError(f"sync is 'auto' or 'manual', not {sync!r}")
+    if function is None:
+        return lambda decorated: Kernel(decorated, sync == "manual")
+    return Kernel(function, False)
+
+
+def trace(
+    name: str,
+    function: Callable[..., None],
+    chip: Chip,
+    operands: Mapping[str, Layout],
+    tiling: Mapping[str, Any],
+) -> TracedKernel:
+    traced = TracedKernel(name, chip, [], arguments=len(operands))
+    builder = Builder(traced)
+    token = active.set(builder)
+    try:
+        function(*[_operand(label, layout) for label, layout in operands.items()], **tiling)
+    finally:
+        active.reset(token)
+    if len(builder.loops) > 1:
+        raise KernelError(
+            "a traced loop cannot end early; use tk.when", source=builder.loops[-1].source
+        )
+    return traced
+
+
+def chip() -> Chip:
+    """The chip that the kernel is being traced for."""
+    return current().chip
+
+
+def scratch(shape: Sequence[int], dtype: DTypeLike) -> View:
+    """A tensor in global memory that all cores share, and that is freed when the kernel ends."""
+    dims: Shape = tuple(shape)
+    return _operand("scratch", Layout.dense(dims, as_dtype(dtype)))
+
+
+def bypass_l2(view: View) -> None:
+    """Sends all of the kernel's traffic for this tensor straight to DDR."""
+    if view.space != "GM":
+        raise KernelError(f"only tensors in global memory can bypass L2, not {view}")
+    current().kernel.bypass.add(view.storage.operand)
+
+
+def _operand(name: str, layout: Layout) -> View:
+    operands = current().kernel.operands
+    storage = Storage(name, "GM", layout.dtype, layout.shape, here(), operand=len(operands))
+    operands.append(layout)
+    return View(storage, layout.shape, layout.strides)
