@@ -1,0 +1,1 @@
+"""Files that stand for programs. Each ends in ordinary opbase calls."""

@@ -1,0 +1,47 @@
+"""What running a workload or a model gives."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hwmodel.chip import Chip
+from hwmodel.trace import Trace
+from opbase.core.dtypes import Array
+from opbase.runtime.checking import Mismatch
+
+
+@dataclass
+class VariantResult:
+    name: str
+    time_us: float  # from the first step to the end of the last, host costs included
+    trace: Trace
+    peak_memory_bytes: int
+    verified: bool | None = None  # None if values were not checked
+    mismatches: list[Mismatch] = field(default_factory=list)
+    outputs: dict[str, Array] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # such as what was fused, and why
+
+    @property
+    def utilization(self) -> dict[str, float]:
+        return self.trace.utilization(self.time_us)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "time_us": self.time_us,
+            "device_us": self.trace.device_us,
+            "cycles": round(self.time_us * self.trace.chip.clock),
+            "instructions": self.trace.instructions,
+            "verified": self.verified,
+            "peak_memory_bytes": self.peak_memory_bytes,
+            "utilization": self.utilization,
+        }
+
+
+@dataclass
+class RunResult:
+    name: str
+    chip: Chip
+    variants: dict[str, VariantResult]
+
+    def to_json(self) -> dict[str, Any]:
+        variants = {name: variant.to_json() for name, variant in self.variants.items()}
+        return {"chip": self.chip.name, "variants": variants}

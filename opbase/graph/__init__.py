@@ -1,0 +1,1 @@
+"""Scheduling, fusion and memory planning over graphs of launches."""

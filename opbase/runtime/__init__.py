@@ -1,0 +1,1 @@
+"""The runtime: devices, memory, tensors, streams, operators and their launches."""

@@ -1,0 +1,116 @@
+"""A device's memory: placing buffers, taking them back, and keeping count."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, NamedTuple
+
+from hwmodel.trace import MemorySample
+from hwmodel.units import format_size
+from opbase.core.errors import OpbaseError, Status
+from opbase.runtime.buffer import Buffer, Placement
+from opbase.runtime.ordering import Timeline, last_uses
+from opbase.runtime.pool import Block, Pool, Ticks
+
+if TYPE_CHECKING:
+    from opbase.runtime.device import Device
+
+_PINNED_CAPACITY = 1 << 40
+
+
+class _Freed(NamedTuple):
+    block: Block
+    placement: Placement
+    pooled: bool
+    last_uses: Ticks
+
+
+class Allocator:
+    def __init__(self, device: Device) -> None:
+        self._device, chip = device, device.chip
+        self.live_bytes = self.peak_bytes = 0
+        capacities = {"ddr": chip.ddr.size, "sram": chip.sram.size, "pinned": _PINNED_CAPACITY}
+        self._pools = {
+            placement: Pool(capacity, number << 56, self._call_driver)
+            for number, (placement, capacity) in enumerate(capacities.items(), 1)
+        }
+        # A finaliser can run at any point of any thread, so it only leaves a note.
+        self._abandoned: deque[_Freed] = deque()
+
+    @property
+    def reserved_bytes(self) -> int:
+        return self._pools["ddr"].reserved + self._pools["sram"].reserved
+
+    def place(self, buffer: Buffer, owner: Timeline) -> None:
+        """Gives a buffer memory that nothing unordered with `owner` still uses."""
+        self.reclaim()
+        if not buffer.size:
+            return
+        block = self._take(buffer, owner)
+        if block is None:
+            # Memory that was freed under running work is usable once that work is over.
+            self._device.drain()
+            self._pools[buffer.placement].collect(lambda _: True)
+            block = self._take(buffer, owner)
+        if block is None:
+            raise self.out_of_memory(buffer)
+        buffer.block = block
+        self._count(buffer.placement, block.size)
+
+    def release(self, buffer: Buffer) -> None:
+        self.abandon(buffer)
+        buffer.block = None
+        self.reclaim()
+
+    def abandon(self, buffer: Buffer) -> None:
+        if buffer.block is not None:
+            self._abandoned.append(
+                _Freed(buffer.block, buffer.placement, buffer.pooled, last_uses(buffer))
+            )
+
+    def reclaim(self) -> None:
+        while self._abandoned:
+            block, placement, pooled, uses = self._abandoned.popleft()
+            pool = self._pools[placement]
+            if pooled:
+                pool.give_back(block, {} if self._device.host.is_after(uses) else uses)
+            else:
+                pool.to_driver(block)
+            self._count(placement, -block.size)
+
+    def collect(self) -> None:
+        """After the host has waited, more of the freed memory is safe for any stream."""
+        for pool in self._pools.values():
+            pool.collect(self._device.host.is_after)
+
+    def out_of_memory(self, buffer: Buffer) -> OpbaseError:
+        pool = self._pools[buffer.placement]
+        return OpbaseError(
+            f"out of memory in {buffer.placement.upper()}: {format_size(buffer.size)} wanted at "
+            f"{buffer.source}, with {format_size(pool.reserved)} of {format_size(pool.capacity)} "
+            f"in "
+            "use; free tensors, make them smaller, or choose a chip with more memory",
+            Status.OUT_OF_MEMORY,
+        )
+
+    def _take(self, buffer: Buffer, owner: Timeline) -> Block | None:
+        pool = self._pools[buffer.placement]
+        if not buffer.pooled:
+            return pool.from_driver(buffer.size)
+        self._device.spend("alloc", self._device.chip.host.pool_alloc)
+        return pool.take(buffer.size, owner.is_after)
+
+    def _call_driver(self) -> None:
+        self._device.spend("driver alloc", self._device.chip.host.driver_alloc)
+
+    def _count(self, placement: Placement, change: int) -> None:
+        if placement == "pinned":
+            return
+        machine = self._device.machine
+        if placement == "sram":
+            machine.l2.size -= change
+        self.live_bytes += change
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        machine.trace.memory.append(
+            MemorySample(machine.host.now_us, self.live_bytes, self.reserved_bytes)
+        )

@@ -1,0 +1,102 @@
+"""The public calls that create and launch operators."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opbase.core.errors import OpbaseError
+from opbase.runtime.device import Device, call_site, current_device
+from opbase.runtime.launch import plan_launches
+from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.registry import freeze, make_operator
+from opbase.runtime.stream import Stream
+from opbase.runtime.streams import stream_or_default
+from opbase.runtime.tensor import Tensor
+
+
+class Op:
+    """An operator with its attributes, its tiling and the tensors of its next launch."""
+
+    def __init__(self, operator: Operator, tiling: Tiling | None) -> None:
+        self.operator, self.tiling = operator, tiling
+        self.inputs: dict[int, Tensor] = {}
+        self.outputs: dict[int, Tensor] = {}
+        self.is_destroyed = False
+
+
+def create_op(name: str, *, tiling: Tiling | None = None, **attrs: Any) -> Op:
+    return Op(make_operator(name, attrs), tiling)
+
+
+def set_input(op: Op, index: int, tensor: Tensor) -> None:
+    _alive(op).inputs[_position(index)] = tensor
+
+
+def set_output(op: Op, index: int, tensor: Tensor) -> None:
+    _alive(op).outputs[_position(index)] = tensor
+
+
+def launch_op(op: Op) -> list[Tensor]:
+    """Queues the operator for the scheduler. Returns its outputs, making any that were not set."""
+    return _launch(op, None)
+
+
+def launch_op_on_stream(op: Op, stream: Stream | None) -> list[Tensor]:
+    """Puts the operator on one stream. It waits for no other."""
+    return _launch(op, stream_or_default(stream))
+
+
+def destroy_op(op: Op) -> None:
+    """Launches that were already made still run."""
+    _alive(op).is_destroyed = True
+    op.inputs, op.outputs = {}, {}
+
+
+def call_operator(
+    operator: Operator,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor | None] = (),
+    tiling: Mapping[str, Any] | None = None,
+    stream: Stream | None = None,
+) -> list[Tensor]:
+    """One launch: through the scheduler, or by hand on `stream`."""
+    device = _device_of(inputs) if stream is None else stream.device
+    with device.lock:
+        launches, results = plan_launches(
+            device, operator, inputs, outputs, freeze(tiling) if tiling else (), call_site()
+        )
+        if stream is None:
+            device.queue.extend(launches)
+        else:
+            device.flush()
+            for launch in launches:
+                launch.submit(stream)
+        return results
+
+
+def _device_of(inputs: Sequence[Tensor]) -> Device:
+    return inputs[0].buffer.device if inputs and isinstance(inputs[0], Tensor) else current_device()
+
+
+def _launch(op: Op, stream: Stream | None) -> list[Tensor]:
+    missing = [n for n in range(len(_alive(op).inputs)) if n not in op.inputs]
+    if missing:
+        raise OpbaseError(f"input {missing[0]} of {op.operator.name} is not set; call set_input")
+    inputs = [op.inputs[n] for n in range(len(op.inputs))]
+    outputs = [op.outputs.get(n) for n in range(max(op.outputs, default=-1) + 1)]
+    return call_operator(op.operator, inputs, outputs, op.tiling, stream)
+
+
+def _alive(op: Op) -> Op:
+    if not isinstance(op, Op):
+        raise OpbaseError(f"expected an operator from create_op, not {op!r}")
+    if op.is_destroyed:
+        raise OpbaseError(f"this {op.operator.name} was destroyed")
+    return op
+
+
+def _position(index: int) -> int:
+    if not isinstance(index, int) or not 0 <= index < 4096:
+        raise OpbaseError(f"{index!r} is not the position of an input or an output")
+    return index

@@ -1,0 +1,149 @@
+"""From an operator and its layouts to a timed program. Equal launches share the result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from hwmodel.chip import Chip
+from hwmodel.program import Program
+from hwmodel.timing import TimedProgram
+from opbase.core.dtypes import Array
+from opbase.core.errors import OpbaseError, unknown
+from opbase.core.layout import Layout
+from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.registry import Frozen, freeze
+from opbase.tile.capacity import BufferOverflow
+from opbase.tile.ir import TracedKernel
+from opbase.tile.lower import lower, steering_operands
+from opbase.tile.tracing import trace
+
+Layouts = tuple[Layout, ...]
+_REMEMBERED = 2048
+
+
+@dataclass(eq=False)
+class Compiled:
+    """One operator at one set of layouts, on one chip."""
+
+    operator: Operator
+    inputs: Layouts
+    outputs: Layouts
+    tiling: Tiling  # complete
+    kernel: TracedKernel
+    timed: TimedProgram
+    steering: list[int]  # inputs whose contents decide how much work there is
+    _by_data: dict[tuple[bytes, ...], TimedProgram] = field(default_factory=dict)
+
+    @property
+    def scratch(self) -> list[Layout]:
+        return self.kernel.operands[self.kernel.arguments :]
+
+    def timed_for(self, data: Mapping[int, Array]) -> TimedProgram:
+        key = tuple(values.tobytes() for values in data.values())
+        if key not in self._by_data:
+            self._by_data = {
+                key: TimedProgram(lower(self.kernel, data), self.timed.chip, self.timed.exact)
+            }
+        return self._by_data[key]
+
+
+class _Keyed:
+    """A chip that equals others by one of its summaries, and is quick to hash."""
+
+    __slots__ = ("chip", "key")
+
+    def __init__(self, chip: Chip, key: str) -> None:
+        self.chip, self.key = chip, key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Keyed) and self.key == other.key
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def infer(operator: Operator, inputs: Layouts) -> Layouts:
+    return operator.outputs_for(inputs)
+
+
+def compile_kernel(
+    operator: Operator,
+    chip: Chip,
+    inputs: Layouts,
+    outputs: Layouts,
+    tiling: Frozen = (),
+    exact: bool = False,
+) -> Compiled:
+    return _compile(operator, _Keyed(chip, chip.fingerprint), inputs, outputs, tiling, exact)
+
+
+def forget_compiled() -> None:
+    """Drops all that earlier launches left behind, so that a benchmark starts cold."""
+    for remembered in (infer, _compile, _lowered):
+        remembered.cache_clear()
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _compile(
+    operator: Operator,
+    keyed: _Keyed,
+    inputs: Layouts,
+    outputs: Layouts,
+    frozen: Frozen,
+    exact: bool,
+) -> Compiled:
+    chip, given = keyed.chip, dict(frozen)
+    for key in given:
+        if key != "bypass" and key not in operator.tiling_defaults:
+            raise OpbaseError(
+                f"{operator.name}: "
+                f"{unknown('tiling key', key, [*operator.tiling_defaults, 'bypass'])}"
+            )
+    tiling = operator.choose_tiling(chip, inputs, given)
+    while True:
+        try:
+            kernel, program = _lowered(
+                operator, _Keyed(chip, chip.structure), inputs, outputs, freeze(tiling)
+            )
+            break
+        except BufferOverflow as overflow:
+            smaller = operator.shrink_tiling(tiling, given, overflow)
+            if smaller is None or smaller == tiling:
+                raise
+            tiling = smaller
+    timed = TimedProgram(program, chip, exact)
+    complete = {**operator.tiling_defaults, **tiling}
+    return Compiled(operator, inputs, outputs, complete, kernel, timed, steering_operands(kernel))
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _lowered(
+    operator: Operator, keyed: _Keyed, inputs: Layouts, outputs: Layouts, frozen: Frozen
+) -> tuple[TracedKernel, Program]:
+    tiling = dict(frozen)
+    names = operator.operand_names(len(inputs), len(outputs))
+    bypassed = _operand_numbers(tiling.pop("bypass", ()), names)
+    operands = dict(zip(names, inputs + outputs, strict=True))
+    is_empty = not any(layout.size for layout in outputs)
+    kernel = trace(
+        operator.name, _nothing if is_empty else operator.compute, keyed.chip, operands, tiling
+    )
+    kernel.bypass |= bypassed
+    return kernel, lower(kernel)
+
+
+def _nothing(*operands: Any, **tiling: Any) -> None:
+    pass
+
+
+def _operand_numbers(wanted: Sequence[str | int] | str | int, names: list[str]) -> set[int]:
+    numbers = set()
+    for operand in [wanted] if isinstance(wanted, str | int) else wanted:
+        if operand not in names and operand not in range(len(names)):
+            raise OpbaseError(f"bypass: {unknown('operand', operand, names)}")
+        numbers.add(operand if isinstance(operand, int) else names.index(operand))
+    return numbers

@@ -1,0 +1,192 @@
+"""Copies between the host and the device. Each side is a buffer, a tensor or a host array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from hwmodel.l2 import Range
+from hwmodel.tasks import CopyTask, Direction
+from opbase.core.dtypes import Array, DType, Format, as_dtype
+from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.layout import Layout
+from opbase.runtime import ordering
+from opbase.runtime.buffer import Buffer, Placement
+from opbase.runtime.device import call_site, current_device
+from opbase.runtime.memory import create_tensor
+from opbase.runtime.stream import Stream
+from opbase.runtime.streams import stream_or_default
+from opbase.runtime.tensor import Tensor
+
+Memory = Buffer | Tensor | Array
+
+
+class _Side:
+    """The first `size` bytes of one end of a copy, in the order of its elements."""
+
+    def __init__(self, memory: Memory, size: int | None, role: str, name: str) -> None:
+        if isinstance(memory, Buffer):
+            memory = Tensor(memory, memory.layout)
+        if not isinstance(memory, Tensor | np.ndarray):
+            raise OpbaseError(
+                f"the {role} of {name} is a buffer, a tensor or an array, not {memory!r}"
+            )
+        self.size = memory.nbytes if size is None else size
+        if not 0 <= self.size <= memory.nbytes:
+            raise OpbaseError(
+                f"{name} at {call_site()} is out of bounds: {self.size:,} bytes asked of a {role} "
+                f"of {memory.nbytes:,}"
+                + (f" from {memory.buffer.source}" if isinstance(memory, Tensor) else "")
+            )
+        is_dense = (
+            memory.layout.is_contiguous if isinstance(memory, Tensor) else memory.flags.c_contiguous
+        )
+        if not is_dense and self.size != memory.nbytes:
+            raise OpbaseError(f"the {role} of {name} is strided, so it can only be copied whole")
+        self.array = memory if isinstance(memory, np.ndarray) else None
+        self.tensor = memory if isinstance(memory, Tensor) else None
+        if self.tensor is not None and is_dense:
+            raw = Layout.dense((self.size,), DType.UINT8)
+            self.tensor = Tensor(self.tensor.buffer, raw, self.tensor.offset)
+        elif self.array is not None and is_dense:
+            self.array = self.array.reshape(-1).view(np.uint8)[: self.size]
+
+    @property
+    def on_device(self) -> bool:
+        return self.tensor is not None and self.tensor.buffer.placement != "pinned"
+
+    def values(self) -> Callable[[], Array]:
+        """It holds no buffer, so that a queued copy does not keep device memory alive."""
+        if self.tensor is None:
+            return lambda: np.asarray(self.array)
+        contents, region = self.tensor.buffer.contents, self.tensor.region
+        return lambda: contents.read(*region)
+
+
+def _copy(
+    direction: Direction,
+    dst: Memory,
+    src: Memory,
+    size: int | None,
+    stream: Stream,
+    blocks: bool,
+    moves: bool = True,
+) -> None:
+    """Without `moves` it only takes the time, for callers that convert the layout themselves."""
+    device, where = stream.device, call_site()
+    name = f"memcpy_{direction}" + ("" if blocks else "_async")
+    with device.lock:
+        device.flush()
+        source = _Side(src, size, "source", name)
+        target = _Side(dst, source.size, "destination", name)
+        for side, letter, role in (
+            (source, direction[0], "source"),
+            (target, direction[2], "destination"),
+        ):
+            if side.on_device != (letter == "d"):
+                raise OpbaseError(
+                    f"the {role} of {name} must be "
+                    f"{'on the device' if letter == 'd' else 'host memory'}"
+                )
+        touches = [
+            (s.tensor.buffer, s.tensor.region, s is target)
+            for s in (source, target)
+            if s.tensor is not None
+        ]
+        if blocks and device.sanitize:
+            ordering.check(device.host, touches, name, where)
+        stream.prepare(touches, name, where)
+        written = None
+        if target.tensor is not None and target.on_device and target.size:
+            written = Range(
+                target.tensor.address, target.tensor.address + target.tensor.layout.span_bytes
+            )
+        task = CopyTask(name, direction, source.size, written)
+        task.detail = where
+        if device.values and moves:
+            task.effect = _mover(target.values(), source.values())
+        staging_us = source.size / device.chip.host.memory_bandwidth
+        device.spend(name, device.chip.host.call)
+        if source.array is not None:
+            device.spend("stage pageable memory", staging_us)
+        stream.submit(task, touches, where)
+        # The driver stages pageable memory itself, so such a copy returns only when it is over.
+        if blocks or source.array is not None or target.array is not None:
+            device.wait_until(stream.position())
+        if target.array is not None:
+            device.spend("stage pageable memory", staging_us)
+
+
+def _mover(target: Callable[[], Array], source: Callable[[], Array]) -> Callable[[], None]:
+    def move() -> None:
+        into = target()
+        into[...] = np.ascontiguousarray(source()).reshape(-1).view(into.dtype).reshape(into.shape)
+
+    return move
+
+
+def _blocking(direction: Direction) -> Callable[..., None]:
+    def memcpy(dst: Memory, src: Memory, size: int | None = None) -> None:
+        """Copies `size` bytes, by default the whole source. It waits for no stream."""
+        _copy(direction, dst, src, size, current_device().copy_stream, blocks=True)
+
+    return memcpy
+
+
+def _queued(direction: Direction) -> Callable[..., None]:
+    def memcpy_async(
+        dst: Memory, src: Memory, size: int | None = None, stream: Stream | None = None
+    ) -> None:
+        """Queues the copy on a stream. With a pageable array it returns only after the copy."""
+        _copy(direction, dst, src, size, stream_or_default(stream), blocks=False)
+
+    return memcpy_async
+
+
+memcpy_h2d, memcpy_h2d_async = _blocking("h2d"), _queued("h2d")
+memcpy_d2h, memcpy_d2h_async = _blocking("d2h"), _queued("d2h")
+memcpy_d2d, memcpy_d2d_async = _blocking("d2d"), _queued("d2d")
+
+
+def from_numpy(array: Array, format: Format | str = "ND", *, memory: Placement = "ddr") -> Tensor:
+    """A new tensor with the array's values. It returns when they are there."""
+    array = np.asarray(array)
+    if array.dtype == np.float64:
+        raise invalid_tensor("the chip has no float64; convert with .astype(np.float32)")
+    tensor = create_tensor(array.shape, as_dtype(array.dtype), format, memory=memory)
+    if memory != "pinned":
+        stand_in = np.broadcast_to(np.uint8(0), tensor.nbytes)
+        _copy("h2d", tensor, stand_in, None, tensor.device.copy_stream, blocks=True, moves=False)
+    initialize(tensor, array)
+    return tensor
+
+
+def initialize(tensor: Tensor, array: Array) -> None:
+    """Sets a tensor's values at no cost in time, as if they had always been there."""
+    if tensor.device.values:
+        tensor.buffer.contents.write(*tensor.region, array)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    device = tensor.device
+    if not device.values:
+        raise OpbaseError(
+            "this device only times, so tensors have no values; make it with values=True"
+        )
+    with device.lock:
+        device.flush()
+        ordering.check_alive(tensor.buffer, "numpy()", call_site())
+        if tensor.buffer.placement == "pinned":
+            if device.sanitize:
+                ordering.check(
+                    device.host, [(tensor.buffer, tensor.region, False)], "numpy()", call_site()
+                )
+        else:
+            for producer, _ in list(
+                ordering.conflicts(device.host, tensor.buffer, tensor.region, False)
+            ):
+                device.wait_until(producer.position())
+            stand_in = np.broadcast_to(np.uint8(0), tensor.nbytes)
+            _copy("d2h", stand_in, tensor, None, device.copy_stream, blocks=True, moves=False)
+        return tensor.buffer.contents.read(*tensor.region).copy()

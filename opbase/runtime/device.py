@@ -1,0 +1,182 @@
+"""A simulated device, and which one each thread is using."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import TracebackType
+from typing import TYPE_CHECKING, Protocol, Self
+
+from hwmodel.machine import Clock, Deadlock, Machine
+from hwmodel.trace import Trace
+from opbase.core.chips import ChipLike, load_chip
+from opbase.core.errors import OpbaseError, Status
+from opbase.core.source import Source, caller_outside
+from opbase.runtime.allocator import Allocator
+from opbase.runtime.ordering import HOST, Timeline
+from opbase.runtime.pool import Ticks
+from opbase.runtime.stream import Stream
+
+if TYPE_CHECKING:
+    from opbase.runtime.checking import Mismatch
+    from opbase.runtime.launch import Launch
+
+DEFAULT_CHIP = "ascend910b2"
+
+
+class Scheduler(Protocol):
+    def schedule(self, device: Device, queue: deque[Launch]) -> None:
+        """Submits and removes the launches. To others they act as if on the default stream."""
+
+
+class InOrder:
+    def schedule(self, device: Device, queue: deque[Launch]) -> None:
+        while queue:
+            queue.popleft().submit(device.default_stream)
+
+
+class _Active(threading.local):
+    def __init__(self) -> None:
+        self.devices: list[Device] = []
+        self.source: Source | None = None
+
+
+_active = _Active()
+
+
+class Device:
+    """`with Device("ascend910b2"):` makes it the calling thread's current device.
+
+    `values=False` only times. `exact=True` turns the simulator's shortcuts off. `check=True`
+    compares every result with its operator's reference, and collects `mismatches`.
+    """
+
+    def __init__(
+        self,
+        chip: ChipLike = DEFAULT_CHIP,
+        values: bool = True,
+        exact: bool = False,
+        *,
+        sanitize: bool = True,
+        check: bool = False,
+        scheduler: Scheduler | None = None,
+        clock: Clock | None = None,
+        name: str = "the device",
+    ) -> None:
+        self.chip = load_chip(chip)
+        self.values, self.exact, self.sanitize, self.check = values, exact, sanitize, check
+        self.scheduler = scheduler or InOrder()
+        self.machine = Machine(self.chip, clock, name)
+        self.lock = self.machine.clock.lock
+        self.spend = self.machine.host.spend
+        self.host = Timeline(HOST, "the host")
+        self.memory = Allocator(self)
+        self.streams: list[Stream] = []
+        self.default_stream = self.new_stream("default")
+        self.copy_stream = self.new_stream("blocking copies")
+        self.queue: deque[Launch] = deque()
+        self.loaded_kernels: set[str] = set()
+        self.mismatches: list[Mismatch] = []
+
+    def __enter__(self) -> Self:
+        _active.devices.append(self)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        _active.devices.pop()
+        if error is None and self not in _active.devices:
+            with self.lock:
+                self.flush()
+                self.drain()
+
+    @property
+    def now_us(self) -> float:
+        """The host's time. Work that the host has not waited for may still be running."""
+        with self.lock:
+            self.flush()
+            return self.machine.host.now_us
+
+    @property
+    def trace(self) -> Trace:
+        """All that has finished by the host's time."""
+        with self.lock:
+            self.machine.clock.run_to(self.now_us)
+            return self.machine.trace
+
+    def new_stream(self, name: str | None = None) -> Stream:
+        number = len(self.streams)
+        self.streams.append(Stream(self, number, name or f"stream {number - 1}"))
+        return self.streams[-1]
+
+    def flush(self) -> None:
+        """Schedules the queued launches. Every call that could observe them starts with this."""
+        if self.queue:
+            self.scheduler.schedule(self, self.queue)
+
+    def wait_until(self, position: Ticks) -> None:
+        """Blocks the host until each stream has got that far, and orders it after them."""
+        self._block(position)
+        self.host.follow(position)
+        self.memory.collect()
+
+    def synchronize(self) -> None:
+        with self.lock:
+            self.flush()
+            self.wait_until(self._everything())
+            self.spend("synchronize", self.chip.host.synchronize)
+
+    def drain(self) -> None:
+        """Lets all work finish. The program did not ask for it, so it orders nothing."""
+        self._block(self._everything())
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        """Calls in the block take no time and leave no trace: they prepare time zero."""
+        host, spans = self.machine.host, self.machine.trace.spans
+        start, recorded = host.now_us, len(spans)
+        samples = self.machine.trace.memory
+        sampled = len(samples)
+        yield
+        host.now_us = start
+        del spans[recorded:]
+        samples[sampled:] = [sample._replace(time_us=start) for sample in samples[sampled:][-1:]]
+
+    def _everything(self) -> Ticks:
+        return {stream.number: stream.tick for stream in self.streams}
+
+    def _block(self, position: Ticks) -> None:
+        try:
+            for number, tick in position.items():
+                self.machine.host.wait(self.streams[number].queue, tick)
+        except Deadlock as deadlock:
+            raise OpbaseError(str(deadlock), Status.DEADLOCK) from None
+
+
+def current_device() -> Device:
+    if not _active.devices:
+        raise OpbaseError(
+            'this thread has no device; make the call inside `with ob.Device("ascend910b2"):`'
+        )
+    return _active.devices[-1]
+
+
+def call_site() -> Source:
+    """Where the user's program, or the file that stands for it, made the current call."""
+    return _active.source or caller_outside()
+
+
+@contextmanager
+def called_from(source: Source) -> Iterator[None]:
+    """Blames the calls in the block on a line of a file, such as a workload's step."""
+    before, _active.source = _active.source, source
+    try:
+        yield
+    finally:
+        _active.source = before

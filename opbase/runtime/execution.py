@@ -1,0 +1,45 @@
+"""Computes the values of one launch, when the simulated kernel ends."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opbase.core.dtypes import Array, Format
+from opbase.core.source import Source
+from opbase.runtime.buffer import Contents
+from opbase.runtime.checking import Mismatch, difference, expected_outputs
+from opbase.runtime.compiler import Compiled
+from opbase.runtime.ordering import Region
+from opbase.tile.evaluate import evaluate
+from opbase.tile.slots import garbage
+
+Bound = tuple[Contents, Region]
+
+
+def execute(
+    compiled: Compiled, operands: Sequence[Bound], source: Source, mismatches: list[Mismatch] | None
+) -> None:
+    """With `mismatches`, it also checks the results and notes there those that are wrong."""
+    operator, count = compiled.operator, len(compiled.inputs)
+    expected = None
+    if mismatches is not None:
+        expected = expected_outputs(
+            operator, [contents.read(*region) for contents, region in operands[:count]]
+        )
+    memory = [_flat(*operand) for operand in operands]
+    memory += [garbage((layout.size,), layout.dtype) for layout in compiled.scratch]
+    evaluate(compiled.kernel, memory)
+    for (contents, region), flat in zip(operands[count:], memory[count:], strict=False):
+        if region.layout.format is Format.NZ:
+            contents.write(*region, flat.reshape(region.layout.shape))
+    if expected is not None and mismatches is not None:
+        for (contents, region), wanted in zip(operands[count:], expected, strict=True):
+            if problem := difference(contents.read(*region), wanted, operator.ulps):
+                mismatches.append(Mismatch(operator.name, source, problem))
+
+
+def _flat(contents: Contents, region: Region) -> Array:
+    """Kernels index NZ tensors by row and column, and the copy engines find the fractals."""
+    if region.layout.format is Format.NZ:
+        return np.ravel(contents.read(*region))
+    return contents.flat(*region)

@@ -1,0 +1,171 @@
+"""One launch of an operator, from the call to its place in a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from hwmodel.l2 import Range
+from hwmodel.tasks import KernelTask
+from hwmodel.timing import TimedProgram
+from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.layout import Layout
+from opbase.core.source import Source
+from opbase.runtime import ordering
+from opbase.runtime.buffer import Buffer
+from opbase.runtime.compiler import Compiled, compile_kernel, infer
+from opbase.runtime.device import Device
+from opbase.runtime.execution import Bound, execute
+from opbase.runtime.operator import Operator
+from opbase.runtime.registry import Frozen, make_operator
+from opbase.runtime.stream import Stream
+from opbase.runtime.tensor import Tensor
+from opbase.tile.view import NeedsContiguous
+
+_NO_BYTES = Range(0, 0)
+
+
+class KernelDetail(NamedTuple):
+    """The `detail` of a kernel's span in the trace."""
+
+    compiled: Compiled
+    source: Source
+
+
+@dataclass(eq=False, slots=True)
+class Launch:
+    compiled: Compiled
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    source: Source
+
+    def submit(self, stream: Stream) -> None:
+        device, compiled, source = stream.device, self.compiled, self.source
+        name, costs = compiled.operator.name, device.chip.host
+        tensors = [*self.inputs, *self.outputs]
+        touches = [(t.buffer, t.region, False) for t in self.inputs]
+        touches += [(t.buffer, t.region, True) for t in self.outputs]
+        stream.prepare(touches, name, source)
+        scratch = [unplaced(device, layout, source) for layout in compiled.scratch]
+        touches += [(t.buffer, t.region, True) for t in scratch]
+        ranges = [_placed_range(tensor, stream) for tensor in tensors + scratch]
+        if name not in device.loaded_kernels:
+            device.loaded_kernels.add(name)
+            device.spend(f"load {name}", costs.kernel_load)
+        device.spend(f"launch {name}", costs.launch)
+        task = KernelTask(name, compiled.timed, ranges)
+        task.detail = KernelDetail(compiled, source)
+        if device.values:
+            bound = [(tensor.buffer.contents, tensor.region) for tensor in tensors]
+            task.effect = partial(
+                execute, compiled, bound, source, device.mismatches if device.check else None
+            )
+            if compiled.steering:
+                task.late_program = partial(_steered, compiled, bound)
+        stream.submit(task, touches, source)
+
+
+def _placed_range(tensor: Tensor, stream: Stream) -> Range:
+    buffer = tensor.buffer
+    if buffer.block is None:
+        stream.device.memory.place(buffer, stream)
+    if buffer.block is None:
+        return _NO_BYTES
+    start = buffer.block.address + tensor.offset
+    return Range(start, start + tensor.layout.span_bytes, buffer.placement == "sram")
+
+
+def _steered(compiled: Compiled, bound: list[Bound]) -> TimedProgram:
+    return compiled.timed_for({n: bound[n][0].flat(*bound[n][1]) for n in compiled.steering})
+
+
+def unplaced(device: Device, layout: Layout, source: Source) -> Tensor:
+    """A tensor that gets its memory when the first launch that uses it is scheduled."""
+    return Tensor(Buffer(device, layout.nbytes, "ddr", source), layout)
+
+
+def plan_launches(
+    device: Device,
+    operator: Operator,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor | None],
+    tiling: Frozen,
+    source: Source,
+) -> tuple[list[Launch], list[Tensor]]:
+    """Checks a call, and makes its missing outputs. Returns its launches and its outputs."""
+    for tensor in (*inputs, *[output for output in outputs if output is not None]):
+        if not isinstance(tensor, Tensor):
+            raise invalid_tensor(
+                f"{operator.name} takes tensors, not {type(tensor).__name__}; use from_numpy"
+            )
+        ordering.check_alive(tensor.buffer, operator.name, source)
+        if tensor.buffer.placement == "pinned":
+            raise invalid_tensor(
+                f"{operator.name} cannot use {tensor} in host memory; copy it to the device"
+            )
+    layouts = infer(operator, tuple([tensor.layout for tensor in inputs]))
+    if len(outputs) > len(layouts):
+        raise OpbaseError(f"{operator.name} has {len(layouts)} outputs, not {len(outputs)}")
+    results, staged = [], []
+    for number, layout in enumerate(layouts):
+        given = outputs[number] if number < len(outputs) else None
+        if given is not None and (given.shape, given.dtype) != (layout.shape, layout.dtype):
+            raise invalid_tensor(
+                f"{operator.name} gives {list(layout.shape)} {layout.dtype}, which does not go "
+                f"into {given}"
+            )
+        results.append(unplaced(device, layout, source) if given is None else given)
+        if given is not None and _clobbers(operator, given, inputs):
+            staged.append(len(inputs) + number)
+    return _with_copies(
+        device, operator, [*inputs, *results], len(inputs), staged, tiling, source
+    ), results
+
+
+def _clobbers(operator: Operator, output: Tensor, inputs: Sequence[Tensor]) -> bool:
+    return any(
+        tensor.buffer is output.buffer
+        and not (operator.in_place and tensor.region == output.region)
+        and tensor.region.overlaps(output.region)
+        for tensor in inputs
+    )
+
+
+def _with_copies(
+    device: Device,
+    operator: Operator,
+    operands: list[Tensor],
+    inputs: int,
+    staged: list[int],
+    tiling: Frozen,
+    source: Source,
+) -> list[Launch]:
+    """Operands that the kernel cannot use where they lie go through contiguous temporaries."""
+    used = operands.copy()
+    for number in staged:
+        used[number] = unplaced(
+            device, Layout.dense(used[number].shape, used[number].dtype), source
+        )
+    layouts = tuple([tensor.layout for tensor in used])
+    try:
+        compiled = compile_kernel(
+            operator, device.chip, layouts[:inputs], layouts[inputs:], tiling, device.exact
+        )
+    except NeedsContiguous as error:
+        if error.operand >= len(used) or used[error.operand].layout.is_contiguous:
+            raise
+        return _with_copies(
+            device, operator, operands, inputs, [*staged, error.operand], tiling, source
+        )
+    launches = [Launch(compiled, used[:inputs], used[inputs:], source)]
+    for number in staged:
+        pair = (
+            [operands[number], used[number]]
+            if number < inputs
+            else [used[number], operands[number]]
+        )
+        copy = _with_copies(device, make_operator("copy", {}), pair, 1, [], (), source)
+        launches = copy + launches if number < inputs else launches + copy
+    return launches

@@ -1,0 +1,137 @@
+"""What an operator is: shape inference, a tiling rule, a tile kernel and a reference."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from hwmodel.chip import Chip
+from opbase.core.dtypes import DType
+from opbase.core.errors import OpbaseError, invalid_tensor, unknown
+from opbase.core.layout import Layout
+from opbase.runtime.examples import Example
+from opbase.tile.capacity import BufferOverflow
+
+Tiling = Mapping[str, Any]
+
+
+class Operator:
+    """Subclass it, write `compute`, and add `@register_kernel("name")`.
+
+    One instance serves every launch with the same attributes, so it keeps no other state.
+    """
+
+    name: str = "operator"
+    # What `opcheck` tries, where the chip has them.
+    dtypes: ClassVar[tuple[DType, ...]] = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
+    # Whether an output may be the very same tensor as an input. If not, it goes through a copy.
+    in_place: ClassVar[bool] = False
+    # How many units in the last place of the result's dtype it may be from the reference.
+    ulps: ClassVar[float] = 4
+
+    def __init__(self, **attrs: Any) -> None:
+        self.attrs = attrs
+        _check_call(self, "attribute", self.init, (), attrs)
+        self.init(**attrs)
+
+    def init(self, *args: Any, **attrs: Any) -> None:
+        """Takes the attributes, as keyword-only parameters."""
+        if attrs:
+            raise OpbaseError(f"{self.name} takes no attributes, but got {next(iter(attrs))!r}")
+
+    def infer(self, *inputs: Any, **_: Any) -> Layout | Sequence[Layout]:
+        """The outputs, given a Layout for each input. By default one, like the inputs."""
+        if not inputs:
+            raise OpbaseError(f"{self.name} needs an input")
+        self.check_same_dtype(*inputs)
+        if any(other.shape != inputs[0].shape for other in inputs):
+            shapes = " and ".join(str(list(layout.shape)) for layout in inputs)
+            raise invalid_tensor(f"{self.name} needs inputs of one shape, not {shapes}")
+        return Layout.dense(inputs[0].shape, inputs[0].dtype)
+
+    def compute(self, *operands: Any, **tiling: Any) -> None:
+        """The tile kernel. It gets a view of each input and output; the tiling is keyword-only."""
+        raise NotImplementedError(f"{type(self).__name__} has no compute")
+
+    def reference(self, *inputs: Any, **_: Any) -> Any:
+        """The outputs in plain NumPy, for checking only. Float inputs arrive widened."""
+        return NotImplemented
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        """Completes the user's tiling. What it leaves out takes `compute`'s defaults."""
+        return given
+
+    def shrink_tiling(
+        self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
+    ) -> Tiling | None:
+        """A smaller tiling to try after an overflow. It never changes what the user gave."""
+        tile = tiling.get("tile", self.tiling_defaults.get("tile"))
+        if "tile" in given or not isinstance(tile, int) or tile <= 32:
+            return None
+        smaller = int(tile / overflow.excess)
+        multiple = 256 if smaller > 512 else 16
+        return {**tiling, "tile": max(smaller // multiple * multiple, 16)}
+
+    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
+        """The values worth trying for each tiling key."""
+        return {}
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        """Cases for `opcheck`. With none, it tries ragged shapes that are equal for all inputs."""
+        return ()
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        """A `small`, a `large` and a `ragged` case, to run in the first of `dtypes`."""
+        return {}
+
+    def check_same_dtype(self, *inputs: Layout) -> None:
+        for other in inputs[1:]:
+            if other.dtype != inputs[0].dtype:
+                raise invalid_tensor(
+                    f"{self.name} got {inputs[0].dtype} and {other.dtype}; "
+                    f"add a cast of the {other.dtype} input to {inputs[0].dtype}"
+                )
+
+    @cached_property
+    def tiling_defaults(self) -> dict[str, Any]:
+        parameters = inspect.signature(self.compute).parameters.values()
+        return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+    def operand_names(self, inputs: int, outputs: int) -> list[str]:
+        """From the parameters of `infer`, or else of `compute`."""
+        method = self.compute if type(self).infer is Operator.infer else self.infer
+        parameters = inspect.signature(method).parameters.values()
+        named = [
+            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+        ]
+        names = [named[n] if n < len(named) else f"input{n}" for n in range(inputs)]
+        return names + [
+            f"out{n}" if outputs > 1 or "out" in names else "out" for n in range(outputs)
+        ]
+
+    def outputs_for(self, inputs: Sequence[Layout]) -> tuple[Layout, ...]:
+        _check_call(self, "input", self.infer, inputs, {})
+        outputs = self.infer(*inputs)
+        return (outputs,) if isinstance(outputs, Layout) else tuple(outputs)
+
+
+def _check_call(
+    operator: Operator, kind: str, method: Any, args: Sequence[Any], named: Mapping[str, Any]
+) -> None:
+    signature = inspect.signature(method)
+    try:
+        signature.bind(*args, **named)
+    except TypeError as error:
+        names = list(signature.parameters)
+        stray = [key for key in named if key not in names]
+        if stray:
+            raise OpbaseError(f"{operator.name}: {unknown(kind, stray[0], names)}") from None
+        raise OpbaseError(
+            f"{operator.name} takes the {kind}s {', '.join(names)}: {error}"
+        ) from None

@@ -1,0 +1,123 @@
+"""A caching pool of device memory in front of a slow driver, sized like torch_npu's."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from opbase.core.layout import round_up
+
+MIB = 1 << 20
+GRANULE = 512
+Ticks = Mapping[int, int]  # for each stream, a count of its tasks
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    address: int
+    size: int
+    before: Block | None = None  # neighbours in the same segment
+    after: Block | None = None
+    is_free: bool = False
+
+
+class Pool:
+    """Best fit over segments from the driver. `on_driver_call` charges for each new segment."""
+
+    def __init__(self, capacity: int, base: int, on_driver_call: Callable[[], None]) -> None:
+        self.capacity, self.reserved = capacity, 0
+        self._next_address, self._on_driver_call = base, on_driver_call
+        self._free: list[tuple[int, int]] = []  # size and address, in order
+        self._blocks: dict[int, Block] = {}
+        # Freed blocks that a stream may still be using, by size.
+        self._in_flight: dict[int, list[tuple[Block, Ticks]]] = {}
+
+    @property
+    def largest_free(self) -> int:
+        return self._free[-1][0] if self._free else 0
+
+    def take(self, size: int, done: Callable[[Ticks], bool]) -> Block | None:
+        """`done` says whether the new owner comes after a block's last uses."""
+        size = round_up(size, GRANULE)
+        waiting = self._in_flight.get(size)
+        if waiting:
+            for position in range(len(waiting) - 1, max(len(waiting) - 9, -1), -1):
+                if done(waiting[position][1]):
+                    return waiting.pop(position)[0]
+        position = bisect_left(self._free, (size, 0))
+        if position < len(self._free):
+            return self._split(self._unlist(self._blocks[self._free[position][1]]), size)
+        segment = self.from_driver(_segment_size(size)) or self.from_driver(size)
+        return segment and self._split(segment, size)
+
+    def give_back(self, block: Block, last_uses: Ticks) -> None:
+        if last_uses:
+            self._in_flight.setdefault(block.size, []).append((block, last_uses))
+        else:
+            self._coalesce(block)
+
+    def collect(self, done: Callable[[Ticks], bool]) -> None:
+        """Makes the freed blocks whose last uses are over available to everyone."""
+        in_flight, self._in_flight = self._in_flight, {}
+        for waiting in in_flight.values():
+            for block, last_uses in waiting:
+                self.give_back(block, {} if done(last_uses) else last_uses)
+
+    def from_driver(self, size: int) -> Block | None:
+        if self.reserved + size > self.capacity:
+            self._release_idle_segments()
+        if self.reserved + size > self.capacity:
+            return None
+        self._on_driver_call()
+        self.reserved += size
+        segment = Block(self._next_address, size)
+        self._next_address += round_up(size, 2 * MIB)
+        return segment
+
+    def to_driver(self, segment: Block) -> None:
+        self.reserved -= segment.size
+
+    def _release_idle_segments(self) -> None:
+        for block in list(self._blocks.values()):
+            if block.before is None and block.after is None:
+                self.to_driver(self._unlist(block))
+
+    def _split(self, block: Block, size: int) -> Block:
+        if block.size > size:
+            rest = Block(block.address + size, block.size - size, block, block.after)
+            if block.after is not None:
+                block.after.before = rest
+            block.size, block.after = size, rest
+            self._list(rest)
+        return block
+
+    def _coalesce(self, block: Block) -> None:
+        if block.before is not None and block.before.is_free:
+            block = _joined(self._unlist(block.before), block)
+        if block.after is not None and block.after.is_free:
+            block = _joined(block, self._unlist(block.after))
+        self._list(block)
+
+    def _list(self, block: Block) -> None:
+        block.is_free, self._blocks[block.address] = True, block
+        insort(self._free, (block.size, block.address))
+
+    def _unlist(self, block: Block) -> Block:
+        block.is_free = False
+        del (
+            self._blocks[block.address],
+            self._free[bisect_left(self._free, (block.size, block.address))],
+        )
+        return block
+
+
+def _joined(first: Block, second: Block) -> Block:
+    first.size, first.after = first.size + second.size, second.after
+    if second.after is not None:
+        second.after.before = first
+    return first
+
+
+def _segment_size(size: int) -> int:
+    return 2 * MIB if size <= MIB else 20 * MIB if size < 10 * MIB else round_up(size, 2 * MIB)

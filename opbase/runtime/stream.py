@@ -1,0 +1,75 @@
+"""Streams and events as programs hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import simpy
+
+from hwmodel import stream as hw
+from hwmodel.tasks import RecordTask, WaitTask
+from opbase.core.errors import OpbaseError
+from opbase.core.source import Source
+from opbase.runtime import ordering
+from opbase.runtime.pool import Ticks
+
+if TYPE_CHECKING:
+    from opbase.runtime.device import Device
+
+
+class Event:
+    """A point in a stream. Recording it again moves it, and leaves earlier waits as they were."""
+
+    def __init__(self, device: Device, name: str) -> None:
+        self.device, self.name = device, name
+        self.stream: Stream | None = None
+        self.reached: simpy.Event | None = None
+        self.position: Ticks = {}
+
+
+class Stream(ordering.Timeline):
+    def __init__(self, device: Device, number: int, name: str) -> None:
+        super().__init__(number, f"stream '{name}'")
+        self.device, self.name = device, name
+        self.queue = hw.Stream(device.machine, name)
+        self.is_destroyed = False
+        self._host_seen: Ticks = {}
+
+    def __repr__(self) -> str:
+        return self.label
+
+    def prepare(self, touches: Sequence[ordering.Touch], what: str, source: Source) -> None:
+        """Checks that a task with these accesses may come next. It changes nothing if not."""
+        if self.is_destroyed:
+            raise OpbaseError(f"{what} at {source} uses {self}, which was destroyed")
+        device = self.device
+        if self._host_seen is not device.host.seen:
+            self._host_seen = device.host.seen
+            self.follow(self._host_seen)
+        for buffer, _, _ in touches:
+            ordering.check_alive(buffer, what, source)
+            if buffer.device is not device:
+                raise OpbaseError(f"{what} at {source} uses {buffer}, which is on another device")
+        if device.sanitize:
+            ordering.check(self, touches, what, source)
+
+    def submit(self, task: hw.Task, touches: Sequence[ordering.Touch], source: Source) -> None:
+        self.tick += 1
+        ordering.record(self, touches, task.name, source)
+        self.queue.submit(task)
+
+    def record(self, event: Event, source: Source) -> None:
+        self.prepare((), "record_event", source)
+        event.stream, event.reached = self, self.device.machine.env.event()
+        self.submit(RecordTask(event.name, event.reached), (), source)
+        event.position = self.position()
+
+    def wait_for(self, event: Event, source: Source) -> None:
+        """Waiting for an event that was never recorded does nothing, as on hardware."""
+        self.prepare((), "stream_wait_event", source)
+        if event.reached is not None and event.stream is not None:
+            self.follow(event.position)
+            self.submit(
+                WaitTask(f"event '{event.name}' of {event.stream}", event.reached), (), source
+            )

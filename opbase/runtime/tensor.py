@@ -1,0 +1,127 @@
+"""Tensors: typed, strided views of buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import TYPE_CHECKING, Any
+
+from opbase.core.dtypes import Array, DType, Format
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, Shape, dense_strides, reshaped_strides
+from opbase.runtime.buffer import Buffer
+from opbase.runtime.ordering import Region
+
+if TYPE_CHECKING:
+    from opbase.runtime.device import Device
+
+
+class Tensor:
+    __slots__ = ("__weakref__", "buffer", "layout", "offset", "region")
+
+    def __init__(self, buffer: Buffer, layout: Layout, offset: int = 0) -> None:
+        """`offset` counts bytes from the start of the buffer."""
+        self.buffer, self.layout, self.offset = buffer, layout, offset
+        self.region = Region(offset, layout)
+
+    @property
+    def device(self) -> Device:
+        return self.buffer.device
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    @property
+    def format(self) -> Format:
+        return self.layout.format
+
+    @property
+    def strides(self) -> Shape:
+        return self.layout.strides
+
+    @property
+    def ndim(self) -> int:
+        return self.layout.ndim
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.offset
+
+    def __repr__(self) -> str:
+        return f"Tensor({list(self.shape)}, {self.dtype}, {self.format})"
+
+    def numpy(self) -> Array:
+        """Waits for the work that writes this tensor, and copies it to a new array."""
+        from opbase.runtime.copies import to_numpy  # which is built on tensors
+
+        return to_numpy(self)
+
+    def strided(self, shape: Shape, strides: Shape, start: int = 0) -> Tensor:
+        """A view whose first element lies `start` elements after this tensor's."""
+        if self.format is Format.NZ:
+            raise invalid_tensor(
+                f"{self} is stored in fractals, so it has no views; convert it to ND"
+            )
+        offset = self.offset + start * self.dtype.itemsize
+        format = self.format if len(shape) == self.ndim else Format.ND
+        return Tensor(
+            self.buffer, Layout(shape, self.dtype, strides, format, gcd(offset, 512)), offset
+        )
+
+    def view(self, shape: Sequence[int]) -> Tensor | None:
+        """The same elements in another shape, or None if that needs a copy. One size may be -1."""
+        known = prod(size for size in shape if size != -1)
+        dims = tuple(self.size // max(known, 1) if size == -1 else size for size in shape)
+        if prod(dims) != self.size or min(dims, default=0) < 0 or list(shape).count(-1) > 1:
+            raise invalid_tensor(f"cannot reshape {self} to {list(shape)}")
+        if self.layout.is_contiguous:
+            return self.strided(dims, dense_strides(dims))
+        strides = reshaped_strides(self.shape, self.strides, dims)
+        return None if strides is None else self.strided(dims, strides)
+
+    def permute(self, *axes: int) -> Tensor:
+        """A view with the axes in another order."""
+        if sorted(axes) != list(range(self.ndim)):
+            raise invalid_tensor(f"{list(axes)} is not an order of the axes of {self}")
+        return self.strided(
+            tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes)
+        )
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """A view, by integers and slices with positive steps."""
+        indices = key if isinstance(key, tuple) else (key,)
+        at = next((n for n, index in enumerate(indices) if index is Ellipsis), len(indices))
+        given = len(indices) - (at < len(indices))
+        if given > self.ndim:
+            raise invalid_tensor(f"{given} indices are too many for {self}")
+        indices = (*indices[:at], *[slice(None)] * (self.ndim - given), *indices[at + 1 :])
+        shape, strides, start = [], [], 0
+        for index, size, stride in zip(indices, self.shape, self.strides, strict=True):
+            try:
+                picked = range(size)[index]
+            except (IndexError, TypeError, ValueError):
+                raise invalid_tensor(
+                    f"{index!r} is not an index into an axis of size {size}"
+                ) from None
+            if isinstance(picked, int):
+                start += picked * stride
+            elif picked.step < 0:
+                raise invalid_tensor("a view cannot step backwards")
+            else:
+                start += picked.start * stride
+                shape.append(len(picked))
+                strides.append(stride * picked.step)
+        return self.strided(tuple(shape), tuple(strides), start if all(shape) else 0)
