@@ -1,7 +1,7 @@
 """The tile language: `import opbase.tile as tk`. A kernel is traced once, for values and time."""
 
 from opbase.core.dtypes import DType
-from opbase.tile.buffers import L0A, L0B, L0C, L1, UB, Space, Workspace, alloc, buffered
+from opbase.tile.buffers import L0A, L0B, L0C, L1, UB, Space, Workspace, alloc, buffered, next_slot
 from opbase.tile.builder import KernelError
 from opbase.tile.control import barrier, blocks, grid, load, lookup, loop, unravel, when
 from opbase.tile.copies import copy
@@ -127,7 +127,7 @@ __all__ = [
     "minimum",
     "mmad",
     "mul",
-    "neg",
+    "neg", "next_slot",
     "not_equal",
     "pipe_barrier",
     "power",

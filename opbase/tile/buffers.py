@@ -9,7 +9,7 @@ from opbase.core.layout import BLOCK_BYTES
 from opbase.tile import expr
 from opbase.tile.builder import KernelError, current, here
 from opbase.tile.expr import Int
-from opbase.tile.ir import SpaceName, Storage
+from opbase.tile.ir import NextSlot, SpaceName, Storage
 from opbase.tile.view import View, whole
 
 MAX_SLOTS = 8
@@ -121,4 +121,13 @@ def buffered(tile: View, slots: int) -> View:
             f"a tile on chip can have from 1 to {MAX_SLOTS} slots; {tile} cannot have {slots}"
         )
     tile.storage.slots = max(tile.storage.slots, slots)
+    return tile
+
+
+def next_slot(tile: View) -> View:
+    """Moves a buffer on to its next slot now, so that several statements can take turns in it."""
+    owner = tile.storage.owner
+    if owner is None or not owner.is_open or (owner.level == 0 and current().grid is not None):
+        raise KernelError(f"{tile} is not a buffer of this grid point, so it has no next slot")
+    current().add(NextSlot(tile.storage))
     return tile

@@ -5,7 +5,7 @@ readers raise and writers wait for.
 """
 
 from hwmodel.program import FIRST_FLAG, Pipe, Rotation
-from opbase.tile.ir import Instruction, Loop, Storage, Sync, instructions
+from opbase.tile.ir import Instruction, Storage, Sync, instructions
 from opbase.tile.plan import StagePlan
 
 Waits = tuple[tuple[int, Pipe], ...]
@@ -23,8 +23,8 @@ class Flags:
                 self._first[storage] = self._reserve(2 * storage.slots)
         self._read_back = self._reads_of_own_writes()
 
-    def rotations(self, loop: Loop) -> tuple[Rotation, ...]:
-        rotating = [s for s in loop.buffers if s.slots > 1 and s in self._first]
+    def rotations(self, buffers: list[Storage]) -> tuple[Rotation, ...]:
+        rotating = [s for s in buffers if s.slots > 1 and s in self._first]
         return tuple(Rotation(self._first[storage], 2, storage.slots) for storage in rotating)
 
     def of(self, instruction: Instruction) -> tuple[Waits, tuple[int, ...]]:

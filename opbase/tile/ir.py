@@ -128,6 +128,11 @@ class Guard:
 
 
 @dataclass(eq=False)
+class NextSlot:
+    storage: Storage
+
+
+@dataclass(eq=False)
 class When:
     condition: Int
     body: list[Statement] = field(default_factory=list)
@@ -168,7 +173,7 @@ class Loop:
         return list(outer_parts(self.control, self.level))
 
 
-Statement = Instruction | Guard | When | Loop
+Statement = Instruction | Guard | NextSlot | When | Loop
 
 
 @dataclass(eq=False)
