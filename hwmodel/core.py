@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hwmodel.chip import Chip
 from hwmodel.pricing import PIPES, SCALARS, PricedBody, Step
-from hwmodel.program import Instruction
+from hwmodel.program import SLOT_FLAGS, Instruction
 
 # A tally holds each pipe's busy cycles, then its idle cycles by the pipe that it waited for.
 TALLY_SIZE = PIPES + PIPES * PIPES
@@ -52,11 +52,12 @@ class Core:
         return max(state[: 2 * PIPES]) - before
 
     def _run_body(self, body: PricedBody, state: list[int], tally: list[float]) -> None:
-        for first, last, stride in body.rotations:
-            state[first : last + stride] = state[last : last + stride] + state[first:last]
         for part in body.parts:
             if isinstance(part, list):
                 self._run_steps(part, state, tally)
+            elif isinstance(part, slice):
+                flags = state[part]
+                state[part] = flags[-SLOT_FLAGS:] + flags[:-SLOT_FLAGS]
             else:
                 self._run_loop(part[0], part[1], state, tally)
 

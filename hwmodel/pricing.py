@@ -10,11 +10,13 @@ from hwmodel.chip import Chip
 from hwmodel.costs import cost_of
 from hwmodel.program import (
     FIRST_FLAG,
+    SLOT_FLAGS,
     Body,
     Instruction,
     MatrixProduct,
     Pipe,
     Repeat,
+    Rotation,
     Transfer,
     issuing_pipe,
 )
@@ -33,23 +35,21 @@ Step = tuple[int, int, int, int, int, tuple[tuple[int, int], ...], tuple[int, ..
 
 
 class PricedBody:
-    """A body as runs of steps between its inner loops, with the totals that need no simulation."""
+    """A body as runs of steps, inner loops and flags to rotate, with the totals of its costs."""
 
     def __init__(self, body: Body, pricer: Pricer) -> None:
-        self.parts: list[list[Step] | tuple[PricedBody, int]] = []
-        self.rotations = [
-            (PIPES + r.first, PIPES + r.first + r.stride * (r.slots - 1), r.stride)
-            for r in body.rotations
-        ]
+        self.parts: list[list[Step] | tuple[PricedBody, int] | slice] = []
         self.length = 0
         self._pipes: set[int] = set()
-        self._flags = {
-            i for first, last, stride in self.rotations for i in range(first, last + stride)
-        }
+        self._flags: set[int] = set()
         totals = [0.0] * (ACCESS_BYTES + len(pricer.miss_shares))
         for item in body.items:
             if isinstance(item, Repeat):
                 self._add_loop(pricer.price(item.body), item.times, totals)
+            elif isinstance(item, Rotation):
+                first = PIPES + item.first
+                self.parts.append(slice(first, first + SLOT_FLAGS * item.slots))
+                self._flags.update(range(first, first + SLOT_FLAGS * item.slots))
             else:
                 self._add_step(item, pricer, totals)
         self.totals = totals

@@ -38,6 +38,7 @@ class Pipe(IntEnum):
 
 # Flag n < FIRST_FLAG is raised by hardware: pipe n has finished all that it was given.
 FIRST_FLAG = len(Pipe)
+SLOT_FLAGS = 2
 
 _ROUTE_PIPES: dict[RouteName, Pipe] = {
     "gm_to_l1": Pipe.MTE2,
@@ -110,10 +111,9 @@ class Instruction(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """Moves a buffer on to its next slot. Slots own `stride` flags each, newest slot first."""
+    """Moves a buffer on to its next slot. Slots own SLOT_FLAGS flags each, newest first."""
 
     first: int
-    stride: int
     slots: int
 
 
@@ -122,12 +122,14 @@ class Repeat(NamedTuple):
     times: int
 
 
+Item = Instruction | Repeat | Rotation
+
+
 @dataclass(eq=False)
 class Body:
     """One iteration of a loop. Equal iterations share one object."""
 
-    items: tuple[Instruction | Repeat, ...] = ()
-    rotations: tuple[Rotation, ...] = ()
+    items: tuple[Item, ...] = ()
 
     @cached_property
     def access_bytes(self) -> dict[int, int]:
@@ -137,6 +139,8 @@ class Body:
             if isinstance(item, Repeat):
                 for access, size in item.body.access_bytes.items():
                     totals[access] = totals.get(access, 0) + size * item.times
+            elif isinstance(item, Rotation):
+                continue
             elif isinstance(work := item.work, Transfer) and work.access is not None:
                 size = work.bursts * work.burst_bytes * work.lanes
                 totals[work.access] = totals.get(work.access, 0) + size

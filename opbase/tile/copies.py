@@ -88,7 +88,7 @@ def copy(
 
 
 def _stop_slots(space: type[Space], source: View, target: View) -> int:
-    slots = max(source.storage.slots, target.storage.slots)
+    slots = max(end.storage.slots if end.space != "workspace" else 1 for end in (source, target))
     return min(slots + 1, MAX_SLOTS) if space is Workspace else slots
 
 

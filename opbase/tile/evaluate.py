@@ -20,6 +20,7 @@ from opbase.tile.ir import (
     Instruction,
     Loop,
     Mmad,
+    NextSlot,
     Statement,
     TracedKernel,
     When,
@@ -76,6 +77,8 @@ class _Evaluator:
                     self._execute(statement)
             elif isinstance(statement, Guard):
                 self._check(statement)
+            elif isinstance(statement, NextSlot):
+                self._slots.advance(statement.storage)
             elif isinstance(statement, When):
                 if scope(statement.condition):
                     self._run(statement.body)

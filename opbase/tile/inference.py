@@ -4,7 +4,7 @@ Each slot has two flags: `filled`, which writers raise and readers wait for, and
 readers raise and writers wait for.
 """
 
-from hwmodel.program import FIRST_FLAG, Pipe, Rotation
+from hwmodel.program import FIRST_FLAG, SLOT_FLAGS, Pipe, Rotation
 from opbase.tile.ir import Instruction, Storage, Sync, instructions
 from opbase.tile.plan import StagePlan
 
@@ -20,12 +20,12 @@ class Flags:
         self._explicit: dict[tuple[Pipe, Pipe], int] = {}
         for storage, users in plan.users.items():
             if users.is_shared and not manual:
-                self._first[storage] = self._reserve(2 * storage.slots)
+                self._first[storage] = self._reserve(SLOT_FLAGS * storage.slots)
         self._read_back = self._reads_of_own_writes()
 
     def rotations(self, buffers: list[Storage]) -> tuple[Rotation, ...]:
         rotating = [s for s in buffers if s.slots > 1 and s in self._first]
-        return tuple(Rotation(self._first[storage], 2, storage.slots) for storage in rotating)
+        return tuple(Rotation(self._first[storage], storage.slots) for storage in rotating)
 
     def of(self, instruction: Instruction) -> tuple[Waits, tuple[int, ...]]:
         """The flags that an instruction waits for, and those that it raises."""
@@ -36,7 +36,7 @@ class Flags:
             for view in views:
                 if view.storage not in self._first:
                     continue
-                slot = self._first[view.storage] + 2 * view.age
+                slot = self._first[view.storage] + SLOT_FLAGS * view.age
                 users = self._plan.users[view.storage]
                 writer = next((other for other in users.writers if other is not pipe), None)
                 reader = next((other for other in users.readers if other is not pipe), None)

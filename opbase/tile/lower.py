@@ -14,7 +14,17 @@ from opbase.core.layout import ceil_div
 from opbase.tile import classes, expr
 from opbase.tile.capacity import check_capacity
 from opbase.tile.inference import Flags
-from opbase.tile.ir import Copy, Instruction, Loop, ScalarLoad, Statement, Sync, TracedKernel, When
+from opbase.tile.ir import (
+    Copy,
+    Instruction,
+    Loop,
+    NextSlot,
+    ScalarLoad,
+    Statement,
+    Sync,
+    TracedKernel,
+    When,
+)
 from opbase.tile.plan import StagePlan
 from opbase.tile.scope import Scope
 from opbase.tile.view import View
@@ -94,12 +104,12 @@ class _StageLowering:
         scope.enter(loop.level, loop.index, iteration)
         key = (loop, tuple(map(scope, loop.signature)))
         if key not in self._bodies:
-            items: list[hw.Instruction | hw.Repeat] = []
+            items: list[hw.Item] = [*self._flags.rotations(loop.buffers)]
             self._lower_into(items, loop.body)
-            self._bodies[key] = hw.Body(tuple(items), self._flags.rotations(loop))
+            self._bodies[key] = hw.Body(tuple(items))
         return self._bodies[key]
 
-    def _lower_into(self, items: list[hw.Instruction | hw.Repeat], body: list[Statement]) -> None:
+    def _lower_into(self, items: list[hw.Item], body: list[Statement]) -> None:
         scope = self._scope
         for statement in body:
             if isinstance(statement, Sync):
@@ -110,6 +120,8 @@ class _StageLowering:
                     items.append(
                         self._lowered.get((statement, sizes)) or self._lower_one(statement, sizes)
                     )
+            elif isinstance(statement, NextSlot):
+                items += self._flags.rotations([statement.storage])
             elif isinstance(statement, When):
                 if scope(statement.condition):
                     self._lower_into(items, statement.body)
@@ -121,7 +133,7 @@ class _StageLowering:
                     else:
                         items.append(hw.Repeat(inner, length))
 
-    def _lower_sync(self, items: list[hw.Instruction | hw.Repeat], sync: Sync) -> None:
+    def _lower_sync(self, items: list[hw.Item], sync: Sync) -> None:
         if sync.kind != "barrier" or sync.pipe in self._plan.pipes:
             flag = self._scope(sync.flag)
             waits, signals = self._flags.explicit(sync, flag)
