@@ -95,9 +95,7 @@ def common_shape(views: Sequence[View], what: str, broadcast: bool = False) -> t
     shape = []
     for axis in range(-rank, 0):
         having = [view for view in views if view.ndim >= -axis]
-        sized = [
-            v for v in having if not (broadcast and expr.is_constant(v.shape[axis], 1))
-        ] or having
+        sized = [v for v in having if not (broadcast and expr.high(v.shape[axis]) == 1)] or having
         least = sized[0].shape[axis]
         for view in sized[1:]:
             least = expr.minimum(least, view.shape[axis])

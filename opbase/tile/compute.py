@@ -51,13 +51,7 @@ def emit(
         padded = any(
             tile.storage.allocated and tile.dims == tuple(map(expr.high, shape)) for tile in tiles
         )
-        out = new_buffer(
-            UB() if out is None else out,
-            shape,
-            dtype,
-            name,
-            padded and expr.high(shape[-1]) > 1 if shape else False,
-        )
+        out = new_buffer(UB() if out is None else out, shape, dtype, name, padded)
     elif out.dtype != dtype:
         raise KernelError(f"{name} gives {dtype}, which does not go into {out}; use tk.cast")
     for tile in (*tiles, out):
@@ -115,8 +109,5 @@ def _fitted(operand: Operand, shape: Sequence[Int]) -> Operand:
     view = operand[(None,) * (len(shape) - operand.ndim)]
     return clipped(
         view,
-        [
-            1 if expr.is_constant(own, 1) else size
-            for own, size in zip(view.shape, shape, strict=True)
-        ],
+        [own if expr.high(own) == 1 else size for own, size in zip(view.shape, shape, strict=True)],
     )

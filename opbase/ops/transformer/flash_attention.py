@@ -1,82 +1,124 @@
 """Attention with an online softmax, which never stores the matrix of scores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
-from opbase.core.dtypes import Array
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
-from opbase.runtime.operator import Operator, Tiling
+from opbase.ops.transformer.flash_kernel import FlashOperator
+from opbase.ops.transformer.online_softmax import Fetch
+from opbase.ops.transformer.semantics import softmax_mix
+from opbase.runtime.examples import Example, random_array
 from opbase.runtime.registry import register_kernel
 
 
+class _DenseCache:
+    def __init__(self, k: tk.View, v: tk.View, lengths: Sequence[int] | None) -> None:
+        self._k, self._v, self._lengths = k, v, lengths
+        self.heads = k.dims[2]
+
+    def length(self, batch: tk.Int) -> tk.Int:
+        return self._k.dims[1] if self._lengths is None else tk.lookup(self._lengths, batch)
+
+    def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
+        return partial(_fetch, self._k[batch, :, head]), partial(_fetch, self._v[batch, :, head])
+
+
+def _fetch(rows: tk.View, first: tk.Int, count: tk.Int, columns: slice) -> tk.View:
+    return tk.copy(rows.window((first, count, 1), (0, rows.shape[1], 1))[:, columns], tk.L1(2))
+
+
 @register_kernel("flash_attention")
-class FlashAttention(Operator):
-    """`softmax(q kᵀ / √D) v` on B,S,N,D inputs."""
+class FlashAttention(FlashOperator):
+    """`softmax(scale · q kᵀ + mask) v` on B,S,N,D inputs, in memory linear in the length.
 
-    def init(self, *, causal: bool = False) -> None:
-        self.causal = causal
+    Keys and values may have fewer heads and another length; `causal` lets the last query see the
+    last key. `kv_lengths` gives the keys in use for each of the batch. The mask broadcasts to
+    B,N,Sq,Skv, and is bool (true attends) or added. `return_lse` adds each row's log-sum-exp as
+    B,N,S, for the gradient.
+    """
 
-    def infer(self, q: Layout, k: Layout, v: Layout) -> Layout:
-        self.check_same_dtype(q, k, v)
-        return Layout.dense(q.shape, q.dtype)
+    def init(
+        self,
+        *,
+        causal: bool = False,
+        scale: float | None = None,
+        kv_lengths: Sequence[int] | None = None,
+        return_lse: bool = False,
+    ) -> None:
+        super().init(causal=causal, scale=scale)
+        self.kv_lengths, self.return_lse = kv_lengths, return_lse
 
-    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        return {"rows": 128 if chip.is_split else 64, **given}
+    def infer(
+        self, q: Layout, k: Layout, v: Layout, mask: Layout | None = None
+    ) -> Sequence[Layout]:
+        out, lengths = self.attended(q, k, v), self.kv_lengths
+        self.check_mask(mask, q, k)
+        if lengths is not None and not (
+            isinstance(lengths, Sequence)
+            and len(lengths) == k.shape[0]
+            and all(isinstance(n, int) and 0 <= n <= k.shape[1] for n in lengths)
+        ):
+            raise OpbaseError(
+                f"kv_lengths needs {k.shape[0]} lengths of up to {k.shape[1]}, not {lengths!r}"
+            )
+        lse = Layout.dense((q.shape[0], q.shape[2], q.shape[1]), tk.f32)
+        return [out, lse] if self.return_lse else [out]
 
     def compute(
-        self, q: tk.View, k: tk.View, v: tk.View, out: tk.View, *, rows: int = 128, cols: int = 128
+        self,
+        *operands: tk.View,
+        rows: int = 128,
+        cols: int = 512,
+        chunk: int = 32,
+        split: int = 1,
+        cores: int | None = None,
     ) -> None:
-        batch, length, heads, depth = q.dims
-        for b, h, i in tk.grid(batch, heads, tk.ceil_div(length, rows)):
-            keys, values = k[b, :, h].tiles(cols, depth), v[b, :, h].tiles(cols, depth)
-            q1 = tk.copy(q[b, :, h].tiles(rows, depth)[i, 0], tk.L1(2))
-            height = q1.shape[0]
-            peak = tk.full(tk.UB(), (height, 1), -np.inf, tk.f32)
-            total = tk.full(tk.UB(), (height, 1), 0.0, tk.f32)
-            mixed = tk.full(tk.UB(), (height, depth), 0.0, tk.f32)
-            steps = (
-                tk.minimum(keys.rows, tk.ceil_div((i + 1) * rows, cols))
-                if self.causal
-                else keys.rows
-            )
-            # The cube works one step ahead of the vector cores.
-            for j in tk.loop(steps + 1):
-                with tk.when(j < steps):
-                    k0 = tk.copy(tk.copy(keys[j, 0], tk.L1(2)).T, tk.L0B())
-                    acc = tk.alloc(tk.L0C(), (height, k0.shape[1]), tk.f32)
-                    tk.mmad(acc, tk.copy(q1, tk.L0A()), k0, init=True)
-                    scores = tk.copy(acc, tk.UB(2))
-                with tk.when(j > 0):
-                    s = tk.mul(scores.earlier(), depth**-0.5, out=scores.earlier())
-                    if self.causal:
-                        with tk.when(j * cols > i * rows + 1):
-                            row = tk.arange(height, tk.f32, i * rows)[:, None]
-                            tk.where(
-                                tk.arange(s.shape[1], tk.f32, (j - 1) * cols) <= row,
-                                s,
-                                -np.inf,
-                                out=s,
-                            )
-                    higher = tk.maximum(peak, tk.reduce_max(s))
-                    p, fade = tk.exp(tk.sub(s, higher, out=s), out=s), tk.exp(peak - higher)
-                    tk.add(total * fade, tk.reduce_sum(p), out=total)
-                    tk.copy(higher, peak)
-                    acc = tk.alloc(tk.L0C(), (height, depth), tk.f32)
-                    v0 = tk.copy(tk.copy(values[tk.maximum(j - 1, 0), 0], tk.L1(2)), tk.L0B())
-                    tk.mmad(acc, tk.copy(tk.cast(p, q.dtype), tk.L0A()), v0, init=True)
-                    tk.add(tk.mul(mixed, fade, out=mixed), tk.copy(acc, tk.UB()), out=mixed)
-            tk.copy(
-                tk.cast(tk.div(mixed, total, out=mixed), out.dtype),
-                out[b, :, h].tiles(rows, depth)[i, 0],
-            )
+        outputs = 1 + self.return_lse
+        q, k, v, *masks = operands[:-outputs]
+        mask = masks[0].broadcast_to(q.dims[0], q.dims[2], q.dims[1], k.dims[1]) if masks else None
+        tiling = {"rows": rows, "cols": cols, "chunk": chunk, "split": split, "cores": cores}
+        self.attend(q, _DenseCache(k, v, self.kv_lengths), mask, operands[-outputs:], tiling)
 
-    def reference(self, q: Array, k: Array, v: Array) -> Array:
-        scores = q.transpose(0, 2, 1, 3) @ k.transpose(0, 2, 3, 1) / np.sqrt(q.shape[-1])
-        if self.causal:
-            scores = np.where(np.tri(*scores.shape[-2:], dtype=np.bool_), scores, -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed: Array = (weights / weights.sum(-1, keepdims=True)) @ v.transpose(0, 2, 1, 3)
-        return mixed.transpose(0, 2, 1, 3)
+    def reference(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Sequence[Array]:
+        if self.kv_lengths is not None:
+            in_use = np.arange(k.shape[1]) < np.array(self.kv_lengths)[:, None]
+            v = np.where(in_use[:, :, None, None], v, 0)
+        return softmax_mix(self.scores(q, k, mask, self.kv_lengths), v)[: 1 + self.return_lse]
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield from attention_examples(rng, dtype)
+        decode = [(3, 1, 4, 40), (3, 701, 2, 40), (3, 701, 2, 40)]
+        yield Example(decode, {"kv_lengths": [701, 1, 130]})
+        yield Example(decode, {"kv_lengths": [300, 5, 700]}, {"split": 3})
+        yield Example([(1, 150, 2, 16)] * 3, {"causal": True, "return_lse": True})
+        yield Example(
+            [(1, 3, 6, 8), (1, 2100, 1, 8), (1, 2100, 1, 8)], {"causal": True, "return_lse": True}
+        )
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        return attention_benchmarks()
+
+
+def attention_examples(rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+    yield Example([(1, 1, 1, 1)] * 3)
+    yield Example([(2, 0, 2, 8), (2, 5, 2, 8), (2, 5, 2, 8)])
+    yield Example([(2, 131, 4, 23), (2, 659, 2, 23), (2, 659, 2, 23)], {"causal": True})
+    yield Example([(1, 37, 1, 300), (1, 137, 1, 300), (1, 137, 1, 200)], {"scale": 0.03})
+    padding = np.arange(200) >= np.array([150, 0]).reshape(2, 1, 1, 1)
+    yield Example([(2, 70, 2, 32), (2, 200, 2, 32), (2, 200, 2, 32), padding])
+    yield Example([(1, 41, 3, 16)] * 3 + [random_array(rng, (3, 41, 41), dtype)], {"causal": True})
+
+
+def attention_benchmarks() -> Mapping[str, Example]:
+    return {
+        "small": Example([(1, 128, 4, 64)] * 3),
+        "large": Example([(1, 2048, 16, 128), *[(1, 2048, 4, 128)] * 2], {"causal": True}),
+        "ragged": Example([(3, 701, 7, 80), *[(3, 1013, 7, 80)] * 2], {"causal": True}),
+    }

@@ -1,0 +1,120 @@
+"""Rotary position embedding."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from hwmodel.chip import Chip
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, ceil_div, round_up
+from opbase.runtime.examples import Example
+from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.registry import register_kernel
+
+
+def rotate(x: tk.View, cos: tk.View, sin: tk.View, out: tk.View) -> tk.View:
+    """Rotates float32 tiles whose last two axes are the two halves of a head."""
+    first, second = x[..., :1, :], x[..., 1:, :]
+    tk.mul(x, cos, out=out)
+    tk.sub(out[..., :1, :], second * sin[..., :1, :], out=out[..., :1, :])
+    tk.add(out[..., 1:, :], first * sin[..., 1:, :], out=out[..., 1:, :])
+    return out
+
+
+def rotated(x: Array, cos: Array, sin: Array) -> Array:
+    first, second = np.split(x, 2, axis=-1)
+    result: Array = x * cos[..., None, :] + np.concatenate([-second, first], -1) * sin[..., None, :]
+    return result
+
+
+def check_tables(name: str, tables: Sequence[Layout], batch: int, length: int, depth: int) -> None:
+    if depth % 2:
+        raise invalid_tensor(f"{name} rotates pairs, so it needs an even head size, not {depth}")
+    for table in tables:
+        if table.shape not in ((length, depth), (1, length, depth), (batch, length, depth)):
+            raise invalid_tensor(
+                f"{name} needs cos and sin of {[length, depth]} or {[batch, length, depth]}, not "
+                f"{list(table.shape)}"
+            )
+
+
+@register_kernel("rope")
+class Rope(Operator):
+    """`x·cos + rotate_half(x)·sin` on B,S,N,D, with tables of S,D or B,S,D."""
+
+    in_place = True
+
+    def infer(self, x: Layout, cos: Layout, sin: Layout) -> Layout:
+        if x.ndim != 4 or not all(each.dtype.is_float for each in (x, cos, sin)):
+            raise invalid_tensor(f"rope needs floats as B,S,N,D, not {list(x.shape)} {x.dtype}")
+        check_tables(self.name, (cos, sin), x.shape[0], x.shape[1], x.shape[3])
+        return Layout.dense(x.shape, x.dtype)
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        return {"tile": min(max(inputs[0].size // chip.vector_cores, 1024), 8192), **given}
+
+    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
+        return {"tile": [1024, 2048, 4096, 8192], "buffers": [1, 2]}
+
+    def compute(
+        self,
+        x: tk.View,
+        cos: tk.View,
+        sin: tk.View,
+        out: tk.View,
+        *,
+        tile: int = 8192,
+        buffers: int = 2,
+        cores: int | None = None,
+    ) -> None:
+        batch, length, heads, depth = x.dims
+        half = min(depth // 2, max(tile // 2, 1))
+        rows = max(tile // (2 * round_up(half, 16)), 1)
+        box = (max(rows // heads, 1), min(rows, heads), 2, half)
+        x, out = (view.reshape(batch, length, heads, 2, depth // 2) for view in (x, out))
+        tables = [
+            t.broadcast_to(batch, length, depth).reshape(batch, length, 1, 2, depth // 2)
+            for t in (cos, sin)
+        ]
+        counts = (
+            batch,
+            ceil_div(length, box[0]),
+            ceil_div(heads, box[1]),
+            ceil_div(depth // 2, half),
+        )
+        for b, s, n, d in tk.grid(*counts, cores=cores):
+            parts = [x[b].tiles(*box)[s, n, 0, d], *[t[b].tiles(*box)[s, 0, 0, d] for t in tables]]
+            # Allocated tiles pad their rows, so each half starts a block whatever its size.
+            loaded = [tk.copy(p, tk.alloc(tk.UB(buffers), p.shape, p.dtype)) for p in parts]
+            wide, c, sine = (tk.cast(each, tk.f32) for each in loaded)
+            result = rotate(wide, c, sine, tk.alloc(tk.UB(), wide.shape, tk.f32))
+            tk.copy(
+                tk.buffered(tk.cast(result, out.dtype), buffers), out[b].tiles(*box)[s, n, 0, d]
+            )
+
+    def reference(self, x: Array, cos: Array, sin: Array) -> Array:
+        return rotated(x, cos, sin)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        for shape in (
+            (1, 1, 1, 2),
+            (2, 0, 3, 8),
+            (3, 131, 7, 26),
+            (1, 5, 97, 128),
+            (1, 2, 1, 20002),
+        ):
+            yield _example(shape)
+        yield Example([(2, 9, 3, 64), (2, 9, 64), (2, 9, 64)])
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        shapes = {"small": (1, 16, 8, 64), "large": (1, 4096, 32, 128), "ragged": (3, 701, 7, 82)}
+        return {size: _example(shape) for size, shape in shapes.items()}
+
+
+def _example(shape: tuple[int, int, int, int]) -> Example:
+    return Example([shape, (shape[1], shape[3]), (shape[1], shape[3])])

@@ -1,0 +1,98 @@
+"""What every attention operator means: its shapes, its attributes and its reference."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout
+from opbase.runtime.operator import Operator
+
+
+class AttentionOperator(Operator):
+    """Queries are B,S,N,D. Keys and values may have fewer heads, and another length."""
+
+    # Weights are rounded to the inputs' dtype before they meet the values.
+    ulps = 32
+
+    def init(self, *, causal: bool = False, scale: float | None = None) -> None:
+        self.causal, self.scale = bool(causal), None if scale is None else float(scale)
+
+    def scale_for(self, depth: int) -> float:
+        return max(depth, 1) ** -0.5 if self.scale is None else self.scale
+
+    def attended(self, q: Layout, k: Layout, v: Layout, paged: bool = False) -> Layout:
+        """Checks the operands, and gives the result's layout."""
+        self.check_same_dtype(q, k, v)
+        shapes = f"q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
+        if not q.dtype.is_float:
+            raise invalid_tensor(f"{self.name} needs floats, not {q.dtype}; add a cast")
+        if not q.ndim == k.ndim == v.ndim == 4:
+            raise invalid_tensor(f"{self.name} needs the four axes B,S,N,D, not {shapes}")
+        agree = k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3] > 0
+        if not agree or (q.shape[0] != k.shape[0] and not paged):
+            raise invalid_tensor(f"{self.name}: {shapes} do not match as B,S,N,D")
+        if not k.shape[2] or q.shape[2] % k.shape[2]:
+            raise invalid_tensor(f"{self.name}: the heads of k must divide those of q, in {shapes}")
+        return Layout.dense((*q.shape[:3], v.shape[3]), q.dtype)
+
+    def check_mask(self, mask: Layout | None, q: Layout, k: Layout) -> None:
+        if mask is None:
+            return
+        full = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+        pairs = zip(reversed(mask.shape), reversed(full), strict=False)
+        if mask.ndim > 4 or any(size not in (1, whole) for size, whole in pairs):
+            raise invalid_tensor(f"a mask of {list(mask.shape)} does not broadcast to {list(full)}")
+        if not mask.dtype.is_float and mask.dtype is not tk.boolean:
+            raise invalid_tensor(
+                f"a mask is bool (true attends) or float (added), not {mask.dtype}"
+            )
+
+    def scores(
+        self, q: Array, k: Array, mask: Array | None = None, lengths: Sequence[int] | None = None
+    ) -> Array:
+        """B,N,Sq,Skv, with -inf where a query may not look."""
+        keys = np.repeat(k, q.shape[2] // k.shape[2], axis=2)
+        scores: Array = q.transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1)
+        scores *= self.scale_for(q.shape[3])
+        if mask is not None:
+            scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+        if self.causal or lengths is not None:
+            last = np.reshape(k.shape[1] if lengths is None else lengths, (-1, 1, 1, 1)) - 1
+            if self.causal:
+                last = last - np.arange(q.shape[1])[::-1, None]
+            scores = np.where(np.arange(k.shape[1]) <= last, scores, -np.inf)
+        return scores
+
+
+def softmax_mix(scores: Array, v: Array) -> tuple[Array, Array]:
+    """The attended values as B,S,N,D, and the logarithm of each row's sum of exponentials."""
+    peak = scores.max(-1, keepdims=True, initial=np.finfo(np.float32).min)
+    weights = np.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    values = np.repeat(v, scores.shape[1] // v.shape[2], axis=2).transpose(0, 2, 1, 3)
+    return (weights @ values / total).transpose(0, 2, 1, 3), (peak + np.log(total))[..., 0]
+
+
+def apply_mask(scores: tk.View, mask: tk.View) -> None:
+    """Masks a tile of scores in place by a view of a mask in global memory."""
+    rows = tuple(slice(None) if stride else slice(1) for stride in mask.strides)
+    tile = tk.copy(mask[rows], tk.UB())
+    if mask.dtype is tk.boolean:
+        tk.where(tile, scores, -np.inf, out=scores)
+    else:
+        tk.add(scores, tk.cast(tile, tk.f32), out=scores)
+
+
+def hide_future(
+    scores: tk.View, lead: tk.Int, first_row: tk.Int = 0, rows_a_token: int = 1
+) -> None:
+    """Masks in place the keys after each row's own. Token 0 sees the first `lead + 1` keys."""
+    with tk.when(scores.shape[1] > lead + first_row // rows_a_token + 1):
+        token = tk.arange(scores.shape[0], tk.f32, first_row)
+        if rows_a_token > 1:
+            token = tk.floor((token + 0.5) * (1 / rows_a_token))
+        seen = tk.arange(scores.shape[1], tk.f32, -lead) <= token[:, None]
+        tk.where(seen, scores, -np.inf, out=scores)
