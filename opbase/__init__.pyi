@@ -7,6 +7,7 @@ from .core.errors import OpbaseError as OpbaseError
 from .core.errors import Status as Status
 from .core.errors import get_error_msg as get_error_msg
 from .core.layout import Layout as Layout
+from .graph.device import Device as Device
 from .runtime.buffer import Buffer as Buffer
 from .runtime.calls import create_op as create_op
 from .runtime.calls import destroy_op as destroy_op
@@ -21,7 +22,6 @@ from .runtime.copies import memcpy_d2h as memcpy_d2h
 from .runtime.copies import memcpy_d2h_async as memcpy_d2h_async
 from .runtime.copies import memcpy_h2d as memcpy_h2d
 from .runtime.copies import memcpy_h2d_async as memcpy_h2d_async
-from .runtime.device import Device as Device
 from .runtime.device import current_device as current_device
 from .runtime.memory import create_tensor as create_tensor
 from .runtime.memory import create_view as create_view

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import TracebackType
-from typing import TYPE_CHECKING, Protocol, Self
+from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 
 from hwmodel.machine import Clock, Deadlock, Machine
 from hwmodel.trace import Trace
@@ -15,7 +15,7 @@ from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.source import Source, caller_outside
 from opbase.runtime.allocator import Allocator
-from opbase.runtime.ordering import HOST, Timeline
+from opbase.runtime.ordering import HOST, Timeline, Touch
 from opbase.runtime.pool import Ticks
 from opbase.runtime.stream import Stream
 
@@ -53,6 +53,8 @@ class Device:
     compares every result with its operator's reference, and collects `mismatches`.
     """
 
+    default_scheduler: ClassVar[Callable[[], Scheduler]] = InOrder
+
     def __init__(
         self,
         chip: ChipLike = DEFAULT_CHIP,
@@ -67,7 +69,7 @@ class Device:
     ) -> None:
         self.chip = load_chip(chip)
         self.values, self.exact, self.sanitize, self.check = values, exact, sanitize, check
-        self.scheduler = scheduler or InOrder()
+        self.scheduler = scheduler or type(self).default_scheduler()
         self.machine = Machine(self.chip, clock, name)
         self.lock = self.machine.clock.lock
         self.spend = self.machine.host.spend
@@ -79,6 +81,8 @@ class Device:
         self.queue: deque[Launch] = deque()
         self.loaded_kernels: set[str] = set()
         self.mismatches: list[Mismatch] = []
+        # While a graph is captured, it sees each task that goes to a stream, and may refuse it.
+        self.guard: Callable[[Stream, Sequence[Touch], str, Source], None] | None = None
 
     def __enter__(self) -> Self:
         _active.devices.append(self)

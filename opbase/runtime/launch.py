@@ -40,6 +40,7 @@ class Launch:
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     source: Source
+    scratch: Sequence[Tensor] = ()  # from the pool, unless a graph has planned it
 
     def submit(self, stream: Stream) -> None:
         device, compiled, source = stream.device, self.compiled, self.source
@@ -48,7 +49,7 @@ class Launch:
         touches = [(t.buffer, t.region, False) for t in self.inputs]
         touches += [(t.buffer, t.region, True) for t in self.outputs]
         stream.prepare(touches, name, source)
-        scratch = [unplaced(device, layout, source) for layout in compiled.scratch]
+        scratch = [*self.scratch] or [unplaced(device, each, source) for each in compiled.scratch]
         touches += [(t.buffer, t.region, True) for t in scratch]
         ranges = [_placed_range(tensor, stream) for tensor in tensors + scratch]
         if name not in device.loaded_kernels:

@@ -44,6 +44,8 @@ class Stream(ordering.Timeline):
         if self.is_destroyed:
             raise OpbaseError(f"{what} at {source} uses {self}, which was destroyed")
         device = self.device
+        if device.guard is not None:
+            device.guard(self, touches, what, source)
         if self._host_seen is not device.host.seen:
             self._host_seen = device.host.seen
             self.follow(self._host_seen)

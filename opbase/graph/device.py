@@ -1,0 +1,7 @@
+"""The public device: the runtime's, with the automatic scheduler behind `launch_op`."""
+
+from opbase.runtime import device
+
+
+class Device(device.Device):
+    __doc__ = device.Device.__doc__
