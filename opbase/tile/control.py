@@ -12,7 +12,7 @@ from opbase.core.errors import Status
 from opbase.tile import expr
 from opbase.tile.builder import KernelError, current, here
 from opbase.tile.expr import Expr, Int
-from opbase.tile.ir import Loop, ScalarLoad, Sync, When
+from opbase.tile.ir import Guard, Loop, ScalarLoad, Sync, When
 from opbase.tile.view import View
 
 MAX_GRID_POINTS = 1 << 24
@@ -104,6 +104,11 @@ def when(condition: Int) -> Iterator[None]:
     builder.bodies.append(branch.body)
     yield
     builder.bodies.pop()
+
+
+def require(condition: Int, message: str) -> None:
+    """Fails with the message where the condition does not hold, once values are computed."""
+    current().add(Guard(here(), condition - 1, 1, "", message))
 
 
 def barrier() -> None:

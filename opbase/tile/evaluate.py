@@ -187,7 +187,8 @@ class _Evaluator:
         outside = (index < 0) | (index >= size)
         if outside.any():
             raise KernelError(
-                f"index {index[outside][0]} is out of range for {guard.tensor}, whose axis has "
+                guard.message
+                or f"index {index[outside][0]} is out of range for {guard.tensor}, whose axis has "
                 f"size {size[outside][0]}",
                 Status.INVALID_PARAM,
                 guard.source,

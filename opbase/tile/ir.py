@@ -125,6 +125,7 @@ class Guard:
     index: Int
     size: Int
     tensor: str
+    message: str = ""  # in place of the usual one
 
 
 @dataclass(eq=False)

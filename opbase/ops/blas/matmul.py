@@ -1,79 +1,126 @@
 """The matrix product."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+
+import numpy as np
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
-from opbase.core.dtypes import Array
+from opbase.core.dtypes import Array, DType, DTypeLike
 from opbase.core.errors import invalid_tensor
-from opbase.core.layout import Layout
-from opbase.runtime.operator import Operator, Tiling
+from opbase.core.layout import Layout, Shape
+from opbase.ops.blas.epilogue import Activation, Epilogue, Output
+from opbase.ops.blas.gemm import gemm
+from opbase.ops.blas.policy import Policy, Problem
+from opbase.ops.blas.template import FLOATS, Product, as_multiplied
+from opbase.runtime.examples import Example
 from opbase.runtime.registry import register_kernel
 
 
-def swizzled(point: tk.Int, rows: int, cols: int, group: int) -> tuple[tk.Int, tk.Int]:
-    """Walks down `group` rows of tiles, column by column, so that neighbours share operands."""
-    band, inside = point // (group * cols), point % (group * cols)
-    height = tk.minimum(group, rows - band * group)
-    col = inside // height
-    col = tk.select(band % 2, cols - 1 - col, col)
-    return tk.bounded(band * group + inside % height, 0, rows - 1), tk.bounded(col, 0, cols - 1)
-
-
 @register_kernel("matmul")
-class Matmul(Operator):
-    """`a @ b`, accumulated in float32 or int32."""
+class Matmul(Product):
+    """`activation(a @ b + bias)`, accumulated in float32, or in int32 for int8.
 
-    ulps = 16
+    Leading axes broadcast and 1-D operands work as in NumPy. `bias` has one value for each column.
+    int8 gives int32 unless `out_dtype` says otherwise. `hf32` rounds float32 operands to 11 bits,
+    which doubles the cube's speed.
+    """
 
-    def init(self, *, transpose_a: bool = False, transpose_b: bool = False) -> None:
+    dtypes = (*FLOATS, tk.i8)
+
+    def init(
+        self,
+        *,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+        activation: str | None = None,
+        out_dtype: DTypeLike | None = None,
+        hf32: bool = False,
+    ) -> None:
         self.transpose_a, self.transpose_b = transpose_a, transpose_b
+        self.activation, self.out_dtype, self.hf32 = Activation(activation), out_dtype, hf32
 
-    def infer(self, a: Layout, b: Layout) -> Layout:
-        self.check_same_dtype(a, b)
-        (m, k), (other_k, n) = (
-            a.shape[:: -1 if self.transpose_a else 1],
-            b.shape[:: -1 if self.transpose_b else 1],
-        )
+    def infer(self, a: Layout, b: Layout, bias: Layout | None = None) -> Layout:
+        dtype = self.result_dtype(a, b, self.out_dtype)
+        if not dtype.is_float and self.activation.name not in (None, "relu"):
+            raise invalid_tensor(f"{self.activation.name} of int8 needs a float out_dtype")
+        batch, m, n, _ = self.sizes(a.shape, b.shape)
+        self.check_bias(bias, (n,), a.dtype)
+        return Layout.dense((*batch, *[m][: a.ndim - 1], *[n][: b.ndim - 1]), dtype)
+
+    def sizes(self, a: Shape, b: Shape) -> tuple[Shape, int, int, int]:
+        """The leading axes, M, N and K."""
+        operands = f"{self.name} of {list(a)} by {list(b)}"
+        if not a or not b:
+            raise invalid_tensor(f"{operands}: each needs an axis; use mul for a scalar")
+        m, k = (1, *a) if len(a) == 1 else a[:-3:-1] if self.transpose_a else a[-2:]
+        other_k, n = (*b, 1) if len(b) == 1 else b[:-3:-1] if self.transpose_b else b[-2:]
         if k != other_k:
             raise invalid_tensor(
-                f"matmul of {list(a.shape)} by {list(b.shape)}: K is {k} and {other_k}"
+                f"{operands}: the shapes do not match, since K is {k} in one and {other_k} in the "
+                "other; make them equal, or check which is transposed"
             )
-        return Layout.dense((m, n), a.dtype if a.dtype.is_float else tk.i32)
+        try:
+            return np.broadcast_shapes(a[:-2], b[:-2]), m, n, k
+        except ValueError:
+            raise invalid_tensor(f"{operands}: leading sizes must be equal or 1") from None
 
-    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        depth = 128 // inputs[0].dtype.itemsize
-        return {"l1": (128, 256, 4 * depth), "l0": (128, 256, depth), **given}
+    def problem(self, a: Layout, b: Layout, *rows: Layout) -> Problem:
+        batch, m, n, k = self.sizes(a.shape, b.shape)
+        count = prod(batch)
+        if prod(b.shape[:-2]) == 1 and (not self.transpose_a or count == 1):
+            count, m = 1, count * m
+        return Problem(m, n, k, a.dtype, count, (self.transpose_a, self.transpose_b), bool(rows))
 
-    def compute(
-        self,
-        a: tk.View,
-        b: tk.View,
-        out: tk.View,
-        *,
-        l1: Sequence[int] = (),
-        l0: Sequence[int] = (),
-        buffers: int = 2,
-        swizzle: int = 3,
-        cores: int | None = None,
+    def multiply(
+        self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
     ) -> None:
-        a, b = a.T if self.transpose_a else a, b.T if self.transpose_b else b
-        (bm, bn, bk), depth = l1, l0[2]
-        tiles_a, tiles_b, tiles_out = a.tiles(bm, bk), b.tiles(bk, bn), out.tiles(bm, bn)
-        for point in tk.grid(tiles_out.count, cores=cores):
-            i, j = swizzled(point, int(tiles_out.rows), int(tiles_out.cols), swizzle)
-            acc = tk.alloc(tk.L0C(), (bm, bn), tk.accumulator_dtype(a.dtype))
-            for k in tk.loop(tiles_a.cols):
-                a1 = tk.copy(tiles_a[i, k], tk.L1(buffers)).tiles(bm, depth)
-                b1 = tk.copy(tiles_b[k, j], tk.L1(buffers)).tiles(depth, bn)
-                for s in tk.loop(a1.cols):
-                    a0 = tk.copy(a1[0, s], tk.L0A(min(buffers, 2)))
-                    b0 = tk.copy(b1[s, 0], tk.L0B(min(buffers, 2)))
-                    tk.mmad(acc, a0, b0, init=(k == 0) & (s == 0))
-            tk.copy(acc, tiles_out[i, j])
+        a, b, *bias = inputs
+        relu, epilogue = self.activation.before(then)
+        self.run(a, b, Output(out, epilogue, relu), policy, bias[0] if bias else None)
 
-    def reference(self, a: Array, b: Array) -> Array:
-        if a.dtype.kind == "i":
-            a, b = a.astype("float64"), b.astype("float64")
-        product: Array = (a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b)
-        return product
+    def run(
+        self, a: tk.View, b: tk.View, output: Output, policy: Policy, bias: tk.View | None
+    ) -> None:
+        """Brings the operands and the output to the form of matrices, and multiplies them."""
+        shape = output.views()[0].dims
+        kept = [slice(None) if operand.ndim > 1 else None for operand in (a, b)]
+        output = output.mapped(lambda view: view.broadcast_to(*shape)[..., kept[0], kept[1]])
+        a = a[None] if a.ndim == 1 else a.T if self.transpose_a else a
+        b = b[:, None] if b.ndim == 1 else b.T if self.transpose_b else b
+        row = None if bias is None else bias.reshape(b.dims[-1])
+        gemm(a, b, output, policy, bias=row, hf32=self.hf32)
+
+    def reference(self, a: Array, b: Array, bias: Array | None = None) -> Array:
+        a, b = as_multiplied(a, self.hf32), as_multiplied(b, self.hf32)
+        a = a.mT if self.transpose_a and a.ndim > 1 else a
+        product = a @ (b.mT if self.transpose_b and b.ndim > 1 else b)
+        if bias is not None:
+            product = product + (bias.ravel() if b.ndim > 1 else bias.item())
+        return self.activation.reference(product)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        def bias(n: int) -> Array | Shape:
+            return (n,) if dtype.is_float else rng.integers(-999, 999, n, np.int32)
+
+        for m, k, n in ((1, 1, 1), (131, 523, 257), (1, 4099, 67), (0, 5, 3), (1031, 3, 2)):
+            yield Example([(m, k), (k, n)])
+        yield Example([(3, 0), (0, 5), bias(5)])
+        yield Example([(67, 131), (37, 67)], {"transpose_a": True, "transpose_b": True})
+        yield Example([(2, 1, 19, 43), (3, 43, 29), bias(29)], {"activation": "relu"})
+        yield Example([(43,), (3, 43, 29)])
+        yield Example([(5, 7, 43), (43,)])
+        yield Example([(37, 1031), (1031, 53), bias(53)], tiling={"split_k": 3, "l0": (32, 32, 64)})
+        if dtype.is_float:
+            yield Example([(3, 67, 131), (131, 263), (263,)], {"activation": "gelu"})
+        if dtype is tk.f32:
+            yield Example([(67, 131), (131, 37)], {"hf32": True})
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        return {
+            "small": Example([(64, 64), (64, 64)]),
+            "large": Example([(2048, 2048), (2048, 2048)]),
+            "ragged": Example([(1009, 2003), (2003, 1511)]),
+        }

@@ -1,0 +1,150 @@
+"""What happens to a tile of sums between L0C and global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array
+from opbase.core.errors import OpbaseError, unknown
+from opbase.ops.blas.policy import Policy
+from opbase.ops.elementwise import Elementwise
+from opbase.runtime.registry import make_operator
+
+_ACTIVATIONS = {
+    **{name: (name, {}) for name in ("relu", "gelu", "silu", "sigmoid", "tanh", "mish")},
+    "gelu_tanh": ("gelu", {"approximate": "tanh"}),
+}
+
+
+class Place(NamedTuple):
+    """Where a tile lies in the output: its leading indices, its first element and its size."""
+
+    batch: tuple[tk.Int, ...]
+    row: tk.Int
+    col: tk.Int
+    rows: tk.Int
+    cols: tk.Int
+
+    def of(self, view: tk.View) -> tk.View:
+        """This part of a view that has the output's shape."""
+        return view[self.batch].window((self.row, self.rows, 1), (self.col, self.cols, 1))
+
+    def load(self, view: tk.View) -> tk.View:
+        """The same part in UB. An axis that is broadcast is loaded once."""
+        part = self.of(view)
+        once = part[tuple(slice(None) if stride else slice(1) for stride in part.strides)]
+        if once.dims[0] == 1 and part.dims[0] > 1:
+            return tk.copy(once[0], tk.UB(2))
+        return tk.copy(once, tk.UB(2))
+
+    def slabs(self, most: int) -> Iterator[tuple[tk.Int, Place]]:
+        """A loop over at most that many rows at a time, with the number of rows before each."""
+        for step in tk.loop(tk.ceil_div(self.rows, most)):
+            before = step * most
+            rows = tk.maximum(tk.minimum(self.rows - before, most), 0)
+            yield before, self._replace(row=self.row + before, rows=rows)
+
+
+class Epilogue(NamedTuple):
+    """Vector work on the sums: `apply(place, tile, *operand_tiles)`, all in UB.
+
+    `tile` is float32, or int32 for int8 inputs. `operands` broadcast to the output. `apply` returns
+    the tile to store, in any dtype, or None if it has stored its results itself.
+    """
+
+    apply: Callable[..., tk.View | None]
+    operands: Sequence[tk.View] = ()
+
+    def then(self, later: Epilogue | None) -> Epilogue:
+        if later is None:
+            return self
+        own = len(self.operands)
+
+        def both(place: Place, tile: tk.View, *tiles: tk.View) -> tk.View | None:
+            return later.apply(place, self.apply(place, tile, *tiles[:own]), *tiles[own:])
+
+        return Epilogue(both, [*self.operands, *later.operands])
+
+
+class Activation:
+    """An elementwise operator by name, or none, as the last step of a product."""
+
+    def __init__(self, name: str | None) -> None:
+        if name is not None and name not in _ACTIVATIONS:
+            raise OpbaseError(unknown("activation", name, _ACTIVATIONS))
+        self.name = name
+
+    def before(self, later: Epilogue | None) -> tuple[bool, Epilogue | None]:
+        """Whether the copy out of L0C applies ReLU, and the vector work that is left."""
+        if self.name in (None, "relu"):
+            return self.name == "relu", later
+        operator = self._operator()
+        return False, Epilogue(lambda _, tile: operator.apply(tk.cast(tile, tk.f32))).then(later)
+
+    def reference(self, values: Array) -> Array:
+        return values if self.name is None else np.asarray(self._operator().reference(values))
+
+    def _operator(self) -> Elementwise:
+        operator = make_operator(*_ACTIVATIONS[str(self.name)])
+        assert isinstance(operator, Elementwise)
+        return operator
+
+
+class Output(NamedTuple):
+    """Where sums go. `scale`, one value for each column, and `relu` come before the epilogue."""
+
+    view: tk.View | None
+    epilogue: Epilogue | None = None
+    relu: bool = False
+    scale: tk.View | None = None
+
+    def drain(self, sums: tk.View, place: Place, policy: Policy) -> None:
+        scale = None
+        if self.scale is not None:
+            scale = tk.copy(self.scale.window((place.col, place.cols, 1)), tk.L1(policy.l0_slots))
+        if self.epilogue is None:
+            assert self.view is not None
+            tk.copy(sums, place.of(self.view), relu=self.relu, scale=scale)
+            return
+        chip = tk.chip()
+        dtype = sums.dtype if scale is None else tk.f32
+        # Split cores hand the whole tile over at once, so that the cube can go on.
+        if chip.is_split:
+            sums = tk.copy(sums, tk.Workspace(2), dtype=dtype, relu=self.relu, scale=scale)
+        height = max(policy.tile // sums.dims[1], 1) * max(chip.vector_cores_per_core, 1)
+        for before, slab in place.slabs(height):
+            part = sums.window((before, slab.rows, 1), (0, slab.cols, 1))
+            if chip.is_split:
+                self.store(tk.copy(part, tk.UB(2)), slab)
+            else:
+                self.store(tk.copy(part, tk.UB(), dtype=dtype, relu=self.relu, scale=scale), slab)
+
+    def finish(self, sums: tk.View, place: Place) -> None:
+        """As `drain`, for sums that are in UB already."""
+        if self.scale is not None:
+            scale = tk.copy(self.scale.window((place.col, place.cols, 1)), tk.UB(2))
+            sums = tk.cast(sums, tk.f32) * scale
+        self.store(tk.relu(sums) if self.relu else sums, place)
+
+    def store(self, tile: tk.View, place: Place) -> None:
+        result: tk.View | None = tile
+        if self.epilogue is not None:
+            result = self.epilogue.apply(place, tile, *map(place.load, self.epilogue.operands))
+        if result is not None and self.view is not None:
+            tk.copy(tk.buffered(tk.cast(result, self.view.dtype), 2), place.of(self.view))
+
+    def views(self) -> list[tk.View]:
+        operands = [] if self.epilogue is None else list(self.epilogue.operands)
+        return operands if self.view is None else [self.view, *operands]
+
+    def mapped(self, change: Callable[[tk.View], tk.View]) -> Output:
+        """With the same change to each view that has the output's shape."""
+        epilogue = self.epilogue
+        if epilogue is not None:
+            epilogue = epilogue._replace(operands=[change(view) for view in epilogue.operands])
+        view = None if self.view is None else change(self.view)
+        return self._replace(view=view, epilogue=epilogue)

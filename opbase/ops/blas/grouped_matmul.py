@@ -1,0 +1,180 @@
+"""Products of consecutive groups of rows, each with its own weight."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from hwmodel.chip import Chip
+from opbase.core.dtypes import Array, DType, DTypeLike
+from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.layout import Layout, ceil_div
+from opbase.ops.blas.epilogue import Activation, Epilogue, Output, Place
+from opbase.ops.blas.gemm import accumulate, with_depth
+from opbase.ops.blas.order import output_tiles
+from opbase.ops.blas.policy import Policy, Problem
+from opbase.ops.blas.template import FLOATS, Product, as_multiplied
+from opbase.runtime.examples import Example
+from opbase.runtime.operator import Tiling
+from opbase.runtime.registry import register_kernel
+
+# A group, the first of its rows in a tile, how many there are, and the tile's column.
+GroupTile = tuple[tk.Int, tk.Int, tk.Int, tk.Int]
+
+
+@register_kernel("grouped_matmul")
+class GroupedMatmul(Product):
+    """`x[start:end] @ weight[g] + bias[g]` for each group g of rows, with `weight` G×K×N.
+
+    `group_list` gives the end of each group; the last is the number of rows. Without it the third
+    input is an integer tensor of ends, and `bias` comes fourth. Timing without values then takes
+    the groups to be equal.
+    """
+
+    dtypes = (*FLOATS, tk.i8)
+
+    def init(
+        self,
+        *,
+        group_list: Sequence[int] | None = None,
+        transpose_b: bool = False,
+        activation: str | None = None,
+        out_dtype: DTypeLike | None = None,
+    ) -> None:
+        if group_list is not None and not _is_rising(group_list):
+            raise OpbaseError(
+                f"grouped_matmul: group_list must hold the end of each group, as whole numbers "
+                f"that never fall, not {group_list!r}"
+            )
+        self.group_list, self.transpose_b = group_list, transpose_b
+        self.activation, self.out_dtype = Activation(activation), out_dtype
+
+    def infer(self, x: Layout, weight: Layout, *optional: Layout) -> Layout:
+        if x.ndim != 2 or weight.ndim != 3 or x.shape[1] != weight.shape[1 + self.transpose_b]:
+            wanted = "[G, N, K]" if self.transpose_b else "[G, K, N]"
+            raise invalid_tensor(
+                f"grouped_matmul needs shapes [M, K] and {wanted}, not {list(x.shape)} and "
+                f"{list(weight.shape)}"
+            )
+        m, groups, n = x.shape[0], weight.shape[0], weight.shape[2 - self.transpose_b]
+        biases = optional[self.group_list is None :]
+        self._check_ends(optional[: len(optional) - len(biases)], groups, m)
+        if len(biases) > 1:
+            raise invalid_tensor("grouped_matmul takes group_list or a tensor of ends, not both")
+        self.check_bias(biases[0] if biases else None, (groups, n), x.dtype)
+        return Layout.dense((m, n), self.result_dtype(x, weight, self.out_dtype))
+
+    def _check_ends(self, tensors: Sequence[Layout], groups: int, m: int) -> None:
+        if self.group_list is not None:
+            if len(self.group_list) != groups or (0, *self.group_list)[-1] != m:
+                raise invalid_tensor(
+                    f"grouped_matmul: group_list {list(self.group_list)} needs {groups} ends, one "
+                    f"for each weight, of which the last is {m}, the number of rows"
+                )
+        elif not (groups and tensors) or tensors[0].shape != (groups,) or tensors[0].dtype.is_float:
+            raise invalid_tensor(
+                f"grouped_matmul needs the end of each group: give group_list, or {groups} "
+                "integers in a third input"
+            )
+
+    def problem(self, x: Layout, weight: Layout, *optional: Layout) -> Problem:
+        (m, k), n = x.shape, weight.shape[2 - self.transpose_b]
+        groups = max(min(weight.shape[0], m), 1)
+        has_bias = len(optional) > (self.group_list is None)
+        transposed = (False, self.transpose_b)
+        return Problem(ceil_div(m, groups), n, k, x.dtype, groups, transposed, has_bias)
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        if given.get("split_k", 1) != 1:
+            raise OpbaseError(f"tiling split_k: {given['split_k']!r} must be 1 for grouped_matmul")
+        return super().choose_tiling(chip, inputs, {**given, "split_k": 1})
+
+    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
+        return {**super().tiling_space(chip, inputs), "split_k": [1]}
+
+    def multiply(
+        self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
+    ) -> None:
+        x, weight, *optional = inputs
+        x, weight = with_depth(x, weight.T if self.transpose_b else weight)
+        (m, n), width = out.dims, policy.l1[1]
+        relu, epilogue = self.activation.before(then)
+        output = Output(out, epilogue, relu).mapped(lambda view: view.broadcast_to(m, n))
+        if self.group_list is None:
+            tiles = _loaded_tiles(optional.pop(0), m, n, policy)
+        else:
+            tiles = _listed_tiles(self.group_list, n, policy)
+        for group, row, rows, j in tiles:
+            place = Place((), row, j * width, rows, tk.minimum(n - j * width, width))
+            bias = optional[0].reshape(-1, n)[group] if optional else None
+            output.drain(accumulate(x, weight[group], place, policy, bias), place, policy)
+
+    def reference(self, x: Array, weight: Array, *optional: Array) -> Array:
+        ends, *bias = optional if self.group_list is None else (self.group_list, *optional)
+        x = as_multiplied(x)
+        weight = weight.mT if self.transpose_b else weight
+        result = np.zeros((len(x), weight.shape[2]), x.dtype)
+        for group, (start, end) in enumerate(pairwise([0, *ends])):
+            result[start:end] = x[start:end] @ weight[group]
+            if bias:
+                result[start:end] += bias[0][..., group, :].ravel()
+        return self.activation.reference(result)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        ends = (3, 3, 290, 307)
+        bias = (4, 67) if dtype.is_float else rng.integers(-999, 999, (4, 67), np.int32)
+        yield Example([(1, 1), (1, 1, 1)], {"group_list": (1,)})
+        yield Example([(0, 5), (2, 5, 3)], {"group_list": (0, 0)})
+        yield Example([(307, 131), (4, 131, 67), bias], {"group_list": ends})
+        yield Example([(307, 37), (4, 67, 37), np.array(ends), bias], {"transpose_b": True})
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        uneven = (97, 97, 410, 777, 1009)
+        return {
+            "small": Example([(64, 64), (4, 64, 64)], {"group_list": (16, 32, 48, 64)}),
+            "large": Example([(4096, 1024), (8, 1024, 2048), np.arange(1, 9) * 512]),
+            "ragged": Example([(1009, 523), (5, 523, 1511)], {"group_list": uneven}),
+        }
+
+
+def _is_rising(ends: Any) -> bool:
+    is_whole = isinstance(ends, tuple | list) and all(isinstance(end, int) for end in ends)
+    return is_whole and all(start <= end for start, end in pairwise([0, *ends]))
+
+
+def _listed_tiles(ends: Sequence[int], n: int, policy: Policy) -> Iterator[GroupTile]:
+    height = policy.l1[0]
+    bands = [
+        (group, row, min(height, end - row))
+        for group, (start, end) in enumerate(pairwise([0, *ends]))
+        for row in range(start, end, height)
+    ]
+    # Bands of one group share a weight, so they run together unless the tiling says otherwise.
+    if isinstance(policy.swizzle, int):
+        policy = policy._replace(swizzle=(policy.swizzle, 0))
+    for _, i, j in output_tiles(1, len(bands) * height, n, policy):
+        group, row, rows = (tk.lookup(column, i) for column in zip(*bands, strict=True))
+        yield group, row, rows, j
+
+
+def _loaded_tiles(ends: tk.View, m: int, n: int, policy: Policy) -> Iterator[GroupTile]:
+    """The grid suits equal groups. A point takes further turns in a group that is larger."""
+    groups, height = ends.dims[0], policy.l1[0]
+    lanes = ceil_div(ceil_div(m, groups), height)
+
+    def end_of(group: tk.Int) -> tk.Int:
+        return tk.load(ends[group], assume=(group + 1) * m // groups)
+
+    for group, lane, j in output_tiles(groups, lanes * height, n, policy):
+        start, end = tk.select(group > 0, end_of(tk.maximum(group - 1, 0)), 0), end_of(group)
+        is_valid = (start <= end) & (end <= m) & ((group < groups - 1) | (end == m))
+        tk.require(is_valid, f"the ends of groups must never fall, and the last must be {m}")
+        start, end = (tk.minimum(tk.maximum(edge, 0), m) for edge in (start, end))
+        first = start + lane * height
+        for turn in tk.loop(tk.ceil_div(tk.maximum(end - first, 0), lanes * height)):
+            row = first + turn * lanes * height
+            yield group, row, tk.maximum(tk.minimum(end - row, height), 0), j

@@ -1,0 +1,46 @@
+"""Which output tile each point of the grid computes. Points are dealt to the cores in turn."""
+
+from collections.abc import Iterator
+
+import opbase.tile as tk
+from opbase.core.layout import ceil_div
+from opbase.ops.blas.policy import Policy
+
+
+def output_tiles(
+    products: int, m: int, n: int, policy: Policy
+) -> Iterator[tuple[tk.Int, tk.Int, tk.Int]]:
+    """The grid over several M×N outputs: for each point, which output, and the row and column."""
+    rows, cols = ceil_div(m, policy.l1[0]), ceil_div(n, policy.l1[1])
+    swizzle = policy.swizzle
+    band, by_columns = (
+        (swizzle, int(swizzle > 0 and m <= n)) if isinstance(swizzle, int) else swizzle
+    )
+    if policy.split is None:
+        for product, point in tk.grid(products, rows * cols, cores=policy.cores):
+            yield product, *_swizzled(point, rows, cols, band, by_columns)
+        return
+    down, across = policy.split
+    own_rows, own_cols = ceil_div(rows, down), ceil_div(cols, across)
+    turns = tk.grid(products, own_rows * own_cols, down, across, cores=down * across)
+    for product, turn, core_row, core_col in turns:
+        i, j = _swizzled(turn, own_rows, own_cols, band, by_columns)
+        i, j = core_row * own_rows + i, core_col * own_cols + j
+        with tk.when((i < rows) & (j < cols)):
+            yield product, tk.minimum(i, rows - 1), tk.minimum(j, cols - 1)
+
+
+def _swizzled(
+    point: tk.Int, rows: int, cols: int, band: int, by_columns: int
+) -> tuple[tk.Int, tk.Int]:
+    """Crosses a band of rows column by column, so that cores at work together share operands."""
+    if by_columns:
+        col, row = _swizzled(point, cols, rows, band, 0)
+        return row, col
+    if not band or rows == 1 or cols == 1:
+        return point // cols, point % cols
+    number, inside = point // (band * cols), point % (band * cols)
+    height = tk.minimum(band, rows - number * band)
+    col = inside // height
+    col = tk.select(number % 2, cols - 1 - col, col)
+    return tk.bounded(number * band + inside % height, 0, rows - 1), tk.bounded(col, 0, cols - 1)

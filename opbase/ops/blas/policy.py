@@ -1,0 +1,149 @@
+"""The tiling keys of a matrix product, and which of their values are legal."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hwmodel.chip import Chip
+from hwmodel.units import format_size
+from opbase.core.dtypes import DType
+from opbase.core.errors import OpbaseError
+from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, ceil_div
+from opbase.tile.buffers import MAX_SLOTS
+
+ACCUMULATOR_BYTES = 4
+
+
+class Problem(NamedTuple):
+    """What a tiling depends on: `batch` independent products of M×K by K×N."""
+
+    m: int
+    n: int
+    k: int
+    dtype: DType
+    batch: int = 1
+    transposed: tuple[bool, bool] = (False, False)  # whether A lies as K×M, and B as N×K
+    has_rows: bool = False  # a bias or a scale, which takes room in L1
+
+    @property
+    def k_unit(self) -> int:
+        return BLOCK_BYTES // self.dtype.itemsize
+
+    def tiles(self, rows: int, cols: int) -> int:
+        return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, cols)
+
+
+class Policy(NamedTuple):
+    """A complete tiling. Tiles are M, N, K."""
+
+    l1: tuple[int, int, int] = (128, 256, 256)
+    l0: tuple[int, int, int] = (128, 256, 64)
+    buffers: int = 2
+    depth_a: int | None = None  # K in one load of A to L1, where it differs from `l1`
+    depth_b: int | None = None
+    cores: int | None = None
+    split: tuple[int, int] | None = None  # the output as that many rectangles, one for each core
+    swizzle: int | tuple[int, int] = 3  # tiles in a band, and 0 for bands of rows or 1 for columns
+    split_k: int = 1
+    tile: int = 8192  # elements that a vector core finishes at a time
+
+    @property
+    def depths(self) -> tuple[int, int]:
+        return self.depth_a or self.l1[2], self.depth_b or self.l1[2]
+
+    @property
+    def l0_slots(self) -> int:
+        return min(self.buffers, 2)
+
+
+def accumulator_room(chip: Chip) -> int:
+    """On a coupled core a result leaves through UB, so it has to fit there too."""
+    return chip.buffers.l0c if chip.is_split else min(chip.buffers.l0c, chip.buffers.ub)
+
+
+def row_bytes(problem: Problem, cols: int, buffers: int) -> int:
+    """Room in L1 for a bias and a scale."""
+    return 2 * buffers * cols * ACCUMULATOR_BYTES if problem.has_rows else 0
+
+
+def check_values(given: Mapping[str, Any], problem: Problem, chip: Chip) -> None:
+    """Each key by itself."""
+    ranges = {
+        "buffers": (1, MAX_SLOTS),
+        "cores": (1, chip.cores),
+        "split_k": (1, 4096),
+        "tile": (1, 1 << 20),
+    }
+    for key, value in given.items():
+        if value is None and Policy._field_defaults.get(key) is None:
+            continue
+        if key in ranges:
+            least, most = ranges[key]
+            is_legal = _is_whole(value, least) and value <= most
+            _require(is_legal, key, value, f"a whole number from {least} to {most}")
+        elif key in ("l1", "l0"):
+            units = (FRACTAL_ROWS, FRACTAL_ROWS, problem.k_unit)
+            is_legal = _are_whole(value, 3) and not any(map(int.__mod__, value, units))
+            wanted = f"[M, N, K] in multiples of {list(units)} for {problem.dtype}"
+            _require(is_legal, key, value, wanted)
+        elif key in ("depth_a", "depth_b"):
+            is_legal = _is_whole(value) and value % problem.k_unit == 0
+            _require(is_legal, key, value, f"a multiple of {problem.k_unit} for {problem.dtype}")
+        elif key == "split":
+            cores = given.get("cores") if _is_whole(given.get("cores")) else chip.cores
+            is_legal = _are_whole(value, 2) and value[0] * value[1] <= cores
+            _require(is_legal, key, value, f"[parts of M, parts of N] for at most {cores} cores")
+        elif key == "swizzle":
+            is_pair = _are_whole(value, 2, 0) and value[1] <= 1
+            wanted = "the tiles in a band (0 for none), or [tiles, 0 for rows or 1 for columns]"
+            _require(is_pair or _is_whole(value, 0), key, value, wanted)
+
+
+def check_fit(policy: Policy, problem: Problem, chip: Chip) -> None:
+    """The keys together. As in a compiled kernel, a tile takes its room whatever the shape."""
+    (m1, n1, _), (m0, n0, k0), (depth_a, depth_b) = policy.l1, policy.l0, policy.depths
+    loaded = [m1, n1, min(depth_a, depth_b)]
+    is_inside = m0 <= m1 and n0 <= n1 and k0 <= loaded[2]
+    _require(is_inside, "l0", policy.l0, f"no larger than the tile in L1, {loaded}")
+    is_aligned = n0 == n1 or n0 % problem.k_unit == 0
+    _require(is_aligned, "l0", policy.l0, f"as wide as l1, or a multiple of {problem.k_unit} wide")
+    size, room = problem.dtype.itemsize, chip.buffers
+    operands = policy.buffers * (m1 * depth_a + depth_b * n1) * size
+    for key, space, needed, available in (
+        ("l1", "L1", operands + row_bytes(problem, n1, policy.buffers), room.l1),
+        ("l1", "L0C", m1 * n1 * ACCUMULATOR_BYTES, accumulator_room(chip)),
+        ("l0", "L0A", policy.l0_slots * m0 * k0 * size, room.l0a),
+        ("l0", "L0B", policy.l0_slots * k0 * n0 * size, room.l0b),
+    ):
+        if needed > available:
+            raise OpbaseError(
+                f"tiling {key}: {list(getattr(policy, key))} overflows {space} on {chip.name}: "
+                f"it needs {format_size(needed)} of {format_size(available)}; "
+                f"{_remedy(space, policy, problem)}"
+            )
+
+
+def _remedy(space: str, policy: Policy, problem: Problem) -> str:
+    if space == "L0C":
+        return "use a smaller M or N, since L0C holds M×N sums of 4 bytes"
+    if space != "L1":
+        return f"use a smaller tile ({policy.l0_slots} of {problem.dtype} are held at once)"
+    depth_a, depth_b = policy.depths
+    return (
+        f"use a smaller tile or fewer buffers (now {policy.buffers} of {problem.dtype}, "
+        f"{depth_a} deep for A and {depth_b} for B)"
+    )
+
+
+def _is_whole(value: Any, least: int = 1) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def _are_whole(values: Any, count: int, least: int = 1) -> bool:
+    is_list = isinstance(values, tuple | list) and len(values) == count
+    return is_list and all(_is_whole(value, least) for value in values)
+
+
+def _require(holds: bool, key: str, value: Any, wanted: str) -> None:
+    if not holds:
+        shown = list(value) if isinstance(value, tuple) else value
+        raise OpbaseError(f"tiling {key}: {shown!r} must be {wanted}")

@@ -1,0 +1,134 @@
+"""The product of quantised matrices."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array, DType, DTypeLike
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, Shape
+from opbase.ops.blas.epilogue import Epilogue, Output, Place
+from opbase.ops.blas.matmul import Matmul
+from opbase.ops.blas.policy import Policy
+from opbase.runtime.examples import Example, random_array
+from opbase.runtime.registry import register_kernel
+
+Operand = TypeVar("Operand", Layout, tk.View, Array)
+
+
+@register_kernel("quant_matmul")
+class QuantMatmul(Matmul):
+    """`(a @ b) * scale * row_scale` of int8 matrices, as a float.
+
+    `scale` is float32, for each column or one for all; `row_scale` has a value for each row of `a`.
+    An int32 `bias` is added before the scales, and may be given without `row_scale`. A float
+    `bias` is added after them.
+    """
+
+    dtypes = (tk.i8,)
+
+    def init(  # type: ignore[override]
+        self, *, transpose_b: bool = False, out_dtype: DTypeLike = "float16"
+    ) -> None:
+        super().init(transpose_b=transpose_b, out_dtype=out_dtype)
+
+    def infer(  # type: ignore[override]
+        self,
+        a: Layout,
+        b: Layout,
+        scale: Layout,
+        row_scale: Layout | None = None,
+        bias: Layout | None = None,
+    ) -> Layout:
+        if a.dtype is not tk.i8 or min(a.ndim, b.ndim) < 2:
+            raise invalid_tensor(
+                f"quant_matmul needs int8 matrices, not {list(a.shape)} {a.dtype} and "
+                f"{list(b.shape)} {b.dtype}; use dynamic_quant first, or matmul"
+            )
+        out = super().infer(a, b)
+        if not out.dtype.is_float:
+            raise invalid_tensor(f"quant_matmul gives a float, not {out.dtype}; use matmul")
+        *_, m, n = out.shape
+        row_scale, bias = _sorted_out([x for x in (row_scale, bias) if x is not None])
+        self._check_scale("scale", scale, [(n,), (1,), ()])
+        if row_scale is not None:
+            self._check_scale("row_scale", row_scale, [a.shape[:-1], (*a.shape[:-1], 1), (m,)])
+        if bias is not None:
+            self.check_bias(bias, (n,), out.dtype if bias.dtype.is_float else tk.i8)
+        return out
+
+    def _check_scale(self, name: str, scale: Layout, shapes: Sequence[Shape]) -> None:
+        if scale.shape not in shapes or scale.dtype is not tk.f32:
+            raise invalid_tensor(
+                f"quant_matmul needs a float32 {name} of shape {list(shapes[0])}, not "
+                f"{list(scale.shape)} {scale.dtype}"
+            )
+
+    def multiply(
+        self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
+    ) -> None:
+        a, b, scale, *optional = inputs
+        row_scale, bias = _sorted_out(optional)
+        if bias is not None and bias.dtype.is_float:
+            then, bias = Epilogue(_add, [bias.reshape(out.dims[-1])]).then(then), None
+        if row_scale is not None:
+            column = row_scale.reshape(*_as_column(row_scale.dims, a.dims))
+            then = Epilogue(_scale, [column]).then(then)
+        # The copy out of L0C can scale integers only on their way to float16.
+        if then is None and out.dtype is tk.f16:
+            output = Output(out, scale=scale.broadcast_to(out.dims[-1]))
+        else:
+            output = Output(out, Epilogue(_scale, [scale]).then(then))
+        self.run(a, b, output, policy, bias)
+
+    def reference(self, a: Array, b: Array, scale: Array, *optional: Array) -> Array:  # type: ignore[override]
+        row_scale, bias = _sorted_out(optional)
+        is_early = bias is not None and bias.dtype.kind == "i"
+        result: Array = super().reference(a, b, bias if is_early else None) * scale
+        if row_scale is not None:
+            result = result * row_scale.reshape(_as_column(row_scale.shape, a.shape))
+        return result if bias is None or is_early else result + bias.ravel()
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        bias = rng.integers(-999, 999, 67, np.int32)
+        yield Example([(1, 1), (1, 1), _scales(rng, 1)])
+        yield Example([(0, 3), (3, 5), _scales(rng, 5)])
+        yield Example([(131, 1031), (1031, 67), _scales(rng, 1), bias])
+        yield Example([(3, 43, 523), (523, 67), _scales(rng, 67), _scales(rng, 3, 43), bias])
+        inputs = [_scales(rng, 67), _scales(rng, 131), random_array(rng, (67,), tk.f32)]
+        yield Example([(131, 37), (67, 37), *inputs], {"transpose_b": True, "out_dtype": "float32"})
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        sizes = {"small": (32, 256, 512), "large": (2048, 2048, 2048), "ragged": (1009, 2003, 1511)}
+        return {
+            label: Example([(m, k), (k, n), _scales(rng, n), _scales(rng, m)])
+            for label, (m, k, n) in sizes.items()
+        }
+
+
+def _sorted_out(optional: Sequence[Operand]) -> tuple[Operand | None, Operand | None]:
+    """The row scale and the bias. One input of integers is a bias."""
+    if len(optional) == 1 and "int" in str(optional[0].dtype):
+        return None, optional[0]
+    padded: list[Any] = [*optional, None, None]
+    return padded[0], padded[1]
+
+
+def _as_column(row_scale: Shape, a: Shape) -> Shape:
+    return row_scale if len(row_scale) == len(a) else (*row_scale, 1)
+
+
+def _scale(_: Place, tile: tk.View, factor: tk.View) -> tk.View:
+    return tk.cast(tile, tk.f32) * factor
+
+
+def _add(_: Place, tile: tk.View, bias: tk.View) -> tk.View:
+    return tile + tk.cast(bias, tk.f32)
+
+
+def _scales(rng: np.random.Generator, *shape: int) -> Array:
+    return rng.uniform(0.005, 0.02, shape).astype(np.float32)

@@ -1,0 +1,93 @@
+"""The template of operators that are matrix products."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from hwmodel.chip import Chip
+from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout
+from opbase.ops.blas.defaults import complete, search_space
+from opbase.ops.blas.epilogue import Epilogue
+from opbase.ops.blas.policy import Policy, Problem
+from opbase.runtime.operator import Operator, Tiling
+from opbase.tile.capacity import BufferOverflow
+
+FLOATS = (tk.f16, tk.bf16, tk.f32)
+_HF32_STEPS = 2**11
+
+
+def as_multiplied(values: Array, hf32: bool = False) -> Array:
+    """An operand of a reference: integers as exact floats, and float32 rounded if to HF32."""
+    if values.dtype.kind == "i":
+        return values.astype(np.float64)
+    if not hf32 or values.dtype != np.float64:
+        return values
+    fraction, exponent = np.frexp(values)
+    steps = np.trunc(fraction * _HF32_STEPS + np.copysign(0.5, fraction))
+    return np.asarray(np.ldexp(steps / _HF32_STEPS, exponent))
+
+
+class Product(Operator):
+    """A subclass gives `problem` and `multiply`, and gets the tiling keys of `Policy`."""
+
+    ulps = 16
+
+    def problem(self, *inputs: Any, **_: Any) -> Problem:
+        """The sizes of the product, given a Layout for each input."""
+        raise NotImplementedError
+
+    def multiply(
+        self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
+    ) -> None:
+        """The kernel. `then` is further work on each tile; its operands broadcast to `out`."""
+        raise NotImplementedError
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        self.multiply(operands[:-1], operands[-1], Policy(**tiling))
+
+    @cached_property
+    def tiling_defaults(self) -> dict[str, Any]:
+        return dict(Policy._field_defaults)
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        return {**given, **complete(given, self.problem(*inputs), chip)._asdict()}
+
+    def shrink_tiling(
+        self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
+    ) -> Tiling | None:
+        return super().shrink_tiling(tiling, given, overflow) if overflow.space == "UB" else None
+
+    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
+        return search_space(self.problem(*inputs), chip)
+
+    def result_dtype(self, a: Layout, b: Layout, wanted: DTypeLike | None = None) -> DType:
+        self.check_same_dtype(a, b)
+        if a.dtype not in (*FLOATS, tk.i8):
+            raise invalid_tensor(
+                f"{self.name} multiplies floats or int8, not {a.dtype}; add a cast to float32"
+            )
+        natural = a.dtype if a.dtype.is_float else tk.i32
+        dtype = natural if wanted is None else as_dtype(wanted)
+        if dtype not in (*FLOATS, natural):
+            raise invalid_tensor(f"{self.name} of {a.dtype} cannot give {dtype}; add a cast")
+        return dtype
+
+    def check_bias(self, bias: Layout | None, shape: tuple[int, ...], dtype: DType) -> None:
+        """A bias has the inputs' dtype or that of the sums. Leading axes of size 1 are allowed."""
+        if bias is None:
+            return
+        if bias.shape != (1,) * (bias.ndim - len(shape)) + shape:
+            raise invalid_tensor(
+                f"{self.name} needs a bias of shape {list(shape)}, not {list(bias.shape)}; "
+                "use add for any other"
+            )
+        allowed = (dtype, tk.f32) if dtype.is_float else (tk.i32,)
+        if bias.dtype not in allowed:
+            raise invalid_tensor(
+                f"{self.name} of {dtype} got a {bias.dtype} bias; add a cast of it to {allowed[0]}"
+            )
