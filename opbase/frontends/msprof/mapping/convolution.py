@@ -1,0 +1,80 @@
+"""Convolutions and pooling. The window follows from the sizes before and after it."""
+
+from itertools import product
+from math import isqrt
+from typing import Any
+
+from opbase.core.layout import Layout
+from opbase.frontends.msprof.mapping.rules import Call, call, rule
+from opbase.frontends.msprof.rows import Row, Slot
+
+
+def _image(slot: Slot) -> Layout:
+    """As NCHW, with the channels that NC1HWC0 pads."""
+    if len(slot.shape) == 5:
+        batch, blocks, height, width, block = slot.shape
+        return slot.shaped(batch, blocks * block, height, width)
+    batch, first, second, third = slot.shape
+    return slot.shaped(batch, third, first, second) if slot.format == "NHWC" else slot.layout
+
+
+def _filters(slot: Slot, x: Layout, y: Layout) -> Layout:
+    """FRACTAL_Z is (C1·kh·kw, N1, 16, C0)."""
+    if not slot.format.startswith("FRACTAL_Z"):
+        return slot.layout
+    taps = max(slot.shape[0] * slot.shape[-1] // x.shape[1], 1)
+    height = isqrt(taps) if isqrt(taps) ** 2 == taps else 1
+    depthwise = slot.shape[1] == 1 and y.shape[1] == x.shape[1] > slot.shape[2]
+    return slot.shaped(y.shape[1], 1 if depthwise else x.shape[1], height, taps // height)
+
+
+def _stride_and_padding(before: int, after: int, window: int) -> tuple[int, int]:
+    nearest = sorted(range(1, 65), key=lambda stride: abs(stride - before / after))
+    for stride, padding in product(nearest, range(window // 2, -1, -1)):
+        if (before + 2 * padding - window) // stride + 1 == after:
+            return stride, padding
+    raise ValueError(f"no window of {window} takes {before} positions to {after}")
+
+
+def _geometry(x: Layout, w: Layout, y: Layout) -> dict[str, Any]:
+    sides = [_stride_and_padding(x.shape[n], y.shape[n], w.shape[n]) for n in (2, 3)]
+    stride, padding = zip(*sides, strict=True)
+    return {"stride": stride, "padding": padding, "groups": x.shape[1] // w.shape[1]}
+
+
+@rule("Conv2D DepthwiseConv2D")
+def _convolution(row: Row) -> Call:
+    x = _image(row.input(0))
+    if not row.output().shape:
+        attrs = {key: row.attr(key, key + "s") for key in ("stride", "padding", "dilation")}
+        return call("conv2d", x, row.input(1).layout, **attrs, groups=row.attr("groups"))
+    y = _image(row.output())
+    w = _filters(row.input(1), x, y)
+    bias = [row.input(0).shaped(y.shape[1])] if row.input(2).shape else []
+    return call("conv2d", x, w, *bias, **_geometry(x, w, y), hf32=row.hf32)
+
+
+@rule("Conv2DBackpropInput DepthwiseConv2DBackpropInput")
+def _input_gradient(row: Row) -> Call:
+    filters, grad = [slot for slot in row.inputs if len(slot.shape) > 1]
+    x, y = _image(row.output()), _image(grad)
+    w = _filters(filters, x, y)
+    return call("conv2d_grad_input", y, w, input_size=x.shape, **_geometry(x, w, y), hf32=row.hf32)
+
+
+@rule("Conv2DBackpropFilter DepthwiseConv2DBackpropFilter")
+def _weight_gradient(row: Row) -> Call:
+    x, y = [_image(slot) for slot in row.inputs if len(slot.shape) > 1]
+    w = _filters(row.output(), x, y)
+    return call(
+        "conv2d_grad_weight", x, y, kernel_size=w.shape[2:], **_geometry(x, w, y), hf32=row.hf32
+    )
+
+
+@rule("MaxPool MaxPoolWithArgmax AvgPool")
+def _pooling(row: Row) -> Call:
+    x, y = _image(row.input(0)), _image(row.output())
+    strides = [max(before // after, 1) for before, after in zip(x.shape, y.shape, strict=True)]
+    windows = [x.shape[n] - (y.shape[n] - 1) * strides[n] for n in (2, 3)]
+    operator = "max_pool2d" if row.op_type.lower().startswith("max") else "avg_pool2d"
+    return call(operator, x, kernel_size=windows, stride=strides[2:])

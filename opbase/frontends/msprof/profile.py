@@ -1,0 +1,131 @@
+"""Profiles and kernel tables: from cells of text to launches."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import zip_longest
+from math import prod
+from pathlib import Path
+
+from opbase.core.dtypes import DType, as_dtype
+from opbase.core.errors import OpbaseError, unknown
+from opbase.core.layout import Shape
+from opbase.frontends.msprof.rows import Protocol, Row, Slot
+from opbase.frontends.msprof.table import Table, read_table
+from opbase.runtime.registry import Frozen, freeze
+
+DURATION = "Task Duration(us)"
+MAX_ELEMENTS = 1 << 36
+MAX_ROTATION = 1024
+# Types that the simulator lacks move like one of the same width. They are matched by prefix.
+_STAND_INS = {
+    ("int16", "uint16", "qint16", "quint16"): DType.FLOAT16,
+    ("double", "float64", "uint64", "complex64", "complex128", "string"): DType.INT64,
+    ("complex32", "qint32"): DType.INT32,
+    ("int4", "int2", "uint1", "float8", "float4", "hifloat8", "qint8", "quint8"): DType.INT8,
+    ("undefined", "unknown", "null", "resource", "variant"): DType.FLOAT32,
+}
+_ROW_COLUMNS = (
+    "OP Type", "Op Name", "Task Type", "HF32 Eligible", "Attributes", "Input Shapes",
+    "Input Data Types", "Input Formats", "Output Shapes", "Output Data Types", "Output Formats",
+)  # fmt: skip
+
+
+@dataclass
+class Profile:
+    table: Table
+    rows: list[Row]
+    protocols: list[Protocol] | None  # None for a profile, whose rows ran one after another
+
+    @cached_property
+    def measured_us(self) -> list[float | None]:
+        return self.table.numbers(DURATION)
+
+
+def read_profile(path: str | Path) -> Profile:
+    table = read_table(Path(path))
+    if not any(shapes.strip('";') for shapes in table.column("Input Shapes")) and not any(
+        table.column("Output Shapes")
+    ):
+        raise OpbaseError(
+            f"{path}: the profile has no 'Input Shapes', so there is nothing to predict from; "
+            "record it again at profiler level 1 or above (msprof --task-time=l1, or "
+            "ProfilerLevel.Level1 with record_shapes=True)"
+        )
+    if not table.has("Input Data Types"):
+        raise OpbaseError(f"{path}: the column 'Input Data Types' is missing")
+    if not table.has("OP Type") and not table.has("Op Name"):
+        raise OpbaseError(f"{path}: the column 'OP Type' (or 'Type') is missing")
+    rows, protocols = [], []
+    cells = zip(*map(table.column, ("Rotation", "Timer", *_ROW_COLUMNS)), strict=True)
+    for number, (rotation, timer, *described) in enumerate(cells):
+        try:
+            rows.append(_row(*described))
+            protocols.append(_protocol(rotation, timer))
+        except OpbaseError as error:
+            raise table.error(number, str(error)) from None
+    is_table = table.has("Rotation") or table.has("Timer") or not table.has("Output Shapes")
+    return Profile(table, rows, protocols if is_table else None)
+
+
+def _row(op_type: str, name: str, task: str, hf32: str, attrs: str, *tensors: str) -> Row:
+    if not op_type and not name:
+        raise OpbaseError("the row has no 'OP Type'")
+    inputs, outputs = _slots(*tensors[:3]), _slots(*tensors[3:])
+    uses_hf32 = hf32.upper() in ("YES", "TRUE")
+    op_type = op_type or name.rpartition("_")[2]
+    return Row(op_type, inputs, outputs, _attributes(attrs), name, task, uses_hf32)
+
+
+@lru_cache(maxsize=4096)
+def _slots(shapes: str, dtypes: str, formats: str) -> tuple[Slot, ...]:
+    if not shapes and not dtypes:
+        return ()
+    parts = [[part.strip() for part in text.strip('"').split(";")] for text in (shapes, dtypes, formats)]
+    slots = []
+    for shape, dtype, format in zip_longest(*parts, fillvalue=""):
+        if shape and not dtype:
+            raise OpbaseError(f"the shapes {shapes!r} outnumber the data types {dtypes!r}")
+        format = format.upper().removeprefix("FORMAT_").partition(":")[0]
+        slots.append(Slot(_shape(shape), _dtype(dtype or "undefined"), format or "ND"))
+    return tuple(slots)
+
+
+def _shape(text: str) -> Shape:
+    sizes = [size.strip() for size in text.strip("[]()").split(",")] if text.strip("[]()") else []
+    if not all(size.isdecimal() and len(size) < 20 for size in sizes):
+        raise OpbaseError(f"{text!r} is not a shape; expected whole sizes, such as 128,4096")
+    shape = tuple(map(int, sizes))
+    if prod(filter(None, shape)) > MAX_ELEMENTS or len(shape) > 32:
+        raise OpbaseError(f"the shape {text!r} is past the limit of 2^36 elements in 32 axes")
+    return shape
+
+
+def _dtype(text: str) -> DType:
+    name = text.lower().removeprefix("dt_")
+    for prefixes, dtype in _STAND_INS.items():
+        if name.startswith(prefixes):
+            return dtype
+    return as_dtype(name)
+
+
+@lru_cache(maxsize=4096)
+def _attributes(text: str) -> Frozen:
+    try:
+        attrs = json.loads(text or "{}")
+        if isinstance(attrs, dict):
+            return freeze(attrs)
+    except (ValueError, RecursionError):
+        pass
+    raise OpbaseError(f'Attributes {text[:80]!r} is not a JSON object, such as {{"dim": -1}}')
+
+
+def _protocol(rotation: str, timer: str) -> Protocol:
+    if timer.lower() not in ("", "profiler", "event"):
+        raise OpbaseError(unknown("Timer", timer, ("profiler", "event")))
+    whole, _, fraction = rotation.replace(",", ".").partition(".")
+    if rotation and not (whole.isdecimal() and len(whole) < 9 and not fraction.strip("0")):
+        raise OpbaseError(f"Rotation {rotation!r} is not a count of copies")
+    if int(whole or 0) > MAX_ROTATION:
+        raise OpbaseError(f"Rotation {rotation} is past the limit of {MAX_ROTATION} copies")
+    return Protocol(int(whole or 0), timer.lower() == "event")

@@ -1,0 +1,76 @@
+"""What one row of a profile says about a launch. It holds nothing that was measured."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any, NamedTuple
+
+from opbase.core.dtypes import DType
+from opbase.core.layout import Layout, Shape
+from opbase.runtime.registry import Frozen
+
+CANN_DTYPES = {
+    DType.FLOAT16: "FLOAT16",
+    DType.FLOAT32: "FLOAT",
+    DType.BFLOAT16: "DT_BF16",
+    DType.INT8: "INT8",
+    DType.INT32: "INT32",
+    DType.UINT8: "UINT8",
+    DType.UINT32: "UINT32",
+    DType.INT64: "INT64",
+    DType.BOOL: "BOOL",
+}
+
+
+class Slot(NamedTuple):
+    """An input or output as it is stored. A scalar and an absent input both have no axes."""
+
+    shape: Shape = ()
+    dtype: DType = DType.FLOAT32
+    format: str = "ND"
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.dense(self.shape, self.dtype)
+
+    def shaped(self, *shape: int) -> Layout:
+        return Layout.dense(shape, self.dtype)
+
+
+class Row(NamedTuple):
+    op_type: str
+    inputs: tuple[Slot, ...] = ()
+    outputs: tuple[Slot, ...] = ()
+    attrs: Frozen = ()
+    name: str = ""
+    task_type: str = ""
+    hf32: bool = False
+
+    def input(self, number: int) -> Slot:
+        return self.inputs[number] if number < len(self.inputs) else Slot()
+
+    def output(self, number: int = 0) -> Slot:
+        return self.outputs[number] if number < len(self.outputs) else Slot()
+
+    def attr(self, *names: str, default: Any = None) -> Any:
+        """The first of these attributes that the row has."""
+        attrs = dict(self.attrs)
+        return next((attrs[name] for name in names if attrs.get(name) is not None), default)
+
+    @property
+    def is_communication(self) -> bool:
+        return self.task_type.upper() in ("HCCL", "COMMUNICATION") or any(
+            text.lower().startswith(("hcom", "hccl")) or "aicpukernel" in text.lower()
+            for text in (self.op_type, self.name)
+        )
+
+
+class Protocol(NamedTuple):
+    """How a row of a kernel table was benchmarked."""
+
+    rotation: int = 0  # copies of the second input that launches cycle through; 0 flushes L2
+    event_timer: bool = False  # the time includes the gap between launches
