@@ -186,7 +186,9 @@ class Replay:
     def furthest_above(self, count: int = 5) -> list[list[int]]:
         """Groups of identical launches that together ran longest beyond their prediction."""
         groups, excess = defaultdict(list), defaultdict[Row, float](float)
-        for number, (real, guess) in enumerate(zip(self.measured_us, self.predicted_us, strict=True)):
+        for number, (real, guess) in enumerate(
+            zip(self.measured_us, self.predicted_us, strict=True)
+        ):
             if real and guess is not None:
                 key = self.profile.rows[number]._replace(name="")
                 groups[key].append(number)

@@ -44,7 +44,9 @@ class Dataflow:
         for number, layout in enumerate(compiled.outputs):
             overwrites = in_place and compiled.inputs[number : number + 1] == (layout,)
             ranges.append(ranges[number] if overwrites else self.fresh(layout))
-            self._results[layout.size, layout.dtype].appendleft(_Result(ranges[-1].start, self._row))
+            self._results[layout.size, layout.dtype].appendleft(
+                _Result(ranges[-1].start, self._row)
+            )
         return ranges + [self.fresh(layout) for layout in compiled.scratch]
 
     def _source(self, layout: Layout, taken: set[int]) -> Range:

@@ -60,7 +60,9 @@ def _in_dtypes_of(chip: Chip, call: Call) -> Call:
         return call
     labels = {dtype.label for dtype in lacking}
     return call._replace(
-        inputs=tuple(x._replace(dtype=DType.FLOAT16) if x.dtype in lacking else x for x in call.inputs),
+        inputs=tuple(
+            x._replace(dtype=DType.FLOAT16) if x.dtype in lacking else x for x in call.inputs
+        ),
         attrs=tuple((k, "float16" if v in labels else v) for k, v in call.attrs if k != "hf32"),
     )
 

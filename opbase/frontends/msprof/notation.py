@@ -18,7 +18,10 @@ _WRITTEN = re.compile(r"\w+\(.*\)")
 
 def write_call(operator: str, attrs: Mapping[str, Any], tiling: Mapping[str, Any]) -> str:
     settings = {**attrs, "tiling": dict(tiling)} if tiling else attrs
-    plain = {k: str(v) if isinstance(v, Enum | float) and not _is_finite(v) else v for k, v in settings.items()}
+    plain = {
+        k: str(v) if isinstance(v, Enum | float) and not _is_finite(v) else v
+        for k, v in settings.items()
+    }
     return f"{operator}({', '.join(f'{key}={value!r}' for key, value in plain.items())})"
 
 

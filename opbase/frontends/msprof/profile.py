@@ -81,7 +81,9 @@ def _row(op_type: str, name: str, task: str, hf32: str, attrs: str, *tensors: st
 def _slots(shapes: str, dtypes: str, formats: str) -> tuple[Slot, ...]:
     if not shapes and not dtypes:
         return ()
-    parts = [[part.strip() for part in text.strip('"').split(";")] for text in (shapes, dtypes, formats)]
+    parts = [
+        [part.strip() for part in text.strip('"').split(";")] for text in (shapes, dtypes, formats)
+    ]
     slots = []
     for shape, dtype, format in zip_longest(*parts, fillvalue=""):
         if shape and not dtype:

@@ -58,7 +58,9 @@ def _is_causal(row: Row, heads: _Heads) -> bool:
         and slot.shape[-2:] in (sizes, _COMPRESSED_MASK)
         for slot in row.inputs[3:]
     )
-    return bool(row.attr("is_causal", "causal", default=masked or row.attr("sparse_mode") in (2, 3)))
+    return bool(
+        row.attr("is_causal", "causal", default=masked or row.attr("sparse_mode") in (2, 3))
+    )
 
 
 @rule("FlashAttentionScore FusedInferAttentionScore PromptFlashAttention IncreFlashAttention")
@@ -96,15 +98,19 @@ def _paged(row: Row, table: Slot) -> Call:
 def _backward(row: Row) -> Call:
     saved = [s for s in row.inputs[4:] if s.dtype is DType.FLOAT32 and s.shape[-1:] == (8,)]
     heads = _heads(row, saved[0].shape if saved else ())
-    grad_out = row.input(0).shaped(*heads.query.shape[:-1], heads.value.shape[-1])
-    return call("flash_attention_grad", *heads, grad_out, causal=_is_causal(row, heads))
+    batch, length, count, _ = heads.query.shape
+    out = row.input(0).shaped(batch, length, count, heads.value.shape[-1])
+    totals = Layout.dense((batch, count, length), DType.FLOAT32)
+    return call("flash_attention_grad", *heads, out, out, totals, causal=_is_causal(row, heads))
 
 
 def _rotary(operator: str, x: Slot, cos: Slot) -> Call:
     size = x.shape[-1]
     positions = max(cos.size // size, 1)
     angles = x.shaped(positions, size)
-    return call(operator, x.shaped(1, positions, x.size // (positions * size), size), angles, angles)
+    return call(
+        operator, x.shaped(1, positions, x.size // (positions * size), size), angles, angles
+    )
 
 
 @rule("RotaryPositionEmbedding RotaryMul InterleaveRope")

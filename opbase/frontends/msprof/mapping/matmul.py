@@ -74,8 +74,8 @@ def _quantised(row: Row) -> Call:
     extras = [Layout.dense(columns, DType.FLOAT32)]
     if any(slot.shape == a.shape[-2:-1] and slot.dtype.is_float for slot in row.inputs[4:]):
         extras.append(Layout.dense(a.shape[-2:-1], DType.FLOAT32))
-        if any(slot.shape and slot.dtype is DType.INT32 for slot in row.inputs[4:]):
-            extras.append(Layout.dense(columns, DType.INT32))
+    if any(slot.shape and slot.dtype is DType.INT32 for slot in row.inputs[4:]):
+        extras.append(Layout.dense(columns, DType.INT32))
     wanted = row.output().dtype if row.output().shape else DType.FLOAT16
     out_dtype = as_dtype(row.attr("output_dtype", "dtype", default=wanted))
     out_dtype = out_dtype if out_dtype.is_float else DType.FLOAT16

@@ -81,7 +81,9 @@ def _change_format(row: Row) -> Call:
     if blocked.format == "FRACTAL_NZ":
         *batch, n1, m1, m0, _ = blocked.shape
         if blocked is source:
-            return call("transpose", source.shaped(prod(batch), n1, m1 * m0, block), perm=(0, 2, 1, 3))
+            return call(
+                "transpose", source.shaped(prod(batch), n1, m1 * m0, block), perm=(0, 2, 1, 3)
+            )
         return call("transpose", source.shaped(prod(batch), m1 * m0, n1, block), perm=(0, 2, 1, 3))
     if blocked.format.startswith("FRACTAL"):
         taps, filters = blocked.shape[0], blocked.size // (blocked.shape[0] * block)
