@@ -2,33 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from contextvars import ContextVar
 
 from hwmodel.chip import Chip
-from opbase.core.errors import OpbaseError, Status
-from opbase.core.source import Source, caller_outside
+from opbase.core.errors import OpbaseError
+from opbase.tile.errors import KernelError as KernelError
+from opbase.tile.errors import here as here
 from opbase.tile.ir import Instruction, Loop, Statement, TracedKernel
 
-_LANGUAGE_FOLDER = os.path.dirname(__file__) + os.sep
 active: ContextVar[Builder | None] = ContextVar("kernel being traced", default=None)
-
-
-class KernelError(OpbaseError):
-    """A fault in a kernel or its tiling, with the line that has it."""
-
-    def __init__(
-        self, message: str, status: Status = Status.INVALID_PARAM, source: Source | None = None
-    ) -> None:
-        super().__init__(message, status)
-        self.source = source or here()
-
-    def __str__(self) -> str:
-        return f"{self.args[0]} (at {self.source})"
-
-
-def here() -> Source:
-    return caller_outside(_LANGUAGE_FOLDER)
 
 
 class Builder:

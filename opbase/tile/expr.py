@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opbase.core.errors import OpbaseError
+from opbase.tile.errors import KernelError
 
 
 def _either(plain: Callable[..., Any], batched: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,13 +76,13 @@ class Expr:
         return id(self)
 
     def __bool__(self) -> bool:
-        raise OpbaseError(
+        raise KernelError(
             "a kernel is traced once, so Python cannot branch on a loop index or an edge size; "
             "use `with tk.when(condition):`, tk.select, tk.minimum, or & and | for and and or"
         )
 
     def __index__(self) -> int:
-        raise OpbaseError("this number depends on a loop index; loop over it with tk.loop")
+        raise KernelError("this number depends on a loop index; loop over it with tk.loop")
 
     def __repr__(self) -> str:
         return f"<{self.low}..{self.high}>"
@@ -251,7 +251,7 @@ def _range(op: str, a: Int, b: Int, c: Int = 0) -> tuple[int, int, int]:
             return max(al, bl), (1 << max(ah, bh).bit_length()) - 1, 1
         case "select":
             return min(bl, low(c)), max(bh, high(c)), gcd(step(b), step(c))
-    raise OpbaseError(f"'{op}' on indices needs operands that cannot be negative")
+    raise KernelError(f"'{op}' on indices needs operands that cannot be negative")
 
 
 def minimum(a: Int, b: Int) -> Int:

@@ -37,9 +37,9 @@ class FlashAttention(FlashOperator):
     """`softmax(scale · q kᵀ + mask) v` on B,S,N,D inputs, in memory linear in the length.
 
     Keys and values may have fewer heads and another length; `causal` lets the last query see the
-    last key. `kv_lengths` gives the keys in use for each of the batch. The mask broadcasts to
-    B,N,Sq,Skv, and is bool (true attends) or added. `return_lse` adds each row's log-sum-exp as
-    B,N,S, for the gradient.
+    last key, and `window` limits each to that many. `kv_lengths` gives the keys in use for each of
+    the batch. The mask broadcasts to B,N,Sq,Skv, and is bool (true attends) or added. `return_lse`
+    adds each row's log-sum-exp as B,N,S, for the gradient.
     """
 
     def init(
@@ -47,10 +47,11 @@ class FlashAttention(FlashOperator):
         *,
         causal: bool = False,
         scale: float | None = None,
+        window: int | None = None,
         kv_lengths: Sequence[int] | None = None,
         return_lse: bool = False,
     ) -> None:
-        super().init(causal=causal, scale=scale)
+        super().init(causal=causal, scale=scale, window=window)
         self.kv_lengths, self.return_lse = kv_lengths, return_lse
 
     def infer(
@@ -111,6 +112,8 @@ def attention_examples(rng: np.random.Generator, dtype: DType) -> Iterable[Examp
     yield Example([(2, 0, 2, 8), (2, 5, 2, 8), (2, 5, 2, 8)])
     yield Example([(2, 131, 4, 23), (2, 659, 2, 23), (2, 659, 2, 23)], {"causal": True})
     yield Example([(1, 37, 1, 300), (1, 137, 1, 300), (1, 137, 1, 200)], {"scale": 0.03})
+    yield Example([(1, 301, 2, 16)] * 3, {"causal": True, "window": 70})
+    yield Example([(2, 1, 4, 16), (2, 99, 2, 16), (2, 99, 2, 16)], {"causal": True, "window": 9})
     padding = np.arange(200) >= np.array([150, 0]).reshape(2, 1, 1, 1)
     yield Example([(2, 70, 2, 32), (2, 200, 2, 32), (2, 200, 2, 32), padding])
     yield Example([(1, 41, 3, 16)] * 3 + [random_array(rng, (3, 41, 41), dtype)], {"causal": True})

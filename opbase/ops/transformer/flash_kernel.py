@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from math import prod
+from typing import Any, NamedTuple, Protocol, Self
 
 import opbase.tile as tk
 from hwmodel.chip import Chip
@@ -10,7 +11,7 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.transformer.cube_unit import SIDE
 from opbase.ops.transformer.online_softmax import Blocks, Fetch, OnlineSoftmax
-from opbase.ops.transformer.semantics import AttentionOperator, apply_mask, hide_future
+from opbase.ops.transformer.semantics import AttentionOperator, apply_mask, hide_causally
 from opbase.runtime.operator import Tiling
 from opbase.tile.capacity import BufferOverflow
 
@@ -28,24 +29,41 @@ class Cache(Protocol):
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]: ...
 
 
-@dataclass(frozen=True)
-class _Queries:
+class _Cut(NamedTuple):
     """How queries are cut. A few tokens fill a tile with the heads that share their keys."""
 
     tokens: int
     heads: int
 
     @classmethod
-    def fitting(cls, length: int, group: int, rows: int) -> "_Queries":
+    def fitting(cls, length: int, group: int, rows: int) -> Self:
         shares = [n for n in range(1, group + 1) if group % n == 0 and n * length <= rows]
         return cls(min(length, rows), max(shares, default=1))
 
-    def of(self, tensor: tk.View, batch: tk.Int, tile: tk.Int, heads: tk.Int) -> tk.View:
-        """Tokens × heads × the rest, of a tensor whose first axes are B,S,N."""
-        return tensor[batch].tiles(self.tokens, self.heads, tensor.dims[3])[tile, heads, 0]
 
-    def store(self, rows: tk.View, target: tk.View) -> None:
-        if self.heads == 1:
+@dataclass(frozen=True)
+class _QueryTile:
+    """One grid point's place in any tensor whose first axes are B,S,N."""
+
+    cut: _Cut
+    batch: tk.Int
+    index: tk.Int
+    heads: tk.Int
+
+    def of(self, tensor: tk.View) -> tk.View:
+        return tensor[self.batch].tiles(*self.cut, tensor.dims[3])[self.index, self.heads, 0]
+
+    def load(self, tensor: tk.View) -> tk.View:
+        source = self.of(tensor)
+        if self.cut.heads == 1:
+            return tk.copy(source[:, 0], tk.L1(2))
+        rows = tk.alloc(tk.L1(2), (source.shape[0] * self.cut.heads, source.shape[2]), tensor.dtype)
+        tk.copy(source, rows.reshape(*source.shape))
+        return rows
+
+    def store(self, rows: tk.View, tensor: tk.View) -> None:
+        target = self.of(tensor)
+        if self.cut.heads == 1:
             tk.copy(rows, target[:, 0])
         else:
             tk.copy(rows.reshape(*target.shape), target)
@@ -61,10 +79,12 @@ class FlashOperator(AttentionOperator):
         batch, length, heads, depth = q.shape
         rows = given.get("rows", SIDE if depth <= 2 * SIDE and chip.is_split else SIDE // 2)
         _check(rows=rows, **{key: given[key] for key in given.keys() & {"cols", "chunk", "split"}})
-        cut = _Queries.fitting(length, heads // k.shape[2], rows)
+        cut = _Cut.fitting(length, heads // k.shape[2], rows)
         tasks = batch * heads // cut.heads * ceil_div(length, rows)
         idle = (given.get("cores") or chip.cores) // max(tasks, 1)
-        keys = self.longest(inputs)
+        keys = (
+            min(self.longest(inputs), length + self.window) if self.window else self.longest(inputs)
+        )
         return {
             "rows": rows,
             "cols": min(max(round_up(keys, SIDE), SIDE), 4 * SIDE),
@@ -102,54 +122,78 @@ class FlashOperator(AttentionOperator):
         tiling: Tiling,
     ) -> None:
         """`outputs` is the result, and perhaps the log-sum-exp of each row as B,N,S."""
-        batch, length, heads, depth = q.dims
+        batch, length, heads, _ = q.dims
         out, split, group = outputs[0], tiling["split"], heads // cache.heads
         lse = outputs[1].permute(0, 2, 1)[..., None] if len(outputs) > 1 else None
-        cut = _Queries.fitting(length, 1 if mask is not None else group, tiling["rows"])
+        cut = _Cut.fitting(length, 1 if mask is not None else group, tiling["rows"])
         shares = _Shares(out, split) if split > 1 else None
-        blocks, tiles = Blocks(tiling["cols"], tiling["chunk"]), ceil_div(length, cut.tokens)
-        for point in tk.grid(batch * heads // cut.heads * tiles * split, cores=tiling["cores"]):
-            b, h, i, share = tk.unravel(point, (batch, heads // cut.heads, tiles, split))
-            # Causal tiles grow with their row, so each head starts elsewhere to even out the cores.
-            i = (i + point // (tiles * split)) % tiles if self.causal else i
-            source, known = cut.of(q, b, i, h), cache.length(b)
-            queries = tk.alloc(tk.L1(2), (source.shape[0] * cut.heads, depth), q.dtype)
-            if cut.heads == 1:
-                tk.copy(source[:, 0], queries)
-            else:
-                tk.copy(source, queries.reshape(*source.shape))
-            # The last query sees the last key.
-            lead = known - length + i * cut.tokens
-            visible = tk.maximum(lead + source.shape[0], 0) if self.causal else known
-            each = tk.ceil_div(visible, split * SIDE) * SIDE if split > 1 else visible
-            first = share * each
-
-            def hide(scores: tk.View, row: tk.Int, key: tk.Int, at: Any = (b, h, i, lead)) -> None:
-                b, h, i, lead = at
-                if mask is not None:
-                    rows = mask[b, h, i * cut.tokens + row :][: scores.shape[0]]
-                    apply_mask(
-                        scores, rows.window((0, scores.shape[0], 1), (key, scores.shape[1], 1))
-                    )
-                if self.causal and length > 1:
-                    hide_future(scores, lead - key, row, cut.heads)
-
-            state = OnlineSoftmax(queries, out.dims[3], self.scale_for(depth), blocks)
-            count = tk.maximum(tk.minimum(visible - first, each), 0)
-            state.run(first, count, *cache.fetchers(b, h * cut.heads // group), hide)
+        counts = (batch, heads // cut.heads, ceil_div(length, cut.tokens), split)
+        for point in tk.grid(prod(counts), cores=tiling["cores"]):
+            b, h, i, share = tk.unravel(point, counts)
+            if self.causal:
+                # Tiles grow with their row, so each head starts elsewhere to even out the cores.
+                i = (i + point // (counts[2] * split)) % counts[2]
+            tile = _QueryTile(cut, b, i, h)
+            keys = _Visibility(self, tile, tile.of(q).shape[0], length, cache.length(b), mask)
+            state = OnlineSoftmax(
+                tile.load(q),
+                out.dims[3],
+                self.scale_for(q.dims[3]),
+                Blocks(tiling["cols"], tiling["chunk"]),
+            )
+            state.run(
+                *keys.share(share, split), *cache.fetchers(b, h * cut.heads // group), keys.hide
+            )
             if shares is not None:
-                for tile, tensor in zip(
+                for rows, part in zip(
                     (state.mixed, state.peak, state.total), shares.parts, strict=True
                 ):
-                    cut.store(tile, cut.of(tensor[share], b, i, h))
+                    tile.store(rows, part[share])
             else:
-                result = tk.cast(tk.div(state.mixed, state.total, out=state.mixed), out.dtype)
-                cut.store(result, cut.of(out, b, i, h))
+                tile.store(
+                    tk.cast(tk.div(state.mixed, state.total, out=state.mixed), out.dtype), out
+                )
                 if lse is not None:
-                    cut.store(state.peak + tk.log(state.total), cut.of(lse, b, i, h))
+                    tile.store(state.peak + tk.log(state.total), lse)
         if shares is not None:
             tk.barrier()
             shares.merge(lse)
+
+
+class _Visibility:
+    """The keys that a tile of queries may look at."""
+
+    def __init__(
+        self,
+        operator: AttentionOperator,
+        tile: _QueryTile,
+        tokens: tk.Int,
+        length: int,
+        keys: tk.Int,
+        mask: tk.View | None,
+    ) -> None:
+        self._tile, self._mask, self._window = tile, mask, operator.window
+        # The last query sees the last key, so a lone one needs no causal mask.
+        self._lead = keys - length + tile.index * tile.cut.tokens
+        self._hides = operator.causal and length > 1
+        self._end = tk.maximum(self._lead + tokens, 0) if operator.causal else keys
+        self._start = 0 if self._window is None else tk.maximum(self._lead + 1 - self._window, 0)
+
+    def share(self, number: tk.Int, shares: int) -> tuple[tk.Int, tk.Int]:
+        """The first key and the count of one share."""
+        visible = self._end - self._start
+        each = tk.ceil_div(visible, shares * SIDE) * SIDE if shares > 1 else visible
+        return self._start + number * each, tk.maximum(tk.minimum(visible - number * each, each), 0)
+
+    def hide(self, scores: tk.View, row: tk.Int, key: tk.Int) -> None:
+        tile, (rows, keys) = self._tile, scores.shape
+        if self._mask is not None:
+            first = tile.index * tile.cut.tokens + row
+            apply_mask(
+                scores, self._mask[tile.batch, tile.heads].window((first, rows, 1), (key, keys, 1))
+            )
+        if self._hides:
+            hide_causally(scores, self._lead - key, row, tile.cut.heads, self._window)
 
 
 class _Shares:

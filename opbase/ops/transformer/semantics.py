@@ -6,7 +6,7 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.core.dtypes import Array
-from opbase.core.errors import invalid_tensor
+from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.runtime.operator import Operator
 
@@ -17,7 +17,14 @@ class AttentionOperator(Operator):
     # Weights are rounded to the inputs' dtype before they meet the values.
     ulps = 32
 
-    def init(self, *, causal: bool = False, scale: float | None = None) -> None:
+    def init(
+        self, *, causal: bool = False, scale: float | None = None, window: int | None = None
+    ) -> None:
+        if window is not None and not (causal and isinstance(window, int) and window > 0):
+            raise OpbaseError(
+                f"window is a positive number of keys, and needs causal; got {window!r}"
+            )
+        self.window = window
         self.causal, self.scale = bool(causal), None if scale is None else float(scale)
 
     def scale_for(self, depth: int) -> float:
@@ -63,7 +70,8 @@ class AttentionOperator(Operator):
             last = np.reshape(k.shape[1] if lengths is None else lengths, (-1, 1, 1, 1)) - 1
             if self.causal:
                 last = last - np.arange(q.shape[1])[::-1, None]
-            scores = np.where(np.arange(k.shape[1]) <= last, scores, -np.inf)
+            age = last - np.arange(k.shape[1])
+            scores = np.where((age >= 0) & (age < (self.window or np.inf)), scores, -np.inf)
         return scores
 
 
@@ -86,13 +94,27 @@ def apply_mask(scores: tk.View, mask: tk.View) -> None:
         tk.add(scores, tk.cast(tile, tk.f32), out=scores)
 
 
-def hide_future(
-    scores: tk.View, lead: tk.Int, first_row: tk.Int = 0, rows_a_token: int = 1
+def hide_causally(
+    scores: tk.View,
+    lead: tk.Int,
+    first_row: tk.Int = 0,
+    rows_a_token: int = 1,
+    window: int | None = None,
 ) -> None:
-    """Masks in place the keys after each row's own. Token 0 sees the first `lead + 1` keys."""
-    with tk.when(scores.shape[1] > lead + first_row // rows_a_token + 1):
-        token = tk.arange(scores.shape[0], tk.f32, first_row)
+    """Masks in place the keys after each row's own, and those before its window.
+
+    Token 0's own key is column `lead`.
+    """
+    rows, keys = scores.shape
+    cuts = keys > lead + first_row // rows_a_token + 1
+    if window is not None:
+        cuts = cuts | (lead + (first_row + rows - 1) // rows_a_token >= window)
+    with tk.when(cuts):
+        token = tk.arange(rows, tk.f32, first_row)
         if rows_a_token > 1:
             token = tk.floor((token + 0.5) * (1 / rows_a_token))
-        seen = tk.arange(scores.shape[1], tk.f32, -lead) <= token[:, None]
+        key = tk.arange(keys, tk.f32, -lead)
+        seen = key <= token[:, None]
+        if window is not None:
+            seen = seen & (key + window > token[:, None])
         tk.where(seen, scores, -np.inf, out=scores)
