@@ -1,0 +1,38 @@
+"""The files of `run --out`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from opbase.core.dtypes import DType, as_dtype
+from opbase.frontends.result import RunResult, VariantResult
+from opbase.reporting.folder import file_names, staged
+from opbase.reporting.perfetto import write_trace
+from opbase.reporting.summary import explanations
+from opbase.reporting.timeline import draw_timeline
+from opbase.reporting.utilization import draw_utilization
+from opbase.studies.explain import Explanation
+
+
+def write_run(result: RunResult, folder: str | Path) -> None:
+    """Writes a folder for each variant, and the report. After an error it has written nothing."""
+    explained = explanations(result)
+    with staged(Path(folder)) as draft:
+        for name, subfolder in file_names(result.variants, ["report.html"]).items():
+            variant = "" if len(result.variants) == 1 else f" ({name})"
+            title = f"{result.name}{variant} on {result.chip.name}"
+            _write_variant(draft / subfolder, title, result.variants[name], explained[name])
+
+
+def _write_variant(
+    folder: Path, title: str, variant: VariantResult, explanation: Explanation
+) -> None:
+    folder.mkdir()
+    draw_timeline(folder / "timeline.png", title, explanation)
+    draw_utilization(folder / "utilization.png", title, variant.trace, variant.time_us)
+    write_trace(folder / "trace.json", explanation)
+    for name, stem in file_names(variant.outputs).items():
+        values = variant.outputs[name]
+        if as_dtype(values.dtype) is DType.BFLOAT16:  # which NumPy cannot read back
+            values = values.astype(np.float32)
+        np.save(folder / f"{stem}.npy", values)

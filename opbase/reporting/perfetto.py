@@ -1,0 +1,99 @@
+"""A trace in the Chrome Trace Event format, which ui.perfetto.dev opens."""
+
+import json
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from opbase.core.files import write_text
+from opbase.reporting import tracks
+from opbase.reporting.summary import settings_text
+from opbase.reporting.tracks import Slice, Track
+from opbase.runtime.launch import KernelDetail
+from opbase.studies.explain import Explanation, bound_of, shapes_text
+
+Event = dict[str, Any]
+
+_PIPE_INSTRUCTIONS = 40_000
+_PIPE_KERNELS = 40
+_MEMORY_SAMPLES = 20_000
+# Times are whole multiples of this, so that start + duration is exact and slices that touch
+# never overlap by a rounding error. It is a little under a nanosecond.
+_TICK_US = 2.0**-10
+
+
+def write_trace(path: Path, explanation: Explanation) -> None:
+    trace = explanation.trace
+    pipes, note = tracks.sampled_pipes(explanation.kernels, _PIPE_KERNELS, _PIPE_INSTRUCTIONS)
+    processes = {
+        "Ranges": tracks.range_tracks(trace),
+        "Streams": tracks.stream_tracks(trace),
+        "Engines": tracks.engine_tracks(trace),
+        "Pipes of core 0": pipes,
+        "Memory": [],
+    }
+    threads, described = count(len(processes) + 1), dict[object, Event]()
+    events: list[Event] = []
+    for pid, (name, members) in enumerate(processes.items(), 1):
+        if members or name == "Memory":
+            events += _naming("process", name, pid, 0)
+        for lane in (lane for track in members for lane in tracks.lanes(track)):
+            events += _lane_events(lane, pid, next(threads), described)
+    steps = tracks.memory_steps(trace, explanation.time_us, _MEMORY_SAMPLES)
+    counter = {"ph": "C", "name": "device memory", "pid": len(processes), "tid": 0}
+    events += [
+        {**counter, "ts": time, "args": {"live bytes": live, "reserved bytes": reserved}}
+        for time, live, reserved in steps.tolist()
+    ]
+    about = {"chip": trace.chip.name, "pipes": note}
+    document = {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}
+    write_text(path, json.dumps(document, separators=(",", ":"), check_circular=False))
+
+
+def _naming(kind: str, name: str, pid: int, tid: int) -> list[Event]:
+    where = {"ph": "M", "pid": pid, "tid": tid}
+    return [
+        {**where, "name": f"{kind}_name", "args": {"name": name}},
+        {**where, "name": f"{kind}_sort_index", "args": {"sort_index": tid or pid}},
+    ]
+
+
+def _lane_events(
+    lane: Track, pid: int, tid: int, described: dict[object, Event]
+) -> Iterator[Event]:
+    yield from _naming("thread", lane.name, pid, tid)
+    end = 0
+    for piece in lane.slices:
+        start = max(round(piece.start_us / _TICK_US), end)
+        end = max(round(piece.end_us / _TICK_US), start)
+        event = {
+            "ph": "X",
+            "name": piece.name,
+            "cat": piece.category,
+            "pid": pid,
+            "tid": tid,
+            "ts": start * _TICK_US,
+            "dur": (end - start) * _TICK_US,
+        }
+        if details := _details(piece, described):
+            event["args"] = details
+        yield event
+
+
+def _details(piece: Slice, described: dict[object, Event]) -> Event:
+    span = piece.span
+    if span is None:
+        source = getattr(piece.origin, "source", piece.origin)
+        return {"source": str(source)} if source else {}
+    if not isinstance(span.detail, KernelDetail):
+        return {"bytes": span.size} if span.size else {}
+    key = span.timing, span.detail.source
+    if key not in described:
+        described[key] = {
+            "shapes": shapes_text(span.detail.compiled),
+            "tiling": settings_text(dict(span.detail.compiled.tiling)),
+            "bound": bound_of(span),
+            "source": str(span.detail.source),
+        }
+    return described[key]

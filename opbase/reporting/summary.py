@@ -1,0 +1,86 @@
+"""The rows that describe a run, shared by the terminal and the HTML report."""
+
+from typing import Any, NamedTuple
+
+from hwmodel.units import format_size, format_time
+from opbase.frontends.result import RunResult
+from opbase.studies.explain import Explanation, KernelGroup, explain, shares_text
+
+RESOURCE_NAMES = {
+    "cube": "cube",
+    "vector": "vector",
+    "ddr": "DDR",
+    "sram": "L2",
+    "h2d": "H2D",
+    "d2h": "D2H",
+    "link": "chip link",
+    "host": "host",
+}
+VERDICTS = {True: "correct", False: "WRONG", None: "not checked"}
+
+
+class Rows(NamedTuple):
+    columns: list[str]  # a heading that starts with `>` marks a column of numbers
+    rows: list[list[str]]
+
+
+def explanations(result: RunResult) -> dict[str, Explanation]:
+    return {name: explain(v.trace, v.time_us) for name, v in result.variants.items()}
+
+
+def run_json(result: RunResult) -> dict[str, Any]:
+    """What `--json` prints: the result, with an explanation of each variant."""
+    data = result.to_json()
+    for name, explanation in explanations(result).items():
+        data["variants"][name]["explain"] = explanation.to_json()
+    return data
+
+
+def variant_rows(result: RunResult) -> Rows:
+    """Speed-ups are against the slowest variant."""
+    variants = result.variants
+    used = {name: variant.utilization for name, variant in variants.items()}
+    shown = ["cube", "vector", "ddr"]
+    shown += [r for r in ("h2d", "d2h", "link") if any(u.get(r, 0) >= 0.005 for u in used.values())]
+    slowest = max((variant.time_us for variant in variants.values()), default=0.0)
+    compared = len(variants) > 1
+    columns = ["variant", ">time", *[">speed-up"] * compared]
+    columns += [*(f">{RESOURCE_NAMES[r]}" for r in shown), ">memory", "values"]
+    rows = [
+        [
+            name,
+            format_time(variant.time_us),
+            *[f"{slowest / variant.time_us:.2f}×" if variant.time_us else "-"] * compared,
+            *(f"{used[name].get(resource, 0):.0%}" for resource in shown),
+            format_size(variant.peak_memory_bytes),
+            VERDICTS[variant.verified],
+        ]
+        for name, variant in variants.items()
+    ]
+    return Rows(columns, rows)
+
+
+def kernel_rows(groups: list[KernelGroup]) -> Rows:
+    columns = ["kernel", "shapes", ">runs", ">total", "bound", ">roofline", "stalls"]
+    rows = [
+        [
+            group.name,
+            group.shapes,
+            f"{len(group.spans):,}",
+            format_time(group.total_us),
+            group.bound,
+            f"{group.roofline_share:.0%}",
+            shares_text(group.stalls_us, group.total_us, 2),
+        ]
+        for group in groups
+    ]
+    return Rows(columns, rows)
+
+
+def settings_text(settings: dict[str, Any]) -> str:
+    """A tiling or a set of params, as in "l1: [128, 256, 256], buffers: 2"."""
+    return ", ".join(
+        f"{key}: {list(value) if isinstance(value, tuple) else value}"
+        for key, value in settings.items()
+        if value is not None and value != ()
+    )

@@ -1,0 +1,40 @@
+"""A run, as the terminal shows it."""
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from opbase.frontends.result import RunResult, VariantResult
+from opbase.reporting.summary import VERDICTS, explanations, kernel_rows, variant_rows
+from opbase.reporting.terminal import console, table
+from opbase.studies.explain import Explanation, shares_text
+
+_STYLES = {VERDICTS[True]: "green", VERDICTS[False]: "bold red", VERDICTS[None]: "dim"}
+_MAX_KERNELS = 8
+_MAX_REMARKS = 8
+
+
+def print_run(result: RunResult) -> None:
+    out = console()
+    out.print(Text.assemble((result.name, "bold"), f" on {result.chip.name}\n"))
+    columns, rows = variant_rows(result)
+    out.print(table(columns, ([*row[:-1], Text(row[-1], _STYLES[row[-1]])] for row in rows)))
+    for name, explanation in explanations(result).items():
+        _print_variant(out, result.variants[name], explanation)
+
+
+def _print_variant(out: Console, variant: VariantResult, explanation: Explanation) -> None:
+    path = shares_text(explanation.critical_us, variant.time_us, 4)
+    verdict = f": bound by {explanation.bottleneck}. Critical path: {path}" if path else ": no work"
+    out.print(Text.assemble("\n", (variant.name, "bold"), verdict))
+    groups = explanation.kernels
+    if groups:
+        out.print(Padding(table(*kernel_rows(groups[:_MAX_KERNELS])), (0, 0, 0, 2), expand=False))
+    if len(groups) > _MAX_KERNELS:
+        out.print(f"  and {len(groups) - _MAX_KERNELS:,} shorter kernels", style="dim")
+    for remarks, style in ((variant.notes, "dim"), (variant.mismatches, "red")):
+        distinct = list(dict.fromkeys(map(str, remarks)))
+        for remark in distinct[:_MAX_REMARKS]:
+            out.print(f"  {remark}", style=style, soft_wrap=True)
+        if len(distinct) > _MAX_REMARKS:
+            out.print(f"  and {len(distinct) - _MAX_REMARKS:,} more", style=style)

@@ -1,0 +1,142 @@
+"""What bounds one kernel, where its time goes, and how far it is from the roofline."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from hwmodel.chip import Chip
+from hwmodel.pricing import OCCUPANCY, PIPES, SCALARS
+from hwmodel.program import Body, MatrixProduct, Pipe, Repeat, VectorWork
+from hwmodel.stage import StageTiming
+from hwmodel.timing import KernelTiming
+
+PIPE_NAMES = {
+    Pipe.SCALAR: "scalar",
+    Pipe.MTE2: "MTE2",
+    Pipe.MTE1: "MTE1",
+    Pipe.CUBE: "cube",
+    Pipe.FIX: "FIX",
+    Pipe.VECTOR_SCALAR: "vector scalar",
+    Pipe.VECTOR_MTE2: "vector MTE2",
+    Pipe.VECTOR: "vector",
+    Pipe.MTE3: "MTE3",
+}
+WORKING = "working"
+
+
+class Roofline(NamedTuple):
+    """A kernel against the chip's datasheet peaks."""
+
+    unit: str  # the busier arithmetic unit, such as "cube float16"; empty if it only moves data
+    operations: float  # on that unit
+    peak: float  # of that unit, in operations a microsecond
+    ddr_bytes: float
+    least_us: float  # at the peaks of the arithmetic units, DDR and L2
+
+
+@dataclass(frozen=True)
+class KernelBounds:
+    busy_us: dict[str, float]  # of each resource that could bound the kernel
+    time_by_cause: dict[str, float]  # adds up to the kernel's duration
+    roofline: Roofline
+
+    @property
+    def bound(self) -> str:
+        return max(self.busy_us, key=self.busy_us.__getitem__)
+
+
+@lru_cache(maxsize=4096)
+def kernel_bounds(timing: KernelTiming) -> KernelBounds:
+    """The analysis of a kernel that has the chip to itself."""
+    chip = timing.source.chip
+    pipes = sum((_pipe_busy_us(stage, chip) for stage in timing.stages), np.zeros(PIPES))
+    busy = {
+        "launch": timing.launch_us,
+        **{PIPE_NAMES[pipe]: float(pipes[pipe]) for pipe in Pipe if pipes[pipe]},
+        "DDR": float(sum(stage.ddr_us.sum() for stage in timing.stages)),
+        "L2": float(sum(stage.sram_us.sum() for stage in timing.stages)),
+    }
+    return KernelBounds(busy, _time_by_cause(timing), _roofline(timing))
+
+
+def _pipe_busy_us(stage: StageTiming, chip: Chip) -> np.typing.NDArray[np.float64]:
+    """On the average core, before shared bandwidth slows it."""
+    cycles = stage.tally[:PIPES].copy()
+    for scalar in SCALARS:
+        cycles[scalar] = stage.totals[OCCUPANCY + scalar]
+    return cycles / (chip.clock * stage.stage.cores)
+
+
+def _time_by_cause(timing: KernelTiming) -> dict[str, float]:
+    """Follows the main pipe of the average core: its arithmetic unit, if it uses one."""
+    chip = timing.source.chip
+    causes = {WORKING: 0.0, "launch": timing.launch_us}
+    causes |= {"waiting for DDR": timing.ddr_wait_us, "waiting for L2": timing.sram_wait_us}
+    causes |= {"barriers": chip.launch.barrier * max(len(timing.stages) - 1, 0)}
+    for stage in timing.stages:
+        for cause, time in _core_time(stage, chip).items():
+            causes[cause] = causes.get(cause, 0.0) + time
+    return {cause: float(time) for cause, time in causes.items() if time > 1e-4}
+
+
+def _core_time(stage: StageTiming, chip: Chip) -> dict[str, float]:
+    busy, cores = _pipe_busy_us(stage, chip), stage.stage.cores
+    arithmetic = [pipe for pipe in (Pipe.CUBE, Pipe.VECTOR) if busy[pipe]]
+    main = max(arithmetic or Pipe, key=busy.__getitem__)
+    stalls = stage.tally[PIPES:].reshape(PIPES, PIPES)[main] / (chip.clock * cores)
+    mean, longest = stage.core_cycles.mean() / chip.clock, stage.core_cycles.max() / chip.clock
+    return {
+        WORKING: busy[main],
+        **{f"waiting for {PIPE_NAMES[pipe]}": stalls[pipe] for pipe in Pipe},
+        "last store": mean - busy[main] - stalls.sum(),
+        "uneven cores": longest - mean,
+    }
+
+
+def _roofline(timing: KernelTiming) -> Roofline:
+    chip = timing.source.chip
+    work = Counter[tuple[str, float]]()
+    counted: dict[Body, Counter[tuple[str, float]]] = {}
+    for stage in timing.source.program.stages:
+        lanes = max(chip.vector_cores_per_core, 1) if stage.kind == "mixed" else 1
+        for body, tasks in zip(stage.bodies, np.bincount(stage.schedule.ravel()), strict=False):
+            for (unit, peak), count in _operations(body, chip, counted).items():
+                work[unit, peak] += count * int(tasks) * (1 if "cube" in unit else lanes)
+    unit, peak = max(work, key=lambda key: work[key] / key[1], default=("", 1.0))
+    ddr_bytes = timing.ddr_read_bytes + timing.ddr_write_bytes
+    least_us = max(
+        *(
+            sum(count / rate for (name, rate), count in work.items() if name.startswith(side))
+            for side in ("cube", "vector")
+        ),
+        ddr_bytes / chip.ddr.bandwidth,
+        min(sum(use.size for use in timing.source.uses), timing.sram_bytes) / chip.sram.bandwidth,
+    )
+    return Roofline(unit, work[unit, peak], peak, ddr_bytes, float(least_us))
+
+
+def _operations(
+    body: Body, chip: Chip, counted: dict[Body, Counter[tuple[str, float]]]
+) -> Counter[tuple[str, float]]:
+    """Operations by the unit that does them and its peak."""
+    if body in counted:
+        return counted[body]
+    total = counted[body] = Counter()
+    for item in body.items:
+        if isinstance(item, Repeat):
+            for key, count in _operations(item.body, chip, counted).items():
+                total[key] += count * item.times
+        elif isinstance(work := getattr(item, "work", None), MatrixProduct):
+            peak = chip.peak_flops(work.dtype) / 1e6
+            total[f"cube {work.dtype}", peak] += 2 * work.m * work.n * work.k
+        elif isinstance(work, VectorWork):
+            lanes = chip.vector.width // work.itemsize
+            peak = lanes * chip.vector_cores * chip.clock / (chip.vector.repeat.basic or 1)
+            repeats = sum(count for _, count in work.passes)
+            total[f"vector {8 * work.itemsize}-bit", peak] += lanes * repeats
+    return total

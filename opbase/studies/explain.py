@@ -1,0 +1,201 @@
+"""Why a run takes as long as it does."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from hwmodel.timing import KernelTiming
+from hwmodel.trace import Span, Trace
+from opbase.runtime.compiler import Compiled
+from opbase.runtime.launch import KernelDetail
+from opbase.studies.bounds import WORKING, Roofline, kernel_bounds
+from opbase.studies.critical_path import Link, critical_path
+
+_ENGINE_BOUNDS = {"h2d": "H2D copy", "d2h": "D2H copy", "d2d": "D2D copy", "link": "chip link"}
+_MAX_JSON_LINKS = 1000
+
+
+def largest_first(parts: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Adds up the parts by name."""
+    totals = defaultdict[str, float](float)
+    for name, amount in parts:
+        totals[name] += amount
+    return dict(sorted(((k, v) for k, v in totals.items() if v > 1e-6), key=lambda kv: -kv[1]))
+
+
+def shares_text(parts: Mapping[str, float], total: float, most: int = 3) -> str:
+    """As in "cube 81%, launch 12%"."""
+    shown = [(n, t / total) for n, t in list(parts.items())[:most] if t >= 0.005 * total]
+    return ", ".join(f"{name} {share:.0%}" for name, share in shown)
+
+
+def bound_of(span: Span) -> str:
+    """The resource that decides how long the span takes."""
+    if span.timing is not None:
+        return kernel_bounds(span.timing).bound
+    return _ENGINE_BOUNDS.get(span.engine, span.engine)
+
+
+def compiled_of(span: Span) -> Compiled | None:
+    return span.detail.compiled if isinstance(span.detail, KernelDetail) else None
+
+
+def shapes_text(compiled: Compiled | None) -> str:
+    """As in "4096×4096, 4096×512 float16"."""
+    layouts = (compiled.inputs or compiled.outputs) if compiled else ()
+    shapes = ", ".join("×".join(map(str, layout.shape)) or "scalar" for layout in layouts)
+    return f"{shapes} {layouts[0].dtype}" if layouts else ""
+
+
+class KernelGroup:
+    """All launches of one operator with the same shapes and tiling."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        self.spans = spans
+        self.name, self.compiled = spans[0].name, compiled_of(spans[0])
+        self.total_us = sum(span.duration_us for span in spans)
+        self._timings = defaultdict[KernelTiming, int](int)
+        for span in spans:
+            if span.timing is not None:
+                self._timings[span.timing] += 1
+
+    @property
+    def shapes(self) -> str:
+        return shapes_text(self.compiled)
+
+    @property
+    def tiling(self) -> dict[str, Any]:
+        return dict(self.compiled.tiling) if self.compiled else {}
+
+    @property
+    def timing(self) -> KernelTiming:
+        """Launches differ in what L2 holds. This is the case that takes most of the time."""
+        return max(self._timings, key=lambda timing: timing.duration_us * self._timings[timing])
+
+    @property
+    def typical(self) -> Span:
+        timing = self.timing
+        return next(span for span in self.spans if span.timing is timing)
+
+    @property
+    def bound(self) -> str:
+        return kernel_bounds(self.timing).bound
+
+    @cached_property
+    def time_by_cause(self) -> dict[str, float]:
+        alone = [
+            (cause, time * count)
+            for timing, count in self._timings.items()
+            for cause, time in kernel_bounds(timing).time_by_cause.items()
+        ]
+        stretch = self.total_us - sum(t.duration_us * n for t, n in self._timings.items())
+        return largest_first([*alone, ("sharing the chip", stretch)])
+
+    @property
+    def stalls_us(self) -> dict[str, float]:
+        return {cause: time for cause, time in self.time_by_cause.items() if cause != WORKING}
+
+    @cached_property
+    def roofline(self) -> Roofline:
+        """Summed over the launches."""
+        each = [(kernel_bounds(t).roofline, count) for t, count in self._timings.items()]
+        return kernel_bounds(self.timing).roofline._replace(
+            operations=sum(line.operations * count for line, count in each),
+            ddr_bytes=sum(line.ddr_bytes * count for line, count in each),
+            least_us=sum(line.least_us * count for line, count in each),
+        )
+
+    @property
+    def roofline_share(self) -> float:
+        return self.roofline.least_us / self.total_us if self.total_us else 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "shapes": self.shapes,
+            "tiling": self.tiling,
+            "launches": len(self.spans),
+            "total_us": self.total_us,
+            "bound": self.bound,
+            "roofline_share": self.roofline_share,
+            "stalls_us": self.stalls_us,
+        }
+
+
+@dataclass
+class Explanation:
+    trace: Trace
+    time_us: float
+
+    @cached_property
+    def critical_path(self) -> list[Link]:
+        return critical_path(self.trace, self.time_us)
+
+    @cached_property
+    def critical_us(self) -> dict[str, float]:
+        """The critical path's time by what bounds each piece, largest first."""
+        path = self.critical_path
+        parts = [(bound_of(link.span), link.span.duration_us) for link in path]
+        parts += [("launch" if s.kind == "kernel" else "idle", idle) for s, idle in path]
+        return largest_first(parts)
+
+    @property
+    def bottleneck(self) -> str:
+        return next(iter(self.critical_us), "nothing")
+
+    @cached_property
+    def kernels(self) -> list[KernelGroup]:
+        """Longest in total first."""
+        alike = defaultdict[object, list[Span]](list)
+        for span in self.trace.kernels:
+            if span.timing is not None:
+                alike[span.name, compiled_of(span) or span.timing.source].append(span)
+        return sorted(map(KernelGroup, alike.values()), key=lambda group: -group.total_us)
+
+    @property
+    def stalls_us(self) -> dict[str, float]:
+        return largest_first(item for group in self.kernels for item in group.stalls_us.items())
+
+    @property
+    def summary(self) -> str:
+        """One line that names the bottleneck."""
+        if not self.critical_us:
+            return "nothing ran"
+        path = shares_text(self.critical_us, self.time_us)
+        text = f"bound by {self.bottleneck} (critical path: {path})"
+        culprit = next((g for g in self.kernels if g.bound == self.bottleneck), None)
+        if culprit is not None:
+            text += f"; {culprit.name} reaches {culprit.roofline_share:.0%} of its roofline"
+            if stalls := shares_text(culprit.stalls_us, culprit.total_us, 2):
+                text += f" ({stalls})"
+        return text
+
+    def to_json(self) -> dict[str, Any]:
+        longest = sorted(self.critical_path, key=lambda link: -link.span.duration_us)
+        listed = sorted((link.span for link in longest[:_MAX_JSON_LINKS]), key=lambda s: s.start_us)
+        return {
+            "bottleneck": self.bottleneck,
+            "critical_us": self.critical_us,
+            "critical_path": [
+                {
+                    "name": span.name,
+                    "stream": span.stream,
+                    "start_us": span.start_us,
+                    "duration_us": span.duration_us,
+                    "bound": bound_of(span),
+                }
+                for span in listed
+            ],
+            "critical_path_length": len(longest),
+            "stalls_us": self.stalls_us,
+            "kernels": [group.to_json() for group in self.kernels],
+        }
+
+
+def explain(trace: Trace, time_us: float | None = None) -> Explanation:
+    """`time_us` is when the run ended, if not with the trace's last span."""
+    return Explanation(trace, trace.end_us if time_us is None else time_us)
