@@ -15,13 +15,14 @@ from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import register_kernel
 
 
-def rotate(x: tk.View, cos: tk.View, sin: tk.View, out: tk.View) -> tk.View:
-    """Rotates float32 tiles whose last two axes are the two halves of a head."""
-    first, second = x[..., :1, :], x[..., 1:, :]
-    tk.mul(x, cos, out=out)
-    tk.sub(out[..., :1, :], second * sin[..., :1, :], out=out[..., :1, :])
-    tk.add(out[..., 1:, :], first * sin[..., 1:, :], out=out[..., 1:, :])
-    return out
+def rotate(x: tk.View, cos: tk.View, sin: tk.View) -> tk.View:
+    """Rotates in place a float32 tile whose last two axes are the two halves of a head."""
+    first, second = (..., slice(1), slice(None)), (..., slice(1, 2), slice(None))
+    from_second, from_first = x[second] * sin[first], x[first] * sin[second]
+    tk.mul(x, cos, out=x)
+    tk.sub(x[first], from_second, out=x[first])
+    tk.add(x[second], from_first, out=x[second])
+    return x
 
 
 def rotated(x: Array, cos: Array, sin: Array) -> Array:
@@ -90,7 +91,7 @@ class Rope(Operator):
             # Allocated tiles pad their rows, so each half starts a block whatever its size.
             loaded = [tk.copy(p, tk.alloc(tk.UB(buffers), p.shape, p.dtype)) for p in parts]
             wide, c, sine = (tk.cast(each, tk.f32) for each in loaded)
-            result = rotate(wide, c, sine, tk.alloc(tk.UB(), wide.shape, tk.f32))
+            result = rotate(wide, c, sine)
             tk.copy(
                 tk.buffered(tk.cast(result, out.dtype), buffers), out[b].tiles(*box)[s, n, 0, d]
             )
