@@ -22,7 +22,14 @@ from .runtime.copies import memcpy_d2h as memcpy_d2h
 from .runtime.copies import memcpy_d2h_async as memcpy_d2h_async
 from .runtime.copies import memcpy_h2d as memcpy_h2d
 from .runtime.copies import memcpy_h2d_async as memcpy_h2d_async
+from .runtime.descriptions import ShapeRange as ShapeRange
+from .runtime.descriptions import TensorDesc as TensorDesc
 from .runtime.device import current_device as current_device
+from .runtime.host import host_work as host_work
+from .runtime.host import host_write as host_write
+from .runtime.host import profile_range as profile_range
+from .runtime.memory import alloc_aligned as alloc_aligned
+from .runtime.memory import alloc_buffer as alloc_buffer
 from .runtime.memory import create_tensor as create_tensor
 from .runtime.memory import create_view as create_view
 from .runtime.memory import free as free
@@ -30,6 +37,12 @@ from .runtime.memory import malloc as malloc
 from .runtime.memory import malloc_host as malloc_host
 from .runtime.memory import slice as slice
 from .runtime.operator import Operator as Operator
+from .runtime.pipelines import Pipeline as Pipeline
+from .runtime.pipelines import Stage as Stage
+from .runtime.pipelines import add_dependency as add_dependency
+from .runtime.pipelines import add_stage as add_stage
+from .runtime.pipelines import create_pipeline as create_pipeline
+from .runtime.pipelines import pipeline_run as pipeline_run
 from .runtime.registry import register_kernel as register_kernel
 from .runtime.stream import Event as Event
 from .runtime.stream import Stream as Stream
@@ -38,6 +51,7 @@ from .runtime.streams import create_stream as create_stream
 from .runtime.streams import destroy_stream as destroy_stream
 from .runtime.streams import event_elapsed_ms as event_elapsed_ms
 from .runtime.streams import event_synchronize as event_synchronize
+from .runtime.streams import on_stream as on_stream
 from .runtime.streams import record_event as record_event
 from .runtime.streams import stream_synchronize as stream_synchronize
 from .runtime.streams import stream_wait_event as stream_wait_event

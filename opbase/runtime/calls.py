@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opbase.core.errors import OpbaseError
-from opbase.runtime.device import Device, call_site, current_device
+from opbase.runtime.device import Device, active, call_site, current_device
 from opbase.runtime.launch import plan_launches
 from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import freeze, make_operator
@@ -61,6 +61,7 @@ def call_operator(
     stream: Stream | None = None,
 ) -> list[Tensor]:
     """One launch: through the scheduler, or by hand on `stream`."""
+    stream = active.stream if stream is None else stream_or_default(stream)
     device = _device_of(inputs) if stream is None else stream.device
     with device.lock:
         launches, results = plan_launches(
@@ -72,7 +73,19 @@ def call_operator(
             device.flush()
             for launch in launches:
                 launch.submit(stream)
+        if device.pending_scratch:
+            _free_scratch(device)
         return results
+
+
+def _free_scratch(device: Device) -> None:
+    """The pool keeps the memory from other streams until the launches that use it are over."""
+    device.flush()
+    while device.pending_scratch:
+        buffer = device.pending_scratch.pop()
+        if buffer.freed_at is None:
+            device.memory.release(buffer)
+            buffer.freed_at = call_site()
 
 
 def _device_of(inputs: Sequence[Tensor]) -> Device:

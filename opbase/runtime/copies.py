@@ -17,7 +17,7 @@ from opbase.runtime.device import call_site, current_device
 from opbase.runtime.memory import create_tensor
 from opbase.runtime.stream import Stream
 from opbase.runtime.streams import stream_or_default
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.tensor import Tensor, as_tensor
 
 Memory = Buffer | Tensor | Array
 
@@ -26,8 +26,8 @@ class _Side:
     """The first `size` bytes of one end of a copy, in the order of its elements."""
 
     def __init__(self, memory: Memory, size: int | None, role: str, name: str) -> None:
-        if isinstance(memory, Buffer):
-            memory = Tensor(memory, memory.layout)
+        if isinstance(memory, Buffer | Tensor):
+            memory = as_tensor(memory)
         if not isinstance(memory, Tensor | np.ndarray):
             raise OpbaseError(
                 f"the {role} of {name} is a buffer, a tensor or an array, not {memory!r}"
@@ -79,6 +79,8 @@ def _copy(
     with device.lock:
         device.flush()
         source = _Side(src, size, "source", name)
+        if isinstance(dst, Tensor) and not isinstance(src, Buffer) and source.size == src.nbytes:
+            dst.bind(src.shape)
         target = _Side(dst, source.size, "destination", name)
         for side, letter, role in (
             (source, direction[0], "source"),
@@ -169,7 +171,7 @@ def initialize(tensor: Tensor, array: Array) -> None:
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    device = tensor.device
+    device, tensor = tensor.device, tensor.fixed()
     if not device.values:
         raise OpbaseError(
             "this device only times, so tensors have no values; make it with values=True"

@@ -14,7 +14,9 @@ from hwmodel.trace import Trace
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.source import Source, caller_outside
+from opbase.runtime import ordering
 from opbase.runtime.allocator import Allocator
+from opbase.runtime.buffer import Buffer
 from opbase.runtime.ordering import HOST, Timeline, Touch
 from opbase.runtime.pool import Ticks
 from opbase.runtime.stream import Stream
@@ -41,9 +43,10 @@ class _Active(threading.local):
     def __init__(self) -> None:
         self.devices: list[Device] = []
         self.source: Source | None = None
+        self.stream: Stream | None = None
 
 
-_active = _Active()
+active = _Active()
 
 
 class Device:
@@ -79,13 +82,14 @@ class Device:
         self.default_stream = self.new_stream("default")
         self.copy_stream = self.new_stream("blocking copies")
         self.queue: deque[Launch] = deque()
+        self.pending_scratch: list[Buffer] = []  # from alloc_buffer, for the next launch
         self.loaded_kernels: set[str] = set()
         self.mismatches: list[Mismatch] = []
         # While a graph is captured, it sees each task that goes to a stream, and may refuse it.
         self.guard: Callable[[Stream, Sequence[Touch], str, Source], None] | None = None
 
     def __enter__(self) -> Self:
-        _active.devices.append(self)
+        active.devices.append(self)
         return self
 
     def __exit__(
@@ -94,11 +98,20 @@ class Device:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        _active.devices.pop()
-        if error is None and self not in _active.devices:
+        active.devices.pop()
+        if error is None and self not in active.devices:
             with self.lock:
                 self.flush()
                 self.drain()
+
+    @contextmanager
+    def current(self) -> Iterator[Self]:
+        """Makes it the current device for a block, whose end does not wait for its work."""
+        active.devices.append(self)
+        try:
+            yield self
+        finally:
+            active.devices.pop()
 
     @property
     def now_us(self) -> float:
@@ -123,6 +136,17 @@ class Device:
         """Schedules the queued launches. Every call that could observe them starts with this."""
         if self.queue:
             self.scheduler.schedule(self, self.queue)
+
+    def check_access(
+        self, timeline: Timeline, touches: Sequence[Touch], what: str, source: Source
+    ) -> None:
+        """Raises unless these accesses may come next on a stream, or on the host."""
+        for buffer, _, _ in touches:
+            ordering.check_alive(buffer, what, source)
+            if buffer.device is not self:
+                raise OpbaseError(f"{what} at {source} uses {buffer}, which is on another device")
+        if self.sanitize:
+            ordering.check(timeline, touches, what, source)
 
     def wait_until(self, position: Ticks) -> None:
         """Blocks the host until each stream has got that far, and orders it after them."""
@@ -164,23 +188,23 @@ class Device:
 
 
 def current_device() -> Device:
-    if not _active.devices:
+    if not active.devices:
         raise OpbaseError(
             'this thread has no device; make the call inside `with ob.Device("ascend910b2"):`'
         )
-    return _active.devices[-1]
+    return active.devices[-1]
 
 
 def call_site() -> Source:
     """Where the user's program, or the file that stands for it, made the current call."""
-    return _active.source or caller_outside()
+    return active.source or caller_outside()
 
 
 @contextmanager
 def called_from(source: Source) -> Iterator[None]:
     """Blames the calls in the block on a line of a file, such as a workload's step."""
-    before, _active.source = _active.source, source
+    before, active.source = active.source, source
     try:
         yield
     finally:
-        _active.source = before
+        active.source = before

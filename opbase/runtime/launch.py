@@ -106,12 +106,14 @@ def plan_launches(
             raise invalid_tensor(
                 f"{operator.name} cannot use {tensor} in host memory; copy it to the device"
             )
+    inputs = [tensor.fixed() for tensor in inputs]
     layouts = infer(operator, tuple([tensor.layout for tensor in inputs]))
     if len(outputs) > len(layouts):
         raise OpbaseError(f"{operator.name} has {len(layouts)} outputs, not {len(outputs)}")
     results, staged = [], []
     for number, layout in enumerate(layouts):
         given = outputs[number] if number < len(outputs) else None
+        given = given and given.bind(layout.shape).fixed()
         if given is not None and (given.shape, given.dtype) != (layout.shape, layout.dtype):
             raise invalid_tensor(
                 f"{operator.name} gives {list(layout.shape)} {layout.dtype}, which does not go "

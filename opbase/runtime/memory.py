@@ -1,24 +1,52 @@
 """The public calls that allocate and free memory, and that make tensors and views."""
 
 import builtins
-import operator
 from collections.abc import Sequence
 from math import prod
+from typing import Any
 
-from opbase.core.dtypes import DTypeLike, Format, as_dtype, as_format
+from opbase.core.dtypes import DTypeLike, Format, as_dtype
 from opbase.core.errors import OpbaseError, Status, invalid_tensor, unknown
-from opbase.core.layout import Layout, Shape, dense_strides
+from opbase.core.layout import Layout, ceil_div, dense_strides
 from opbase.runtime import ordering
+from opbase.runtime.arguments import as_shape, expect, whole_number
 from opbase.runtime.buffer import Buffer, Placement
+from opbase.runtime.descriptions import Ranges, TensorDesc
 from opbase.runtime.device import call_site, current_device
+from opbase.runtime.dynamic import DynamicTensor
+from opbase.runtime.pool import GRANULE, SEGMENT_ALIGNMENT
 from opbase.runtime.tensor import Tensor
+from opbase.tile import builder, scratch
 
 
 def malloc(size: int, *, memory: Placement = "ddr", pooled: bool = True) -> Buffer:
     """`pooled=False` goes straight to the driver."""
-    if size <= 0:
-        raise OpbaseError(f"cannot allocate {size} bytes; the size must be positive")
-    return _allocate(size, memory, pooled)
+    return _allocate(whole_number(size, "the size of an allocation", 1), memory, pooled)
+
+
+def alloc_aligned(size: int, alignment: int = 128, *, memory: Placement = "ddr") -> Buffer:
+    """A buffer whose address is a multiple of `alignment`, which is a power of two."""
+    alignment = whole_number(alignment, "an alignment", 1)
+    if alignment.bit_count() > 1 or alignment > SEGMENT_ALIGNMENT:
+        raise OpbaseError(
+            f"an alignment is a power of two up to {SEGMENT_ALIGNMENT:,}, not {alignment:,}"
+        )
+    # The pool's blocks are aligned to its granule; the driver's segments to much more.
+    return malloc(size, memory=memory, pooled=alignment <= GRANULE)
+
+
+def alloc_buffer(size: int, dtype: DTypeLike = "uint8") -> Any:
+    """`size` bytes of scratch memory, which are freed when their operator ends.
+
+    In an operator's `compute` it gives a flat view of `dtype`. Anywhere else it gives a buffer
+    that belongs to the next operator launched.
+    """
+    size = whole_number(size, "the size of an allocation", 1)
+    if builder.active.get() is not None:
+        return scratch([ceil_div(size, as_dtype(dtype).itemsize)], dtype)
+    buffer = malloc(size)
+    buffer.device.pending_scratch.append(buffer)
+    return buffer
 
 
 def malloc_host(size: int) -> Buffer:
@@ -48,24 +76,36 @@ def free(memory: Buffer | Tensor) -> None:
 
 
 def create_tensor(
-    shape: Sequence[int],
-    dtype: DTypeLike,
+    shape: Sequence[int] | TensorDesc,
+    dtype: DTypeLike | None = None,
     format: Format | str = "ND",
     *,
     memory: Placement = "ddr",
+    ranges: Ranges = None,
+    buffer: Buffer | None = None,
 ) -> Tensor:
-    """An uninitialised tensor. It is freed when nothing refers to it any more."""
-    layout = Layout.dense(_checked_shape(shape), as_dtype(dtype), as_format(format))
-    if layout.format is Format.NZ and layout.ndim < 2:
-        raise invalid_tensor(f"NZ needs two or more axes, not shape {list(shape)}")
-    if layout.format in (Format.NCHW, Format.NHWC) and layout.ndim != 4:
-        raise invalid_tensor(f"{layout.format} needs four axes, not shape {list(shape)}")
-    return Tensor(_allocate(layout.nbytes, memory, True), layout)
+    """An uninitialised tensor, which is freed when nothing refers to it any more.
+
+    A size of -1 is dynamic, within its entry of `ranges`. With `buffer` it lies at the start of
+    that memory, and shows what is there.
+    """
+    if isinstance(shape, TensorDesc):
+        desc = shape
+    elif dtype is None:
+        raise OpbaseError("create_tensor takes a shape and a dtype, or a TensorDesc")
+    else:
+        desc = TensorDesc(shape, dtype, format, ranges)
+    layout = Layout.dense(desc.largest, desc.dtype, desc.format)
+    if buffer is None:
+        buffer = _allocate(layout.nbytes, memory, True)
+    elif layout.nbytes > expect(buffer, Buffer, "a buffer from malloc").size:
+        raise invalid_tensor(f"{desc} needs {layout.nbytes:,} bytes, which is more than {buffer}")
+    return DynamicTensor(buffer, desc) if desc.is_dynamic else Tensor(buffer, layout)
 
 
 def create_view(tensor: Tensor, offset: int, shape: Sequence[int]) -> Tensor:
     """`offset` counts elements of the flat tensor."""
-    dims = _checked_shape(shape)
+    dims = as_shape(shape)
     if not tensor.layout.is_contiguous:
         raise invalid_tensor(f"{tensor} is strided, so it has no flat order to take a view of")
     if offset < 0 or offset + prod(dims) > tensor.size:
@@ -82,16 +122,6 @@ def slice(tensor: Tensor, start: Sequence[int], end: Sequence[int]) -> Tensor:
     if not fits:
         raise invalid_tensor(f"the slice from {list(start)} to {list(end)} does not fit {tensor}")
     return tensor[tuple(map(builtins.slice, start, end))]
-
-
-def _checked_shape(shape: Sequence[int]) -> Shape:
-    try:
-        dims = tuple(map(operator.index, shape))
-    except TypeError:
-        raise invalid_tensor(f"a shape is a list of whole numbers, not {shape!r}") from None
-    if min(dims, default=0) < 0:
-        raise invalid_tensor(f"shape {list(dims)} has a negative size")
-    return dims
 
 
 def _allocate(size: int, memory: Placement, pooled: bool) -> Buffer:

@@ -10,6 +10,7 @@ from opbase.core.layout import round_up
 
 MIB = 1 << 20
 GRANULE = 512
+SEGMENT_ALIGNMENT = 2 * MIB
 Ticks = Mapping[int, int]  # for each stream, a count of its tasks
 
 
@@ -72,7 +73,7 @@ class Pool:
         self._on_driver_call()
         self.reserved += size
         segment = Block(self._next_address, size)
-        self._next_address += round_up(size, 2 * MIB)
+        self._next_address += round_up(size, SEGMENT_ALIGNMENT)
         return segment
 
     def to_driver(self, segment: Block) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import simpy
 
@@ -27,6 +27,19 @@ class Event:
         self.reached: simpy.Event | None = None
         self.position: Ticks = {}
 
+    def has_happened(self) -> bool:
+        """By the host's time. Asking orders nothing."""
+        with self.device.lock:
+            now_us = self.device.now_us
+            self.device.machine.clock.run_to(now_us)
+            return self.reached is None or (self.reached.triggered and self.time_us <= now_us)
+
+    @property
+    def time_us(self) -> float:
+        if self.reached is None:
+            raise OpbaseError(f"event '{self.name}' was never recorded; call record_event first")
+        return cast(float, self.reached.value)
+
 
 class Stream(ordering.Timeline):
     def __init__(self, device: Device, number: int, name: str) -> None:
@@ -49,12 +62,7 @@ class Stream(ordering.Timeline):
         if self._host_seen is not device.host.seen:
             self._host_seen = device.host.seen
             self.follow(self._host_seen)
-        for buffer, _, _ in touches:
-            ordering.check_alive(buffer, what, source)
-            if buffer.device is not device:
-                raise OpbaseError(f"{what} at {source} uses {buffer}, which is on another device")
-        if device.sanitize:
-            ordering.check(self, touches, what, source)
+        device.check_access(self, touches, what, source)
 
     def submit(self, task: hw.Task, touches: Sequence[ordering.Touch], source: Source) -> None:
         self.tick += 1

@@ -1,9 +1,12 @@
 """The public calls on streams and events."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 
 from opbase.core.errors import OpbaseError
-from opbase.runtime.device import call_site, current_device
+from opbase.runtime.arguments import expect
+from opbase.runtime.device import active, call_site, current_device
 from opbase.runtime.stream import Event, Stream
 
 _event_numbers = count(1)
@@ -11,10 +14,18 @@ _event_numbers = count(1)
 
 def stream_or_default(stream: Stream | None) -> Stream:
     if stream is None:
-        return current_device().default_stream
-    if not isinstance(stream, Stream):
-        raise OpbaseError(f"expected a stream, not {stream!r}")
-    return stream
+        return active.stream or current_device().default_stream
+    return expect(stream, Stream, "a stream from create_stream")
+
+
+@contextmanager
+def on_stream(stream: Stream) -> Iterator[None]:
+    """In the block, this thread's launches, copies and events that name no stream use this one."""
+    before, active.stream = active.stream, stream_or_default(stream)
+    try:
+        yield
+    finally:
+        active.stream = before
 
 
 def create_stream(name: str | None = None) -> Stream:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, dense_strides, reshaped_strides
+from opbase.runtime.arguments import expect
 from opbase.runtime.buffer import Buffer
+from opbase.runtime.descriptions import TensorDesc
 from opbase.runtime.ordering import Region
 
 if TYPE_CHECKING:
@@ -59,6 +61,18 @@ class Tensor:
     @property
     def address(self) -> int:
         return self.buffer.address + self.offset
+
+    @property
+    def desc(self) -> TensorDesc:
+        return TensorDesc(self.shape, self.dtype, self.format)
+
+    def bind(self, shape: Sequence[int]) -> Tensor:
+        """Gives dynamic dimensions their sizes. A tensor that has none stays as it is."""
+        return self
+
+    def fixed(self) -> Tensor:
+        """The tensor at its present shape, whatever it is bound to later."""
+        return self
 
     def __repr__(self) -> str:
         return f"Tensor({list(self.shape)}, {self.dtype}, {self.format})"
@@ -125,3 +139,11 @@ class Tensor:
                 shape.append(len(picked))
                 strides.append(stride * picked.step)
         return self.strided(tuple(shape), tuple(strides), start if all(shape) else 0)
+
+
+def as_tensor(memory: Tensor | Buffer, shape: Shape | None = None) -> Tensor:
+    """A buffer is a tensor of bytes. A dynamic tensor is bound to `shape`, if there is one."""
+    if isinstance(memory, Buffer):
+        return Tensor(memory, memory.layout)
+    tensor = expect(memory, Tensor, "a tensor or a buffer")
+    return (tensor if shape is None else tensor.bind(shape)).fixed()

@@ -1,0 +1,59 @@
+"""Tensors with dynamic dimensions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self
+
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, Shape
+from opbase.runtime import ordering
+from opbase.runtime.arguments import as_shape
+from opbase.runtime.buffer import Buffer
+from opbase.runtime.descriptions import TensorDesc
+from opbase.runtime.device import call_site
+from opbase.runtime.tensor import Tensor
+
+
+class DynamicTensor(Tensor):
+    """It takes the shape of each launch or upload that writes it, or the one given to `bind`.
+
+    It holds memory for its largest shape. With no upper end it moves when it outgrows its memory.
+    """
+
+    __slots__ = ("_desc", "_is_bound")
+
+    def __init__(self, buffer: Buffer, desc: TensorDesc) -> None:
+        super().__init__(buffer, Layout.dense(desc.largest, desc.dtype, desc.format))
+        self._desc, self._is_bound = desc, False
+
+    @property
+    def desc(self) -> TensorDesc:
+        return self._desc
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape if self._is_bound else self._desc.shape
+
+    def bind(self, shape: Sequence[int]) -> Self:
+        """Gives the dynamic dimensions sizes. Launches that were already made keep theirs."""
+        layout, old = self._desc.layout(as_shape(shape)), self.buffer
+        if layout.nbytes > old.size:
+            ordering.check_alive(old, "bind", call_site())
+            grown = Buffer(old.device, layout.nbytes, old.placement, call_site())
+            with old.device.lock:
+                old.device.memory.place(grown, old.device.host)
+            self.buffer = grown
+        self.layout, self.region, self._is_bound = layout, ordering.Region(0, layout), True
+        return self
+
+    def fixed(self) -> Tensor:
+        if not self._is_bound:
+            raise invalid_tensor(
+                f"{self} from {self.buffer.source} has no sizes yet for its dynamic dimensions; "
+                "call its bind(shape), upload an array to it, or make it an operator's output"
+            )
+        return Tensor(self.buffer, self.layout)
+
+    def strided(self, shape: Shape, strides: Shape, start: int = 0) -> Tensor:
+        return self.fixed().strided(shape, strides, start)
