@@ -85,3 +85,17 @@ limits:
   events: 65535                  # documented
   blocks: 65535                  # documented
   flag_ids: 4                    # documented
+cluster:
+  server:
+    chips: 4                     # documented: the chips that HCCS joins
+    mesh: true                   # documented
+    bandwidth: 90 GB/s           # documented: three links of 240 Gb/s
+    efficiency: 0.75             # assumed
+    latency: 0.6 us              # assumed
+  network:
+    bandwidth: 12.5 GB/s         # assumed
+    efficiency: 0.85             # assumed
+    latency: 5 us                # assumed
+  direct: {startup: 2.6 us, peer_bandwidth: 28 GB/s}  # assumed
+  engines: {startup: 60 us, peer_bandwidth: 70 GB/s}  # assumed
+  reduce_efficiency: 0.83        # assumed

@@ -84,3 +84,17 @@ limits:
   events: 65536                  # documented
   blocks: 65535                  # documented
   flag_ids: 8                    # documented
+cluster:
+  server:
+    chips: 8                     # documented
+    mesh: true                   # documented
+    bandwidth: 196 GB/s          # documented
+    efficiency: 0.75             # assumed
+    latency: 0.6 us              # assumed: as fitted on the 910C
+  network:
+    bandwidth: 25 GB/s           # documented
+    efficiency: 0.85             # assumed
+    latency: 5 us                # assumed
+  direct: {startup: 2.6 us, peer_bandwidth: 28 GB/s}  # assumed: as fitted on the 910C
+  engines: {startup: 60 us, peer_bandwidth: 70 GB/s}  # assumed: as fitted on the 910C
+  reduce_efficiency: 0.83        # assumed: as fitted on the 910C

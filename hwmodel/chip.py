@@ -157,6 +157,35 @@ class Limits(Section):
     flag_ids: Count
 
 
+class Port(Section):
+    """One chip's connection to the others at one distance."""
+
+    bandwidth: Bandwidth = Field(description="The datasheet peak, in each direction")
+    efficiency: Fraction
+    latency: Time = Field(description="A handshake with one peer")
+
+
+class Enclosure(Port):
+    chips: Count
+    mesh: bool = Field(False, description="Each peer has its own equal part of the bandwidth")
+
+
+class Mover(Section):
+    """A way to move the data of a collective. Each collective takes the quicker."""
+
+    startup: Time
+    peer_bandwidth: Bandwidth = Field(description="The most that one transfer to one peer moves")
+
+
+class ClusterSpec(Section):
+    module: Enclosure | None = Field(None, description="Dies in one package")
+    server: Enclosure
+    network: Port = Field(description="Between servers")
+    direct: Mover = Field(description="Cores write straight to every peer")
+    engines: Mover = Field(description="DMA engines, in rings that use all links at once")
+    reduce_efficiency: Fraction = Field(description="Of an engine that adds as it writes")
+
+
 class Chip(Section):
     name: str
     description: str = ""
@@ -175,6 +204,7 @@ class Chip(Section):
     host: HostCosts
     host_link: HostLink
     limits: Limits
+    cluster: ClusterSpec | None = None
 
     @property
     def is_split(self) -> bool:
