@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from hwmodel.trace import MemorySample
 from hwmodel.units import format_size
 from opbase.core.errors import OpbaseError, Status
 from opbase.runtime.buffer import Buffer, Placement
-from opbase.runtime.ordering import Timeline, last_uses
+from opbase.runtime.ordering import HOST, Timeline, last_uses
 from opbase.runtime.pool import Block, Pool, Ticks
 
 if TYPE_CHECKING:
@@ -82,6 +83,23 @@ class Allocator:
         """After the host has waited, more of the freed memory is safe for any stream."""
         for pool in self._pools.values():
             pool.collect(self._device.host.is_after)
+
+    def imitate(self, other: Allocator, buffers: Sequence[Buffer]) -> dict[Block, Block]:
+        """Takes on another device's state, for a rehearsal. Returns its blocks for the buffers."""
+        other.reclaim()
+        self.live_bytes = self.peak_bytes = other.live_bytes
+        real = other._device
+
+        def translate(uses: Ticks) -> Ticks:
+            """Only whether the default stream comes after them matters."""
+            unseen = {n: tick for n, tick in uses.items() if not real.host.is_after({n: tick})}
+            return {0: 0} if real.default_stream.is_after(unseen) else {HOST: 1}
+
+        blocks = {}
+        for placement, pool in self._pools.items():
+            held = [b.block for b in buffers if b.block is not None and b.placement == placement]
+            blocks |= pool.imitate(other._pools[placement], held, translate)
+        return blocks
 
     def out_of_memory(self, buffer: Buffer) -> OpbaseError:
         pool = self._pools[buffer.placement]

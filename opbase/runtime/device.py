@@ -85,6 +85,9 @@ class Device:
         self.pending_scratch: list[Buffer] = []  # from alloc_buffer, for the next launch
         self.loaded_kernels: set[str] = set()
         self.mismatches: list[Mismatch] = []
+        # Waiting for a task that the scheduler moved (its stream and tick) also waits for those
+        # that were launched before it, as it would on one stream.
+        self.launched_before: dict[tuple[int, int], Ticks] = {}
         # While a graph is captured, it sees each task that goes to a stream, and may refuse it.
         self.guard: Callable[[Stream, Sequence[Touch], str, Source], None] | None = None
 
@@ -150,13 +153,16 @@ class Device:
 
     def wait_until(self, position: Ticks) -> None:
         """Blocks the host until each stream has got that far, and orders it after them."""
-        self._block(position)
-        self.host.follow(position)
+        implied = [self.launched_before.pop(task, {}) for task in position.items()]
+        for ticks in (position, *filter(None, implied)):
+            self._block(ticks)
+            self.host.follow(ticks)
         self.memory.collect()
 
     def synchronize(self) -> None:
         with self.lock:
             self.flush()
+            self.launched_before.clear()
             self.wait_until(self._everything())
             self.spend("synchronize", self.chip.host.synchronize)
 

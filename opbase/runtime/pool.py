@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from opbase.core.layout import round_up
@@ -78,6 +78,24 @@ class Pool:
 
     def to_driver(self, segment: Block) -> None:
         self.reserved -= segment.size
+
+    def imitate(
+        self, other: Pool, held: Iterable[Block], translate: Callable[[Ticks], Ticks]
+    ) -> dict[Block, Block]:
+        """Makes this new pool behave as `other` would. Returns its copies of the `held` blocks."""
+        self.reserved, self._next_address = other.reserved, other._next_address
+        in_flight = [entry for waiting in other._in_flight.values() for entry in waiting]
+        blocks = [*held, *other._blocks.values(), *[block for block, _ in in_flight]]
+        copies = {block: Block(block.address, block.size) for block in blocks}
+        taken = Block(0, 0)  # stands for every other neighbour, which stays in use
+        for block, copy in copies.items():
+            copy.before = block.before and copies.get(block.before, taken)
+            copy.after = block.after and copies.get(block.after, taken)
+            if block.is_free:
+                self._list(copy)
+        for block, last_uses in in_flight:
+            self.give_back(copies[block], translate(last_uses))
+        return copies
 
     def _release_idle_segments(self) -> None:
         for block in list(self._blocks.values()):

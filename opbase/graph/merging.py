@@ -1,0 +1,114 @@
+"""Merges small independent launches of one operator, which then pay for one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array
+from opbase.core.layout import Layout
+from opbase.graph.costs import cost_of
+from opbase.graph.dependencies import Dependencies, is_barrier
+from opbase.runtime.compiler import Compiled, compile_kernel
+from opbase.runtime.launch import Launch
+from opbase.runtime.operator import Operator
+
+Groups = list[list[int]]
+_MOST_PARTS = 8
+# Each new mix of shapes is a new kernel to compile, so longer queues merge equal shapes only.
+_MOST_LAUNCHES_FOR_MIXED_SHAPES = 64
+
+
+class Merged(Operator):
+    """The kernels of its parts, one after another in one launch."""
+
+    def __init__(self, parts: Sequence[Compiled]) -> None:
+        super().__init__()
+        self.parts, self.name = parts, f"merged_{parts[0].operator.name}"
+        self.ulps = parts[0].operator.ulps  # type: ignore[misc]
+
+    def infer(self, *inputs: Layout) -> list[Layout]:
+        return [layout for part in self.parts for layout in part.outputs]
+
+    def compute(self, *operands: tk.View) -> None:
+        outputs = iter(operands[sum(len(part.inputs) for part in self.parts) :])
+        for part, inputs in self._with_inputs(operands):
+            part.operator.compute(*inputs, *[next(outputs) for _ in part.outputs], **part.tiling)
+
+    def reference(self, *inputs: Array) -> Any:
+        results: list[Array] = []
+        for part, own in self._with_inputs(inputs):
+            result = part.operator.reference(*own)
+            if result is NotImplemented:
+                return result
+            results += result if isinstance(result, tuple | list) else [result]
+        return results
+
+    def _with_inputs(self, operands: Sequence[Any]) -> Iterator[tuple[Compiled, list[Any]]]:
+        remaining = iter(operands)
+        return ((part, [next(remaining) for _ in part.inputs]) for part in self.parts)
+
+
+def merge_groups(launches: Sequence[Launch], after: Dependencies) -> Groups:
+    """Launches that can go as one, in an order that they can go in. Most groups have one member."""
+    mixes_shapes = len(launches) <= _MOST_LAUNCHES_FOR_MIXED_SHAPES
+    groups: Groups = []
+    group_of: list[int] = []
+    latest: dict[object, int] = {}
+    for number, launch in enumerate(launches):
+        group = len(groups)
+        if not is_barrier(launch) and _is_mergeable(launch.compiled):
+            compiled = launch.compiled
+            kind = (compiled.operator, compiled.timed.program.kind) if mixes_shapes else compiled
+            other = latest.get(kind, -1)
+            if (
+                other >= 0
+                and len(groups[other]) < _MOST_PARTS
+                and all(group_of[n] < other for n in after[number])
+            ):
+                group = other
+            latest[kind] = group
+        if group == len(groups):
+            groups.append([])
+        groups[group].append(number)
+        group_of.append(group)
+    return groups
+
+
+def merged(launches: Sequence[Launch], groups: Groups) -> list[Launch]:
+    return [
+        launches[group[0]] if len(group) == 1 else _as_one([launches[n] for n in group])
+        for group in groups
+    ]
+
+
+def _as_one(parts: Sequence[Launch]) -> Launch:
+    return Launch(
+        _compile(tuple([part.compiled for part in parts])),
+        [tensor for part in parts for tensor in part.inputs],
+        [tensor for part in parts for tensor in part.outputs],
+        parts[0].source,
+    )
+
+
+@lru_cache(maxsize=2048)
+def _compile(parts: tuple[Compiled, ...]) -> Compiled:
+    inputs = tuple(layout for part in parts for layout in part.inputs)
+    outputs = tuple(layout for part in parts for layout in part.outputs)
+    timed = parts[0].timed
+    return compile_kernel(Merged(parts), timed.chip, inputs, outputs, (), timed.exact)
+
+
+@lru_cache(maxsize=2048)
+def _is_mergeable(compiled: Compiled) -> bool:
+    """Launching is much of its cost, and its kernel is one grid that asks for nothing special."""
+    kernel, chip = compiled.kernel, compiled.timed.chip
+    statements = [statement for stage in kernel.stages for statement in stage.body]
+    return (
+        len(statements) == 1
+        and getattr(statements[0], "is_grid", False)
+        and not (compiled.scratch or compiled.steering or kernel.bypass or kernel.manual_sync)
+        and cost_of(compiled).duration_us <= 2 * chip.host.launch
+    )

@@ -1,0 +1,79 @@
+"""Runs a schedule, for time only, on a copy of the device as it stands."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from opbase.core.errors import OpbaseError, Status
+from opbase.graph.dependencies import is_barrier
+from opbase.graph.liveness import buffers_of
+from opbase.graph.schedule import Schedule
+from opbase.runtime.buffer import Buffer
+from opbase.runtime.device import Device
+from opbase.runtime.launch import Launch
+from opbase.runtime.stream import Stream
+from opbase.runtime.tensor import Tensor
+
+
+class Outcome(NamedTuple):
+    host_us: float  # when the host has issued the last launch
+    end_us: float
+    peak_bytes: int
+    reserved_bytes: int
+
+
+def rehearse(
+    device: Device,
+    launches: Sequence[Launch],
+    schedule: Schedule,
+    dead: Collection[Buffer] = (),
+    host_is_free: bool = False,
+) -> Outcome | None:
+    """None if memory runs out. Buffers in `dead` are freed after their last use."""
+    stage = Device(device.chip, values=False, exact=device.exact, sanitize=False)
+    stage.machine.l2 = copy.deepcopy(device.machine.l2)
+    stage.loaded_kernels = device.loaded_kernels.copy()
+    if host_is_free:
+        stage.spend = lambda name, duration_us: None
+    props = _props(device, stage, buffers_of(launches))
+    last_use = {
+        tensor.buffer: step.launch
+        for step in schedule.steps
+        for tensor in (*launches[step.launch].inputs, *launches[step.launch].outputs)
+        if tensor.buffer in dead
+    }
+
+    def on_stage(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [Tensor(props[tensor.buffer], tensor.layout, tensor.offset) for tensor in tensors]
+
+    def submit(number: int, stream: Stream) -> None:
+        launch = launches[number]
+        if not is_barrier(launch):
+            inputs, outputs = on_stage(launch.inputs), on_stage(launch.outputs)
+            Launch(launch.compiled, inputs, outputs, launch.source).submit(stream)
+        for tensor in (*launch.inputs, *launch.outputs):
+            if last_use.get(tensor.buffer) == number:
+                props.pop(tensor.buffer, None)
+
+    try:
+        schedule.issue(stage, submit, launches[0].source)
+    except OpbaseError as error:
+        if error.status is Status.OUT_OF_MEMORY:
+            return None
+        raise
+    host_us = stage.machine.host.now_us
+    stage.drain()
+    memory = stage.memory
+    return Outcome(host_us, stage.machine.host.now_us, memory.peak_bytes, memory.reserved_bytes)
+
+
+def _props(device: Device, stage: Device, buffers: Sequence[Buffer]) -> dict[Buffer, Buffer]:
+    """The stage's own buffers, at the real ones' addresses."""
+    blocks = stage.memory.imitate(device.memory, buffers)
+    props = {}
+    for buffer in buffers:
+        prop = props[buffer] = Buffer(stage, buffer.size, buffer.placement, buffer.source)
+        prop.block, prop.pooled = buffer.block and blocks[buffer.block], buffer.pooled
+    return props

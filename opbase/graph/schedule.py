@@ -1,0 +1,79 @@
+"""A schedule: an order of launches, each on one of a few lanes, and the events between lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from opbase.core.source import Source
+from opbase.runtime.device import Device
+from opbase.runtime.stream import Event, Stream
+
+
+class Step(NamedTuple):
+    launch: int
+    lane: int = 0  # 0 is the default stream
+    waits: tuple[int, ...] = ()  # for these launches, which are on other lanes
+
+
+@dataclass
+class Schedule:
+    steps: list[Step]
+
+    @classmethod
+    def in_order(cls, count: int) -> Schedule:
+        return cls([Step(number) for number in range(count)])
+
+    @cached_property
+    def lanes(self) -> int:
+        return 1 + max((step.lane for step in self.steps), default=0)
+
+    @cached_property
+    def awaited(self) -> set[int]:
+        return {launch for step in self.steps for launch in step.waits}
+
+    def issue(self, device: Device, submit: Callable[[int, Stream], None], source: Source) -> None:
+        """Side lanes fork from the default stream and join it, so others see one stream's work."""
+        streams = _streams(device, self.lanes)
+        default, *sides = streams
+        if sides:
+            fork = _record(default, "fork", source)
+            for stream in sides:
+                _wait(stream, fork, source)
+        awaited, events = self.awaited, {}
+        try:
+            for launch, lane, waits in self.steps:
+                stream = streams[lane]
+                for other in waits:
+                    _wait(stream, events[other], source)
+                submit(launch, stream)
+                if launch in awaited:
+                    events[launch] = _record(stream, f"after launch {launch}", source)
+        finally:
+            for stream in sides:
+                if not default.is_after({stream.number: stream.tick}):
+                    _wait(default, _record(stream, "join", source), source)
+
+
+def _streams(device: Device, lanes: int) -> list[Stream]:
+    streams = [device.default_stream]
+    for name in (f"scheduler {lane}" for lane in range(1, lanes)):
+        stream = next((stream for stream in device.streams if stream.name == name), None)
+        if stream is None:
+            device.spend("create_stream", device.chip.host.call)
+        streams.append(stream or device.new_stream(name))
+    return streams
+
+
+def _record(stream: Stream, name: str, source: Source) -> Event:
+    event = Event(stream.device, name)
+    stream.device.spend("record_event", stream.device.chip.host.call)
+    stream.record(event, source)
+    return event
+
+
+def _wait(stream: Stream, event: Event, source: Source) -> None:
+    stream.device.spend("stream_wait_event", stream.device.chip.host.call)
+    stream.wait_for(event, source)
