@@ -1,5 +1,6 @@
 """The chips and workloads that come with the package."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -20,11 +21,16 @@ def shipped_files(kind: Kind) -> dict[str, Path]:
 
 def find_file(kind: Kind, name: str | Path, relative_to: Path = Path()) -> Path:
     """The file at a path, or else the shipped one of that bare name."""
-    if (relative_to / name).is_file():
-        return relative_to / name
+    path, noun = relative_to / name, "chip" if kind == "configs" else "workload"
+    # Unlike Path.is_file, this does not raise on a name that is too long for a path.
+    if os.path.isfile(path):
+        return path
     shipped = shipped_files(kind)
-    if str(name).lower() in shipped:
-        return shipped[str(name).lower()]
-    if Path(name).suffix:
-        raise OpbaseError(f"no such file: '{relative_to / name}'")
-    raise OpbaseError(unknown("chip" if kind == "configs" else "workload", str(name), shipped))
+    for spelling in (str(name).lower(), "".join(str(name).lower().split())):
+        if spelling in shipped:
+            return shipped[spelling]
+    if str(name) and os.path.isdir(path):
+        raise OpbaseError(f"'{path}' is a folder; name a {noun} file in it")
+    if Path(name).suffix or os.sep in str(name):
+        raise OpbaseError(f"no such {noun} file: '{path}'")
+    raise OpbaseError(unknown(noun, str(name), shipped))

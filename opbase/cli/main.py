@@ -1,0 +1,48 @@
+"""The `opbase` command. Each subcommand has a file, and imports its machinery only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from opbase.cli.chips import chips
+from opbase.cli.exits import reporting_errors
+from opbase.cli.run import run
+
+COMMANDS = [
+    run,
+    chips,
+]
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for command in COMMANDS:
+    app.command()(reporting_errors(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"opbase {version('opbase')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _opbase(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Simulate Ascend NPUs: one run computes a program's values and times it.
+
+    Exit status: 0 success; 1 a claim, value check or race check failed; 2 bad input.
+    """
+
+
+def main() -> None:
+    app(prog_name="opbase")

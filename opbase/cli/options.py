@@ -1,0 +1,61 @@
+"""The arguments that several commands share."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from opbase.core.errors import OpbaseError
+
+if TYPE_CHECKING:
+    from opbase.frontends.workload import Workload
+
+WorkloadArgument = Annotated[
+    str, Argument(metavar="WORKLOAD", help="A file, or the name of a shipped workload.")
+]
+ChipOption = Annotated[
+    str | None, Option("--chip", metavar="NAME|FILE", help="The chip; see `opbase chips`.")
+]
+SetOption = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Set a param, or chip.PATH. Repeatable."),
+]
+TimingOnlyOption = Annotated[bool, Option("--timing-only", help="Compute no values.")]
+ExactOption = Annotated[bool, Option("--exact", help="Turn the simulator's shortcuts off.")]
+JsonOption = Annotated[bool, Option("--json", help="Print only JSON.")]
+OutOption = Annotated[
+    Path | None, Option("--out", metavar="DIR", file_okay=False, help="Write results here.")
+]
+PluginOption = Annotated[
+    list[Path] | None,
+    Option(
+        "--plugin", metavar="FILE", help="Run a Python file that registers kernels. Repeatable."
+    ),
+]
+
+
+def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
+    from opbase.core.documents import parse_value
+
+    settings = {}
+    for assignment in assignments or ():
+        key, _, text = assignment.partition("=")
+        if not key.strip() or not text.strip():
+            raise OpbaseError(f"--set needs KEY=VALUE, such as n=1024, not {assignment!r}")
+        settings[key.strip()] = parse_value(text)
+    return settings
+
+
+def open_workload(
+    workload: str, chip: str | None, assignments: list[str] | None, plugins: list[Path] | None
+) -> "Workload":
+    from opbase.frontends.plugins import load_plugins
+    from opbase.frontends.workload import load_workload
+
+    load_plugins(plugins or ())
+    return load_workload(workload, chip, parse_settings(assignments))
+
+
+def print_json(data: Any) -> None:
+    print(json.dumps(data, indent=2))

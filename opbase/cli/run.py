@@ -1,0 +1,43 @@
+"""`opbase run`."""
+
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from opbase.cli import options
+from opbase.cli.exits import fail_if
+
+
+def run(
+    workload: options.WorkloadArgument,
+    chip: options.ChipOption = None,
+    settings: options.SetOption = None,
+    variants: Annotated[
+        list[str] | None, Option("--variant", metavar="NAME", help="Run only this. Repeatable.")
+    ] = None,
+    timing_only: options.TimingOnlyOption = False,
+    exact: options.ExactOption = False,
+    as_json: options.JsonOption = False,
+    out: options.OutOption = None,
+    plugins: options.PluginOption = None,
+) -> None:
+    """Run every variant of a workload: time, utilisation and the value check."""
+    from opbase.frontends.workload import run_workload
+
+    loaded = options.open_workload(workload, chip, settings, plugins)
+    result = run_workload(loaded, values=not timing_only, exact=exact, variants=variants)
+    if out is not None:
+        from opbase.reporting.outputs import write_run
+
+        write_run(result, out)
+    mismatches = [m for variant in result.variants.values() for m in variant.mismatches]
+    if as_json:
+        options.print_json(result.to_json())
+        for mismatch in dict.fromkeys(mismatches):
+            print(mismatch, file=sys.stderr)
+    else:
+        from opbase.reporting.tables import print_run
+
+        print_run(result)
+    fail_if(bool(mismatches))

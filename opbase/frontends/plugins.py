@@ -1,0 +1,44 @@
+"""Users' Python files that register kernels. Only an option loads one; a workload never can."""
+
+import sys
+import traceback
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
+from pathlib import Path
+
+from opbase.core.errors import OpbaseError
+
+_loaded: list[Path] = []
+
+
+def loaded_plugins() -> list[Path]:
+    """What a worker process must load to know the same operators."""
+    return list(_loaded)
+
+
+def load_plugins(paths: Iterable[Path]) -> None:
+    """Runs each file, once in a process."""
+    for path in paths:
+        if not path.is_file():
+            raise OpbaseError(f"no such plugin file: '{path}'")
+        if path.resolve() not in _loaded:
+            _run(path)
+            _loaded.append(path.resolve())
+
+
+def _run(path: Path) -> None:
+    loader = SourceFileLoader(f"opbase_plugin_{len(_loaded)}", str(path))
+    spec = spec_from_loader(loader.name, loader)
+    assert spec is not None
+    module = sys.modules[loader.name] = module_from_spec(spec)
+    try:
+        # What the file prints must not mix with JSON.
+        with redirect_stdout(sys.stderr):
+            exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise OpbaseError(f"{path}:{line}: {type(error).__name__}: {error}") from None

@@ -1,0 +1,57 @@
+"""How a workload states its claims. `opbase.studies.claims` judges them."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
+
+from opbase.core.errors import unknown
+from opbase.core.forms import Fault, Form
+from opbase.frontends.workload.fields import Formula
+
+METRICS = (
+    "time", "device_time", "cycles", "instructions", "memory", "utilization", "bandwidth",
+    "speedup", "memory_ratio", "output_difference",
+)  # fmt: skip
+COMPARING = ("speedup", "memory_ratio", "output_difference")
+RESOURCES = {
+    "utilization": ("cube", "vector", "ddr", "sram", "h2d", "d2h", "host"),
+    "bandwidth": ("ddr", "sram", "h2d", "d2h"),
+}
+_SPELLINGS = {"utilisation": "utilization", "speed_up": "speedup", "peak_memory": "memory"}
+
+
+def _metric(written: Any) -> str:
+    word = str(written).lower().replace("-", "_")
+    if _SPELLINGS.get(word, word) not in METRICS:
+        raise ValueError(unknown("metric", written, METRICS))
+    return _SPELLINGS.get(word, word)
+
+
+class Claim(Form):
+    metric: Annotated[str, BeforeValidator(_metric), WithJsonSchema({"enum": list(METRICS)})]
+    name: str | None = Field(None, description="What reports call the claim")
+    variant: str = Field("default", description="The variant that it is about")
+    baseline: str | None = Field(None, description="The variant that it is compared with")
+    resource: str | None = Field(None, description="Whose utilization or bandwidth")
+    min: Formula = None
+    max: Formula = None
+    equals: Formula = Field(None, description="The value, give or take `tolerance`")
+    tolerance: Formula = Field(None, description="A share such as 5%, or an amount such as 2 us")
+    when: Formula = Field(True, description="The claim is made only if this holds")
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if self.min is None and self.max is None and self.equals is None:
+            raise Fault((), "a claim needs `min`, `max` or `equals`")
+        if self.equals is not None and (self.min is not None or self.max is not None):
+            raise Fault(("equals",), "give `equals`, or `min` and `max`, but not both")
+        if self.metric in COMPARING and self.baseline is None:
+            raise Fault((), f"{self.metric} needs a `baseline`: the variant to compare with")
+        if self.metric not in COMPARING and self.baseline is not None:
+            raise Fault(("baseline",), f"only {', '.join(COMPARING)} take a `baseline`")
+        resources = RESOURCES.get(self.metric, ())
+        if resources and self.resource is None:
+            raise Fault((), f"{self.metric} needs a `resource`: one of {', '.join(resources)}")
+        if self.resource is not None and self.resource.lower() not in resources:
+            raise Fault(("resource",), unknown(f"{self.metric} resource", self.resource, resources))
+        return self

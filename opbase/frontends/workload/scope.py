@@ -1,0 +1,160 @@
+"""What the steps of one run share: params, named things, and the place in the file."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from opbase.core.documents import Document, PlacedError
+from opbase.core.errors import OpbaseError, unknown
+from opbase.core.forms import quoted
+from opbase.frontends.workload import expressions
+from opbase.frontends.workload.evaluator import Evaluator
+from opbase.runtime.buffer import Buffer
+from opbase.runtime.device import called_from
+from opbase.runtime.stream import Event, Stream
+from opbase.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from opbase.frontends.workload.steps.base import Step
+
+T = TypeVar("T")
+Memory = Tensor | Buffer | np.ndarray[Any, Any]
+MAX_STEPS = 2_000_000
+
+
+class Scope(Evaluator):
+    def __init__(self, document: Document, params: dict[str, Any], outputs: Sequence[str]) -> None:
+        super().__init__(document, dict(params))
+        self.outputs = outputs  # the names that are read when the run ends
+        self.memories: dict[str, Memory] = {}
+        self.results: set[str] = set()  # the memories that an operator made
+        self.streams: dict[str, Stream] = {}
+        self.events: dict[str, Event] = {}
+        self.notes: list[str] = []
+        self.steps_left = MAX_STEPS
+
+    def run(self, steps: Sequence[Step], *keys: str | int) -> None:
+        """Runs the list of steps that lies at `keys` inside the current step."""
+        for number, step in enumerate(steps):
+            with self.inside(*keys, number):
+                self.steps_left -= 1
+                if step.when is True or self.flag(step.when, "when"):
+                    step.run(self)
+
+    def expect_steps(self, count: int, key: str) -> None:
+        if count > self.steps_left:
+            raise self.error(
+                key, f"{count:,} more steps would pass the limit of {MAX_STEPS:,} in a run"
+            )
+
+    @contextmanager
+    def inside(self, *keys: str | int) -> Iterator[None]:
+        """Blames the calls of the block, and its errors, on a part of the current place."""
+        outer = self.keys
+        self.keys = here = (*outer, *keys)
+        source = self.document.locate(here)
+        try:
+            with called_from(source):
+                yield
+        except PlacedError:
+            raise
+        except OpbaseError as error:
+            raise PlacedError(f"{source}: {error}", error.status) from None
+        finally:
+            self.keys = outer
+
+    @contextmanager
+    def given(self, **params: Any) -> Iterator[None]:
+        """More params for the block, such as the index of a loop."""
+        outer, self.params = self.params, self.params | params
+        try:
+            yield
+        finally:
+            self.params = outer
+
+    def name(self, reference: str, key: str) -> str:
+        """The reference with its indices worked out: `lane[i % 2]` may give `lane[1]`."""
+        name, subscripts = self._split(reference, key)
+        return name + "".join(map(_spelled, subscripts))
+
+    def bind(self, reference: str, key: str, memory: Memory) -> None:
+        name = self.name(reference, key)
+        self.memories[name] = memory
+        self.results.discard(name)
+
+    def find(self, reference: str, key: str) -> Memory | None:
+        """The tensor, buffer or host array of that name. Indices beyond its name take a view."""
+        if reference in self.memories:
+            return self.memories[reference]
+        name, subscripts = self._split(reference, key)
+        while name not in self.memories and subscripts:
+            name += _spelled(subscripts.pop(0))
+        memory = self.memories.get(name)
+        for subscript in subscripts if memory is not None else ():
+            memory = self._blamed(key, _part, memory, subscript)
+        return memory
+
+    def memory(self, reference: str, key: str) -> Memory:
+        memory = self.find(reference, key)
+        if memory is None:
+            raise self.error(key, unknown("tensor", self.name(reference, key), self.memories))
+        return memory
+
+    def tensor(self, reference: str, key: str) -> Tensor:
+        memory = self.memory(reference, key)
+        if isinstance(memory, Buffer):
+            raise self.error(key, f"'{reference}' is raw bytes; make it with `create_tensor`")
+        if not isinstance(memory, Tensor):
+            raise self.error(key, f"'{reference}' is on the host; `memcpy` it to a device tensor")
+        return memory
+
+    def stream(self, reference: str | None, key: str = "stream") -> Stream | None:
+        return None if reference is None else self.named(self.streams, "stream", reference, key)
+
+    def named(self, things: dict[str, T], kind: str, reference: str, key: str) -> T:
+        if reference in self.params and reference not in things:
+            reference = str(self.params[reference])
+        name = self.name(reference, key)
+        if name not in things:
+            raise self.error(key, unknown(kind, name, things))
+        return things[name]
+
+    def _split(self, reference: str, key: str) -> tuple[str, list[tuple[int | slice, ...]]]:
+        if reference.isidentifier():
+            return reference, []
+        node, subscripts = self._blamed(key, expressions.parse, reference), []
+        while isinstance(node, ast.Subscript):
+            parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+            subscripts.append(tuple(self._blamed(key, self._index, p, reference) for p in parts))
+            node = node.value
+        if not isinstance(node, ast.Name):
+            raise self.error(key, f"expected a name, like x or x[i], not {quoted(reference)}")
+        return node.id, subscripts[::-1]
+
+    def _index(self, node: ast.expr, text: str) -> int | slice:
+        if isinstance(node, ast.Slice):
+            bounds = (node.lower, node.upper, node.step)
+            return slice(*[bound and self._index(bound, text) for bound in bounds])
+        return expressions.whole(expressions.evaluate_tree(node, self.params, text))
+
+
+def _spelled(subscript: tuple[int | slice, ...]) -> str:
+    return f"[{', '.join(map(str, subscript))}]"
+
+
+def _part(memory: Any, subscript: tuple[int | slice, ...]) -> Any:
+    if isinstance(memory, Buffer):
+        memory = Tensor(memory, memory.layout)
+    for index, size in zip(subscript, memory.shape, strict=False):
+        bounds = (index.start, index.stop) if isinstance(index, slice) else ()
+        if any(bound is not None and abs(bound) > size for bound in bounds):
+            raise OpbaseError(f"{bounds[0] or 0}:{bounds[1]} reaches outside an axis of {size}")
+    try:
+        return memory[(*subscript, ...)]
+    except (IndexError, ValueError) as error:
+        raise OpbaseError(str(error)) from None

@@ -1,0 +1,120 @@
+"""Steps that allocate, free, view and copy memory."""
+
+from typing import Any, cast
+
+import numpy as np
+from pydantic import Field
+
+from opbase.frontends.workload.fields import Formula, Formulas, Reference, References
+from opbase.frontends.workload.scope import Memory, Scope
+from opbase.frontends.workload.steps.base import Step
+from opbase.frontends.workload.tensors import Allocation, as_place
+from opbase.runtime import copies, memory
+from opbase.runtime.buffer import Buffer, Placement
+
+
+class Malloc(Step):
+    """Allocates raw bytes."""
+
+    key = "malloc"
+    malloc: Reference
+    size: Formula
+    memory: str = Field("device", description="device, sram or pinned")
+    pooled: Formula = Field(True, description="false goes straight to the driver")
+
+    def run(self, scope: Scope) -> None:
+        buffer = memory.malloc(
+            scope.integer(self.size, "size", least=1),
+            memory=cast(Placement, scope.choice(self.memory, "memory", as_place)),
+            pooled=scope.flag(self.pooled, "pooled"),
+        )
+        scope.bind(self.malloc, self.key, buffer)
+
+
+class CreateTensor(Step, Allocation):
+    """Allocates a tensor with no values yet."""
+
+    key = "create_tensor"
+    create_tensor: Reference
+    shape: Formulas
+
+    def run(self, scope: Scope) -> None:
+        shape = scope.integers(self.shape, "shape", least=1)
+        tensor = self.allocate(scope, shape, self.element_type(scope))
+        scope.bind(self.create_tensor, self.key, tensor)
+
+
+class Free(Step):
+    """Frees buffers or tensors."""
+
+    key = "free"
+    free: References
+
+    def run(self, scope: Scope) -> None:
+        for reference in self.free:
+            target = scope.memory(reference, self.key)
+            if isinstance(target, np.ndarray):
+                scope.memories.pop(scope.name(reference, self.key), None)
+            else:
+                memory.free(target)
+
+
+class CreateView(Step):
+    """Names a run of a tensor's elements, in another shape."""
+
+    key = "create_view"
+    create_view: Reference
+    of: Reference
+    shape: Formulas
+    offset: Formula = Field(0, description="In elements of the flat tensor")
+
+    def run(self, scope: Scope) -> None:
+        view = memory.create_view(
+            scope.tensor(self.of, "of"),
+            scope.integer(self.offset, "offset"),
+            scope.integers(self.shape, "shape", least=1),
+        )
+        scope.bind(self.create_view, self.key, view)
+
+
+class Slice(Step):
+    """Names a box of a tensor, from `start` up to but not including `end`."""
+
+    key = "slice"
+    slice: Reference
+    of: Reference
+    start: Formulas
+    end: Formulas
+
+    def run(self, scope: Scope) -> None:
+        start, end = scope.integers(self.start, "start"), scope.integers(self.end, "end")
+        scope.bind(self.slice, self.key, memory.slice(scope.tensor(self.of, "of"), start, end))
+
+
+class Memcpy(Step):
+    """Copies bytes. It blocks the host unless it has a `stream`."""
+
+    key = "memcpy"
+    memcpy: Reference = Field(description="The source")
+    to: Reference
+    size: Formula = Field(None, description="In bytes; the whole source if left out")
+    stream: Reference | None = None
+
+    def run(self, scope: Scope) -> None:
+        source, target = scope.memory(self.memcpy, self.key), scope.memory(self.to, "to")
+        direction = f"{_side(source)}2{_side(target)}"
+        if direction == "h2h":
+            raise scope.error("to", f"'{self.memcpy}' and '{self.to}' are both on the host")
+        arguments: list[Any] = [target, source]
+        arguments.append(None if self.size is None else scope.integer(self.size, "size", least=1))
+        if self.stream is None:
+            getattr(copies, f"memcpy_{direction}")(*arguments)
+        else:
+            getattr(copies, f"memcpy_{direction}_async")(*arguments, scope.stream(self.stream))
+
+
+def _side(place: Memory) -> str:
+    if isinstance(place, np.ndarray):
+        return "h"
+    buffer = place if isinstance(place, Buffer) else place.buffer
+    return "h" if buffer.placement == "pinned" else "d"

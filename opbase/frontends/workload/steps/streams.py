@@ -1,0 +1,71 @@
+"""Steps on streams and events."""
+
+from pydantic import Field
+
+from opbase.frontends.workload.fields import Reference
+from opbase.frontends.workload.scope import Scope
+from opbase.frontends.workload.steps.base import Step
+from opbase.runtime import streams
+
+
+class CreateStream(Step):
+    """Makes a stream during the run, at its cost to the host."""
+
+    key = "create_stream"
+    create_stream: Reference
+
+    def run(self, scope: Scope) -> None:
+        name = scope.name(self.create_stream, self.key)
+        scope.streams[name] = streams.create_stream(name)
+
+
+class DestroyStream(Step):
+    """Waits for a stream's work, and ends the stream."""
+
+    key = "destroy_stream"
+    destroy_stream: Reference
+
+    def run(self, scope: Scope) -> None:
+        streams.destroy_stream(scope.named(scope.streams, "stream", self.destroy_stream, self.key))
+
+
+class RecordEvent(Step):
+    """Marks a point in a stream. The event is made when it is first recorded."""
+
+    key = "record_event"
+    record_event: Reference
+    stream: Reference | None = None
+
+    def run(self, scope: Scope) -> None:
+        name = scope.name(self.record_event, self.key)
+        if name not in scope.events:
+            scope.events[name] = streams.create_event(name)
+        streams.record_event(scope.events[name], scope.stream(self.stream))
+
+
+class WaitEvent(Step):
+    """Holds a stream back until an event has happened."""
+
+    key = "wait_event"
+    wait_event: Reference
+    stream: Reference | None = None
+
+    def run(self, scope: Scope) -> None:
+        event = scope.named(scope.events, "event", self.wait_event, self.key)
+        streams.stream_wait_event(scope.stream(self.stream), event)
+
+
+class Synchronize(Step):
+    """Blocks the host until a stream, an event or the whole device is done."""
+
+    key = "synchronize"
+    synchronize: Reference = Field("all", description="A stream, an event, or all")
+
+    def run(self, scope: Scope) -> None:
+        name = scope.name(self.synchronize, self.key)
+        if name in scope.events:
+            streams.event_synchronize(scope.events[name])
+        elif name in ("all", "device") and name not in scope.streams:
+            streams.synchronize()
+        else:
+            streams.stream_synchronize(scope.stream(self.synchronize, self.key))

@@ -1,0 +1,164 @@
+"""The tensors that exist at time zero, and their first values."""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from math import prod
+from typing import Any, Self, cast
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from opbase.core.dtypes import Array, DType, as_dtype, as_format
+from opbase.core.errors import OpbaseError, unknown
+from opbase.core.forms import Fault, Form
+from opbase.frontends.workload.arrays import open_array
+from opbase.frontends.workload.fields import Formula, Formulas
+from opbase.frontends.workload.scope import Memory, Scope
+from opbase.runtime.buffer import Placement
+from opbase.runtime.copies import initialize
+from opbase.runtime.device import current_device
+from opbase.runtime.memory import create_tensor
+
+MAX_AXES = 16
+_INITS = ("normal", "uniform", "zeros", "ones", "arange", "eye")
+
+
+class Allocation(Form):
+    """The keys that a declared tensor shares with a `create_tensor` step."""
+
+    dtype: str | None = Field(None, description="float16 if left out")
+    format: str = Field("ND", description="ND, NZ, NCHW or NHWC")
+    memory: str = Field("device", description="device, sram, pinned or host")
+
+    def allocate(self, scope: Scope, shape: list[int], dtype: DType) -> Memory:
+        if len(shape) > MAX_AXES or prod(shape) >= 1 << 60:
+            raise scope.error("shape", f"{shape} has over {MAX_AXES} axes or 2**60 elements")
+        place = scope.choice(self.memory, "memory", as_place)
+        format = scope.choice(self.format, "format", as_format)
+        if place == "host":
+            # The system lends no memory for zeros that stay untouched, as they do when only timing.
+            return np.zeros(shape, dtype.numpy)
+        return create_tensor(shape, dtype, format, memory=cast(Placement, place))
+
+    def element_type(self, scope: Scope) -> DType:
+        return scope.choice(self.dtype or "float16", "dtype", lambda word: as_dtype(str(word)))
+
+
+class TensorSpec(Allocation):
+    shape: Formulas = None
+    file: str | None = Field(None, description="A .npy file, relative to the workload")
+    init: Formula = Field(None, description=f"{', '.join(_INITS)} or a number; normal if left out")
+    scale: Formula = Field(1, description="Multiplies the values of `init`")
+    low: Formula = Field(None, description="The least value of `uniform`")
+    high: Formula = Field(None, description="What values of `uniform` stay below")
+    count: Formula = Field(None, description="Makes a family: NAME[0], NAME[1] and so on")
+    when: Formula = Field(True, description="The tensor exists only if this holds")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.file is None and self.shape is None:
+            raise Fault((), "a tensor needs a `shape`, or a `file` to read")
+        if self.file is not None and self.model_fields_set & {"init", "scale", "low", "high"}:
+            raise Fault(("file",), "values come from `file` or from `init`; remove one")
+        return self
+
+    def declare(self, scope: Scope, name: str, seed: int) -> None:
+        if not scope.flag(self.when, "when"):
+            return
+        names = [name]
+        if self.count is not None:
+            count = scope.integer(self.count, "count", least=1)
+            scope.expect_steps(count, "count")
+            names = [f"{name}[{number}]" for number in range(count)]
+        shape, dtype, values = self._from_file(scope) if self.file else self._from_init(scope)
+        for member in names:
+            memory = scope.memories[member] = self.allocate(scope, shape, dtype)
+            if current_device().values:
+                # Seeded by name, so that variants agree whatever other tensors they have.
+                _fill(memory, values(np.random.default_rng([seed, zlib.crc32(member.encode())])))
+
+    def _from_file(self, scope: Scope) -> tuple[list[int], DType, Callable[[Any], Array]]:
+        name = str(scope.params.get(str(self.file), self.file))
+        with scope.inside("file"):
+            array = open_array(scope.document.path.parent / name)
+        shape = list(array.shape)
+        if self.shape is not None and (wanted := scope.integers(self.shape, "shape")) != shape:
+            raise scope.error("shape", f"{wanted} is not the {shape} of '{name}'; remove the key")
+        if self.dtype is None and array.dtype.name not in [dtype.label for dtype in DType]:
+            raise scope.error(
+                "file",
+                f"'{name}' holds {array.dtype.name}, which the chip lacks; "
+                f"add `dtype: {'float32' if array.dtype.kind == 'f' else 'int32'}` to convert it",
+            )
+        dtype = self.element_type(scope) if self.dtype else as_dtype(array.dtype)
+        return shape, dtype, lambda _: array
+
+    def _from_init(self, scope: Scope) -> tuple[list[int], DType, Callable[[Any], Array]]:
+        shape, dtype = scope.integers(self.shape, "shape", least=1), self.element_type(scope)
+        has_range = self.low is not None or self.high is not None
+        default = "normal" if dtype.is_float and not has_range else "uniform"
+        init = scope.choice(default if self.init is None else self.init, "init", _as_init)
+        if has_range and init != "uniform":
+            raise scope.error("init", f"`low` and `high` go with uniform, not with {init!r}")
+        usual_high = 1 if dtype.is_float else 2 if dtype is DType.BOOL else 8
+        read = scope.number if dtype.is_float else partial(scope.integer, least=-(1 << 62))
+        low = read(self.low or 0, "low")
+        high = read(usual_high if self.high is None else self.high, "high")
+        if low >= high:
+            raise scope.error("high", f"must be above `low`, which is {low:g}, not {high:g}")
+        scale = scope.number(self.scale, "scale")
+
+        def values(rng: np.random.Generator) -> Array:
+            array = _generate(rng, init, shape, dtype, low, high)
+            return array if scale == 1 else array * scale
+
+        return shape, dtype, values
+
+
+def as_place(word: Any) -> str:
+    place = str(word).lower()
+    if place not in ("device", "ddr", "sram", "pinned", "host"):
+        raise OpbaseError(unknown("memory", word, ("device", "sram", "pinned", "host")))
+    return "ddr" if place == "device" else place
+
+
+def _as_init(word: Any) -> str | float:
+    if isinstance(word, int | float):
+        return word
+    if str(word).lower() not in _INITS:
+        raise OpbaseError(unknown("init", word, _INITS))
+    return str(word).lower()
+
+
+def _generate(
+    rng: np.random.Generator,
+    init: str | float,
+    shape: list[int],
+    dtype: DType,
+    low: float,
+    high: float,
+) -> Array:
+    match init:
+        case "normal":
+            values = np.asarray(rng.standard_normal(shape, np.float32))
+            return values if dtype.is_float else np.rint(values * 8)
+        case "uniform" if dtype.is_float:
+            return np.asarray(low + (high - low) * rng.random(shape, np.float32))
+        case "uniform":
+            return np.asarray(rng.integers(int(low), int(high), shape))
+        case "arange":
+            return np.arange(prod(shape)).reshape(shape)
+        case "eye":
+            return np.eye(*shape[-2:], dtype=np.float32) if shape else np.ones(())
+    return np.asarray({"zeros": 0, "ones": 1}.get(str(init), init), np.float64)
+
+
+def _fill(memory: Any, values: Array) -> None:
+    dtype = as_dtype(memory.dtype)
+    with np.errstate(all="ignore"):
+        converted = np.broadcast_to(values.astype(dtype.numpy, copy=False), memory.shape)
+    if isinstance(memory, np.ndarray):
+        memory[...] = converted
+    else:
+        initialize(memory, converted)

@@ -1,0 +1,171 @@
+"""A loaded workload, and the workloads that derive from it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hwmodel.chip import Chip
+from opbase.core.chips import ChipLike, chip_in, load_chip
+from opbase.core.documents import Document, Keys, dump_yaml, read_document
+from opbase.core.errors import OpbaseError, unknown
+from opbase.core.files import write_text
+from opbase.core.forms import validated
+from opbase.core.shipped import find_file, shipped_files
+from opbase.core.source import Source
+from opbase.frontends.workload.params import resolve_params
+from opbase.frontends.workload.spec import CHIP_PREFIX, DEFAULT_VARIANT, WorkloadSpec
+from opbase.runtime.device import DEFAULT_CHIP
+
+
+@dataclass(frozen=True)
+class Workload:
+    """It never changes: each `with_` method gives a new one."""
+
+    document: Document
+    spec: WorkloadSpec
+    chip: Chip
+    settings: Mapping[str, Any] = field(default_factory=dict)  # params set from outside the file
+
+    @property
+    def name(self) -> str:
+        return self.spec.name or self.document.path.stem
+
+    @property
+    def variant_names(self) -> list[str]:
+        return self.spec.variant_names
+
+    def params_of(self, variant: str = DEFAULT_VARIANT) -> dict[str, Any]:
+        """Each param's value. Settings go over the file's params, and a variant over both."""
+        own = {k: v for k, v in self._overrides(variant).items() if k in self.spec.params}
+
+        def blame(name: str, problem: str) -> OpbaseError:
+            if name in self.settings and name not in own:
+                return OpbaseError(f"--set {name}={self.settings[name]}: {problem}")
+            keys = ("variants", variant, name) if name in own else ("params", name)
+            return self.document.error(keys, f"{name}: {problem}")
+
+        return resolve_params({**self.spec.params, **self.settings, **own}, blame)
+
+    def chip_of(self, variant: str = DEFAULT_VARIANT) -> Chip:
+        try:
+            return load_chip(self.chip, _chip_settings(self._overrides(variant)))
+        except OpbaseError as error:
+            raise self.document.error(("variants", variant), str(error)) from None
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Workload:
+        """Each key is a param, or `chip.` and a dotted path, as for `--set`."""
+        params = {k: _as_data(v) for k, v in settings.items() if not k.startswith(CHIP_PREFIX)}
+        for key in params:
+            if key not in self.spec.params:
+                raise OpbaseError(
+                    f"cannot set {key!r} in {self.document.path}: "
+                    f"{unknown('param', key, self.spec.params)}; "
+                    f"a chip setting starts with '{CHIP_PREFIX}'"
+                )
+        chip = load_chip(self.chip, _chip_settings(settings))
+        return replace(self, chip=chip, settings={**self.settings, **params})
+
+    def with_chip(self, chip: ChipLike) -> Workload:
+        return replace(self, chip=load_chip(chip))
+
+    def with_tiling(self, step: Source, tiling: Mapping[str, Any]) -> Workload:
+        """Replaces the tiling of the `op` step at a line. A kernel's span names its line."""
+        places = [k for k in _op_steps(self.document.data, ()) if self.document.locate(k) == step]
+        if len(places) != 1:
+            raise OpbaseError(f"{step} holds {len(places)} `op` steps; give each a line of its own")
+        data = _replaced(self.document.data, (*places[0], "tiling"), _as_data(tiling))
+        document = replace(self.document, data=data)
+        return replace(self, document=document, spec=_spec(document))
+
+    def to_yaml(self, folder: Path = Path()) -> str:
+        """The text of a file in `folder` that runs as this workload does."""
+        data = {"version": self.spec.version, "chip": None, **self.document.data}
+        data["chip"] = _written_chip(self.chip)
+        params = {**self.spec.params, **self.settings}
+        variants = {name: dict(own or {}) for name, own in self.spec.variants.items()}
+        for name, tensor in self.spec.tensors.items():
+            if tensor.file in params:
+                for holder in (params, *variants.values()):
+                    if tensor.file in holder:
+                        holder[tensor.file] = self._path_from(folder, holder[tensor.file])
+            elif tensor.file is not None:
+                moved = self._path_from(folder, tensor.file)
+                data = _replaced(data, ("tensors", name, "file"), moved)
+        data |= {key: part for key, part in (("params", params), ("variants", variants)) if part}
+        return dump_yaml(data)
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.to_yaml(path.parent))
+
+    def _path_from(self, folder: Path, name: str) -> str:
+        return os.path.relpath((self.document.path.parent / name).resolve(), folder.resolve())
+
+    def _overrides(self, variant: str) -> Mapping[str, Any]:
+        if variant != DEFAULT_VARIANT and variant not in self.spec.variants:
+            raise OpbaseError(unknown("variant", variant, self.variant_names))
+        return self.spec.variants.get(variant) or {}
+
+
+def load_workload(
+    workload: str | Path, chip: ChipLike | None = None, settings: Mapping[str, Any] | None = None
+) -> Workload:
+    """A workload from a file, or a shipped one by name. `chip` replaces the file's chip."""
+    document = read_document(find_file("workloads", workload))
+    spec = _spec(document)
+    if chip is None:
+        chip = DEFAULT_CHIP if spec.chip is None else chip_in(document, ("chip",))
+    return Workload(document, spec, load_chip(chip)).with_settings(settings or {})
+
+
+def _spec(document: Document) -> WorkloadSpec:
+    return validated(WorkloadSpec, document.data, document.error)
+
+
+def _chip_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key.removeprefix(CHIP_PREFIX): value
+        for key, value in settings.items()
+        if key.startswith(CHIP_PREFIX)
+    }
+
+
+def _written_chip(chip: Chip) -> Any:
+    """Its name if it is a shipped one, and otherwise all that it takes to rebuild it."""
+    data = chip.model_dump(mode="json")
+    if chip.name not in shipped_files("configs"):
+        return data
+    changes = _differences(load_chip(chip.name).model_dump(mode="json"), data)
+    return {"extends": chip.name, **changes} if changes else chip.name
+
+
+def _differences(base: Any, data: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(data, dict)):
+        return data
+    return {k: _differences(base.get(k), v) for k, v in data.items() if v != base.get(k)}
+
+
+def _op_steps(data: Any, keys: Keys) -> Iterator[Keys]:
+    if isinstance(data, dict) and "op" in data and keys and isinstance(keys[-1], int):
+        yield keys
+    elif isinstance(data, dict | list):
+        for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from _op_steps(value, (*keys, key))
+
+
+def _replaced(data: Any, keys: Keys, value: Any) -> Any:
+    copy = data.copy()
+    copy[keys[0]] = _replaced(data[keys[0]], keys[1:], value) if keys[1:] else value
+    return copy
+
+
+def _as_data(value: Any) -> Any:
+    """Python and NumPy values as a file would hold them."""
+    if isinstance(value, Mapping):
+        return {key: _as_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_data(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
