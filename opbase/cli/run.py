@@ -33,7 +33,9 @@ def run(
         write_run(result, out)
     mismatches = [m for variant in result.variants.values() for m in variant.mismatches]
     if as_json:
-        options.print_json(result.to_json())
+        from opbase.reporting.summary import run_json
+
+        options.print_json(run_json(result))
         for mismatch in dict.fromkeys(mismatches):
             print(mismatch, file=sys.stderr)
     else:

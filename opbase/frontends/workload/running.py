@@ -9,9 +9,10 @@ from opbase.frontends.result import RunResult, VariantResult
 from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.spec import DEFAULT_VARIANT, WorkloadSpec
 from opbase.frontends.workload.workload import Workload
+from opbase.graph.device import Device
 from opbase.runtime import ordering
 from opbase.runtime.buffer import Buffer
-from opbase.runtime.device import Device, call_site
+from opbase.runtime.device import call_site
 from opbase.runtime.streams import create_stream
 from opbase.runtime.tensor import Tensor
 
