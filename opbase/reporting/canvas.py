@@ -12,7 +12,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from opbase.core.files import replacing
-from opbase.reporting.palette import INK, MUTED, RULE
+from opbase.reporting.palette import INK, MUTED, RULE, shortened
 
 DPI = 130
 _CHINESE_FONTS = (
@@ -56,11 +56,6 @@ def drawing(path: Path, width: float, height: float) -> Iterator[Figure]:
         yield figure
         with replacing(path) as draft:
             figure.savefig(draft, format="png", metadata={"Software": None})
-
-
-def shortened(text: str, most: int) -> str:
-    text = " ".join(text.split())
-    return text if len(text) <= most else text[: most - 1] + "…"
 
 
 def add_title(figure: Figure, title: str, subtitle: str = "") -> None:

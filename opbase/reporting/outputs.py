@@ -1,5 +1,6 @@
 """The files of `run --out`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -7,14 +8,17 @@ import numpy as np
 from opbase.core.dtypes import DType, as_dtype
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting.folder import file_names, staged
+from opbase.reporting.page.render import write_page
 from opbase.reporting.perfetto import write_trace
-from opbase.reporting.summary import explanations
+from opbase.reporting.summary import Rows, explanations
 from opbase.reporting.timeline import draw_timeline
 from opbase.reporting.utilization import draw_utilization
 from opbase.studies.explain import Explanation
 
 
-def write_run(result: RunResult, folder: str | Path) -> None:
+def write_run(
+    result: RunResult, folder: str | Path, tables: Mapping[str, Rows] | None = None
+) -> None:
     """Writes a folder for each variant, and the report. After an error it has written nothing."""
     explained = explanations(result)
     with staged(Path(folder)) as draft:
@@ -22,6 +26,7 @@ def write_run(result: RunResult, folder: str | Path) -> None:
             variant = "" if len(result.variants) == 1 else f" ({name})"
             title = f"{result.name}{variant} on {result.chip.name}"
             _write_variant(draft / subfolder, title, result.variants[name], explained[name])
+        write_page(draft / "report.html", result, explained, tables or {})
 
 
 def _write_variant(

@@ -1,4 +1,6 @@
-"""Colours and time units, the same in every picture."""
+"""Colours and labels, the same in every picture."""
+
+from hwmodel.units import format_time
 
 INK, MUTED, RULE, BAND = "#1f2937", "#6b7280", "#e5e7eb", "#f6f7f9"
 _BLUE, _GREEN, _AMBER, _ROSE = "#3566d6", "#17997a", "#e8a02c", "#d9567b"
@@ -22,6 +24,23 @@ COLORS = {
     "ddr": _VIOLET,
     "sram": _CYAN,
 }
+BOUND_COLORS = {
+    "cube": _BLUE,
+    "vector": _GREEN,
+    "DDR": _VIOLET,
+    "L2": _CYAN,
+    "H2D copy": _AMBER,
+    "D2H copy": _ROSE,
+    "D2D copy": "#8fd0e3",
+    "chip link": COLORS["link"],
+    "MTE2": "#d9822b",
+    "vector MTE2": "#d9822b",
+    "MTE1": "#2b7f99",
+    "FIX": "#a83a5c",
+    "MTE3": "#a83a5c",
+    "launch": "#b9c4dd",
+    "idle": COLORS["wait"],
+}
 SERIES = (_BLUE, _AMBER, _GREEN, _ROSE, _VIOLET, _CYAN, _GREY)
 
 
@@ -29,8 +48,17 @@ def color_of(category: str) -> str:
     return COLORS.get(category, _GREY)
 
 
+def time_text(microseconds: float) -> str:
+    return format_time(microseconds).replace("us", "µs")
+
+
 def time_unit(longest_us: float) -> tuple[str, float]:
     """The unit for an axis that reaches that far, and the microseconds in it."""
     if longest_us >= 2e6:
         return "s", 1e6
     return ("ms", 1e3) if longest_us >= 2e3 else ("µs", 1.0)
+
+
+def shortened(text: str, most: int) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= most else text[: most - 1] + "…"

@@ -5,14 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from hwmodel.units import format_time
 from opbase.reporting import tracks
-from opbase.reporting.canvas import DPI, add_title, drawing, shortened
-from opbase.reporting.palette import BAND, INK, MUTED, color_of, time_unit
+from opbase.reporting.canvas import DPI, add_title, drawing
+from opbase.reporting.palette import BAND, INK, MUTED, color_of, shortened, time_text, time_unit
 from opbase.reporting.tracks import ENGINE_NAMES, Slice, Track
 from opbase.studies.explain import Explanation, KernelGroup
 
@@ -20,16 +18,16 @@ from opbase.studies.explain import Explanation, KernelGroup
 _WIDTH, _LEFT, _RIGHT, _HEADER, _ROW, _ABOVE, _BELOW = 11.0, 1.45, 0.6, 0.75, 0.27, 0.32, 0.36
 _BAR = 0.74
 _MAX_STREAMS, _MAX_RANGES = 14, 4
-# A track with more slices than this is shaded by how busy it is, pixel by pixel.
+# A track with more slices than this shows how busy it is instead.
 _MAX_BARS = 500
-_PIPE_INSTRUCTIONS = 360
+_CLOSE_UP_SLICES = 24
+_PIPE_INSTRUCTIONS = 200
 _LEGEND = {**ENGINE_NAMES, "host": "host", "wait": "waiting"}
 
 
 class Panel(NamedTuple):
     title: str
     tracks: list[Track]
-    start_us: float
     end_us: float
 
 
@@ -38,21 +36,37 @@ def draw_timeline(path: Path, title: str, explanation: Explanation) -> None:
     streams = tracks.folded(tracks.range_tracks(trace), _MAX_RANGES)
     streams += tracks.folded(tracks.stream_tracks(trace), _MAX_STREAMS)
     panels = [
-        Panel("Streams", streams, 0, end),
-        Panel("Engines", tracks.engine_tracks(trace), 0, end),
+        Panel("Streams", streams, end),
+        Panel("Engines", tracks.engine_tracks(trace), end),
+        *_close_up(streams),
+        *map(pipe_panel, explanation.kernels[:1]),
     ]
-    panels += [_pipe_panel(group) for group in explanation.kernels[:1]]
-    subtitle = f"{format_time(explanation.time_us)}, {explanation.summary}"
+    subtitle = f"{time_text(explanation.time_us)}, {explanation.summary}"
     draw_panels(path, title, subtitle, panels)
 
 
-def _pipe_panel(group: KernelGroup) -> Panel:
+def _close_up(streams: list[Track]) -> list[Panel]:
+    """Where slices are too many to tell apart, a few from the middle show their pattern."""
+    crowded = [track for track in streams if len(track.slices) > _MAX_BARS]
+    if not crowded:
+        return []
+    slices = max(crowded, key=lambda track: (track.name != "host", len(track.slices))).slices
+    few = slices[len(slices) // 2 :][:_CLOSE_UP_SLICES]
+    start, end = few[0].start_us, few[-1].end_us
+    shown = [track for track in tracks.window(streams, start, end, start) if track.slices]
+    return [Panel(f"Streams in close-up, from {time_text(start)} on", shown, end - start)]
+
+
+def pipe_panel(group: KernelGroup) -> Panel:
     span = group.typical
     pipes = tracks.pipe_tracks(span, _PIPE_INSTRUCTIONS)
-    end = tracks.shown_until(pipes, span, _PIPE_INSTRUCTIONS)
-    part = f"the first {format_time(end - span.start_us)} of " if end < span.end_us else ""
+    length = tracks.shown_until(pipes, span, _PIPE_INSTRUCTIONS) - span.start_us
+    part = f"the first {time_text(length)} of " if length < span.duration_us else ""
     title = f"Pipes of core 0 in {shortened(f'{group.name} {group.shapes}', 70)}"
-    return Panel(f"{title}: {part}{format_time(span.duration_us)}", pipes, span.start_us, end)
+    pipes = tracks.window(pipes, span.start_us, span.start_us + length, span.start_us)
+    if pipes:
+        pipes[0].slices.insert(0, Slice(0, group.timing.launch_us, "launch", "wait"))
+    return Panel(f"{title}: {part}{time_text(span.duration_us)}", pipes, length)
 
 
 def draw_panels(
@@ -93,20 +107,20 @@ def _add_legend(figure: Figure, panels: list[Panel]) -> None:
 
 def _draw_panel(axes: Axes, panel: Panel, pixels: int) -> None:
     unit, scale = time_unit(panel.end_us)
-    edges = np.linspace(panel.start_us, panel.end_us, pixels + 1)
+    edges = np.linspace(0, panel.end_us, pixels + 1)
     for row, track in enumerate(panel.tracks):
         axes.axhspan(row - _BAR / 2, row + _BAR / 2, color=BAND, linewidth=0, zorder=0)
         if len(track.slices) > _MAX_BARS:
-            _shade(axes, row, track, edges, scale)
+            _stack(axes, row, track, edges, scale)
         else:
             _draw_bars(axes, row, track, edges, scale)
         if working := [piece for piece in track.slices if piece.category != "wait"]:
             busy = f"{tracks.busy_shares(working, edges).mean():.0%}"
             place = axes.get_yaxis_transform()
             axes.text(1.008, row, busy, transform=place, va="center", size=8, color=MUTED)
-    shaded = any(len(track.slices) > _MAX_BARS for track in panel.tracks)
-    axes.set_title(panel.title + " (darker is busier)" * shaded, pad=5)
-    axes.set_xlim(panel.start_us / scale, panel.end_us / scale)
+    stacked = any(len(track.slices) > _MAX_BARS for track in panel.tracks)
+    axes.set_title(panel.title + " (height is the share of time busy)" * stacked, pad=5)
+    axes.set_xlim(0, panel.end_us / scale)
     axes.set_ylim(len(panel.tracks) - 0.5, -0.5)
     axes.set_yticks(range(len(panel.tracks)), [shortened(t.name, 17) for t in panel.tracks])
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:.7g} {unit}" if value else "0")
@@ -145,12 +159,14 @@ def _label(axes: Axes, row: int, piece: Slice, edges: tracks.Floats, scale: floa
         axes.text(middle, row, piece.name, ha="center", va="center_baseline", size=7.5, color=color)
 
 
-def _shade(axes: Axes, row: int, track: Track, edges: tracks.Floats, scale: float) -> None:
+def _stack(axes: Axes, row: int, track: Track, edges: tracks.Floats, scale: float) -> None:
+    edges = np.linspace(edges[0], edges[-1], len(edges) // 2)
     groups = track.by_category()
-    shares = np.array([tracks.busy_shares(slices, edges) for slices in groups.values()])
-    total = shares.sum(axis=0)
-    colors = shares.T @ [to_rgb(color_of(c)) for c in groups] / np.maximum(total, 1e-12)[:, None]
-    opacity = np.where(total > 1e-6, 0.15 + 0.85 * np.minimum(total, 1), 0)
-    image = np.clip(np.column_stack([colors, opacity]), 0, 1)[None]
-    extent = (edges[0] / scale, edges[-1] / scale, row + _BAR / 2, row - _BAR / 2)
-    axes.imshow(image, extent=extent, aspect="auto", interpolation="nearest")
+    floor = np.full(len(edges) - 1, row + _BAR / 2)
+    for category in sorted(groups, key=lambda category: (category == "wait", category)):
+        shares = tracks.busy_shares(groups[category], edges)
+        # Rare work keeps a visible height.
+        heights = np.where(shares > 1e-6, np.maximum(shares, 0.04), 0) * _BAR
+        top = np.maximum(floor - heights, row - _BAR / 2)
+        axes.stairs(top, edges / scale, baseline=floor, fill=True, color=color_of(category))
+        floor = top

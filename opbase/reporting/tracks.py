@@ -64,6 +64,11 @@ class Track:
         return groups
 
 
+def slice_of(span: Span) -> Slice:
+    label = f"wait for {span.name}" if span.kind == "wait" else span.name
+    return Slice(span.start_us, span.end_us, label, span.engine or span.kind, span)
+
+
 def stream_tracks(trace: Trace) -> list[Track]:
     """The host first, then each stream that did something."""
     spans = [span for span in trace.spans if span.kind != "range"]
@@ -103,10 +108,10 @@ def pipe_tracks(span: Span, limit: int) -> list[Track]:
 
 
 def shown_until(tracks: list[Track], span: Span, limit: int) -> float:
-    """Up to when `pipe_tracks` is complete. Pipes run ahead unevenly; the busiest decides."""
+    """Up to when `pipe_tracks` is complete. Some pipes run ahead, and some are seldom used."""
     if sum(len(track.slices) for track in tracks) < limit:
         return span.end_us
-    return max(tracks, key=lambda track: len(track.slices)).slices[-1].end_us
+    return min(t.slices[-1].end_us for t in tracks if len(t.slices) * len(Pipe) >= limit)
 
 
 def sampled_pipes(groups: list[KernelGroup], kernels: int, limit: int) -> tuple[list[Track], str]:
@@ -157,6 +162,24 @@ def folded(tracks: list[Track], most: int) -> list[Track]:
     return [*tracks[: most - 1], Track(f"{len(tracks) - most + 1:,} more", rest)]
 
 
+def window(tracks: list[Track], start_us: float, end_us: float, zero_us: float = 0) -> list[Track]:
+    """The parts of the slices between two times, on a clock that starts at `zero_us`."""
+    return [
+        Track(
+            track.name,
+            [
+                piece._replace(
+                    start_us=max(piece.start_us, start_us) - zero_us,
+                    end_us=min(piece.end_us, end_us) - zero_us,
+                )
+                for piece in track.slices
+                if piece.end_us > start_us and piece.start_us < end_us
+            ],
+        )
+        for track in tracks
+    ]
+
+
 def binned(starts: Floats, ends: Floats, rates: Floats, edges: Floats) -> Floats:
     """The mean in each bin of the sum of `rates`, each of which lasts from its start to its end."""
     times = np.concatenate([starts, ends])
@@ -198,9 +221,7 @@ def _grouped(named: Iterable[tuple[str, Span]]) -> list[Track]:
     groups = defaultdict(list)
     for name, span in named:
         if span.end_us > span.start_us:
-            label = f"wait for {span.name}" if span.kind == "wait" else span.name
-            piece = Slice(span.start_us, span.end_us, label, span.engine or span.kind, span)
-            groups[name].append(piece)
+            groups[name].append(slice_of(span))
     return [
         Track(name, sorted(slices, key=lambda piece: (piece.start_us, -piece.end_us)))
         for name, slices in groups.items()

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from hwmodel.trace import Trace
-from hwmodel.units import format_size, format_time
+from hwmodel.units import format_size
 from opbase.reporting import tracks
 from opbase.reporting.canvas import add_title, drawing
-from opbase.reporting.palette import BAND, INK, MUTED, color_of, time_unit
+from opbase.reporting.palette import BAND, INK, MUTED, color_of, time_text, time_unit
 from opbase.reporting.summary import RESOURCE_NAMES
 
 _BINS = 600
@@ -23,7 +23,7 @@ def draw_utilization(path: Path, title: str, trace: Trace, time_us: float) -> No
     unit, scale = time_unit(time_us)
     height = _HEADER + _ROW * (len(shown) + 1) + _FOOTER
     with drawing(path, _WIDTH, height) as figure:
-        subtitle = f"Share of each peak in use (a row is 0 to 100%), over {format_time(time_us)}"
+        subtitle = f"Share of each peak in use (a row is 0 to 100%), over {time_text(time_us)}"
         add_title(figure, title, subtitle)
         margins = {"top": 1 - _HEADER / height, "bottom": _FOOTER / height, "hspace": 0.22}
         grid = figure.add_gridspec(len(shown) + 1, left=0.09, right=0.885, **margins)

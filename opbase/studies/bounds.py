@@ -27,6 +27,7 @@ PIPE_NAMES = {
     Pipe.MTE3: "MTE3",
 }
 WORKING = "working"
+_SATURATED = 0.75
 
 
 class Roofline(NamedTuple):
@@ -41,13 +42,10 @@ class Roofline(NamedTuple):
 
 @dataclass(frozen=True)
 class KernelBounds:
+    bound: str
     busy_us: dict[str, float]  # of each resource that could bound the kernel
     time_by_cause: dict[str, float]  # adds up to the kernel's duration
     roofline: Roofline
-
-    @property
-    def bound(self) -> str:
-        return max(self.busy_us, key=self.busy_us.__getitem__)
 
 
 @lru_cache(maxsize=4096)
@@ -61,7 +59,18 @@ def kernel_bounds(timing: KernelTiming) -> KernelBounds:
         "DDR": float(sum(stage.ddr_us.sum() for stage in timing.stages)),
         "L2": float(sum(stage.sram_us.sum() for stage in timing.stages)),
     }
-    return KernelBounds(busy, _time_by_cause(timing), _roofline(timing))
+    bound = _bound(busy, timing.duration_us - timing.launch_us)
+    return KernelBounds(bound, busy, _time_by_cause(timing), _roofline(timing))
+
+
+def _bound(busy_us: dict[str, float], running_us: float) -> str:
+    """The busiest resource. Arithmetic near its limit wins, since no other fix could gain much."""
+    saturated = {name for name, time in busy_us.items() if time >= _SATURATED * running_us}
+    # A shared link with room to spare delays nothing, however it compares with the pipes.
+    candidates = [name for name in busy_us if name in saturated or name not in ("DDR", "L2")]
+    if arithmetic := [name for name in ("cube", "vector") if name in saturated]:
+        candidates = ["launch", *arithmetic]
+    return max(candidates, key=busy_us.__getitem__)
 
 
 def _pipe_busy_us(stage: StageTiming, chip: Chip) -> np.typing.NDArray[np.float64]:
@@ -88,7 +97,11 @@ def _core_time(stage: StageTiming, chip: Chip) -> dict[str, float]:
     busy, cores = _pipe_busy_us(stage, chip), stage.stage.cores
     arithmetic = [pipe for pipe in (Pipe.CUBE, Pipe.VECTOR) if busy[pipe]]
     main = max(arithmetic or Pipe, key=busy.__getitem__)
-    stalls = stage.tally[PIPES:].reshape(PIPES, PIPES)[main] / (chip.clock * cores)
+    idle = stage.tally[PIPES:].reshape(PIPES, PIPES) / (chip.clock * cores)
+    stalls = idle[main].copy()
+    # The cube only ever waits for MTE1, which may itself be waiting for the load into L1.
+    passed_on = min(stalls[Pipe.MTE1], idle[Pipe.MTE1, Pipe.MTE2])
+    stalls[[Pipe.MTE1, Pipe.MTE2]] += (-passed_on, passed_on)
     mean, longest = stage.core_cycles.mean() / chip.clock, stage.core_cycles.max() / chip.clock
     return {
         WORKING: busy[main],

@@ -1,0 +1,72 @@
+"""Fills the page's template."""
+
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+
+from opbase.core.files import write_text
+from opbase.frontends.result import RunResult
+from opbase.reporting import palette
+from opbase.reporting.page.data import Labels, variant_data
+from opbase.reporting.summary import Rows, kernel_rows, settings_text, variant_rows
+from opbase.studies.explain import Explanation
+
+# For the whole file, whatever the number of variants. Plotly takes half of the 10 MB allowed.
+_SLICES = 60_000
+_TABLE_ROWS = 600
+_REMARKS = 50
+
+
+def write_page(
+    path: Path, result: RunResult, explained: Mapping[str, Explanation], tables: Mapping[str, Rows]
+) -> None:
+    """`tables` are further sections, such as claims, by their headings."""
+    labels, count = Labels(), max(len(explained), 1)
+    variants = [
+        {"name": name, **variant_data(explanation, labels, max(_SLICES // count, 100))}
+        for name, explanation in explained.items()
+    ]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("opbase.reporting.page", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    page = environment.get_template("report.html").render(
+        result=result,
+        summary=variant_rows(result),
+        tables=tables,
+        sections=[
+            _section(result, name, explanation, max(_TABLE_ROWS // count, 5))
+            for name, explanation in explained.items()
+        ],
+        data={
+            "variants": variants,
+            "labels": list(labels.numbers),
+            "colors": palette.COLORS,
+            "boundColors": palette.BOUND_COLORS,
+        },
+        plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
+    )
+    write_text(path, page)
+
+
+def _section(
+    result: RunResult, name: str, explanation: Explanation, most: int
+) -> dict[str, object]:
+    variant, groups = result.variants[name], explanation.kernels[:most]
+    columns, rows = kernel_rows(groups)
+    rows = [[*row, settings_text(group.tiling)] for row, group in zip(rows, groups, strict=True)]
+    return {
+        "name": name,
+        "time": palette.time_text(variant.time_us),
+        "summary": explanation.summary,
+        "kernels": Rows([*columns, "tiling"], rows),
+        "more_kernels": len(explanation.kernels) - len(groups),
+        "notes": list(dict.fromkeys(variant.notes))[:_REMARKS],
+        "mismatches": variant.mismatches[:_REMARKS],
+    }
