@@ -59,18 +59,23 @@ def kernel_bounds(timing: KernelTiming) -> KernelBounds:
         "DDR": float(sum(stage.ddr_us.sum() for stage in timing.stages)),
         "L2": float(sum(stage.sram_us.sum() for stage in timing.stages)),
     }
-    bound = _bound(busy, timing.duration_us - timing.launch_us)
-    return KernelBounds(bound, busy, _time_by_cause(timing), _roofline(timing))
+    causes = _time_by_cause(timing)
+    bound = _bound(busy, causes, timing.duration_us - timing.launch_us)
+    return KernelBounds(bound, busy, causes, _roofline(timing))
 
 
-def _bound(busy_us: dict[str, float], running_us: float) -> str:
-    """The busiest resource. Arithmetic near its limit wins, since no other fix could gain much."""
-    saturated = {name for name, time in busy_us.items() if time >= _SATURATED * running_us}
-    # A shared link with room to spare delays nothing, however it compares with the pipes.
-    candidates = [name for name in busy_us if name in saturated or name not in ("DDR", "L2")]
-    if arithmetic := [name for name in ("cube", "vector") if name in saturated]:
-        candidates = ["launch", *arithmetic]
-    return max(candidates, key=busy_us.__getitem__)
+def _bound(busy_us: dict[str, float], causes: dict[str, float], running_us: float) -> str:
+    """What is nearly always busy, arithmetic first. Failing that, what is waited for longest."""
+    if busy_us["launch"] >= running_us:
+        return "launch"
+    saturated = [name for name, time in busy_us.items() if time >= _SATURATED * running_us]
+    if saturated:
+        arithmetic = [name for name in saturated if name in ("cube", "vector")]
+        return max(arithmetic or saturated, key=busy_us.__getitem__)
+    waits = {name: causes.get(f"waiting for {name}", 0.0) for name in busy_us}
+    # With little waiting, it is idle cores that keep the busiest resource from its limit.
+    weights = waits if sum(waits.values()) >= (1 - _SATURATED) * running_us else busy_us
+    return max(weights, key=weights.__getitem__)
 
 
 def _pipe_busy_us(stage: StageTiming, chip: Chip) -> np.typing.NDArray[np.float64]:

@@ -14,7 +14,7 @@ from opbase.reporting.summary import Rows, kernel_rows, settings_text, variant_r
 from opbase.studies.explain import Explanation
 
 # For the whole file, whatever the number of variants. Plotly takes half of the 10 MB allowed.
-_SLICES = 60_000
+_SLICES = 100_000
 _TABLE_ROWS = 600
 _REMARKS = 50
 
