@@ -15,10 +15,13 @@ scalar:
   issue: 20 cycles               # assumed
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
+  fetch: 0.005 us                # fitted
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, int8: 32}  # documented
-  startup: 23 cycles             # assumed
+  latency: 52 cycles             # measured
+  drain_overlap: 0 cycles      # assumed
+  startup: 9 cycles              # assumed
 vector:
   width: 256 B                   # documented
   dtypes: [float16, float32, int32, uint32, bool]  # documented
@@ -49,14 +52,18 @@ ddr:
   size: 32 GiB                   # assumed
   bandwidth: 1.2 TB/s            # assumed
   read_efficiency: 0.88          # assumed
-  write_efficiency: 0.65         # assumed
+  turnaround: 0.45               # fitted
+  queueing: 0.25                 # fitted
+  write_efficiency: 0.93         # assumed
   latency: 250 cycles            # assumed
-  core_width: 64 B/cycle         # assumed
+  core_width: 52 B/cycle         # assumed
 sram:
   size: 32 MiB                   # documented
   bandwidth: 3.5 TB/s            # assumed
   line: 512 B                    # documented
   sector: 128 B                  # documented
+  interleave: 8 KiB              # fitted
+  realign: 2 cycles              # fitted
   conflict_free: 0.75            # assumed
   reformat_width: 110 B/cycle    # assumed
 launch:

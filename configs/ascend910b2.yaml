@@ -15,10 +15,13 @@ scalar:
   issue: 20 cycles               # assumed
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
+  fetch: 0.005 us                # fitted
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
-  startup: 23 cycles             # measured
+  latency: 52 cycles             # measured
+  drain_overlap: 1000 cycles      # assumed
+  startup: 9 cycles              # measured
 vector:
   width: 256 B                   # documented
   dtypes: [float16, float32, int32, uint32, bool]  # documented
@@ -47,22 +50,26 @@ routes:
 ddr:
   size: 64 GiB                   # documented
   bandwidth: 1.6 TB/s            # documented
-  read_efficiency: 0.88          # fitted
-  write_efficiency: 0.65         # fitted
+  read_efficiency: 0.92          # fitted
+  turnaround: 0.45               # fitted
+  queueing: 0.25                 # fitted
+  write_efficiency: 0.93         # fitted
   latency: 250 cycles            # fitted
-  core_width: 64 B/cycle         # fitted
+  core_width: 52 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
-  bandwidth: 3.4 TB/s            # fitted
+  bandwidth: 5.2 TB/s            # fitted
   line: 512 B                    # documented
   sector: 128 B                  # documented
+  interleave: 8 KiB              # fitted
+  realign: 2 cycles              # fitted
   conflict_free: 0.75            # assumed
   reformat_width: 110 B/cycle    # measured
 launch:
-  cube: 1.5 us                   # fitted
-  vector: 1.5 us                 # fitted
+  cube: 1.0 us                   # fitted
+  vector: 1.0 us                 # fitted
   mixed: 4 us                    # fitted
-  per_core: 0.05 us              # fitted
+  per_core: 0.03 us              # fitted
   gap: 1 us                      # assumed
   barrier: 1.5 us                # assumed
   handover: 200 cycles           # assumed

@@ -1,8 +1,10 @@
 """The parameters of a chip. Each is a physical quantity; `configs/` gives values and origins."""
 
 from functools import cached_property, partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
 from hwmodel import units
@@ -34,6 +36,8 @@ Bandwidth = Annotated[
     float, Field(gt=0), _parsed(units.BANDWIDTH), _written_in(units.BANDWIDTH, "GB/s")
 ]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Amount = TypeVar("Amount", float, NDArray[np.float64])
 Count = Annotated[int, Field(gt=0, le=4096)]
 
 RouteName = Literal[
@@ -60,12 +64,15 @@ class Scalar(Section):
     issue: Cycles = Field(description="Address arithmetic, flags and dispatch for one instruction")
     load: Cycles = Field(description="Reading one value from global memory")
     element: Cycles = Field(description="One element of a dtype that only the scalar unit has")
+    fetch: Time = Field(description="Fetching one statement of a kernel's code, for each core")
     queue_depth: Count = Field(description="How many instructions issue may run ahead")
 
 
 class Cube(Section):
     depth: dict[str, Count] = Field(description="K covered in a cycle by a 16x16 block, by dtype")
-    startup: Cycles
+    startup: Cycles = Field(description="Holds the cube once for each product")
+    latency: Cycles = Field(description="Until a product lands; later ones overlap it")
+    drain_overlap: Cycles = Field(description="How early a product may refill a draining L0C")
 
 
 class RepeatCosts(Section):
@@ -105,17 +112,27 @@ class Ddr(Section):
     bandwidth: Bandwidth = Field(description="The datasheet peak")
     read_efficiency: Fraction
     write_efficiency: Fraction
+    turnaround: Share = Field(description="Bus time lost for each byte written between reads")
+    queueing: Share = Field(description="How much slower a link is when it is just saturated")
     latency: Cycles = Field(description="Added to a read that misses the SRAM")
-    core_width: Width = Field(description="The most that one core draws from DDR")
+    core_width: Width = Field(description="The most that one core draws from DDR, in whole lines")
+
+    def busy_bytes(self, read: Amount, written: Amount) -> Amount:
+        """What DDR could move at its peak in the time that these bytes take."""
+        mixed = (read + written - abs(read - written)) / 2
+        streaming = read / self.read_efficiency + written / self.write_efficiency
+        return streaming + mixed * self.turnaround
 
 
 class Sram(Section):
     """The chip-wide SRAM, which is the L2 cache on real parts."""
 
     size: Size
-    bandwidth: Bandwidth
+    bandwidth: Bandwidth = Field(description="For reads, and as much again for writes")
     line: Size = Field(description="The largest request")
     sector: Size = Field(description="The smallest request")
+    interleave: Size = Field(description="Rows a larger power of two apart crowd into few banks")
+    realign: Cycles = Field(description="Added to a run of bytes that starts inside a 32 B block")
     conflict_free: Fraction = Field(description="Share that fills before any line is evicted")
     reformat_width: Width = Field(description="ND to NZ conversion on the way to a core")
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hwmodel.chip import Chip
 from hwmodel.pricing import PIPES, SCALARS, PricedBody, Step
-from hwmodel.program import SLOT_FLAGS, Instruction
+from hwmodel.program import SLOT_FLAGS, Instruction, Pipe
 
 # A tally holds each pipe's busy cycles, then its idle cycles by the pipe that it waited for.
 TALLY_SIZE = PIPES + PIPES * PIPES
@@ -29,17 +29,28 @@ _STATE_RESOLUTION = 1 / 512
 _WORTH_REMEMBERING = 40
 
 
+class Run(NamedTuple):
+    durations: list[int]  # how far each task moved the core's finishing time
+    tally: Tally
+    drain: int  # cycles from the end of the last load to the end of all work
+
+
+def _drain(state: list[int]) -> int:
+    loaded = max(state[PIPES + Pipe.MTE2], state[PIPES + Pipe.VECTOR_MTE2])
+    return max(state[: 2 * PIPES]) - max(loaded, *[state[scalar] for scalar in SCALARS])
+
+
 class Core:
     def __init__(self, chip: Chip, flags: int, observer: Observer | None = None) -> None:
         self._size = PIPES + flags
         self._lead = round(chip.scalar.queue_depth * chip.scalar.issue)
         self._observer = observer
 
-    def run(self, bodies: Sequence[PricedBody], tasks: list[int]) -> tuple[list[int], Tally]:
-        """Runs the tasks from idle. Returns how far each one moved the core's finishing time."""
+    def run(self, bodies: Sequence[PricedBody], tasks: list[int]) -> Run:
+        """Runs the tasks from idle."""
         state, tally = [0] * self._size, [0.0] * TALLY_SIZE
         durations = [self._run_task(bodies[task], state, tally) for task in tasks]
-        return durations, np.array(tally)
+        return Run(durations, np.array(tally), _drain(state))
 
     def _run_task(self, body: PricedBody, state: list[int], tally: list[float]) -> int:
         before = max(state[: 2 * PIPES])
@@ -67,7 +78,7 @@ class Core:
 
     def _run_steps(self, steps: list[Step], state: list[int], tally: list[float]) -> None:
         observer = self._observer
-        for pipe, scalar, issue, occupancy, latency, waits, signals, instruction in steps:
+        for pipe, scalar, issue, occupancy, latency, early, waits, signals, instruction in steps:
             start = state[scalar] = state[scalar] + issue
             if pipe == scalar:
                 if observer:
@@ -89,8 +100,8 @@ class Core:
             tally[pipe] += end - drained
             state[PIPES + pipe] = end
             for flag in signals:
-                if end > state[flag]:
-                    state[flag] = end
+                if end - early > state[flag]:
+                    state[flag] = end - early
             if observer:
                 observer(instruction, drained, end)
 
@@ -113,14 +124,14 @@ class FastCore(Core):
         self._durations: list[int] = []
         self._tallies: list[list[float]] = []
 
-    def run(self, bodies: Sequence[PricedBody], tasks: list[int]) -> tuple[list[int], Tally]:
+    def run(self, bodies: Sequence[PricedBody], tasks: list[int]) -> Run:
         moves, state, taken = self._moves, 0, []
         for task in tasks:
             state, move = moves[state].get(task) or self._discover(state, task, bodies[task])
             taken.append(move)
         counts = Counter(taken)
         tally = np.array(list(counts.values())) @ np.array([self._tallies[move] for move in counts])
-        return [self._durations[move] for move in taken], tally
+        return Run([self._durations[move] for move in taken], tally, _drain(self._states[state]))
 
     def _discover(self, number: int, task: int, body: PricedBody) -> tuple[int, int]:
         state, tally = self._states[number].copy(), [0.0] * TALLY_SIZE

@@ -7,6 +7,9 @@ from hwmodel.chip import Chip
 from hwmodel.program import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
 
 FRACTAL = 16
+_BLOCK_BYTES = 32
+# However long its pitch, a tile spreads over this share of the banks.
+_LEAST_BANK_SHARE = 1 / 4
 # These go element by element, so narrower elements make a repeat longer.
 _ELEMENT_RATE = frozenset({"exp", "div", "gather", "sort"})
 
@@ -17,18 +20,20 @@ class Cost(NamedTuple):
     latency: int = 0  # further cycles until the result can be used
     link_bytes: float = 0.0  # asked of the chip-wide SRAM, in whole requests
     instructions: int = 1
+    miss_cycles: float = 0.0  # how much longer it holds the pipe if all its bytes come from DDR
+    crowding: float = 0.0  # further link bytes that it is worth while the cores are in step
+    early: int = 0  # cycles before its end at which others may go on
 
 
 def cost_of(work: Work, chip: Chip, miss_share: float = 0.0) -> Cost:
-    """`miss_share` is the part of a read from global memory that comes from DDR."""
+    """`miss_share` is the part of a read from global memory that waits for DDR."""
     issue = round(chip.scalar.issue)
     if isinstance(work, Transfer):
         return _transfer_cost(work, chip, miss_share)
     if isinstance(work, MatrixProduct):
         blocks = ceil(work.m / FRACTAL) * ceil(work.n / FRACTAL)
-        return Cost(
-            issue, blocks * ceil(work.k / chip.cube.depth[work.dtype]) + round(chip.cube.startup)
-        )
+        cycles = blocks * ceil(work.k / chip.cube.depth[work.dtype]) + round(chip.cube.startup)
+        return Cost(issue, cycles, round(chip.cube.latency))
     if isinstance(work, VectorWork):
         count = len(work.passes)
         return Cost(issue * count, ceil(_vector_cycles(work, chip)), instructions=count)
@@ -48,20 +53,29 @@ def requested_bytes(burst_bytes: int, alignment: int, chip: Chip) -> float:
 
 
 def _transfer_cost(work: Transfer, chip: Chip, miss_share: float) -> Cost:
-    route = chip.routes[work.route]
-    width, latency = route.width, route.latency
-    moved, link_bytes = float(work.burst_bytes), 0.0
-    if "gm" in work.route:
-        moved = requested_bytes(work.burst_bytes, work.alignment, chip)
-        link_bytes = moved * work.bursts * work.lanes
-        if work.reformat:
-            width = min(width, chip.sram.reformat_width)
-        width = 1 / ((1 - miss_share) / width + miss_share / min(width, chip.ddr.core_width))
-        latency += miss_share * chip.ddr.latency
-    if work.handover:
-        latency += chip.launch.handover
-    occupancy = route.setup + work.bursts * max(moved / width, route.burst)
-    return Cost(round(chip.scalar.issue), ceil(occupancy), round(latency), link_bytes)
+    route, sram, issue = chip.routes[work.route], chip.sram, round(chip.scalar.issue)
+    latency = route.latency + work.handover * chip.launch.handover
+    if "gm" not in work.route:
+        burst = max(work.burst_bytes / route.width, route.burst)
+        return Cost(issue, ceil(route.setup + work.bursts * burst), round(latency))
+    moved = requested_bytes(work.burst_bytes, work.alignment, chip)
+    width = min(route.width, sram.reformat_width) if work.reformat else route.width
+    burst = max(moved / width, route.burst) + (work.alignment < _BLOCK_BYTES) * sram.realign
+    occupancy = ceil(route.setup + work.bursts * burst)
+    # A core has only so many requests in flight, and a short one waits as long as a whole line.
+    from_ddr = max(moved, sram.line) / chip.ddr.core_width
+    link_bytes = moved * work.bursts * work.lanes
+    bank_share = max(sram.interleave / max(work.pitch, sram.interleave), _LEAST_BANK_SHARE)
+    drains = work.route == "l0c_to_gm" and not work.handover
+    return Cost(
+        issue,
+        occupancy,
+        round(latency + miss_share * chip.ddr.latency),
+        link_bytes,
+        miss_cycles=work.bursts * max(from_ddr - burst, 0.0),
+        crowding=link_bytes * (1 / bank_share - 1),
+        early=round(latency + min(chip.cube.drain_overlap, occupancy)) if drains else 0,
+    )
 
 
 def _vector_cycles(work: VectorWork, chip: Chip) -> float:

@@ -25,13 +25,15 @@ from hwmodel.program import (
 PIPES = len(Pipe)
 SCALARS = (int(Pipe.SCALAR), int(Pipe.VECTOR_SCALAR))
 
-# Columns of PricedBody.totals. Link bytes follow, by pipe and then by access.
-INSTRUCTIONS, MACS, OCCUPANCY = 0, 1, 2
+# Columns of PricedBody.totals. Link bytes follow by pipe, then bytes and miss cycles by access.
+INSTRUCTIONS, MACS, CROWDING, OCCUPANCY = 0, 1, 2, 3
 PIPE_BYTES = OCCUPANCY + PIPES
 ACCESS_BYTES = PIPE_BYTES + PIPES
 
-# pipe, its scalar unit, issue, occupancy, latency, waits, signals, the instruction
-Step = tuple[int, int, int, int, int, tuple[tuple[int, int], ...], tuple[int, ...], Instruction]
+# pipe, its scalar unit, issue, occupancy, latency, early, waits, signals, the instruction
+Step = tuple[
+    int, int, int, int, int, int, tuple[tuple[int, int], ...], tuple[int, ...], Instruction
+]
 
 
 class PricedBody:
@@ -42,7 +44,7 @@ class PricedBody:
         self.length = 0
         self._pipes: set[int] = set()
         self._flags: set[int] = set()
-        totals = [0.0] * (ACCESS_BYTES + len(pricer.miss_shares))
+        totals = [0.0] * (ACCESS_BYTES + 2 * len(pricer.miss_shares))
         for item in body.items:
             if isinstance(item, Repeat):
                 self._add_loop(pricer.price(item.body), item.times, totals)
@@ -78,7 +80,17 @@ class PricedBody:
             steps = []
             self.parts.append(steps)
         steps.append(
-            (pipe, scalar, cost.issue, cost.occupancy, cost.latency, waits, signals, instruction)
+            (
+                pipe,
+                scalar,
+                cost.issue,
+                cost.occupancy,
+                cost.latency,
+                cost.early,
+                waits,
+                signals,
+                instruction,
+            )
         )
         self.length += 1
         if pipe != scalar:
@@ -90,7 +102,10 @@ class PricedBody:
         totals[OCCUPANCY + pipe] += cost.occupancy
         totals[PIPE_BYTES + pipe] += cost.link_bytes
         if access is not None:
-            totals[ACCESS_BYTES + access] += cost.link_bytes
+            totals[ACCESS_BYTES + 2 * access] += cost.link_bytes
+            totals[ACCESS_BYTES + 2 * access + 1] += cost.miss_cycles
+            totals[CROWDING] += cost.crowding
+            pricer.access_pipes[access] = pipe
         elif isinstance(work, MatrixProduct):
             totals[MACS] += work.m * work.n * work.k
 
@@ -102,6 +117,7 @@ class Pricer:
         self.chip = chip
         self.miss_shares = miss_shares
         self.scalars = [int(issuing_pipe(chip, pipe)) for pipe in Pipe]
+        self.access_pipes = [int(Pipe.MTE2)] * len(miss_shares)
         self._priced: dict[Body, PricedBody] = {}
 
     def price(self, body: Body) -> PricedBody:

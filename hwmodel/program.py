@@ -74,6 +74,7 @@ class Transfer(NamedTuple):
     reformat: bool = False  # between ND and the cube's fractal layout
     lanes: int = 1  # vector cores that each make this copy
     handover: bool = False  # another core waits for it
+    pitch: int = 0  # the greatest power of two that divides the steps between bursts
 
 
 class MatrixProduct(NamedTuple):
@@ -174,6 +175,22 @@ class Stage:
     @property
     def cores(self) -> int:
         return int(self.schedule.shape[1])
+
+    @cached_property
+    def statements(self) -> tuple[int, int]:
+        """The length of the code that a cube core runs, and that a vector core runs."""
+        lengths: tuple[dict[object, int], dict[object, int]] = ({}, {})
+        seen, waiting = set(self.bodies), list(self.bodies)
+        while waiting:
+            for item in waiting.pop().items:
+                if isinstance(item, Repeat) and item.body not in seen:
+                    seen.add(item.body)
+                    waiting.append(item.body)
+                elif isinstance(item, Instruction) and item.work is not None:
+                    on_vector = self.kind == "vector" or item.pipe.on_vector_side
+                    passes = len(item.work.passes) if isinstance(item.work, VectorWork) else 1
+                    lengths[on_vector][item.origin or item] = passes
+        return sum(lengths[0].values()), sum(lengths[1].values())
 
 
 class Operand(NamedTuple):

@@ -37,6 +37,8 @@ class Reads:
     total: Floats
     first: Floats  # not touched before in this stage
     missed: Floats  # touched before, and evicted since
+    first_awaited: Floats  # those two, with the reads of other cores that wait for the same fetch
+    missed_awaited: Floats
 
 
 @dataclass
@@ -77,6 +79,7 @@ class _Touches:
         ends = np.append(starts[1:], len(opens)) - 1
         self.gap = np.concatenate([[0], self.wave[1:] - self.wave[:-1]]).astype(np.float64)
         self.gap[starts] = waves - (self.wave[ends] - self.wave[starts])
+        self._fetches = np.flatnonzero(opens | (self.gap > 0))
         # Cores of one wave move in step, so they meet a region about one copy apart. A second
         # statement of the same task comes back to it about a task later.
         same_task = np.concatenate([[False], tasks[1:] == tasks[:-1]])
@@ -90,6 +93,15 @@ class _Touches:
         # Regions overlap where they add up to more than the operand, as halos and gathers do.
         self.share = min(1.0, size / grown.sum())
         self.first, self.overlap = grown * self.share, grown * (1 - self.share)
+
+    def awaited(self, fetched: Floats) -> Floats:
+        """Cores that read a region in the same wave all wait for whatever one of them fetches."""
+        starts = self._fetches
+        if len(starts) == len(fetched):
+            return fetched
+        share = np.add.reduceat(fetched, starts) / np.maximum.reduceat(self.distinct, starts)
+        each = np.repeat(np.minimum(share, 1.0), np.diff(starts, append=len(fetched)))
+        return np.maximum(fetched, self.distinct * each)
 
 
 def analyse(stage: Stage, operands: list[Operand], cache: Cache) -> Reuse:
@@ -112,14 +124,17 @@ def analyse(stage: Stage, operands: list[Operand], cache: Cache) -> Reuse:
             continue
         reading = 1 - use.each("is_write")
         total = _sum_by(use.wave, use.total * reading, waves)
+        none = missed = missed_awaited = np.zeros(waves)
         if operands[operand].bypass:
-            reads[operand] = Reads(total, np.zeros(waves), total)
+            reads[operand] = Reads(total, none, total, none, total)
             continue
-        missed = np.zeros(waves)
         if footprints is not None:
-            evicted = _evicted(use, operands[operand].size, footprints, cache)
-            missed = _sum_by(use.wave, evicted * reading, waves)
-        reads[operand] = Reads(total, _sum_by(use.wave, use.first * reading, waves), missed)
+            evicted = _evicted(use, operands[operand].size, footprints, cache) * reading
+            missed = _sum_by(use.wave, evicted, waves)
+            missed_awaited = _sum_by(use.wave, use.awaited(evicted) * reading, waves)
+        first = _sum_by(use.wave, use.first * reading, waves)
+        first_awaited = _sum_by(use.wave, use.awaited(use.first * reading) * reading, waves)
+        reads[operand] = Reads(total, first, missed, first_awaited, missed_awaited)
     return Reuse(reads, {operand: float(use.first.sum()) for operand, use in touches.items()}, fill)
 
 

@@ -1,7 +1,7 @@
-"""Times one stage: every core's pipes, then the DDR and SRAM bandwidth that the cores share.
+"""Times one stage: every core's pipes, then its misses, then the bandwidth that the cores share.
 
-Each task draws its bytes evenly while it runs. Where the cores together ask more of a link than it
-has, all of them slow down by the same factor for that stretch of time.
+The pipes are simulated as if every read hit the SRAM. Reads that wait for DDR then lengthen the
+load pipe, wave by wave, and where the cores together ask much of a link all of them slow down.
 """
 
 from collections import defaultdict
@@ -9,19 +9,31 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hwmodel.chip import Chip
-from hwmodel.core import TALLY_SIZE, Core, FastCore
-from hwmodel.pricing import ACCESS_BYTES, PIPE_BYTES, PricedBody, Pricer, totals_table
-from hwmodel.program import Stage
+from hwmodel.core import Core, FastCore
+from hwmodel.pricing import (
+    ACCESS_BYTES,
+    CROWDING,
+    OCCUPANCY,
+    PIPE_BYTES,
+    PricedBody,
+    Pricer,
+    totals_table,
+)
+from hwmodel.program import Pipe, Stage
 from hwmodel.reuse import Floats
+
+_LOAD_PIPES = [Pipe.MTE2, Pipe.VECTOR_MTE2]
 
 
 class DdrTraffic(NamedTuple):
     """What of a stage's traffic reaches DDR, by wave."""
 
-    access_shares: list[Floats]  # of each access's bytes
-    mean_misses: list[float]  # of each read over the whole stage; 0 for a write
+    fetched: Floats  # the share of each access's bytes
+    awaited: Floats  # the same, with reads that wait for another core's fetch
+    mean_awaited: list[float]  # of each access over the whole stage
     write_back: Floats  # bytes
 
 
@@ -36,6 +48,7 @@ class StageTiming:
     shared_us: Floats  # the same boundaries, in real time
     ddr_us: Floats  # how long each stretch keeps DDR busy
     sram_us: Floats
+    miss_us: Floats  # how much longer each is for its misses, before any sharing
     ddr_read_bytes: float
     ddr_write_bytes: float
 
@@ -44,51 +57,93 @@ class StageTiming:
 
 
 def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic, exact: bool) -> StageTiming:
-    pricer = Pricer(chip, traffic.mean_misses)
+    pricer = Pricer(chip, traffic.mean_awaited)
     bodies = [pricer.price(body) for body in stage.bodies]
     table = totals_table(bodies)
     columns, weights = _distinct_cores(stage, exact)
     core = Core(chip, stage.flags) if exact else FastCore(chip, stage.flags)
-    durations, tally = [], np.zeros(TALLY_SIZE)
-    for tasks, weight in zip(columns.tolist(), weights, strict=True):
-        cycles, core_tally = core.run(bodies, tasks)
-        durations.append(cycles)
-        tally += core_tally * weight
-
+    runs = [core.run(bodies, tasks) for tasks in columns.tolist()]
     # Rows are distinct cores and columns are waves, from here on.
-    reads, writes = np.zeros(columns.shape), np.zeros(columns.shape)
-    for number, (access, share) in enumerate(
-        zip(stage.accesses, traffic.access_shares, strict=True)
-    ):
-        (writes if access.is_write else reads)[:] += table[columns, ACCESS_BYTES + number] * share
-    link = table[:, PIPE_BYTES:ACCESS_BYTES].sum(axis=1)[columns]
-    writes += link / np.maximum(weights @ link, 1) * traffic.write_back
-    ddr = chip.ddr
-    ddr_us = (reads / ddr.read_efficiency + writes / ddr.write_efficiency) / ddr.bandwidth
+    ends = _running_total(np.array([run.durations for run in runs], np.float64) + 1e-6)
+    last = int(ends[:, -1].argmax())
+    demands = _link_bytes(stage, table[columns], weights, traffic) * weights[:, None]
+    busy, loading, missing = _load_pipe(table[columns[last]], traffic, pricer.access_pipes)
 
-    ends = _running_total(np.array(durations, np.float64) + 1e-6)
-    unshared = np.union1d(ends[ends[:, -1].argmax()], ends[:, -1])
-    ddr_us = _demand(unshared, ends, ddr_us * weights[:, None])
-    sram_us = _demand(unshared, ends, link * weights[:, None] / chip.sram.bandwidth)
-    lengths = np.maximum(np.diff(unshared) / chip.clock, np.maximum(ddr_us, sram_us))
+    # Tasks draw their bytes evenly until the last load ends. What follows cannot overlap it.
+    length = ends[last, -1]
+    drawing = ends * (1 - min(runs[last].drain / length, 1 - 1e-6) * bool(loading.any()))
+    unshared = np.unique(np.concatenate([drawing[last], drawing[:, -1], [length]]))
+    reads, writes, link_reads, link_writes = (_demand(unshared, drawing, d) for d in demands)
+    ddr_us = chip.ddr.busy_bytes(reads, writes) / chip.ddr.bandwidth
+    sram_us = np.maximum(link_reads, link_writes) / chip.sram.bandwidth
+    busy, loading, missing = (
+        _demand(unshared, drawing[last, None], cycles[None]) for cycles in (busy, loading, missing)
+    )
+    alone = _with_misses(np.diff(unshared), busy, loading, missing)
+    duty = np.minimum((loading + missing) / alone, 1.0)
+    lengths = _shared(alone / chip.clock, np.maximum(ddr_us, sram_us), duty, chip.ddr.queueing)
     return StageTiming(
         stage,
         bodies,
         totals=np.bincount(stage.schedule.ravel(), minlength=len(bodies)) @ table,
-        tally=tally,
+        tally=weights @ np.array([run.tally for run in runs]),
         core_cycles=np.repeat(ends[:, -1], weights),
         unshared=unshared,
         shared_us=_running_total(lengths),
         ddr_us=ddr_us,
         sram_us=sram_us,
-        ddr_read_bytes=float(weights @ reads.sum(axis=1)),
-        ddr_write_bytes=float(weights @ writes.sum(axis=1)),
+        miss_us=(alone - np.diff(unshared)) / chip.clock,
+        ddr_read_bytes=float(demands[0].sum()),
+        ddr_write_bytes=float(demands[1].sum()),
     )
 
 
-def _distinct_cores(
-    stage: Stage, exact: bool
-) -> tuple[np.typing.NDArray[np.intp], np.typing.NDArray[np.intp]]:
+def _link_bytes(
+    stage: Stage, tasks: Floats, weights: NDArray[np.intp], traffic: DdrTraffic
+) -> Floats:
+    """Each task's bytes from DDR, to DDR, from the SRAM and to the SRAM."""
+    fetched = tasks[..., ACCESS_BYTES::2] * traffic.fetched.T
+    is_write = np.array([access.is_write for access in stage.accesses], np.float64)
+    moved = tasks[..., PIPE_BYTES:ACCESS_BYTES]
+    loaded, link = moved[..., _LOAD_PIPES].sum(axis=-1), moved.sum(axis=-1)
+    evicted = link / np.maximum(weights @ link, 1) * traffic.write_back
+    demands = np.array(
+        [fetched @ (1 - is_write), fetched @ is_write + evicted, loaded, link - loaded]
+    )
+    # The cores start in step, on the same banks, and have drifted apart by the second wave.
+    demands[2, :, 0] += tasks[:, 0, CROWDING]
+    return demands
+
+
+def _load_pipe(
+    tasks: Floats, traffic: DdrTraffic, access_pipes: list[int]
+) -> tuple[Floats, Floats, Floats]:
+    """For each task of one core: cycles of its busiest pipe, of its loads, and of their misses."""
+    occupancy = tasks[:, OCCUPANCY:PIPE_BYTES]
+    misses = tasks[:, ACCESS_BYTES + 1 :: 2] * traffic.awaited.T
+    by_pipe = [(occupancy[:, p], misses @ np.equal(access_pipes, p)) for p in _LOAD_PIPES]
+    loading, missing = max(by_pipe, key=lambda pipe: (pipe[1].sum(), pipe[0].sum()))
+    return occupancy.max(axis=1), loading, missing
+
+
+def _with_misses(cycles: Floats, busy: Floats, loading: Floats, missing: Floats) -> Floats:
+    """Misses hide behind the busiest pipe as far as the loads themselves did."""
+    busy, loading = np.minimum(busy, cycles), np.minimum(loading, cycles)
+    idle = cycles - busy
+    exposed = np.minimum(idle / np.maximum(loading, 1e-9), 1.0)
+    return idle + np.maximum(busy + exposed * missing, loading + missing)
+
+
+def _shared(alone: Floats, link: Floats, duty: Floats, queueing: float) -> Floats:
+    """The longer of the two times, and more where they are close, because queues form.
+
+    `duty` is the share of the time in which the cores are loading, and so feel the queue.
+    """
+    longer, shorter = np.maximum(alone, link), np.minimum(alone, link)
+    return longer * (1 + queueing * duty * (shorter / longer) ** 2)
+
+
+def _distinct_cores(stage: Stage, exact: bool) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """The task list of each core that needs simulating, and how many cores it stands for."""
     columns = np.ascontiguousarray(stage.schedule.T)
     if exact:

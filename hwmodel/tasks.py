@@ -71,9 +71,7 @@ class CopyTask(Task):
             start = env.now
             if self.direction == "d2d":
                 yield env.timeout(chip.launch.vector)
-                busy_bytes = (
-                    self.size / chip.ddr.read_efficiency + self.size / chip.ddr.write_efficiency
-                )
+                busy_bytes = chip.ddr.busy_bytes(self.size, self.size)
                 yield machine.network.transfer(busy_bytes, [machine.ddr])
             else:
                 yield env.timeout(chip.host_link.latency)

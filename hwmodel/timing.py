@@ -43,7 +43,7 @@ class TimedProgram:
 
     def __init__(self, program: Program, chip: Chip, exact: bool = False) -> None:
         self.program, self.chip, self.exact = program, chip, exact
-        self._reuse: dict[int, list[reuse.Reuse]] = {}
+        self._reuse: dict[reuse.Cache, list[reuse.Reuse]] = {}
         self._timings: dict[Warmth, KernelTiming] = {}
         vector_lanes = max(chip.vector_cores_per_core, 1)
         self.cube_cores = max((s.cores for s in program.stages if s.kind != "vector"), default=0)
@@ -55,6 +55,12 @@ class TimedProgram:
             ),
             default=0,
         )
+
+    def on(self, chip: Chip) -> TimedProgram:
+        """The same program on a chip that differs only in its speeds."""
+        other = TimedProgram(self.program, chip, self.exact)
+        other._reuse = self._reuse
+        return other
 
     @cached_property
     def uses(self) -> list[Use]:
@@ -79,10 +85,11 @@ class TimedProgram:
         return reuse.Cache(size, self.chip.sram.conflict_free)
 
     def _analysed(self, size: int) -> list[reuse.Reuse]:
-        if size not in self._reuse:
+        cache = self._cache(size)
+        if cache not in self._reuse:
             stages, operands = self.program.stages, self.program.operands
-            self._reuse[size] = [reuse.analyse(s, operands, self._cache(size)) for s in stages]
-        return self._reuse[size]
+            self._reuse[cache] = [reuse.analyse(s, operands, cache) for s in stages]
+        return self._reuse[cache]
 
     def _traffic(self, warmth: Warmth) -> list[DdrTraffic]:
         analysed = self._analysed(warmth.size)
@@ -93,8 +100,8 @@ class TimedProgram:
         write_back = warmth.write_back * touched / max(sum(s.fill.sum() for s in analysed), 1)
         traffic = []
         for stage, found in zip(self.program.stages, analysed, strict=True):
-            shares, means = self._ddr_shares(stage, found, resident, self._cache(warmth.size))
-            traffic.append(DdrTraffic(shares, means, found.fill * write_back))
+            shares = self._ddr_shares(stage, found, resident, self._cache(warmth.size))
+            traffic.append(DdrTraffic(*shares, found.fill * write_back))
             kept = min(1.0, warmth.size / max(found.fill.sum(), 1))
             for operand in found.touched:
                 resident[operand] = PINNED if resident[operand] == PINNED else kept
@@ -102,26 +109,26 @@ class TimedProgram:
 
     def _ddr_shares(
         self, stage: Stage, found: reuse.Reuse, resident: list[float], cache: reuse.Cache
-    ) -> tuple[list[reuse.Floats], list[float]]:
+    ) -> tuple[reuse.Floats, reuse.Floats, list[float]]:
         # What was resident at the start may be pushed out before its first read comes.
         held = {n: resident[n] * size for n, size in found.touched.items() if resident[n] != PINNED}
         arriving = found.fill * (1 - sum(held.values()) / max(found.fill.sum(), 1))
         survives = 1 - cache.miss_chance(sum(held.values()) + np.cumsum(arriving) - arriving)
-        none = np.zeros(len(stage.schedule))
-        shares, means = [], []
-        for access in stage.accesses:
+        fetched, awaited = np.zeros((2, len(stage.accesses), len(stage.schedule)))
+        means = [0.0] * len(stage.accesses)
+        for number, access in enumerate(stage.accesses):
             operand, reads = access.operand, found.reads.get(access.operand)
-            if resident[operand] == PINNED or (reads is None and not access.is_write):
-                share, mean = none, 0.0
-            elif access.is_write or reads is None:
-                share, mean = none + self.program.operands[operand].bypass, 0.0
-            else:
-                missed = reads.first * (1 - resident[operand] * survives) + reads.missed
-                share = missed / np.maximum(reads.total, 1)
-                mean = float(missed.sum() / max(reads.total.sum(), 1))
-            shares.append(share)
-            means.append(mean)
-        return shares, means
+            if resident[operand] == PINNED:
+                continue
+            if access.is_write:
+                fetched[number] = self.program.operands[operand].bypass
+            elif reads is not None:
+                absent, total = 1 - resident[operand] * survives, np.maximum(reads.total, 1)
+                waiting = reads.first_awaited * absent + reads.missed_awaited
+                fetched[number] = (reads.first * absent + reads.missed) / total
+                awaited[number] = np.minimum(waiting / total, 1.0)
+                means[number] = min(float(waiting.sum() / total.sum()), 1.0)
+        return fetched, awaited, means
 
 
 @dataclass(eq=False)
@@ -131,9 +138,15 @@ class KernelTiming:
 
     @cached_property
     def launch_us(self) -> float:
-        launch = self.source.chip.launch
+        """Starting the cores. All fetch the same lines of code, which the SRAM serves in turn."""
+        source, chip = self.source, self.source.chip
         cores = max((s.stage.cores for s in self.stages), default=0)
-        return float(getattr(launch, self.source.program.kind) + launch.per_core * cores)
+        fetches = sum(
+            cube * source.cube_cores + vector * source.vector_cores
+            for cube, vector in (s.stage.statements for s in self.stages)
+        )
+        fixed: float = getattr(chip.launch, source.program.kind)
+        return fixed + chip.launch.per_core * cores + chip.scalar.fetch * fetches
 
     @cached_property
     def duration_us(self) -> float:
@@ -171,12 +184,14 @@ class KernelTiming:
 
     @cached_property
     def ddr_wait_us(self) -> float:
-        """How much longer the kernel is because its cores share DDR."""
-        return sum(float(self._waits(s)[s.ddr_us >= s.sram_us].sum()) for s in self.stages)
+        """How much longer the kernel is because its reads miss and its cores share DDR."""
+        return sum(float(self._waits(s).sum()) for s in self.stages) - self.sram_wait_us
 
     @cached_property
     def sram_wait_us(self) -> float:
-        return sum(float(self._waits(s)[s.ddr_us < s.sram_us].sum()) for s in self.stages)
+        return sum(
+            float((self._waits(s) - s.miss_us)[s.ddr_us < s.sram_us].sum()) for s in self.stages
+        )
 
     @cached_property
     def core_us(self) -> dict[str, float]:

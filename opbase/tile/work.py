@@ -66,7 +66,15 @@ class WorkDescriber:
         handover = layout is None and far is target and self._plan.kind == "mixed"
         reformat = for_cube and far is source and len(sizes) > 1
         return Transfer(
-            copy.route, bursts, burst_bytes, alignment, access, reformat, lanes, handover
+            copy.route,
+            bursts,
+            burst_bytes,
+            alignment,
+            access,
+            reformat,
+            lanes,
+            handover,
+            step & -step,
         )
 
     def _vector(self, compute: Compute, sizes: list[int]) -> Work:
@@ -112,17 +120,22 @@ def _fractal_bytes(sizes: list[int], itemsize: int) -> int:
 
 
 def _bursts(
-    sizes: Sequence[int], strides: Sequence[int], itemsize: int, may_transpose: bool
+    sizes: Sequence[int], strides: Sequence[int], itemsize: int, for_cube: bool
 ) -> tuple[int, int, int]:
     """The number and bytes of a view's contiguous runs, and what divides the steps between them.
 
-    Rows join into one run only if they fill whole blocks, since each starts a block on chip.
+    Rows join into one run only if they fill whole blocks, since each starts a block on chip. The
+    cube's fractals are filled a row at a time, so there they never join.
     """
     axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
-    if may_transpose:
+    if for_cube:
         axes.sort(key=lambda axis: axis[1] == 1)
     run = 1
-    while axes and axes[-1][1] == run and (run == 1 or run * itemsize % BLOCK_BYTES == 0):
+    while (
+        axes
+        and axes[-1][1] == run
+        and (run == 1 or (not for_cube and run * itemsize % BLOCK_BYTES == 0))
+    ):
         run *= axes.pop()[0]
     step = gcd(*[stride * itemsize for _, stride in axes])
     return prod(size for size, _ in axes), run * itemsize, step

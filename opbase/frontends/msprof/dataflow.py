@@ -10,12 +10,20 @@ from opbase.runtime.compiler import Compiled
 # A result is mostly read soon, or else so much later that the cache has lost it.
 _REACH_ROWS = 24
 _CANDIDATES = 8
+# Inputs made long before: weights, optimiser state, and what the forward pass saved.
+_LONG_LIVED = {
+    "accumulate_grad": (0,), "adamw": (0, 2, 3), "conv2d": (1,), "conv2d_grad_input": (1,),
+    "conv2d_grad_weight": (0,), "flash_attention_grad": (0, 1, 2, 4, 5), "grouped_matmul": (1,),
+    "matmul": (1,), "quant_matmul": (1,), "rms_norm_grad": (1,), "swiglu_grad": (1,),
+}  # fmt: skip
+_CONVERSIONS = ("cast", "transpose")
 
 
 @dataclass
 class _Result:
     start: int
     row: int
+    is_converted: bool
     reads: int = 0
 
 
@@ -39,22 +47,26 @@ class Dataflow:
         """Addresses for the inputs, outputs and scratch tensors of the next row."""
         self._row += 1
         ranges: list[Range] = []
-        for layout in compiled.inputs:
-            ranges.append(self._source(layout, {taken.start for taken in ranges}))
+        name = compiled.operator.name
+        for number, layout in enumerate(compiled.inputs):
+            is_old = number in _LONG_LIVED.get(name, ()) and (name != "matmul" or layout.ndim == 2)
+            ranges.append(self._source(layout, is_old, {taken.start for taken in ranges}))
         for number, layout in enumerate(compiled.outputs):
             overwrites = in_place and compiled.inputs[number : number + 1] == (layout,)
             ranges.append(ranges[number] if overwrites else self.fresh(layout))
             self._results[layout.size, layout.dtype].appendleft(
-                _Result(ranges[-1].start, self._row)
+                _Result(ranges[-1].start, self._row, name in _CONVERSIONS)
             )
         return ranges + [self.fresh(layout) for layout in compiled.scratch]
 
-    def _source(self, layout: Layout, taken: set[int]) -> Range:
+    def _source(self, layout: Layout, is_old: bool, taken: set[int]) -> Range:
         whole = layout.size if layout.is_contiguous else _size_of_parent(layout)
         recent = [
             result
             for result in self._results[whole, layout.dtype]
-            if self._row - result.row <= _REACH_ROWS and result.start not in taken
+            if self._row - result.row <= _REACH_ROWS
+            and result.start not in taken
+            and (not is_old or (result.is_converted and not result.reads))
         ]
         if not recent:
             return self.fresh(layout)
