@@ -56,13 +56,15 @@ ddr:
   queueing: 0.25                 # fitted
   write_efficiency: 0.93         # assumed
   latency: 250 cycles            # assumed
-  core_width: 52 B/cycle         # assumed
+  burst: 1.5 cycles              # fitted
+  core_width: 64 B/cycle         # assumed
 sram:
   size: 32 MiB                   # documented
   bandwidth: 3.5 TB/s            # assumed
   line: 512 B                    # documented
   sector: 128 B                  # documented
   interleave: 8 KiB              # fitted
+  bank_wait: 4 cycles            # fitted
   realign: 2 cycles              # fitted
   conflict_free: 0.75            # assumed
   reformat_width: 110 B/cycle    # assumed

@@ -39,13 +39,13 @@ vector:
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 300 cycles, burst: 2 cycles}   # fitted
+  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 600 cycles, burst: 2 cycles}   # fitted
   gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 2 cycles}   # measured
-  ub_to_gm: {width: 110 B/cycle, setup: 20 cycles, latency: 230 cycles, burst: 2 cycles}   # measured
+  ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 2 cycles}   # measured
   l0c_to_gm: {width: 110 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # measured
   l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}   # documented
-  l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}    # documented
-  l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}    # documented
+  l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}    # documented
+  l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}    # documented
   ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}      # documented
 ddr:
   size: 64 GiB                   # documented
@@ -54,14 +54,16 @@ ddr:
   turnaround: 0.45               # fitted
   queueing: 0.25                 # fitted
   write_efficiency: 0.93         # fitted
-  latency: 250 cycles            # fitted
-  core_width: 52 B/cycle         # fitted
+  latency: 150 cycles            # fitted
+  burst: 1.5 cycles              # fitted
+  core_width: 64 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
   bandwidth: 5.2 TB/s            # fitted
   line: 512 B                    # documented
   sector: 128 B                  # documented
   interleave: 8 KiB              # fitted
+  bank_wait: 4 cycles            # fitted
   realign: 2 cycles              # fitted
   conflict_free: 0.75            # assumed
   reformat_width: 110 B/cycle    # measured
@@ -74,7 +76,7 @@ launch:
   barrier: 1.5 us                # assumed
   handover: 200 cycles           # assumed
 host:
-  launch: 5 us                   # fitted
+  launch: 7 us                   # fitted
   call: 1 us                     # assumed
   synchronize: 2 us              # assumed
   driver_alloc: 50 us            # assumed

@@ -115,7 +115,8 @@ class Ddr(Section):
     turnaround: Share = Field(description="Bus time lost for each byte written between reads")
     queueing: Share = Field(description="How much slower a link is when it is just saturated")
     latency: Cycles = Field(description="Added to a read that misses the SRAM")
-    core_width: Width = Field(description="The most that one core draws from DDR, in whole lines")
+    core_width: Width = Field(description="The most that one core draws from DDR")
+    burst: Cycles = Field(description="Added to each contiguous run of bytes that misses")
 
     def busy_bytes(self, read: Amount, written: Amount) -> Amount:
         """What DDR could move at its peak in the time that these bytes take."""
@@ -132,6 +133,7 @@ class Sram(Section):
     line: Size = Field(description="The largest request")
     sector: Size = Field(description="The smallest request")
     interleave: Size = Field(description="Rows a larger power of two apart crowd into few banks")
+    bank_wait: Cycles = Field(description="For each line that queues at a crowded bank")
     realign: Cycles = Field(description="Added to a run of bytes that starts inside a 32 B block")
     conflict_free: Fraction = Field(description="Share that fills before any line is evicted")
     reformat_width: Width = Field(description="ND to NZ conversion on the way to a core")

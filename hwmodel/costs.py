@@ -8,8 +8,8 @@ from hwmodel.program import MatrixProduct, ScalarWork, Transfer, VectorWork, Wor
 
 FRACTAL = 16
 _BLOCK_BYTES = 32
-# However long its pitch, a tile spreads over this share of the banks.
-_LEAST_BANK_SHARE = 1 / 4
+# No measurement has a pitch that would crowd the banks more.
+_MOST_IN_ONE_BANK = 4
 # These go element by element, so narrower elements make a repeat longer.
 _ELEMENT_RATE = frozenset({"exp", "div", "gather", "sort"})
 
@@ -21,7 +21,6 @@ class Cost(NamedTuple):
     link_bytes: float = 0.0  # asked of the chip-wide SRAM, in whole requests
     instructions: int = 1
     miss_cycles: float = 0.0  # how much longer it holds the pipe if all its bytes come from DDR
-    crowding: float = 0.0  # further link bytes that it is worth while the cores are in step
     early: int = 0  # cycles before its end at which others may go on
 
 
@@ -61,21 +60,26 @@ def _transfer_cost(work: Transfer, chip: Chip, miss_share: float) -> Cost:
     moved = requested_bytes(work.burst_bytes, work.alignment, chip)
     width = min(route.width, sram.reformat_width) if work.reformat else route.width
     burst = max(moved / width, route.burst) + (work.alignment < _BLOCK_BYTES) * sram.realign
-    occupancy = ceil(route.setup + work.bursts * burst)
-    # A core has only so many requests in flight, and a short one waits as long as a whole line.
-    from_ddr = max(moved, sram.line) / chip.ddr.core_width
-    link_bytes = moved * work.bursts * work.lanes
-    bank_share = max(sram.interleave / max(work.pitch, sram.interleave), _LEAST_BANK_SHARE)
+    occupancy = ceil(route.setup + work.bursts * burst + _bank_waits(work, moved, chip))
+    from_ddr = moved / chip.ddr.core_width + chip.ddr.burst
     drains = work.route == "l0c_to_gm" and not work.handover
     return Cost(
         issue,
         occupancy,
         round(latency + miss_share * chip.ddr.latency),
-        link_bytes,
+        link_bytes=moved * work.bursts * work.lanes,
         miss_cycles=work.bursts * max(from_ddr - burst, 0.0),
-        crowding=link_bytes * (1 / bank_share - 1),
         early=round(latency + min(chip.cube.drain_overlap, occupancy)) if drains else 0,
     )
+
+
+def _bank_waits(work: Transfer, moved: float, chip: Chip) -> float:
+    """A fractal's rows are fetched together, and queue if their pitch puts them in one bank."""
+    if not work.reformat:
+        return 0.0
+    in_one_bank = min(max(work.pitch / chip.sram.interleave, 1), _MOST_IN_ONE_BANK)
+    lines = min(work.bursts, FRACTAL) * moved / chip.sram.line
+    return lines * (in_one_bank - 1) * chip.sram.bank_wait
 
 
 def _vector_cycles(work: VectorWork, chip: Chip) -> float:

@@ -26,7 +26,7 @@ PIPES = len(Pipe)
 SCALARS = (int(Pipe.SCALAR), int(Pipe.VECTOR_SCALAR))
 
 # Columns of PricedBody.totals. Link bytes follow by pipe, then bytes and miss cycles by access.
-INSTRUCTIONS, MACS, CROWDING, OCCUPANCY = 0, 1, 2, 3
+INSTRUCTIONS, MACS, OCCUPANCY = 0, 1, 2
 PIPE_BYTES = OCCUPANCY + PIPES
 ACCESS_BYTES = PIPE_BYTES + PIPES
 
@@ -104,7 +104,6 @@ class PricedBody:
         if access is not None:
             totals[ACCESS_BYTES + 2 * access] += cost.link_bytes
             totals[ACCESS_BYTES + 2 * access + 1] += cost.miss_cycles
-            totals[CROWDING] += cost.crowding
             pricer.access_pipes[access] = pipe
         elif isinstance(work, MatrixProduct):
             totals[MACS] += work.m * work.n * work.k

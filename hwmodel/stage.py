@@ -15,7 +15,6 @@ from hwmodel.chip import Chip
 from hwmodel.core import Core, FastCore
 from hwmodel.pricing import (
     ACCESS_BYTES,
-    CROWDING,
     OCCUPANCY,
     PIPE_BYTES,
     PricedBody,
@@ -107,12 +106,7 @@ def _link_bytes(
     moved = tasks[..., PIPE_BYTES:ACCESS_BYTES]
     loaded, link = moved[..., _LOAD_PIPES].sum(axis=-1), moved.sum(axis=-1)
     evicted = link / np.maximum(weights @ link, 1) * traffic.write_back
-    demands = np.array(
-        [fetched @ (1 - is_write), fetched @ is_write + evicted, loaded, link - loaded]
-    )
-    # The cores start in step, on the same banks, and have drifted apart by the second wave.
-    demands[2, :, 0] += tasks[:, 0, CROWDING]
-    return demands
+    return np.array([fetched @ (1 - is_write), fetched @ is_write + evicted, loaded, link - loaded])
 
 
 def _load_pipe(

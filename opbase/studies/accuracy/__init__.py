@@ -1,0 +1,1 @@
+"""The simulator against a folder of measurements from real chips."""

@@ -1,0 +1,1 @@
+"""Fits a chip's physical parameters to measurements."""

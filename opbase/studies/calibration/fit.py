@@ -1,0 +1,111 @@
+"""A robust, bounded fit of log times to log parameters.
+
+Timing every sample is the cost, so slopes are measured only a few times, and each set of slopes
+serves several steps.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from hwmodel.chip import Chip
+from hwmodel.reuse import Floats
+from opbase.core.chips import load_chip
+from opbase.studies.calibration.parameters import Parameter
+from opbase.studies.calibration.samples import Sample
+from opbase.studies.replay import as_timed
+
+Settings = dict[str, str | float]
+
+# Errors beyond this count in proportion and not squared, so odd kernels do not steer the fit.
+_NOISE = 0.04
+# The mean error that moving a parameter by its whole spread has to save.
+_PRIOR = 0.002
+# Wide enough to see past whole cycles and the corners of max().
+_PROBE = 0.12
+_LONGEST_STEP = 0.7
+_STEPS_PER_ROUND = 4
+_WORTH_ANOTHER_ROUND = 0.97
+
+
+class Fit:
+    """A point is the log of each parameter over its value in `base`."""
+
+    def __init__(self, base: Chip, parameters: Sequence[Parameter], samples: Sequence[Sample]):
+        self._parameters, self._samples = parameters, samples
+        self._written = [parameter.written(base) for parameter in parameters]
+        values = [value for value, _ in self._written]
+        bounds = [p.bounds(value) for p, value in zip(parameters, values, strict=True)]
+        self._low, self._high = np.log(np.array(bounds).T / values)
+        self._spreads = np.array([parameter.spread for parameter in parameters])
+        self._weights = np.array([sample.weight for sample in samples])
+        self._weights /= self._weights.sum()
+
+    def solve(self, rounds: int = 3) -> Settings:
+        """The parameters that changed, as a chip file writes them."""
+        point = np.zeros(len(self._parameters))
+        errors = self._errors(point)
+        for _ in range(rounds):
+            before, slopes = self._loss(point, errors), self._slopes(point, errors)
+            point, errors = self._descend(point, errors, slopes)
+            if self._loss(point, errors) > before * _WORTH_ANOTHER_ROUND:
+                break
+        return self._settings(np.where(abs(point) < 0.005, 0.0, point))
+
+    def _descend(self, point: Floats, errors: Floats, slopes: Floats) -> tuple[Floats, Floats]:
+        reach = _LONGEST_STEP
+        for _ in range(_STEPS_PER_ROUND):
+            tried = self._best_if_linear(point, errors, slopes, reach)
+            tried_errors = self._errors(tried)
+            if self._loss(tried, tried_errors) < self._loss(point, errors):
+                point, errors = tried, tried_errors
+            else:
+                reach = max(float(abs(tried - point).max()) / 3, 1e-3)
+        return point, errors
+
+    def _best_if_linear(
+        self, point: Floats, errors: Floats, slopes: Floats, reach: float
+    ) -> Floats:
+        low, high = np.maximum(self._low, point - reach), np.minimum(self._high, point + reach)
+        found = least_squares(
+            lambda other: self._terms(other, errors + slopes @ (other - point)),
+            point,
+            bounds=(low - 1e-9, high + 1e-9),
+        )
+        return np.clip(found.x, low, high)
+
+    def _terms(self, point: Floats, errors: Floats) -> Floats:
+        """Their squares add up to the loss."""
+        softened = errors / np.sqrt(np.hypot(errors, _NOISE) + _NOISE)
+        return np.concatenate([softened * self._weights**0.5, point / self._spreads * _PRIOR**0.5])
+
+    def _loss(self, point: Floats, errors: Floats) -> float:
+        return float((self._terms(point, errors) ** 2).sum())
+
+    def _slopes(self, point: Floats, errors: Floats) -> Floats:
+        probes = np.where(point + _PROBE > self._high, -_PROBE, _PROBE)
+        probes = np.where(point + probes < self._low, self._high - point + 1e-9, probes)
+        return np.array(
+            [(self._errors(point + row) - errors) / row.sum() for row in np.diag(probes)]
+        ).T
+
+    def _settings(self, point: Floats) -> Settings:
+        settings: Settings = {}
+        for parameter, (base, unit), log in zip(
+            self._parameters, self._written, point, strict=True
+        ):
+            if log:
+                value = float(f"{base * np.exp(log):.4g}")
+                settings[parameter.path] = f"{value:g} {unit}" if unit else value
+        return settings
+
+    def _errors(self, point: Floats) -> Floats:
+        settings = self._settings(point)
+        bases = {sample.timed.chip.fingerprint: sample.timed.chip for sample in self._samples}
+        chips = {key: load_chip(chip, settings) for key, chip in bases.items()}
+        ratios = [
+            as_timed(timed.on(chips[timed.chip.fingerprint]).timing(warmth), event_timer) / measured
+            for timed, warmth, event_timer, measured, _ in self._samples
+        ]
+        return np.log(ratios)
