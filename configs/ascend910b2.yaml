@@ -39,10 +39,10 @@ vector:
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 600 cycles, burst: 2 cycles}   # fitted
+  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 1.9 cycles}   # fitted
   gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 2 cycles}   # measured
   ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 2 cycles}   # measured
-  l0c_to_gm: {width: 110 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # measured
+  l0c_to_gm: {width: 93 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # measured
   l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}   # documented
   l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}    # documented
   l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}    # documented
@@ -50,33 +50,33 @@ routes:
 ddr:
   size: 64 GiB                   # documented
   bandwidth: 1.6 TB/s            # documented
-  read_efficiency: 0.92          # fitted
-  turnaround: 0.45               # fitted
-  queueing: 0.25                 # fitted
-  write_efficiency: 0.93         # fitted
-  latency: 150 cycles            # fitted
-  burst: 1.5 cycles              # fitted
-  core_width: 64 B/cycle         # fitted
+  read_efficiency: 0.91          # fitted
+  turnaround: 0.65               # fitted
+  queueing: 0.38                 # fitted
+  write_efficiency: 0.90         # fitted
+  latency: 195 cycles            # fitted
+  burst: 0.93 cycles              # fitted
+  core_width: 71 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
-  bandwidth: 5.2 TB/s            # fitted
+  bandwidth: 6.5 TB/s            # fitted
   line: 512 B                    # documented
   sector: 128 B                  # documented
   interleave: 8 KiB              # fitted
-  bank_wait: 4 cycles            # fitted
-  realign: 2 cycles              # fitted
-  conflict_free: 0.75            # assumed
+  bank_wait: 3.2 cycles            # fitted
+  realign: 2.2 cycles              # fitted
+  conflict_free: 0.8            # assumed
   reformat_width: 110 B/cycle    # measured
 launch:
-  cube: 1.0 us                   # fitted
-  vector: 1.0 us                 # fitted
-  mixed: 4 us                    # fitted
-  per_core: 0.03 us              # fitted
-  gap: 1 us                      # assumed
+  cube: 2.2 us                   # fitted
+  vector: 1.1 us                 # fitted
+  mixed: 7 us                    # fitted
+  per_core: 0.068 us              # fitted
+  gap: 0.9 us                      # assumed
   barrier: 1.5 us                # assumed
-  handover: 200 cycles           # assumed
+  handover: 372 cycles           # assumed
 host:
-  launch: 7 us                   # fitted
+  launch: 8 us                   # fitted
   call: 1 us                     # assumed
   synchronize: 2 us              # assumed
   driver_alloc: 50 us            # assumed
