@@ -14,6 +14,8 @@ from opbase.runtime.tensor import Tensor
 
 for _module in walk_packages(__path__, f"{__name__}."):
     import_module(_module.name)
+# `ops.fft` is the operator, not the library that shares its name.
+globals().pop("fft", None)
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

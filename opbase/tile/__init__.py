@@ -18,7 +18,8 @@ from opbase.tile.rows import (
     take,
     transpose,
 )
-from opbase.tile.tracing import Kernel, bypass_l2, chip, kernel, scratch
+from opbase.tile.tracing import Kernel, bypass_l2, chip, constant, kernel, scratch
+from opbase.tile.unfold import Sweep, im2col
 from opbase.tile.vector import (
     absolute,
     add,
@@ -74,6 +75,7 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Space",
+    "Sweep",
     "Tiles",
     "View",
     "Workspace",
@@ -98,6 +100,7 @@ __all__ = [
     "cast",
     "ceil_div",
     "chip",
+    "constant",
     "copy",
     "cos",
     "cumsum",
@@ -116,6 +119,7 @@ __all__ = [
     "i8",
     "i32",
     "i64",
+    "im2col",
     "kernel",
     "less",
     "less_equal",

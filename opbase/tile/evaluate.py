@@ -12,7 +12,7 @@ from opbase.core.errors import Status
 from opbase.core.layout import Shape
 from opbase.tile import classes
 from opbase.tile.builder import KernelError
-from opbase.tile.expr import Int, outer_parts
+from opbase.tile.expr import Expr, Int, outer_parts
 from opbase.tile.ir import (
     Compute,
     Copy,
@@ -39,6 +39,8 @@ _BATCH_BYTES = {"vector": 1 << 19, "mixed": 1 << 22, "cube": 1 << 26}
 
 def evaluate(kernel: TracedKernel, memory: Sequence[Array]) -> None:
     """`memory` has a flat array for each operand, starting at its first element."""
+    for operand, make in kernel.constants.items():
+        memory[operand][...] = make().ravel()
     with np.errstate(all="ignore"):
         for stage in kernel.stages:
             _Evaluator(stage, memory).run()
@@ -171,13 +173,18 @@ class _Evaluator:
     def _compute(self, compute: Compute) -> None:
         view = compute.writes[0]
         shape, operands = self._shape(view), []
+        # What a copy pipe rearranges goes to the cube, which wants it wide: convert it only once.
+        feeds_cube = compute.route is not None
         for operand in compute.operands:
             if isinstance(operand, View):
-                operands.append(as_array(self._read(operand)))
+                contents = self._read(operand)
+                operands.append(as_array(self._widen(contents, "") if feeds_cube else contents))
             else:
                 number = operand if isinstance(operand, float) else self._scope(operand)
                 operands.append(np.reshape(number, (-1,) + (1,) * len(shape)))
-        result = compute.function(*operands).astype(view.dtype.numpy, copy=False)
+        result = compute.function(*operands)
+        if not feeds_cube:
+            result = result.astype(view.dtype.numpy, copy=False)
         if result.shape[1:] != shape:
             result = np.broadcast_to(result, (len(result), *shape))
         self._slots.write(view, shape, result)
@@ -210,6 +217,8 @@ def _tile_geometry(grid: Loop) -> list[Int]:
                 numbers += [number for step in view.steps for number in step.numbers]
         if isinstance(statement, Mmad):
             numbers.append(statement.init)
+        if isinstance(statement, Compute) and statement.route is not None:
+            numbers += [operand for operand in statement.operands if isinstance(operand, Expr)]
     return numbers
 
 

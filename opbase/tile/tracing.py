@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, overload
 
 from hwmodel.chip import Chip
-from opbase.core.dtypes import DTypeLike, as_dtype
+from opbase.core.dtypes import Array, DTypeLike, as_dtype
 from opbase.core.layout import Layout, Shape
 from opbase.tile.builder import Builder, KernelError, active, current, here
 from opbase.tile.ir import Storage, TracedKernel
@@ -70,6 +70,13 @@ def scratch(shape: Sequence[int], dtype: DTypeLike) -> View:
     """A tensor in global memory that all cores share, and that is freed when the kernel ends."""
     dims: Shape = tuple(shape)
     return _operand("scratch", Layout.dense(dims, as_dtype(dtype)))
+
+
+def constant(shape: Sequence[int], dtype: DTypeLike, make: Callable[[], Array]) -> View:
+    """A table in global memory that the host prepares. `make` runs only if values are computed."""
+    table = scratch(shape, dtype)
+    current().kernel.constants[table.storage.operand] = make
+    return table
 
 
 def bypass_l2(view: View) -> None:

@@ -34,7 +34,10 @@ def complete(given: Mapping[str, Any], problem: Problem, chip: Chip) -> Policy:
     l0 = given.get("l0") or _l0_tile(rows, cols, min([most, *stated_depths]), problem, chip, policy)
     needed = ceil_div(max(problem.k, 1), policy.split_k * l0[2])
     steps = max(min(_L0_TILES_IN_A_LOAD, most // l0[2], needed), 1)
-    policy = policy._replace(l1=given.get("l1") or (rows, cols, steps * l0[2]), l0=l0)
+    depth = steps * l0[2]
+    if problem.taps > 1 and most >= (block := problem.taps * problem.k_unit):
+        depth = min(round_up(depth, block), max(most // block * block, depth))
+    policy = policy._replace(l1=given.get("l1") or (rows, cols, depth), l0=l0)
     check_fit(policy, problem, chip)
     return policy
 

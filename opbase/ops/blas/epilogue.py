@@ -82,8 +82,10 @@ class Activation:
         """Whether the copy out of L0C applies ReLU, and the vector work that is left."""
         if self.name in (None, "relu"):
             return self.name == "relu", later
-        operator = self._operator()
-        return False, Epilogue(lambda _, tile: operator.apply(tk.cast(tile, tk.f32))).then(later)
+        return False, Epilogue(lambda _, tile: self.apply(tile)).then(later)
+
+    def apply(self, tile: tk.View) -> tk.View:
+        return tile if self.name is None else self._operator().apply(tk.cast(tile, tk.f32))
 
     def reference(self, values: Array) -> Array:
         return values if self.name is None else np.asarray(self._operator().reference(values))
@@ -106,11 +108,15 @@ class Output(NamedTuple):
         scale = None
         if self.scale is not None:
             scale = tk.copy(self.scale.window((place.col, place.cols, 1)), tk.L1(policy.l0_slots))
-        if self.epilogue is None:
-            assert self.view is not None
+        chip = tk.chip()
+        # Only FIX can transpose on the way out.
+        if (
+            self.epilogue is None
+            and self.view is not None
+            and (chip.is_split or not _is_turned(self.view))
+        ):
             tk.copy(sums, place.of(self.view), relu=self.relu, scale=scale)
             return
-        chip = tk.chip()
         dtype = sums.dtype if scale is None else tk.f32
         # Split cores hand the whole tile over at once, so that the cube can go on.
         if chip.is_split:
@@ -135,7 +141,10 @@ class Output(NamedTuple):
         if self.epilogue is not None:
             result = self.epilogue.apply(place, tile, *map(place.load, self.epilogue.operands))
         if result is not None and self.view is not None:
-            tk.copy(tk.buffered(tk.cast(result, self.view.dtype), 2), place.of(self.view))
+            result, target = tk.cast(result, self.view.dtype), place.of(self.view)
+            if _is_turned(self.view):
+                result, target = tk.transpose(result), target.T
+            tk.copy(tk.buffered(result, 2), target)
 
     def views(self) -> list[tk.View]:
         operands = [] if self.epilogue is None else list(self.epilogue.operands)
@@ -148,3 +157,8 @@ class Output(NamedTuple):
             epilogue = epilogue._replace(operands=[change(view) for view in epilogue.operands])
         view = None if self.view is None else change(self.view)
         return self._replace(view=view, epilogue=epilogue)
+
+
+def _is_turned(view: tk.View) -> bool:
+    """Whether its columns are contiguous, and not its rows."""
+    return view.strides[-2] == 1 and view.strides[-1] > 1 and min(view.dims[-2:]) > 1

@@ -1,6 +1,6 @@
 """The one kernel behind every matrix product. Its variants are policies."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import prod
 
 import numpy as np
@@ -12,6 +12,11 @@ from opbase.ops.blas.epilogue import Output, Place
 from opbase.ops.blas.order import output_tiles
 from opbase.ops.blas.policy import ACCUMULATOR_BYTES, Policy, accumulator_room
 from opbase.tile.expr import high
+
+# A start and a count.
+Span = tuple[tk.Int, tk.Int]
+# Brings some rows and columns of a matrix in L1 to L0A or L0B.
+Loader = Callable[[tk.Space, Span, Span], tk.View]
 
 
 def gemm(
@@ -61,16 +66,19 @@ def accumulate(
         bias = tk.copy(bias.window((place.col, place.cols, 1)), tk.L1(policy.l0_slots))
     (depth_a, depth_b), l1 = policy.depths, tk.L1(policy.buffers)
     deep, shallow = max(depth_a, depth_b), min(depth_a, depth_b)
-    for outer in _steps(a.shape[1], deep):
+    for outer in steps(a.shape[1], deep):
         a_deep, b_deep = _k_parts(a, b, outer, deep)
         a_deep = tk.copy(a_deep, l1) if depth_a == deep else a_deep
         b_deep = tk.copy(b_deep, l1) if depth_b == deep else b_deep
-        for inner in _steps(a_deep.shape[1], shallow):
+        for inner in steps(a_deep.shape[1], shallow):
             a1, b1 = (
                 part if part.space == "L1" else tk.copy(part, l1)
                 for part in _k_parts(a_deep, b_deep, inner, shallow)
             )
-            _multiply(sums, a1, b1, policy, (outer == 0) & (inner == 0), bias, hf32)
+            is_first = (outer == 0) & (inner == 0)
+            multiply_tiles(
+                sums, (copier(a1), copier(b1)), a1.shape[1], policy, is_first, bias, hf32
+            )
     return sums
 
 
@@ -108,28 +116,38 @@ def add_parts(partial: tk.View, output: Output, policy: Policy, bias: tk.View | 
         output.finish(total, place)
 
 
-def _multiply(
+def multiply_tiles(
     sums: tk.View,
-    a1: tk.View,
-    b1: tk.View,
+    loaders: tuple[Loader, Loader],
+    depth: tk.Int,
     policy: Policy,
     is_first: tk.Int,
     bias: tk.View | None,
     hf32: bool,
 ) -> None:
     """Adds the product of two tiles in L1, an L0 tile at a time."""
-    m0, n0, k0 = policy.l0
-    for step in _steps(a1.shape[1], k0):
-        for i in _steps(a1.shape[0], m0):
-            a0 = tk.copy(a1.tiles(m0, k0)[i, step], tk.L0A(policy.l0_slots))
-            for j in _steps(b1.shape[1], n0):
-                b0 = tk.copy(b1.tiles(k0, n0)[step, j], tk.L0B(policy.l0_slots))
+    (m0, n0, k0), (load_a, load_b) = policy.l0, loaders
+    for step in steps(depth, k0):
+        terms = span(depth, k0, step)
+        for i in steps(sums.shape[0], m0):
+            a0 = load_a(tk.L0A(policy.l0_slots), span(sums.shape[0], m0, i), terms)
+            for j in steps(sums.shape[1], n0):
+                b0 = load_b(tk.L0B(policy.l0_slots), terms, span(sums.shape[1], n0, j))
                 row = None if bias is None else bias.tiles(n0)[j]
                 init = is_first & (step == 0)
                 tk.mmad(sums.tiles(m0, n0)[i, j], a0, b0, init=init, bias=row, hf32=hf32)
 
 
-def _steps(size: tk.Int, part: int) -> Iterable[tk.Int]:
+def copier(tile: tk.View) -> Loader:
+    return lambda space, rows, cols: tk.copy(tile.window((*rows, 1), (*cols, 1)), space)
+
+
+def span(size: tk.Int, part: int, number: tk.Int) -> Span:
+    """One of the parts that a size is cut into."""
+    return number * part, tk.maximum(tk.minimum(size - number * part, part), 0)
+
+
+def steps(size: tk.Int, part: int) -> Iterable[tk.Int]:
     """A loop over the parts. A single part needs none, which keeps the program shallow."""
     return (0,) if high(size) <= part else tk.loop(tk.ceil_div(size, part))
 

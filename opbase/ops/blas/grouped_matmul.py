@@ -30,7 +30,7 @@ class GroupedMatmul(Product):
 
     `group_list` gives the end of each group; the last is the number of rows. Without it the third
     input is an integer tensor of ends, and `bias` comes fourth. Timing without values then takes
-    the groups to be equal.
+    the ends to be `assumed_ends`, or else the groups to be equal.
     """
 
     dtypes = (*FLOATS, tk.i8)
@@ -39,23 +39,25 @@ class GroupedMatmul(Product):
         self,
         *,
         group_list: Sequence[int] | None = None,
+        assumed_ends: Sequence[int] | None = None,
         transpose_b: bool = False,
         activation: str | None = None,
         out_dtype: DTypeLike | None = None,
     ) -> None:
-        if group_list is not None and not _is_rising(group_list):
-            raise OpbaseError(
-                f"grouped_matmul: group_list must hold the end of each group, as whole numbers "
-                f"that never fall, not {group_list!r}"
-            )
-        self.group_list, self.transpose_b = group_list, transpose_b
+        for key, ends in (("group_list", group_list), ("assumed_ends", assumed_ends)):
+            if ends is not None and not _is_rising(ends):
+                raise OpbaseError(
+                    f"{self.name}: {key} must hold the end of each group, as whole numbers that "
+                    f"never fall, not {ends!r}"
+                )
+        self.group_list, self.assumed_ends, self.transpose_b = group_list, assumed_ends, transpose_b
         self.activation, self.out_dtype = Activation(activation), out_dtype
 
     def infer(self, x: Layout, weight: Layout, *optional: Layout) -> Layout:
         if x.ndim != 2 or weight.ndim != 3 or x.shape[1] != weight.shape[1 + self.transpose_b]:
             wanted = "[G, N, K]" if self.transpose_b else "[G, K, N]"
             raise invalid_tensor(
-                f"grouped_matmul needs shapes [M, K] and {wanted}, not {list(x.shape)} and "
+                f"{self.name} needs shapes [M, K] and {wanted}, not {list(x.shape)} and "
                 f"{list(weight.shape)}"
             )
         m, groups, n = x.shape[0], weight.shape[0], weight.shape[2 - self.transpose_b]
@@ -64,19 +66,20 @@ class GroupedMatmul(Product):
         if len(biases) > 1:
             raise invalid_tensor("grouped_matmul takes group_list or a tensor of ends, not both")
         self.check_bias(biases[0] if biases else None, (groups, n), x.dtype)
-        return Layout.dense((m, n), self.result_dtype(x, weight, self.out_dtype))
+        return Layout.dense((m, n), self.result_dtype(x, weight, self.out_dtype, self.activation))
 
     def _check_ends(self, tensors: Sequence[Layout], groups: int, m: int) -> None:
-        if self.group_list is not None:
-            if len(self.group_list) != groups or (0, *self.group_list)[-1] != m:
+        for listed in (self.group_list, self.assumed_ends):
+            if listed is not None and (len(listed) != groups or (0, *listed)[-1] != m):
                 raise invalid_tensor(
-                    f"grouped_matmul: group_list {list(self.group_list)} needs {groups} ends, one "
-                    f"for each weight, of which the last is {m}, the number of rows"
+                    f"{self.name}: {list(listed)} must be {groups} ends, one for each weight, of "
+                    f"which the last is {m}, the number of rows"
                 )
-        elif not (groups and tensors) or tensors[0].shape != (groups,) or tensors[0].dtype.is_float:
+        has_tensor = any(x.shape == (groups,) and not x.dtype.is_float for x in tensors)
+        if self.group_list is None and not (groups and has_tensor):
             raise invalid_tensor(
-                f"grouped_matmul needs the end of each group: give group_list, or {groups} "
-                "integers in a third input"
+                f"{self.name} needs the end of each group: give group_list, or {groups} integers "
+                "in a third input"
             )
 
     def problem(self, x: Layout, weight: Layout, *optional: Layout) -> Problem:
@@ -88,7 +91,7 @@ class GroupedMatmul(Product):
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
         if given.get("split_k", 1) != 1:
-            raise OpbaseError(f"tiling split_k: {given['split_k']!r} must be 1 for grouped_matmul")
+            raise OpbaseError(f"tiling split_k: {given['split_k']!r} must be 1 for {self.name}")
         return super().choose_tiling(chip, inputs, {**given, "split_k": 1})
 
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
@@ -98,18 +101,35 @@ class GroupedMatmul(Product):
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
     ) -> None:
         x, weight, *optional = inputs
-        x, weight = with_depth(x, weight.T if self.transpose_b else weight)
-        (m, n), width = out.dims, policy.l1[1]
+        ends = optional.pop(0) if self.group_list is None else None
         relu, epilogue = self.activation.before(then)
-        output = Output(out, epilogue, relu).mapped(lambda view: view.broadcast_to(m, n))
-        if self.group_list is None:
-            tiles = _loaded_tiles(optional.pop(0), m, n, policy)
+        self.run(x, weight, ends, Output(out, epilogue, relu), policy, *optional)
+
+    def run(
+        self,
+        x: tk.View,
+        weight: tk.View,
+        ends: tk.View | None,
+        output: Output,
+        policy: Policy,
+        bias: tk.View | None = None,
+    ) -> None:
+        """The bias and the output's scale have a row for each group."""
+        x, weight = with_depth(x, weight.T if self.transpose_b else weight)
+        m, n, width = x.dims[0], weight.dims[2], policy.l1[1]
+        output = output.mapped(lambda view: view.broadcast_to(m, n))
+        if ends is None:
+            tiles = _listed_tiles(self.group_list or (), n, policy)
         else:
-            tiles = _listed_tiles(self.group_list, n, policy)
+            tiles = _loaded_tiles(ends, self.assumed_ends, m, n, policy)
         for group, row, rows, j in tiles:
             place = Place((), row, j * width, rows, tk.minimum(n - j * width, width))
-            bias = optional[0].reshape(-1, n)[group] if optional else None
-            output.drain(accumulate(x, weight[group], place, policy, bias), place, policy)
+            own_bias, own_scale = (
+                None if view is None else view.reshape(-1, n)[group]
+                for view in (bias, output.scale)
+            )
+            sums = accumulate(x, weight[group], place, policy, own_bias)
+            output._replace(scale=own_scale).drain(sums, place, policy)
 
     def reference(self, x: Array, weight: Array, *optional: Array) -> Array:
         ends, *bias = optional if self.group_list is None else (self.group_list, *optional)
@@ -161,13 +181,16 @@ def _listed_tiles(ends: Sequence[int], n: int, policy: Policy) -> Iterator[Group
         yield group, row, rows, j
 
 
-def _loaded_tiles(ends: tk.View, m: int, n: int, policy: Policy) -> Iterator[GroupTile]:
+def _loaded_tiles(
+    ends: tk.View, assumed: Sequence[int] | None, m: int, n: int, policy: Policy
+) -> Iterator[GroupTile]:
     """The grid suits equal groups. A point takes further turns in a group that is larger."""
     groups, height = ends.dims[0], policy.l1[0]
     lanes = ceil_div(ceil_div(m, groups), height)
 
     def end_of(group: tk.Int) -> tk.Int:
-        return tk.load(ends[group], assume=(group + 1) * m // groups)
+        guess = (group + 1) * m // groups if assumed is None else tk.lookup(assumed, group)
+        return tk.load(ends[group], assume=guess)
 
     for group, lane, j in output_tiles(groups, lanes * height, n, policy):
         start, end = tk.select(group > 0, end_of(tk.maximum(group - 1, 0)), 0), end_of(group)

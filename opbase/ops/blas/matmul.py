@@ -41,9 +41,7 @@ class Matmul(Product):
         self.activation, self.out_dtype, self.hf32 = Activation(activation), out_dtype, hf32
 
     def infer(self, a: Layout, b: Layout, bias: Layout | None = None) -> Layout:
-        dtype = self.result_dtype(a, b, self.out_dtype)
-        if not dtype.is_float and self.activation.name not in (None, "relu"):
-            raise invalid_tensor(f"{self.activation.name} of int8 needs a float out_dtype")
+        dtype = self.result_dtype(a, b, self.out_dtype, self.activation)
         batch, m, n, _ = self.sizes(a.shape, b.shape)
         self.check_bias(bias, (n,), a.dtype)
         return Layout.dense((*batch, *[m][: a.ndim - 1], *[n][: b.ndim - 1]), dtype)

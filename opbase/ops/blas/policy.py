@@ -23,6 +23,7 @@ class Problem(NamedTuple):
     batch: int = 1
     transposed: tuple[bool, bool] = (False, False)  # whether A lies as K×M, and B as N×K
     has_rows: bool = False  # a bias or a scale, which takes room in L1
+    taps: int = 1  # of a convolution, which loads whole channels of that many terms
 
     @property
     def k_unit(self) -> int:

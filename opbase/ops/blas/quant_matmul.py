@@ -1,4 +1,4 @@
-"""The product of quantised matrices."""
+"""Products of quantised matrices."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from opbase.core.dtypes import Array, DType, DTypeLike
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.blas.epilogue import Epilogue, Output, Place
+from opbase.ops.blas.grouped_matmul import GroupedMatmul
 from opbase.ops.blas.matmul import Matmul
 from opbase.ops.blas.policy import Policy
 from opbase.runtime.examples import Example, random_array
@@ -42,29 +43,22 @@ class QuantMatmul(Matmul):
         row_scale: Layout | None = None,
         bias: Layout | None = None,
     ) -> Layout:
-        if a.dtype is not tk.i8 or min(a.ndim, b.ndim) < 2:
+        if min(a.ndim, b.ndim) < 2:
             raise invalid_tensor(
-                f"quant_matmul needs int8 matrices, not {list(a.shape)} {a.dtype} and "
-                f"{list(b.shape)} {b.dtype}; use dynamic_quant first, or matmul"
+                f"quant_matmul needs matrices, not {list(a.shape)} and {list(b.shape)}"
             )
         out = super().infer(a, b)
-        if not out.dtype.is_float:
-            raise invalid_tensor(f"quant_matmul gives a float, not {out.dtype}; use matmul")
+        _check_dtypes(self.name, a, out)
         *_, m, n = out.shape
         row_scale, bias = _sorted_out([x for x in (row_scale, bias) if x is not None])
-        self._check_scale("scale", scale, [(n,), (1,), ()])
+        _check_scale(self.name, "scale", scale, [(n,), (1,), ()])
         if row_scale is not None:
-            self._check_scale("row_scale", row_scale, [a.shape[:-1], (*a.shape[:-1], 1), (m,)])
+            _check_scale(
+                self.name, "row_scale", row_scale, [a.shape[:-1], (*a.shape[:-1], 1), (m,)]
+            )
         if bias is not None:
             self.check_bias(bias, (n,), out.dtype if bias.dtype.is_float else tk.i8)
         return out
-
-    def _check_scale(self, name: str, scale: Layout, shapes: Sequence[Shape]) -> None:
-        if scale.shape not in shapes or scale.dtype is not tk.f32:
-            raise invalid_tensor(
-                f"quant_matmul needs a float32 {name} of shape {list(shapes[0])}, not "
-                f"{list(scale.shape)} {scale.dtype}"
-            )
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
@@ -108,6 +102,79 @@ class QuantMatmul(Matmul):
             label: Example([(m, k), (k, n), _scales(rng, n), _scales(rng, m)])
             for label, (m, k, n) in sizes.items()
         }
+
+
+@register_kernel("quant_grouped_matmul")
+class QuantGroupedMatmul(GroupedMatmul):
+    """`grouped_matmul` of int8 matrices, times `scale[g]` (G×N) and `row_scale` (M), as a float."""
+
+    dtypes = (tk.i8,)
+
+    def init(  # type: ignore[override]
+        self,
+        *,
+        assumed_ends: Sequence[int] | None = None,
+        transpose_b: bool = False,
+        out_dtype: DTypeLike = "float16",
+    ) -> None:
+        super().init(assumed_ends=assumed_ends, transpose_b=transpose_b, out_dtype=out_dtype)
+
+    def infer(  # type: ignore[override]
+        self, x: Layout, weight: Layout, ends: Layout, scale: Layout, row_scale: Layout
+    ) -> Layout:
+        out = super().infer(x, weight, ends)
+        _check_dtypes(self.name, x, out)
+        m, n = out.shape
+        _check_scale(self.name, "scale", scale, [(weight.shape[0], n)])
+        _check_scale(self.name, "row_scale", row_scale, [(m,), (m, 1)])
+        return out
+
+    def multiply(
+        self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
+    ) -> None:
+        x, weight, ends, scale, row_scale = inputs
+        epilogue = Epilogue(_scale, [row_scale.reshape(x.dims[0], 1)]).then(then)
+        self.run(x, weight, ends, Output(out, epilogue, scale=scale), policy)
+
+    def reference(
+        self, x: Array, weight: Array, ends: Array, scale: Array, row_scale: Array
+    ) -> Array:  # type: ignore[override]
+        by_row = np.repeat(scale, np.diff(ends, prepend=0), axis=0)
+        return np.asarray(super().reference(x, weight, ends) * by_row * row_scale.reshape(-1, 1))
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        return [_grouped(rng, (1,), 1, 1), _grouped(rng, (3, 3, 290, 307), 131, 67)]
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        return {
+            "small": _grouped(rng, (16, 32, 48, 64), 64, 64),
+            "large": _grouped(rng, range(512, 4097, 512), 1024, 2048),
+            "ragged": _grouped(rng, (97, 97, 410, 777, 1009), 523, 1511),
+        }
+
+
+def _grouped(rng: np.random.Generator, ends: Sequence[int], k: int, n: int) -> Example:
+    m, groups = ends[-1], len(ends)
+    scales = [_scales(rng, groups, n), _scales(rng, m)]
+    return Example([(m, k), (groups, k, n), np.array(ends, np.int32), *scales])
+
+
+def _check_dtypes(operator: str, a: Layout, out: Layout) -> None:
+    if a.dtype is not tk.i8 or not out.dtype.is_float:
+        raise invalid_tensor(
+            f"{operator} turns int8 into a float, not {a.dtype} into {out.dtype}; "
+            "quantise with dynamic_quant, or use the plain product"
+        )
+
+
+def _check_scale(operator: str, name: str, scale: Layout, shapes: Sequence[Shape]) -> None:
+    if scale.shape not in shapes or scale.dtype is not tk.f32:
+        raise invalid_tensor(
+            f"{operator} needs a float32 {name} of shape {list(shapes[0])}, not "
+            f"{list(scale.shape)} {scale.dtype}"
+        )
 
 
 def _sorted_out(optional: Sequence[Operand]) -> tuple[Operand | None, Operand | None]:

@@ -1,4 +1,4 @@
-"""The template of operators that are matrix products."""
+"""The templates of operators that run on the cube unit."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,7 +12,7 @@ from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.blas.defaults import complete, search_space
-from opbase.ops.blas.epilogue import Epilogue
+from opbase.ops.blas.epilogue import Activation, Epilogue
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.runtime.operator import Operator, Tiling
 from opbase.tile.capacity import BufferOverflow
@@ -32,23 +32,14 @@ def as_multiplied(values: Array, hf32: bool = False) -> Array:
     return np.asarray(np.ldexp(steps / _HF32_STEPS, exponent))
 
 
-class Product(Operator):
-    """A subclass gives `problem` and `multiply`, and gets the tiling keys of `Policy`."""
+class CubeOperator(Operator):
+    """A subclass gives `problem`, and gets the tiling keys of `Policy` with their defaults."""
 
     ulps = 16
 
     def problem(self, *inputs: Any, **_: Any) -> Problem:
         """The sizes of the product, given a Layout for each input."""
         raise NotImplementedError
-
-    def multiply(
-        self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
-    ) -> None:
-        """The kernel. `then` is further work on each tile; its operands broadcast to `out`."""
-        raise NotImplementedError
-
-    def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        self.multiply(operands[:-1], operands[-1], Policy(**tiling))
 
     @cached_property
     def tiling_defaults(self) -> dict[str, Any]:
@@ -65,7 +56,13 @@ class Product(Operator):
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
         return search_space(self.problem(*inputs), chip)
 
-    def result_dtype(self, a: Layout, b: Layout, wanted: DTypeLike | None = None) -> DType:
+    def result_dtype(
+        self,
+        a: Layout,
+        b: Layout,
+        wanted: DTypeLike | None = None,
+        activation: Activation | None = None,
+    ) -> DType:
         self.check_same_dtype(a, b)
         if a.dtype not in (*FLOATS, tk.i8):
             raise invalid_tensor(
@@ -75,6 +72,8 @@ class Product(Operator):
         dtype = natural if wanted is None else as_dtype(wanted)
         if dtype not in (*FLOATS, natural):
             raise invalid_tensor(f"{self.name} of {a.dtype} cannot give {dtype}; add a cast")
+        if not dtype.is_float and activation and activation.name not in (None, "relu"):
+            raise invalid_tensor(f"{self.name} cannot apply {activation.name} to {dtype} results")
         return dtype
 
     def check_bias(self, bias: Layout | None, shape: tuple[int, ...], dtype: DType) -> None:
@@ -91,3 +90,16 @@ class Product(Operator):
             raise invalid_tensor(
                 f"{self.name} of {dtype} got a {bias.dtype} bias; add a cast of it to {allowed[0]}"
             )
+
+
+class Product(CubeOperator):
+    """A matrix product, to which a caller can add an epilogue."""
+
+    def multiply(
+        self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
+    ) -> None:
+        """The kernel. `then` is further work on each tile; its operands broadcast to `out`."""
+        raise NotImplementedError
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        self.multiply(operands[:-1], operands[-1], Policy(**tiling))

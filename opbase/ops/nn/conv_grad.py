@@ -1,0 +1,171 @@
+"""The gradients of two-dimensional convolution."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from hwmodel.chip import Chip
+from opbase.core.dtypes import Array
+from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.layout import Layout, Shape
+from opbase.ops.blas.epilogue import Output
+from opbase.ops.blas.gemm import Span
+from opbase.ops.blas.policy import Policy, Problem
+from opbase.ops.blas.template import as_multiplied
+from opbase.ops.compose import inline
+from opbase.ops.nn.conv import Conv2d, Convolution
+from opbase.ops.nn.conv_kernels import convolve, correlate
+from opbase.ops.nn.sliding import Padding, Sizes, check_images, padded, pair, unpadded, windows_of
+from opbase.runtime.examples import Example
+from opbase.runtime.operator import Tiling
+from opbase.runtime.registry import register_kernel
+
+
+class ConvolutionGrad(Convolution):
+    def check_grad(self, grad_out: Layout, x: Shape, weight: Shape) -> None:
+        if not grad_out.dtype.is_float:
+            raise invalid_tensor(f"{self.name} takes floats, not {grad_out.dtype}; add a cast")
+        if grad_out.shape != (shape := self.output_shape(x, weight)):
+            raise invalid_tensor(
+                f"{self.name}: an input of {list(x)} and a weight of {list(weight)} need grad_out "
+                f"of shape {list(shape)}, not {list(grad_out.shape)}"
+            )
+
+
+@register_kernel("conv2d_grad_input")
+class Conv2dGradInput(ConvolutionGrad):
+    """The gradient of `conv2d` for its input, which is also a transposed convolution.
+
+    `input_size` is that input's shape, or its height and width.
+    """
+
+    def init(
+        self,
+        *,
+        input_size: Sequence[int],
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        hf32: bool = False,
+    ) -> None:
+        if not isinstance(input_size, tuple | list) or len(input_size) not in (2, 4):
+            raise OpbaseError(
+                f"{self.name}: input_size is [N, C, H, W] or [H, W], not {input_size!r}"
+            )
+        self.set_up(stride, padding, dilation, groups, hf32)
+        self.size = (*input_size[:-2], *pair(self.name, "input_size", input_size[-2:]))
+
+    def input_shape(self, grad_out: Shape, weight: Shape) -> Shape:
+        return (grad_out[0], weight[1] * self.groups, *self.size)[-4:]
+
+    def infer(self, grad_out: Layout, weight: Layout) -> Layout:
+        check_images(self.name, grad_out=grad_out, weight=weight)
+        shape = self.input_shape(grad_out.shape, weight.shape)
+        self.check_grad(grad_out, shape, weight.shape)
+        return Layout.dense(shape, self.result_dtype(grad_out, weight))
+
+    def problem(self, grad_out: Layout, weight: Layout) -> Problem:
+        features, channels, height, width = weight.shape
+        return Problem(
+            self.size[-2] * self.size[-1], channels, features // self.groups * height * width,
+            weight.dtype, grad_out.shape[0] * self.groups, taps=height * width,
+        )  # fmt: skip
+
+    def compute(self, grad_out: tk.View, weight: tk.View, out: tk.View, **tiling: Any) -> None:
+        down, across = self.sliding.axes(out.dims, weight.dims)
+        taps = down.kernel * across.kernel
+        matrices = weight.reshape(self.groups, weight.dims[0] // self.groups, -1)
+
+        def weights(group: tk.Int, features: Span, channels: Span, space: tk.Space) -> tk.View:
+            terms = (channels[0] * taps, channels[1] * taps, 1)
+            tile = tk.copy(matrices[group].window((*features, 1), terms), space)
+            by_tap = tile.reshape(features[1], channels[1], taps).permute(0, 2, 1)
+            return by_tap.reshape(features[1] * taps, channels[1]) if taps > 1 else tile
+
+        convolve(
+            self.grouped(grad_out), weights, self.grouped(out), Output(None),
+            (down.reversed(), across.reversed()), Policy(**tiling), flip=True, hf32=self.hf32,
+        )  # fmt: skip
+
+    def reference(self, grad_out: Array, weight: Array) -> Array:
+        shape = self.input_shape(grad_out.shape, weight.shape)
+        axes, pixels = self.sliding.axes(shape, weight.shape), grad_out.shape[2:]
+        matrices = as_multiplied(weight, self.hf32).reshape(self.groups, -1, weight[0].size)
+        grads = self.grouped(as_multiplied(grad_out, self.hf32))
+        columns = matrices.mT @ grads.reshape(*grads.shape[:3], pixels[0] * pixels[1])
+        by_tap = columns.reshape(*shape[:2], *weight.shape[2:], *pixels)
+        images = padded(np.zeros(shape, columns.dtype), axes)
+        for row, col in np.ndindex(weight.shape[2:]):
+            windows_of(images, axes)[..., row, col] += by_tap[:, :, row, col]
+        return unpadded(images, axes)
+
+    @classmethod
+    def example(cls, x: Shape, weight: Shape, attrs: Mapping[str, Any]) -> Example:
+        return Example(
+            [Conv2d(**attrs).output_shape(x, weight), weight], {**attrs, "input_size": x}
+        )
+
+
+@register_kernel("conv2d_grad_weight")
+class Conv2dGradWeight(ConvolutionGrad):
+    """The gradient of `conv2d` for its weight."""
+
+    tiling_keys = (*Convolution.tiling_keys, "split_k")
+
+    def init(
+        self,
+        *,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Padding = 0,
+        dilation: Sizes = 1,
+        groups: int = 1,
+        hf32: bool = False,
+    ) -> None:
+        self.set_up(stride, padding, dilation, groups, hf32)
+        self.kernel = pair(self.name, "kernel_size", kernel_size)
+
+    def weight_shape(self, x: Shape, grad_out: Shape) -> Shape:
+        return grad_out[1], x[1] // self.groups, *self.kernel
+
+    def infer(self, x: Layout, grad_out: Layout) -> Layout:
+        check_images(self.name, x=x, grad_out=grad_out)
+        shape = self.weight_shape(x.shape, grad_out.shape)
+        self.check_grad(grad_out, x.shape, shape)
+        return Layout.dense(shape, self.result_dtype(x, grad_out))
+
+    def problem(self, x: Layout, grad_out: Layout) -> Problem:
+        features, channels, height, width = self.weight_shape(x.shape, grad_out.shape)
+        pixels = grad_out.size // features
+        return Problem(
+            features // self.groups, channels * height * width, pixels, x.dtype, self.groups
+        )
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        """The output is small and the sum is long, so the cores share the images."""
+        if "split_k" not in given:
+            rows, cols, _ = Policy().l1
+            tiles = self.problem(*inputs).tiles(rows, cols)
+            given = {**given, "split_k": max(min(chip.cores // tiles, inputs[0].shape[0]), 1)}
+        return super().choose_tiling(chip, inputs, given)
+
+    def compute(self, x: tk.View, grad_out: tk.View, out: tk.View, **tiling: Any) -> None:
+        if not x.size:
+            inline("fill", [], [out], shape=out.dims, dtype=out.dtype, value=0)
+            return
+        axes = self.sliding.axes(x.dims, self.kernel)
+        correlate(self.grouped(x), self.grouped(grad_out), out, axes, Policy(**tiling), self.hf32)
+
+    def reference(self, x: Array, grad_out: Array) -> Array:
+        shape = self.weight_shape(x.shape, grad_out.shape)
+        columns, grads = self.columns(x, shape), self.grouped(as_multiplied(grad_out, self.hf32))
+        by_image = grads.reshape(*grads.shape[:3], columns.shape[3]) @ columns.mT
+        return np.asarray(by_image.sum(0).reshape(shape))
+
+    @classmethod
+    def example(cls, x: Shape, weight: Shape, attrs: Mapping[str, Any]) -> Example:
+        grad_out = Conv2d(**attrs).output_shape(x, weight)
+        return Example([x, grad_out], {**attrs, "kernel_size": weight[2:]})

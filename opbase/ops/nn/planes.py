@@ -1,0 +1,148 @@
+"""Sliding windows on the vector unit.
+
+A patch of several planes is turned so that the planes are innermost. Every tap of the window is
+then an aligned slice of it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import opbase.tile as tk
+from hwmodel.chip import Chip
+from opbase.core.layout import ceil_div
+from opbase.ops.blas.gemm import Span, span, steps
+from opbase.ops.nn.sliding import Axes, Box, Boxes
+
+_LEAST_PLANES, _MOST_PLANES = 8, 256
+
+
+class Block(NamedTuple):
+    """One point of the grid: a box of outputs in some planes of one image."""
+
+    image: tk.Int
+    planes: Span
+    boxes: Boxes
+    number: tk.Int
+    band: int  # rows of the kernel that one patch serves
+
+    @property
+    def box(self) -> Box:
+        return self.boxes[self.number]
+
+    def full(self, value: float) -> tk.View:
+        box = self.box
+        return tk.full(
+            tk.UB(), (box.down.windows, box.across.windows, self.planes[1]), value, tk.f32
+        )
+
+    def bands(self) -> Iterator[tuple[Span, Box]]:
+        """A loop over the rows of the kernel, with the box as each band of them sees it."""
+        kernel = self.boxes.axes[0].kernel
+        for step in steps(kernel, self.band):
+            rows = span(kernel, self.band, step)
+            yield rows, self.boxes.under(self.number, rows[0], self.band)
+
+    def taps(self, images: tk.View, padding: float) -> Iterator[tuple[tk.Int, tk.View]]:
+        """A loop over the window: the number of each tap, and what it sees for every output."""
+        for rows, box in self.bands():
+            patch = self.load(images, box, padding)
+            for row, col in taps_in(rows, box):
+                yield (rows[0] + row) * box.across.kernel + col, tap(patch, box, row, col)
+
+    def canvas(self, box: Box, value: float) -> tk.View:
+        """A padded patch with one value throughout."""
+        width = box.across.reach
+        if isinstance(box.across.size, int) and isinstance(box.across.before, int):
+            width = tk.maximum(width, box.across.before + box.across.size)
+        shape = (box.down.reach, width, self.planes[1])
+        return tk.full(tk.UB(), shape, value, tk.f32)
+
+    def load(self, images: tk.View, box: Box, padding: float) -> tk.View:
+        tile = _planes_last(box.patch(images[self.image], self.planes))
+        tile = tile.reshape(box.down.size, box.across.size, self.planes[1])
+        if not any(axis.is_padded for axis in self.boxes.axes):
+            return tile
+        patch = self.canvas(box, padding)
+        tk.copy(tile, inside(patch, box))
+        return patch
+
+    def load_outputs(self, images: tk.View) -> tk.View:
+        box = self.box
+        tile = _planes_last(self._outputs(images))
+        return tile.reshape(box.down.windows, box.across.windows, self.planes[1])
+
+    def store(self, result: tk.View, out: tk.View) -> None:
+        turned = tk.transpose(result.reshape(self.box.count, self.planes[1]))
+        tk.copy(tk.buffered(tk.cast(turned, out.dtype), 2), self._outputs(out))
+
+    def add_patch(self, patch: tk.View, images: tk.View) -> None:
+        """Adds a padded patch to the images, where neighbouring blocks may overlap it."""
+        target = self.box.patch(images[self.image], self.planes)
+        tile = tk.copy(inside(patch, self.box), tk.UB()).reshape(*target.shape[1:], self.planes[1])
+        turned = tk.transpose(tile, tile.ndim - 1, *range(tile.ndim - 1))
+        tk.copy(tk.buffered(tk.cast(turned, images.dtype), 2), target, atomic=True)
+
+    def _outputs(self, images: tk.View) -> tk.View:
+        flat = images[self.image].reshape(images.dims[1], -1)
+        return flat.window((*self.planes, 1), (self.box.first, self.box.count, 1))
+
+
+def blocks(
+    images: tk.View, axes: Axes, tile: int, cores: int | None, whole_kernel: bool = False
+) -> Iterator[Block]:
+    """The grid. A padded patch has about `tile` elements."""
+    batch, count = images.dims[:2]
+    planes, pixels, band = _block_size(tk.chip(), batch, count, axes, tile)
+    boxes = Boxes(axes, pixels)
+    for image, group, number in tk.grid(batch, ceil_div(count, planes), boxes.count, cores=cores):
+        rows = axes[0].kernel if whole_kernel else band
+        yield Block(image, span(count, planes, group), boxes, number, rows)
+
+
+def taps_in(rows: Span, box: Box) -> Iterator[tuple[tk.Int, tk.Int]]:
+    for row in tk.loop(rows[1]):
+        for col in tk.loop(box.across.kernel):
+            yield row, col
+
+
+def tap(patch: tk.View, box: Box, row: tk.Int, col: tk.Int) -> tk.View:
+    down, across = box.down, box.across
+    return patch.window(
+        (row * down.dilation, down.windows, down.stride),
+        (col * across.dilation, across.windows, across.stride),
+        (0, patch.shape[2], 1),
+    )
+
+
+def inside(patch: tk.View, box: Box) -> tk.View:
+    """The part of a padded patch that lies in the image."""
+    rows, cols = ((sweep.before, sweep.size, 1) for sweep in (box.down, box.across))
+    return patch.window(rows, cols, (0, patch.shape[2], 1))
+
+
+def _planes_last(part: tk.View) -> tk.View:
+    tile = tk.cast(tk.copy(part, tk.UB(2)), tk.f32)
+    return tk.transpose(tile, *range(1, tile.ndim), 0)
+
+
+def _block_size(chip: Chip, batch: int, count: int, axes: Axes, tile: int) -> tuple[int, int, int]:
+    """The planes, output pixels and kernel rows of a block.
+
+    More planes fill the vector unit better, and more rows load less of the image twice.
+    """
+    down, across = axes
+    width = max(across.reach(across.windows), across.before + across.size)
+    planes = _MOST_PLANES
+    while planes > _LEAST_PLANES and (
+        planes * down.reach(min(down.windows, 4)) * width > tile
+        or batch * ceil_div(count, planes) * ceil_div(down.windows, 4) < chip.vector_cores
+    ):
+        planes //= 2
+    room = max(tile // planes, 1)
+    if down.reach(1) * width <= room:
+        rows = (room // width - down.reach(1)) // down.stride + 1
+        return planes, rows * across.windows, down.kernel
+    band = min(max((room // across.reach(1) - 1) // down.dilation + 1, 1), down.kernel)
+    room //= (band - 1) * down.dilation + 1
+    cols = max((room - across.reach(1)) // across.stride + 1, 1)
+    return planes, min(cols, across.windows), band
