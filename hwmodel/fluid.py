@@ -87,22 +87,30 @@ class Network:
 
 
 def _fill(flows: list[Flow]) -> None:
-    """Max-min fairness: each flow's largest share rises until a link or its own limit binds."""
-    rising = {flow: max([share for _, share in flow.usage] + [_EPSILON]) for flow in flows}
+    """Max-min fairness: on a full link no flow gets more than another that wants more."""
     spare: dict[Link, float] = {link: 1.0 for flow in flows for link, _ in flow.usage}
-    while rising:
-        slopes = dict.fromkeys(spare, 0.0)
-        for flow, dominant in rising.items():
+    while flows:
+        wanted: dict[Link, list[float]] = {link: [] for link in spare}
+        for flow in flows:
             for link, share in flow.usage:
-                slopes[link] += share / dominant
-        levels = {link: spare[link] / slope for link, slope in slopes.items() if slope}
-        level = min(levels.values(), default=float("inf"))
-        bound = [flow for flow, dominant in rising.items() if flow.limit * dominant <= level] or [
-            flow
-            for flow in rising
-            if any(share and levels[link] <= level for link, share in flow.usage)
-        ]
-        for flow in bound:
-            flow.speed = max(min(flow.limit, level / rising.pop(flow)), _EPSILON)
-            for link, share in flow.usage:
-                spare[link] -= share * flow.speed
+                wanted[link].append(share * flow.limit)
+        levels = {link: _fair_share(shares, spare[link]) for link, shares in wanted.items()}
+        for flow in flows:
+            allowed = [levels[link] / share for link, share in flow.usage if share]
+            flow.speed = max(min([flow.limit, *allowed]), _EPSILON)
+        # The flows that are held back most keep their speed; the others share what those leave.
+        least = min(flow.speed / flow.limit for flow in flows) * (1 + _EPSILON)
+        for flow in flows:
+            if flow.speed / flow.limit <= least:
+                for link, share in flow.usage:
+                    spare[link] -= share * flow.speed
+        flows = [flow for flow in flows if flow.speed / flow.limit > least]
+
+
+def _fair_share(wanted: list[float], spare: float) -> float:
+    """The most that any one user gets, when those who want less get what they want."""
+    for served, share in enumerate(sorted(wanted)):
+        if share * (len(wanted) - served) > spare:
+            return spare / (len(wanted) - served)
+        spare -= share
+    return float("inf")
