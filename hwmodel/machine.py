@@ -71,15 +71,17 @@ class Host:
 
     def wait(self, stream: Stream, count: int) -> None:
         """Blocks until the stream has completed `count` tasks."""
-        machine, start = self._machine, self.now_us
         try:
-            machine.clock.run_until(stream, count)
+            self._machine.clock.run_until(stream, count)
         finally:
-            if machine.env.now > start:
-                self.now_us = machine.env.now
-                machine.trace.spans.append(
-                    Span("wait", stream.name, "host", "", start, self.now_us)
-                )
+            self.idle_until(self._machine.env.now, stream.name)
+
+    def idle_until(self, time_us: float, awaited: str) -> None:
+        if time_us > self.now_us:
+            self._machine.trace.spans.append(
+                Span("wait", awaited, "host", "", self.now_us, time_us)
+            )
+            self.now_us = time_us
 
 
 class Machine:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opbase.core.errors import OpbaseError
+from opbase.runtime.collective import Collective
 from opbase.runtime.device import Device, active, call_site, current_device
 from opbase.runtime.launch import plan_launches
 from opbase.runtime.operator import Operator, Tiling
@@ -64,11 +65,17 @@ def call_operator(
     stream = active.stream if stream is None else stream_or_default(stream)
     device = _device_of(inputs) if stream is None else stream.device
     with device.lock:
-        launches, results = plan_launches(
-            device, operator, inputs, outputs, freeze(tiling) if tiling else (), call_site()
-        )
+        frozen = freeze(tiling) if tiling else ()
+        if isinstance(operator, Collective):
+            launches, results = operator.plan(device, inputs, outputs, frozen, call_site())
+        else:
+            launches, results = plan_launches(
+                device, operator, inputs, outputs, frozen, call_site()
+            )
         if stream is None:
             device.queue.extend(launches)
+            if isinstance(operator, Collective):
+                device.flush()  # so that a mismatch between ranks surfaces at the call
         else:
             device.flush()
             for launch in launches:

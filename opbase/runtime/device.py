@@ -23,6 +23,7 @@ from opbase.runtime.stream import Stream
 
 if TYPE_CHECKING:
     from opbase.runtime.checking import Mismatch
+    from opbase.runtime.cluster import Cluster
     from opbase.runtime.launch import Launch
 
 DEFAULT_CHIP = "ascend910b2"
@@ -83,6 +84,8 @@ class Device:
         self.copy_stream = self.new_stream("blocking copies")
         self.queue: deque[Launch] = deque()
         self.pending_scratch: list[Buffer] = []  # from alloc_buffer, for the next launch
+        self.cluster: Cluster | None = None
+        self.rank = 0
         self.loaded_kernels: set[str] = set()
         self.mismatches: list[Mismatch] = []
         # Waiting for a task that the scheduler moved (its stream and tick) also waits for those
@@ -102,19 +105,20 @@ class Device:
         trace: TracebackType | None,
     ) -> None:
         active.devices.pop()
-        if error is None and self not in active.devices:
-            with self.lock:
-                self.flush()
-                self.drain()
+        # One rank cannot finish before the others have made their calls, so its cluster sees to it.
+        if error is None and self.cluster is None and self not in active.devices:
+            self.finish()
 
     @contextmanager
     def current(self) -> Iterator[Self]:
         """Makes it the current device for a block, whose end does not wait for its work."""
-        active.devices.append(self)
+        devices = active.devices
+        devices.append(self)
         try:
             yield self
         finally:
-            active.devices.pop()
+            # A loop over a cluster that ends early gets here only when its iterator is dropped.
+            del devices[len(devices) - 1 - devices[::-1].index(self)]
 
     @property
     def now_us(self) -> float:
@@ -145,9 +149,7 @@ class Device:
     ) -> None:
         """Raises unless these accesses may come next on a stream, or on the host."""
         for buffer, _, _ in touches:
-            ordering.check_alive(buffer, what, source)
-            if buffer.device is not self:
-                raise OpbaseError(f"{what} at {source} uses {buffer}, which is on another device")
+            ordering.check_usable(buffer, self, what, source)
         if self.sanitize:
             ordering.check(timeline, touches, what, source)
 
@@ -165,6 +167,11 @@ class Device:
             self.launched_before.clear()
             self.wait_until(self._everything())
             self.spend("synchronize", self.chip.host.synchronize)
+
+    def finish(self) -> None:
+        with self.lock:
+            self.flush()
+            self.drain()
 
     def drain(self) -> None:
         """Lets all work finish. The program did not ask for it, so it orders nothing."""
@@ -186,6 +193,8 @@ class Device:
         return {stream.number: stream.tick for stream in self.streams}
 
     def _block(self, position: Ticks) -> None:
+        if self.cluster is not None:
+            self.cluster.flush(besides=self)
         try:
             for number, tick in position.items():
                 self.machine.host.wait(self.streams[number].queue, tick)

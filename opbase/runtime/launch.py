@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 from hwmodel.l2 import Range
@@ -42,7 +43,7 @@ class Launch:
     source: Source
     scratch: Sequence[Tensor] = ()  # from the pool, unless a graph has planned it
 
-    def submit(self, stream: Stream) -> None:
+    def submit(self, stream: Stream, by_host: bool = True) -> None:
         device, compiled, source = stream.device, self.compiled, self.source
         name, costs = compiled.operator.name, device.chip.host
         tensors = [*self.inputs, *self.outputs]
@@ -51,11 +52,12 @@ class Launch:
         stream.prepare(touches, name, source)
         scratch = [*self.scratch] or [unplaced(device, each, source) for each in compiled.scratch]
         touches += [(t.buffer, t.region, True) for t in scratch]
-        ranges = [_placed_range(tensor, stream) for tensor in tensors + scratch]
+        ranges = [placed_range(tensor, stream) for tensor in tensors + scratch]
         if name not in device.loaded_kernels:
             device.loaded_kernels.add(name)
             device.spend(f"load {name}", costs.kernel_load)
-        device.spend(f"launch {name}", costs.launch)
+        if by_host:
+            device.spend(f"launch {name}", costs.launch)
         task = KernelTask(name, compiled.timed, ranges)
         task.detail = KernelDetail(compiled, source)
         if device.values:
@@ -68,7 +70,7 @@ class Launch:
         stream.submit(task, touches, source)
 
 
-def _placed_range(tensor: Tensor, stream: Stream) -> Range:
+def placed_range(tensor: Tensor, stream: Stream) -> Range:
     buffer = tensor.buffer
     if buffer.block is None:
         stream.device.memory.place(buffer, stream)
@@ -96,42 +98,69 @@ def plan_launches(
     source: Source,
 ) -> tuple[list[Launch], list[Tensor]]:
     """Checks a call, and makes its missing outputs. Returns its launches and its outputs."""
-    for tensor in (*inputs, *[output for output in outputs if output is not None]):
+    inputs = usable(operator, device, inputs, source)
+    layouts = infer(operator, tuple([tensor.layout for tensor in inputs]))
+    results = given_outputs(operator, device, layouts, outputs, source)
+    staged = [
+        len(inputs) + number
+        for number, output in enumerate(results[: len(outputs)])
+        if _clobbers(operator, output, inputs)
+    ]
+    operands = [*inputs, *results]
+    return _with_copies(device, operator, operands, len(inputs), staged, tiling, source), results
+
+
+def usable(
+    operator: Operator, device: Device, tensors: Sequence[Tensor], source: Source
+) -> list[Tensor]:
+    """The tensors at their present shapes, if an operator on this device can use them."""
+    for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise invalid_tensor(
                 f"{operator.name} takes tensors, not {type(tensor).__name__}; use from_numpy"
             )
-        ordering.check_alive(tensor.buffer, operator.name, source)
+        ordering.check_usable(tensor.buffer, device, operator.name, source)
         if tensor.buffer.placement == "pinned":
             raise invalid_tensor(
                 f"{operator.name} cannot use {tensor} in host memory; copy it to the device"
             )
-    inputs = [tensor.fixed() for tensor in inputs]
-    layouts = infer(operator, tuple([tensor.layout for tensor in inputs]))
+    return [tensor.fixed() for tensor in tensors]
+
+
+def given_outputs(
+    operator: Operator,
+    device: Device,
+    layouts: Sequence[Layout],
+    outputs: Sequence[Tensor | None],
+    source: Source,
+) -> list[Tensor]:
+    """A tensor for each layout: the caller's if it fits, or a new one if there is none."""
     if len(outputs) > len(layouts):
         raise OpbaseError(f"{operator.name} has {len(layouts)} outputs, not {len(outputs)}")
-    results, staged = [], []
-    for number, layout in enumerate(layouts):
-        given = outputs[number] if number < len(outputs) else None
-        given = given and given.bind(layout.shape).fixed()
-        if given is not None and (given.shape, given.dtype) != (layout.shape, layout.dtype):
+    results: list[Tensor] = []
+    for layout, given in zip_longest(layouts, outputs):
+        if given is None:
+            results.append(unplaced(device, layout, source))
+            continue
+        bound = given.bind(layout.shape) if isinstance(given, Tensor) else given
+        (output,) = usable(operator, device, [bound], source)
+        if (output.shape, output.dtype) != (layout.shape, layout.dtype):
             raise invalid_tensor(
                 f"{operator.name} gives {list(layout.shape)} {layout.dtype}, which does not go "
-                f"into {given}"
+                f"into {output}"
             )
-        results.append(unplaced(device, layout, source) if given is None else given)
-        if given is not None and _clobbers(operator, given, inputs):
-            staged.append(len(inputs) + number)
-    return _with_copies(
-        device, operator, [*inputs, *results], len(inputs), staged, tiling, source
-    ), results
+        if any(output.overlaps(other) for other in results):
+            raise invalid_tensor(
+                f"two outputs of {operator.name} overlap in {output.buffer}; give each its own "
+                "memory"
+            )
+        results.append(output)
+    return results
 
 
 def _clobbers(operator: Operator, output: Tensor, inputs: Sequence[Tensor]) -> bool:
     return any(
-        tensor.buffer is output.buffer
-        and not (operator.in_place and tensor.region == output.region)
-        and tensor.region.overlaps(output.region)
+        tensor.overlaps(output) and not (operator.in_place and tensor.region == output.region)
         for tensor in inputs
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.pool import Ticks
+
+if TYPE_CHECKING:
+    from opbase.runtime.device import Device
 
 HOST = -1
 
@@ -123,6 +126,15 @@ def check_alive(buffer: Buffer, what: str, source: Source) -> None:
             f"use after free: {what} at {source} uses {buffer}, which was freed at "
             f"{buffer.freed_at}; free it after its last use",
             Status.RACE,
+        )
+
+
+def check_usable(buffer: Buffer, device: Device, what: str, source: Source) -> None:
+    check_alive(buffer, what, source)
+    if buffer.device is not device:
+        raise OpbaseError(
+            f"{what} at {source} uses {buffer}, which is on another device; copy it through the "
+            "host, or use a collective"
         )
 
 

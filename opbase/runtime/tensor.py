@@ -74,6 +74,9 @@ class Tensor:
         """The tensor at its present shape, whatever it is bound to later."""
         return self
 
+    def overlaps(self, other: Tensor) -> bool:
+        return self.buffer is other.buffer and self.region.overlaps(other.region)
+
     def __repr__(self) -> str:
         return f"Tensor({list(self.shape)}, {self.dtype}, {self.format})"
 

@@ -1,0 +1,120 @@
+"""The links between chips, and what a collective asks of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from hwmodel.chip import ClusterSpec, Enclosure, Mover, Port
+from hwmodel.fluid import Link, Usage
+from hwmodel.machine import Machine
+
+Group = tuple[int, ...]
+Load = dict[Link, float]  # bytes on each link
+
+
+class Round(NamedTuple):
+    """Each rank of a group sends `block` bytes to each other one."""
+
+    block: float
+    reduces: bool = False
+    # No two blocks have anything in common, so rings cannot pass them on or combine them.
+    personal: bool = False
+
+
+class Transfer(NamedTuple):
+    """A collective as the links see it. `duration_us` holds if nothing else uses them."""
+
+    startup_us: float
+    handshakes_us: float
+    duration_us: float
+    usage: Usage
+
+
+class Fabric:
+    """Ranks fill modules, then servers. Each rank has one outgoing port for each distance.
+
+    `machines` has the ranks that are simulated; any others are taken to behave like them.
+    """
+
+    def __init__(self, spec: ClusterSpec, machines: Mapping[int, Machine]) -> None:
+        self._spec, self._machines = spec, machines
+        self._link = cache(self._new_link)
+        self.transfer = cache(self._quickest)
+
+    def _quickest(self, group: Group, rounds: tuple[Round, ...], is_started: bool) -> Transfer:
+        """`is_started` says that an earlier part of the same operator has paid the start-up."""
+        return min(
+            (
+                self._by(mover, group, rounds, is_started)
+                for mover in (self._spec.direct, self._spec.engines)
+            ),
+            key=lambda way: way.startup_us + way.handshakes_us + way.duration_us,
+        )
+
+    def _by(self, mover: Mover, group: Group, rounds: Sequence[Round], started: bool) -> Transfer:
+        by_engines = mover is self._spec.engines
+        personal = any(each.personal for each in rounds)
+        in_rings = by_engines and not personal
+        ranks = [rank for rank in group if rank in self._machines]
+        duration_us = 0.0
+        total: Load = {}
+        for block, reduces, _ in rounds:
+            load: Load = {}
+            for rank in ranks:
+                shares = self._in_rings(rank, group) if in_rings else self._to_each(rank, group)
+                load |= {link: blocks * block for link, blocks in shares.items()}
+                load[self._machines[rank].ddr] = 2 * (len(group) - 1) * block
+            busy_us = max(size / link.bandwidth for link, size in load.items())
+            if not in_rings:
+                busy_us = max(busy_us, block / mover.peer_bandwidth)
+            duration_us += busy_us / (self._spec.reduce_efficiency if reduces and by_engines else 1)
+            total |= {link: total.get(link, 0.0) + size for link, size in load.items()}
+        usage = [
+            (link, size / link.bandwidth / duration_us) for link, size in total.items() if size
+        ]
+        # For personal blocks the ranks meet twice: first to agree on where each one goes.
+        meetings = 1 + personal
+        handshakes_us = meetings * max(self._handshakes_us(r, group, in_rings) for r in ranks)
+        startups = 0 if started else 1 if by_engines else meetings
+        return Transfer(startups * mover.startup, handshakes_us, duration_us, usage)
+
+    def _to_each(self, rank: int, group: Group) -> Mapping[Link, float]:
+        """How many blocks each link carries if each goes straight to its peer."""
+        return Counter(self._route(rank, peer, port) for peer, port in self._peers(rank, group))
+
+    def _in_rings(self, rank: int, group: Group) -> Mapping[Link, float]:
+        """A server's ranks share the blocks that cross the network, and pass them all on."""
+        peers = [*self._peers(rank, group)]
+        near = [self._route(rank, *peer) for peer in peers if peer[1] is not self._spec.network]
+        crossing = (len(peers) - len(near)) / (len(near) + 1)
+        links = dict.fromkeys(near)
+        bandwidth = sum(link.bandwidth for link in links)
+        shares = {link: (len(peers) - crossing) * link.bandwidth / bandwidth for link in links}
+        return shares | {self._link(rank, self._spec.network, None): crossing}
+
+    def _handshakes_us(self, rank: int, group: Group, in_rings: bool) -> float:
+        """One with each peer; rings need only one with each other server."""
+        network, server = self._spec.network, self._spec.server
+        peers = [*self._peers(rank, group)]
+        far = [peer for peer, port in peers if port is network]
+        crossings = len({peer // server.chips for peer in far}) if in_rings else len(far)
+        near_us = sum(port.latency for _, port in peers if port is not network)
+        return near_us + crossings * network.latency
+
+    def _peers(self, rank: int, group: Group) -> Iterator[tuple[int, Port]]:
+        spec = self._spec
+        enclosures = [each for each in (spec.module, spec.server) if each is not None]
+        for peer in group:
+            if peer != rank:
+                shared = (each for each in enclosures if rank // each.chips == peer // each.chips)
+                yield peer, next(shared, spec.network)
+
+    def _route(self, rank: int, peer: int, port: Port) -> Link:
+        return self._link(rank, port, peer if isinstance(port, Enclosure) and port.mesh else None)
+
+    def _new_link(self, rank: int, port: Port, peer: int | None) -> Link:
+        parts = port.chips - 1 if isinstance(port, Enclosure) and peer is not None else 1
+        return Link(f"rank {rank}", port.bandwidth * port.efficiency / parts)

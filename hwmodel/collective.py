@@ -1,0 +1,61 @@
+"""Collectives as tasks of streams: each rank's waits for the others', and all end together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+import simpy
+
+from hwmodel.cluster import Transfer
+from hwmodel.l2 import Range
+from hwmodel.machine import Machine
+from hwmodel.stream import Steps, Stream, Task
+from hwmodel.trace import Span
+
+
+class Meeting:
+    """One collective of some ranks. `effect` changes the values of them all, when it ends."""
+
+    def __init__(self, env: simpy.Environment, ranks: Collection[int], transfer: Transfer) -> None:
+        self.absent, self.transfer = set(ranks), transfer
+        self.effect: Callable[[], None] | None = None
+        self.over = env.event()
+        self.start_us = 0.0  # when the last rank came
+
+    def hold(self, machine: Machine) -> Steps:
+        env, transfer = machine.env, self.transfer
+        self.start_us = env.now
+        yield env.timeout(transfer.startup_us + transfer.handshakes_us)
+        yield machine.network.start(transfer.duration_us, transfer.usage)
+        self.over.succeed()
+        if self.effect is not None:
+            self.effect()
+
+
+class CollectiveTask(Task):
+    def __init__(self, name: str, meeting: Meeting, rank: int, size: int, written: Range) -> None:
+        self.name, self.meeting, self.rank = name, meeting, rank
+        self.size, self.written = size, written
+
+    def run(self, machine: Machine, stream: Stream) -> Steps:
+        env, meeting, spans = machine.env, self.meeting, machine.trace.spans
+        arrived = env.now
+        meeting.absent.remove(self.rank)
+        if meeting.absent:
+            yield meeting.over
+        else:
+            yield from meeting.hold(machine)
+        machine.l2.invalidate(self.written.start, self.written.end)
+        start, issued, detail = meeting.start_us, self.issued_us, self.detail
+        if start > arrived:
+            spans.append(
+                Span("wait", "other ranks", stream.name, "", arrived, start, issued, detail=detail)
+            )
+        span = Span("collective", self.name, stream.name, "link", start, env.now, issued, self.size)
+        spans.append(span._replace(detail=detail))
+
+    def waiting_for(self) -> str:
+        absent = sorted(self.meeting.absent)
+        ranks = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent[:8]))}"
+        more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""
+        return f"{ranks}{more} to reach the {self.name} at {self.detail}"

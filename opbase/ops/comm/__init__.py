@@ -1,0 +1,1 @@
+"""Collectives, and matrix products that overlap with them."""

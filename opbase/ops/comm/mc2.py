@@ -1,0 +1,151 @@
+"""MC2: a matrix product and a collective, overlapped in chunks of rows."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import opbase.tile as tk
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, Shape, ceil_div, round_up
+from opbase.ops.blas.matmul import Matmul
+from opbase.ops.comm import exchanges
+from opbase.ops.comm.collectives import Members, by_rank, share
+from opbase.runtime.arguments import whole_number
+from opbase.runtime.collective import Collective, Steps
+from opbase.runtime.examples import Example
+from opbase.runtime.registry import register_kernel
+from opbase.runtime.tensor import Tensor
+
+_TILE_ROWS, _TILE_COLS = 128, 256
+_MOST_CHUNKS = 8
+
+
+class _Overlapped(Collective, Matmul):
+    """`a` is [..., M, K] and `b` is [K, N]. The tiling is matmul's, and `chunks`."""
+
+    def init(self, *, transpose_b: bool = False, group: Members = None) -> None:  # type: ignore[override]
+        super().init(transpose_b=transpose_b)
+        self.set_group(group)
+
+    def infer(self, a: Layout, b: Layout) -> Layout:  # type: ignore[override]
+        if a.ndim < 2 or b.ndim != 2:
+            raise invalid_tensor(
+                f"{self.name} multiplies [..., M, K] by a matrix, not {list(a.shape)} by "
+                f"{list(b.shape)}"
+            )
+        return super().infer(a, b)
+
+    @cached_property
+    def tiling_defaults(self) -> dict[str, Any]:
+        return {**Matmul().tiling_defaults, "chunks": None}
+
+    def compute(self, *operands: tk.View, chunks: int | None = None, **tiling: Any) -> None:
+        super().compute(*operands, **tiling)
+
+    def _multiply(
+        self, steps: Steps, a: Tensor, b: Tensor, out: Tensor, tiling: Mapping[str, Any]
+    ) -> None:
+        steps.kernel("matmul", [a, b], out, tiling, transpose_b=self.transpose_b)
+
+    @classmethod
+    def examples(cls, rng: Any, dtype: Any) -> Sequence[Example]:
+        return [
+            Example([(3, 67, 131), (131, 37)]),
+            Example([(5, 43), (29, 43)], {"transpose_b": True}),
+        ]
+
+
+def _row_chunks(product: Tensor, rows: int, chunks: int | None) -> list[slice]:
+    """Cuts `rows` at whole tiles. By default each chunk of the product fills all cores once."""
+    if chunks is None:
+        chip = product.device.chip
+        tiles = product.size // (_TILE_ROWS * _TILE_COLS)
+        chunks = max(min(tiles // chip.cores, rows // _TILE_ROWS, _MOST_CHUNKS), 1)
+    step = ceil_div(max(rows, 1), whole_number(chunks, "chunks", 1))
+    step = round_up(step, _TILE_ROWS) if step > _TILE_ROWS else step
+    return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
+
+
+def _flat_rows(*tensors: Tensor) -> Sequence[Tensor]:
+    """Leading axes become more rows, where that needs no copy."""
+    views = [tensor.view([-1, tensor.shape[-1]]) if tensor.size else None for tensor in tensors]
+    flat = [view for view in views if view is not None]
+    return flat if len(flat) == len(tensors) else tensors
+
+
+@register_kernel("matmul_all_reduce")
+class MatmulAllReduce(_Overlapped):
+    """`all_reduce(a @ b)`: each chunk of rows is sent while the next is computed."""
+
+    def issue(
+        self,
+        steps: Steps,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+        chunks: int | None = None,
+        **tiling: Any,
+    ) -> None:
+        a, out = _flat_rows(a, out)
+        for rows in _row_chunks(out, out.shape[-2], chunks):
+            part = out[..., rows, :]
+            self._multiply(steps, a[..., rows, :], b, part, tiling)
+            steps.wait(steps.side_stream, steps.mark(steps.stream))
+            exchange = exchanges.all_reduce(part.nbytes, steps.ranks)
+            steps.exchange(exchange, part, part, steps.side_stream)
+        steps.wait(steps.stream, steps.mark(steps.side_stream))
+
+
+@register_kernel("matmul_reduce_scatter")
+class MatmulReduceScatter(_Overlapped):
+    """`reduce_scatter(a @ b)` along M: each chunk of rows is sent while the next is computed."""
+
+    def shape_among(self, ranks: int, alone: Shape) -> Shape:
+        return share(self.name, alone, len(alone) - 2, ranks)
+
+    def issue(
+        self,
+        steps: Steps,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+        chunks: int | None = None,
+        **tiling: Any,
+    ) -> None:
+        a = by_rank(a, a.ndim - 2, steps.ranks)
+        whole = steps.temporary((steps.ranks, *out.shape), out)
+        for rows in _row_chunks(whole, out.shape[-2], chunks):
+            part = out[..., rows, :]
+            product = steps.temporary((steps.ranks, *part.shape), out)
+            self._multiply(steps, a[..., rows, :], b, product, tiling)
+            steps.wait(steps.side_stream, steps.mark(steps.stream))
+            exchange = exchanges.reduce_scatter(product.nbytes, steps.ranks)
+            steps.exchange(exchange, product, part, steps.side_stream)
+        steps.wait(steps.stream, steps.mark(steps.side_stream))
+
+
+@register_kernel("all_gather_matmul")
+class AllGatherMatmul(_Overlapped):
+    """`all_gather(a) @ b` along M: each chunk of rows is multiplied while the next arrives."""
+
+    def shape_among(self, ranks: int, alone: Shape) -> Shape:
+        return (*alone[:-2], alone[-2] * ranks, alone[-1])
+
+    def issue(
+        self,
+        steps: Steps,
+        a: Tensor,
+        b: Tensor,
+        out: Tensor,
+        chunks: int | None = None,
+        **tiling: Any,
+    ) -> None:
+        out = by_rank(out, out.ndim - 2, steps.ranks)
+        steps.wait(steps.side_stream, steps.mark(steps.stream))
+        for rows in _row_chunks(out, a.shape[-2], chunks):
+            part = a[..., rows, :]
+            gathered = steps.temporary((steps.ranks, *part.shape), a)
+            exchange = exchanges.all_gather(part.nbytes, steps.ranks)
+            steps.exchange(exchange, part, gathered, steps.side_stream)
+            steps.wait(steps.stream, steps.mark(steps.side_stream))
+            self._multiply(steps, gathered, b, out[..., rows, :], tiling)

@@ -1,0 +1,177 @@
+"""Operators that span the ranks of a cluster: sequences of kernels and exchanges."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from hwmodel.cluster import Group
+from hwmodel.collective import CollectiveTask
+from opbase.core.dtypes import Format
+from opbase.core.errors import OpbaseError
+from opbase.core.layout import Layout, Shape
+from opbase.core.source import Source
+from opbase.runtime.arguments import describe, whole_number
+from opbase.runtime.device import Device
+from opbase.runtime.launch import given_outputs, placed_range, plan_launches, unplaced, usable
+from opbase.runtime.meetings import Call, Exchange
+from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.registry import Frozen, freeze, make_operator
+from opbase.runtime.stream import Event, Stream
+from opbase.runtime.tensor import Tensor
+
+
+class Collective(Operator):
+    """`infer`, `compute` and `reference` describe it on one rank alone, with nobody to talk to."""
+
+    group: Group | None = None
+
+    def set_group(self, group: Sequence[int] | None) -> None:
+        if group is None:
+            return
+        if not isinstance(group, tuple | range) or len(set(group)) != len(group):
+            raise OpbaseError(f"a group is a list of different ranks, not {describe(group)}")
+        self.group = tuple(whole_number(rank, "a rank") for rank in group)
+
+    def shape_among(self, ranks: int, alone: Shape) -> Shape:
+        """The output's shape, from the one that it has on a rank alone."""
+        return alone
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """The attributes that all ranks must agree on, with their defaults."""
+        parameters = inspect.signature(self.init).parameters.values()
+        return {p.name: self.attrs.get(p.name, p.default) for p in parameters if p.name != "group"}
+
+    def issue(self, steps: Steps, *operands: Any, **tiling: Any) -> None:
+        """Gives `steps` the kernels and exchanges of one rank."""
+        raise NotImplementedError
+
+    def plan(
+        self,
+        device: Device,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor | None],
+        tiling: Frozen,
+        source: Source,
+    ) -> tuple[list[Any], list[Tensor]]:
+        """As `plan_launches`."""
+        if device.cluster is None:
+            if self.group not in (None, (0,)):
+                raise OpbaseError(f"{self.name} in a group needs the devices of an ob.Cluster")
+            group: Group = (0,)
+        else:
+            group = device.cluster.group(self.group, device.rank)
+        if len(group) == 1:
+            return plan_launches(device, self, inputs, outputs, tiling, source)
+        inputs = usable(self, device, inputs, source)
+        alone = self.outputs_for([tensor.layout for tensor in inputs])[0]
+        layout = Layout.dense(self.shape_among(len(group), alone.shape), alone.dtype)
+        results = given_outputs(self, device, [layout], outputs, source)
+        return [CollectiveLaunch(self, group, inputs, results, tiling, source)], results
+
+
+@dataclass(eq=False)
+class CollectiveLaunch:
+    """Stands in a device's queue as a Launch does."""
+
+    operator: Collective
+    group: Group
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    tiling: Frozen
+    source: Source
+
+    def submit(self, stream: Stream) -> None:
+        operator, device = self.operator, stream.device
+        touches = [(t.buffer, t.region, False) for t in self.inputs]
+        touches += [(t.buffer, t.region, True) for t in self.outputs]
+        stream.prepare(touches, operator.name, self.source)
+        steps = Steps(self, stream)
+        device.spend(f"launch {operator.name}", device.chip.host.launch)
+        operator.issue(steps, *self.inputs, *self.outputs, **dict(self.tiling))
+
+
+class Steps:
+    """Issues the parts of one launch. The device runs them by itself, at no cost to the host."""
+
+    def __init__(self, launch: CollectiveLaunch, stream: Stream) -> None:
+        self.stream, self.ranks = stream, len(launch.group)
+        self.group, self._source, self._device = launch.group, launch.source, stream.device
+        self._is_started = False
+        operator = launch.operator
+        parts = [f"{list(tensor.shape)} {tensor.dtype}" for tensor in launch.inputs]
+        settings = operator.settings | dict(launch.tiling)
+        parts += [f"{key}={value}" for key, value in settings.items()]
+        self._call = Call(self._device.rank, f"{operator.name}({', '.join(parts)})", self._source)
+        assert self._device.cluster is not None
+        self._meetings = self._device.cluster.meetings
+        self._meetings.check(self.group, self._call)
+
+    @cached_property
+    def side_stream(self) -> Stream:
+        """For exchanges that overlap the kernels of `stream`."""
+        name = f"{self.stream.name}, exchanges"
+        known = (stream for stream in self._device.streams if stream.name == name)
+        return next(known, None) or self._device.new_stream(name)
+
+    def temporary(self, shape: Shape, like: Tensor) -> Tensor:
+        return unplaced(self._device, Layout.dense(shape, like.dtype), self._source)
+
+    def kernel(
+        self,
+        name: str,
+        inputs: Sequence[Tensor],
+        output: Tensor,
+        tiling: Tiling | None = None,
+        stream: Stream | None = None,
+        **attrs: Any,
+    ) -> None:
+        operator, frozen = make_operator(name, attrs), freeze(tiling or {})
+        launches, _ = plan_launches(self._device, operator, inputs, [output], frozen, self._source)
+        for launch in launches:
+            launch.submit(stream or self.stream, by_host=False)
+
+    def exchange(
+        self, exchange: Exchange, source: Tensor, target: Tensor, stream: Stream | None = None
+    ) -> None:
+        """The links move contiguous memory, so anything else goes through a copy."""
+        stream = stream or self.stream
+        sent, received = (
+            tensor if _is_flat(tensor.layout) else self.temporary(tensor.shape, tensor)
+            for tensor in (source, target)
+        )
+        if sent is not source:
+            self.kernel("copy", [source], sent, stream=stream)
+        self._meet(exchange, sent, received, stream)
+        if received is not target:
+            self.kernel("copy", [received], target, stream=stream)
+
+    def mark(self, stream: Stream) -> Event:
+        event = Event(self._device, f"a part of {self._call.text}")
+        stream.record(event, self._source)
+        return event
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        stream.wait_for(event, self._source)
+
+    def _meet(self, exchange: Exchange, sent: Tensor, received: Tensor, stream: Stream) -> None:
+        touches = [(sent.buffer, sent.region, False), (received.buffer, received.region, True)]
+        stream.prepare(touches, exchange.name, self._source)
+        written = placed_range(received, stream)
+        operands = (sent.buffer.contents, sent.region), (received.buffer.contents, received.region)
+        meeting = self._meetings.join(
+            self.group, self._call, exchange, operands, self._device.values, self._is_started
+        )
+        self._is_started = True
+        size = max(sent.nbytes, received.nbytes)
+        task = CollectiveTask(exchange.name, meeting, self._call.rank, size, written)
+        task.detail = self._source
+        stream.submit(task, touches, self._source)
+
+
+def _is_flat(layout: Layout) -> bool:
+    return layout.is_contiguous and layout.format is not Format.NZ

@@ -1,0 +1,89 @@
+"""Matches the collectives of different ranks: each rank's nth call on a group meets the others'."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import simpy
+
+from hwmodel.cluster import Fabric, Group, Round
+from hwmodel.collective import Meeting
+from opbase.core.dtypes import Array
+from opbase.core.errors import OpbaseError, Status
+from opbase.core.source import Source
+from opbase.runtime.execution import Bound
+
+
+class Exchange(NamedTuple):
+    """What the ranks of a group do together. `values` turns their flat inputs into outputs."""
+
+    name: str
+    rounds: tuple[Round, ...]
+    values: Callable[[Sequence[Array]], Sequence[Array]]
+
+
+class Call(NamedTuple):
+    rank: int
+    text: str  # equal for calls that match
+    source: Source
+
+
+@dataclass
+class Party:
+    """A meeting with its first call, and the input and output of each rank that has called."""
+
+    meeting: Meeting
+    first: Call
+    operands: dict[int, tuple[Bound, Bound]] = field(default_factory=dict)
+
+
+class Meetings:
+    def __init__(self, env: simpy.Environment, fabric: Fabric, simulated: int) -> None:
+        self._env, self._fabric, self._simulated = env, fabric, simulated
+        self._calls: Counter[tuple[int, Group]] = Counter()
+        self._open: dict[tuple[Group, int], Party] = {}
+
+    def check(self, group: Group, call: Call) -> None:
+        party = self._open.get((group, self._calls[call.rank, group]))
+        if party is not None and party.first.text != call.text:
+            first = party.first
+            raise OpbaseError(
+                f"mismatched collectives, which would hang: rank {call.rank} calls {call.text} at "
+                f"{call.source}, where rank {first.rank} calls {first.text} at {first.source}; "
+                "make the same calls in the same order on every rank",
+                Status.DEADLOCK,
+            )
+
+    def join(
+        self,
+        group: Group,
+        call: Call,
+        exchange: Exchange,
+        operands: tuple[Bound, Bound],
+        values: bool,
+        is_started: bool,
+    ) -> Meeting:
+        key = (group, self._calls[call.rank, group])
+        self._calls[call.rank, group] += 1
+        if key not in self._open:
+            ranks = group if self._simulated > 1 else [call.rank]
+            transfer = self._fabric.transfer(group, exchange.rounds, is_started)
+            self._open[key] = Party(Meeting(self._env, ranks, transfer), call)
+        party = self._open[key]
+        party.operands[call.rank] = operands
+        if len(party.operands) == min(len(group), self._simulated):
+            del self._open[key]
+            if values:
+                ordered = [party.operands[rank] for rank in group]
+                party.meeting.effect = lambda: _move(exchange, ordered)
+        return party.meeting
+
+
+def _move(exchange: Exchange, operands: list[tuple[Bound, Bound]]) -> None:
+    # The inputs are copied, since an output may be the same memory.
+    inputs = [contents.flat(*region).copy() for (contents, region), _ in operands]
+    for (_, (contents, region)), result in zip(operands, exchange.values(inputs), strict=True):
+        contents.flat(*region)[:] = result
