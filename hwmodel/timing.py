@@ -78,7 +78,7 @@ class TimedProgram:
                 time_stage(stage, self.chip, traffic, self.exact)
                 for stage, traffic in zip(self.program.stages, self._traffic(warmth), strict=True)
             ]
-            timing = self._timings[warmth] = KernelTiming(self, stages)
+            timing = self._timings[warmth] = KernelTiming(self, stages, warmth)
         return timing
 
     def _cache(self, size: int) -> reuse.Cache:
@@ -135,6 +135,7 @@ class TimedProgram:
 class KernelTiming:
     source: TimedProgram
     stages: list[StageTiming]
+    warmth: Warmth
 
     @cached_property
     def launch_us(self) -> float:

@@ -9,6 +9,7 @@ from .core.errors import get_error_msg as get_error_msg
 from .core.layout import Layout as Layout
 from .graph.device import Cluster as Cluster
 from .graph.device import Device as Device
+from .reporting.devices import report as report
 from .runtime.buffer import Buffer as Buffer
 from .runtime.calls import create_op as create_op
 from .runtime.calls import destroy_op as destroy_op
@@ -58,3 +59,4 @@ from .runtime.streams import stream_synchronize as stream_synchronize
 from .runtime.streams import stream_wait_event as stream_wait_event
 from .runtime.streams import synchronize as synchronize
 from .runtime.tensor import Tensor as Tensor
+from .studies.explain import explain as explain

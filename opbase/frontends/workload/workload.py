@@ -72,6 +72,20 @@ class Workload:
     def with_chip(self, chip: ChipLike) -> Workload:
         return replace(self, chip=load_chip(chip))
 
+    def only(self, variant: str) -> Workload:
+        """One variant as the default, without the other variants and the claims that need them."""
+        data = {k: v for k, v in self.document.data.items() if k not in ("variants", "claims")}
+        claims = [
+            {key: value for key, value in written.items() if key != "variant"}
+            for written, claim in zip(
+                self.document.data.get("claims") or (), self.spec.claims, strict=True
+            )
+            if claim.variant == variant and claim.baseline is None
+        ]
+        document = replace(self.document, data=data | ({"claims": claims} if claims else {}))
+        alone = replace(self, document=document, spec=_spec(document))
+        return alone.with_settings(self._overrides(variant))
+
     def with_tiling(self, step: Source, tiling: Mapping[str, Any]) -> Workload:
         """Replaces the tiling of the `op` step at a line. A kernel's span names its line."""
         places = [k for k in _op_steps(self.document.data, ()) if self.document.locate(k) == step]
