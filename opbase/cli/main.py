@@ -4,12 +4,16 @@ from typing import Annotated
 
 import typer
 
+from opbase.cli.calibrate import calibrate
 from opbase.cli.chips import chips
 from opbase.cli.exits import reporting_errors
+from opbase.cli.replay import replay
 from opbase.cli.run import run
 
 COMMANDS = [
     run,
+    replay,
+    calibrate,
     chips,
 ]
 

@@ -8,6 +8,7 @@ import numpy as np
 from opbase.core.dtypes import DType, as_dtype
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting.folder import file_names, staged
+from opbase.reporting.op_summary import write_op_summary
 from opbase.reporting.page.render import write_page
 from opbase.reporting.perfetto import write_trace
 from opbase.reporting.summary import Rows, explanations
@@ -35,6 +36,7 @@ def _write_variant(
     folder.mkdir()
     draw_timeline(folder / "timeline.png", title, explanation)
     draw_utilization(folder / "utilization.png", title, variant.trace, variant.time_us)
+    write_op_summary(folder / "op_summary.csv", variant.trace)
     write_trace(folder / "trace.json", explanation)
     for name, stem in file_names(variant.outputs).items():
         values = variant.outputs[name]

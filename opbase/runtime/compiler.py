@@ -35,6 +35,7 @@ class Compiled:
     kernel: TracedKernel
     timed: TimedProgram
     steering: list[int]  # inputs whose contents decide how much work there is
+    given_tiling: Frozen = ()
     _by_data: dict[tuple[bytes, ...], TimedProgram] = field(default_factory=dict)
 
     @property
@@ -117,7 +118,9 @@ def _compile(
             tiling = smaller
     timed = TimedProgram(program, chip, exact)
     complete = {**operator.tiling_defaults, **tiling}
-    return Compiled(operator, inputs, outputs, complete, kernel, timed, steering_operands(kernel))
+    return Compiled(
+        operator, inputs, outputs, complete, kernel, timed, steering_operands(kernel), frozen
+    )
 
 
 @lru_cache(maxsize=_REMEMBERED)

@@ -31,14 +31,21 @@ class RowKernel(NamedTuple):
 def kernel_for(row: Row, chip: Chip, exact: bool = False) -> RowKernel:
     if row.is_communication:
         return RowKernel("skipped")
-    try:
-        call = read_call(row) if is_written_call(row.name) else call_for(row)
-        return RowKernel("kernel", _compiled(_in_dtypes_of(chip, call), chip, exact))
-    except _MISFITS as error:
-        inputs = _streams(row.inputs)
-        outputs = _streams(row.outputs) or inputs[:1] or (Slot().shaped(1),)
-        compiled = compile_kernel(_streaming(outputs), chip, inputs, outputs, (), exact)
-        return RowKernel("estimate", compiled, str(error))
+    note = ""
+    for reading in (read_call, _untiled, call_for) if is_written_call(row.name) else (call_for,):
+        try:
+            return RowKernel("kernel", _compiled(_in_dtypes_of(chip, reading(row)), chip, exact))
+        except _MISFITS as error:
+            note = note or str(error)
+    inputs = _streams(row.inputs)
+    outputs = _streams(row.outputs) or inputs[:1] or (Slot().shaped(1),)
+    compiled = compile_kernel(_streaming(outputs), chip, inputs, outputs, (), exact)
+    return RowKernel("estimate", compiled, note)
+
+
+def _untiled(row: Row) -> Call:
+    """A tiling chosen for one chip need not fit another."""
+    return read_call(row)._replace(tiling=())
 
 
 def _compiled(call: Call, chip: Chip, exact: bool) -> Compiled:

@@ -2,8 +2,9 @@
 
 import ast
 import re
-from collections.abc import Mapping
+import sys
 from enum import Enum
+from math import copysign, isfinite
 from typing import Any
 
 from opbase.core.dtypes import Format
@@ -11,22 +12,53 @@ from opbase.core.layout import Layout
 from opbase.frontends.msprof.mapping import Call
 from opbase.frontends.msprof.mapping.matmul import matrix
 from opbase.frontends.msprof.rows import Row
+from opbase.runtime.compiler import Compiled
 from opbase.runtime.registry import freeze
 
+_CANN_TYPES = {
+    "adamw": "ApplyAdamWV2", "concat": "ConcatD", "conv2d": "Conv2D", "copy": "TensorMove",
+    "conv2d_grad_input": "Conv2DBackpropInput", "conv2d_grad_weight": "Conv2DBackpropFilter",
+    "div": "RealDiv", "embedding": "GatherV2", "flash_attention": "FusedInferAttentionScore",
+    "flash_attention_grad": "FlashAttentionScoreGrad", "format_cast": "TransData",
+    "gather": "GatherV2", "layer_norm": "LayerNormV3", "linear": "MatMulV2",
+    "log_softmax": "LogSoftmaxV2", "matmul": "MatMulV2", "max": "ReduceMax", "mean": "ReduceMean",
+    "min": "ReduceMin", "quant_matmul": "QuantBatchMatmulV3", "rope": "RotaryPositionEmbedding",
+    "rope_grad": "RotaryPositionEmbeddingGrad", "silu": "Swish", "softmax": "SoftmaxV2",
+    "sum": "ReduceSum", "swiglu": "SwiGlu", "swiglu_grad": "SwiGluGrad", "where": "SelectV2",
+}  # fmt: skip
 _WRITTEN = re.compile(r"\w+\(.*\)")
 
 
-def write_call(operator: str, attrs: Mapping[str, Any], tiling: Mapping[str, Any]) -> str:
-    settings = {**attrs, "tiling": dict(tiling)} if tiling else attrs
-    plain = {
-        k: str(v) if isinstance(v, Enum | float) and not _is_finite(v) else v
-        for k, v in settings.items()
-    }
-    return f"{operator}({', '.join(f'{key}={value!r}' for key, value in plain.items())})"
+def cann_type(operator: str) -> str:
+    """The type under which a real profile lists the same work."""
+    return _CANN_TYPES.get(operator) or operator.title().replace("_", "")
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, float) and abs(value) < float("inf")
+def write_call(compiled: Compiled) -> str:
+    """The tiling is written only if it is not the default one."""
+    operator = compiled.operator
+    settings = dict(operator.attrs)
+    if compiled.given_tiling:
+        settings["tiling"] = dict(compiled.given_tiling)
+    try:
+        words = [f"{key}={_literal(value)!r}" for key, value in settings.items()]
+    except TypeError:
+        return operator.name
+    return f"{operator.name}({', '.join(words)})"
+
+
+def _literal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _literal(each) for key, each in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(_literal, value))
+    if isinstance(value, Enum):
+        return str(value)
+    if isinstance(value, float) and not isfinite(value):
+        return copysign(sys.float_info.max, value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise TypeError(f"{value!r} has no literal")
 
 
 def is_written_call(name: str) -> bool:

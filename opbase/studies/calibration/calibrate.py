@@ -1,7 +1,7 @@
 """From measurements to a fitted chip, with the error on rows kept out of the fit."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -27,8 +27,7 @@ _ESSENTIAL_SHARE = 0.1
 class Calibration:
     base: Chip
     chip: Chip
-    measured: Settings  # read from the profiler's counters
-    fitted: Settings
+    changes: dict[str, tuple[object, str]]  # by dotted path: the value, and its origin
     fitted_rows: int
     before: Errors  # on the rows kept out of the fit
     after: Errors
@@ -36,17 +35,22 @@ class Calibration:
     def to_json(self) -> dict[str, Any]:
         return {
             "chip": self.base.name,
-            "parameters": self.measured | self.fitted,
+            "parameters": {dotted: value for dotted, (value, _) in self.changes.items()},
             "fitted_rows": self.fitted_rows,
             "held_out": {"before": self.before.to_json(), "after": self.after.to_json()},
         }
 
 
-def calibrate(profiles: Sequence[Profile | str | Path], chip: ChipLike) -> Calibration:
-    base = load_chip(chip)
+def calibrate(
+    profiles: Sequence[Profile | str | Path],
+    chip: ChipLike,
+    given: Mapping[str, object] | None = None,
+) -> Calibration:
+    """`given` fixes parameters that are known, by dotted path."""
+    base, given = load_chip(chip), dict(given or {})
     read = [each if isinstance(each, Profile) else read_profile(each) for each in profiles]
     measured = _counted_clock(read, base)
-    start = load_chip(base, measured)
+    start = load_chip(base, measured | given)
     replays = [replay(profile, start) for profile in read]
     _check_enough(replays)
     fitting, held_out = zip(*map(_split, replays), strict=True)
@@ -56,11 +60,16 @@ def calibrate(profiles: Sequence[Profile | str | Path], chip: ChipLike) -> Calib
         s for each, rows in zip(replays, fitting, strict=True) for s in samples_of(each, rows)
     ]
     parameters = parameters_for(start, any(sample.event_timer for sample in samples))
-    free = [parameter for parameter in parameters if parameter.path not in measured]
+    free = [parameter for parameter in parameters if parameter.path not in measured | given]
     fitted = Fit(start, free, thinned(samples, _MAX_SAMPLES)).solve()
     result = load_chip(start, fitted)
     before, after = (_errors_on(read, held_out, each) for each in (base, result))
-    return Calibration(base, result, measured, fitted, sum(map(len, fitting)), before, after)
+    changes = {
+        dotted: (value, origin)
+        for origin, settings in (("measured", measured), ("given", given), ("fitted", fitted))
+        for dotted, value in settings.items()
+    }
+    return Calibration(base, result, changes, sum(map(len, fitting)), before, after)
 
 
 def _check_enough(replays: Sequence[Replay]) -> None:

@@ -7,6 +7,11 @@ from typing import Any, NamedTuple
 from hwmodel.chip import Chip
 
 
+def written_value(chip: Chip, dotted: str) -> str:
+    dump: Any = chip.model_dump()
+    return str(reduce(getitem, dotted.split("."), dump))
+
+
 class Parameter(NamedTuple):
     path: str
     low: float  # bounds, in the unit that a chip file is written in
@@ -16,8 +21,7 @@ class Parameter(NamedTuple):
 
     def written(self, chip: Chip) -> tuple[float, str]:
         """The chip's value and its unit."""
-        dump: Any = chip.model_dump()
-        number, _, unit = str(reduce(getitem, self.path.split("."), dump)).partition(" ")
+        number, _, unit = written_value(chip, self.path).partition(" ")
         return float(number), unit
 
     def bounds(self, base: float) -> tuple[float, float]:

@@ -1,0 +1,39 @@
+"""`opbase calibrate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from opbase.cli import options
+from opbase.cli.replay import ChipSettings, RequiredChip, chip_settings
+from opbase.core.errors import OpbaseError
+
+
+def calibrate(
+    profiles: Annotated[
+        list[Path], Argument(metavar="PROFILE.csv...", help="Measurements from one card.")
+    ],
+    chip: RequiredChip,
+    out: Annotated[
+        Path | None,
+        Option("--out", metavar="CHIP.yaml", dir_okay=False, help="Write the fitted chip file."),
+    ] = None,
+    settings: ChipSettings = None,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Fit a chip's physical parameters to measurements, and check on rows kept out of the fit."""
+    from opbase.core.shipped import find_file
+    from opbase.reporting.calibration import print_calibration, write_chip_file
+    from opbase.studies.calibration.calibrate import calibrate as fit
+
+    base = find_file("configs", chip)
+    if out is not None and out.resolve() in [path.resolve() for path in (base, *profiles)]:
+        raise OpbaseError(f"--out {out} would overwrite an input; name a new file")
+    result = fit(profiles, base, chip_settings(settings))
+    if out is not None:
+        write_chip_file(result, base, out)
+    if as_json:
+        options.print_json(result.to_json())
+    else:
+        print_calibration(result, out)

@@ -1,0 +1,56 @@
+"""A calibration, as a chip file and in the terminal."""
+
+import os
+from pathlib import Path
+
+from ruamel.yaml import YAML, CommentedMap
+
+from opbase.core.files import replacing
+from opbase.core.shipped import shipped_folder
+from opbase.reporting.terminal import console, table
+from opbase.studies.calibration.calibrate import Calibration
+from opbase.studies.calibration.parameters import written_value
+
+_COMMENT_COLUMN = 33
+
+
+def write_chip_file(result: Calibration, base: Path, path: Path) -> None:
+    """It extends the base, and holds only what changed."""
+    is_shipped = base.parent == shipped_folder("configs")
+    after = result.after
+    document = CommentedMap(
+        extends=base.stem if is_shipped else os.path.relpath(base.resolve(), path.resolve().parent),
+        description=f"{result.base.name}, calibrated",
+        validation=f"fitted to {result.fitted_rows} rows; time-weighted error "
+        f"{after.time_weighted:.1%} on {after.rows} others",
+    )
+    for dotted, (value, origin) in result.changes.items():
+        *parents, key = dotted.split(".")
+        section = document
+        for parent in parents:
+            section = section.setdefault(parent, CommentedMap())
+        section[key] = value
+        section.yaml_add_eol_comment(origin, key, _COMMENT_COLUMN)
+    yaml = YAML()
+    yaml.width = 200
+    with replacing(path) as draft:
+        yaml.dump(document, draft)
+
+
+def print_calibration(result: Calibration, written: Path | None) -> None:
+    out = console()
+    out.print(f"{result.base.name}, fitted to {result.fitted_rows:,} rows\n", style="bold")
+    changes = [
+        (dotted, written_value(result.base, dotted), str(value), origin)
+        for dotted, (value, origin) in result.changes.items()
+    ]
+    out.print(table(("parameter", ">before", ">after", "origin"), changes))
+    out.print(f"\nError on {result.after.rows:,} held-out rows\n", style="bold")
+    errors = [
+        (when, f"{each.total:+.1%}", f"{each.mean:.1%}", f"{each.time_weighted:.1%}")
+        for when, each in (("before", result.before), ("after", result.after))
+    ]
+    out.print(table(("", ">total", ">mean", ">time-weighted"), errors))
+    if result.after.time_weighted > result.before.time_weighted:
+        out.print("\nThe fit did not help these rows; the base chip may serve as well.")
+    out.print(f"\nWrote {written}" if written else "\nAdd --out CHIP.yaml to keep the result.")
