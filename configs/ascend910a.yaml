@@ -66,6 +66,7 @@ sram:
   interleave: 8 KiB              # fitted
   bank_wait: 4 cycles            # fitted
   realign: 2 cycles              # fitted
+  cores_in_step: 4               # fitted
   conflict_free: 0.75            # assumed
   reformat_width: 110 B/cycle    # assumed
 launch:

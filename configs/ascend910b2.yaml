@@ -65,6 +65,7 @@ sram:
   interleave: 8 KiB              # fitted
   bank_wait: 3.2 cycles            # fitted
   realign: 2.2 cycles              # fitted
+  cores_in_step: 4               # fitted
   conflict_free: 0.8            # assumed
   reformat_width: 110 B/cycle    # measured
 launch:

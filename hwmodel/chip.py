@@ -135,6 +135,7 @@ class Sram(Section):
     interleave: Size = Field(description="Rows a larger power of two apart crowd into few banks")
     bank_wait: Cycles = Field(description="For each line that queues at a crowded bank")
     realign: Cycles = Field(description="Added to a run of bytes that starts inside a 32 B block")
+    cores_in_step: float = Field(ge=1, le=4096, description="The most that wait on one fetch")
     conflict_free: Fraction = Field(description="Share that fills before any line is evicted")
     reformat_width: Width = Field(description="ND to NZ conversion on the way to a core")
 

@@ -23,6 +23,7 @@ def _sum_by(bins: NDArray[np.integer], amounts: Floats, count: int) -> Floats:
 class Cache(NamedTuple):
     size: int
     conflict_free: float
+    cores_in_step: float
 
     def miss_chance(self, distance: Floats | float) -> Floats:
         """Rises from 0 to 1 around the size, because some sets fill before others."""
@@ -94,12 +95,16 @@ class _Touches:
         self.share = min(1.0, size / grown.sum())
         self.first, self.overlap = grown * self.share, grown * (1 - self.share)
 
-    def awaited(self, fetched: Floats) -> Floats:
-        """Cores that read a region in the same wave all wait for whatever one of them fetches."""
+    def awaited(self, fetched: Floats, cache: Cache) -> Floats:
+        """Cores that read a region in one wave wait for its fetch, but for those that lag."""
         starts = self._fetches
         if len(starts) == len(fetched):
             return fetched
-        share = np.add.reduceat(fetched, starts) / np.maximum.reduceat(self.distinct, starts)
+        waiting = np.minimum(
+            np.add.reduceat(self.distinct, starts) / np.maximum.reduceat(self.distinct, starts),
+            cache.cores_in_step,
+        )
+        share = waiting * np.add.reduceat(fetched, starts) / np.add.reduceat(self.distinct, starts)
         each = np.repeat(np.minimum(share, 1.0), np.diff(starts, append=len(fetched)))
         return np.maximum(fetched, self.distinct * each)
 
@@ -131,9 +136,9 @@ def analyse(stage: Stage, operands: list[Operand], cache: Cache) -> Reuse:
         if footprints is not None:
             evicted = _evicted(use, operands[operand].size, footprints, cache) * reading
             missed = _sum_by(use.wave, evicted, waves)
-            missed_awaited = _sum_by(use.wave, use.awaited(evicted) * reading, waves)
+            missed_awaited = _sum_by(use.wave, use.awaited(evicted, cache) * reading, waves)
         first = _sum_by(use.wave, use.first * reading, waves)
-        first_awaited = _sum_by(use.wave, use.awaited(use.first * reading) * reading, waves)
+        first_awaited = _sum_by(use.wave, use.awaited(use.first * reading, cache) * reading, waves)
         reads[operand] = Reads(total, first, missed, first_awaited, missed_awaited)
     return Reuse(reads, {operand: float(use.first.sum()) for operand, use in touches.items()}, fill)
 

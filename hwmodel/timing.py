@@ -82,7 +82,7 @@ class TimedProgram:
         return timing
 
     def _cache(self, size: int) -> reuse.Cache:
-        return reuse.Cache(size, self.chip.sram.conflict_free)
+        return reuse.Cache(size, self.chip.sram.conflict_free, self.chip.sram.cores_in_step)
 
     def _analysed(self, size: int) -> list[reuse.Reuse]:
         cache = self._cache(size)
