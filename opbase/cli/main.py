@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from opbase.cli.calibrate import calibrate
+from opbase.cli.check import check
 from opbase.cli.chips import chips
 from opbase.cli.exits import reporting_errors
 from opbase.cli.replay import replay
@@ -12,6 +13,7 @@ from opbase.cli.run import run
 
 COMMANDS = [
     run,
+    check,
     replay,
     calibrate,
     chips,

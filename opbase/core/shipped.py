@@ -1,6 +1,7 @@
-"""The chips and workloads that come with the package."""
+"""Finding chips and workloads: the user's files, and those that come with the package."""
 
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -34,3 +35,13 @@ def find_file(kind: Kind, name: str | Path, relative_to: Path = Path()) -> Path:
     if Path(name).suffix or os.sep in str(name):
         raise OpbaseError(f"no such {noun} file: '{path}'")
     raise OpbaseError(unknown(noun, str(name), shipped))
+
+
+def looks_like_workload(path: Path) -> bool:
+    """Tells workloads, even faulty ones, from chip files and from other tools' YAML in a folder."""
+    if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        text = file.read(1 << 24).replace("\0", "")
+    keys = set(re.findall(r"""(?m)(?:^|[{,])[ \t-]*["']?(\w+)["']? *:""", text))
+    return len(keys & {"chip", "params", "tensors", "steps", "op", "variants", "claims"}) >= 2

@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
 from hwmodel.chip import Chip
 from hwmodel.units import format_size
+from opbase.reporting.terminal import console, table
 
 
 def chip_summary(chip: Chip) -> dict[str, Any]:
@@ -27,13 +24,9 @@ def chip_summary(chip: Chip) -> dict[str, Any]:
 
 
 def print_chips(chips: Sequence[Chip]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    table.add_column("chip", no_wrap=True)
-    for heading in ("cube+vector", "MHz", "fp16 TFLOPS", "DDR", "GB/s", "SRAM"):
-        table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("checked against")
-    for chip in chips:
-        table.add_row(
+    columns = ["chip", ">cube+vector", ">MHz", ">TFLOPS", ">DDR", ">GB/s", ">SRAM", "validation"]
+    rows = [
+        [
             chip.name,
             f"{chip.cores}+{chip.vector_cores}",
             f"{chip.clock:.0f}",
@@ -42,7 +35,7 @@ def print_chips(chips: Sequence[Chip]) -> None:
             f"{chip.ddr.bandwidth / 1e3:.0f}",
             format_size(chip.sram.size),
             chip.validation,
-        )
-    console = Console(markup=False)
-    console.width = console.width if console.is_terminal else 200
-    console.print(table)
+        ]
+        for chip in chips
+    ]
+    console().print(table(columns, rows))

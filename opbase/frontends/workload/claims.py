@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from opbase.core.errors import unknown
 from opbase.core.forms import Fault, Form
@@ -14,7 +14,7 @@ METRICS = (
 )  # fmt: skip
 COMPARING = ("speedup", "memory_ratio", "output_difference")
 RESOURCES = {
-    "utilization": ("cube", "vector", "ddr", "sram", "h2d", "d2h", "host"),
+    "utilization": ("cube", "vector", "ddr", "sram", "h2d", "d2h", "link", "host"),
     "bandwidth": ("ddr", "sram", "h2d", "d2h"),
 }
 _SPELLINGS = {"utilisation": "utilization", "speed_up": "speedup", "peak_memory": "memory"}
@@ -27,17 +27,29 @@ def _metric(written: Any) -> str:
     return _SPELLINGS.get(word, word)
 
 
+def _resource(written: str) -> str:
+    return {"l2": "sram", "hbm": "ddr"}.get(written.lower(), written.lower())
+
+
 class Claim(Form):
     metric: Annotated[str, BeforeValidator(_metric), WithJsonSchema({"enum": list(METRICS)})]
     name: str | None = Field(None, description="What reports call the claim")
     variant: str = Field("default", description="The variant that it is about")
     baseline: str | None = Field(None, description="The variant that it is compared with")
-    resource: str | None = Field(None, description="Whose utilization or bandwidth")
+    resource: Annotated[str, AfterValidator(_resource)] | None = Field(
+        None, description="Whose utilization or bandwidth"
+    )
     min: Formula = None
     max: Formula = None
     equals: Formula = Field(None, description="The value, give or take `tolerance`")
     tolerance: Formula = Field(None, description="A share such as 5%, or an amount such as 2 us")
     when: Formula = Field(True, description="The claim is made only if this holds")
+
+    @property
+    def title(self) -> str:
+        subject = f"{self.resource} {self.metric}" if self.resource else self.metric
+        against = f" against {self.baseline}" if self.baseline else ""
+        return self.name or f"{subject} of {self.variant}{against}"
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -52,6 +64,6 @@ class Claim(Form):
         resources = RESOURCES.get(self.metric, ())
         if resources and self.resource is None:
             raise Fault((), f"{self.metric} needs a `resource`: one of {', '.join(resources)}")
-        if self.resource is not None and self.resource.lower() not in resources:
+        if self.resource is not None and self.resource not in resources:
             raise Fault(("resource",), unknown(f"{self.metric} resource", self.resource, resources))
         return self

@@ -1,5 +1,6 @@
 """Turns what a workload says into numbers, lists and words of the kind that a key needs."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,6 +33,13 @@ class Evaluator:
             raise self.error(key, f"expected a plain number, not {quoted(value)}")
         return float(value)
 
+    def share(self, written: Any, key: str) -> float:
+        """A number, which may also be written like `80%` or `1.5x`."""
+        match = re.fullmatch(r"(.*[\d.)]) *([%x×])", str(written))
+        if match is None:
+            return self.number(written, key)
+        return self.number(match[1], key) / (100 if match[2] == "%" else 1)
+
     def integer(self, written: Any, key: str, least: int = 0) -> int:
         value = self._blamed(key, expressions.evaluate, written, self.params)
         return self._whole(value, key, least)
@@ -52,8 +60,10 @@ class Evaluator:
         value = self.value(written, key)
         if isinstance(value, Quantity) and value.dimension == dimension:
             return value.amount
-        if dimension is not SIZE and type(value) is int and isinstance(written, str):
-            value = written if written[:1].isdigit() else value
+        if dimension is not SIZE and isinstance(written, str) and written[:1].isdigit():
+            value = written  # so that the message quotes '5 MB', and not its bytes
+        elif isinstance(value, str):
+            value = self._blamed(key, expressions.evaluate, value, self.params)
         try:
             return dimension.parse(value)
         except ValueError as error:

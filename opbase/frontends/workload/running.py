@@ -41,8 +41,10 @@ def run_variant(
     exact: bool = False,
     check: bool = True,
 ) -> VariantResult:
-    spec, checked = workload.spec, values and check
+    spec = workload.spec
     scope = Scope(workload.document, workload.params_of(variant), spec.outputs)
+    values = values and not scope.flag(spec.timing_only, "timing_only")
+    checked = values and check
     with Device(workload.chip_of(variant), values, exact, check=checked) as device:
         with device.setting_up():
             _declare(spec, scope, device)

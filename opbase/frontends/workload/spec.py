@@ -28,6 +28,7 @@ class WorkloadSpec(Form):
     description: str = ""
     chip: Any = Field(None, description="A name, a file, or the keys of a chip file")
     seed: Formula = Field(0, description="Of the random values")
+    timing_only: Formula = Field(False, description="For sizes whose values no host could hold")
     params: dict[Name, Any] = Field({})
     tensors: dict[Name, TensorSpec] = Field({}, description="They exist at time zero")
     streams: Annotated[
@@ -37,7 +38,7 @@ class WorkloadSpec(Form):
     steps: Steps = Field(min_length=1)
     outputs: References = Field([])
     variants: dict[Label, dict[str, Any] | None] = Field(
-        {}, description="Each overrides params, or chip settings such as chip.clock"
+        {}, description="Each overrides params, the chip, or a setting such as chip.clock"
     )
     claims: list[Claim] = Field([])
 
@@ -60,10 +61,14 @@ class WorkloadSpec(Form):
     def _names_agree(self) -> Self:
         for variant, overrides in self.variants.items():
             for key in overrides or ():
-                if key not in self.params and not key.startswith(CHIP_PREFIX):
+                if key not in self.params and key.partition(".")[0] != "chip":
                     raise Fault(("variants", variant, key), unknown("param", key, self.params))
+        if "chip" in self.params:
+            raise Fault(("params", "chip"), "'chip' always means the chip; rename the param")
         names = self.variant_names
         for number, claim in enumerate(self.claims):
+            if claim.metric == "output_difference" and not self.outputs:
+                raise Fault(("claims", number), "output_difference needs `outputs` to compare")
             for key, name in (("variant", claim.variant), ("baseline", claim.baseline)):
                 if name is not None and name not in names:
                     raise Fault(("claims", number, key), unknown("variant", name, names))

@@ -51,14 +51,17 @@ class Workload:
         return resolve_params({**self.spec.params, **self.settings, **own}, blame)
 
     def chip_of(self, variant: str = DEFAULT_VARIANT) -> Chip:
+        own, chip = self._overrides(variant), self.chip
+        if "chip" in own:
+            chip = chip_in(self.document, ("variants", variant, "chip"))
         try:
-            return load_chip(self.chip, _chip_settings(self._overrides(variant)))
+            return load_chip(chip, _chip_settings(own))
         except OpbaseError as error:
             raise self.document.error(("variants", variant), str(error)) from None
 
     def with_settings(self, settings: Mapping[str, Any]) -> Workload:
-        """Each key is a param, or `chip.` and a dotted path, as for `--set`."""
-        params = {k: _as_data(v) for k, v in settings.items() if not k.startswith(CHIP_PREFIX)}
+        """Each key is a param, `chip`, or `chip.` and a dotted path, as for `--set`."""
+        params = {k: _as_data(v) for k, v in settings.items() if k.partition(".")[0] != "chip"}
         for key in params:
             if key not in self.spec.params:
                 raise OpbaseError(
@@ -66,7 +69,9 @@ class Workload:
                     f"{unknown('param', key, self.spec.params)}; "
                     f"a chip setting starts with '{CHIP_PREFIX}'"
                 )
-        chip = load_chip(self.chip, _chip_settings(settings))
+        chip = load_chip(
+            str(settings["chip"]) if "chip" in settings else self.chip, _chip_settings(settings)
+        )
         return replace(self, chip=chip, settings={**self.settings, **params})
 
     def with_chip(self, chip: ChipLike) -> Workload:
@@ -101,6 +106,9 @@ class Workload:
         data["chip"] = _written_chip(self.chip)
         params = {**self.spec.params, **self.settings}
         variants = {name: dict(own or {}) for name, own in self.spec.variants.items()}
+        for name, own in variants.items():
+            if "chip" in own:
+                own["chip"] = _written_chip(chip_in(self.document, ("variants", name, "chip")))
         for name, tensor in self.spec.tensors.items():
             if tensor.file in params:
                 for holder in (params, *variants.values()):

@@ -5,12 +5,14 @@ from typing import Any, cast
 import numpy as np
 from pydantic import Field
 
+from opbase.core.dtypes import as_format
 from opbase.frontends.workload.fields import Formula, Formulas, Reference, References
 from opbase.frontends.workload.scope import Memory, Scope
 from opbase.frontends.workload.steps.base import Step
 from opbase.frontends.workload.tensors import Allocation, as_place
 from opbase.runtime import copies, memory
 from opbase.runtime.buffer import Buffer, Placement
+from opbase.runtime.device import active
 
 
 class Malloc(Step):
@@ -21,26 +23,47 @@ class Malloc(Step):
     size: Formula
     memory: str = Field("device", description="device, sram or pinned")
     pooled: Formula = Field(True, description="false goes straight to the driver")
+    align: Formula = Field(None, description="A power of two")
 
     def run(self, scope: Scope) -> None:
-        buffer = memory.malloc(
-            scope.integer(self.size, "size", least=1),
-            memory=cast(Placement, scope.choice(self.memory, "memory", as_place)),
-            pooled=scope.flag(self.pooled, "pooled"),
-        )
+        size = scope.integer(self.size, "size", least=1)
+        place = cast(Placement, scope.choice(self.memory, "memory", as_place))
+        pooled = scope.flag(self.pooled, "pooled")
+        if self.align is not None and pooled:
+            buffer = memory.alloc_aligned(size, scope.integer(self.align, "align"), memory=place)
+        else:
+            buffer = memory.malloc(size, memory=place, pooled=pooled)
         scope.bind(self.malloc, self.key, buffer)
 
 
+class AllocBuffer(Step):
+    """Allocates scratch bytes, which are freed when the next operator ends."""
+
+    key = "alloc_buffer"
+    alloc_buffer: Reference
+    size: Formula
+
+    def run(self, scope: Scope) -> None:
+        buffer = memory.alloc_buffer(scope.integer(self.size, "size", least=1))
+        scope.bind(self.alloc_buffer, self.key, buffer)
+
+
 class CreateTensor(Step, Allocation):
-    """Allocates a tensor with no values yet."""
+    """Makes a tensor with no values yet."""
 
     key = "create_tensor"
     create_tensor: Reference
     shape: Formulas
+    buffer: Reference | None = Field(None, description="Bytes from `malloc` for it to lie in")
 
     def run(self, scope: Scope) -> None:
-        shape = scope.integers(self.shape, "shape", least=1)
-        tensor = self.allocate(scope, shape, self.element_type(scope))
+        shape, dtype = scope.integers(self.shape, "shape", least=1), self.element_type(scope)
+        if self.buffer is None:
+            tensor = self.allocate(scope, shape, dtype)
+        else:
+            buffer = cast(Buffer, scope.memory(self.buffer, "buffer"))
+            format = scope.choice(self.format, "format", as_format)
+            tensor = memory.create_tensor(shape, dtype, format, buffer=buffer)
         scope.bind(self.create_tensor, self.key, tensor)
 
 
@@ -92,7 +115,7 @@ class Slice(Step):
 
 
 class Memcpy(Step):
-    """Copies bytes. It blocks the host unless it has a `stream`."""
+    """Copies bytes. It blocks the host, unless it has a `stream` or is in a pipeline's stage."""
 
     key = "memcpy"
     memcpy: Reference = Field(description="The source")
@@ -104,10 +127,12 @@ class Memcpy(Step):
         source, target = scope.memory(self.memcpy, self.key), scope.memory(self.to, "to")
         direction = f"{_side(source)}2{_side(target)}"
         if direction == "h2h":
-            raise scope.error("to", f"'{self.memcpy}' and '{self.to}' are both on the host")
+            raise scope.error(
+                "to", f"'{self.memcpy}' and '{self.to}' are both on the host; use a `host` step"
+            )
         arguments: list[Any] = [target, source]
         arguments.append(None if self.size is None else scope.integer(self.size, "size", least=1))
-        if self.stream is None:
+        if self.stream is None and active.stream is None:
             getattr(copies, f"memcpy_{direction}")(*arguments)
         else:
             getattr(copies, f"memcpy_{direction}_async")(*arguments, scope.stream(self.stream))

@@ -1,0 +1,74 @@
+"""Steps on the host: its own work, and named ranges of its time."""
+
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from opbase.core.forms import Fault
+from opbase.frontends.workload.fields import Formula, References
+from opbase.frontends.workload.scope import Memory, Scope
+from opbase.frontends.workload.steps.base import Step, Steps
+from opbase.runtime.buffer import Buffer
+from opbase.runtime.device import current_device
+from opbase.runtime.host import host_work, profile_range
+
+
+class Host(Step):
+    """Keeps the host busy, by default for as long as it takes to touch the bytes."""
+
+    key = "host"
+    host: str = Field(description="What the timeline calls the work")
+    time: Formula = None
+    reads: References = Field([], description="Host or pinned memory")
+    writes: References = Field([], description="Host or pinned memory")
+    copies: Formula = Field(False, description="Each of `writes` gets the bytes of its `reads`")
+
+    @model_validator(mode="after")
+    def _has_a_length(self) -> Self:
+        if self.time is None and not (self.reads or self.writes):
+            raise Fault((), "host work needs a `time`, or memory that it `reads` or `writes`")
+        return self
+
+    def run(self, scope: Scope) -> None:
+        reads = [scope.memory(reference, "reads") for reference in self.reads]
+        writes = [scope.memory(reference, "writes") for reference in self.writes]
+        copies = scope.flag(self.copies, "copies")
+        if copies and list(map(_size, reads)) != list(map(_size, writes)):
+            raise scope.error(
+                "copies",
+                f"it reads {list(map(_size, reads))} bytes and writes {list(map(_size, writes))}",
+            )
+        if self.time is None:
+            duration = sum(map(_size, reads + writes)) / current_device().chip.host.memory_bandwidth
+        else:
+            duration = scope.duration_us(self.time, "time")
+
+        def work(*pinned: Any) -> None:
+            rest = iter(pinned)
+            arrays = [m if isinstance(m, np.ndarray) else next(rest) for m in reads + writes]
+            for source, target in zip(arrays, arrays[len(reads) :] if copies else (), strict=False):
+                target[...] = np.ravel(source).view(target.dtype).reshape(target.shape)
+
+        host_work(self.host, duration, reads=_pinned(reads), writes=_pinned(writes), function=work)
+
+
+class Range(Step):
+    """Names the host's time over its steps, in the timeline."""
+
+    key = "range"
+    range: str
+    steps: Steps
+
+    def run(self, scope: Scope) -> None:
+        with profile_range(self.range):
+            scope.run(self.steps, "steps")
+
+
+def _size(memory: Memory) -> int:
+    return memory.size if isinstance(memory, Buffer) else memory.nbytes
+
+
+def _pinned(memories: list[Memory]) -> list[Any]:
+    """Copies with pageable memory block the host, so only the rest can race."""
+    return [memory for memory in memories if not isinstance(memory, np.ndarray)]

@@ -1,0 +1,93 @@
+"""Saved figures of earlier runs, which later runs may exceed only by a threshold."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from opbase.core.documents import read_document
+from opbase.core.errors import OpbaseError
+from opbase.core.files import write_text
+from opbase.core.forms import Form, validated
+from opbase.core.source import Source
+from opbase.frontends.result import RunResult, VariantResult
+from opbase.studies.claims import Verdict, bottleneck
+from opbase.studies.metrics import JSON_KEYS, UNITS, measure
+
+_VERSION = 1
+_GUARDED = ("time", "device_time", "memory")
+_Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class _Figures(Form):
+    time_us: _Figure
+    device_us: _Figure
+    peak_memory_bytes: _Figure
+
+
+class _Saved(Form):
+    version: Literal[1]
+    workloads: dict[str, dict[str, _Figures]]
+
+
+@dataclass
+class Baseline:
+    path: Path
+    threshold: float
+    figures: dict[str, Any]  # by workload, variant and key
+
+    def judge(self, label: str, result: RunResult, source: Source) -> list[Verdict]:
+        verdicts = []
+        for name, variant in result.variants.items():
+            saved = self.figures.get(label, {}).get(name)
+            if saved is None:
+                reason = f"'{self.path}' has no figures for it; add them with --update"
+                verdicts.append(Verdict(f"baseline of {name}", source, "skipped", reason=reason))
+            else:
+                verdicts += [self._judge(m, saved[JSON_KEYS[m]], variant, source) for m in _GUARDED]
+        return verdicts
+
+    def record(self, label: str, result: RunResult) -> None:
+        self.figures[label] = {
+            name: {JSON_KEYS[metric]: variant.to_json()[JSON_KEYS[metric]] for metric in _GUARDED}
+            for name, variant in result.variants.items()
+        }
+
+    def save(self) -> None:
+        saved = {"version": _VERSION, "workloads": dict(sorted(self.figures.items()))}
+        write_text(self.path, json.dumps(saved, indent=2, ensure_ascii=False) + "\n")
+
+    def _judge(self, metric: str, before: float, variant: VariantResult, source: Source) -> Verdict:
+        value, unit = measure(metric, variant), UNITS[metric]
+        holds = value <= before * (1 + self.threshold + 1e-9)
+        change = f" ({value / before - 1:+.1%})" if before else ""
+        return Verdict(
+            f"{metric} of {variant.name} against the baseline",
+            source,
+            "passed" if holds else "failed",
+            f"at most {unit.format(before)} + {self.threshold * 100:g}%",
+            unit.format(value) + change,
+            "" if holds else bottleneck(metric, variant),
+            value,
+            unit.name,
+        )
+
+
+def parse_threshold(text: str) -> float:
+    if not re.fullmatch(r"\d+(\.\d+)? *%|0", text):
+        raise OpbaseError(f"a threshold is a percentage with its sign, such as 2%, not {text!r}")
+    return float(text.rstrip("%")) / 100
+
+
+def load_baseline(path: Path, threshold: float, may_be_new: bool = False) -> Baseline:
+    """`threshold` is the share by which a figure may grow."""
+    if not path.exists():
+        if may_be_new:
+            return Baseline(path, threshold, {})
+        raise OpbaseError(f"no such baseline: '{path}'; make it with --update")
+    document = read_document(path)
+    validated(_Saved, document.data, document.error)
+    return Baseline(path, threshold, document.data["workloads"])

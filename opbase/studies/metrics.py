@@ -1,0 +1,71 @@
+"""The figures of a run that claims and baselines speak of."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from hwmodel import units
+from opbase.frontends.result import VariantResult
+
+
+class Unit(NamedTuple):
+    name: str  # of the number in JSON
+    dimension: units.Dimension | None  # None for a plain number
+    format: Callable[[float], str]
+
+
+_TIME = Unit("us", units.TIME, units.format_time)
+_RATIO = Unit("ratio", None, "{:.4g}×".format)
+_COUNT = Unit("count", None, "{:,.0f}".format)
+UNITS = {
+    "time": _TIME,
+    "device_time": _TIME,
+    "cycles": _COUNT,
+    "instructions": _COUNT,
+    "memory": Unit("bytes", units.SIZE, units.format_size),
+    "utilization": Unit("share", None, "{:.1%}".format),
+    "bandwidth": Unit("bytes/us", units.BANDWIDTH, lambda rate: f"{rate / 1e3:.4g} GB/s"),
+    "speedup": _RATIO,
+    "memory_ratio": _RATIO,
+    "output_difference": Unit("value", None, "{:.4g}".format),
+}
+# The metrics that `run --json` prints, with their keys there.
+JSON_KEYS = {
+    "time": "time_us",
+    "device_time": "device_us",
+    "cycles": "cycles",
+    "instructions": "instructions",
+    "memory": "peak_memory_bytes",
+}
+
+
+def measure(metric: str, variant: VariantResult, resource: str = "") -> float:
+    if metric in JSON_KEYS:
+        return float(variant.to_json()[JSON_KEYS[metric]])
+    share, chip = variant.utilization.get(resource, 0.0), variant.trace.chip
+    if metric == "utilization":
+        return share
+    return share * {"ddr": chip.ddr, "sram": chip.sram}.get(resource, chip.host_link).bandwidth
+
+
+def compare(metric: str, variant: VariantResult, baseline: VariantResult) -> float:
+    if metric == "speedup":
+        return _ratio(baseline.time_us, variant.time_us)
+    if metric == "memory_ratio":
+        return _ratio(variant.peak_memory_bytes, baseline.peak_memory_bytes)
+    shapes = [{name: out.shape for name, out in v.outputs.items()} for v in (variant, baseline)]
+    if shapes[0] != shapes[1]:
+        return math.inf
+    largest = 0.0
+    for name, ours in variant.outputs.items():
+        theirs = baseline.outputs[name]
+        differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+        gaps = np.abs(ours[differs].astype(np.float64) - theirs[differs].astype(np.float64))
+        largest = max(largest, float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0)))
+    return largest
+
+
+def _ratio(above: float, below: float) -> float:
+    return above / below if below else math.inf if above else 1.0
