@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from opbase.cli.accuracy import accuracy
 from opbase.cli.calibrate import calibrate
 from opbase.cli.check import check
 from opbase.cli.chips import chips
@@ -16,6 +17,7 @@ COMMANDS = [
     check,
     replay,
     calibrate,
+    accuracy,
     chips,
 ]
 

@@ -61,7 +61,7 @@ def plan_steps(profile: Profile, chip: Chip, exact: bool = False) -> list[Step]:
     if profile.protocols is None:
         return _in_sequence(rows, kernels, chip)
     return [
-        Step(kernel, kernel.compiled and _benchmarked(kernel.compiled, how), how.event_timer)
+        Step(kernel, kernel.compiled and benchmarked(kernel.compiled, how), how.event_timer)
         for kernel, how in zip(kernels, profile.protocols, strict=True)
     ]
 
@@ -88,7 +88,7 @@ def _in_sequence(rows: list[Row], kernels: list[RowKernel], chip: Chip) -> list[
     return steps
 
 
-def _benchmarked(compiled: Compiled, protocol: Protocol) -> Warmth:
+def benchmarked(compiled: Compiled, protocol: Protocol) -> Warmth:
     """The cache once a benchmark's launches have settled."""
     cache, memory, uses = L2(compiled.timed.chip.sram.size), Dataflow(), compiled.timed.uses
     layouts = compiled.kernel.operands

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hwmodel.chip import Chip
-from hwmodel.l2 import L2
+from hwmodel.l2 import Warmth
 from hwmodel.program import Pipe
 from hwmodel.timing import KernelTiming
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
-from opbase.frontends.msprof.dataflow import Dataflow
+from opbase.frontends.msprof.rows import Protocol
 from opbase.runtime.compiler import Compiled, compile_kernel
 from opbase.runtime.registry import freeze, make_operator
+from opbase.studies.replay import benchmarked
 
 _SQUARE = Layout.dense((8192, 8192), DType.FLOAT16)
 _BASE = {"l1": (128, 256, 64), "l0": (128, 256, 64)}
@@ -64,9 +65,12 @@ def busiest(pipes: Mapping[str, float]) -> str:
     return max(pipes, key=pipes.__getitem__)
 
 
+def cold_warmth(compiled: Compiled) -> Warmth:
+    return benchmarked(compiled, Protocol())
+
+
 def cold_timing(compiled: Compiled) -> KernelTiming:
-    ranges, timed = Dataflow().ranges(compiled, in_place=False), compiled.timed
-    return timed.timing(L2(timed.chip.sram.size).launch(ranges, timed.uses))
+    return compiled.timed.timing(cold_warmth(compiled))
 
 
 def rungs(path: Path, chip: Chip) -> list[Rung]:

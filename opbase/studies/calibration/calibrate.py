@@ -49,7 +49,7 @@ def calibrate(
     """`given` fixes parameters that are known, by dotted path."""
     base, given = load_chip(chip), dict(given or {})
     read = [each if isinstance(each, Profile) else read_profile(each) for each in profiles]
-    measured = _counted_clock(read, base)
+    measured = counted_clock(read, base)
     start = load_chip(base, measured | given)
     replays = [replay(profile, start) for profile in read]
     _check_enough(replays)
@@ -84,7 +84,7 @@ def _check_enough(replays: Sequence[Replay]) -> None:
         )
 
 
-def _counted_clock(profiles: Sequence[Profile], base: Chip) -> Settings:
+def counted_clock(profiles: Sequence[Profile], base: Chip) -> Settings:
     """The clock, where cycle counts give it: they are summed over blocks, and the time is not."""
     rates = []
     for table in (profile.table for profile in profiles):

@@ -32,13 +32,19 @@ _WORTH_ANOTHER_ROUND = 0.97
 class Fit:
     """A point is the log of each parameter over its value in `base`."""
 
-    def __init__(self, base: Chip, parameters: Sequence[Parameter], samples: Sequence[Sample]):
+    def __init__(
+        self,
+        base: Chip,
+        parameters: Sequence[Parameter],
+        samples: Sequence[Sample],
+        prior: float = _PRIOR,
+    ):
         self._parameters, self._samples = parameters, samples
         self._written = [parameter.written(base) for parameter in parameters]
         values = [value for value, _ in self._written]
         bounds = [p.bounds(value) for p, value in zip(parameters, values, strict=True)]
         self._low, self._high = np.log(np.array(bounds).T / values)
-        self._spreads = np.array([parameter.spread for parameter in parameters])
+        self._stiffness = prior**0.5 / np.array([parameter.spread for parameter in parameters])
         self._weights = np.array([sample.weight for sample in samples])
         self._weights /= self._weights.sum()
 
@@ -78,7 +84,7 @@ class Fit:
     def _terms(self, point: Floats, errors: Floats) -> Floats:
         """Their squares add up to the loss."""
         softened = errors / np.sqrt(np.hypot(errors, _NOISE) + _NOISE)
-        return np.concatenate([softened * self._weights**0.5, point / self._spreads * _PRIOR**0.5])
+        return np.concatenate([softened * self._weights**0.5, point * self._stiffness])
 
     def _loss(self, point: Floats, errors: Floats) -> float:
         return float((self._terms(point, errors) ** 2).sum())

@@ -1,0 +1,89 @@
+"""The tables of docs/accuracy.md, as Markdown."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from opbase.core.errors import OpbaseError
+from opbase.core.files import write_text
+from opbase.studies.accuracy.figures import Figures
+from opbase.studies.accuracy.ladders import busiest
+from opbase.studies.replay import Errors, Replay, replay
+
+
+def accuracy_tables(figures: Figures) -> dict[str, str]:
+    ranking, bands = figures.ranking, figures.collectives
+    return {
+        "tables": _markdown(
+            ("Table", "Operator", "Rows", "Mean error", "Total"),
+            (row for name, each in figures.tables.items() for row in _table_rows(name, each)),
+        ),
+        "profiles": _markdown(
+            ("Profile", "Chip file", "By kernels", "Total", "Time-weighted"), _profile_rows(figures)
+        ),
+        "ladders": _markdown(
+            ("Step", "Measured µs", "Error", "Busiest pipe, measured", "Simulated"),
+            (
+                (f"{r.ladder} {r.step}", f"{r.measured_us:,.0f}", f"{r.error:+.1%}",
+                 busiest(r.measured_pipes), busiest(r.pipes))
+                for r in figures.ladders
+            ),
+        ),
+        "tilings": _markdown(
+            ("Tilings", "Rank correlation", "The simulator's best is slower than the real best by"),
+            [(ranking.tilings, f"{ranking.correlation:.2f}", f"{ranking.regret:.1%}")],
+        ),
+        "collectives": _markdown(
+            ("Ranks", *next(iter(bands.values()))),
+            ((ranks, *[f"{e:.1%}" for e in errors.values()]) for ranks, errors in bands.items()),
+        ),
+    }  # fmt: skip
+
+
+def cross_validation_table(errors: Mapping[str, Errors]) -> dict[str, str]:
+    rows = [(f"`{name}`", each.rows, f"{each.mean:.1%}") for name, each in errors.items()]
+    return {"cross-validation": _markdown(("Table", "Rows", "Mean error on unseen rows"), rows)}
+
+
+def update_page(path: Path, tables: Mapping[str, str]) -> None:
+    """Replaces the table that follows each `<!-- NAME -->`."""
+    text = path.read_text(encoding="utf-8")
+    for name, table in tables.items():
+        found = re.search(rf"<!-- {name} -->\n((?:\|.*\n)*)", text)
+        if found is None:
+            raise OpbaseError(f"{path} has no line '<!-- {name} -->' to put a table under")
+        text = f"{text[: found.start(1)]}{table}\n{text[found.end(1) :]}"
+    write_text(path, text)
+
+
+def _table_rows(name: str, result: Replay) -> Iterable[Sequence[object]]:
+    parts = result.by_operator if len(result.by_operator) > 1 else {}
+    for operator, numbers in [("all", None), *sorted(parts.items())]:
+        if errors := result.errors(numbers):
+            mean = f"{errors.mean:.1%}" if numbers else f"**{errors.mean:.1%}**"
+            yield (
+                "" if numbers else f"`{name}`",
+                operator,
+                errors.rows,
+                mean,
+                f"{errors.total:+.1%}",
+            )
+
+
+def _profile_rows(figures: Figures) -> Iterable[Sequence[object]]:
+    for name, stock in figures.profiles.items():
+        fit = figures.calibrations[name]
+        for chip, errors in (
+            (f"`{stock.chip.name}`", stock.errors()),
+            ("calibrated, all rows", replay(stock.profile, fit.chip).errors()),
+            ("stock, held-out rows", fit.before),
+            ("calibrated, held-out rows", fit.after),
+        ):
+            assert errors is not None
+            first = (f"`{name}`", f"{stock.coverage:.1%}") if chip[0] == "`" else ("", "")
+            yield first[0], chip, first[1], f"{errors.total:+.1%}", f"{errors.time_weighted:.1%}"
+
+
+def _markdown(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [columns, ["---"] * len(columns), *rows]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)

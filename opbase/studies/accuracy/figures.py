@@ -1,0 +1,53 @@
+"""Every figure of docs/accuracy.md. Each is computed when it is first asked for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from opbase.core.chips import load_chip
+from opbase.core.errors import OpbaseError
+from opbase.studies.accuracy.ladders import Rung, rungs
+from opbase.studies.accuracy.sources import COLLECTIVES, LADDERS, PROFILES, TABLES, TILINGS
+from opbase.studies.accuracy.tilings import Ranking, rank_tilings
+from opbase.studies.calibration.calibrate import Calibration, calibrate
+from opbase.studies.collectives import compare_collectives, mean_errors
+from opbase.studies.replay import Replay
+
+
+@dataclass
+class Figures:
+    folder: Path
+
+    def __post_init__(self) -> None:
+        for source in (*TABLES, *PROFILES, LADDERS, TILINGS, COLLECTIVES):
+            if not source.path(self.folder).is_file():
+                raise OpbaseError(f"'{self.folder}' is not the data folder: no {source.name}.csv")
+
+    @cached_property
+    def tables(self) -> dict[str, Replay]:
+        return {source.name: source.replay(self.folder) for source in TABLES}
+
+    @cached_property
+    def profiles(self) -> dict[str, Replay]:
+        return {Path(source.name).name: source.replay(self.folder) for source in PROFILES}
+
+    @cached_property
+    def calibrations(self) -> dict[str, Calibration]:
+        return {name: calibrate([each.profile], each.chip) for name, each in self.profiles.items()}
+
+    @cached_property
+    def ladders(self) -> list[Rung]:
+        return rungs(LADDERS.path(self.folder), load_chip(LADDERS.chip))
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        return rank_tilings(TILINGS.path(self.folder), load_chip(TILINGS.chip))
+
+    @cached_property
+    def collectives(self) -> dict[str, dict[str, float]]:
+        """Mean error by message size, within a server and across servers."""
+        compared = compare_collectives(COLLECTIVES.path(self.folder), COLLECTIVES.chip)
+        return {
+            "2 to 8": mean_errors(compared, range(2, 9)),
+            "16 and 32": mean_errors(compared, range(9, 33)),
+        }

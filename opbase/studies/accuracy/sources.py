@@ -1,0 +1,41 @@
+"""The files of the data folder, with the chip that each was measured on."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from opbase.core.chips import load_chip
+from opbase.frontends.msprof.profile import read_profile
+from opbase.studies.calibration.calibrate import counted_clock
+from opbase.studies.replay import Replay, replay
+
+
+class Source(NamedTuple):
+    name: str
+    chip: str
+    weight: float  # in the fit of the shipped chips
+    samples: int  # how many of its launches that fit draws
+
+    def path(self, folder: Path) -> Path:
+        return folder / f"{self.name}.csv"
+
+    def replay(self, folder: Path, at_its_clock: bool = False) -> Replay:
+        """`at_its_clock` takes the clock from the file's counters instead of the datasheet."""
+        profile, chip = read_profile(self.path(folder)), load_chip(self.chip)
+        return replay(
+            profile, load_chip(chip, counted_clock([profile], chip) if at_its_clock else {})
+        )
+
+
+TABLES = (
+    Source("gemm-910b2", "ascend910b2", 1.3, 120),
+    Source("attention-910b2", "ascend910b2", 0.8, 45),
+    Source("cube-910b2", "ascend910b2", 0.8, 60),
+    Source("vector-910b2", "ascend910b2", 0.8, 100),
+)
+PROFILES = (
+    Source("profiles/transformer-910b4", "ascend910b4", 0.9, 50),
+    Source("profiles/cnn-910b2", "ascend910b2", 0.3, 30),
+)
+LADDERS = Source("ladders-910b1", "ascend910b1", 0.9, 9)
+TILINGS = Source("tilings-int8", "ascend910b2", 0, 0)
+COLLECTIVES = Source("collectives-a3", "ascend910c", 0, 0)
