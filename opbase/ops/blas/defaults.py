@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import product
+from math import isqrt, prod
 from typing import Any
 
 from hwmodel.chip import Chip
@@ -19,6 +20,12 @@ from opbase.ops.blas.policy import (
 _BASE_COLS = 256
 _L0_TILES_IN_A_LOAD = 4
 _MOST_L0_DEPTH = 1024
+_LONG_K, _MOST_PARTS = 27392, 16
+# With this many tiles for each core, a last wave that is not full no longer matters.
+_MANY_WAVES = 6
+# Starting one more core takes about as long as loading this many bytes.
+_WORTH_A_CORE = 16 * 1024
+_SIDES = (16, 32, 64, 96, 128, 192, 256, 512)
 
 
 def complete(given: Mapping[str, Any], problem: Problem, chip: Chip) -> Policy:
@@ -27,6 +34,8 @@ def complete(given: Mapping[str, Any], problem: Problem, chip: Chip) -> Policy:
     policy = Policy(**{key: value for key, value in given.items() if key in Policy._fields})
     if policy.split and policy.cores is None:
         policy = policy._replace(cores=policy.split[0] * policy.split[1])
+    if "split_k" not in given and not policy.split:
+        policy = policy._replace(split_k=_parts_of_k(problem, policy.cores or chip.cores))
     stated = given.get("l1") or given.get("l0")
     rows, cols = stated[:2] if stated else _output_tile(problem, chip, policy)
     stated_depths = [depth for depth in (policy.depth_a, policy.depth_b) if depth]
@@ -46,8 +55,7 @@ def search_space(problem: Problem, chip: Chip) -> dict[str, Sequence[Any]]:
     """L1 tiles that fit with two buffers. The L0 tile follows from each."""
     default = complete({}, problem, chip)
     sides = [
-        sorted({min(side, round_up(max(size, 1), FRACTAL_ROWS)) for side in _SIDES})
-        for size in (problem.m, problem.n)
+        sorted({min(side, _padded(size)) for side in _SIDES}) for size in (problem.m, problem.n)
     ]
     tiles = [default.l1]
     least_area = default.l1[0] * default.l1[1] / 2
@@ -65,32 +73,54 @@ def search_space(problem: Problem, chip: Chip) -> dict[str, Sequence[Any]]:
     }
 
 
-_SIDES = (16, 32, 64, 96, 128, 192, 256, 512)
+def _parts_of_k(problem: Problem, cores: int) -> int:
+    """K is split only where it is very long and the output is too small to occupy the cores."""
+    tiles = max(problem.tiles(128, 128), 1)
+    return min(cores // tiles, _MOST_PARTS) if problem.k >= _LONG_K and 2 * tiles < cores else 1
+
+
+def _base_tile(problem: Problem, chip: Chip) -> tuple[int, int]:
+    """It fills L0C, and is wider than high unless both operands are transposed."""
+    area = accumulator_room(chip) // ACCUMULATOR_BYTES
+    cols = min(_BASE_COLS, _power_of_two(isqrt(2 * area)))
+    rows = min(_power_of_two(area // cols), cols)
+    return (cols, rows) if all(problem.transposed) else (rows, cols)
 
 
 def _output_tile(problem: Problem, chip: Chip, policy: Policy) -> tuple[int, int]:
-    """The base tile fills L0C. It shrinks if that would leave cores without work."""
-    area = accumulator_room(chip) // ACCUMULATOR_BYTES
-    cols = min(_BASE_COLS, _power_of_two(area // FRACTAL_ROWS))
-    while cols * cols > 2 * area:
-        cols //= 2
-    rows = min(_power_of_two(area // cols), cols)
-    if all(problem.transposed):
-        rows, cols = cols, rows
-    rows = min(rows, round_up(max(problem.m, 1), FRACTAL_ROWS))
-    cols = min(cols, round_up(max(problem.n, 1), FRACTAL_ROWS))
-    cores = policy.cores or chip.cores
-    if problem.tiles(rows, cols) * policy.split_k >= cores:
+    """The base tile, or a smaller one if that leaves the busiest core less to do."""
+    base = _base_tile(problem, chip)
+    cores, size = policy.cores or chip.cores, problem.dtype.itemsize
+    # Unfolding multiplies what is loaded of A, so a convolution gains from a high tile.
+    rows = min(base[0] if problem.taps == 1 else 2 * max(base), _padded(problem.m))
+    cols = min(base[1], _padded(problem.n))
+    if problem.taps == 1 and problem.tiles(rows, cols) >= _MANY_WAVES * cores:
         return rows, cols
+    heights = _sides(rows, problem.transposed[0], size, chip)
+    widths = _sides(cols, not problem.transposed[1], size, chip)
+    balance, depth = base[0] * base[1] / sum(base), problem.k * size / policy.split_k
 
-    def loaded_by_a_core(tile: tuple[int, int]) -> int:
-        return ceil_div(problem.tiles(*tile) * policy.split_k, cores) * sum(tile)
+    def burden(tile: tuple[int, int]) -> float:
+        """In bytes loaded. At the base tile, the cube takes as long as the loads."""
+        height, width = tile
+        tasks = problem.tiles(height, width) * policy.split_k
+        each = max(heights[height] / problem.taps + widths[width], height * width / balance)
+        return ceil_div(tasks, cores) * each * depth + min(tasks, cores) * _WORTH_A_CORE
 
-    return min(product(_halvings(rows), _halvings(cols)), key=loaded_by_a_core)
+    fitting = (tile for tile in product(heights, widths) if prod(tile) <= prod(base))
+    return min(fitting, key=burden)
 
 
-def _halvings(side: int) -> list[int]:
-    return [side, *[half for half in (128, 64, 32, 16) if half < side]]
+def _sides(most: int, is_contiguous: bool, itemsize: int, chip: Chip) -> dict[int, int]:
+    """The sizes to try for a side of the tile, each with the elements that loading it fetches."""
+    if not is_contiguous:
+        return {side: side for side in range(most, 0, -FRACTAL_ROWS)}
+    aligned = [most, *[side for side in (128, 64, 32, 16) if side < most]]
+    return {side: max(side, chip.sram.sector // itemsize) for side in aligned}
+
+
+def _padded(size: int) -> int:
+    return round_up(max(size, 1), FRACTAL_ROWS)
 
 
 def _l0_tile(

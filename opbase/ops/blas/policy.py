@@ -24,13 +24,17 @@ class Problem(NamedTuple):
     transposed: tuple[bool, bool] = (False, False)  # whether A lies as K×M, and B as N×K
     has_rows: bool = False  # a bias or a scale, which takes room in L1
     taps: int = 1  # of a convolution, which loads whole channels of that many terms
+    width: int = 1  # of its output image, since a tile takes whole rows of that
 
     @property
     def k_unit(self) -> int:
         return BLOCK_BYTES // self.dtype.itemsize
 
     def tiles(self, rows: int, cols: int) -> int:
-        return self.batch * ceil_div(self.m, rows) * ceil_div(self.n, cols)
+        whole_rows = rows // self.width * self.width or ceil_div(
+            self.width, ceil_div(self.width, rows)
+        )
+        return self.batch * ceil_div(self.m, whole_rows) * ceil_div(self.n, cols)
 
 
 class Policy(NamedTuple):

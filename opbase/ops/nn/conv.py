@@ -87,7 +87,7 @@ class Convolution(CubeOperator):
                 raise OpbaseError(
                     f"{self.name} has no tiling key {key!r}; use {', '.join(self.tiling_keys)}"
                 )
-        return super().choose_tiling(chip, inputs, given)
+        return super().choose_tiling(chip, inputs, {"split_k": 1, **given})
 
     tiling_keys: tuple[str, ...] = ("l1", "l0", "buffers", "cores", "tile")
 
@@ -150,9 +150,10 @@ class Conv2d(Convolution):
 
     def problem(self, x: Layout, weight: Layout, *bias: Layout) -> Problem:
         batch, features, height, width = self.output_shape(x.shape, weight.shape)
+        taps = weight.shape[2] * weight.shape[3]
         return Problem(
             height * width, features // self.groups, weight.size // features, x.dtype,
-            batch * self.groups, has_rows=bool(bias), taps=weight.shape[2] * weight.shape[3],
+            batch * self.groups, (taps == 1, True), bool(bias), taps, width if taps > 1 else 1,
         )  # fmt: skip
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:

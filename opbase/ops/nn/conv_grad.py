@@ -71,7 +71,7 @@ class Conv2dGradInput(ConvolutionGrad):
         features, channels, height, width = weight.shape
         return Problem(
             self.size[-2] * self.size[-1], channels, features // self.groups * height * width,
-            weight.dtype, grad_out.shape[0] * self.groups, taps=height * width,
+            weight.dtype, grad_out.shape[0] * self.groups, taps=height * width, width=self.size[-1],
         )  # fmt: skip
 
     def compute(self, grad_out: tk.View, weight: tk.View, out: tk.View, **tiling: Any) -> None:
