@@ -10,6 +10,7 @@ from pathlib import Path
 
 from opbase.core.errors import OpbaseError
 
+_MODULE_PREFIX = "opbase_plugin_"
 _loaded: list[Path] = []
 
 
@@ -29,7 +30,7 @@ def load_plugins(paths: Iterable[Path]) -> None:
 
 
 def _run(path: Path) -> None:
-    loader = SourceFileLoader(f"opbase_plugin_{len(_loaded)}", str(path))
+    loader = SourceFileLoader(f"{_MODULE_PREFIX}{len(_loaded)}", str(path))
     spec = spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = module_from_spec(spec)
@@ -38,7 +39,14 @@ def _run(path: Path) -> None:
         with redirect_stdout(sys.stderr):
             exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-        line = lines[-1] if lines else getattr(error, "lineno", 1)
-        raise OpbaseError(f"{path}:{line}: {type(error).__name__}: {error}") from None
+        raise OpbaseError(f"cannot load '{path}': {describe_failure(error)}") from None
+
+
+def describe_failure(error: Exception) -> str:
+    """One line for an exception, with the last line of a plugin that it passed through."""
+    places = [
+        f" at {frame.f_code.co_filename}:{line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").startswith(_MODULE_PREFIX)
+    ]
+    return f"{type(error).__name__}{''.join(places[-1:])}: {error}"

@@ -5,16 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from opbase.core.dtypes import Array
+from opbase.core.host_memory import require_host_memory
 from opbase.frontends.result import RunResult, VariantResult
-from opbase.frontends.workload.scope import Scope
-from opbase.frontends.workload.spec import DEFAULT_VARIANT, WorkloadSpec
+from opbase.frontends.workload.evaluator import Evaluator
+from opbase.frontends.workload.ranks import run_in_lockstep
+from opbase.frontends.workload.scope import Scope, size_of
+from opbase.frontends.workload.spec import DEFAULT_VARIANT
 from opbase.frontends.workload.workload import Workload
-from opbase.graph.device import Device
+from opbase.graph.device import Cluster, Device
+from opbase.runtime import device as runtime
 from opbase.runtime import ordering
-from opbase.runtime.buffer import Buffer
-from opbase.runtime.device import call_site
+from opbase.runtime.launch import KernelDetail
 from opbase.runtime.streams import create_stream
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.tensor import as_tensor
+
+# A kernel's operands are widened to compute it, and again for its reference.
+_WORKING_BYTES_PER_ELEMENT = 8
 
 
 def run_workload(
@@ -26,10 +32,15 @@ def run_workload(
     variants: Sequence[str] | None = None,
 ) -> RunResult:
     """Runs every variant, or those named. `check=False` skips the operators' references."""
-    results = {
-        name: run_variant(workload, name, values=values, exact=exact, check=check)
-        for name in variants or workload.variant_names
-    }
+    names = variants or workload.variant_names
+    with_values = [name for name in names if values and _wants_values(workload, name)]
+    # Timing is quick, and finds faults and sizes before any time goes into values.
+    kept = 0
+    for name in with_values:
+        rehearsal = _Run(workload, name, values=False, exact=False, check=False)
+        kept += rehearsal.output_bytes()
+        require_host_memory(kept + rehearsal.working_bytes(), f"'{workload.document.path}'")
+    results = {n: _Run(workload, n, n in with_values, exact, check).result() for n in names}
     return RunResult(workload.name, workload.chip, results)
 
 
@@ -41,57 +52,109 @@ def run_variant(
     exact: bool = False,
     check: bool = True,
 ) -> VariantResult:
-    spec = workload.spec
-    scope = Scope(workload.document, workload.params_of(variant), spec.outputs)
-    values = values and not scope.flag(spec.timing_only, "timing_only")
-    checked = values and check
-    with Device(workload.chip_of(variant), values, exact, check=checked) as device:
-        with device.setting_up():
-            _declare(spec, scope, device)
-        scope.run(spec.steps, "steps")
-        with scope.inside("steps"):
-            device.flush()
-            device.drain()
-        outputs = _outputs(spec.outputs, scope, values)
-    return VariantResult(
-        variant,
-        device.now_us,
-        device.trace,
-        device.memory.peak_bytes,
-        verified=not device.mismatches if checked else None,
-        mismatches=device.mismatches,
-        outputs=outputs,
-        notes=scope.notes,
-    )
+    result = run_workload(workload, values=values, exact=exact, check=check, variants=[variant])
+    return result.variants[variant]
 
 
-def _declare(spec: WorkloadSpec, scope: Scope, device: Device) -> None:
-    seed = scope.integer(spec.seed, "seed")
-    for name, tensor in spec.tensors.items():
-        with scope.inside("tensors", name):
-            tensor.declare(scope, name, seed)
-    scope.streams["default"] = device.default_stream
-    with scope.inside("streams"):
-        for name, written in spec.streams.items():
-            count = 1 if written is None else scope.integer(written, name, least=1)
-            scope.expect_steps(count, name)
-            for number in range(count):
-                member = name if written is None else f"{name}[{number}]"
-                if member not in scope.streams:
-                    scope.streams[member] = create_stream(member)
+def _wants_values(workload: Workload, variant: str) -> bool:
+    reader = Evaluator(workload.document, workload.params_of(variant))
+    return not reader.flag(workload.spec.timing_only, "timing_only")
 
 
-def _outputs(references: Sequence[str], scope: Scope, values: bool) -> dict[str, Array]:
-    """Looks at the memory from outside, so that it costs no simulated time."""
-    outputs = {}
-    for reference in references:
-        name, memory = scope.name(reference, "outputs"), scope.memory(reference, "outputs")
-        if isinstance(memory, Buffer):
-            memory = Tensor(memory, memory.layout)
-        if isinstance(memory, Tensor):
+class _Run:
+    """One variant, simulated to its end. With several ranks, the result is that of rank 0."""
+
+    def __init__(
+        self, workload: Workload, variant: str, values: bool, exact: bool, check: bool
+    ) -> None:
+        self._workload, self._spec, self._variant = workload, workload.spec, variant
+        self._values, self._check = values, values and check
+        self._ranks = self._open_ranks(exact)
+        self._scope, self._device = next(iter(self._ranks.items()))
+        for scope, device in self._ranks.items():
+            with device.current(), device.setting_up():
+                self._declare(scope, device)
+        if len(self._ranks) == 1:
+            with self._device.current():
+                self._scope.run(self._spec.steps, "steps")
+        else:
+            run_in_lockstep(self._ranks, self._spec.steps, "steps")
+        for scope, device in self._ranks.items():
+            with device.current(), scope.inside("steps"):
+                device.finish()
+
+    def result(self) -> VariantResult:
+        devices = self._ranks.values()
+        mismatches = [mismatch for device in devices for mismatch in device.mismatches]
+        return VariantResult(
+            self._variant,
+            max(device.now_us for device in devices),
+            self._device.trace,
+            max(device.memory.peak_bytes for device in devices),
+            verified=not mismatches if self._check else None,
+            mismatches=mismatches,
+            outputs=self._outputs(),
+            notes=self._scope.notes,
+        )
+
+    def output_bytes(self) -> int:
+        self._outputs()
+        return sum(size_of(self._scope.memory(name, "outputs")) for name in self._spec.outputs)
+
+    def working_bytes(self) -> int:
+        """An estimate of the host memory that the run takes with values, beside its outputs."""
+        details = [span.detail for span in self._device.trace.kernels]
+        kernels = {detail.compiled for detail in details if isinstance(detail, KernelDetail)}
+        elements = max((sum(x.size for x in (*k.inputs, *k.outputs)) for k in kernels), default=0)
+        ranks: int = self._scope.params["ranks"] if self._device.cluster else 1
+        held = self._device.memory.peak_bytes + self._scope.host_bytes
+        return ranks * held + _WORKING_BYTES_PER_ELEMENT * elements
+
+    def _open_ranks(self, exact: bool) -> dict[Scope, runtime.Device]:
+        workload, spec = self._workload, self._spec
+        params, chip = workload.params_of(self._variant), workload.chip_of(self._variant)
+        scope = Scope(workload.document, params, spec.outputs)
+        if spec.ranks is None:
+            return {scope: Device(chip, self._values, exact, check=self._check)}
+        count, identical = (
+            scope.integer(spec.ranks, "ranks", least=1),
+            not workload.tells_ranks_apart,
+        )
+        with scope.inside("ranks"):
+            cluster = Cluster(
+                chip, count, self._values, exact, identical=identical, check=self._check
+            )
+        return {
+            Scope(workload.document, params | {"rank": d.rank, "ranks": count}, spec.outputs): d
+            for d in cluster.devices
+        }
+
+    def _declare(self, scope: Scope, device: runtime.Device) -> None:
+        seed = scope.integer(self._spec.seed, "seed")
+        for name, tensor in self._spec.tensors.items():
+            with scope.inside("tensors", name):
+                tensor.declare(scope, name, seed)
+        scope.streams["default"] = device.default_stream
+        with scope.inside("streams"):
+            for name, written in self._spec.streams.items():
+                count = 1 if written is None else scope.integer(written, name, least=1)
+                scope.expect_steps(count, name)
+                for number in range(count):
+                    member = name if written is None else f"{name}[{number}]"
+                    if member not in scope.streams:
+                        scope.streams[member] = create_stream(member)
+
+    def _outputs(self) -> dict[str, Array]:
+        """Looks at the memory from outside, so that it costs no simulated time."""
+        scope, outputs = self._scope, {}
+        for reference in self._spec.outputs:
+            name, memory = scope.name(reference, "outputs"), scope.memory(reference, "outputs")
+            if isinstance(memory, np.ndarray):
+                outputs[name] = memory
+                continue
             with scope.inside("outputs"):
-                ordering.check_alive(memory.buffer, f"the output '{name}'", call_site())
-        if values:
-            is_host = isinstance(memory, np.ndarray)
-            outputs[name] = memory if is_host else memory.buffer.contents.read(*memory.region)
-    return outputs
+                tensor = as_tensor(memory)
+                ordering.check_alive(tensor.buffer, f"the output '{name}'", runtime.call_site())
+            if self._values:
+                outputs[name] = tensor.buffer.contents.read(*tensor.region)
+        return outputs if self._values else {}

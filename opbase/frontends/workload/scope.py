@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,14 +11,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from opbase.core.documents import Document, PlacedError
-from opbase.core.errors import OpbaseError, unknown
+from opbase.core.errors import OpbaseError, Status, unknown
 from opbase.core.forms import quoted
+from opbase.core.source import Source
 from opbase.frontends.workload import expressions
 from opbase.frontends.workload.evaluator import Evaluator
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import called_from
 from opbase.runtime.stream import Event, Stream
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.tensor import Tensor, as_tensor
 
 if TYPE_CHECKING:
     from opbase.frontends.workload.steps.base import Step
@@ -36,15 +38,19 @@ class Scope(Evaluator):
         self.streams: dict[str, Stream] = {}
         self.events: dict[str, Event] = {}
         self.notes: list[str] = []
+        self.host_bytes = 0  # of all host and pinned tensors so far
         self.steps_left = MAX_STEPS
 
     def run(self, steps: Sequence[Step], *keys: str | int) -> None:
         """Runs the list of steps that lies at `keys` inside the current step."""
         for number, step in enumerate(steps):
             with self.inside(*keys, number):
-                self.steps_left -= 1
-                if step.when is True or self.flag(step.when, "when"):
+                if self.admits(step):
                     step.run(self)
+
+    def admits(self, step: Step) -> bool:
+        self.steps_left -= 1
+        return step.when is True or self.flag(step.when, "when")
 
     def expect_steps(self, count: int, key: str) -> None:
         if count > self.steps_left:
@@ -64,7 +70,7 @@ class Scope(Evaluator):
         except PlacedError:
             raise
         except OpbaseError as error:
-            raise PlacedError(f"{source}: {error}", error.status) from None
+            raise _placed(error, source) from None
         finally:
             self.keys = outer
 
@@ -143,13 +149,23 @@ class Scope(Evaluator):
         return expressions.whole(expressions.evaluate_tree(node, self.params, text))
 
 
+def _placed(error: OpbaseError, source: Source) -> PlacedError:
+    """Launches are deferred, so an error may surface steps after the line that it names."""
+    named = re.search(rf"{re.escape(source.file)}:\d+", str(error))
+    place = named[0] if named and error.status is Status.OUT_OF_MEMORY else source
+    return PlacedError(f"{place}: {str(error).removeprefix(f'{place}: ')}", error.status)
+
+
+def size_of(memory: Memory) -> int:
+    return memory.size if isinstance(memory, Buffer) else memory.nbytes
+
+
 def _spelled(subscript: tuple[int | slice, ...]) -> str:
     return f"[{', '.join(map(str, subscript))}]"
 
 
 def _part(memory: Any, subscript: tuple[int | slice, ...]) -> Any:
-    if isinstance(memory, Buffer):
-        memory = Tensor(memory, memory.layout)
+    memory = as_tensor(memory) if isinstance(memory, Buffer) else memory
     for index, size in zip(subscript, memory.shape, strict=False):
         bounds = (index.start, index.stop) if isinstance(index, slice) else ()
         if any(bound is not None and abs(bound) > size for bound in bounds):

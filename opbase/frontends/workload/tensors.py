@@ -32,13 +32,16 @@ class Allocation(Form):
     memory: str = Field("device", description="device, sram, pinned or host")
 
     def allocate(self, scope: Scope, shape: list[int], dtype: DType) -> Memory:
-        if len(shape) > MAX_AXES or prod(shape) >= 1 << 60:
-            raise scope.error("shape", f"{shape} has over {MAX_AXES} axes or 2**60 elements")
+        if len(shape) > MAX_AXES or prod(shape) >= 1 << 56:
+            raise scope.error("shape", f"{shape} has over {MAX_AXES} axes or 2**56 elements")
         place = scope.choice(self.memory, "memory", as_place)
         format = scope.choice(self.format, "format", as_format)
-        if place == "host":
-            # The system lends no memory for zeros that stay untouched, as they do when only timing.
+        if place in ("host", "pinned"):
+            scope.host_bytes += prod(shape) * dtype.itemsize
+        if place == "host" and current_device().values:
             return np.zeros(shape, dtype.numpy)
+        if place == "host":
+            return stand_in(shape, dtype)
         return create_tensor(shape, dtype, format, memory=cast(Placement, place))
 
     def element_type(self, scope: Scope) -> DType:
@@ -53,6 +56,7 @@ class TensorSpec(Allocation):
     low: Formula = Field(None, description="The least value of `uniform`")
     high: Formula = Field(None, description="What values of `uniform` stay below")
     count: Formula = Field(None, description="Makes a family: NAME[0], NAME[1] and so on")
+    replicated: Formula = Field(False, description="Random values are the same on every rank")
     when: Formula = Field(True, description="The tensor exists only if this holds")
 
     @model_validator(mode="after")
@@ -72,11 +76,15 @@ class TensorSpec(Allocation):
             scope.expect_steps(count, "count")
             names = [f"{name}[{number}]" for number in range(count)]
         shape, dtype, values = self._from_file(scope) if self.file else self._from_init(scope)
+        device = current_device()
+        rank = 0 if scope.flag(self.replicated, "replicated") else device.rank
         for member in names:
             memory = scope.memories[member] = self.allocate(scope, shape, dtype)
-            if current_device().values:
+            if device.values:
                 # Seeded by name, so that variants agree whatever other tensors they have.
-                _fill(memory, values(np.random.default_rng([seed, zlib.crc32(member.encode())])))
+                _fill(
+                    memory, values(np.random.default_rng([seed, rank, zlib.crc32(member.encode())]))
+                )
 
     def _from_file(self, scope: Scope) -> tuple[list[int], DType, Callable[[Any], Array]]:
         name = str(scope.params.get(str(self.file), self.file))
@@ -114,6 +122,11 @@ class TensorSpec(Allocation):
             return array if scale == 1 else array * scale
 
         return shape, dtype, values
+
+
+def stand_in(shape: list[int], dtype: DType) -> Array:
+    """A host array for a run that only times. It takes no memory, whatever its shape."""
+    return np.ndarray(shape, dtype.numpy, bytearray(dtype.itemsize), strides=[0] * len(shape))
 
 
 def as_place(word: Any) -> str:

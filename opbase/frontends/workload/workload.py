@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,12 @@ class Workload:
     @property
     def variant_names(self) -> list[str]:
         return self.spec.variant_names
+
+    @cached_property
+    def tells_ranks_apart(self) -> bool:
+        """If nothing mentions `rank`, one rank can be timed for all."""
+        parts = [self.document.data.get(key) for key in ("tensors", "streams", "steps")]
+        return re.search(r"\brank\b", repr(parts)) is not None
 
     def params_of(self, variant: str = DEFAULT_VARIANT) -> dict[str, Any]:
         """Each param's value. Settings go over the file's params, and a variant over both."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PlainValidator
@@ -53,3 +54,17 @@ Steps = list[
         ),
     ]
 ]
+
+
+class Block(Step):
+    """A step that only says when its inner steps run, so that ranks can take them in turn."""
+
+    steps: Steps = Field(min_length=1)
+
+    def rounds(self, scope: Scope) -> Iterator[object]:
+        """Yields each time that the inner steps should run."""
+        raise NotImplementedError
+
+    def run(self, scope: Scope) -> None:
+        for _ in self.rounds(scope):
+            scope.run(self.steps, "steps")

@@ -1,5 +1,6 @@
 """Steps on the host: its own work, and named ranges of its time."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -7,9 +8,8 @@ from pydantic import Field, model_validator
 
 from opbase.core.forms import Fault
 from opbase.frontends.workload.fields import Formula, References
-from opbase.frontends.workload.scope import Memory, Scope
-from opbase.frontends.workload.steps.base import Step, Steps
-from opbase.runtime.buffer import Buffer
+from opbase.frontends.workload.scope import Memory, Scope, size_of
+from opbase.frontends.workload.steps.base import Block, Step
 from opbase.runtime.device import current_device
 from opbase.runtime.host import host_work, profile_range
 
@@ -34,13 +34,16 @@ class Host(Step):
         reads = [scope.memory(reference, "reads") for reference in self.reads]
         writes = [scope.memory(reference, "writes") for reference in self.writes]
         copies = scope.flag(self.copies, "copies")
-        if copies and list(map(_size, reads)) != list(map(_size, writes)):
+        if copies and list(map(size_of, reads)) != list(map(size_of, writes)):
             raise scope.error(
                 "copies",
-                f"it reads {list(map(_size, reads))} bytes and writes {list(map(_size, writes))}",
+                f"it reads {list(map(size_of, reads))} bytes and writes "
+                f"{list(map(size_of, writes))}",
             )
         if self.time is None:
-            duration = sum(map(_size, reads + writes)) / current_device().chip.host.memory_bandwidth
+            duration = (
+                sum(map(size_of, reads + writes)) / current_device().chip.host.memory_bandwidth
+            )
         else:
             duration = scope.duration_us(self.time, "time")
 
@@ -53,20 +56,15 @@ class Host(Step):
         host_work(self.host, duration, reads=_pinned(reads), writes=_pinned(writes), function=work)
 
 
-class Range(Step):
+class Range(Block):
     """Names the host's time over its steps, in the timeline."""
 
     key = "range"
     range: str
-    steps: Steps
 
-    def run(self, scope: Scope) -> None:
+    def rounds(self, scope: Scope) -> Iterator[object]:
         with profile_range(self.range):
-            scope.run(self.steps, "steps")
-
-
-def _size(memory: Memory) -> int:
-    return memory.size if isinstance(memory, Buffer) else memory.nbytes
+            yield
 
 
 def _pinned(memories: list[Memory]) -> list[Any]:

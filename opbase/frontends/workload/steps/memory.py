@@ -5,14 +5,14 @@ from typing import Any, cast
 import numpy as np
 from pydantic import Field
 
-from opbase.core.dtypes import as_format
+from opbase.core.dtypes import DType, as_format
 from opbase.frontends.workload.fields import Formula, Formulas, Reference, References
-from opbase.frontends.workload.scope import Memory, Scope
+from opbase.frontends.workload.scope import Memory, Scope, size_of
 from opbase.frontends.workload.steps.base import Step
-from opbase.frontends.workload.tensors import Allocation, as_place
+from opbase.frontends.workload.tensors import Allocation, as_place, stand_in
 from opbase.runtime import copies, memory
 from opbase.runtime.buffer import Buffer, Placement
-from opbase.runtime.device import active
+from opbase.runtime.device import active, current_device
 
 
 class Malloc(Step):
@@ -130,8 +130,8 @@ class Memcpy(Step):
             raise scope.error(
                 "to", f"'{self.memcpy}' and '{self.to}' are both on the host; use a `host` step"
             )
-        arguments: list[Any] = [target, source]
-        arguments.append(None if self.size is None else scope.integer(self.size, "size", least=1))
+        size = size_of(source) if self.size is None else scope.integer(self.size, "size", least=1)
+        arguments: list[Any] = [_whole(target, size), _whole(source, size), size]
         if self.stream is None and active.stream is None:
             getattr(copies, f"memcpy_{direction}")(*arguments)
         else:
@@ -143,3 +143,10 @@ def _side(place: Memory) -> str:
         return "h"
     buffer = place if isinstance(place, Buffer) else place.buffer
     return "h" if buffer.placement == "pinned" else "d"
+
+
+def _whole(side: Memory, size: int) -> Memory:
+    """A stand-in is strided, and so can only be copied whole: this gives one of the copy's size."""
+    if isinstance(side, np.ndarray) and not current_device().values:
+        return stand_in([min(size, side.nbytes)], DType.UINT8)
+    return side

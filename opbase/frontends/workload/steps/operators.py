@@ -1,11 +1,17 @@
 """The step that launches an operator."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pydantic import Field
 
+from opbase.core.errors import OpbaseError
+from opbase.core.forms import quoted
+from opbase.frontends.plugins import describe_failure
 from opbase.frontends.workload.fields import Reference, References
 from opbase.frontends.workload.scope import Scope
+from opbase.frontends.workload.signatures import conformed
 from opbase.frontends.workload.steps.base import Step
 from opbase.runtime.calls import call_operator
 from opbase.runtime.registry import make_operator, operator_class
@@ -24,20 +30,40 @@ class OpStep(Step):
     stream: Reference | None = None
 
     def run(self, scope: Scope) -> None:
-        name = scope.choice(self.op, "op", lambda word: operator_class(word).name)
-        operator = make_operator(name, scope.value(self.attrs, "attrs"))
-        results = call_operator(
-            operator,
-            [scope.tensor(reference, "in") for reference in self.inputs],
-            [_target(scope, reference) for reference in self.out],
-            scope.value(self.tiling, "tiling"),
-            scope.stream(self.stream),
-        )
-        for reference, result in zip(self.out, results, strict=False):
-            if _target(scope, reference) is None:
-                bound = scope.name(reference, "out")
-                scope.memories[bound] = result
-                scope.results.add(bound)
+        kind = scope.choice(self.op, "op", operator_class)
+        attrs = _settings(scope, self.attrs, "attrs", kind.init)
+        tiling = _settings(scope, self.tiling, "tiling", kind.compute)
+        inputs = [scope.tensor(reference, "in") for reference in self.inputs]
+        targets = [_target(scope, reference) for reference in self.out]
+        stream = scope.stream(self.stream)
+        try:
+            results = call_operator(
+                make_operator(kind.name, attrs), inputs, targets, tiling, stream
+            )
+        except (OpbaseError, MemoryError):
+            raise
+        except Exception as error:
+            # An operator, which may be a user's own, need not foresee every value in a file.
+            raise OpbaseError(_refusal(kind.name, inputs, attrs | tiling, error)) from error
+        for reference, target, result in zip(self.out, targets, results, strict=False):
+            if target is None:
+                name = scope.name(reference, "out")
+                scope.memories[name] = result
+                scope.results.add(name)
+
+
+def _settings(
+    scope: Scope, written: dict[str, Any], part: str, function: Callable[..., Any]
+) -> dict[str, Any]:
+    """A key that is empty, or whose param is, takes the operator's default."""
+    if not written:
+        return {}
+    with scope.inside(part):
+        settings = {
+            key: scope.choice(value, key, partial(conformed, function, key))
+            for key, value in written.items()
+        }
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _target(scope: Scope, reference: str) -> Tensor | None:
@@ -45,3 +71,8 @@ def _target(scope: Scope, reference: str) -> Tensor | None:
     if scope.name(reference, "out") in scope.results or scope.find(reference, "out") is None:
         return None
     return scope.tensor(reference, "out")
+
+
+def _refusal(name: str, inputs: list[Tensor], settings: dict[str, Any], error: Exception) -> str:
+    given = ", ".join([*map(str, inputs), *(f"{k}: {quoted(v)}" for k, v in settings.items())])
+    return f"{name} cannot run with {given}: {describe_failure(error)}"
