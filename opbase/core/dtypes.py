@@ -6,7 +6,6 @@ from enum import IntEnum, StrEnum
 from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from opbase.core.errors import OpbaseError, unknown
@@ -31,11 +30,24 @@ class DType(IntEnum):
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(ml_dtypes.bfloat16 if self is DType.BFLOAT16 else self.label)
+        if self is not DType.BFLOAT16:
+            return np.dtype(self.label)
+        import ml_dtypes  # which takes longer to load than a whole small run
+
+        return np.dtype(ml_dtypes.bfloat16)
+
+    @cached_property
+    def finfo(self) -> Any:
+        """The limits of a float type, as `numpy.finfo` gives them."""
+        if self is not DType.BFLOAT16:
+            return np.finfo(self.numpy)
+        import ml_dtypes
+
+        return ml_dtypes.finfo(self.numpy)  # type: ignore[no-untyped-call]
 
     @cached_property
     def itemsize(self) -> int:
-        return self.numpy.itemsize
+        return 2 if self is DType.BFLOAT16 else self.numpy.itemsize
 
     @cached_property
     def is_float(self) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from opbase.core.dtypes import Array, DType, as_dtype
@@ -46,7 +45,7 @@ def difference(got: Array, expected: Array, ulps: float) -> str | None:
         rounded = expected.astype(got.dtype)
         wrong = got != rounded
         if as_dtype(got.dtype).is_float and wrong.any():
-            info = ml_dtypes.finfo(got.dtype)  # type: ignore[no-untyped-call]
+            info = as_dtype(got.dtype).finfo
             finite = expected[np.isfinite(expected)]
             typical = (
                 float(np.sqrt(np.mean(np.square(finite, dtype=np.float64)))) if finite.size else 0.0
