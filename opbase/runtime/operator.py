@@ -80,6 +80,10 @@ class Operator:
         """The values worth trying for each tiling key."""
         return {}
 
+    def least_time_us(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> float:
+        """A time that the tiling cannot beat, for the tuner; infinite if it is illegal."""
+        return 0.0
+
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         """Cases for `opcheck`. With none, it tries ragged shapes that are equal for all inputs."""

@@ -18,7 +18,7 @@ from opbase.tile.rows import (
     take,
     transpose,
 )
-from opbase.tile.tracing import Kernel, bypass_l2, chip, constant, kernel, scratch
+from opbase.tile.tracing import Kernel, bypass_l2, chip, constant, kernel, launch_mixed, scratch
 from opbase.tile.unfold import Sweep, im2col
 from opbase.tile.vector import (
     absolute,
@@ -121,6 +121,7 @@ __all__ = [
     "i64",
     "im2col",
     "kernel",
+    "launch_mixed",
     "less",
     "less_equal",
     "load",

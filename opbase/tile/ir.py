@@ -152,6 +152,7 @@ class Loop:
     body: list[Statement] = field(default_factory=list)
     buffers: list[Storage] = field(default_factory=list)
     is_open: bool = True
+    holds_vector_cores: bool = False  # a stage that takes them without using them
 
     @cached_property
     def control(self) -> list[Int]:

@@ -54,6 +54,8 @@ class StagePlan:
         uses_vector = any(storage.space == "UB" for storage in self.users)
         if not uses_cube:
             return "vector"
+        if self.stage.holds_vector_cores:
+            return "mixed"
         only_drains = all(
             i.name.startswith("L0C") for i in self.instructions if i.pipe is Pipe.VECTOR
         )

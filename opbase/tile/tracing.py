@@ -79,6 +79,11 @@ def constant(shape: Sequence[int], dtype: DTypeLike, make: Callable[[], Array]) 
     return table
 
 
+def launch_mixed() -> None:
+    """Starts each cube core together with its vector cores, even if the kernel leaves them idle."""
+    current().loops[0].holds_vector_cores = chip().is_split
+
+
 def bypass_l2(view: View) -> None:
     """Sends all of the kernel's traffic for this tensor straight to DDR."""
     if view.space != "GM":

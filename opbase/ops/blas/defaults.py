@@ -25,7 +25,11 @@ _LONG_K, _MOST_PARTS = 27392, 16
 _MANY_WAVES = 6
 # Starting one more core takes about as long as loading this many bytes.
 _WORTH_A_CORE = 16 * 1024
-_SIDES = (16, 32, 64, 96, 128, 192, 256, 512)
+_USUAL_SIDES = (16, 32, 64, 96, 128, 192, 256, 512)
+_BALANCED_TILES = 12
+
+# Sizes to try for one side of a tile, each with the elements that loading it fetches.
+Sides = dict[int, int]
 
 
 def complete(given: Mapping[str, Any], problem: Problem, chip: Chip) -> Policy:
@@ -54,22 +58,22 @@ def complete(given: Mapping[str, Any], problem: Problem, chip: Chip) -> Policy:
 def search_space(problem: Problem, chip: Chip) -> dict[str, Sequence[Any]]:
     """L1 tiles that fit with two buffers. The L0 tile follows from each."""
     default = complete({}, problem, chip)
-    sides = [
-        sorted({min(side, _padded(size)) for side in _SIDES}) for size in (problem.m, problem.n)
-    ]
-    tiles = [default.l1]
-    least_area = default.l1[0] * default.l1[1] / 2
-    for rows, cols in product(*sides):
-        if least_area <= rows * cols <= accumulator_room(chip) // ACCUMULATOR_BYTES:
+    sizes = _padded(problem.m), _padded(problem.n)
+    usual = product(*[sorted({min(side, size) for side in _USUAL_SIDES}) for size in sizes])
+    every = [_sides(min(size, _USUAL_SIDES[-1]), False, problem, chip) for size in sizes]
+    balanced = _best_first(every[0], every[1], problem, chip, default)[:_BALANCED_TILES]
+    tiles, area = [default.l1], accumulator_room(chip) // ACCUMULATOR_BYTES
+    for rows, cols in [*balanced, *usual]:
+        if prod(default.l1[:2]) / 2 <= rows * cols <= area:
             deepest = _power_of_two(_fitting_depth(rows, cols, problem, chip, default))
-            deepest = min(deepest, round_up(max(problem.k, 1), problem.k_unit))
+            deepest = min(deepest, max(problem.k, 2))
             tiles += [(rows, cols, round_up(deepest // part, problem.k_unit)) for part in (1, 2)]
-    is_starved = problem.tiles(128, 128) < chip.cores
+    splits = [2, 4, 8] if problem.tiles(128, 128) < chip.cores else []
     return {
         "l1": list(dict.fromkeys(tiles)),
         "buffers": [2, 3],
         "swizzle": [3, 1, 8] if problem.tiles(*default.l1[:2]) > chip.cores else [3],
-        "split_k": [1, *[parts for parts in (2, 4, 8) if is_starved and problem.k >= 512 * parts]],
+        "split_k": sorted({1, default.split_k, *[n for n in splits if problem.k >= 512 * n]}),
     }
 
 
@@ -90,15 +94,23 @@ def _base_tile(problem: Problem, chip: Chip) -> tuple[int, int]:
 def _output_tile(problem: Problem, chip: Chip, policy: Policy) -> tuple[int, int]:
     """The base tile, or a smaller one if that leaves the busiest core less to do."""
     base = _base_tile(problem, chip)
-    cores, size = policy.cores or chip.cores, problem.dtype.itemsize
+    cores = policy.cores or chip.cores
     # Unfolding multiplies what is loaded of A, so a convolution gains from a high tile.
     rows = min(base[0] if problem.taps == 1 else 2 * max(base), _padded(problem.m))
     cols = min(base[1], _padded(problem.n))
     if problem.taps == 1 and problem.tiles(rows, cols) >= _MANY_WAVES * cores:
         return rows, cols
-    heights = _sides(rows, problem.transposed[0], size, chip)
-    widths = _sides(cols, not problem.transposed[1], size, chip)
-    balance, depth = base[0] * base[1] / sum(base), problem.k * size / policy.split_k
+    heights = _sides(rows, problem.transposed[0], problem, chip)
+    widths = _sides(cols, not problem.transposed[1], problem, chip)
+    return _best_first(heights, widths, problem, chip, policy)[0]
+
+
+def _best_first(
+    heights: Sides, widths: Sides, problem: Problem, chip: Chip, policy: Policy
+) -> list[tuple[int, int]]:
+    """The tiles that fit L0C, by how much they give the busiest core to do."""
+    base, cores = _base_tile(problem, chip), policy.cores or chip.cores
+    balance, depth = prod(base) / sum(base), problem.k * problem.dtype.itemsize / policy.split_k
 
     def burden(tile: tuple[int, int]) -> float:
         """In bytes loaded. At the base tile, the cube takes as long as the loads."""
@@ -108,15 +120,15 @@ def _output_tile(problem: Problem, chip: Chip, policy: Policy) -> tuple[int, int
         return ceil_div(tasks, cores) * each * depth + min(tasks, cores) * _WORTH_A_CORE
 
     fitting = (tile for tile in product(heights, widths) if prod(tile) <= prod(base))
-    return min(fitting, key=burden)
+    return sorted(fitting, key=burden)
 
 
-def _sides(most: int, is_contiguous: bool, itemsize: int, chip: Chip) -> dict[int, int]:
-    """The sizes to try for a side of the tile, each with the elements that loading it fetches."""
+def _sides(most: int, is_contiguous: bool, problem: Problem, chip: Chip) -> Sides:
+    """A side that is contiguous in memory keeps to sizes that load in whole requests."""
     if not is_contiguous:
         return {side: side for side in range(most, 0, -FRACTAL_ROWS)}
     aligned = [most, *[side for side in (128, 64, 32, 16) if side < most]]
-    return {side: max(side, chip.sram.sector // itemsize) for side in aligned}
+    return {side: max(side, chip.sram.sector // problem.dtype.itemsize) for side in aligned}
 
 
 def _padded(size: int) -> int:

@@ -37,7 +37,7 @@ def gemm(
     if batch and _is_shared(b) and all(map(_rows_join, [a, *output.views()])):
         a, b, output = _joined_rows(a), b[(0,) * len(batch)], output.mapped(_joined_rows)
         batch, m = (), a.dims[0]
-    depth = round_up(ceil_div(k, policy.split_k), policy.l0[2])
+    depth = policy.part_depth(k)
     parts = ceil_div(k, depth)
     if parts == 1:
         for product, i, j in output_tiles(prod(batch), m, n, policy):

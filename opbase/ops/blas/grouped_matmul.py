@@ -116,6 +116,8 @@ class GroupedMatmul(Product):
     ) -> None:
         """The bias and the output's scale have a row for each group."""
         x, weight = with_depth(x, weight.T if self.transpose_b else weight)
+        # The vendor's kernel takes as long to start as a mixed one, however small the groups.
+        tk.launch_mixed()
         m, n, width = x.dims[0], weight.dims[2], policy.l1[1]
         output = output.mapped(lambda view: view.broadcast_to(m, n))
         if ends is None:

@@ -1,19 +1,24 @@
 """The matrix product."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
 import opbase.tile as tk
+from hwmodel.bounds import least_time_us
+from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType, DTypeLike
-from opbase.core.errors import invalid_tensor
+from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
+from opbase.ops.blas.census import least_work
+from opbase.ops.blas.defaults import complete
 from opbase.ops.blas.epilogue import Activation, Epilogue, Output
 from opbase.ops.blas.gemm import gemm
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import FLOATS, Product, as_multiplied
 from opbase.runtime.examples import Example
+from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import register_kernel
 
 
@@ -69,6 +74,19 @@ class Matmul(Product):
         if prod(b.shape[:-2]) == 1 and (not self.transpose_a or count == 1):
             count, m = 1, count * m
         return Problem(m, n, k, a.dtype, count, (self.transpose_a, self.transpose_b), bool(rows))
+
+    def least_time_us(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> float:
+        a, problem = inputs[0], self.problem(*inputs)
+        mode = "hf32" if self.hf32 and a.dtype is tk.f32 else a.dtype.label
+        try:
+            policy = complete(tiling, problem, chip)
+        except OpbaseError:
+            return inf
+        # Batches of such an operand do not join into one matrix, as the counts assume.
+        if mode not in chip.cube.depth or (a.ndim > 2 and a != Layout.dense(a.shape, a.dtype)):
+            return 0.0
+        work = least_work(problem, policy._replace(swizzle=0), mode, chip.sram.line)
+        return least_time_us(chip, work, policy.cores or chip.cores) if work else 0.0
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None

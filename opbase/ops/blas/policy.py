@@ -7,7 +7,7 @@ from hwmodel.chip import Chip
 from hwmodel.units import format_size
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
-from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, ceil_div
+from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, ceil_div, round_up
 from opbase.tile.buffers import MAX_SLOTS
 
 ACCUMULATOR_BYTES = 4
@@ -58,6 +58,10 @@ class Policy(NamedTuple):
     @property
     def l0_slots(self) -> int:
         return min(self.buffers, 2)
+
+    def part_depth(self, k: int) -> int:
+        """How much of K one task sums."""
+        return round_up(ceil_div(k, self.split_k), self.l0[2])
 
 
 def accumulator_room(chip: Chip) -> int:

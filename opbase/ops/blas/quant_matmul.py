@@ -70,12 +70,7 @@ class QuantMatmul(Matmul):
         if row_scale is not None:
             column = row_scale.reshape(*_as_column(row_scale.dims, a.dims))
             then = Epilogue(_scale, [column]).then(then)
-        # The copy out of L0C can scale integers only on their way to float16.
-        if then is None and out.dtype is tk.f16:
-            output = Output(out, scale=scale.broadcast_to(out.dims[-1]))
-        else:
-            output = Output(out, Epilogue(_scale, [scale]).then(then))
-        self.run(a, b, output, policy, bias)
+        self.run(a, b, Output(out, Epilogue(_scale, [scale]).then(then)), policy, bias)
 
     def reference(self, a: Array, b: Array, scale: Array, *optional: Array) -> Array:  # type: ignore[override]
         row_scale, bias = _sorted_out(optional)

@@ -73,8 +73,18 @@ def _weight_gradient(row: Row) -> Call:
 
 @rule("MaxPool MaxPoolWithArgmax AvgPool")
 def _pooling(row: Row) -> Call:
-    x, y = _image(row.input(0)), _image(row.output())
+    x = _image(row.input(0))
+    operator = "max_pool2d" if row.op_type.lower().startswith("max") else "avg_pool2d"
+    return call(operator, x, **_pooling_window(x, _image(row.output())))
+
+
+@rule("MaxPoolGradWithArgmax")
+def _pooling_grad(row: Row) -> Call:
+    x, grad_out = _image(row.input(0)), _image(row.input(1))
+    return call("max_pool2d_grad", x, grad_out, **_pooling_window(x, grad_out))
+
+
+def _pooling_window(x: Layout, y: Layout) -> dict[str, Any]:
     strides = [max(before // after, 1) for before, after in zip(x.shape, y.shape, strict=True)]
     windows = [x.shape[n] - (y.shape[n] - 1) * strides[n] for n in (2, 3)]
-    operator = "max_pool2d" if row.op_type.lower().startswith("max") else "avg_pool2d"
-    return call(operator, x, kernel_size=windows, stride=strides[2:])
+    return {"kernel_size": windows, "stride": strides[2:]}

@@ -1,0 +1,42 @@
+"""A lower bound on a cube kernel's time from counts of its instructions, without simulating it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import ceil
+from typing import NamedTuple
+
+from hwmodel.chip import Chip
+from hwmodel.costs import cost_of
+from hwmodel.program import MatrixProduct, Pipe, Transfer, route_pipe
+
+
+class Tasks(NamedTuple):
+    """Equal tasks, with some of the work that each of them does and how often."""
+
+    number: int
+    work: Sequence[tuple[Transfer | MatrixProduct, int]]
+
+
+def least_time_us(chip: Chip, kinds: Sequence[Tasks], cores: int) -> float:
+    """However the tasks are dealt, the busiest pipe of the busiest core takes this long."""
+    loads = [_cycles_by_pipe(chip, kind) for kind in kinds]
+    cycles = 0.0
+    for pipe in {pipe for load in loads for pipe in load}:
+        ranked = sorted((load[pipe], kind.number) for load, kind in zip(loads, kinds, strict=True))
+        cycles = max(cycles, sum(each * number for each, number in ranked) / cores)
+        # Some core gets its share of the tasks that take at least so long.
+        at_least = 0
+        for each, number in reversed(ranked):
+            at_least += number
+            cycles = max(cycles, ceil(at_least / cores) * each)
+    started = min(cores, sum(kind.number for kind in kinds))
+    launch = min(chip.launch.cube, chip.launch.mixed) + chip.launch.per_core * started
+    return launch + cycles / chip.clock
+
+
+def _cycles_by_pipe(chip: Chip, kind: Tasks) -> Counter[Pipe]:
+    cycles = Counter[Pipe]()
+    for work, times in kind.work:
+        pipe = route_pipe(chip, work.route) if isinstance(work, Transfer) else Pipe.CUBE
+        cycles[pipe] += cost_of(work, chip).occupancy * times
+    return cycles
