@@ -9,6 +9,7 @@ from .core.errors import get_error_msg as get_error_msg
 from .core.layout import Layout as Layout
 from .graph.device import Cluster as Cluster
 from .graph.device import Device as Device
+from .graph.graph import Graph as Graph
 from .reporting.devices import report as report
 from .runtime.buffer import Buffer as Buffer
 from .runtime.calls import create_op as create_op

@@ -76,9 +76,8 @@ class _Chart:
         self.lane_free_us = [0.0]
         self._resource_free_us = [0.0 for _ in RESOURCES]
         self._position = [0] * len(launches)
-        # For each lane and each step, the latest step of every lane that it is known to follow.
+        # For each lane, what its last step follows.
         self._lane_follows = [[-1] * MOST_LANES]
-        self._step_follows: list[list[int]] = []
 
     def start_of(self, launch: int) -> float:
         duration, busy = self._costs[launch]
@@ -97,11 +96,10 @@ class _Chart:
             step = self.steps[position]
             if follows[step.lane] < position:
                 waits.append(step.launch)
-                follows = [*map(max, follows, self._step_follows[position])]
+                follows = [*map(max, follows, step.follows)]
         follows[lane] = self._position[launch] = len(self.steps)
         self._lane_follows[lane] = follows
-        self._step_follows.append(follows)
-        self.steps.append(Step(launch, lane, tuple(waits)))
+        self.steps.append(Step(launch, lane, tuple(waits), follows))
         self.host_us += 2 * len(waits) * self._host.event_us
         begin = max(self.ready_us[launch], self.host_us, self.lane_free_us[lane])
         for resource, time in busy:

@@ -12,7 +12,13 @@ from opbase.runtime.tensor import Tensor
 
 def buffers_of(launches: Iterable[Launch]) -> list[Buffer]:
     """Each once, in order of first use."""
-    return list({t.buffer: None for launch in launches for t in (*launch.inputs, *launch.outputs)})
+    return list(
+        {
+            tensor.buffer: None
+            for launch in launches
+            for tensor in (*launch.inputs, *launch.outputs, *getattr(launch, "scratch", ()))
+        }
+    )
 
 
 def moved(launch: Launch, move: Callable[[Tensor], Tensor]) -> Launch:

@@ -52,13 +52,15 @@ def rehearse(
         launch = launches[number]
         if not is_barrier(launch):
             inputs, outputs = on_stage(launch.inputs), on_stage(launch.outputs)
-            Launch(launch.compiled, inputs, outputs, launch.source).submit(stream)
+            Launch(
+                launch.compiled, inputs, outputs, launch.source, on_stage(launch.scratch)
+            ).submit(stream)
         for tensor in (*launch.inputs, *launch.outputs):
             if last_use.get(tensor.buffer) == number:
                 props.pop(tensor.buffer, None)
 
     try:
-        schedule.issue(stage, submit, launches[0].source)
+        schedule.issue(stage.default_stream, submit, launches[0].source)
     except OpbaseError as error:
         if error.status is Status.OUT_OF_MEMORY:
             return None

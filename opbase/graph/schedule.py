@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,8 +14,9 @@ from opbase.runtime.stream import Event, Stream
 
 class Step(NamedTuple):
     launch: int
-    lane: int = 0  # 0 is the default stream
+    lane: int = 0  # 0 is the stream that the schedule is issued on
     waits: tuple[int, ...] = ()  # for these launches, which are on other lanes
+    follows: Sequence[int] = ()  # for each lane, its latest step that this one is ordered after
 
 
 @dataclass
@@ -34,17 +35,17 @@ class Schedule:
     def awaited(self) -> set[int]:
         return {launch for step in self.steps for launch in step.waits}
 
-    def issue(self, device: Device, submit: Callable[[int, Stream], None], source: Source) -> None:
-        """Side lanes fork from the default stream and join it, so others see one stream's work."""
-        streams = _streams(device, self.lanes)
-        default, *sides = streams
+    def issue(self, main: Stream, submit: Callable[[int, Stream], None], source: Source) -> None:
+        """Side lanes fork from `main` and join it, so others see the work of one stream."""
+        sides = _side_streams(main.device, self.lanes)
+        streams = [main, *sides]
         if sides:
-            fork = _record(default, "fork", source)
+            fork = _record(main, "fork", source)
             for stream in sides:
                 _wait(stream, fork, source)
         awaited, events = self.awaited, {}
         try:
-            for launch, lane, waits in self.steps:
+            for launch, lane, waits, _ in self.steps:
                 stream = streams[lane]
                 for other in waits:
                     _wait(stream, events[other], source)
@@ -53,12 +54,12 @@ class Schedule:
                     events[launch] = _record(stream, f"after launch {launch}", source)
         finally:
             for stream in sides:
-                if not default.is_after({stream.number: stream.tick}):
-                    _wait(default, _record(stream, "join", source), source)
+                if not main.is_after({stream.number: stream.tick}):
+                    _wait(main, _record(stream, "join", source), source)
 
 
-def _streams(device: Device, lanes: int) -> list[Stream]:
-    streams = [device.default_stream]
+def _side_streams(device: Device, lanes: int) -> list[Stream]:
+    streams = []
     for name in (f"scheduler {lane}" for lane in range(1, lanes)):
         stream = next((stream for stream in device.streams if stream.name == name), None)
         if stream is None:

@@ -26,6 +26,10 @@ class Plan(NamedTuple):
     groups: Groups
     schedule: Schedule  # of the groups
 
+    @classmethod
+    def in_order(cls, count: int) -> Plan:
+        return cls([[number] for number in range(count)], Schedule.in_order(count))
+
 
 class Automatic(InOrder):
     """Reorders launches, spreads them over streams and merges them, where that is faster."""
@@ -101,7 +105,7 @@ def _carry_out(device: Device, queue: deque[Launch], plan: Plan) -> None:
             tasks[launch] = (stream.number, stream.tick)
 
     try:
-        plan.schedule.issue(device, submit, source)
+        plan.schedule.issue(device.default_stream, submit, source)
     finally:
         queue.extend(pending.values())
     reached: dict[int, int] = {}

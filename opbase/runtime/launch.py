@@ -54,8 +54,7 @@ class Launch:
         touches += [(t.buffer, t.region, True) for t in scratch]
         ranges = [placed_range(tensor, stream) for tensor in tensors + scratch]
         if name not in device.loaded_kernels:
-            device.loaded_kernels.add(name)
-            device.spend(f"load {name}", costs.kernel_load)
+            load_kernel(device, name)
         if by_host:
             device.spend(f"launch {name}", costs.launch)
         task = KernelTask(name, compiled.timed, ranges)
@@ -68,6 +67,11 @@ class Launch:
             if compiled.steering:
                 task.late_program = partial(_steered, compiled, bound)
         stream.submit(task, touches, source)
+
+
+def load_kernel(device: Device, name: str) -> None:
+    device.loaded_kernels.add(name)
+    device.spend(f"load {name}", device.chip.host.kernel_load)
 
 
 def placed_range(tensor: Tensor, stream: Stream) -> Range:

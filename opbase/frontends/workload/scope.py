@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -37,6 +37,7 @@ class Scope(Evaluator):
         self.results: set[str] = set()  # the memories that an operator made
         self.streams: dict[str, Stream] = {}
         self.events: dict[str, Event] = {}
+        self.graphs: dict[str, Callable[[], None]] = {}  # how to replay each
         self.notes: list[str] = []
         self.host_bytes = 0  # of all host and pinned tensors so far
         self.steps_left = MAX_STEPS

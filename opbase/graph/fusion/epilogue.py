@@ -1,0 +1,136 @@
+"""Elementwise operators after a matrix product run on each tile as it leaves the cube."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array
+from opbase.core.layout import Layout
+from opbase.graph.fusion.chains import Chain, Growth, is_elementwise
+from opbase.graph.fusion.dataflow import Dataflow, name_of
+from opbase.graph.fusion.expectation import trusted_result
+from opbase.graph.fusion.views import reshaped_with
+from opbase.ops.blas.epilogue import Epilogue
+from opbase.ops.blas.policy import Policy, Problem
+from opbase.ops.blas.template import Product
+from opbase.runtime.compiler import Compiled
+from opbase.runtime.launch import Launch
+from opbase.runtime.registry import make_operator
+from opbase.runtime.tensor import Tensor
+
+
+class FusedProduct(Product):
+    """A product and a chain. The chain's first input is the product; its others come last."""
+
+    def __init__(self, head: Compiled, chain: Chain) -> None:
+        super().__init__()
+        assert isinstance(head.operator, Product)
+        self.head, self.product, self.chain = head, head.operator, chain
+        self.name, self._own = f"fused_{head.operator.name}_{chain.name}", len(head.inputs)
+
+    def infer(self, *inputs: Layout) -> Layout:
+        return Layout.dense(self.head.outputs[0].shape, self.chain.dtype)
+
+    def problem(self, *inputs: Layout) -> Problem:
+        return self.product.problem(*inputs[: self._own])
+
+    def multiply(
+        self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
+    ) -> None:
+        def apply(_: Any, sums: tk.View, *tiles: tk.View) -> tk.View:
+            return self.chain.apply([tk.cast(sums, self.chain.dtypes[0]), *tiles])
+
+        epilogue = Epilogue(apply, inputs[self._own :]).then(then)
+        self.product.multiply(inputs[: self._own], out, policy, epilogue)
+
+    def reference(self, *inputs: Array) -> Array:
+        own = [
+            array.astype(x.dtype.numpy) for array, x in zip(inputs, self.head.inputs, strict=False)
+        ]
+        return self.chain.expected([trusted_result(self.head, own), *inputs[self._own :]])
+
+
+_fused = lru_cache(maxsize=2048)(FusedProduct)
+
+
+def absorb_into_products(flow: Dataflow) -> None:
+    """The cube adds a bias and applies ReLU by itself, with no help from a vector core."""
+    for product in flow.each():
+        if name_of(product) not in ("matmul", "linear", "conv2d"):
+            continue
+        attrs, result = product.compiled.operator.attrs, product.outputs[0]
+        if attrs.get("activation") is not None or not result.dtype.is_float:
+            continue
+        parts, inputs, step = [product], [*product.inputs], flow.consumer(product)
+        if step is not None and (bias := _bias(product, step)) is not None:
+            parts, inputs, step = [product, step], [*inputs, bias], flow.consumer(step)
+        if step is not None and name_of(step) == "relu":
+            parts, attrs = [*parts, step], {**attrs, "activation": "relu"}
+        if len(parts) > 1 and is_elementwise(parts[-1]):
+            out = reshaped_with(parts[-1].outputs[0], parts[-1].outputs[0].shape, result.shape)
+            if out is not None:
+                operator, tiling = (
+                    make_operator(name_of(product), attrs),
+                    product.compiled.given_tiling,
+                )
+                reason = "the cube does that on the way out of L0C"
+                flow.replace("epilogue", parts, operator, inputs, [out], reason, tiling)
+
+
+def _bias(product: Launch, step: Launch) -> Tensor | None:
+    """The operand of an add that has one value for each column, or for each channel."""
+    a, result = product.inputs[0], product.outputs[0]
+    if name_of(step) != "add" or len(product.inputs) != 2 or step.compiled.operator.attrs:
+        return None
+    others = [tensor for tensor in step.inputs if tensor.buffer is not result.buffer]
+    if len(others) != 1 or others[0].dtype != a.dtype or product.inputs[1].ndim < 2:
+        return None
+    axis, shape = -3 if name_of(product) == "conv2d" else -1, step.outputs[0].shape
+    if not is_elementwise(step) or step.outputs[0].size != result.size:
+        return None
+    if min(len(shape), others[0].ndim) < -axis or shape[axis:] != result.shape[axis:]:
+        return None
+    is_bias = others[0].size == others[0].shape[axis] == shape[axis]
+    return others[0].view((-1,)) if is_bias else None
+
+
+def fuse_epilogues(flow: Dataflow) -> None:
+    examined: set[Launch] = set()
+    for last in flow.each(backwards=True):
+        if last in examined or not is_elementwise(last):
+            continue
+        group = Growth(flow, last).grow()
+        members = flow.in_order(group.operands)
+        examined.update(members)
+        producers = {flow.producer(member, t) for member in members for t in member.inputs}
+        products = [p for p in producers if p is not None and _takes_epilogue(p)]
+        for product in reversed(flow.in_order(products)):
+            if group.shape_used(product) == last.outputs[0].shape:
+                _fuse(flow, product, group, members)
+                break
+
+
+def _takes_epilogue(launch: Launch) -> bool:
+    operator = launch.compiled.operator
+    return isinstance(operator, Product) and type(operator).compute is Product.compute
+
+
+def _fuse(flow: Dataflow, product: Launch, group: Growth, members: Sequence[Launch]) -> None:
+    result, out = product.outputs[0], members[-1].outputs[0]
+    seen = next(t for m in members for t in group.operands[m] if t.buffer is result.buffer)
+    chain, (_, *others) = group.chain(members, seen)
+    views = [reshaped_with(tensor, out.shape, result.shape) for tensor in (*others, out)]
+    if None not in views:
+        *extras, target = [view for view in views if view is not None]
+        flow.replace(
+            "epilogue",
+            [product, *members],
+            _fused(product.compiled, chain),
+            [*product.inputs, *extras],
+            [target],
+            "the vector unit finishes each tile while the cube makes the next",
+            product.compiled.given_tiling,
+        )

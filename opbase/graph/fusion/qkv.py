@@ -1,0 +1,123 @@
+"""Three projections of one input, and the RoPE of the first two, become `qkv_matmul`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+
+from opbase.core.dtypes import Format
+from opbase.core.layout import Layout
+from opbase.graph.fusion.dataflow import Dataflow, name_of
+from opbase.graph.fusion.dispatch import dispatch
+from opbase.runtime.launch import Launch, plan_launches, unplaced
+from opbase.runtime.registry import make_operator
+from opbase.runtime.tensor import Tensor
+
+# With no RoPE to tell the head size, any common divisor of the widths gives the same values.
+_USUAL_HEAD_SIZE = 128
+
+
+def fuse_qkv(flow: Dataflow) -> None:
+    by_input: dict[object, list[Launch]] = {}
+    for launch in flow.each():
+        if _is_projection(flow, launch):
+            x = launch.inputs[0]
+            by_input.setdefault((x.buffer, x.region, len(launch.inputs)), []).append(launch)
+    for projections in by_input.values():
+        if len(projections) == 3:
+            _match(flow, projections)
+
+
+def _match(flow: Dataflow, projections: list[Launch]) -> None:
+    ropes = {p: rope for p in projections if (rope := _rope_of(flow, p)) is not None}
+    tables = {tuple((t.buffer, t.region) for t in rope.inputs[1:]) for rope in ropes.values()}
+    if len(ropes) != 2 or len(tables) != 1:
+        ropes = {}
+    q, k, v = sorted(projections, key=lambda p: (p not in ropes, -_width(p)))
+    if _width(k) != _width(v):
+        return
+    x, parts = q.inputs[0], [*projections, *ropes.values()]
+    batch, length, depth = 1, x.size // x.shape[-1], gcd(_width(q), _width(k), _USUAL_HEAD_SIZE)
+    if ropes:
+        batch, length, _, depth = ropes[q].outputs[0].shape
+    results = [ropes.get(p, p).outputs[0] for p in (q, k, v)]
+    if any(r.shape != (batch, length, r.shape[2], depth) for r in results[: len(ropes)]):
+        return
+    views = [x.view((batch, length, -1)), *[r.view((batch, length, -1, depth)) for r in results]]
+    if None in views or batch * length * x.shape[-1] != x.size:
+        return
+    tokens, *outputs = [view for view in views if view is not None]
+    angles = ropes[q].inputs[1:] if ropes else []
+    if any(read.overlaps(result) for read in (x, *angles) for result in results):
+        return
+    allowed, reason = dispatch(outputs, "head size")
+    if not allowed:
+        flow.decline("qkv", parts, reason)
+        return
+    copies: list[Launch] = []
+    weight = _stacked([_weight_by_rows(p) for p in (q, k, v)], copies, q)
+    biases = [p.inputs[2][(0,) * (p.inputs[2].ndim - 1)] for p in (q, k, v) if len(p.inputs) > 2]
+    if len({bias.dtype for bias in biases}) > 1:
+        return
+    inputs = [tokens, weight, *angles, *([_stacked(biases, copies, q)] if biases else [])]
+    heads = {"heads": _width(q) // depth, "kv_heads": _width(k) // depth}
+    reason += "; the weights are stacked once, before the first replay" * bool(copies)
+    if flow.replace("qkv", parts, make_operator("qkv_matmul", heads), inputs, outputs, reason):
+        flow.preparation += copies
+
+
+def _is_projection(flow: Dataflow, launch: Launch) -> bool:
+    if name_of(launch) not in ("linear", "matmul"):
+        return False
+    x, *weights = launch.inputs
+    return (
+        not any(
+            value for key, value in launch.compiled.operator.attrs.items() if key != "transpose_b"
+        )
+        and weights[0].ndim == 2
+        and all(t.size and t.format is not Format.NZ for t in (x, *weights))
+        and all(map(flow.is_constant, weights))
+    )
+
+
+def _rope_of(flow: Dataflow, projection: Launch) -> Launch | None:
+    rope = flow.consumer(projection)
+    if rope is None or name_of(rope) != "rope":
+        return None
+    own = [tensor.buffer is projection.outputs[0].buffer for tensor in rope.inputs]
+    return rope if own == [True, False, False] else None
+
+
+def _width(projection: Launch) -> int:
+    return projection.outputs[0].shape[-1]
+
+
+def _weight_by_rows(projection: Launch) -> Tensor:
+    weight, attrs = projection.inputs[1], projection.compiled.operator.attrs
+    is_by_rows = name_of(projection) == "linear" or attrs.get("transpose_b")
+    return weight if is_by_rows else weight.permute(1, 0)
+
+
+def _stacked(pieces: Sequence[Tensor], copies: list[Launch], user: Launch) -> Tensor:
+    """The pieces along their first axis: a view if they lie so already, and else a copy."""
+    first = pieces[0]
+    shape = (sum(piece.shape[0] for piece in pieces), *first.shape[1:])
+    starts = [sum(piece.shape[0] for piece in pieces[:n]) for n in range(len(pieces))]
+    step = first.strides[0] * first.dtype.itemsize
+    if all(
+        (p.buffer, p.strides, p.offset)
+        == (first.buffer, first.strides, first.offset + start * step)
+        for p, start in zip(pieces, starts, strict=True)
+    ):
+        return first.strided(shape, first.strides)
+    if first.strides[0] < first.strides[-1]:
+        stack = unplaced(first.device, Layout.dense(shape[::-1], first.dtype), user.source)
+        stack, axes = stack.permute(1, 0), (1, 0)
+    else:
+        stack = unplaced(first.device, Layout.dense(shape, first.dtype), user.source)
+        axes = tuple(range(first.ndim))
+    for piece, start in zip(pieces, starts, strict=True):
+        source, target = (t.permute(*axes) for t in (piece, stack[start : start + piece.shape[0]]))
+        copy = make_operator("copy", {})
+        copies += plan_launches(first.device, copy, [source], [target], (), user.source)[0]
+    return stack

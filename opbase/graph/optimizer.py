@@ -1,0 +1,86 @@
+"""From captured launches to the program that a graph replays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opbase.graph.fusion import fuse
+from opbase.graph.fusion.dataflow import Dataflow
+from opbase.graph.lanes import HostCosts
+from opbase.graph.memory import MemoryPlan, eager_peak, footprint, plan_memory
+from opbase.graph.merging import merged
+from opbase.graph.options import Optimizations
+from opbase.graph.rehearsal import rehearse
+from opbase.graph.report import Decision, MemoryFigures, Report
+from opbase.graph.schedule import Schedule
+from opbase.graph.scheduler import Plan, promising_plans, within_memory
+from opbase.runtime.buffer import Buffer
+from opbase.runtime.device import Device
+from opbase.runtime.launch import Launch
+
+
+class Results(NamedTuple):
+    """The buffers that the captured launches make."""
+
+    made: set[Buffer]
+    held: set[Buffer]  # those that the program still referred to when the capture ended
+    outputs: set[Buffer]  # those that outlive a replay
+
+
+class Program(NamedTuple):
+    preparation: list[Launch]  # runs first, and again only when its inputs have changed
+    launches: list[Launch]
+    schedule: Schedule
+    report: Report
+
+
+def optimize(
+    device: Device, captured: Sequence[Launch], results: Results, options: Optimizations
+) -> Program:
+    flow = Dataflow(device, captured, results.made, results.outputs)
+    fuse(flow, options)
+    launches = flow.launches()
+    plan, memory = _fastest(device, launches, flow.temporaries, options)
+    decisions = flow.decisions + [
+        _merge_decision([launches[number] for number in group], result)
+        for group, result in zip(plan.groups, memory.launches, strict=True)
+        if len(group) > 1
+    ]
+    lasting = footprint(results.outputs | {t.buffer for p in flow.preparation for t in p.outputs})
+    figures = MemoryFigures(
+        eager_peak(captured, results.made, results.held),
+        lasting + memory.arena.size,
+        lasting + memory.least_bytes,
+    )
+    report = Report(len(captured), len(plan.groups), plan.schedule.lanes, decisions, figures)
+    return Program(flow.preparation, memory.launches, plan.schedule, report)
+
+
+def _fastest(
+    device: Device, launches: list[Launch], temporaries: set[Buffer], options: Optimizations
+) -> tuple[Plan, MemoryPlan]:
+    def planned(plan: Plan) -> MemoryPlan:
+        fewer = merged(launches, plan.groups)
+        return plan_memory(device, fewer, plan.schedule, temporaries, options.plan_memory)
+
+    def rehearsed_us(plan: Plan, memory: MemoryPlan) -> float:
+        outcome = rehearse(device, memory.launches, plan.schedule, host_is_free=True)
+        return float("inf") if outcome is None else outcome.end_us
+
+    in_order = Plan.in_order(len(launches))
+    baseline = planned(in_order)
+    plans = promising_plans(launches, HostCosts(), options.streams, options.merge)
+    baseline_us = rehearsed_us(in_order, baseline) if plans else 0.0
+    for plan in plans:
+        memory = planned(plan)
+        is_small = within_memory(memory.arena.size, baseline.arena.size)
+        if is_small and rehearsed_us(plan, memory) < baseline_us:
+            return plan, memory
+    return in_order, baseline
+
+
+def _merge_decision(parts: Sequence[Launch], result: Launch) -> Decision:
+    names = tuple(part.compiled.operator.name for part in parts)
+    reason = "they are independent, and cost less to run than to launch"
+    return Decision("merge", names, result.compiled.operator.name, reason, result.source)
