@@ -10,7 +10,9 @@ from .core.layout import Layout as Layout
 from .graph.device import Cluster as Cluster
 from .graph.device import Device as Device
 from .graph.graph import Graph as Graph
-from .reporting.devices import report as report
+from .reporting.api import report as report
+from .reporting.api import sweep as sweep
+from .reporting.api import tune as tune
 from .runtime.buffer import Buffer as Buffer
 from .runtime.calls import create_op as create_op
 from .runtime.calls import destroy_op as destroy_op

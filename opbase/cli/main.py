@@ -11,10 +11,14 @@ from opbase.cli.chips import chips
 from opbase.cli.exits import reporting_errors
 from opbase.cli.replay import replay
 from opbase.cli.run import run
+from opbase.cli.sweep import sweep
+from opbase.cli.tune import tune
 
 COMMANDS = [
     run,
     check,
+    tune,
+    sweep,
     replay,
     calibrate,
     accuracy,

@@ -33,6 +33,20 @@ PluginOption = Annotated[
         "--plugin", metavar="FILE", help="Run a Python file that registers kernels. Repeatable."
     ),
 ]
+VaryOption = Annotated[
+    list[str] | None,
+    Option(
+        "--vary",
+        metavar="KEY=A,B,...",
+        help="Values of a param, chip or chip.PATH; also 1..8, 0..64:16 or 1..64:x2. Repeatable.",
+    ),
+]
+JobsOption = Annotated[
+    int, Option("--jobs", "-j", metavar="N", help="Processes to use; -1 is one for each CPU.")
+]
+SchedulerOption = Annotated[
+    str | None, Option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
+]
 
 
 def parse_settings(assignments: list[str] | None) -> dict[str, Any]:

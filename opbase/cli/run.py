@@ -18,6 +18,9 @@ def run(
     ] = None,
     timing_only: options.TimingOnlyOption = False,
     exact: options.ExactOption = False,
+    explain: Annotated[
+        bool, Option("--explain", help="Simulate other tilings and chips, and say what they gain.")
+    ] = False,
     as_json: options.JsonOption = False,
     out: options.OutOption = None,
     plugins: options.PluginOption = None,
@@ -27,19 +30,25 @@ def run(
 
     loaded = options.open_workload(workload, chip, settings, plugins)
     result = run_workload(loaded, values=not timing_only, exact=exact, variants=variants)
+    advice = {}
+    if explain:
+        from opbase.studies.advice import advise
+
+        advice = {name: advise(loaded, name, exact) for name in result.variants}
     if out is not None:
         from opbase.reporting.outputs import write_run
+        from opbase.studies.claims import judge_claims
 
-        write_run(result, out)
+        write_run(result, out, judge_claims(loaded, result), advice)
     mismatches = [m for variant in result.variants.values() for m in variant.mismatches]
     if as_json:
         from opbase.reporting.summary import run_json
 
-        options.print_json(run_json(result))
+        options.print_json(run_json(result, advice))
         for mismatch in dict.fromkeys(mismatches):
             print(mismatch, file=sys.stderr)
     else:
         from opbase.reporting.tables import print_run
 
-        print_run(result)
+        print_run(result, advice)
     fail_if(bool(mismatches))

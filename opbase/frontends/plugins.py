@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opbase.core.errors import OpbaseError
 
-_MODULE_PREFIX = "opbase_plugin_"
+MODULE_PREFIX = "opbase_plugin_"
 _loaded: list[Path] = []
 
 
@@ -30,7 +30,7 @@ def load_plugins(paths: Iterable[Path]) -> None:
 
 
 def _run(path: Path) -> None:
-    loader = SourceFileLoader(f"{_MODULE_PREFIX}{len(_loaded)}", str(path))
+    loader = SourceFileLoader(f"{MODULE_PREFIX}{len(_loaded)}", str(path))
     spec = spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = module_from_spec(spec)
@@ -47,6 +47,6 @@ def describe_failure(error: Exception) -> str:
     places = [
         f" at {frame.f_code.co_filename}:{line}"
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").startswith(_MODULE_PREFIX)
+        if frame.f_globals.get("__name__", "").startswith(MODULE_PREFIX)
     ]
     return f"{type(error).__name__}{''.join(places[-1:])}: {error}"

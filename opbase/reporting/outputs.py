@@ -1,6 +1,6 @@
 """The files of `run --out`."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +11,18 @@ from opbase.reporting.folder import file_names, staged
 from opbase.reporting.op_summary import write_op_summary
 from opbase.reporting.page.render import write_page
 from opbase.reporting.perfetto import write_trace
-from opbase.reporting.summary import Rows, explanations
+from opbase.reporting.summary import AdviceByVariant, explanations
 from opbase.reporting.timeline import draw_timeline
 from opbase.reporting.utilization import draw_utilization
+from opbase.studies.claims import Verdict
 from opbase.studies.explain import Explanation
 
 
 def write_run(
-    result: RunResult, folder: str | Path, tables: Mapping[str, Rows] | None = None
+    result: RunResult,
+    folder: str | Path,
+    claims: Sequence[Verdict] = (),
+    advice: AdviceByVariant | None = None,
 ) -> None:
     """Writes a folder for each variant, and the report. After an error it has written nothing."""
     explained = explanations(result)
@@ -27,7 +31,7 @@ def write_run(
             variant = "" if len(result.variants) == 1 else f" ({name})"
             title = f"{result.name}{variant} on {result.chip.name}"
             _write_variant(draft / subfolder, title, result.variants[name], explained[name])
-        write_page(draft / "report.html", result, explained, tables or {})
+        write_page(draft / "report.html", result, explained, claims, advice or {})
 
 
 def _write_variant(

@@ -8,10 +8,10 @@ from typing import Any
 
 from opbase.core.files import write_text
 from opbase.reporting import tracks
-from opbase.reporting.summary import settings_text
 from opbase.reporting.tracks import Slice, Track
 from opbase.runtime.launch import KernelDetail
 from opbase.studies.explain import Explanation, bound_of, shapes_text
+from opbase.studies.grid import settings_text
 
 Event = dict[str, Any]
 

@@ -1,11 +1,18 @@
 """The rows that describe a run, shared by the terminal and the HTML report."""
 
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hwmodel.units import format_size, format_time
 from opbase.frontends.result import RunResult
 from opbase.studies.explain import Explanation, KernelGroup, explain, shares_text
 
+if TYPE_CHECKING:
+    from opbase.studies.advice import Advice
+
+AdviceByVariant = Mapping[str, Sequence["Advice"]]
 RESOURCE_NAMES = {
     "cube": "cube",
     "vector": "vector",
@@ -28,11 +35,13 @@ def explanations(result: RunResult) -> dict[str, Explanation]:
     return {name: explain(v.trace, v.time_us) for name, v in result.variants.items()}
 
 
-def run_json(result: RunResult) -> dict[str, Any]:
+def run_json(result: RunResult, advice: AdviceByVariant | None = None) -> dict[str, Any]:
     """What `--json` prints: the result, with an explanation of each variant."""
     data = result.to_json()
     for name, explanation in explanations(result).items():
         data["variants"][name]["explain"] = explanation.to_json()
+    for name, pieces in (advice or {}).items():
+        data["variants"][name]["advice"] = [piece._asdict() for piece in pieces]
     return data
 
 
@@ -77,10 +86,6 @@ def kernel_rows(groups: list[KernelGroup]) -> Rows:
     return Rows(columns, rows)
 
 
-def settings_text(settings: dict[str, Any]) -> str:
-    """A tiling or a set of params, as in "l1: [128, 256, 256], buffers: 2"."""
-    return ", ".join(
-        f"{key}: {list(value) if isinstance(value, tuple) else value}"
-        for key, value in settings.items()
-        if value is not None and value != ()
-    )
+def advice_rows(advice: Sequence[Advice]) -> Rows:
+    rows = [[each.change, f"{each.speedup:.2f}×", format_time(each.time_us)] for each in advice]
+    return Rows(["simulated change", ">gives", ">time"], rows)

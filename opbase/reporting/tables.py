@@ -5,7 +5,14 @@ from rich.padding import Padding
 from rich.text import Text
 
 from opbase.frontends.result import RunResult, VariantResult
-from opbase.reporting.summary import VERDICTS, explanations, kernel_rows, variant_rows
+from opbase.reporting.summary import (
+    VERDICTS,
+    AdviceByVariant,
+    advice_rows,
+    explanations,
+    kernel_rows,
+    variant_rows,
+)
 from opbase.reporting.terminal import console, table
 from opbase.studies.explain import Explanation, shares_text
 
@@ -14,18 +21,22 @@ _MAX_KERNELS = 8
 _MAX_REMARKS = 8
 
 
-def print_run(result: RunResult) -> None:
+def print_run(result: RunResult, advice: AdviceByVariant | None = None) -> None:
     out = console()
     out.print(Text.assemble((result.name, "bold"), f" on {result.chip.name}\n"))
     columns, rows = variant_rows(result)
     out.print(table(columns, ([*row[:-1], Text(row[-1], _STYLES[row[-1]])] for row in rows)))
     for name, explanation in explanations(result).items():
         _print_variant(out, result.variants[name], explanation)
+        if advice and advice.get(name):
+            out.print(Padding(table(*advice_rows(advice[name])), (1, 0, 0, 2), expand=False))
 
 
 def _print_variant(out: Console, variant: VariantResult, explanation: Explanation) -> None:
     path = shares_text(explanation.critical_us, variant.time_us, 4)
-    verdict = f": bound by {explanation.bottleneck}. Critical path: {path}" if path else ": no work"
+    verdict = (
+        f": bound by {explanation.bottleneck_text}. Critical path: {path}" if path else ": no work"
+    )
     out.print(Text.assemble("\n", (variant.name, "bold"), verdict))
     groups = explanation.kernels
     if groups:

@@ -147,6 +147,15 @@ class Explanation:
     def bottleneck(self) -> str:
         return next(iter(self.critical_us), "nothing")
 
+    @property
+    def bottleneck_text(self) -> str:
+        """The host does many things, so this also names the one that takes longest."""
+        if self.bottleneck != "host":
+            return self.bottleneck
+        calls = [span for span, _ in self.critical_path if span.engine == "host"]
+        longest = next(iter(largest_first((span.name, span.duration_us) for span in calls)))
+        return f"host, most of all '{longest}'"
+
     @cached_property
     def kernels(self) -> list[KernelGroup]:
         """Longest in total first."""
@@ -166,11 +175,12 @@ class Explanation:
         if not self.critical_us:
             return "nothing ran"
         path = shares_text(self.critical_us, self.time_us)
-        text = f"bound by {self.bottleneck} (critical path: {path})"
-        culprit = next((g for g in self.kernels if g.bound == self.bottleneck), None)
-        if culprit is not None:
-            text += f"; {culprit.name} reaches {culprit.roofline_share:.0%} of its roofline"
-            if stalls := shares_text(culprit.stalls_us, culprit.total_us, 2):
+        text = f"bound by {self.bottleneck_text} (critical path: {path})"
+        alike = [group for group in self.kernels if group.bound == self.bottleneck]
+        for group in (alike or self.kernels)[:1]:
+            text += f"; {group.name} " + ("" if alike else f"is bound by {group.bound} and ")
+            text += f"reaches {group.roofline_share:.0%} of its roofline"
+            if stalls := shares_text(group.stalls_us, group.total_us, 2):
                 text += f" ({stalls})"
         return text
 

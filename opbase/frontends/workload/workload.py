@@ -96,8 +96,8 @@ class Workload:
             if claim.variant == variant and claim.baseline is None
         ]
         document = replace(self.document, data=data | ({"claims": claims} if claims else {}))
-        alone = replace(self, document=document, spec=_spec(document))
-        return alone.with_settings(self._overrides(variant))
+        own = {k: v for k, v in self._overrides(variant).items() if k in self.spec.params}
+        return Workload(document, _spec(document), self.chip_of(variant), {**self.settings, **own})
 
     def with_tiling(self, step: Source, tiling: Mapping[str, Any]) -> Workload:
         """Replaces the tiling of the `op` step at a line. A kernel's span names its line."""

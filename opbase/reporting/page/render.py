@@ -1,6 +1,6 @@
 """Fills the page's template."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,8 +10,10 @@ from opbase.core.files import write_text
 from opbase.frontends.result import RunResult
 from opbase.reporting import palette
 from opbase.reporting.page.data import Labels, variant_data
-from opbase.reporting.summary import Rows, kernel_rows, settings_text, variant_rows
+from opbase.reporting.summary import AdviceByVariant, Rows, advice_rows, kernel_rows, variant_rows
+from opbase.studies.claims import Verdict
 from opbase.studies.explain import Explanation
+from opbase.studies.grid import settings_text
 
 # For the whole file, whatever the number of variants. Plotly takes half of the 10 MB allowed.
 _SLICES = 100_000
@@ -20,9 +22,12 @@ _REMARKS = 50
 
 
 def write_page(
-    path: Path, result: RunResult, explained: Mapping[str, Explanation], tables: Mapping[str, Rows]
+    path: Path,
+    result: RunResult,
+    explained: Mapping[str, Explanation],
+    claims: Sequence[Verdict],
+    advice: AdviceByVariant,
 ) -> None:
-    """`tables` are further sections, such as claims, by their headings."""
     labels, count = Labels(), max(len(explained), 1)
     variants = [
         {"name": name, **variant_data(explanation, labels, max(_SLICES // count, 100))}
@@ -39,7 +44,11 @@ def write_page(
     page = environment.get_template("report.html").render(
         result=result,
         summary=variant_rows(result),
-        tables=tables,
+        claims=Rows(
+            ["result", "claim", "value", "limit", "why"],
+            [[v.outcome, v.name, v.value, v.limit, v.reason] for v in claims],
+        ),
+        advice={name: advice_rows(pieces) for name, pieces in advice.items() if pieces},
         sections=[
             _section(result, name, explanation, max(_TABLE_ROWS // count, 5))
             for name, explanation in explained.items()

@@ -1,0 +1,57 @@
+"""`opbase sweep`."""
+
+from typing import Annotated
+
+from typer import Option
+
+from opbase.cli import options
+from opbase.cli.exits import fail_if
+
+
+def sweep(
+    workload: options.WorkloadArgument,
+    vary: options.VaryOption = None,
+    chip: options.ChipOption = None,
+    settings: options.SetOption = None,
+    variants: Annotated[
+        list[str] | None,
+        Option("--variant", metavar="NAME", help="Sweep this, not the default. Repeatable."),
+    ] = None,
+    metric: Annotated[str, Option(metavar="COLUMN", help="What the plot shows.")] = "time_us",
+    timing_only: Annotated[
+        bool, Option("--timing-only/--values", help="Whether to compute and check values.")
+    ] = True,
+    exact: options.ExactOption = False,
+    jobs: options.JobsOption = 1,
+    scheduler: options.SchedulerOption = None,
+    as_json: options.JsonOption = False,
+    out: options.OutOption = None,
+    plugins: options.PluginOption = None,
+) -> None:
+    """Run a grid of params or chip settings. With --out, an interrupted sweep resumes."""
+    from opbase.reporting.sweeps import print_sweep, run_sweep
+    from opbase.studies.grid import parse_axes
+    from opbase.studies.sweep import FAILED
+
+    axes = parse_axes(vary or ())
+    loaded = options.open_workload(workload, chip, settings, plugins)
+    if "chip" in axes:
+        # Each chip replaces the loaded one, and with it the settings made on that.
+        fixed = options.parse_settings(settings)
+        axes |= {k: [v] for k, v in fixed.items() if k.startswith("chip.") and k not in axes}
+    result = run_sweep(
+        loaded,
+        axes,
+        out,
+        variants=variants or (),
+        metric=metric,
+        values=not timing_only,
+        exact=exact,
+        jobs=jobs,
+        scheduler=scheduler,
+    )
+    if as_json:
+        options.print_json(result.to_json())
+    else:
+        print_sweep(result)
+    fail_if(any(row["status"] == FAILED for row in result.rows))

@@ -1,0 +1,89 @@
+"""Reports, tuning and sweeps for Python programs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opbase.core.errors import OpbaseError
+from opbase.frontends.result import RunResult, VariantResult
+from opbase.frontends.workload import Workload, load_workload
+from opbase.reporting.progress import showing_progress
+from opbase.reporting.sweeps import run_sweep
+from opbase.reporting.tables import print_run
+from opbase.reporting.tunings import write_tuning
+from opbase.runtime.device import Device
+from opbase.studies.tuning.tuner import DEFAULT_BUDGET, Tuner, Tuning
+from opbase.studies.workers import workers
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def report(
+    devices: Device | Mapping[str, Device], out: str | Path | None = None, name: str = "run"
+) -> None:
+    """Prints what `opbase run` would, and writes the pictures and `report.html` into `out`.
+
+    Several devices, by name, are compared as variants. Work that is still queued finishes first.
+    """
+    named = dict(devices) if isinstance(devices, Mapping) else {"default": devices}
+    if not named or not all(isinstance(device, Device) for device in named.values()):
+        raise OpbaseError(f"report needs a Device, or a dict of them by name, not {devices!r}")
+    variants = {str(key): _finished(str(key), device) for key, device in named.items()}
+    result = RunResult(name, next(iter(named.values())).chip, variants)
+    if out is not None:
+        from opbase.reporting.outputs import write_run
+
+        write_run(result, out)
+    print_run(result)
+
+
+def sweep(
+    workload: Workload | str | Path,
+    vary: Mapping[str, Iterable[Any]],
+    out: str | Path | None = None,
+    **options: Any,
+) -> pd.DataFrame:
+    """One row for each point of the grid. The options are those of `opbase sweep`."""
+    return run_sweep(_loaded(workload), vary, Path(out) if out else None, **options).to_frame()
+
+
+def tune(
+    workload: Workload | str | Path,
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    out: str | Path | None = None,
+    *,
+    variant: str = "default",
+    keep: Collection[str] = (),
+    budget: int | None = None,
+    exhaustive: bool = False,
+    values: bool = True,
+    exact: bool = False,
+    jobs: int = 1,
+    scheduler: str | None = None,
+) -> Tuning:
+    """As `opbase tune`. Nothing is written if the tuned workload's values are wrong."""
+    if exhaustive and budget is not None:
+        raise OpbaseError("an exhaustive search has no budget; give one or the other")
+    if budget is None and not exhaustive:
+        budget = DEFAULT_BUDGET
+    alone = _loaded(workload).only(variant)
+    with workers(jobs, scheduler) as pool, showing_progress() as progress:
+        tuning = Tuner(budget, keep, exact, pool, progress).tune(alone, vary, values)
+    if out is not None and not tuning.after.mismatches:
+        write_tuning(tuning, Path(out))
+    return tuning
+
+
+def _loaded(workload: Workload | str | Path) -> Workload:
+    return workload if isinstance(workload, Workload) else load_workload(workload)
+
+
+def _finished(name: str, device: Device) -> VariantResult:
+    device.finish()
+    verified = not device.mismatches if device.values and device.check else None
+    return VariantResult(
+        name, device.now_us, device.trace, device.memory.peak_bytes, verified, device.mismatches
+    )

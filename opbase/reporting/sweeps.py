@@ -1,0 +1,84 @@
+"""A sweep, in the terminal and in files."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from hwmodel.units import format_size, format_time
+from opbase.core.errors import OpbaseError, unknown
+from opbase.frontends.workload import Workload
+from opbase.reporting.folder import staged
+from opbase.reporting.progress import showing_progress
+from opbase.reporting.sheets import write_csv
+from opbase.reporting.terminal import console, table
+from opbase.studies.grid import settings_text, value_text
+from opbase.studies.sweep import FAILED, INFEASIBLE, METRICS, OK, Row, Sweep, Sweeper
+from opbase.studies.workers import workers
+
+JOURNAL = "sweep.unfinished.jsonl"
+_MAX_ROWS, _MAX_REASONS = 40, 5
+
+
+def run_sweep(
+    workload: Workload,
+    vary: Mapping[str, Iterable[Any]],
+    out: Path | None = None,
+    *,
+    variants: Sequence[str] = (),
+    metric: str = "time_us",
+    values: bool = False,
+    exact: bool = False,
+    jobs: int = 1,
+    scheduler: str | None = None,
+) -> Sweep:
+    """Runs a sweep with progress shown, and writes it into `out`."""
+    if metric not in METRICS:
+        raise OpbaseError(unknown("metric", metric, METRICS))
+    sweeper = Sweeper(workload, vary, variants, values, exact, out / JOURNAL if out else None)
+    with workers(jobs, scheduler) as pool, showing_progress() as progress:
+        sweep = sweeper.run(pool, progress)
+    if out is not None:
+        _write_sweep(sweep, out, metric)
+    sweeper.journal.discard()
+    return sweep
+
+
+def _write_sweep(sweep: Sweep, folder: Path, metric: str) -> None:
+    from opbase.reporting.sweep_plot import draw_sweep
+
+    rows = ([row[column] for column in sweep.columns] for row in sweep.rows)
+    with staged(folder) as draft:
+        write_csv(draft / "sweep.csv", sweep.columns, rows)
+        draw_sweep(draft / "sweep.png", sweep, metric)
+
+
+def print_sweep(sweep: Sweep) -> None:
+    out = console()
+    by_status = {s: [r for r in sweep.rows if r["status"] == s] for s in (OK, INFEASIBLE, FAILED)}
+    counts = [f"{len(rows):,} {status}" for status, rows in by_status.items() if rows]
+    if sweep.resumed:
+        counts.append(f"{sweep.resumed:,} resumed from an interrupted sweep")
+    heading = f" on {sweep.chip}, {len(sweep.rows):,} points: {', '.join(counts)}\n"
+    out.print(Text.assemble((sweep.name, "bold"), heading))
+    shown = sweep.rows
+    if len(shown) > _MAX_ROWS:
+        shown = sorted(by_status[OK], key=lambda row: row["time_us"])[: _MAX_ROWS // 2]
+    columns = [*(f">{key}" for key in sweep.axes), ">time", ">cube", ">vector", ">DDR", ">memory"]
+    rows = ([*(value_text(row[key]) for key in sweep.axes), *_figures(row)] for row in shown)
+    out.print(table([*columns, "bound by"], rows))
+    if shown is not sweep.rows:
+        out.print(f"These are the fastest {len(shown)}; --out or --json gives all.", style="dim")
+    for status, style in ((FAILED, "red"), (INFEASIBLE, "dim")):
+        for row in by_status[status][:_MAX_REASONS]:
+            point = settings_text({key: row[key] for key in sweep.axes})
+            out.print(f"{status} at {point}: {row['reason']}", style=style, soft_wrap=True)
+
+
+def _figures(row: Row) -> list[str]:
+    if row["status"] != OK:
+        return [row["status"]]
+    shares = [f"{row[f'{unit}_utilization']:.0%}" for unit in ("cube", "vector", "ddr")]
+    memory = format_size(row["peak_memory_bytes"])
+    return [format_time(row["time_us"]), *shares, memory, row["bottleneck"]]

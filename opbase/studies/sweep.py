@@ -1,0 +1,119 @@
+"""Runs a workload over a grid of params and chip settings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opbase.core.errors import OpbaseError, Status
+from opbase.frontends.workload import Workload, run_variant
+from opbase.studies.explain import explain
+from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
+from opbase.studies.journal import Journal
+from opbase.studies.workers import Progress, Workers, quiet
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Row = dict[str, Any]
+Case = tuple[str, Point]  # a variant, at a point
+OK, INFEASIBLE, FAILED = "ok", "infeasible", "failed"
+METRICS = (
+    "time_us", "device_us", "cycles", "instructions", "peak_memory_bytes", "cube_utilization",
+    "vector_utilization", "ddr_utilization",
+)  # fmt: skip
+RESULTS = ("status", *METRICS, "bottleneck", "verified", "reason")
+
+
+@dataclass
+class Sweep:
+    name: str
+    chip: str
+    axes: Axes
+    rows: list[Row]  # one for each point, in the grid's order
+    resumed: int  # points that an earlier, interrupted sweep had finished
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.axes, *RESULTS]
+
+    def to_frame(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(self.rows, columns=self.columns)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"chip": self.chip, "vary": self.axes, "resumed": self.resumed, "rows": self.rows}
+
+
+class Sweeper:
+    """Checks a sweep at once, and runs it on request."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        vary: Mapping[str, Iterable[Any]],
+        variants: Sequence[str] = (),
+        values: bool = False,
+        exact: bool = False,
+        journal: Path | None = None,
+    ) -> None:
+        if not vary:
+            raise OpbaseError("a sweep needs something to vary, such as --vary n=512,1024")
+        self.workload, self.axes = workload, checked_axes(workload, vary)
+        alone = {name: workload.only(name) for name in variants or ["default"]}
+        self._cases = [(name, point) for name in alone for point in points(self.axes)]
+        check_size(len(self._cases))
+        self._measure = partial(measure, alone, values, exact)
+        self._variants = list(alone)
+        self.journal = Journal(journal, workload, (values, exact))
+
+    def run(self, workers: Workers, progress: Progress = quiet) -> Sweep:
+        done, total = self.journal.read(), len(self._cases)
+        left = [case for case in self._cases if self._key(case) not in done]
+        resumed = total - len(left)
+        progress("sweeping", resumed, total)
+        for count, (position, result) in enumerate(workers.each(self._measure, left), resumed + 1):
+            key = self._key(left[position])
+            self.journal.add(key, result)
+            done[key] = result
+            progress("sweeping", count, total)
+        return self._collected([done[self._key(case)] for case in self._cases], resumed)
+
+    def _key(self, case: Case) -> str:
+        variant, point = case
+        # A chip file may have been edited since the interruption.
+        file = Path(str(point["chip"])) if "chip" in point else None
+        edited = file is not None and file.is_file() and file.stat().st_mtime_ns
+        return repr((variant, sorted(point.items()), edited))
+
+    def _collected(self, results: list[Row], resumed: int) -> Sweep:
+        if all(result["status"] == INFEASIBLE for result in results):
+            self.journal.discard()
+            raise OpbaseError(f"no point of the sweep can run. The first: {results[0]['reason']}")
+        names = [f"params.{key}" if key in ("variant", *RESULTS) else key for key in self.axes]
+        axes = {"variant": self._variants} if len(self._variants) > 1 else {}
+        axes |= dict(zip(names, self.axes.values(), strict=True))
+        rows = [point | result for point, result in zip(points(axes), results, strict=True)]
+        return Sweep(self.workload.name, self.workload.chip.name, axes, rows, resumed)
+
+
+def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: Case) -> Row:
+    variant, point = case
+    row: Row = dict.fromkeys(RESULTS)
+    try:
+        result = run_variant(variants[variant].with_settings(point), values=values, exact=exact)
+    except OpbaseError as error:
+        is_finding = error.status in (Status.RACE, Status.DEADLOCK)
+        return row | {"status": FAILED if is_finding else INFEASIBLE, "reason": str(error)}
+    figures = result.to_json()
+    figures |= {f"{name}_utilization": share for name, share in figures["utilization"].items()}
+    return row | {
+        **{name: figures[name] for name in (*METRICS, "verified")},
+        "status": FAILED if result.mismatches else OK,
+        "bottleneck": explain(result.trace, result.time_us).bottleneck,
+        "reason": str(result.mismatches[0]) if result.mismatches else None,
+    }

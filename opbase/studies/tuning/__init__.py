@@ -1,0 +1,1 @@
+"""Searching for the fastest tilings and params of a workload."""

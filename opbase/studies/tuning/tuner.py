@@ -1,0 +1,178 @@
+"""Tunes a workload: its params first, and then the tiling of each step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+from hwmodel.chip import Chip
+from opbase.core.errors import OpbaseError, unknown
+from opbase.frontends.result import VariantResult
+from opbase.frontends.workload import Workload, run_variant
+from opbase.runtime.compiler import Compiled
+from opbase.studies.explain import explain
+from opbase.studies.grid import Point, checked_axes
+from opbase.studies.tuning.kernels import Step, steps_of
+from opbase.studies.tuning.search import Outcome, Search, Trial, search
+from opbase.studies.workers import Progress, Workers, quiet
+
+DEFAULT_BUDGET = 48
+# A tiling that is fastest alone may lose beside other kernels, so a few get their chance.
+_FINALISTS = 3
+
+
+class StepTuning(NamedTuple):
+    step: Step
+    search: Search
+    chosen: Trial | None  # None if the step keeps the tiling that it had
+    compiled: Compiled  # with the tiling to ship
+
+
+@dataclass
+class Tuning:
+    workload: Workload  # the tuned one
+    before: VariantResult
+    after: VariantResult
+    params: Search | None = None
+    written_params: Point = field(default_factory=dict)
+    chosen_params: Point = field(default_factory=dict)
+    steps: list[StepTuning] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def speedup(self) -> float:
+        return self.before.time_us / self.after.time_us if self.after.time_us else 1.0
+
+
+@dataclass(frozen=True)
+class Tuner:
+    """`budget` limits the simulations of each search; None searches exhaustively."""
+
+    budget: int | None = DEFAULT_BUDGET
+    keep: Collection[str] = ()  # tiling keys that stay as they are
+    exact: bool = False
+    workers: Workers = field(default_factory=Workers)
+    progress: Progress = quiet
+
+    def tune(
+        self,
+        workload: Workload,
+        vary: Mapping[str, Iterable[Any]] | None = None,
+        values: bool = True,
+    ) -> Tuning:
+        """Tunes the default variant. With `values`, it checks those of the result."""
+        if self.budget is not None and self.budget < 1:
+            raise OpbaseError(f"the budget is {self.budget}; allow at least 1 simulation")
+        before = self._timed(workload)
+        tuning = Tuning(workload, before, before)
+        if vary:
+            self._tune_params(tuning, checked_axes(workload, vary))
+        steps = steps_of(explain(tuning.after.trace))
+        self._check_kept(steps)
+        for step in steps:
+            self._tune_step(tuning, step)
+        if not tuning.steps and not vary:
+            tuning.notes.append(
+                "No step offers tilings. Give a kernel a `tiling_space`, or tune params with "
+                "--vary."
+            )
+        if values:
+            self.progress("checking values", 0, 1)
+            tuning.after = run_variant(tuning.workload, exact=self.exact)
+            # Work that depends on data takes another time when there is data.
+            if any(step.compiled.steering for step in tuning.steps):
+                tuning.before = run_variant(workload, exact=self.exact, check=False)
+        return tuning
+
+    def search_step(self, step: Step, chip: Chip, axes: Mapping[str, Sequence[Any]]) -> Search:
+        subject = step.subject
+        simulate = partial(subject.simulate, chip, self.exact)
+        bound = partial(subject.bound, chip, subject.operator)
+        return self._search(subject.name, axes, simulate, bound)
+
+    def _check_kept(self, steps: list[Step]) -> None:
+        keys = {key for step in steps for key, _ in step.subject.written}
+        for key in self.keep:
+            if key not in keys:
+                raise OpbaseError(f"cannot keep it: {unknown('tiling key', key, keys)}")
+
+    def _tune_params(self, tuning: Tuning, axes: Mapping[str, Sequence[Any]]) -> None:
+        simulate = partial(_time_at, tuning.workload, self.exact)
+        tuning.params = self._search("params", axes, simulate, None)
+        if not tuning.params.trials:
+            reason = simulate({key: values[0] for key, values in axes.items()})
+            raise OpbaseError(f"none of the varied params can run. The first: {reason}")
+        tuning.written_params = tuning.workload.params_of()
+        best = tuning.params.trials[0].point
+        if self._adopts(tuning, partial(tuning.workload.with_settings, best)):
+            tuning.chosen_params = best
+
+    def _tune_step(self, tuning: Tuning, step: Step) -> None:
+        subject, chip = step.subject, tuning.workload.chip
+        axes = subject.axes(chip, self.keep)
+        if not axes:
+            return
+        found = self.search_step(step, chip, axes)
+        finalists = (t for t in found.trials[:_FINALISTS] if t.time_us < step.time_us)
+        retiled = partial(with_step_tiling, tuning.workload, step)
+        chosen = next(
+            (t for t in finalists if self._adopts(tuning, partial(retiled, t.point))), None
+        )
+        point = dict(subject.written) if chosen is None else chosen.point
+        tuning.steps.append(
+            StepTuning(step, found, chosen, subject.compiled(chip, self.exact, point))
+        )
+
+    def _search(
+        self,
+        name: str,
+        axes: Mapping[str, Sequence[Any]],
+        simulate: Callable[[Point], Outcome],
+        bound: Callable[[Point], float] | None,
+    ) -> Search:
+        size, done = prod(map(len, axes.values())), 0
+
+        def simulate_all(batch: list[Point]) -> list[Outcome]:
+            nonlocal done
+            outcomes = {}
+            for position, outcome in self.workers.each(simulate, batch):
+                outcomes[position], done = outcome, done + 1
+                self.progress(f"tuning {name}", done, max(min(size, self.budget or size), done))
+            return [outcomes[position] for position in range(len(batch))]
+
+        return search(axes, simulate_all, bound, self.budget)
+
+    def _adopts(self, tuning: Tuning, make: Callable[[], Workload]) -> bool:
+        """Keeps a change only if the whole workload gains, or its kernels gain at no cost to it."""
+        try:
+            candidate = make()
+            result = self._timed(candidate)
+        except OpbaseError:
+            return False
+        if _cost(result) >= _cost(tuning.after):
+            return False
+        tuning.workload, tuning.after = candidate, result
+        return True
+
+    def _timed(self, workload: Workload) -> VariantResult:
+        return run_variant(workload, values=False, exact=self.exact)
+
+
+def with_step_tiling(workload: Workload, step: Step, tiling: Point) -> Workload:
+    for source in step.sources:
+        workload = workload.with_tiling(source, tiling)
+    return workload
+
+
+def _cost(result: VariantResult) -> tuple[float, float]:
+    return round(result.time_us, 6), round(result.trace.device_us, 6)
+
+
+def _time_at(workload: Workload, exact: bool, point: Point) -> Outcome:
+    try:
+        return run_variant(workload.with_settings(point), values=False, exact=exact).time_us
+    except OpbaseError as error:
+        return str(error)

@@ -1,0 +1,102 @@
+"""Runs independent simulations here, in several processes, or on a Dask cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from opbase.core.errors import OpbaseError
+from opbase.frontends.plugins import MODULE_PREFIX, load_plugins, loaded_plugins
+from opbase.runtime.operator import Operator
+from opbase.runtime.registry import operator_classes, register_kernel
+
+Item, Result = TypeVar("Item"), TypeVar("Result")
+# Told what is being done, how many steps are finished, and how many there are.
+Progress = Callable[[str, int, int], None]
+
+MAX_JOBS = 256
+_CONNECT_SECONDS = 10
+
+
+def quiet(task: str, done: int, total: int) -> None:
+    """The Progress that shows nothing."""
+
+
+@dataclass(frozen=True)
+class Workers:
+    pool: Any = None  # a joblib.Parallel, unless the work stays in this process
+
+    def each(
+        self, function: Callable[[Item], Result], items: Sequence[Item]
+    ) -> Iterator[tuple[int, Result]]:
+        """Each item's position and result, as soon as it is ready."""
+        if self.pool is None:
+            return enumerate(map(function, items))
+        from joblib import delayed
+
+        task = delayed(partial(_work, loaded_plugins(), _own_operators(), function))
+        results: Iterator[tuple[int, Result]] = self.pool(task(*pair) for pair in enumerate(items))
+        return results
+
+
+@contextmanager
+def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[Workers]:
+    """`jobs` processes, or one for each CPU if -1. `scheduler` is a Dask scheduler's address."""
+    if jobs != -1 and not 1 <= jobs <= MAX_JOBS:
+        raise OpbaseError(f"jobs is {jobs}; give 1 to {MAX_JOBS}, or -1 for one on each CPU")
+    if jobs == 1 and scheduler is None:
+        yield Workers()
+        return
+    from joblib import Parallel, parallel_config
+
+    with ExitStack() as stack:
+        if scheduler is not None:
+            stack.enter_context(_dask_client(scheduler))
+            stack.enter_context(parallel_config(backend="dask"))
+            jobs = -1
+        # One item to a batch, so that an interruption holds back no finished result.
+        pool = Parallel(
+            jobs, return_as="generator_unordered", batch_size=1, pre_dispatch="4*n_jobs"
+        )
+        yield Workers(stack.enter_context(pool))
+
+
+def _dask_client(address: str) -> Any:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise OpbaseError("a scheduler needs Dask; run: pip install 'opbase[dask]'") from None
+    try:
+        return Client(address, timeout=_CONNECT_SECONDS)  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise OpbaseError(
+            f"no Dask scheduler answers at {address!r} ({error}); give the address that "
+            "`dask scheduler` prints, such as tcp://127.0.0.1:8786"
+        ) from None
+
+
+def _own_operators() -> dict[str, type[Operator]]:
+    """Those that the calling program registered. They travel to the workers with the work."""
+    return {
+        name: operator
+        for name, operator in operator_classes().items()
+        if not operator.__module__.startswith(("opbase.", MODULE_PREFIX))
+    }
+
+
+def _work(
+    plugins: list[Path],
+    operators: dict[str, type[Operator]],
+    function: Callable[[Item], Result],
+    position: int,
+    item: Item,
+) -> tuple[int, Result]:
+    load_plugins(plugins)
+    for name, operator in operators.items():
+        if operator_classes().get(name) is not operator:
+            register_kernel(name)(operator)
+    return position, function(item)
