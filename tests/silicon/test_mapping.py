@@ -1,0 +1,80 @@
+import pytest
+
+from opbase.core.dtypes import Format
+from opbase.frontends.msprof.mapping import call_for
+from opbase.frontends.msprof.profile import read_profile
+from opbase.studies.replay import replay
+
+MASKED = "DT_BF16;DT_BF16;DT_BF16;BOOL"
+
+
+@pytest.fixture
+def mapped(write_rows, launch):
+    def mapping(*cells, **more):
+        found = call_for(read_profile(write_rows([launch(*cells, **more)])).rows[0])
+        return found.operator, [layout.shape for layout in found.inputs], dict(found.attrs)
+
+    return mapping
+
+
+@pytest.mark.parametrize(
+    ("inputs", "output", "attrs"),
+    [
+        ("8,64;64,32", "8,32", {}),
+        ("8,64;32,64", "8,32", {"transpose_b": True}),
+        ("64,8;64,32", "8,32", {"transpose_a": True}),
+        ("64,8;32,64", "8,32", {"transpose_a": True, "transpose_b": True}),
+        ("64,32;64,32", "32,32", {"transpose_a": True}),
+        ("64,32;64,32", "64,64", {"transpose_b": True}),
+        ("5,8,64;5,32,64", "5,8,32", {"transpose_b": True}),
+    ],
+)
+def test_transposes_follow_from_the_shapes(mapped, inputs, output, attrs):
+    assert mapped("MatMulV2", inputs, output)[2] == attrs
+
+
+def test_nz_shapes_are_storage_shapes(write_rows, launch):
+    row = launch("MatMulV2", "136,5120;320,48,16,16", "136,760", Input_Formats="ND;FRACTAL_NZ")
+    found = call_for(read_profile(write_rows([row])).rows[0])
+    assert (found.inputs[1].shape, found.inputs[1].format) == ((760, 5120), Format.NZ)
+    assert found.attrs == (("transpose_b", True),)
+
+
+@pytest.mark.parametrize(
+    ("query", "key"),
+    [("512,2,1024", "512,2,256"), ("2,512,1024", "2,512,256"), ("2,16,512,64", "2,4,512,64"),
+     ("2,512,16,64", "2,512,4,64")],
+)  # fmt: skip
+def test_every_layout_of_attention_is_the_same_work(mapped, query, key):
+    found = mapped("FlashAttentionScore", f"{query};{key};{key};2048,2048", "2,16,512,8", MASKED)
+    shapes = [(2, 512, 16, 64), (2, 512, 4, 64), (2, 512, 4, 64)]
+    assert found == ("flash_attention", shapes, {"causal": True})
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "output", "attrs"),
+    [
+        ("ReduceSum", "32,64,3025", "64", {"axis": (0, 2)}),
+        ("ReduceMeanD", "32,4096", "1,4096", {"axis": 0}),
+        ("ReduceMax", "64,64", "64,1", {"axis": 1}),
+        ("Transpose", "2,3,5,7", "2,5,3,7", {"perm": (0, 2, 1, 3)}),
+        ("Transpose", "8,64,64", "8,64,64", {"perm": (0, 2, 1)}),
+        ("ConcatD", "4,8,16;4,2,16", "4,10,16", {"axis": 1}),
+    ],
+)
+def test_axes_follow_from_the_shapes(mapped, op_type, inputs, output, attrs):
+    assert mapped(op_type, inputs, output)[2] == attrs
+
+
+def test_a_convolution_is_recovered_from_blocked_formats(mapped):
+    formats = {"Input_Formats": "NC1HWC0;FRACTAL_Z", "Output_Formats": "NC1HWC0"}
+    found = mapped("Conv2D", "32,1,224,224,8;121,4,16,8", "32,8,55,55,8", "FLOAT", **formats)
+    attrs = {"stride": (4, 4), "padding": (2, 2), "groups": 1}
+    assert found == ("conv2d", [(32, 8, 224, 224), (64, 8, 11, 11)], attrs)
+
+
+def test_shapes_that_fit_no_rule_are_estimates_that_say_why(write_rows, launch):
+    rows = [launch("MatMul", "8,64;63,32", "8,32"), launch("Conv2D", "5"), launch("RmsNorm", "0;0")]
+    result = replay(write_rows(rows), "ascend910b2")
+    assert result.models == ["estimate"] * 3 and min(result.predicted_us) > 0
+    assert "[8, 64] by [63, 32]" in result.steps[0].kernel.note
