@@ -31,6 +31,8 @@ def read(tmp_path):
         CLEAN.replace("\n", ",,\n"),
         CLEAN.replace("1892.92", '"1,892.92"'),
         CLEAN + HEADER,
+        CLEAN + "Total,,,1895.42\n",
+        CLEAN.replace("8,64;", "8，64；"),
         "sep=;\nType;Input Shapes;Input Data Types;Duration(us)\n"
         'MatMul;"8,64;64,32";"bf16;bf16";1.892,92\nRelu;7;FLOAT;2,5\n',
         "Duration(us)\tInput Data Types\tType\tInput Shapes\n"

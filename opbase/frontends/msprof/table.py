@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from unicodedata import normalize
 
 from opbase.core.errors import OpbaseError
 
@@ -25,6 +26,7 @@ _ALIASES = {
 }
 _LANDMARKS = {"optype", "opname", "inputshapes", "inputdatatypes", "taskdurationus"}
 _MISSING = {"", "N/A", "NA", "#N/A", "NAN", "NULL", "NONE", "-"}
+_TOTALS = {"total", "grand total", "合计", "总计"}
 _DECIMAL_COMMA = re.compile(r"\.\d{3},|,(\d{1,2}|\d{4,})([eE].*)?$|(^0|\d{4}),")
 _DECIMAL_POINT = re.compile(r",\d{3}[.,]|\.(\d{1,2}|\d{4,})([eE].*)?$|(^0|\d{4})\.")
 
@@ -37,6 +39,7 @@ def column_key(title: str) -> str:
 @dataclass
 class Table:
     path: Path
+    separator: str
     header: list[str]
     records: list[list[str]]
     lines: list[int]  # where each record ends in the file
@@ -49,7 +52,7 @@ class Table:
         if not self.has(title):
             return [""] * len(self.records)
         at = [column_key(name) for name in self.header].index(column_key(title))
-        cells = [record[at].strip() for record in self.records]
+        cells = [normalize("NFKC", record[at]).strip() for record in self.records]
         return ["" if cell.upper() in _MISSING else cell for cell in cells]
 
     def numbers(self, title: str) -> list[float | None]:
@@ -57,6 +60,8 @@ class Table:
         cells = [re.sub(r"[\s']|[uµμ]s$", "", cell) for cell in self.column(title)]
         comma = any(map(_DECIMAL_COMMA.search, cells))
         point = any(map(_DECIMAL_POINT.search, cells))
+        # Spreadsheets separate with semicolons where the comma is the decimal mark.
+        comma |= self.separator == ";" and not any("." in cell for cell in cells)
         marks = str.maketrans({",": ".", ".": None} if comma and not point else {",": None})
         numbers: list[float | None] = []
         for number, cell in enumerate(cells):
@@ -85,7 +90,7 @@ def read_table(path: Path) -> Table:
     text = _read_text(path)
     start, separator = _find_header(path, text)
     records = _records(path, text, start, separator)
-    table = Table(path, [title.strip() for title in next(records)[1]], [], [])
+    table = Table(path, separator, [title.strip() for title in next(records)[1]], [], [])
     while not table.header[-1]:
         table.header.pop()
     keys = [column_key(title) for title in table.header]
@@ -99,7 +104,8 @@ def read_table(path: Path) -> Table:
                 f"{path}:{line}: the row has {len(record)} cells and the header has {width}; "
                 "is the file cut short, or a shape not in quotes?"
             )
-        if [cell.strip() for cell in record[:width]] != table.header:
+        cells = [cell.strip() for cell in record[:width]]
+        if cells != table.header and next(filter(None, cells)).lower() not in _TOTALS:
             table.records.append(record[:width])
             table.lines.append(line)
     if not table.records:

@@ -21,7 +21,7 @@ Settings = dict[str, str | float]
 # Errors beyond this count in proportion and not squared, so odd kernels do not steer the fit.
 _NOISE = 0.04
 # The mean error that moving a parameter by its whole spread has to save.
-_PRIOR = 0.002
+_PRIOR = 0.001
 # Wide enough to see past whole cycles and the corners of max().
 _PROBE = 0.12
 _LONGEST_STEP = 0.7

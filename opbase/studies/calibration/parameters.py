@@ -29,7 +29,7 @@ class Parameter(NamedTuple):
         return min(self.low * scale, base), max(self.high * scale, base)
 
 
-CLOCK = Parameter("clock", 0.5, 1.3, 0.15, relative=True)
+CLOCK = Parameter("clock", 0.4, 1.3, 0.3, relative=True)
 PARAMETERS = (
     CLOCK,
     Parameter("ddr.read_efficiency", 0.3, 1.0, 0.3),

@@ -30,7 +30,7 @@ def _filters(slot: Slot, x: Layout, y: Layout) -> Layout:
 
 def _stride_and_padding(before: int, after: int, window: int) -> tuple[int, int]:
     nearest = sorted(range(1, 65), key=lambda stride: abs(stride - before / after))
-    for stride, padding in product(nearest, range(window // 2, -1, -1)):
+    for stride, padding in product(nearest, range(window // 2 + 1)):
         if (before + 2 * padding - window) // stride + 1 == after:
             return stride, padding
     raise ValueError(f"no window of {window} takes {before} positions to {after}")
