@@ -69,6 +69,7 @@ sram:
   cores_in_step: 4               # fitted
   conflict_free: 0.75            # assumed
   reformat_width: 110 B/cycle    # assumed
+  shifted_width: 16 B/cycle      # assumed
 launch:
   cube: 1.5 us                   # assumed
   vector: 1.5 us                 # assumed

@@ -68,6 +68,7 @@ sram:
   cores_in_step: 4               # fitted
   conflict_free: 0.8            # assumed
   reformat_width: 110 B/cycle    # measured
+  shifted_width: 16 B/cycle      # measured
 launch:
   cube: 2.2 us                   # fitted
   vector: 1.1 us                 # fitted

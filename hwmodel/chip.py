@@ -138,6 +138,7 @@ class Sram(Section):
     cores_in_step: float = Field(ge=1, le=4096, description="The most that wait on one fetch")
     conflict_free: Fraction = Field(description="Share that fills before any line is evicted")
     reformat_width: Width = Field(description="ND to NZ conversion on the way to a core")
+    shifted_width: Width = Field(description="The same for rows that start inside a 32 B block")
 
 
 class Launch(Section):

@@ -18,7 +18,16 @@ from opbase.tile.rows import (
     take,
     transpose,
 )
-from opbase.tile.tracing import Kernel, bypass_l2, chip, constant, kernel, launch_mixed, scratch
+from opbase.tile.tracing import (
+    Kernel,
+    bypass_l2,
+    chip,
+    constant,
+    in_fractals,
+    kernel,
+    launch_mixed,
+    scratch,
+)
 from opbase.tile.unfold import Sweep, im2col
 from opbase.tile.vector import (
     absolute,
@@ -120,6 +129,7 @@ __all__ = [
     "i32",
     "i64",
     "im2col",
+    "in_fractals",
     "kernel",
     "launch_mixed",
     "less",

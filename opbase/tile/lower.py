@@ -60,7 +60,7 @@ class _StageLowering:
     def __init__(self, kernel: TracedKernel, plan: StagePlan, data: Mapping[int, Array]) -> None:
         self._plan, self._scope = plan, Scope(data)
         self._flags = Flags(plan, kernel.manual_sync)
-        self._describer = WorkDescriber(plan, kernel.operands)
+        self._describer = WorkDescriber(plan, kernel)
         self._accesses: list[hw.Access] = []
         self._access_numbers: dict[Instruction, int] = {}
         self._bodies: dict[tuple[Loop, tuple[int, ...]], hw.Body] = {}

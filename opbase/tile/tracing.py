@@ -79,6 +79,11 @@ def constant(shape: Sequence[int], dtype: DTypeLike, make: Callable[[], Array]) 
     return table
 
 
+def in_fractals(*views: View) -> None:
+    """Times the cube's copies of these tensors as if they lay in its own blocked format."""
+    current().kernel.in_fractals.update(v.storage.operand for v in views if v.space == "GM")
+
+
 def launch_mixed() -> None:
     """Starts each cube core together with its vector cores, even if the kernel leaves them idle."""
     current().loops[0].holds_vector_cores = chip().is_split

@@ -5,9 +5,9 @@ from math import gcd, prod
 
 from hwmodel.program import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
 from opbase.core.dtypes import DType, Format
-from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Layout, ceil_div, round_up
+from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, ceil_div, round_up
 from opbase.tile import expr
-from opbase.tile.ir import Compute, Copy, Instruction, Mmad, Storage
+from opbase.tile.ir import Compute, Copy, Instruction, Mmad, Storage, TracedKernel
 from opbase.tile.plan import StagePlan
 from opbase.tile.view import View
 
@@ -16,8 +16,8 @@ _BANK_SPAN = 512
 
 
 class WorkDescriber:
-    def __init__(self, plan: StagePlan, operands: Sequence[Layout]) -> None:
-        self._plan, self._operands = plan, operands
+    def __init__(self, plan: StagePlan, kernel: TracedKernel) -> None:
+        self._plan, self._operands, self._in_fractals = plan, kernel.operands, kernel.in_fractals
         self._addresses: dict[Storage, int] = {}
         address = 0
         for storage in plan.users:
@@ -53,7 +53,8 @@ class WorkDescriber:
             return Transfer(copy.route, 1, _fractal_bytes(sizes, source.dtype.itemsize))
         for_cube = near.space != "UB"
         layout = self._operands[far.storage.operand] if far.space == "GM" else None
-        if layout is not None and layout.format is Format.NZ:
+        is_nz = layout is not None and layout.format is Format.NZ
+        if is_nz or (for_cube and far.storage.operand in self._in_fractals):
             total = _fractal_bytes(sizes, itemsize)
             column = (
                 round_up(sizes[-2], FRACTAL_ROWS) * BLOCK_BYTES if len(sizes) > 1 else BLOCK_BYTES

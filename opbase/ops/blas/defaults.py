@@ -25,6 +25,8 @@ _LONG_K, _MOST_PARTS = 27392, 16
 _MANY_WAVES = 6
 # Starting one more core takes about as long as loading this many bytes.
 _WORTH_A_CORE = 16 * 1024
+# Above this many misaligned bytes for one core, a stage that copies them costs less than it saves.
+_WORTH_A_COPY = 384 * 1024
 _USUAL_SIDES = (16, 32, 64, 96, 128, 192, 256, 512)
 _BALANCED_TILES = 12
 
@@ -51,6 +53,8 @@ def complete(given: Mapping[str, Any], problem: Problem, chip: Chip) -> Policy:
     if problem.taps > 1 and most >= (block := problem.taps * problem.k_unit):
         depth = min(round_up(depth, block), max(most // block * block, depth))
     policy = policy._replace(l1=given.get("l1") or (rows, cols, depth), l0=l0)
+    if "realign" not in given and any(problem.misaligned):
+        policy = policy._replace(realign=_realigning_pays(problem, policy, chip))
     check_fit(policy, problem, chip)
     return policy
 
@@ -81,6 +85,15 @@ def _parts_of_k(problem: Problem, cores: int) -> int:
     """K is split only where it is very long and the output is too small to occupy the cores."""
     tiles = max(problem.tiles(128, 128), 1)
     return min(cores // tiles, _MOST_PARTS) if problem.k >= _LONG_K and 2 * tiles < cores else 1
+
+
+def _realigning_pays(problem: Problem, policy: Policy, chip: Chip) -> bool:
+    rows, cols = min(policy.l1[0], problem.m), min(policy.l1[1], problem.n)
+    waves = ceil_div(
+        problem.tiles(rows or 1, cols or 1) * policy.split_k, policy.cores or chip.cores
+    )
+    sides = rows * problem.misaligned[0] + cols * problem.misaligned[1]
+    return waves * sides * policy.part_depth(problem.k) * problem.dtype.itemsize > _WORTH_A_COPY
 
 
 def _base_tile(problem: Problem, chip: Chip) -> tuple[int, int]:

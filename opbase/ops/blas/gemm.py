@@ -7,11 +7,14 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.core.dtypes import Format
-from opbase.core.layout import Shape, ceil_div, reshaped_strides, round_up
+from opbase.core.layout import BLOCK_BYTES, Layout, Shape, ceil_div, reshaped_strides, round_up
 from opbase.ops.blas.epilogue import Output, Place
 from opbase.ops.blas.order import output_tiles
-from opbase.ops.blas.policy import ACCUMULATOR_BYTES, Policy, accumulator_room
+from opbase.ops.blas.policy import ACCUMULATOR_BYTES, Policy, accumulator_room, is_misaligned
+from opbase.ops.compose import inline
 from opbase.tile.expr import high
+
+_SHORT_ROW = 512
 
 # A start and a count.
 Span = tuple[tk.Int, tk.Int]
@@ -30,6 +33,8 @@ def gemm(
 ) -> None:
     """`a[..., M, K] @ b[..., K, N] + bias[N]`. Leading axes broadcast."""
     a, b = with_depth(a, b)
+    if policy.realign:
+        a, b = _realigned(a), _realigned(b)
     batch = np.broadcast_shapes(a.dims[:-2], b.dims[:-2])
     (m, k), n = a.dims[-2:], b.dims[-1]
     output = output.mapped(lambda view: view.broadcast_to(*batch, m, n))
@@ -161,6 +166,19 @@ def _place(product: tk.Int, i: tk.Int, j: tk.Int, shape: Shape, tile: Shape) -> 
     row, col = i * tile[0], j * tile[1]
     indices = tk.unravel(product, batch) if batch else ()
     return Place(indices, row, col, tk.minimum(m - row, tile[0]), tk.minimum(n - col, tile[1]))
+
+
+def _realigned(matrix: tk.View) -> tk.View:
+    """A copy, made by the vector cores, whose rows start on whole lines of L2."""
+    if not is_misaligned(Layout(matrix.dims, matrix.dtype, matrix.strides, matrix.format)):
+        return matrix
+    is_turned = matrix.strides[-2] == 1 and matrix.strides[-1] > 1
+    rows = matrix.T if is_turned else matrix
+    *leading, width = rows.dims
+    line = tk.chip().sram.line if width > _SHORT_ROW else BLOCK_BYTES
+    padded = tk.scratch((*leading, round_up(width, line // matrix.dtype.itemsize)), matrix.dtype)
+    (copy,) = inline("copy", [rows], [padded[..., :width]])
+    return copy.T if is_turned else copy
 
 
 def _is_shared(b: tk.View) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType, DTypeLike
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div
@@ -17,7 +16,6 @@ from opbase.ops.blas.order import output_tiles
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import FLOATS, Product, as_multiplied
 from opbase.runtime.examples import Example
-from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import register_kernel
 
 # A group, the first of its rows in a tile, how many there are, and the tile's column.
@@ -34,6 +32,7 @@ class GroupedMatmul(Product):
     """
 
     dtypes = (*FLOATS, tk.i8)
+    fixed_keys = ("split_k", "realign")
 
     def init(
         self,
@@ -88,14 +87,6 @@ class GroupedMatmul(Product):
         has_bias = len(optional) > (self.group_list is None)
         transposed = (False, self.transpose_b)
         return Problem(ceil_div(m, groups), n, k, x.dtype, groups, transposed, has_bias)
-
-    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        if given.get("split_k", 1) != 1:
-            raise OpbaseError(f"tiling split_k: {given['split_k']!r} must be 1 for {self.name}")
-        return super().choose_tiling(chip, inputs, {**given, "split_k": 1})
-
-    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
-        return {**super().tiling_space(chip, inputs), "split_k": [1]}
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None

@@ -15,7 +15,7 @@ from opbase.ops.blas.census import least_work
 from opbase.ops.blas.defaults import complete
 from opbase.ops.blas.epilogue import Activation, Epilogue, Output
 from opbase.ops.blas.gemm import gemm
-from opbase.ops.blas.policy import Policy, Problem
+from opbase.ops.blas.policy import Policy, Problem, is_misaligned
 from opbase.ops.blas.template import FLOATS, Product, as_multiplied
 from opbase.runtime.examples import Example
 from opbase.runtime.operator import Tiling
@@ -73,7 +73,9 @@ class Matmul(Product):
         count = prod(batch)
         if prod(b.shape[:-2]) == 1 and (not self.transpose_a or count == 1):
             count, m = 1, count * m
-        return Problem(m, n, k, a.dtype, count, (self.transpose_a, self.transpose_b), bool(rows))
+        transposed = (self.transpose_a, self.transpose_b)
+        misaligned = (is_misaligned(a), is_misaligned(b))
+        return Problem(m, n, k, a.dtype, count, transposed, bool(rows), misaligned)
 
     def least_time_us(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> float:
         a, problem = inputs[0], self.problem(*inputs)

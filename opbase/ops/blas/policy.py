@@ -1,13 +1,14 @@
 """The tiling keys of a matrix product, and which of their values are legal."""
 
 from collections.abc import Mapping
+from math import gcd
 from typing import Any, NamedTuple
 
 from hwmodel.chip import Chip
 from hwmodel.units import format_size
-from opbase.core.dtypes import DType
+from opbase.core.dtypes import DType, Format
 from opbase.core.errors import OpbaseError
-from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, ceil_div, round_up
+from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Layout, ceil_div, round_up
 from opbase.tile.buffers import MAX_SLOTS
 
 ACCUMULATOR_BYTES = 4
@@ -23,6 +24,7 @@ class Problem(NamedTuple):
     batch: int = 1
     transposed: tuple[bool, bool] = (False, False)  # whether A lies as K×M, and B as N×K
     has_rows: bool = False  # a bias or a scale, which takes room in L1
+    misaligned: tuple[bool, bool] = (False, False)  # whether `realign` would copy A, and B
     taps: int = 1  # of a convolution, which loads whole channels of that many terms
     width: int = 1  # of its output image, since a tile takes whole rows of that
 
@@ -49,6 +51,7 @@ class Policy(NamedTuple):
     split: tuple[int, int] | None = None  # the output as that many rectangles, one for each core
     swizzle: int | tuple[int, int] = 3  # tiles in a band, and 0 for bands of rows or 1 for columns
     split_k: int = 1
+    realign: bool = False  # first copy operands whose rows start inside a 32-byte block
     tile: int = 8192  # elements that a vector core finishes at a time
 
     @property
@@ -62,6 +65,13 @@ class Policy(NamedTuple):
     def part_depth(self, k: int) -> int:
         """How much of K one task sums."""
         return round_up(ceil_div(k, self.split_k), self.l0[2])
+
+
+def is_misaligned(matrix: Layout) -> bool:
+    """Rows that start inside a block are slow to load into the cube's fractals."""
+    steps = [step for size, step in zip(matrix.shape, matrix.strides, strict=True) if size > 1]
+    pitch = gcd(*[step * matrix.dtype.itemsize for step in steps if step > 1])
+    return matrix.format is not Format.NZ and matrix.ndim > 1 and pitch % BLOCK_BYTES != 0
 
 
 def accumulator_room(chip: Chip) -> int:
@@ -101,6 +111,8 @@ def check_values(given: Mapping[str, Any], problem: Problem, chip: Chip) -> None
             cores = given.get("cores") if _is_whole(given.get("cores")) else chip.cores
             is_legal = _are_whole(value, 2) and value[0] * value[1] <= cores
             _require(is_legal, key, value, f"[parts of M, parts of N] for at most {cores} cores")
+        elif key == "realign":
+            _require(isinstance(value, bool), key, value, "true or false")
         elif key == "swizzle":
             is_pair = _are_whole(value, 2, 0) and value[1] <= 1
             wanted = "the tiles in a band (0 for none), or [tiles, 0 for rows or 1 for columns]"

@@ -12,7 +12,7 @@ from opbase.core.layout import Layout, Shape
 from opbase.ops.blas.epilogue import Epilogue, Output, Place
 from opbase.ops.blas.grouped_matmul import GroupedMatmul
 from opbase.ops.blas.matmul import Matmul
-from opbase.ops.blas.policy import Policy
+from opbase.ops.blas.policy import Policy, Problem
 from opbase.runtime.examples import Example, random_array
 from opbase.runtime.registry import register_kernel
 
@@ -59,6 +59,10 @@ class QuantMatmul(Matmul):
         if bias is not None:
             self.check_bias(bias, (n,), out.dtype if bias.dtype.is_float else tk.i8)
         return out
+
+    def problem(self, a: Layout, b: Layout, *rows: Layout) -> Problem:
+        """The vendor's kernel takes its operands as they lie."""
+        return super().problem(a, b, *rows)._replace(misaligned=(False, False))
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None

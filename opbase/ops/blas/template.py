@@ -36,6 +36,8 @@ class CubeOperator(Operator):
     """A subclass gives `problem`, and gets the tiling keys of `Policy` with their defaults."""
 
     ulps = 16
+    # Keys of `Policy` that its kernel does not have.
+    fixed_keys: tuple[str, ...] = ()
 
     def problem(self, *inputs: Any, **_: Any) -> Problem:
         """The sizes of the product, given a Layout for each input."""
@@ -43,10 +45,12 @@ class CubeOperator(Operator):
 
     @cached_property
     def tiling_defaults(self) -> dict[str, Any]:
-        return dict(Policy._field_defaults)
+        return {k: v for k, v in Policy._field_defaults.items() if k not in self.fixed_keys}
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        return {**given, **complete(given, self.problem(*inputs), chip)._asdict()}
+        fixed = {key: Policy._field_defaults[key] for key in self.fixed_keys}
+        policy = complete({**given, **fixed}, self.problem(*inputs), chip)
+        return {**given, **{key: getattr(policy, key) for key in self.tiling_defaults}}
 
     def shrink_tiling(
         self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
@@ -54,7 +58,8 @@ class CubeOperator(Operator):
         return super().shrink_tiling(tiling, given, overflow) if overflow.space == "UB" else None
 
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
-        return search_space(self.problem(*inputs), chip)
+        space = search_space(self.problem(*inputs), chip)
+        return {key: values for key, values in space.items() if key not in self.fixed_keys}
 
     def result_dtype(
         self,

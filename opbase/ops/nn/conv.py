@@ -1,12 +1,11 @@
 """Two-dimensional convolution."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import FRACTAL_ROWS, Layout, Shape, round_up
@@ -49,7 +48,13 @@ _BENCHMARKS: dict[str, Case] = {
 
 
 class Convolution(CubeOperator):
-    """What convolution and its gradients share."""
+    """What convolution and its gradients share.
+
+    Their tensors are timed in the cube's blocked formats (NC1HWC0 and FRACTAL_Z), in which a
+    compiled network keeps them from layer to layer.
+    """
+
+    fixed_keys: tuple[str, ...] = ("depth_a", "depth_b", "split", "swizzle", "realign", "split_k")
 
     def set_up(
         self, stride: Sizes, padding: Padding, dilation: Sizes, groups: int, hf32: bool
@@ -80,20 +85,6 @@ class Convolution(CubeOperator):
         windows = windows_of(padded(as_multiplied(x, self.hf32), axes), axes)
         shape = (len(x), self.groups, int(np.prod(weight[1:])), axes[0].windows * axes[1].windows)
         return windows.transpose(0, 1, 4, 5, 2, 3).reshape(shape)
-
-    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        for key in given.keys() - {"bypass", *self.tiling_keys}:
-            if given[key] != Policy._field_defaults[key]:
-                raise OpbaseError(
-                    f"{self.name} has no tiling key {key!r}; use {', '.join(self.tiling_keys)}"
-                )
-        return super().choose_tiling(chip, inputs, {"split_k": 1, **given})
-
-    tiling_keys: tuple[str, ...] = ("l1", "l0", "buffers", "cores", "tile")
-
-    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
-        space = super().tiling_space(chip, inputs)
-        return {key: values for key, values in space.items() if key in self.tiling_keys}
 
     def shrink_tiling(
         self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
@@ -153,12 +144,14 @@ class Conv2d(Convolution):
         taps = weight.shape[2] * weight.shape[3]
         return Problem(
             height * width, features // self.groups, weight.size // features, x.dtype,
-            batch * self.groups, (taps == 1, True), bool(bias), taps, width if taps > 1 else 1,
+            batch * self.groups, (taps == 1, True), bool(bias),
+            taps=taps, width=width if taps > 1 else 1,
         )  # fmt: skip
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         x, weight, *rest, out = operands
         policy, axes = Policy(**tiling), self.sliding.axes(x.dims, weight.dims)
+        tk.in_fractals(x, weight, out)
         features, channels, *kernel = weight.dims
         bias = rest[0].reshape(features) if rest else None
         matrix, taps = weight.reshape(features, -1), kernel[0] * kernel[1]

@@ -9,7 +9,7 @@ import opbase.tile as tk
 from hwmodel.chip import Chip
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import Layout, Shape
+from opbase.core.layout import Layout, Shape, round_up
 from opbase.ops.blas.epilogue import Output
 from opbase.ops.blas.gemm import Span
 from opbase.ops.blas.policy import Policy, Problem
@@ -21,6 +21,9 @@ from opbase.ops.nn.sliding import Padding, Sizes, check_images, padded, pair, un
 from opbase.runtime.examples import Example
 from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import register_kernel
+
+# The fewest parts are taken that keep the cores nearly as busy as any number does.
+_NEARLY = 0.8
 
 
 class ConvolutionGrad(Convolution):
@@ -75,6 +78,7 @@ class Conv2dGradInput(ConvolutionGrad):
         )  # fmt: skip
 
     def compute(self, grad_out: tk.View, weight: tk.View, out: tk.View, **tiling: Any) -> None:
+        tk.in_fractals(grad_out, weight, out)
         down, across = self.sliding.axes(out.dims, weight.dims)
         taps = down.kernel * across.kernel
         matrices = weight.reshape(self.groups, weight.dims[0] // self.groups, -1)
@@ -113,7 +117,7 @@ class Conv2dGradInput(ConvolutionGrad):
 class Conv2dGradWeight(ConvolutionGrad):
     """The gradient of `conv2d` for its weight."""
 
-    tiling_keys = (*Convolution.tiling_keys, "split_k")
+    fixed_keys = tuple(key for key in Convolution.fixed_keys if key != "split_k")
 
     def init(
         self,
@@ -149,13 +153,19 @@ class Conv2dGradWeight(ConvolutionGrad):
         if "split_k" not in given:
             rows, cols, _ = Policy().l1
             tiles = self.problem(*inputs).tiles(rows, cols)
-            given = {**given, "split_k": max(min(chip.cores // tiles, inputs[0].shape[0]), 1)}
+            splits = range(1, max(min(chip.cores, inputs[0].shape[0]), 1) + 1)
+            busy = [tiles * parts / round_up(tiles * parts, chip.cores) for parts in splits]
+            enough = next(
+                n for n, share in zip(splits, busy, strict=True) if share >= _NEARLY * max(busy)
+            )
+            given = {**given, "split_k": enough}
         return super().choose_tiling(chip, inputs, given)
 
     def compute(self, x: tk.View, grad_out: tk.View, out: tk.View, **tiling: Any) -> None:
         if not x.size:
             inline("fill", [], [out], shape=out.dims, dtype=out.dtype, value=0)
             return
+        tk.in_fractals(x, grad_out, out)
         axes = self.sliding.axes(x.dims, self.kernel)
         correlate(self.grouped(x), self.grouped(grad_out), out, axes, Policy(**tiling), self.hf32)
 

@@ -7,7 +7,7 @@ channels, and K is input channels times taps.
 from collections.abc import Callable
 
 import opbase.tile as tk
-from opbase.core.layout import ceil_div
+from opbase.core.layout import BLOCK_BYTES, ceil_div, round_up
 from opbase.ops.blas.epilogue import Output, Place
 from opbase.ops.blas.gemm import (
     Loader,
@@ -43,6 +43,8 @@ def convolve(
     features, taps = out.dims[2], axes[0].kernel * axes[1].kernel
     output = output._replace(view=out.reshape(batch, groups, features, -1).T)
     boxes, width, depth = Boxes(axes, policy.l1[0]), policy.l1[1], max(policy.l1[2] // taps, 1)
+    # A patch takes the room of whole blocks of channels, so it may as well hold them.
+    block = round_up(depth, BLOCK_BYTES // images.dtype.itemsize)
     grid = tk.grid(batch, groups, boxes.count, ceil_div(features, width), cores=policy.cores)
     for image, group, number, j in grid:
         box, cols = boxes[number], span(features, width, j)
@@ -50,13 +52,15 @@ def convolve(
         row = None
         if bias is not None:
             row = tk.copy(bias[group].window((*cols, 1)), tk.L1(policy.l0_slots))
-        for step in steps(channels, depth):
-            some = span(channels, depth, step)
-            loaders = (
-                _unfolder(images[image, group], some, box, policy, flip=flip),
-                copier(weights(group, some, cols, tk.L1(policy.buffers))),
-            )
-            multiply_tiles(sums, loaders, some[1] * taps, policy, step == 0, row, hf32)
+        for outer in steps(channels, block):
+            loaded = span(channels, block, outer)
+            patch = _load_patch(images[image, group], loaded, box, policy)
+            for inner in steps(loaded[1], depth):
+                first, count = span(loaded[1], depth, inner)
+                tile = weights(group, (loaded[0] + first, count), cols, tk.L1(policy.buffers))
+                loaders = _unfolder(patch, box, first * taps, flip), copier(tile)
+                is_first = (outer == 0) & (inner == 0)
+                multiply_tiles(sums, loaders, count * taps, policy, is_first, row, hf32)
         output.drain(sums, Place((image, group), box.first, cols[0], box.count, cols[1]), policy)
 
 
@@ -85,7 +89,7 @@ def correlate(
             grad = grads[image, group].window((*rows, 1), (box.first, box.count, 1))
             loaders = (
                 copier(tk.copy(grad, tk.L1(policy.buffers))),
-                _unfolder(images[image, group], some, box, policy, skipped),
+                _unfolder(_load_patch(images[image, group], some, box, policy), box, skipped),
             )
             multiply_tiles(sums, loaders, box.count, policy, step == 0, None, hf32)
         tk.copy(sums, partial[part, group].window((*rows, 1), (*cols, 1)))
@@ -94,18 +98,13 @@ def correlate(
         add_parts(partial, Output(out), policy, None)
 
 
-def _unfolder(
-    image: tk.View,
-    channels: Span,
-    box: Box,
-    policy: Policy,
-    skipped: tk.Int = 0,
-    flip: bool = False,
-) -> Loader:
-    """Loads the patch under a box to L1, with the channels innermost as the hardware has them."""
+def _load_patch(image: tk.View, channels: Span, box: Box, policy: Policy) -> tk.View:
+    """What lies under a box, with the channels innermost as the hardware has them."""
     part = box.patch(image, channels)
-    patch = tk.copy(part.permute(*range(1, part.ndim), 0), tk.L1(policy.buffers))
+    return tk.copy(part.permute(*range(1, part.ndim), 0), tk.L1(policy.buffers))
 
+
+def _unfolder(patch: tk.View, box: Box, skipped: tk.Int, flip: bool = False) -> Loader:
     def unfold(space: tk.Space, windows: Span, terms: Span) -> tk.View:
         terms = (skipped + terms[0], terms[1])
         return tk.im2col(patch, space, box.down, box.across, windows, terms, flip=flip)
