@@ -59,10 +59,12 @@ class Layout(NamedTuple):
         return (*batch, ceil_div(cols, c0), ceil_div(rows, FRACTAL_ROWS), FRACTAL_ROWS, c0)
 
     @property
+    @lru_cache(maxsize=4096)  # noqa: B019
     def nbytes(self) -> int:
         return prod(self.storage_shape) * self.dtype.itemsize
 
     @property
+    @lru_cache(maxsize=4096)  # noqa: B019
     def span_bytes(self) -> int:
         """From the first element to the end of the last."""
         if self.format is Format.NZ or not self.size:
@@ -73,6 +75,7 @@ class Layout(NamedTuple):
         return (last + 1) * self.dtype.itemsize
 
     @property
+    @lru_cache(maxsize=4096)  # noqa: B019
     def is_contiguous(self) -> bool:
         pairs = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return not self.size or all(size == 1 or stride == dense for size, stride, dense in pairs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -46,7 +46,7 @@ def dependencies(launches: Sequence[Launch]) -> Dependencies:
     return found
 
 
-def is_chain(launches: Sequence[Launch]) -> bool:
+def is_chain(launches: Iterable[Launch]) -> bool:
     """A quick test for the common case that each launch uses the result of the one before."""
     produced = None
     for launch in launches:

@@ -1,13 +1,17 @@
 """Which buffers nothing but the queued launches refers to."""
 
-import copy
+import gc
 import weakref
-from collections.abc import Callable, Iterable, MutableSequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence
+from contextlib import contextmanager
 from dataclasses import replace
 
+from opbase.graph.dependencies import is_barrier
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.launch import Launch
 from opbase.runtime.tensor import Tensor
+
+_BUFFER_FIELDS = [name for name in Buffer.__slots__ if name != "__weakref__"]
 
 
 def buffers_of(launches: Iterable[Launch]) -> list[Buffer]:
@@ -23,7 +27,10 @@ def buffers_of(launches: Iterable[Launch]) -> list[Buffer]:
 
 def moved(launch: Launch, move: Callable[[Tensor], Tensor]) -> Launch:
     """The same launch on other tensors."""
-    return replace(launch, inputs=[*map(move, launch.inputs)], outputs=[*map(move, launch.outputs)])
+    inputs, outputs = [*map(move, launch.inputs)], [*map(move, launch.outputs)]
+    if is_barrier(launch):
+        return replace(launch, inputs=inputs, outputs=outputs)
+    return Launch(launch.compiled, inputs, outputs, launch.source)
 
 
 def find_dead(launches: MutableSequence[Launch]) -> set[Buffer]:
@@ -58,8 +65,22 @@ def find_dead(launches: MutableSequence[Launch]) -> set[Buffer]:
     return dead
 
 
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """Planning makes many objects and few cycles; looking for those would double its cost."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _stand_in(buffer: Buffer) -> Buffer:
     """It takes over the memory, so that the original's finaliser frees nothing."""
-    stand_in = copy.copy(buffer)
+    stand_in = Buffer.__new__(Buffer)
+    for name in _BUFFER_FIELDS:
+        setattr(stand_in, name, getattr(buffer, name))
     buffer.block = None
     return stand_in

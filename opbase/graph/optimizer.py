@@ -11,10 +11,10 @@ from opbase.graph.lanes import HostCosts
 from opbase.graph.memory import MemoryPlan, eager_peak, footprint, plan_memory
 from opbase.graph.merging import merged
 from opbase.graph.options import Optimizations
-from opbase.graph.rehearsal import rehearse
+from opbase.graph.rehearsal import Baseline, rehearse
 from opbase.graph.report import Decision, MemoryFigures, Report
 from opbase.graph.schedule import Schedule
-from opbase.graph.scheduler import Plan, promising_plans, within_memory
+from opbase.graph.scheduler import Plan, promising_plans
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import Device
 from opbase.runtime.launch import Launch
@@ -32,6 +32,7 @@ class Program(NamedTuple):
     preparation: list[Launch]  # runs first, and again only when its inputs have changed
     launches: list[Launch]
     schedule: Schedule
+    arena: Buffer
     report: Report
 
 
@@ -54,7 +55,7 @@ def optimize(
         lasting + memory.least_bytes,
     )
     report = Report(len(captured), len(plan.groups), plan.schedule.lanes, decisions, figures)
-    return Program(flow.preparation, memory.launches, plan.schedule, report)
+    return Program(flow.preparation, memory.launches, plan.schedule, memory.arena, report)
 
 
 def _fastest(
@@ -64,20 +65,16 @@ def _fastest(
         fewer = merged(launches, plan.groups)
         return plan_memory(device, fewer, plan.schedule, temporaries, options.plan_memory)
 
-    def rehearsed_us(plan: Plan, memory: MemoryPlan) -> float:
-        outcome = rehearse(device, memory.launches, plan.schedule, host_is_free=True)
-        return float("inf") if outcome is None else outcome.end_us
-
     in_order = Plan.in_order(len(launches))
-    baseline = planned(in_order)
-    plans = promising_plans(launches, HostCosts(), options.streams, options.merge)
-    baseline_us = rehearsed_us(in_order, baseline) if plans else 0.0
-    for plan in plans:
+    plain = planned(in_order)
+    baseline = Baseline(device, plain.launches, host_is_free=True)
+    for plan in promising_plans(launches, HostCosts(), options.streams, options.merge):
         memory = planned(plan)
-        is_small = within_memory(memory.arena.size, baseline.arena.size)
-        if is_small and rehearsed_us(plan, memory) < baseline_us:
+        if baseline.is_beaten_by(
+            rehearse(device, memory.launches, plan.schedule, host_is_free=True)
+        ):
             return plan, memory
-    return in_order, baseline
+    return in_order, plain
 
 
 def _merge_decision(parts: Sequence[Launch], result: Launch) -> Decision:

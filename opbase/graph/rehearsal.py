@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from opbase.core.errors import OpbaseError, Status
@@ -16,12 +17,54 @@ from opbase.runtime.launch import Launch
 from opbase.runtime.stream import Stream
 from opbase.runtime.tensor import Tensor
 
+# Overlap may raise memory by this share of what one stream needs, or by this many bytes.
+_SPARE_SHARE, _SPARE_BYTES = 0.25, 64 << 20
+
 
 class Outcome(NamedTuple):
     host_us: float  # when the host has issued the last launch
     end_us: float
     peak_bytes: int
     reserved_bytes: int
+
+
+class Baseline:
+    """The launches on one stream, in order."""
+
+    def __init__(
+        self,
+        device: Device,
+        launches: Sequence[Launch],
+        dead: Collection[Buffer] = (),
+        host_is_free: bool = False,
+    ) -> None:
+        count = sum(not is_barrier(launch) for launch in launches)
+        host_us = 0.0 if host_is_free else count * device.chip.host.launch
+        least_us = max(host_us, count * device.chip.launch.gap)
+        self._floor = Outcome(
+            host_us, least_us, device.memory.live_bytes, device.memory.reserved_bytes
+        )
+        in_order = Schedule.in_order(len(launches))
+        self._rehearsed = cache(lambda: rehearse(device, launches, in_order, dead, host_is_free))
+
+    def is_beaten_by(self, outcome: Outcome | None) -> bool:
+        """What beats the mere cost of launching needs no rehearsal to compare with."""
+        if outcome is None:
+            return False
+        return _beats(outcome, self._floor) or _beats(outcome, self._rehearsed())
+
+
+def _beats(outcome: Outcome, other: Outcome | None) -> bool:
+    return (
+        other is not None
+        and outcome.end_us + max(outcome.host_us - other.host_us, 0.0) < other.end_us
+        and _within_memory(outcome.peak_bytes, other.peak_bytes)
+        and _within_memory(outcome.reserved_bytes, other.reserved_bytes)
+    )
+
+
+def _within_memory(needed: int, in_order: int) -> bool:
+    return needed <= in_order + max(in_order * _SPARE_SHARE, _SPARE_BYTES)
 
 
 def rehearse(

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from opbase.graph.dependencies import dependencies, is_barrier, is_chain
 from opbase.graph.lanes import HostCosts, Proposal, one_lane, spread
-from opbase.graph.liveness import find_dead
+from opbase.graph.liveness import collection_paused, find_dead
 from opbase.graph.merging import Groups, merge_groups, merged
-from opbase.graph.rehearsal import Outcome, rehearse
+from opbase.graph.rehearsal import Baseline, rehearse
 from opbase.graph.schedule import Schedule
 from opbase.runtime.device import Device, InOrder
 from opbase.runtime.launch import Launch
@@ -18,8 +18,6 @@ from opbase.runtime.stream import Stream
 
 # A smaller estimated gain is not worth the rehearsals.
 _LEAST_GAIN = 0.02
-# Overlap may raise memory by this share of what one stream needs, or by this many bytes.
-_SPARE_SHARE, _SPARE_BYTES = 0.25, 64 << 20
 
 
 class Plan(NamedTuple):
@@ -38,13 +36,12 @@ class Automatic(InOrder):
         self.streams, self.merge = streams, merge
 
     def schedule(self, device: Device, queue: deque[Launch]) -> None:
-        plan = None
-        if len(queue) > 1 and _is_predictable(device, queue):
-            plan = self._faster_plan(device, queue)
-        if plan is None:
-            super().schedule(device, queue)
-        else:
-            _carry_out(device, queue, plan)
+        if not is_chain(queue) and _is_predictable(device, queue):
+            with collection_paused():
+                plan = self._faster_plan(device, queue)
+                if plan is not None:
+                    _carry_out(device, queue, plan)
+        super().schedule(device, queue)
 
     def _faster_plan(self, device: Device, queue: deque[Launch]) -> Plan | None:
         host = HostCosts(device.chip.host.launch, device.chip.host.call)
@@ -53,10 +50,10 @@ class Automatic(InOrder):
             return None
         dead = find_dead(queue)
         launches = [*queue]
-        baseline = rehearse(device, launches, Schedule.in_order(len(launches)), dead)
+        baseline = Baseline(device, launches, dead)
         for plan in plans:
             outcome = rehearse(device, merged(launches, plan.groups), plan.schedule, dead)
-            if baseline is not None and outcome is not None and _beats(outcome, baseline):
+            if baseline.is_beaten_by(outcome):
                 return plan
         return None
 
@@ -70,10 +67,6 @@ def promising_plans(
     limit = one_lane(launches, host).estimate_us * (1 - _LEAST_GAIN)
     ranked = sorted(_proposals(launches, host, streams, merge), key=lambda p: p[1].estimate_us)
     return [Plan(groups, schedule) for groups, (schedule, time) in ranked if time < limit]
-
-
-def within_memory(needed: int, in_order: int) -> bool:
-    return needed <= in_order + max(in_order * _SPARE_SHARE, _SPARE_BYTES)
 
 
 def _proposals(
@@ -118,13 +111,4 @@ def _is_predictable(device: Device, queue: deque[Launch]) -> bool:
     """A rehearsal is exact only if the chip is idle, and time depends on no data or other chip."""
     return device.machine not in device.machine.clock.busy_streams.values() and not any(
         is_barrier(launch) or launch.compiled.steering for launch in queue
-    )
-
-
-def _beats(outcome: Outcome, baseline: Outcome) -> bool:
-    extra_host_us = max(outcome.host_us - baseline.host_us, 0.0)
-    return (
-        outcome.end_us + extra_host_us < baseline.end_us
-        and within_memory(outcome.peak_bytes, baseline.peak_bytes)
-        and within_memory(outcome.reserved_bytes, baseline.reserved_bytes)
     )

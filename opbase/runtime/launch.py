@@ -57,16 +57,21 @@ class Launch:
             load_kernel(device, name)
         if by_host:
             device.spend(f"launch {name}", costs.launch)
-        task = KernelTask(name, compiled.timed, ranges)
+        stream.submit(self.task(device, ranges), touches, source)
+
+    def task(self, device: Device, ranges: Sequence[Range]) -> KernelTask:
+        """What a stream runs. `ranges` are those of the inputs, the outputs and the scratch."""
+        compiled, source = self.compiled, self.source
+        task = KernelTask(compiled.operator.name, compiled.timed, ranges)
         task.detail = KernelDetail(compiled, source)
         if device.values:
-            bound = [(tensor.buffer.contents, tensor.region) for tensor in tensors]
+            bound = [(t.buffer.contents, t.region) for t in (*self.inputs, *self.outputs)]
             task.effect = partial(
                 execute, compiled, bound, source, device.mismatches if device.check else None
             )
             if compiled.steering:
                 task.late_program = partial(_steered, compiled, bound)
-        stream.submit(task, touches, source)
+        return task
 
 
 def load_kernel(device: Device, name: str) -> None:

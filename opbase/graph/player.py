@@ -1,0 +1,88 @@
+"""A graph's program on the device: its memory placed, its kernels loaded, its tasks made once."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hwmodel.tasks import KernelTask
+from opbase.core.source import Source
+from opbase.graph.dependencies import is_barrier
+from opbase.graph.optimizer import Program
+from opbase.runtime import ordering
+from opbase.runtime.device import Device
+from opbase.runtime.launch import Launch, load_kernel, placed_range
+from opbase.runtime.stream import Stream
+
+
+class Player:
+    def __init__(self, device: Device, program: Program) -> None:
+        self.program, self._device = program, device
+        self._prepared_from: list[int] | None = None
+        self._touches = _touches(program)
+        for buffer, _, writes in self._touches:
+            if writes and buffer.block is None:
+                device.memory.place(buffer, device.host)
+        for launch in program.preparation:
+            self._task(launch)
+        self._tasks = [None if is_barrier(each) else self._task(each) for each in program.launches]
+
+    def play(self, stream: Stream, source: Source) -> None:
+        """To other work, the replay is one task of `stream`."""
+        device = self._device
+        device.flush()
+        stream.prepare(self._touches, "replay", source)
+        device.spend("launch graph", device.chip.host.launch)
+        with _free_host(device):
+            self._prepare(stream)
+            self.program.schedule.issue(stream, self._submit, source)
+        ordering.record(stream, self._touches, "replay", source)
+
+    def _submit(self, number: int, stream: Stream) -> None:
+        """A device that checks values also has the sanitiser check the schedule and the arena."""
+        task, launch = self._tasks[number], self.program.launches[number]
+        if task is None or self._device.check:
+            launch.submit(stream)
+        else:
+            stream.submit(copy.copy(task), (), launch.source)
+
+    def _task(self, launch: Launch) -> KernelTask:
+        device, name = self._device, launch.compiled.operator.name
+        if name not in device.loaded_kernels:
+            load_kernel(device, name)
+        tensors = (*launch.inputs, *launch.outputs, *launch.scratch)
+        return launch.task(device, [placed_range(t, device.default_stream) for t in tensors])
+
+    def _prepare(self, stream: Stream) -> None:
+        last_writes = [
+            next(reversed(accesses.values())).tick
+            for launch in self.program.preparation
+            for (_, wrote), accesses in launch.inputs[0].buffer.history.items()
+            if wrote
+        ]
+        if last_writes != self._prepared_from:
+            for launch in self.program.preparation:
+                launch.submit(stream)
+            self._prepared_from = last_writes
+
+
+def _touches(program: Program) -> list[ordering.Touch]:
+    arena = program.arena
+    touches = {(arena, ordering.Region(0, arena.layout), True): None}
+    for launch in (*program.preparation, *program.launches):
+        for tensors, writes in ((launch.inputs, False), (launch.outputs, True)):
+            touches |= {
+                (t.buffer, t.region, writes): None for t in tensors if t.buffer is not arena
+            }
+    return list(touches)
+
+
+@contextmanager
+def _free_host(device: Device) -> Iterator[None]:
+    """A graph's tasks are on the device already, so the host does not issue them one by one."""
+    spend, device.spend = device.spend, lambda name, duration_us: None
+    try:
+        yield
+    finally:
+        device.spend = spend
