@@ -9,6 +9,7 @@ from opbase.cli.calibrate import calibrate
 from opbase.cli.check import check
 from opbase.cli.chips import chips
 from opbase.cli.exits import reporting_errors
+from opbase.cli.model import model
 from opbase.cli.replay import replay
 from opbase.cli.run import run
 from opbase.cli.sweep import sweep
@@ -19,6 +20,7 @@ COMMANDS = [
     check,
     tune,
     sweep,
+    model,
     replay,
     calibrate,
     accuracy,

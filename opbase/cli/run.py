@@ -1,12 +1,16 @@
 """`opbase run`."""
 
 import sys
-from typing import Annotated
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from opbase.cli import options
 from opbase.cli.exits import fail_if
+
+if TYPE_CHECKING:
+    from opbase.frontends.result import RunResult
 
 
 def run(
@@ -40,6 +44,11 @@ def run(
         from opbase.studies.claims import judge_claims
 
         write_run(result, out, judge_claims(loaded, result), advice)
+    show_run(result, as_json, advice)
+
+
+def show_run(result: "RunResult", as_json: bool, advice: Mapping[str, Any]) -> None:
+    """Prints the result, and ends with status 1 if a value was wrong."""
     mismatches = [m for variant in result.variants.values() for m in variant.mismatches]
     if as_json:
         from opbase.reporting.summary import run_json

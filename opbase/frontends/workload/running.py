@@ -1,11 +1,14 @@
 """Runs the variants of a workload."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from opbase.core.dtypes import Array
 from opbase.core.host_memory import require_host_memory
+from opbase.frontends.host_needs import working_bytes
+from opbase.frontends.model_files import is_onnx
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.frontends.workload.evaluator import Evaluator
 from opbase.frontends.workload.ranks import run_in_lockstep
@@ -15,12 +18,8 @@ from opbase.frontends.workload.workload import Workload
 from opbase.graph.device import Cluster, Device
 from opbase.runtime import device as runtime
 from opbase.runtime import ordering
-from opbase.runtime.launch import KernelDetail
 from opbase.runtime.streams import create_stream
 from opbase.runtime.tensor import as_tensor
-
-# A kernel's operands are widened to compute it, and again for its reference.
-_WORKING_BYTES_PER_ELEMENT = 8
 
 
 def run_workload(
@@ -58,7 +57,10 @@ def run_variant(
 
 def _wants_values(workload: Workload, variant: str) -> bool:
     reader = Evaluator(workload.document, workload.params_of(variant))
-    return not reader.flag(workload.spec.timing_only, "timing_only")
+    models = [str(reader.params.get(name, name)) for name in workload.model_names().values()]
+    # A Hugging Face config has no weights to compute with.
+    has_weights = all(is_onnx(Path(name)) for name in models)
+    return has_weights and not reader.flag(workload.spec.timing_only, "timing_only")
 
 
 class _Run:
@@ -103,12 +105,9 @@ class _Run:
 
     def working_bytes(self) -> int:
         """An estimate of the host memory that the run takes with values, beside its outputs."""
-        details = [span.detail for span in self._device.trace.kernels]
-        kernels = {detail.compiled for detail in details if isinstance(detail, KernelDetail)}
-        elements = max((sum(x.size for x in (*k.inputs, *k.outputs)) for k in kernels), default=0)
         ranks: int = self._scope.params["ranks"] if self._device.cluster else 1
         held = self._device.memory.peak_bytes + self._scope.host_bytes
-        return ranks * held + _WORKING_BYTES_PER_ELEMENT * elements
+        return ranks * held + working_bytes(self._device.trace)
 
     def _open_ranks(self, exact: bool) -> dict[Scope, runtime.Device]:
         workload, spec = self._workload, self._spec

@@ -39,6 +39,7 @@ class Scope(Evaluator):
         self.events: dict[str, Event] = {}
         self.graphs: dict[str, Callable[[], None]] = {}  # how to replay each
         self.notes: list[str] = []
+        self.models: dict[object, Any] = {}  # those whose weights are on the device
         self.host_bytes = 0  # of all host and pinned tensors so far
         self.steps_left = MAX_STEPS
 

@@ -6,7 +6,8 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -101,12 +102,18 @@ class Workload:
 
     def with_tiling(self, step: Source, tiling: Mapping[str, Any]) -> Workload:
         """Replaces the tiling of the `op` step at a line. A kernel's span names its line."""
-        places = [k for k in _op_steps(self.document.data, ()) if self.document.locate(k) == step]
+        places = [k for k in _steps("op", self.document.data) if self.document.locate(k) == step]
         if len(places) != 1:
             raise OpbaseError(f"{step} holds {len(places)} `op` steps; give each a line of its own")
         data = _replaced(self.document.data, (*places[0], "tiling"), _as_data(tiling))
         document = replace(self.document, data=data)
         return replace(self, document=document, spec=_spec(document))
+
+    def model_names(self) -> dict[tuple[str | int, ...], str]:
+        """What each `model` step says, by its place: a path, a shipped name or a param."""
+        data = self.document.data
+        places = [(*keys, "model") for keys in _steps("model", data)]
+        return {keys: str(reduce(getitem, keys, data)) for keys in places}
 
     def to_yaml(self, folder: Path = Path()) -> str:
         """The text of a file in `folder` that runs as this workload does."""
@@ -117,14 +124,14 @@ class Workload:
         for name, own in variants.items():
             if "chip" in own:
                 own["chip"] = _written_chip(chip_in(self.document, ("variants", name, "chip")))
-        for name, tensor in self.spec.tensors.items():
-            if tensor.file in params:
-                for holder in (params, *variants.values()):
-                    if tensor.file in holder:
-                        holder[tensor.file] = self._path_from(folder, holder[tensor.file])
-            elif tensor.file is not None:
-                moved = self._path_from(folder, tensor.file)
-                data = _replaced(data, ("tensors", name, "file"), moved)
+        files = {("tensors", name, "file"): each.file for name, each in self.spec.tensors.items()}
+        files |= self.model_names()
+        for holder in (params, *variants.values()):
+            for param in holder.keys() & files.values():
+                holder[param] = self._path_from(folder, holder[param])
+        for keys, file in files.items():
+            if file is not None and file not in params:
+                data = _replaced(data, keys, self._path_from(folder, file))
         data |= {key: part for key, part in (("params", params), ("variants", variants)) if part}
         return dump_yaml(data)
 
@@ -132,7 +139,9 @@ class Workload:
         write_text(path, self.to_yaml(path.parent))
 
     def _path_from(self, folder: Path, name: str) -> str:
-        return os.path.relpath((self.document.path.parent / name).resolve(), folder.resolve())
+        path = self.document.path.parent / name
+        # What is not a file is the name of a shipped model.
+        return os.path.relpath(path.resolve(), folder.resolve()) if path.exists() else name
 
     def _overrides(self, variant: str) -> Mapping[str, Any]:
         if variant != DEFAULT_VARIANT and variant not in self.spec.variants:
@@ -178,12 +187,12 @@ def _differences(base: Any, data: Any) -> Any:
     return {k: _differences(base.get(k), v) for k, v in data.items() if v != base.get(k)}
 
 
-def _op_steps(data: Any, keys: Keys) -> Iterator[Keys]:
-    if isinstance(data, dict) and "op" in data and keys and isinstance(keys[-1], int):
+def _steps(kind: str, data: Any, keys: Keys = ()) -> Iterator[Keys]:
+    if isinstance(data, dict) and kind in data and keys and isinstance(keys[-1], int):
         yield keys
     elif isinstance(data, dict | list):
         for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _op_steps(value, (*keys, key))
+            yield from _steps(kind, value, (*keys, key))
 
 
 def _replaced(data: Any, keys: Keys, value: Any) -> Any:

@@ -1,0 +1,13 @@
+"""One function for each ONNX operator, which makes the operator calls that stand for it."""
+
+from opbase.frontends.onnx.converters import (
+    elementwise,
+    indexing,
+    norms,
+    products,
+    reductions,
+    shapes,
+    windows,
+)
+
+__all__ = ["elementwise", "indexing", "norms", "products", "reductions", "shapes", "windows"]

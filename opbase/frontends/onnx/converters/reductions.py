@@ -1,0 +1,86 @@
+"""Reductions, softmax and scans."""
+
+from math import prod
+
+from opbase import ops
+from opbase.core.dtypes import DType
+from opbase.frontends.launching import launch, reshaped
+from opbase.frontends.onnx.converters.elementwise import held_dtype, keep_wide
+from opbase.frontends.onnx.node import Site, converts, normalized_axis
+from opbase.runtime.tensor import Tensor
+
+_REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
+
+
+def _reduced(site: Site, name: str, x: Tensor) -> Tensor:
+    axes = site.setting("axes", 1)
+    if not axes and site.attrs.get("noop_with_empty_axes"):
+        return x
+    axis = tuple(sorted(normalized_axis(each, x.ndim) for each in axes or range(x.ndim)))
+    if not axis:
+        return x
+    keepdims = bool(site.attrs.get("keepdims", 1))
+    return launch(name, x, axis=axis[0] if len(axis) == 1 else axis, keepdims=keepdims)
+
+
+@converts(*_REDUCTIONS)
+def reduction(site: Site) -> Tensor:
+    x = site.tensor(0, held_dtype(site, 0))
+    return keep_wide(site, _reduced(site, _REDUCTIONS[site.node.kind], x))
+
+
+@converts("ReduceL1")
+def reduce_l1(site: Site) -> Tensor:
+    return _reduced(site, "sum", launch("abs", site.tensor(0)))
+
+
+@converts("ReduceL2", "ReduceSumSquare")
+def reduce_squares(site: Site) -> Tensor:
+    x = site.tensor(0, DType.FLOAT32)
+    total = _reduced(site, "sum", launch("mul", x, x))
+    return keep_wide(site, launch("sqrt", total) if site.node.kind == "ReduceL2" else total)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(site: Site) -> Tensor:
+    x = site.tensor(0)
+    planes = reshaped(x, (*x.shape[:2], prod(x.shape[2:])))
+    pooled = launch("max" if site.node.kind == "GlobalMaxPool" else "mean", planes, axis=2)
+    return reshaped(pooled, (*x.shape[:2], *[1] * (x.ndim - 2)))
+
+
+@converts("ArgMax", "ArgMin", select_last_index=[0])
+def arg_extreme(site: Site) -> Tensor:
+    x = site.tensor(0) if site.node.kind == "ArgMax" else launch("neg", site.tensor(0))
+    return launch("argmax", x, axis=site.axis(0), keepdims=bool(site.attrs.get("keepdims", 1)))
+
+
+@converts("Softmax", "LogSoftmax")
+def softmax(site: Site) -> Tensor:
+    x, name = site.tensor(0), "softmax" if site.node.kind == "Softmax" else "log_softmax"
+    axis = site.axis(-1 if site.opset >= 13 else 1)
+    if site.opset >= 13 or axis == x.ndim - 1:
+        return launch(name, x, axis=-1 if axis == x.ndim - 1 else axis)
+    # Older opsets normalise over every axis from this one on.
+    rows = reshaped(x, (*x.shape[:axis], prod(x.shape[axis:])))
+    return reshaped(launch(name, rows, axis=-1), x.shape)
+
+
+@converts("CumSum", reverse=[0])
+def cumsum(site: Site) -> Tensor:
+    x = site.tensor(0)
+    sums = launch("cumsum", x, axis=normalized_axis(site.known(1).item(), x.ndim))
+    return launch("sub", sums, x) if site.attrs.get("exclusive") else sums
+
+
+@converts("TopK")
+def top_k(site: Site) -> list[Tensor]:
+    x, axis, is_largest = site.tensor(0), site.axis(-1), site.attrs.get("largest", 1)
+    swap = [*range(x.ndim)]
+    swap[axis], swap[-1] = swap[-1], swap[axis]
+    k = site.known(1).item() if site.has(1) else site.attrs["k"]
+    values, indices = ops.top_k((x if is_largest else launch("neg", x)).permute(*swap), k=k)
+    return [
+        (values if is_largest else launch("neg", values)).permute(*swap),
+        indices.permute(*swap),
+    ]

@@ -1,0 +1,110 @@
+"""Operators that rearrange a tensor. Most give a view, and launch nothing."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from math import prod
+
+import numpy as np
+
+from opbase.core.errors import OpbaseError
+from opbase.core.layout import ceil_div
+from opbase.frontends.launching import launch, reshaped
+from opbase.frontends.onnx.node import Site, converts, normalized_axis
+from opbase.runtime.tensor import Tensor
+
+
+def along(x: Tensor, axis: int, part: slice) -> Tensor:
+    return x[(*[slice(None)] * axis, part)]
+
+
+def expanded(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if x.shape == tuple(shape) else launch("broadcast_to", x, shape=tuple(shape))
+
+
+@converts("Reshape")
+def reshape(site: Site) -> Tensor:
+    x, shape = site.tensor(0), site.known(1).tolist()
+    if not site.attrs.get("allowzero"):
+        shape = [size or x.shape[axis] for axis, size in enumerate(shape)]
+    return reshaped(x, shape)
+
+
+@converts("Flatten")
+def flatten(site: Site) -> Tensor:
+    x, axis = site.tensor(0), site.attrs.get("axis", 1)
+    return reshaped(x, (prod(x.shape[:axis]), prod(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(site: Site) -> Tensor:
+    x, axes = site.tensor(0), site.setting("axes", 1)
+    ghost = np.broadcast_to(0, x.shape)
+    return reshaped(x, ghost.squeeze(None if axes is None else tuple(axes)).shape)
+
+
+@converts("Unsqueeze")
+def unsqueeze(site: Site) -> Tensor:
+    x = site.tensor(0)
+    return reshaped(x, np.expand_dims(np.broadcast_to(0, x.shape), site.setting("axes", 1)).shape)
+
+
+@converts("Transpose")
+def transpose(site: Site) -> Tensor:
+    x = site.tensor(0)
+    return x.permute(*site.attrs.get("perm", reversed(range(x.ndim))))
+
+
+@converts("Expand")
+def expand(site: Site) -> Tensor:
+    x = site.tensor(0)
+    return expanded(x, np.broadcast_shapes(x.shape, tuple(site.known(1).tolist())))
+
+
+@converts("Tile")
+def tile(site: Site) -> Tensor:
+    x = site.tensor(0)
+    pairs = list(zip(site.known(1).tolist(), x.shape, strict=True))
+    spaced = reshaped(x, [each for _, size in pairs for each in (1, size)])
+    repeated = expanded(spaced, [each for pair in pairs for each in pair])
+    return reshaped(repeated, [count * size for count, size in pairs])
+
+
+@converts("Concat")
+def concat(site: Site) -> Tensor:
+    axis, parts = site.axis(0), [site.tensor(n) for n in range(len(site.node.inputs))]
+    filled = [part for part in parts if part.shape[axis]] or parts[:1]
+    return filled[0] if len(filled) == 1 else launch("concat", *filled, axis=axis)
+
+
+@converts("Split")
+def split(site: Site) -> list[Tensor]:
+    x, axis, count = site.tensor(0), site.axis(0), len(site.node.outputs)
+    sizes = site.setting("split", 1)
+    if sizes and sum(sizes) != x.shape[axis]:
+        raise OpbaseError(f"parts of {sizes} do not make up axis {axis} of {x}")
+    ends = accumulate(sizes or [ceil_div(x.shape[axis], count)] * count, initial=0)
+    return [along(x, axis, slice(*bounds)) for bounds in pairwise(ends)]
+
+
+@converts("DepthToSpace")
+def depth_to_space(site: Site) -> Tensor:
+    x, block = site.tensor(0), site.attrs["blocksize"]
+    n, _, h, w = x.shape
+    if site.attrs.get("mode", "DCR") == "DCR":
+        blocks = reshaped(x, (n, block, block, -1, h, w)).permute(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = reshaped(x, (n, -1, block, block, h, w)).permute(0, 1, 4, 2, 5, 3)
+    return reshaped(blocks, (n, -1, h * block, w * block))
+
+
+@converts("SpaceToDepth", mode=["DCR"])
+def space_to_depth(site: Site) -> Tensor:
+    x, block = site.tensor(0), site.attrs["blocksize"]
+    n, c, h, w = x.shape
+    blocks = reshaped(x, (n, c, h // block, block, w // block, block)).permute(0, 3, 5, 1, 2, 4)
+    return reshaped(blocks, (n, -1, h // block, w // block))
+
+
+def listed_axes(axes: Sequence[int] | None, count: int, rank: int) -> list[int]:
+    """The axes that a node names, or else the first `count`."""
+    return [normalized_axis(axis, rank) for axis in (range(count) if axes is None else axes)]

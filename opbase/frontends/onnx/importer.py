@@ -1,0 +1,160 @@
+"""Turns an ONNX graph into operator calls on the current device."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import onnx
+
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import OpbaseError
+from opbase.core.source import Source
+from opbase.frontends.onnx import converters as converters  # which register themselves
+from opbase.frontends.onnx.file import Constant, numpy_dtype, opset_of, read_model, stored_constant
+from opbase.frontends.onnx.folding import fold, foldable, literal
+from opbase.frontends.onnx.node import CONVERTERS, Node, Site, Unsupported
+from opbase.frontends.onnx.patterns import recompose
+from opbase.frontends.onnx.precision import device_dtype
+from opbase.frontends.onnx.values import Value, Values, cast
+from opbase.runtime.device import called_from, current_device
+from opbase.runtime.tensor import Tensor
+
+# Constants up to this size may steer the graph, as scales and exponents do. Others are weights.
+_STEERING_ELEMENTS = 8
+
+
+class Network:
+    """A graph that is ready to run: its nodes in order, and its constants."""
+
+    def __init__(self, model: onnx.ModelProto, path: Path = Path("model.onnx")) -> None:
+        graph, self.path, self.opset = model.graph, path, opset_of(model)
+        self.constants = {each.name: stored_constant(each, path) for each in graph.initializer}
+        self.inputs = [each for each in graph.input if each.name not in self.constants]
+        self.outputs = {each.name: each.type.tensor_type.elem_type for each in graph.output}
+        self._external = {each.name for each in graph.initializer if each.external_data}
+        nodes = []
+        for node in map(Node.parse, graph.node):
+            if node.kind == "Constant" and node.outputs:
+                self.constants[node.outputs[0]] = literal(node, path)
+            else:
+                nodes.append(node)
+        self.nodes = recompose(_needed(nodes, self.outputs), self.constants, list(self.outputs))
+        self._folded = foldable(self.nodes, set(self.constants))
+
+    def unsupported(self) -> list[str]:
+        """Each operator or attribute value that cannot run, with how many nodes use it."""
+        counts = Counter(
+            problem
+            for node in self.nodes
+            if node not in self._folded
+            for problem in _problems(node)
+        )
+        return [f"{problem} (×{count})" for problem, count in sorted(counts.items())]
+
+    def checked(self) -> Self:
+        if problems := self.unsupported():
+            raise Unsupported(
+                f"unsupported operators: {', '.join(problems)}; export the model without them"
+            )
+        return self
+
+    def start(self, floats: DType | None = None, given: Mapping[str, Array] = {}) -> Values:
+        """The values before the first node. Keep them: they hold the weights on the device."""
+        values = Values(self.opset, floats, given)
+        values.constants.update(self.constants)
+        if not current_device().values:
+            for name, constant in self.constants.items():
+                if self._is_weight(name):
+                    blank = partial(np.zeros, constant.shape, constant.dtype)
+                    values.constants[name] = replace(constant, read=blank)
+        return values
+
+    def launch(self, values: Values, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Makes the calls of every node. A tensor is let go after its last use."""
+        for declared in self.inputs:
+            dtype = device_dtype(numpy_dtype(declared.type.tensor_type.elem_type), values.floats)
+            values.computed[declared.name] = cast(inputs[declared.name], dtype)
+        last_use = {name: node for node in self.nodes for name in node.inputs}
+        for node in self.nodes:
+            results = self._convert(Site(node, values))
+            if any(node.outputs[len(results) :]):
+                raise Unsupported(f"{node}: only its first {len(results)} outputs are supported")
+            values.computed.update(zip(node.outputs, results, strict=False))
+            for name in (*node.inputs, *node.outputs):
+                if last_use.get(name, node) is node and name not in self.outputs:
+                    values.computed.pop(name, None)
+        outputs = {name: values.tensor(name) for name in self.outputs}
+        values.computed.clear()
+        return outputs
+
+    def as_declared(self, name: str, output: Array) -> Array:
+        """Integers get back the width that the file gives them."""
+        if output.dtype != np.int32 or not self.outputs[name]:
+            return output
+        return output.astype(numpy_dtype(self.outputs[name]))
+
+    def _convert(self, site: Site) -> Sequence[Value]:
+        node = site.node
+        try:
+            if node in self._folded:
+                return fold(site)
+            with called_from(Source(f"{self.path.name}: {node.name or node.outputs[0]}", 0)):
+                results = CONVERTERS[node.kind].convert(site)
+        except OpbaseError as error:
+            raise type(error)(f"{node}: {error}", error.status) from None
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            shapes = [list(site.shape(n)) for n in range(len(node.inputs)) if site.has(n)]
+            raise OpbaseError(
+                f"{node}: its attributes do not go with inputs of shapes {shapes} ({error!r})"
+            ) from None
+        return [results] if isinstance(results, Tensor | Constant) else results
+
+    def _is_weight(self, name: str) -> bool:
+        constant = self.constants[name]
+        may_be_shape = constant.dtype == np.int64 and name not in self._external
+        return constant.size > _STEERING_ELEMENTS and not may_be_shape
+
+
+def _needed(nodes: list[Node], outputs: Mapping[str, int]) -> list[Node]:
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if wanted.intersection(node.outputs):
+            wanted.update(filter(None, node.inputs))
+            kept.append(node)
+    return kept[::-1]
+
+
+def _problems(node: Node) -> Iterator[str]:
+    if node.kind not in CONVERTERS:
+        yield node.kind
+        return
+    for attribute, supported in CONVERTERS[node.kind].only.items():
+        if attribute in node.attrs and node.attrs[attribute] not in supported:
+            yield f"{node.kind} with {attribute}={node.attrs[attribute]}"
+
+
+def load_network(path: Path) -> Network:
+    """It refuses a model that cannot run, and names every operator that is in the way."""
+    model = read_model(path)
+    try:
+        return Network(model, path).checked()
+    except OpbaseError as error:
+        raise type(error)(f"{path}: {error}") from None
+
+
+def unsupported(model: onnx.ModelProto) -> list[str]:
+    return Network(model).unsupported()
+
+
+def evaluate(model: onnx.ModelProto, inputs: Sequence[Array]) -> list[Array]:
+    """Runs a model on the current device, one launch at a time, and gives its outputs."""
+    network = Network(model).checked()
+    given = {each.name: np.asarray(x) for each, x in zip(network.inputs, inputs, strict=True)}
+    values = network.start(given=given)
+    tensors = {name: values.upload(Constant.of(array)) for name, array in given.items()}
+    outputs = network.launch(values, tensors)
+    return [network.as_declared(name, tensor.numpy()) for name, tensor in outputs.items()]

@@ -1,0 +1,83 @@
+"""Runs an ONNX file: fused into a graph that is replayed, or one launch at a time."""
+
+from collections.abc import Mapping
+
+from hwmodel.chip import Chip
+from opbase.core.dtypes import Array, DType, as_dtype
+from opbase.core.errors import OpbaseError
+from opbase.core.host_memory import require_host_memory
+from opbase.frontends.host_needs import working_bytes
+from opbase.frontends.onnx.importer import Network
+from opbase.frontends.onnx.inputs import Inputs
+from opbase.frontends.onnx.values import Values
+from opbase.frontends.result import VariantResult
+from opbase.graph.device import Device
+from opbase.graph.graph import Graph
+from opbase.runtime.device import current_device
+from opbase.runtime.tensor import Tensor
+
+
+def float_dtype(name: str | None) -> DType | None:
+    """What `--dtype` asks for."""
+    if name is None:
+        return None
+    if name.lower() in ("w8a8", "int8") or not as_dtype(name).is_float:
+        raise OpbaseError(f"an ONNX model cannot run in {name!r}; choose from fp16, bf16, fp32")
+    return as_dtype(name)
+
+
+def launch_network(
+    network: Network, values: Values, inputs: Mapping[str, Tensor], fused: bool
+) -> tuple[dict[str, Tensor], list[str]]:
+    """Queues one inference on the current device. Returns its outputs, and what was fused."""
+    try:
+        if not fused:
+            return network.launch(values, inputs), []
+        with current_device().setting_up(), Graph() as graph:
+            outputs = network.launch(values, inputs)
+            graph.keep(*outputs.values())
+        graph.replay()
+        return outputs, graph.report.lines()
+    except OpbaseError as error:
+        raise OpbaseError(f"{network.path}: {error}", error.status) from None
+
+
+def run_network(
+    network: Network,
+    inputs: Inputs,
+    chip: Chip,
+    *,
+    dtype: DType | None = None,
+    fused: bool = True,
+    values: bool = True,
+    exact: bool = False,
+    check: bool = True,
+) -> VariantResult:
+    """Weights and inputs are on the device at time zero, and the outputs stay there."""
+    if values:
+        # Timing is quick, and finds faults and sizes before any time goes into values.
+        timed = run_network(network, inputs, chip, dtype=dtype, fused=fused, values=False)
+        needed = timed.peak_memory_bytes + working_bytes(timed.trace)
+        require_host_memory(needed, f"'{network.path}'")
+    checked = values and check
+    with Device(chip, values, exact, check=checked) as device:
+        held = network.start(dtype, inputs.arrays)
+        tensors = {name: held.upload(each) for name, each in inputs.constants.items()}
+        outputs, notes = launch_network(network, held, tensors, fused)
+        device.flush()
+        device.drain()
+    arrays: dict[str, Array] = {
+        name: network.as_declared(name, tensor.buffer.contents.read(*tensor.region))
+        for name, tensor in outputs.items()
+        if values
+    }
+    return VariantResult(
+        "fused" if fused else "eager",
+        device.now_us,
+        device.trace,
+        device.memory.peak_bytes,
+        verified=not device.mismatches if checked else None,
+        mismatches=device.mismatches,
+        outputs=arrays,
+        notes=inputs.notes + notes,
+    )

@@ -1,0 +1,59 @@
+"""The named values of a graph: constants on the host, and tensors on the device."""
+
+from collections.abc import Mapping
+
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import OpbaseError
+from opbase.frontends.launching import launch
+from opbase.frontends.onnx.file import Constant
+from opbase.frontends.onnx.precision import device_dtype, narrowed
+from opbase.runtime.copies import initialize
+from opbase.runtime.device import current_device
+from opbase.runtime.memory import create_tensor
+from opbase.runtime.tensor import Tensor
+
+Value = Constant | Tensor
+
+
+class Values:
+    def __init__(self, opset: int, floats: DType | None, given: Mapping[str, Array]) -> None:
+        """`given` are inputs whose values a node may read at import, such as a target shape."""
+        self.opset, self.floats, self.given = opset, floats, given
+        self.constants: dict[str, Constant] = {}
+        self.computed: dict[str, Value] = {}
+        # Half-precision values that are held in float32 for a while, with their own dtype.
+        self.widened: dict[str, DType] = {}
+        self._resident: dict[tuple[Constant, DType], Tensor] = {}
+
+    def __getitem__(self, name: str) -> Value:
+        value = self.computed.get(name) or self.constants.get(name)
+        if value is None:
+            raise OpbaseError(f"{name!r} is not an input, a weight or an earlier node's output")
+        return value
+
+    def dtype(self, name: str) -> DType:
+        value = self[name]
+        if isinstance(value, Constant):
+            return device_dtype(value.dtype, self.floats)
+        return self.widened.get(name, value.dtype)
+
+    def tensor(self, name: str, dtype: DType | None = None) -> Tensor:
+        value, dtype = self[name], self.dtype(name) if dtype is None else dtype
+        return self.resident(value, dtype) if isinstance(value, Constant) else cast(value, dtype)
+
+    def upload(self, constant: Constant) -> Tensor:
+        return self.resident(constant, device_dtype(constant.dtype, self.floats))
+
+    def resident(self, constant: Constant, dtype: DType) -> Tensor:
+        """The constant on the device, where it has been since before time zero."""
+        if (constant, dtype) not in self._resident:
+            device = current_device()
+            with device.setting_up():
+                tensor = self._resident[constant, dtype] = create_tensor(constant.shape, dtype)
+            if device.values:
+                initialize(tensor, narrowed(constant.read(), dtype))
+        return self._resident[constant, dtype]
+
+
+def cast(tensor: Tensor, dtype: DType) -> Tensor:
+    return tensor if tensor.dtype is dtype else launch("cast", tensor, dtype=dtype)
