@@ -26,6 +26,7 @@ def round_chip(issue=0, latency=0):
     settings = {
         "scalar.issue": f"{issue} cycles",
         "cube.startup": "0 cycles",
+        "cube.latency": "0 cycles",
         "routes.l1_to_l0a": route,
     }
     return load_chip("ascend910b2", settings)
@@ -43,8 +44,8 @@ def multiply(cycles, waits=(FILLED,), signals=(RELEASED,)):
 
 def run(core_type, body, chip, tasks=1):
     priced = Pricer(chip, []).price(body)
-    durations, tally = core_type(chip, FIRST_FLAG + 16).run([priced], [0] * tasks)
-    return sum(durations), tally
+    done = core_type(chip, FIRST_FLAG + 16).run([priced], [0] * tasks)
+    return sum(done.durations), done.tally
 
 
 def stream(slots, load_cycles, multiply_cycles):
