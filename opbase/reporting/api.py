@@ -14,7 +14,8 @@ from opbase.reporting.sweeps import run_sweep
 from opbase.reporting.tables import print_run
 from opbase.reporting.tunings import write_tuning
 from opbase.runtime.device import Device
-from opbase.studies.tuning.tuner import DEFAULT_BUDGET, Tuner, Tuning
+from opbase.studies.tuning.search import EXHAUSTIVE
+from opbase.studies.tuning.tuner import Tuner, Tuning
 from opbase.studies.workers import workers
 
 if TYPE_CHECKING:
@@ -67,11 +68,10 @@ def tune(
     """As `opbase tune`. Nothing is written if the tuned workload's values are wrong."""
     if exhaustive and budget is not None:
         raise OpbaseError("an exhaustive search has no budget; give one or the other")
-    if budget is None and not exhaustive:
-        budget = DEFAULT_BUDGET
+    limit = EXHAUSTIVE if exhaustive else budget
     alone = _loaded(workload).only(variant)
     with workers(jobs, scheduler) as pool, showing_progress() as progress:
-        tuning = Tuner(budget, keep, exact, pool, progress).tune(alone, vary, values)
+        tuning = Tuner(limit, keep, exact, pool, progress).tune(alone, vary, values)
     if out is not None and not tuning.after.mismatches:
         write_tuning(tuning, Path(out))
     return tuning

@@ -9,7 +9,9 @@ from typing import Any
 
 import matplotlib
 from matplotlib import font_manager
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 from opbase.core.files import replacing
 from opbase.reporting.palette import INK, MUTED, RULE, shortened
@@ -63,3 +65,11 @@ def add_title(figure: Figure, title: str, subtitle: str = "") -> None:
     left = 0.2 / width
     figure.text(left, 1 - 0.32 / height, shortened(title, int(width * 8)), size=13, weight="bold")
     figure.text(left, 1 - 0.55 / height, shortened(subtitle, int(width * 14)), color=MUTED)
+
+
+def label_log_axis(axis: Axis) -> None:
+    """Plain numbers. Matplotlib's own labels are mathtext, which is off here."""
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+    axis.set_major_formatter(lambda value, _: f"{value:,.7g}")
+    axis.set_minor_locator(NullLocator())

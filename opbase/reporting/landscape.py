@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.gridspec import SubplotSpec
-from matplotlib.ticker import NullFormatter
 
-from opbase.reporting.canvas import add_title, drawing
+from opbase.reporting.canvas import add_title, drawing, label_log_axis
 from opbase.reporting.palette import COLORS, MUTED, shortened, time_text, time_unit
 from opbase.studies.grid import value_text
 from opbase.studies.tuning.search import Search
@@ -62,8 +61,7 @@ def _draw_search(cell: SubplotSpec, title: str, search: Search, default_us: floa
         axes.grid(axis="y")
     if max(times.max(), default_us) > 10 * times.min() > 0:
         row[0].set_yscale("log")
-        row[0].yaxis.set_major_formatter(lambda value, _: f"{value:,.7g}")
-        row[0].yaxis.set_minor_formatter(NullFormatter())
+        label_log_axis(row[0].yaxis)
     row[0].set_ylabel(f"time ({unit})")
     row[0].set_title(shortened(title, 100))
 

@@ -9,9 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter
 
-from opbase.reporting.canvas import add_title, drawing
+from opbase.reporting.canvas import add_title, drawing, label_log_axis
 from opbase.reporting.palette import BAND, INK, MUTED, SERIES, shortened, time_unit
 from opbase.reporting.tracks import Floats
 from opbase.studies.grid import value_text
@@ -78,12 +77,12 @@ def _draw_lines(axes: Axes, settings: list[Any], table: Floats, names: list[str]
     # Values that double from one to the next are spread evenly by a logarithmic scale.
     if len(places) > 3 and places.min() > 0 and np.median(places) < np.ptp(places) / 3:
         axes.set_xscale("log")
-        axes.xaxis.set_minor_locator(LogLocator(subs=[]))
-    if not are_numbers or len(places) <= _MAX_TICKS or axes.get_xscale() == "log":
+        label_log_axis(axes.xaxis)
+    if not are_numbers or len(places) <= _MAX_TICKS:
         _name_ticks(axes.xaxis, places.tolist(), settings)
     if _is_wide(table):
         axes.set_yscale("log")
-        _plain_numbers(axes.yaxis)
+        label_log_axis(axes.yaxis)
     else:
         axes.set_ylim(0, 1.08 * np.nan_to_num(table).max() or 1)
     axes.grid(axis="y")
@@ -96,7 +95,8 @@ def _draw_map(figure: Figure, axes: Axes, table: Floats, label: str) -> None:
     image = axes.imshow(table, cmap="YlGnBu", norm=norm, aspect="auto", origin="lower")
     axes.set_facecolor(BAND)
     bar = figure.colorbar(image, label=label)
-    _plain_numbers(bar.ax.yaxis)
+    if _is_wide(table):
+        label_log_axis(bar.ax.yaxis)
     rows, cols = np.nonzero(np.isnan(table))
     axes.plot(cols, rows, "x", color=MUTED, markersize=min(6, 150 / max(table.shape)))
     if table.size <= _MAX_LABELLED_CELLS and table.shape[1] <= _MAX_TICKS:
@@ -104,11 +104,6 @@ def _draw_map(figure: Figure, axes: Axes, table: Floats, label: str) -> None:
             color = "white" if norm(table[row, col]) > 0.55 else INK
             text = f"{table[row, col]:.4g}"
             axes.text(col, row, text, ha="center", va="center", size=7.5, color=color)
-
-
-def _plain_numbers(axis: Axis) -> None:
-    axis.set_major_formatter(lambda value, _: f"{value:,.7g}")
-    axis.set_minor_formatter(NullFormatter())
 
 
 def _name_ticks(axis: Axis, places: Sequence[float], settings: list[Any]) -> None:

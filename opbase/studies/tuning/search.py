@@ -21,6 +21,9 @@ Outcome = float | str
 
 # A point is not worth simulating for a smaller gain than this.
 TOLERANCE = 0.005
+# With no budget, the search ends after this many simulations without such a gain.
+PATIENCE = 44
+EXHAUSTIVE = float("inf")  # the budget that also simulates what the bounds rule out
 # The same however many workers there are, so that they all find the same point.
 _ROUND = 4
 
@@ -48,29 +51,33 @@ def search(
     axes: Mapping[str, Sequence[Any]],
     simulate: Callable[[list[Point]], list[Outcome]],
     bound: Callable[[Point], float] | None,
-    budget: int | None,
+    budget: float | None = None,
 ) -> Search:
-    """Simulates at most `budget` feasible points, or with None every point that fits."""
+    """Simulates up to `budget` feasible points; by default, until it has long stopped gaining."""
     grid = points(axes)
     bounds = np.array([bound(point) for point in grid]) if bound else np.zeros(len(grid))
     times = np.where(np.isinf(bounds), np.inf, np.nan)  # NaN until simulated
-    surrogate = Surrogate(grid, bounds)
-    while True:
-        is_open, tried = np.isnan(times), np.isfinite(times)
-        if budget is not None and tried.any():
-            is_open &= bounds * (1 + TOLERANCE) < times[tried].min()
-        left = len(grid) if budget is None else budget - int(tried.sum())
-        if not is_open.any() or left <= 0:
-            break
-        chosen = np.flatnonzero(is_open).tolist()
-        if budget is not None:
-            chosen = surrogate.choose(is_open, min(_ROUND, left, len(chosen)))
+
+    def try_points(chosen: list[int]) -> None:
         outcomes = simulate([grid[n] for n in chosen])
         times[chosen] = [np.inf if isinstance(outcome, str) else outcome for outcome in outcomes]
+
+    if budget == EXHAUSTIVE:
+        try_points(np.flatnonzero(np.isnan(times)).tolist())
+    surrogate, limit, to_beat = Surrogate(grid, bounds), budget or PATIENCE, np.inf
+    while True:
+        tried = np.flatnonzero(np.isfinite(times))
+        best = times[tried].min(initial=np.inf)
+        if budget is None and best < to_beat:
+            limit, to_beat = len(tried) + PATIENCE, best / (1 + TOLERANCE)
+        is_open = np.isnan(times) & (bounds * (1 + TOLERANCE) < best)
+        untried = int(is_open.sum())
+        count = int(min(_ROUND, limit - len(tried), untried))
+        if count <= 0:
+            break
+        try_points(surrogate.choose(is_open, count))
         surrogate.learn(times)
-    order = sorted(np.flatnonzero(tried), key=times.__getitem__)
+    order = sorted(tried, key=times.__getitem__)
     trials = [Trial(grid[n], float(times[n]), float(bounds[n])) for n in order]
-    untried = int(is_open.sum())
-    return Search(
-        axes, trials, int(np.isinf(times).sum()), int(np.isnan(times).sum()) - untried, untried
-    )
+    pruned = int(np.isnan(times).sum()) - untried
+    return Search(axes, trials, int(np.isinf(times).sum()), pruned, untried)

@@ -12,17 +12,19 @@ Floats = NDArray[np.float64]
 
 # In the logarithm of time: how far points differ beyond their bounds, and how much of that
 # their settings leave unexplained.
-_SPREAD, _NOISE = 0.08, 0.01
+_SPREAD, _NOISE = 0.2, 0.01
 # How unlike two points become for one setting that differs, and for each doubling of a number.
-_PER_CHANGE, _PER_DOUBLING = 0.15, 0.15
-_OPTIMISM = 1.0
+_PER_CHANGE, _PER_DOUBLING = 0.02, 0.1
+_OPTIMISM = 1.5
+# Bounds are looser for some points than for others, so they count for only part of a guess.
+_TRUST = 0.4
 
 
 class Surrogate:
-    """A Gaussian process for how far above its lower bound a point lands."""
+    """A Gaussian process for the logarithm of time, with the lower bounds as a first guess."""
 
     def __init__(self, grid: list[Point], bounds: Floats) -> None:
-        self._floor = np.log(np.where(np.isfinite(bounds) & (bounds > 0), bounds, 1.0))
+        self._floor = _TRUST * np.log(np.where(np.isfinite(bounds) & (bounds > 0), bounds, 1.0))
         self._kinds, self._sizes = _features(grid)
         self._mean = np.zeros(len(grid))
         self._variance = np.full(len(grid), _SPREAD**2)
@@ -68,8 +70,8 @@ class Surrogate:
 
 
 def _features(grid: list[Point]) -> tuple[NDArray[np.intp], Floats]:
-    """A row for each setting, or part of a tile: which value it has, and its size if a number."""
-    kinds, sizes = [], []
+    """A row for each setting, or part of a tile: its value and, of a number, size and alignment."""
+    kinds, sizes = [], [np.zeros(len(grid))]
     for key in grid[0]:
         numbers: dict[int, int] = {}
         which = np.array([numbers.setdefault(id(point[key]), len(numbers)) for point in grid])
@@ -77,8 +79,12 @@ def _features(grid: list[Point]) -> tuple[NDArray[np.intp], Floats]:
         for place in range(max(map(len, parts))):
             values = [each[place] if place < len(each) else None for each in parts]
             kinds.append(np.unique(list(map(repr, values)), return_inverse=True)[1][which])
-            is_size = all(isinstance(value, int | float) and value > 0 for value in values)
-            sizes.append(np.log2(np.array(values if is_size else [1] * len(values), float))[which])
+            if all(isinstance(value, int) and value > 0 for value in values):
+                # Hardware favours multiples of large powers of two.
+                sizes += [
+                    np.log2(np.array(values, float))[which],
+                    np.log2([v & -v for v in values])[which],
+                ]
     return np.array(kinds), np.array(sizes)
 
 

@@ -16,10 +16,9 @@ from opbase.runtime.compiler import Compiled
 from opbase.studies.explain import explain
 from opbase.studies.grid import Point, checked_axes
 from opbase.studies.tuning.kernels import Step, steps_of
-from opbase.studies.tuning.search import Outcome, Search, Trial, search
+from opbase.studies.tuning.search import PATIENCE, Outcome, Search, Trial, search
 from opbase.studies.workers import Progress, Workers, quiet
 
-DEFAULT_BUDGET = 48
 # A tiling that is fastest alone may lose beside other kernels, so a few get their chance.
 _FINALISTS = 3
 
@@ -49,9 +48,9 @@ class Tuning:
 
 @dataclass(frozen=True)
 class Tuner:
-    """`budget` limits the simulations of each search; None searches exhaustively."""
+    """`budget` is that of each search."""
 
-    budget: int | None = DEFAULT_BUDGET
+    budget: float | None = None
     keep: Collection[str] = ()  # tiling keys that stay as they are
     exact: bool = False
     workers: Workers = field(default_factory=Workers)
@@ -133,14 +132,14 @@ class Tuner:
         simulate: Callable[[Point], Outcome],
         bound: Callable[[Point], float] | None,
     ) -> Search:
-        size, done = prod(map(len, axes.values())), 0
+        expected, done = int(min(prod(map(len, axes.values())), self.budget or PATIENCE)), 0
 
         def simulate_all(batch: list[Point]) -> list[Outcome]:
             nonlocal done
             outcomes = {}
             for position, outcome in self.workers.each(simulate, batch):
                 outcomes[position], done = outcome, done + 1
-                self.progress(f"tuning {name}", done, max(min(size, self.budget or size), done))
+                self.progress(f"tuning {name}", done, max(expected, done))
             return [outcomes[position] for position in range(len(batch))]
 
         return search(axes, simulate_all, bound, self.budget)
