@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench schemas
 
 demo: .venv/.installed-demo
 	$(BIN)/opbase run async_pipeline --out out/async_pipeline
@@ -17,6 +17,9 @@ lint: .venv/.installed-lint
 
 bench: .venv/.installed-test
 	for script in benchmarks/bench_*.py; do $(BIN)/python $$script || exit; done
+
+schemas: .venv/.installed-demo
+	for kind in workload chip; do $(BIN)/opbase schema $$kind > schemas/$$kind.schema.json; done
 
 EXTRAS_test := [test]
 EXTRAS_lint := [test,lint]

@@ -1,5 +1,7 @@
 """The `opbase` command. Each subcommand has a file, and imports its machinery only when it runs."""
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -12,6 +14,7 @@ from opbase.cli.exits import reporting_errors
 from opbase.cli.model import model
 from opbase.cli.replay import replay
 from opbase.cli.run import run
+from opbase.cli.schema import schema
 from opbase.cli.sweep import sweep
 from opbase.cli.tune import tune
 
@@ -25,6 +28,7 @@ COMMANDS = [
     calibrate,
     accuracy,
     chips,
+    schema,
 ]
 
 app = typer.Typer(
@@ -59,4 +63,7 @@ def _opbase(
 
 
 def main() -> None:
+    # Loading libraries makes many objects and no garbage, and so does a long trace.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     app(prog_name="opbase")
