@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -134,13 +135,20 @@ class _Evaluator:
 
     def _copy(self, copy: Copy) -> None:
         source, target = copy.reads[0], copy.writes[0]
-        contents = self._read(source)
-        if source.space == "L0C":
-            contents = self._drained(as_array(contents), copy)
+        contents = self._drain(copy) if source.space == "L0C" else self._read(source)
         if target.space == "GM":
-            self._window(target).write(as_array(contents), copy.atomic)
+            self._window(target).write(contents, copy.atomic)
         else:
             self._slots.write(target, self._shape(target), contents)
+
+    def _drain(self, copy: Copy) -> Array | Window:
+        source = copy.reads[0]
+        accumulator = self._slots.accumulator(source, self._shape(source))
+        if accumulator is not None and copy.writes[0].space == "GM":
+            sums = accumulator.result()
+            if isinstance(sums, Window) and not isinstance(copy.scale, View):
+                return replace(sums, flat=self._drained(sums.flat, copy))
+        return self._drained(as_array(self._read(source)), copy)
 
     def _drained(self, values: Array, copy: Copy) -> Array:
         dtype, scale = copy.writes[0].dtype, copy.scale
@@ -181,7 +189,7 @@ class _Evaluator:
                 operands.append(as_array(self._widen(contents, "") if feeds_cube else contents))
             else:
                 number = operand if isinstance(operand, float) else self._scope(operand)
-                operands.append(np.reshape(number, (-1,) + (1,) * len(shape)))
+                operands.append(np.asarray(number).reshape((-1,) + (1,) * len(shape)))
         result = compute.function(*operands)
         if not feeds_cube:
             result = result.astype(view.dtype.numpy, copy=False)

@@ -47,7 +47,8 @@ class Accumulator:
 
     def __init__(self, total: Array | None, shape: Shape, is_integer: bool) -> None:
         self.shape = shape
-        self._total, self._is_integer = total, is_integer
+        self._total: Factor | None = total
+        self._is_integer = is_integer
         self._pending: tuple[Factor, Factor] | None = None
 
     def add(self, a: Factor, b: Factor) -> None:
@@ -56,16 +57,25 @@ class Accumulator:
             if longer_a is not None and longer_b is not None:
                 self._pending = longer_a, longer_b
                 return
-            self.read()
+            self.result()
         self._pending = a, b
 
-    def read(self) -> Array:
+    def result(self) -> Factor:
+        """The sums, which may still lie in the one matrix that BLAS made for all tasks."""
         if self._pending is not None:
             product = _product(*self._pending, self._is_integer)
-            self._total = product if self._total is None else product + self._total
+            self._total = product if self._total is None else _array(product) + _array(self._total)
             self._pending = None
         assert self._total is not None
         return self._total
+
+    def read(self) -> Array:
+        self._total = _array(self.result())
+        return self._total
+
+
+def _array(factor: Factor) -> Array:
+    return factor.read() if isinstance(factor, Window) else factor
 
 
 def _joined(first: Factor, second: Factor, axis: int) -> Window | None:
@@ -80,7 +90,7 @@ def _joined(first: Factor, second: Factor, axis: int) -> Window | None:
     return Window(first.flat, first.offsets, tuple(shape), first.strides)
 
 
-def _product(a: Factor, b: Factor, is_integer: bool) -> Array:
+def _product(a: Factor, b: Factor, is_integer: bool) -> Factor:
     if isinstance(a, Window) and isinstance(b, Window):
         (starts_a, row), (starts_b, col) = (
             np.unique(f.offsets, return_inverse=True) for f in (a, b)
@@ -89,14 +99,12 @@ def _product(a: Factor, b: Factor, is_integer: bool) -> Array:
         if len(starts_a) * len(starts_b) <= 1.3 * tasks:
             rows = a.at(starts_a).read().reshape(-1, k)
             cols = b.at(starts_b).read().transpose(1, 0, 2).reshape(k, -1)
-            whole = _multiply(rows, cols, is_integer).reshape(len(starts_a), m, len(starts_b), n)
-            tiles: Array = whole[row, :, col]
-            return tiles
+            whole, pitch = _multiply(rows, cols, is_integer), cols.shape[1]
+            return Window(whole.ravel(), row * m * pitch + col * n, (m, n), (pitch, 1))
         if prod((m, n, k)) >= _LARGE_PRODUCT:
             pairs = ((a.at(a.offsets[t : t + 1]), b.at(b.offsets[t : t + 1])) for t in range(tasks))
             return np.concatenate([_multiply(x.read(), y.read(), is_integer) for x, y in pairs])
-    left, right = (f.read() if isinstance(f, Window) else f for f in (a, b))
-    return _multiply(left, right, is_integer)
+    return _multiply(_array(a), _array(b), is_integer)
 
 
 def _multiply(a: Array, b: Array, is_integer: bool) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,9 @@ import numpy as np
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.layout import Shape
+
+# From this many elements on, copying box by box is quicker than gathering them all first.
+_LARGE_BOX = 8192
 
 
 @dataclass
@@ -26,7 +30,14 @@ class Window:
         spaced = self._evenly_spaced()
         return self._boxes()[self.offsets] if spaced is None else spaced
 
-    def write(self, values: Array, add: bool) -> None:
+    def write(self, values: Array | Window, add: bool) -> None:
+        if isinstance(values, Window):
+            if not add and prod(self.shape) >= _LARGE_BOX:
+                targets, sources = self._boxes(), values._boxes()
+                for target, source in np.broadcast(self.offsets, values.offsets):
+                    targets[target] = sources[source]
+                return
+            values = values.read()
         spaced = self._evenly_spaced()
         if add:
             boxes = self._boxes()

@@ -109,7 +109,7 @@ def _output_tile(problem: Problem, chip: Chip, policy: Policy) -> tuple[int, int
     base = _base_tile(problem, chip)
     cores = policy.cores or chip.cores
     # Unfolding multiplies what is loaded of A, so a convolution gains from a high tile.
-    rows = min(base[0] if problem.taps == 1 else 2 * max(base), _padded(problem.m))
+    rows = min(base[0] if problem.taps == 1 else max(base), _padded(problem.m))
     cols = min(base[1], _padded(problem.n))
     if problem.taps == 1 and problem.tiles(rows, cols) >= _MANY_WAVES * cores:
         return rows, cols
