@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -70,19 +71,10 @@ class FlashAttention(FlashOperator):
         lse = Layout.dense((q.shape[0], q.shape[2], q.shape[1]), tk.f32)
         return [out, lse] if self.return_lse else [out]
 
-    def compute(
-        self,
-        *operands: tk.View,
-        rows: int = 128,
-        cols: int = 512,
-        chunk: int = 32,
-        split: int = 1,
-        cores: int | None = None,
-    ) -> None:
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
         outputs = 1 + self.return_lse
         q, k, v, *masks = operands[:-outputs]
         mask = masks[0].broadcast_to(q.dims[0], q.dims[2], q.dims[1], k.dims[1]) if masks else None
-        tiling = {"rows": rows, "cols": cols, "chunk": chunk, "split": split, "cores": cores}
         self.attend(q, _DenseCache(k, v, self.kv_lengths), mask, operands[-outputs:], tiling)
 
     def reference(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Sequence[Array]:
@@ -97,6 +89,7 @@ class FlashAttention(FlashOperator):
         decode = [(3, 1, 4, 40), (3, 701, 2, 40), (3, 701, 2, 40)]
         yield Example(decode, {"kv_lengths": [701, 1, 130]})
         yield Example(decode, {"kv_lengths": [300, 5, 700]}, {"split": 3})
+        yield Example([(1, 140, 4, 24), (1, 600, 2, 24), (1, 600, 2, 24)], {}, {"heads": 4})
         yield Example([(1, 150, 2, 16)] * 3, {"causal": True, "return_lse": True})
         yield Example(
             [(1, 3, 6, 8), (1, 2100, 1, 8), (1, 2100, 1, 8)], {"causal": True, "return_lse": True}

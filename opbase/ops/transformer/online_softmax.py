@@ -1,11 +1,12 @@
-"""One grid point of flash attention: a tile of queries against a run of keys.
+"""One grid point of flash attention: tiles of queries against a run of keys.
 
 Four steps overlap, each a block of keys behind the one before: the cube makes scores, the vector
 cores turn them into weights, the cube mixes the values, and the vector cores add that to the total.
+The next tile of queries enters while the last one is still on its way.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,85 +15,127 @@ from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
 
 # Brings keys or values into L1, given the first one, how many (SIDE at most) and their columns.
 Fetch = Callable[[tk.Int, tk.Int, slice], tk.View]
-# Masks a chunk of scores in place, given its first row and its first key.
-Mask = Callable[[tk.View, tk.Int, tk.Int], None]
 
 # Finite, so that a block in which every key is masked gives weights of 0 and not NaN.
-LOWEST = float(np.finfo(np.float32).min)
+_LOWEST = float(np.finfo(np.float32).min)
 
 
-@dataclass(frozen=True)
-class Blocks:
-    cols: int  # keys in one hand-over between the cube and the vector cores
-    chunk: int  # rows that the vector cores hold at once
+class Job(Protocol):
+    """Tiles of queries of one height, which all see the same run of key positions."""
+
+    tiles: int
+    value_depth: int
+    rows_at_once: int  # that `finish` takes
+
+    def new_queries(self) -> tk.View: ...
+    def load_queries(self, tile: tk.Int, into: tk.View) -> None: ...
+    def fetchers(self, tile: tk.Int) -> tuple[Fetch, Fetch]: ...
+    def hide(self, tile: tk.Int, scores: tk.View, row: tk.Int, key: tk.Int) -> None: ...
+
+    def finish(
+        self, tile: tk.Int, row: tk.Int, mixed: tk.View, peak: tk.View, total: tk.View
+    ) -> None:
+        """Takes some rows. Their result is `mixed / total`, with `total` relative to exp(peak)."""
+
+
+class _Block(NamedTuple):
+    tile: tk.Int
+    start: tk.Int
+    width: tk.Int
+    is_first: tk.Int
+    is_last: tk.Int
 
 
 class OnlineSoftmax:
-    """After `run`, the result is `mixed / total`, with `total` relative to `exp(peak)`."""
+    """`cols` keys make one hand-over, and the vector cores hold `chunk` rows of it at once."""
 
-    def __init__(self, queries: tk.View, value_depth: int, scale: float, blocks: Blocks) -> None:
-        self._queries, self._scale, self._blocks = queries, scale, blocks
-        self._height, self._depth = queries.shape[0], value_depth
-        self._cube = CubeUnit(queries.dtype, queries.dims[0])
-        self.peak = tk.full(tk.UB(), (self._height, 1), LOWEST, tk.f32)
-        self.total = tk.full(tk.UB(), (self._height, 1), 0.0, tk.f32)
-        self.mixed = tk.full(tk.UB(), (self._height, value_depth), 0.0, tk.f32)
+    def __init__(self, job: Job, scale: float, cols: int, chunk: int) -> None:
+        self._job, self._scale, self._cols, self._chunk = job, scale, cols, chunk
+        self._queries = job.new_queries()
+        self._height = self._queries.shape[0]
+        self._cube = CubeUnit(self._queries.dtype, self._queries.dims[0])
+        self._peak, self._total = (
+            tk.full(tk.UB(), (self._height, 1), 0.0, tk.f32) for _ in range(2)
+        )
+        self._mixed = tk.alloc(tk.Workspace(), (self._height, job.value_depth), tk.f32)
 
-    def run(self, first: tk.Int, count: tk.Int, keys: Fetch, values: Fetch, mask: Mask) -> None:
-        cols, height = self._blocks.cols, self._height
-        steps = tk.ceil_div(count, cols)
+    def run(self, first: tk.Int, count: tk.Int) -> None:
+        cols, height = self._cols, self._height
+        steps = tk.maximum(tk.ceil_div(count, cols), 1)
+        blocks = steps * self._job.tiles
 
-        def block(j: tk.Int) -> tuple[tk.Int, tk.Int]:
-            passed = tk.maximum(j, 0) * cols
-            return first + passed, tk.maximum(tk.minimum(count - passed, cols), 0)
+        def block(j: tk.Int) -> _Block:
+            j = tk.maximum(j, 0)
+            tile, step = (j // steps, j % steps) if self._job.tiles > 1 else (0, j)
+            width = tk.maximum(tk.minimum(count - step * cols, cols), 0)
+            return _Block(tile, first + step * cols, width, step == 0, step == steps - 1)
 
-        for j in tk.loop(steps + 2):
+        for j in tk.loop(blocks + 2):
             scores = tk.alloc(tk.Workspace(2), (height, cols), tk.f32)
             weights = tk.alloc(tk.Workspace(2), (height, cols), self._queries.dtype)
-            part = tk.alloc(tk.Workspace(2), (height, self._depth), tk.f32)
-            with tk.when(j < steps):
-                self._score(scores, keys, *block(j))
-            with tk.when((j > 0) & (j <= steps)):
-                fade = self._weigh(scores.earlier(), weights, mask, *block(j - 1))
-                self._mix(weights, part, values, *block(j - 1))
+            part = tk.alloc(tk.Workspace(2), (height, self._job.value_depth), tk.f32)
+            with tk.when(j < blocks):
+                self._score(scores, block(j))
+            with tk.when((j > 0) & (j <= blocks)):
+                statistics = self._weigh(scores.earlier(), weights, block(j - 1))
+                self._mix(weights, part, block(j - 1))
             with tk.when(j > 1):
-                self._add(part.earlier(), fade.earlier())
+                self._add(part.earlier(), [each.earlier() for each in statistics], block(j - 2))
 
-    def _score(self, scores: tk.View, keys: Fetch, start: tk.Int, width: tk.Int) -> None:
-        for n in tk.loop(tk.ceil_div(width, SIDE)):
-            tile = keys(start + n * SIDE, tk.minimum(width - n * SIDE, SIDE), slice(None))
+    def _score(self, scores: tk.View, block: _Block) -> None:
+        with tk.when(block.is_first):
+            self._job.load_queries(block.tile, tk.next_slot(self._queries))
+        keys, _ = self._job.fetchers(block.tile)
+        for n in tk.loop(tk.ceil_div(block.width, SIDE)):
+            tile = keys(
+                block.start + n * SIDE, tk.minimum(block.width - n * SIDE, SIDE), slice(None)
+            )
             self._cube.product_into(scores[:, n * SIDE :], self._queries, tile.T)
 
-    def _weigh(
-        self, scores: tk.View, weights: tk.View, mask: Mask, start: tk.Int, width: tk.Int
-    ) -> tk.View:
-        """Returns the factor by which the new peak shrinks all that came before."""
-        chunk = self._blocks.chunk
-        before = tk.copy(self.peak, tk.UB())
-        sums = tk.full(tk.UB(), self.total.shape, 0.0, tk.f32)
-        for r in tk.loop(tk.ceil_div(self._height, chunk)):
-            rows = slice(r * chunk, (r + 1) * chunk)
-            s = tk.copy(scores[rows, :width], tk.UB(2))
-            mask(tk.mul(s, self._scale, out=s), r * chunk, start)
-            peak = tk.maximum(before[rows], tk.reduce_max(s), out=self.peak[rows])
-            tk.exp(tk.sub(s, peak, out=s), out=s)
-            tk.reduce_sum(s, out=sums[rows])
-            tk.copy(tk.buffered(tk.cast(s, weights.dtype), 2), weights[rows, :width])
-        fade = tk.exp(before - self.peak, out=tk.UB(2))
-        tk.add(self.total * fade, sums, out=self.total)
-        return fade
+    def _weigh(self, scores: tk.View, weights: tk.View, block: _Block) -> list[tk.View]:
+        """Gives the factor by which the new peak shrinks all before it, the peak and the total."""
+        with tk.when(block.is_first):
+            tk.fill(self._peak, _LOWEST)
+            tk.fill(self._total, 0.0)
+        peak, sums = tk.copy(self._peak, tk.UB(2)), tk.full(tk.UB(), self._total.shape, 0.0, tk.f32)
+        for first, rows in self._chunks(self._chunk, block.width > 0):
+            s = tk.copy(scores[rows, : block.width], tk.UB(2))
+            self._job.hide(block.tile, tk.mul(s, self._scale, out=s), first, block.start)
+            higher = tk.maximum(self._peak[rows], tk.reduce_max(s), out=peak[rows])
+            tk.reduce_sum(tk.exp(tk.sub(s, higher, out=s), out=s), out=sums[rows])
+            tk.copy(tk.buffered(tk.cast(s, weights.dtype), 2), weights[rows, : block.width])
+        fade = tk.exp(self._peak - peak, out=tk.UB(2))
+        total = tk.add(self._total * fade, sums, out=tk.UB(2))
+        tk.copy(peak, self._peak)
+        tk.copy(total, self._total)
+        return [fade, peak, total]
 
-    def _mix(
-        self, weights: tk.View, part: tk.View, values: Fetch, start: tk.Int, width: tk.Int
-    ) -> None:
-        in_l1 = tk.copy(weights[:, :width], tk.L1())
+    def _mix(self, weights: tk.View, part: tk.View, block: _Block) -> None:
+        _, values = self._job.fetchers(block.tile)
+        in_l1 = tk.copy(weights[:, : block.width], tk.L1())
         pieces = in_l1.tiles(in_l1.dims[0], SIDE)
-        for n in tk.loop(tk.ceil_div(self._depth, SIDE)):
+        for n in tk.loop(tk.select(block.width > 0, tk.ceil_div(self._job.value_depth, SIDE), 0)):
             acc, columns = self._cube.accumulator(), slice(n * SIDE, (n + 1) * SIDE)
             for k in tk.loop(pieces.cols):
-                tile = values(start + k * SIDE, pieces[0, k].shape[1], columns)
+                tile = values(block.start + k * SIDE, pieces[0, k].shape[1], columns)
                 self._cube.multiply(acc, pieces[0, k], tile, init=k == 0)
             tk.copy(acc, part[:, columns])
 
-    def _add(self, part: tk.View, fade: tk.View) -> None:
-        tk.add(tk.mul(self.mixed, fade, out=self.mixed), tk.copy(part, tk.UB()), out=self.mixed)
+    def _add(self, part: tk.View, statistics: list[tk.View], block: _Block) -> None:
+        """The running total stays in the workspace, so that a head of any size fits."""
+        fade, peak, total = statistics
+        for first, rows in self._chunks(self._job.rows_at_once):
+            mixed = tk.copy(part[rows], tk.UB(2))
+            with tk.when(block.width == 0):
+                tk.fill(mixed, 0.0)
+            with tk.when(block.is_first == 0):
+                before = tk.copy(self._mixed[rows], tk.UB())
+                tk.add(mixed, tk.mul(before, fade[rows], out=before), out=mixed)
+            with tk.when(block.is_last == 0):
+                tk.copy(mixed, self._mixed[rows])
+            with tk.when(block.is_last):
+                self._job.finish(block.tile, first, mixed, peak[rows], total[rows])
+
+    def _chunks(self, size: int, needed: tk.Int = 1) -> Iterator[tuple[tk.Int, slice]]:
+        for r in tk.loop(tk.select(needed, tk.ceil_div(self._height, size), 0)):
+            yield r * size, slice(r * size, (r + 1) * size)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from math import gcd
+from typing import Any
 
 import numpy as np
 
@@ -94,15 +95,7 @@ class PagedAttention(FlashOperator):
             )
         return each
 
-    def compute(
-        self,
-        *operands: tk.View,
-        rows: int = 128,
-        cols: int = 512,
-        chunk: int = 32,
-        split: int = 1,
-        cores: int | None = None,
-    ) -> None:
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
         q, k, v, table, lengths, out = operands
         cache = _PagedCache(k, v, table, lengths, self._assumed(table.dims, k.dims[1]))
         self.attend(
@@ -110,7 +103,7 @@ class PagedAttention(FlashOperator):
             cache,
             None,
             [out],
-            {"rows": rows, "cols": cols, "chunk": chunk, "split": split, "cores": cores},
+            tiling,
         )
 
     def reference(
