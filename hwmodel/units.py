@@ -38,6 +38,8 @@ class Dimension:
             if self.bare_numbers:
                 return 1.0
             raise ValueError(f"{value!r} needs a unit; write it like '{self.example}'")
+        if unit.startswith(","):
+            raise ValueError(f"{value!r} has a comma; write numbers like 1500 or 1.5")
         if re.match(r"[KMGT]i?b(/s|ps|it)", unit):
             raise ValueError(f"{value!r} counts bits; give bytes, like '{self.example}'")
         spelled = unit.replace(" ", "").replace("μ", "u").lower()

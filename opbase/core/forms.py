@@ -2,6 +2,9 @@
 
 import reprlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -73,6 +76,8 @@ def validated(model: type[Model], data: Any, blame: Callable[[Keys, str], Opbase
     label = ".".join(key for key in keys[-2:] if isinstance(key, str))
     if fault["type"] == "missing":
         raise blame(keys, f"the key '{label}' is missing; add it")
+    with suppress(LookupError, TypeError):  # the fault holds '-1 KiB' as -1024
+        fault["input"] = reduce(getitem, keys, data)
     raise blame(keys, f"{label}: {cause or problem(fault)}".removeprefix(": "))
 
 

@@ -136,10 +136,7 @@ class _Run:
         scope.streams["default"] = device.default_stream
         with scope.inside("streams"):
             for name, written in self._spec.streams.items():
-                count = 1 if written is None else scope.integer(written, name, least=1)
-                scope.expect_steps(count, name)
-                for number in range(count):
-                    member = name if written is None else f"{name}[{number}]"
+                for member in [name] if written is None else scope.family(name, written, name):
                     if member not in scope.streams:
                         scope.streams[member] = create_stream(member)
 

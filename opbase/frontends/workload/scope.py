@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Memory = Tensor | Buffer | np.ndarray[Any, Any]
 MAX_STEPS = 2_000_000
+MAX_FAMILY = 100_000
 
 
 class Scope(Evaluator):
@@ -89,6 +90,12 @@ class Scope(Evaluator):
         """The reference with its indices worked out: `lane[i % 2]` may give `lane[1]`."""
         name, subscripts = self._split(reference, key)
         return name + "".join(map(_spelled, subscripts))
+
+    def family(self, name: str, count: Any, key: str) -> list[str]:
+        size = self.integer(count, key, least=1)
+        if size > MAX_FAMILY:
+            raise self.error(key, f"{size:,} is over the limit of {MAX_FAMILY:,} in a family")
+        return [f"{name}[{number}]" for number in range(size)]
 
     def bind(self, reference: str, key: str, memory: Memory) -> None:
         name = self.name(reference, key)

@@ -72,9 +72,7 @@ class TensorSpec(Allocation):
             return
         names = [name]
         if self.count is not None:
-            count = scope.integer(self.count, "count", least=1)
-            scope.expect_steps(count, "count")
-            names = [f"{name}[{number}]" for number in range(count)]
+            names = scope.family(name, self.count, "count")
         shape, dtype, values = self._from_file(scope) if self.file else self._from_init(scope)
         device = current_device()
         rank = 0 if scope.flag(self.replicated, "replicated") else device.rank
@@ -117,6 +115,9 @@ class TensorSpec(Allocation):
             raise scope.error("high", f"must be above `low`, which is {low:g}, not {high:g}")
         scale = scope.number(self.scale, "scale")
 
+        if init == "uniform" and not dtype.is_float:
+            _check_fit(np.array([low, high - 1]), dtype)
+
         def values(rng: np.random.Generator) -> Array:
             array = _generate(rng, init, shape, dtype, low, high)
             return array if scale == 1 else array * scale
@@ -138,7 +139,7 @@ def as_place(word: Any) -> str:
 
 def _as_init(word: Any) -> str | float:
     if isinstance(word, int | float):
-        return word
+        return word if abs(word) < 1 << 63 else float(word)
     if str(word).lower() not in _INITS:
         raise OpbaseError(unknown("init", word, _INITS))
     return str(word).lower()
@@ -155,7 +156,9 @@ def _generate(
     match init:
         case "normal":
             values = np.asarray(rng.standard_normal(shape, np.float32))
-            return values if dtype.is_float else np.rint(values * 8)
+            if dtype.is_float:
+                return values
+            return np.rint(8 * (values if dtype.numpy.kind == "i" else np.abs(values)))
         case "uniform" if dtype.is_float:
             return np.asarray(low + (high - low) * rng.random(shape, np.float32))
         case "uniform":
@@ -164,14 +167,29 @@ def _generate(
             return np.arange(prod(shape)).reshape(shape)
         case "eye":
             return np.eye(*shape[-2:], dtype=np.float32) if shape else np.ones(())
-    return np.asarray({"zeros": 0, "ones": 1}.get(str(init), init), np.float64)
+    return np.asarray({"zeros": 0, "ones": 1}.get(str(init), init))
 
 
 def _fill(memory: Any, values: Array) -> None:
     dtype = as_dtype(memory.dtype)
+    _check_fit(values, dtype)
     with np.errstate(all="ignore"):
         converted = np.broadcast_to(values.astype(dtype.numpy, copy=False), memory.shape)
     if isinstance(memory, np.ndarray):
         memory[...] = converted
     else:
         initialize(memory, converted)
+
+
+def _check_fit(values: Array, dtype: DType) -> None:
+    """A conversion may round floats, but must not wrap around, cut off or overflow."""
+    if dtype is DType.BOOL or values.dtype == dtype.numpy:
+        return
+    if dtype.is_float:
+        largest = np.float64(dtype.finfo.max)
+        misfits = values[(np.abs(values) > largest) & np.isfinite(values)]
+    else:
+        with np.errstate(all="ignore"):
+            misfits = values[values.astype(dtype.numpy) != values]
+    if misfits.size:
+        raise OpbaseError(f"the value {misfits[0]} does not fit {dtype}; choose a wider dtype")

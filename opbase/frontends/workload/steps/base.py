@@ -27,6 +27,10 @@ class Step(Form):
     def run(self, scope: Scope) -> None:
         raise NotImplementedError
 
+    def expected_steps(self, scope: Scope) -> int:
+        """About how many steps running it takes, so that too many are refused at the start."""
+        return 1
+
 
 def _step(data: Any) -> Step:
     if isinstance(data, str) and data in STEP_KINDS:
@@ -64,6 +68,13 @@ class Block(Step):
     def rounds(self, scope: Scope) -> Iterator[object]:
         """Yields each time that the inner steps should run."""
         raise NotImplementedError
+
+    def expected_steps(self, scope: Scope) -> int:
+        total = 0
+        for number, step in enumerate(self.steps):
+            with scope.inside("steps", number):
+                total += step.expected_steps(scope) if scope.flag(step.when, "when") else 1
+        return total
 
     def run(self, scope: Scope) -> None:
         for _ in self.rounds(scope):

@@ -25,14 +25,16 @@ class Repeat(Block):
     repeat: Formula
     index: Name = Field("i", description="The param that counts from 0")
 
+    def expected_steps(self, scope: Scope) -> int:
+        count = scope.integer(self.repeat, self.key)
+        with scope.given(**{self.index: 0}):
+            return count and count * super().expected_steps(scope)
+
     def rounds(self, scope: Scope) -> Iterator[object]:
+        scope.expect_steps(self.expected_steps(scope), self.key)
         count = scope.integer(self.repeat, self.key)
         with scope.given(**{self.index: 0}):
             for index in range(count):
-                before = scope.steps_left
-                scope.expect_steps(count - index, self.key)
+                scope.expect_steps(1, self.key)
                 scope.params[self.index] = index
                 yield
-                if index == 0:
-                    # Nested loops are refused after one round, and not when the limit is reached.
-                    scope.expect_steps((before - scope.steps_left) * (count - 1), self.key)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
-from opbase.core.errors import OpbaseError
+from opbase.core.errors import OpbaseError, Status
 from opbase.core.forms import quoted
 from opbase.frontends.plugins import describe_failure
 from opbase.frontends.workload.fields import Reference, References
@@ -14,6 +14,7 @@ from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.signatures import conformed
 from opbase.frontends.workload.steps.base import Step
 from opbase.runtime.calls import call_operator
+from opbase.runtime.device import call_site
 from opbase.runtime.registry import make_operator, operator_class
 from opbase.runtime.tensor import Tensor
 
@@ -40,7 +41,12 @@ class OpStep(Step):
             results = call_operator(
                 make_operator(kind.name, attrs), inputs, targets, tiling, stream
             )
-        except (OpbaseError, MemoryError):
+        except OpbaseError as error:
+            place = scope.document.locate((*scope.keys, "tiling"))
+            if place == call_site() or error.status is not Status.INVALID_PARAM:
+                raise
+            raise OpbaseError(f"{error} (the tiling is at {place})", error.status) from None
+        except MemoryError:
             raise
         except Exception as error:
             # An operator, which may be a user's own, need not foresee every value in a file.
