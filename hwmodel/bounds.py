@@ -31,7 +31,16 @@ def least_time_us(chip: Chip, kinds: Sequence[Tasks], cores: int) -> float:
             cycles = max(cycles, ceil(at_least / cores) * each)
     started = min(cores, sum(kind.number for kind in kinds))
     launch = min(chip.launch.cube, chip.launch.mixed) + chip.launch.per_core * started
-    return launch + cycles / chip.clock
+    loaded = sum(kind.number * _loaded_bytes(kind) for kind in kinds)
+    return launch + max(cycles / chip.clock, loaded / chip.sram.bandwidth)
+
+
+def _loaded_bytes(kind: Tasks) -> int:
+    return sum(
+        work.bursts * work.burst_bytes * times
+        for work, times in kind.work
+        if isinstance(work, Transfer) and work.route == "gm_to_l1"
+    )
 
 
 def _cycles_by_pipe(chip: Chip, kind: Tasks) -> Counter[Pipe]:

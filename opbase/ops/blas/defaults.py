@@ -73,10 +73,14 @@ def search_space(problem: Problem, chip: Chip) -> dict[str, Sequence[Any]]:
             deepest = min(deepest, max(problem.k, 2))
             tiles += [(rows, cols, round_up(deepest // part, problem.k_unit)) for part in (1, 2)]
     splits = [2, 4, 8] if problem.tiles(128, 128) < chip.cores else []
+    tasks = max(problem.tiles(*default.l1[:2]), 1)
+    # The fewest cores that need no more waves start sooner, and leave each other more bandwidth.
+    enough = ceil_div(tasks, ceil_div(tasks, chip.cores))
     return {
         "l1": list(dict.fromkeys(tiles)),
-        "buffers": [2, 3],
-        "swizzle": [3, 1, 8] if problem.tiles(*default.l1[:2]) > chip.cores else [3],
+        "buffers": [2, 3] if problem.k > default.l1[2] else [2, 1],
+        "cores": [None, enough] if enough < chip.cores else [None],
+        "swizzle": [3, 1, 8] if tasks > chip.cores else [3],
         "split_k": sorted({1, default.split_k, *[n for n in splits if problem.k >= 512 * n]}),
     }
 

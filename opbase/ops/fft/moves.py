@@ -29,7 +29,7 @@ def move(source: tk.View, target: tk.View, factor: tk.View | None = None) -> Non
         if factor is not None:
             part = factor.tiles(2, *box)[at]
             once = part[tuple(slice(None) if stride else slice(1) for stride in part.strides)]
-            tile = _times(tile, tk.copy(once, tk.UB(2)))
+            tile = _times(tile, tk.copy(once[:1], tk.UB(2)), tk.copy(once[1:], tk.UB(2)))
         _store(tile, target.tiles(2, *box)[at])
     tk.barrier()
 
@@ -81,11 +81,13 @@ def _store(tile: tk.View, view: tk.View) -> None:
     tk.copy(tk.buffered(tk.cast(tile, view.dtype), 2), view)
 
 
-def _times(tile: tk.View, factor: tk.View) -> tk.View:
+def _times(tile: tk.View, real: tk.View, imaginary: tk.View) -> tk.View:
     if tile.dims[0] == 1:
-        return tile * factor
-    result = tile * factor[:1]
-    crossed = tile * factor[1:]
+        result = tk.alloc(tk.UB(), (2, *tile.shape[1:]), tk.f32)
+        tk.mul(tile, real, out=result[:1])
+        tk.mul(tile, imaginary, out=result[1:])
+        return result
+    result, crossed = tile * real, tile * imaginary
     tk.sub(result[0], crossed[1], out=result[0])
     tk.add(result[1], crossed[0], out=result[1])
     return result

@@ -55,12 +55,13 @@ class Block(NamedTuple):
         if isinstance(box.across.size, int) and isinstance(box.across.before, int):
             width = tk.maximum(width, box.across.before + box.across.size)
         shape = (box.down.reach, width, self.planes[1])
-        return tk.full(tk.UB(), shape, value, tk.f32)
+        return tk.fill(tk.alloc(tk.UB(), shape, tk.f32), value)
 
     def load(self, images: tk.View, box: Box, padding: float) -> tk.View:
         tile = _planes_last(box.patch(images[self.image], self.planes))
         tile = tile.reshape(box.down.size, box.across.size, self.planes[1])
-        if not any(axis.is_padded for axis in self.boxes.axes):
+        # A single plane is packed into rows, so that its taps would not be aligned.
+        if tile.dims[2] > 1 and not any(axis.is_padded for axis in self.boxes.axes):
             return tile
         patch = self.canvas(box, padding)
         tk.copy(tile, inside(patch, box))

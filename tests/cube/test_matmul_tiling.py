@@ -1,0 +1,123 @@
+"""How a product is tiled, and what that does to its time."""
+
+import numpy as np
+import pytest
+
+import opbase as ob
+from opbase.core.chips import load_chip
+from opbase.core.layout import Layout
+from opbase.runtime.registry import make_operator
+
+SQUARE = ((4096, 4096), (4096, 4096))
+
+
+def chosen(trace):
+    return trace.kernels[0].detail.compiled.tiling
+
+
+def test_the_default_is_the_vendors_base_tile(timed):
+    trace = timed("matmul", *SQUARE)
+    assert (chosen(trace)["l1"], chosen(trace)["l0"]) == ((128, 256, 256), (128, 256, 64))
+    # 512 tiles of 16 steps, each with 2 loads and 4 times 2 copies and a product; then a store.
+    assert trace.instructions == 512 * (16 * (2 + 4 * 3) + 1)
+
+
+def test_an_l0_tile_that_does_not_divide_leaves_a_short_step(timed):
+    tiling = {"l1": (128, 128, 128), "l0": (128, 128, 96)}
+    assert (
+        timed("matmul", (128, 256), (256, 128), tiling=tiling).instructions == 2 * (2 + 2 * 3) + 1
+    )
+
+
+def test_each_operand_loads_at_its_own_depth(timed):
+    tiling = {"l0": (128, 128, 64), "depth_a": 512, "depth_b": 128}
+    trace = timed("matmul", (128, 1024), (1024, 128), tiling=tiling)
+    assert trace.instructions == 2 + 8 + 16 * 3 + 1
+
+
+def test_a_split_gives_each_core_a_rectangle(timed):
+    tiling = {"l1": (128, 256, 64), "split": (4, 6)}
+    trace = timed("matmul", (8192, 64), (64, 8192), tiling=tiling)
+    (stage,) = trace.kernels[0].detail.compiled.timed.program.stages
+    works = np.array([bool(body.access_bytes) for body in stage.bodies])
+    assert works[stage.schedule].sum(0).tolist() == ([16 * 6] * 5 + [16 * 2]) * 4
+
+
+def test_one_row_of_tiles_is_spread_evenly(timed):
+    assert chosen(timed("linear", (16, 4096), (7680, 4096)))["l1"][1] == 7680 // 48
+
+
+@pytest.mark.parametrize(
+    ("shapes", "slower"),
+    [
+        (SQUARE, {"buffers": 1}),
+        (SQUARE, {"cores": 12}),
+        (((64, 200_000), (200_000, 64)), {"split_k": 1, "l1": (64, 64, 256)}),
+        (((2047, 2047), (2047, 2047)), {"realign": False}),
+    ],
+)
+def test_the_default_beats_a_poor_choice(shapes, slower, timed):
+    poor = timed("matmul", *shapes, tiling=slower)
+    assert poor.device_us > 1.4 * timed("matmul", *shapes).device_us
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_time_lies_above_its_bounds_and_near_exact(seed, rng, timed):
+    chip = load_chip(("ascend910b2", "ascend910b4", "ascend910a")[seed % 3])
+    m, n, k = (2 ** rng.uniform(3, 11.5, 3)).astype(int).tolist()
+    operator = make_operator("matmul", {})
+    layouts = [Layout.dense(shape, ob.DType.FLOAT16) for shape in ((m, k), (k, n))]
+    space = operator.tiling_space(chip, layouts) if seed % 2 else {}
+    tiling = {key: values[rng.integers(len(values))] for key, values in space.items()}
+    tiling.pop("buffers", None)
+    quick, exact = (
+        timed("matmul", (m, k), (k, n), chip=chip, tiling=tiling, exact=exact).device_us
+        for exact in (False, True)
+    )
+    assert quick == pytest.approx(exact, rel=0.01)
+    peak_us = 2e6 * m * n * k / chip.peak_flops()
+    assert peak_us <= operator.least_time_us(chip, layouts, tiling) <= exact
+
+
+@pytest.mark.parametrize(
+    ("tiling", "message"),
+    [
+        ({"l1": [512, 512, 512]}, r"l1: \[512, 512, 512\] overflows L1"),
+        ({"l1": [256, 256, 64]}, "overflows L0C.*256 KiB of 128 KiB"),
+        ({"l0": [128, 256, 128]}, "overflows L0B"),
+        ({"l1": [128, 256, 256], "buffers": 3}, "fewer buffers"),
+        ({"depth_a": 65536}, "65536 deep for A"),
+        ({"l1": [64, 64, 64], "l0": [128, 64, 64]}, "no larger than the tile in L1"),
+        ({"l1": [100, 128, 64]}, r"multiples of \[16, 16, 16\]"),
+        ({"l1": [128, 128]}, r"\[M, N, K\]"),
+        ({"l0": 64}, r"\[M, N, K\]"),
+        ({"buffers": 0}, "from 1 to 8"),
+        ({"buffers": 1.5}, "whole number"),
+        ({"cores": 25}, "from 1 to 24"),
+        ({"split": [5, 5]}, "at most 24 cores"),
+        ({"swizzle": "zigzag"}, "'zigzag' must be"),
+        ({"split_k": -1}, "split_k: -1"),
+        ({"l2": 1}, "unknown tiling key"),
+    ],
+)
+def test_an_illegal_tiling_names_its_key(tiling, message, timed):
+    with pytest.raises(ob.OpbaseError, match=message):
+        timed("matmul", (64, 64), (64, 64), tiling=tiling)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "settings", "message"),
+    [
+        ([(4, 5), (6, 7)], {}, "K is 5 in one and 6"),
+        ([(2, 4, 5), (3, 5, 7)], {}, "leading sizes"),
+        ([(), (5,)], {}, "use mul"),
+        ([(4, 5), (5, 7), (4,)], {}, r"bias of shape \[7\]"),
+        ([(4, 5), (5, 7)], {"dtype": "int32"}, "add a cast"),
+        ([(4, 5), (5, 7)], {"activation": "gleu"}, "did you mean 'gelu'"),
+        ([(4, 5), (5, 7)], {"transpose_a": "no"}, "true or false"),
+        ([(4, 5), (5, 7)], {"dtype": "float32", "chip": "generic910"}, "has no float32"),
+    ],
+)
+def test_bad_operands_are_explained(shapes, settings, message, timed):
+    with pytest.raises(ob.OpbaseError, match=message):
+        timed("matmul", *shapes, **settings)
