@@ -36,6 +36,7 @@ class Operator:
     def __init__(self, **attrs: Any) -> None:
         self.attrs = attrs
         _check_call(self, "attribute", self.init, (), attrs)
+        _check_switches(self, attrs)
         self.init(**attrs)
 
     def init(self, *args: Any, **attrs: Any) -> None:
@@ -123,6 +124,13 @@ class Operator:
         _check_call(self, "input", self.infer, inputs, {})
         outputs = self.infer(*inputs)
         return (outputs,) if isinstance(outputs, Layout) else tuple(outputs)
+
+
+def _check_switches(operator: Operator, attrs: Mapping[str, Any]) -> None:
+    """Any text, "no" included, would count as true."""
+    for key, parameter in inspect.signature(operator.init).parameters.items():
+        if isinstance(parameter.default, bool) and attrs.get(key, False) not in (False, True):
+            raise OpbaseError(f"{operator.name}: {key} must be true or false, not {attrs[key]!r}")
 
 
 def _check_call(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class GroupedMatmul(Product):
     the ends to be `assumed_ends`, or else the groups to be equal.
     """
 
-    dtypes = (*FLOATS, tk.i8)
+    dtypes: ClassVar[tuple[DType, ...]] = (*FLOATS, tk.i8)
     fixed_keys = ("split_k", "realign")
 
     def init(
@@ -125,7 +125,9 @@ class GroupedMatmul(Product):
             output._replace(scale=own_scale).drain(sums, place, policy)
 
     def reference(self, x: Array, weight: Array, *optional: Array) -> Array:
-        ends, *bias = optional if self.group_list is None else (self.group_list, *optional)
+        ends, *bias = (
+            optional if self.group_list is None else (np.array(self.group_list), *optional)
+        )
         x = as_multiplied(x)
         weight = weight.mT if self.transpose_b else weight
         result = np.zeros((len(x), weight.shape[2]), x.dtype)

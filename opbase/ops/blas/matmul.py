@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf, prod
+from typing import ClassVar
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Matmul(Product):
     which doubles the cube's speed.
     """
 
-    dtypes = (*FLOATS, tk.i8)
+    dtypes: ClassVar[tuple[DType, ...]] = (*FLOATS, tk.i8)
 
     def init(
         self,

@@ -135,9 +135,8 @@ class QuantGroupedMatmul(GroupedMatmul):
         epilogue = Epilogue(_scale, [row_scale.reshape(x.dims[0], 1)]).then(then)
         self.run(x, weight, ends, Output(out, epilogue, scale=scale), policy)
 
-    def reference(
-        self, x: Array, weight: Array, ends: Array, scale: Array, row_scale: Array
-    ) -> Array:  # type: ignore[override]
+    def reference(self, x: Array, weight: Array, *others: Array) -> Array:
+        ends, scale, row_scale = others
         by_row = np.repeat(scale, np.diff(ends, prepend=0), axis=0)
         return np.asarray(super().reference(x, weight, ends) * by_row * row_scale.reshape(-1, 1))
 

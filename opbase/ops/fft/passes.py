@@ -76,7 +76,7 @@ def _by_convolution(source: tk.View, target: tk.View, sign: int, scale: float, r
     size, kept = 1 << (2 * n - 2).bit_length(), target.dims[2]
 
     def chirp() -> Array:
-        return np.exp(sign * 1j * np.pi / n * (np.arange(n) ** 2 % (2 * n)))
+        return _turns(sign * np.arange(n) ** 2, 2 * n)
 
     def response() -> Array:
         half = chirp().conj()
@@ -96,7 +96,11 @@ def _planes(parts: int, outer: int, n: int, inner: int) -> tk.View:
 
 
 def _roots(rows: int, cols: int, n: int, sign: int) -> Array:
-    return np.exp(sign * 2j * np.pi / n * (np.outer(np.arange(rows), np.arange(cols)) % n))
+    return _turns(sign * np.outer(np.arange(rows), np.arange(cols)), n)
+
+
+def _turns(steps: Array, in_a_circle: int) -> Array:
+    return np.asarray(np.exp(2j * np.pi / in_a_circle * (steps % in_a_circle)))
 
 
 def _table(shape: Shape, make: Callable[[], Array]) -> tk.View:

@@ -48,7 +48,7 @@ def convolve(
     grid = tk.grid(batch, groups, boxes.count, ceil_div(features, width), cores=policy.cores)
     for image, group, number, j in grid:
         box, cols = boxes[number], span(features, width, j)
-        sums = new_accumulator(box.count, cols[1], images, policy)
+        sums = new_accumulator(box.pixels, cols[1], images, policy)
         row = None
         if bias is not None:
             row = tk.copy(bias[group].window((*cols, 1)), tk.L1(policy.l0_slots))
@@ -61,7 +61,7 @@ def convolve(
                 loaders = _unfolder(patch, box, first * taps, flip), copier(tile)
                 is_first = (outer == 0) & (inner == 0)
                 multiply_tiles(sums, loaders, count * taps, policy, is_first, row, hf32)
-        output.drain(sums, Place((image, group), box.first, cols[0], box.count, cols[1]), policy)
+        output.drain(sums, Place((image, group), box.first, cols[0], box.pixels, cols[1]), policy)
 
 
 def correlate(
@@ -86,12 +86,12 @@ def correlate(
         for step in tk.loop(count):
             image, number = tk.unravel(first + step, (batch, boxes.count))
             box = boxes[number]
-            grad = grads[image, group].window((*rows, 1), (box.first, box.count, 1))
+            grad = grads[image, group].window((*rows, 1), (box.first, box.pixels, 1))
             loaders = (
                 copier(tk.copy(grad, tk.L1(policy.buffers))),
                 _unfolder(_load_patch(images[image, group], some, box, policy), box, skipped),
             )
-            multiply_tiles(sums, loaders, box.count, policy, step == 0, None, hf32)
+            multiply_tiles(sums, loaders, box.pixels, policy, step == 0, None, hf32)
         tk.copy(sums, partial[part, group].window((*rows, 1), (*cols, 1)))
     if parts > 1:
         tk.barrier()

@@ -73,7 +73,7 @@ class Block(NamedTuple):
         return tile.reshape(box.down.windows, box.across.windows, self.planes[1])
 
     def store(self, result: tk.View, out: tk.View) -> None:
-        turned = tk.transpose(result.reshape(self.box.count, self.planes[1]))
+        turned = tk.transpose(result.reshape(self.box.pixels, self.planes[1]))
         tk.copy(tk.buffered(tk.cast(turned, out.dtype), 2), self._outputs(out))
 
     def add_patch(self, patch: tk.View, images: tk.View) -> None:
@@ -85,7 +85,7 @@ class Block(NamedTuple):
 
     def _outputs(self, images: tk.View) -> tk.View:
         flat = images[self.image].reshape(images.dims[1], -1)
-        return flat.window((*self.planes, 1), (self.box.first, self.box.count, 1))
+        return flat.window((*self.planes, 1), (self.box.first, self.box.pixels, 1))
 
 
 def blocks(

@@ -59,7 +59,7 @@ class Box(NamedTuple):
     """Outputs that follow each other in memory: whole rows, or a part of one row."""
 
     first: tk.Int
-    count: tk.Int
+    pixels: tk.Int
     starts: tuple[tk.Int, tk.Int]
     down: tk.Sweep
     across: tk.Sweep
@@ -186,7 +186,7 @@ def padded(images: Array, axes: Axes, value: float = 0) -> Array:
 def windows_of(images: Array, axes: Axes) -> Array:
     """For references: padded images as N, C, output row and column, tap row and column."""
     down, across = axes
-    every = sliding_window_view(images, (down.reach(1), across.reach(1)), (2, 3), writeable=True)  # type: ignore[call-overload]
+    every = sliding_window_view(images, (down.reach(1), across.reach(1)), (2, 3), writeable=True)
     spaced = every[:, :, :: down.stride, :: across.stride, :: down.dilation, :: across.dilation]
     return np.asarray(spaced[:, :, : down.windows, : across.windows])
 
