@@ -53,6 +53,7 @@ from .runtime.stream import Event as Event
 from .runtime.stream import Stream as Stream
 from .runtime.streams import create_event as create_event
 from .runtime.streams import create_stream as create_stream
+from .runtime.streams import destroy_event as destroy_event
 from .runtime.streams import destroy_stream as destroy_stream
 from .runtime.streams import event_elapsed_ms as event_elapsed_ms
 from .runtime.streams import event_synchronize as event_synchronize
@@ -62,4 +63,5 @@ from .runtime.streams import stream_synchronize as stream_synchronize
 from .runtime.streams import stream_wait_event as stream_wait_event
 from .runtime.streams import synchronize as synchronize
 from .runtime.tensor import Tensor as Tensor
+from .runtime.usage import MemoryStats as MemoryStats
 from .studies.explain import explain as explain

@@ -10,9 +10,9 @@ from operator import attrgetter
 
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
+from opbase.core.region import Region
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.launch import Launch
-from opbase.runtime.ordering import Region
 
 Dependencies = list[set[int]]
 # An access near more regions than this counts as a write to them all, which keeps the cost linear.

@@ -4,26 +4,22 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from hwmodel.trace import MemorySample
 from hwmodel.units import format_size
 from opbase.core.errors import OpbaseError, Status
+from opbase.core.log import log
+from opbase.core.source import Source
 from opbase.runtime.buffer import Buffer, Placement
-from opbase.runtime.ordering import HOST, Timeline, last_uses
+from opbase.runtime.ordering import HOST, Timeline
 from opbase.runtime.pool import Block, Pool, Ticks
+from opbase.runtime.usage import MemoryStats
 
 if TYPE_CHECKING:
     from opbase.runtime.device import Device
 
 _PINNED_CAPACITY = 1 << 40
-
-
-class _Freed(NamedTuple):
-    block: Block
-    placement: Placement
-    pooled: bool
-    last_uses: Ticks
 
 
 class Allocator:
@@ -36,21 +32,30 @@ class Allocator:
             for number, (placement, capacity) in enumerate(capacities.items(), 1)
         }
         # A finaliser can run at any point of any thread, so it only leaves a note.
-        self._abandoned: deque[_Freed] = deque()
+        self._abandoned: deque[tuple[Block, Placement, bool, Ticks]] = deque()
+        self.unfreed: dict[Buffer, None] = {}  # from malloc, which only `free` gives back
 
     @property
     def reserved_bytes(self) -> int:
         return self._pools["ddr"].reserved + self._pools["sram"].reserved
 
+    def stats(self) -> MemoryStats:
+        self.reclaim()
+        largest = max(self._pools["ddr"].largest_free, self._pools["sram"].largest_free)
+        return MemoryStats(self.live_bytes, self.peak_bytes, self.reserved_bytes, largest)
+
     def place(self, buffer: Buffer, owner: Timeline) -> None:
         """Gives a buffer memory that nothing unordered with `owner` still uses."""
-        self.reclaim()
+        if self._abandoned:
+            self.reclaim()
         if not buffer.size:
             return
         block = self._take(buffer, owner)
         if block is None:
             # Memory that was freed under running work is usable once that work is over.
+            log.info("waiting for the device, to find memory for %s", buffer)
             self._device.drain()
+            self.reclaim()
             self._pools[buffer.placement].collect(lambda _: True)
             block = self._take(buffer, owner)
         if block is None:
@@ -58,16 +63,16 @@ class Allocator:
         buffer.block = block
         self._count(buffer.placement, block.size)
 
-    def release(self, buffer: Buffer) -> None:
+    def release(self, buffer: Buffer, source: Source) -> None:
         self.abandon(buffer)
-        buffer.block = None
+        self.unfreed.pop(buffer, None)
+        buffer.block, buffer.freed_at = None, source
         self.reclaim()
 
     def abandon(self, buffer: Buffer) -> None:
         if buffer.block is not None:
-            self._abandoned.append(
-                _Freed(buffer.block, buffer.placement, buffer.pooled, last_uses(buffer))
-            )
+            uses = buffer.history.last_uses
+            self._abandoned.append((buffer.block, buffer.placement, buffer.pooled, uses))
 
     def reclaim(self) -> None:
         while self._abandoned:
@@ -106,8 +111,8 @@ class Allocator:
         return OpbaseError(
             f"out of memory in {buffer.placement.upper()}: {format_size(buffer.size)} wanted at "
             f"{buffer.source}, with {format_size(pool.reserved)} of {format_size(pool.capacity)} "
-            f"in "
-            "use; free tensors, make them smaller, or choose a chip with more memory",
+            f"taken{_in_pieces(pool)}; free tensors, make them smaller, or choose a chip with more "
+            "memory",
             Status.OUT_OF_MEMORY,
         )
 
@@ -119,6 +124,7 @@ class Allocator:
         return pool.take(buffer.size, owner.is_after)
 
     def _call_driver(self) -> None:
+        log.debug("the driver allocates a segment")
         self._device.spend("driver alloc", self._device.chip.host.driver_alloc)
 
     def _count(self, placement: Placement, change: int) -> None:
@@ -132,3 +138,9 @@ class Allocator:
         machine.trace.memory.append(
             MemorySample(machine.host.now_us, self.live_bytes, self.reserved_bytes)
         )
+
+
+def _in_pieces(pool: Pool) -> str:
+    if not pool.largest_free:
+        return ""
+    return f", of which the largest free piece is {format_size(pool.largest_free)}"

@@ -1,7 +1,7 @@
 """Checks of the arguments of public calls."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from opbase.core.errors import OpbaseError, invalid_tensor
@@ -28,11 +28,16 @@ def whole_number(value: Any, what: str, least: int = 0) -> int:
     return number
 
 
-def as_shape(shape: Sequence[int] | int, least: int = 0) -> Shape:
+def as_indices(numbers: Sequence[int] | int) -> Shape:
+    """One number stands for a list of one."""
     try:
-        dims = tuple(map(operator.index, (shape,) if isinstance(shape, int) else shape))
+        return tuple(map(operator.index, numbers if isinstance(numbers, Iterable) else [numbers]))
     except TypeError:
-        raise invalid_tensor(f"a shape is a list of whole numbers, not {describe(shape)}") from None
+        raise invalid_tensor(f"expected a list of whole numbers, not {describe(numbers)}") from None
+
+
+def as_shape(shape: Sequence[int] | int, least: int = 0) -> Shape:
+    dims = as_indices(shape)
     if min(dims, default=0) < least:
         raise invalid_tensor(f"shape {list(dims)} has a negative size")
     if len(dims) > MAX_AXES:

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from opbase.core.dtypes import Array, DType, Format
+from opbase.core.dtypes import Array, DType, DTypeLike, Format, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, from_nz, to_nz
+from opbase.core.region import Region
 from opbase.core.source import Source
+from opbase.runtime.history import History
 from opbase.runtime.pool import Block
 
 if TYPE_CHECKING:
     from opbase.runtime.device import Device
-    from opbase.runtime.ordering import History
 
 Placement = Literal["ddr", "sram", "pinned"]
 
@@ -23,8 +24,33 @@ Placement = Literal["ddr", "sram", "pinned"]
 class Contents:
     """A buffer's values. The host pays for them only once they are touched."""
 
+    # Whether all bytes have been written, or none; in between, a flag for each.
+    _written: bool | Array = False
+
     def __init__(self, size: int) -> None:
         self._size = size
+
+    def mark_written(self, region: Region) -> None:
+        if self._written is True:
+            return
+        if region.layout.nbytes == self._size and region.layout.is_contiguous:
+            self._written = True
+            return
+        if self._written is False:
+            self._written = np.zeros(self._size, bool)
+        _flags_of(self._written, region)[...] = True
+
+    def first_unwritten(self, region: Region) -> int | None:
+        """The offset of a byte of the region that nothing has written, if there is one."""
+        if self._written is True or not region.layout.size:
+            return None
+        if self._written is False:
+            return region.offset
+        flags = _flags_of(self._written, region)
+        if flags.all():
+            return None
+        first = np.unravel_index(flags.argmin(), flags.shape)
+        return region.offset + int(np.dot(first, flags.strides))
 
     @cached_property
     def raw(self) -> Array:
@@ -49,6 +75,11 @@ class Contents:
             self.read(offset, layout)[...] = values
 
 
+def _flags_of(written: Array, region: Region) -> Array:
+    shape, strides = region.byte_axes()
+    return np.ndarray(shape, bool, written, region.offset, strides)
+
+
 class Buffer:
     """An operator's result gets its `block` only when the operator is scheduled."""
 
@@ -70,7 +101,7 @@ class Buffer:
         self.block: Block | None = None
         self.pooled = True
         self.contents = Contents(size)
-        self.history: History = {}
+        self.history = History()
         self.freed_at: Source | None = None
 
     def __del__(self) -> None:
@@ -87,6 +118,13 @@ class Buffer:
         if self.block is None:
             raise OpbaseError(f"{self} has no memory: it is empty, or it was freed")
         return self.block.address
+
+    def numpy(self, dtype: DTypeLike = "uint8") -> Array:
+        """As a tensor's, with the bytes taken as a flat array of `dtype`."""
+        from opbase.runtime.tensor import Tensor  # which is built on buffers
+
+        dtype = as_dtype(dtype)
+        return Tensor(self, Layout.dense((self.size // dtype.itemsize,), dtype)).numpy()
 
     @property
     def layout(self) -> Layout:

@@ -91,8 +91,7 @@ def _free_scratch(device: Device) -> None:
     while device.pending_scratch:
         buffer = device.pending_scratch.pop()
         if buffer.freed_at is None:
-            device.memory.release(buffer)
-            buffer.freed_at = call_site()
+            device.memory.release(buffer, call_site())
 
 
 def _device_of(inputs: Sequence[Tensor]) -> Device:

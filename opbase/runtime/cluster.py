@@ -103,7 +103,8 @@ class Cluster:
         """Waits for all work on all ranks, whose hosts then go on from the same time."""
         with self.clock.lock:
             for device in self.devices:
-                device.finish()
+                device.flush()
+                device.drain()
             end_us = self.now_us
             for device in self.devices:
                 device.machine.host.idle_until(end_us, "the other ranks")

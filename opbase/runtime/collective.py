@@ -22,6 +22,7 @@ from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import Frozen, freeze, make_operator
 from opbase.runtime.stream import Event, Stream
 from opbase.runtime.tensor import Tensor
+from opbase.runtime.unwritten import check_written
 
 
 class Collective(Operator):
@@ -161,6 +162,8 @@ class Steps:
     def _meet(self, exchange: Exchange, sent: Tensor, received: Tensor, stream: Stream) -> None:
         touches = [(sent.buffer, sent.region, False), (received.buffer, received.region, True)]
         stream.prepare(touches, exchange.name, self._source)
+        if exchange.senders is None or self.group.index(self._call.rank) in exchange.senders:
+            check_written(sent, exchange.name, self._source)
         written = placed_range(received, stream)
         operands = (sent.buffer.contents, sent.region), (received.buffer.contents, received.region)
         meeting = self._meetings.join(

@@ -13,11 +13,16 @@ from hwmodel.timing import TimedProgram
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.layout import Layout
+from opbase.core.log import log
+from opbase.runtime.fitting import largest_fitting
 from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import Frozen, freeze
 from opbase.tile.capacity import BufferOverflow
+from opbase.tile.core_races import check_cores
 from opbase.tile.ir import TracedKernel
 from opbase.tile.lower import lower, steering_operands
+from opbase.tile.pipe_races import check_pipes
+from opbase.tile.plan import StagePlan
 from opbase.tile.tracing import trace
 
 Layouts = tuple[Layout, ...]
@@ -44,11 +49,23 @@ class Compiled:
 
     def timed_for(self, data: Mapping[int, Array]) -> TimedProgram:
         key = tuple(values.tobytes() for values in data.values())
-        if key not in self._by_data:
-            self._by_data = {
-                key: TimedProgram(lower(self.kernel, data), self.timed.chip, self.timed.exact)
-            }
-        return self._by_data[key]
+        timed = self._by_data.get(key)
+        if timed is None:
+            timed = TimedProgram(lower(self.kernel, data), self.timed.chip, self.timed.exact)
+            self._by_data = {key: timed}
+        return timed
+
+    def check_races(self) -> None:
+        """Raises if the kernel's cores, or the pipes of one, are not kept in order."""
+        _check_races(self.kernel)
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _check_races(kernel: TracedKernel) -> None:
+    for stage in kernel.stages:
+        plan = StagePlan(stage, kernel.chip)
+        check_pipes(plan, kernel.manual_sync)
+        check_cores(plan)
 
 
 class _Keyed:
@@ -84,7 +101,7 @@ def compile_kernel(
 
 def forget_compiled() -> None:
     """Drops all that earlier launches left behind, so that a benchmark starts cold."""
-    for remembered in (infer, _compile, _lowered):
+    for remembered in (infer, _compile, _lowered, _check_races):
         remembered.cache_clear()
 
 
@@ -105,17 +122,22 @@ def _compile(
                 f"{unknown('tiling key', key, [*operator.tiling_defaults, 'bypass'])}"
             )
     tiling = operator.choose_tiling(chip, inputs, given)
+    structure = _Keyed(chip, chip.structure)
+
+    def attempt(tiling: Tiling) -> tuple[TracedKernel, Program]:
+        return _lowered(operator, structure, inputs, outputs, freeze(tiling))
+
     while True:
         try:
-            kernel, program = _lowered(
-                operator, _Keyed(chip, chip.structure), inputs, outputs, freeze(tiling)
-            )
+            kernel, program = attempt(tiling)
             break
         except BufferOverflow as overflow:
             smaller = operator.shrink_tiling(tiling, given, overflow)
             if smaller is None or smaller == tiling:
+                overflow.fitting = largest_fitting({**operator.tiling_defaults, **tiling}, attempt)
                 raise
             tiling = smaller
+    log.debug("compiled %s for %s with tiling %s", operator.name, chip.name, tiling)
     timed = TimedProgram(program, chip, exact)
     complete = {**operator.tiling_defaults, **tiling}
     return Compiled(

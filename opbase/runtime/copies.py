@@ -12,12 +12,14 @@ from opbase.core.dtypes import Array, DType, Format, as_dtype
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.runtime import ordering
+from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.buffer import Buffer, Placement
-from opbase.runtime.device import call_site, current_device
+from opbase.runtime.device import Device, active, call_site, current_device
 from opbase.runtime.memory import create_tensor
 from opbase.runtime.stream import Stream
 from opbase.runtime.streams import stream_or_default
 from opbase.runtime.tensor import Tensor, as_tensor
+from opbase.runtime.unwritten import check_written
 
 Memory = Buffer | Tensor | Array
 
@@ -28,16 +30,20 @@ class _Side:
     def __init__(self, memory: Memory, size: int | None, role: str, name: str) -> None:
         if isinstance(memory, Buffer | Tensor):
             memory = as_tensor(memory)
+        elif isinstance(memory, bytes | bytearray | memoryview):
+            memory = np.asarray(memoryview(memory))
         if not isinstance(memory, Tensor | np.ndarray):
             raise OpbaseError(
-                f"the {role} of {name} is a buffer, a tensor or an array, not {memory!r}"
+                f"the {role} of {name} is a buffer, a tensor or an array, not {describe(memory)}"
             )
-        self.size = memory.nbytes if size is None else size
-        if not 0 <= self.size <= memory.nbytes:
+        if isinstance(memory, np.ndarray):
+            _check_array(memory, role, name)
+        self.size = memory.nbytes if size is None else whole_number(size, f"the size of {name}")
+        if self.size > memory.nbytes:
+            origin = f" from {memory.buffer.source}" if isinstance(memory, Tensor) else ""
             raise OpbaseError(
-                f"{name} at {call_site()} is out of bounds: {self.size:,} bytes asked of a {role} "
-                f"of {memory.nbytes:,}"
-                + (f" from {memory.buffer.source}" if isinstance(memory, Tensor) else "")
+                f"{name} at {call_site()} is out of bounds: {self.size:,} bytes do not fit the "
+                f"{role} of {memory.nbytes:,}{origin}; copy fewer, or make it larger"
             )
         is_dense = (
             memory.layout.is_contiguous if isinstance(memory, Tensor) else memory.flags.c_contiguous
@@ -64,6 +70,16 @@ class _Side:
         return lambda: contents.read(*region)
 
 
+def _check_array(array: Array, role: str, name: str) -> None:
+    if role == "destination" and not array.flags.writeable:
+        raise OpbaseError(f"the destination of {name} is read-only; pass an array of your own")
+    if array.dtype.hasobject or not array.dtype.isnative:
+        raise OpbaseError(
+            f"{name} copies bytes, and the chip cannot read those of an array of {array.dtype}; "
+            "convert it with .astype"
+        )
+
+
 def _copy(
     direction: Direction,
     dst: Memory,
@@ -79,7 +95,11 @@ def _copy(
     with device.lock:
         device.flush()
         source = _Side(src, size, "source", name)
-        if isinstance(dst, Tensor) and not isinstance(src, Buffer) and source.size == src.nbytes:
+        if (
+            isinstance(dst, Tensor)
+            and isinstance(src, Tensor | np.ndarray)
+            and source.size == src.nbytes
+        ):
             dst.bind(src.shape)
         target = _Side(dst, source.size, "destination", name)
         for side, letter, role in (
@@ -96,9 +116,11 @@ def _copy(
             for s in (source, target)
             if s.tensor is not None
         ]
-        if blocks and device.sanitize:
-            ordering.check(device.host, touches, name, where)
+        if blocks:
+            device.check_access(device.host, touches, name, where)
         stream.prepare(touches, name, where)
+        if source.tensor is not None:
+            check_written(source.tensor, name if moves else "numpy()", where)
         written = None
         if target.tensor is not None and target.on_device and target.size:
             written = Range(
@@ -128,10 +150,15 @@ def _mover(target: Callable[[], Array], source: Callable[[], Array]) -> Callable
     return move
 
 
+def _device_of(*sides: Memory) -> Device:
+    owners = [side.device for side in sides if isinstance(side, Buffer | Tensor)]
+    return owners[0] if owners else current_device()
+
+
 def _blocking(direction: Direction) -> Callable[..., None]:
     def memcpy(dst: Memory, src: Memory, size: int | None = None) -> None:
         """Copies `size` bytes, by default the whole source. It waits for no stream."""
-        _copy(direction, dst, src, size, current_device().copy_stream, blocks=True)
+        _copy(direction, dst, src, size, _device_of(dst, src).copy_stream, blocks=True)
 
     return memcpy
 
@@ -141,7 +168,8 @@ def _queued(direction: Direction) -> Callable[..., None]:
         dst: Memory, src: Memory, size: int | None = None, stream: Stream | None = None
     ) -> None:
         """Queues the copy on a stream. With a pageable array it returns only after the copy."""
-        _copy(direction, dst, src, size, stream_or_default(stream), blocks=False)
+        stream = stream_or_default(stream or active.stream or _device_of(dst, src).default_stream)
+        _copy(direction, dst, src, size, stream, blocks=False)
 
     return memcpy_async
 
@@ -153,13 +181,22 @@ memcpy_d2d, memcpy_d2d_async = _blocking("d2d"), _queued("d2d")
 
 def from_numpy(array: Array, format: Format | str = "ND", *, memory: Placement = "ddr") -> Tensor:
     """A new tensor with the array's values. It returns when they are there."""
+    if isinstance(array, Tensor | Buffer):
+        raise invalid_tensor(f"from_numpy takes a NumPy array, not {array}")
     array = np.asarray(array)
     if array.dtype == np.float64:
         raise invalid_tensor("the chip has no float64; convert with .astype(np.float32)")
     tensor = create_tensor(array.shape, as_dtype(array.dtype), format, memory=memory)
     if memory != "pinned":
-        stand_in = np.broadcast_to(np.uint8(0), tensor.nbytes)
-        _copy("h2d", tensor, stand_in, None, tensor.device.copy_stream, blocks=True, moves=False)
+        _copy(
+            "h2d",
+            tensor,
+            _stand_in(tensor),
+            None,
+            tensor.device.copy_stream,
+            blocks=True,
+            moves=False,
+        )
     initialize(tensor, array)
     return tensor
 
@@ -168,6 +205,7 @@ def initialize(tensor: Tensor, array: Array) -> None:
     """Sets a tensor's values at no cost in time, as if they had always been there."""
     if tensor.device.values:
         tensor.buffer.contents.write(*tensor.region, array)
+        tensor.buffer.contents.mark_written(tensor.region)
 
 
 def to_numpy(tensor: Tensor) -> Array:
@@ -178,17 +216,19 @@ def to_numpy(tensor: Tensor) -> Array:
         )
     with device.lock:
         device.flush()
-        ordering.check_alive(tensor.buffer, "numpy()", call_site())
-        if tensor.buffer.placement == "pinned":
-            if device.sanitize:
-                ordering.check(
-                    device.host, [(tensor.buffer, tensor.region, False)], "numpy()", call_site()
-                )
+        buffer, region, source = tensor.buffer, tensor.region, call_site()
+        ordering.check_alive(buffer, "numpy()", source)
+        if buffer.placement == "pinned":
+            device.check_access(device.host, [(buffer, region, False)], "numpy()", source)
         else:
-            for producer, _ in list(
-                ordering.conflicts(device.host, tensor.buffer, tensor.region, False)
-            ):
+            for producer, _ in [*buffer.history.conflicts(device.host, region, False)]:
                 device.wait_until(producer.position())
-            stand_in = np.broadcast_to(np.uint8(0), tensor.nbytes)
-            _copy("d2h", stand_in, tensor, None, device.copy_stream, blocks=True, moves=False)
+            _copy(
+                "d2h", _stand_in(tensor), tensor, None, device.copy_stream, blocks=True, moves=False
+            )
         return tensor.buffer.contents.read(*tensor.region).copy()
+
+
+def _stand_in(tensor: Tensor) -> Array:
+    """A pageable array of the tensor's size, which takes no memory."""
+    return np.ndarray((tensor.nbytes,), np.uint8, bytearray(1), strides=(0,))

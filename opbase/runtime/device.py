@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from types import TracebackType
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
+from weakref import WeakSet
 
 from hwmodel.machine import Clock, Deadlock, Machine
 from hwmodel.trace import Trace
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError, Status
+from opbase.core.log import log
 from opbase.core.source import Source, caller_outside
 from opbase.runtime import ordering
 from opbase.runtime.allocator import Allocator
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.ordering import HOST, Timeline, Touch
 from opbase.runtime.pool import Ticks
-from opbase.runtime.stream import Stream
+from opbase.runtime.stream import Event, Stream
+from opbase.runtime.usage import MemoryStats, leak_report
 
 if TYPE_CHECKING:
     from opbase.runtime.checking import Mismatch
     from opbase.runtime.cluster import Cluster
+    from opbase.runtime.compiler import Compiled
     from opbase.runtime.launch import Launch
 
 DEFAULT_CHIP = "ascend910b2"
@@ -80,12 +85,17 @@ class Device:
         self.host = Timeline(HOST, "the host")
         self.memory = Allocator(self)
         self.streams: list[Stream] = []
+        self.open_streams: set[Stream] = set()  # from create_stream
+        self.retired_streams: list[Stream] = []  # destroyed, so that their numbers are free
+        self.open_events: WeakSet[Event] = WeakSet()
+        self.event_numbers = count(1)
         self.default_stream = self.new_stream("default")
         self.copy_stream = self.new_stream("blocking copies")
         self.queue: deque[Launch] = deque()
         self.pending_scratch: list[Buffer] = []  # from alloc_buffer, for the next launch
         self.cluster: Cluster | None = None
         self.rank = 0
+        self.compiled: dict[Hashable, Compiled] = {}  # for the quick look-up of a repeated call
         self.loaded_kernels: set[str] = set()
         self.mismatches: list[Mismatch] = []
         # Waiting for a task that the scheduler moved (its stream and tick) also waits for those
@@ -134,22 +144,55 @@ class Device:
             self.machine.clock.run_to(self.now_us)
             return self.machine.trace
 
+    def memory_stats(self) -> MemoryStats:
+        with self.lock:
+            self.flush()
+            return self.memory.stats()
+
+    @property
+    def leaks(self) -> list[Buffer]:
+        """What malloc, malloc_host and alloc_aligned gave, and `free` has not taken back."""
+        return [*self.memory.unfreed]
+
+    def leak_report(self) -> str:
+        return leak_report(self.leaks)
+
     def new_stream(self, name: str | None = None) -> Stream:
-        number = len(self.streams)
-        self.streams.append(Stream(self, number, name or f"stream {number - 1}"))
-        return self.streams[-1]
+        if self.retired_streams:
+            retired = self.retired_streams.pop()
+            number, tick = retired.number, retired.tick
+        else:
+            number, tick = len(self.streams), 0
+        stream = Stream(self, number, name or f"stream {number - 1}", tick)
+        self.streams[number : number + 1] = [stream]
+        return stream
 
     def flush(self) -> None:
         """Schedules the queued launches. Every call that could observe them starts with this."""
         if self.queue:
-            self.scheduler.schedule(self, self.queue)
+            try:
+                self.scheduler.schedule(self, self.queue)
+            except OpbaseError:
+                self._drop_orphans()
+                raise
+
+    def _drop_orphans(self) -> None:
+        """After a launch has failed, the others still run, unless they need what it would make."""
+        coming: set[Buffer] = set()
+        for _ in range(len(self.queue)):
+            launch = self.queue.popleft()
+            needed = [tensor.buffer for tensor in launch.inputs]
+            if all(buffer.block or not buffer.size or buffer in coming for buffer in needed):
+                coming.update(tensor.buffer for tensor in launch.outputs)
+                self.queue.append(launch)
 
     def check_access(
         self, timeline: Timeline, touches: Sequence[Touch], what: str, source: Source
     ) -> None:
         """Raises unless these accesses may come next on a stream, or on the host."""
         for buffer, _, _ in touches:
-            ordering.check_usable(buffer, self, what, source)
+            if buffer.freed_at is not None or buffer.device is not self:
+                ordering.check_usable(buffer, self, what, source)
         if self.sanitize:
             ordering.check(timeline, touches, what, source)
 
@@ -172,6 +215,9 @@ class Device:
         with self.lock:
             self.flush()
             self.drain()
+        log.info("%s finished at %.6g us", self.machine.name, self.machine.host.now_us)
+        if self.memory.unfreed:
+            log.warning("%s leaks memory:\n%s", self.machine.name, self.leak_report())
 
     def drain(self) -> None:
         """Lets all work finish. The program did not ask for it, so it orders nothing."""
@@ -195,9 +241,11 @@ class Device:
     def _block(self, position: Ticks) -> None:
         if self.cluster is not None:
             self.cluster.flush(besides=self)
+        seen = self.host.seen
         try:
             for number, tick in position.items():
-                self.machine.host.wait(self.streams[number].queue, tick)
+                if tick > seen.get(number, 0):
+                    self.machine.host.wait(self.streams[number].queue, tick)
         except Deadlock as deadlock:
             raise OpbaseError(str(deadlock), Status.DEADLOCK) from None
 

@@ -7,6 +7,7 @@ from typing import Self
 
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
+from opbase.core.region import Region
 from opbase.runtime import ordering
 from opbase.runtime.arguments import as_shape
 from opbase.runtime.buffer import Buffer
@@ -44,7 +45,7 @@ class DynamicTensor(Tensor):
             with old.device.lock:
                 old.device.memory.place(grown, old.device.host)
             self.buffer = grown
-        self.layout, self.region, self._is_bound = layout, ordering.Region(0, layout), True
+        self.layout, self.region, self._is_bound = layout, Region(0, layout), True
         return self
 
     def fixed(self) -> Tensor:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from opbase.core.dtypes import Array, Format
+from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.buffer import Contents
 from opbase.runtime.checking import Mismatch, difference, expected_outputs
 from opbase.runtime.compiler import Compiled
-from opbase.runtime.ordering import Region
 from opbase.tile.evaluate import evaluate
 from opbase.tile.slots import garbage
 

@@ -23,6 +23,7 @@ from opbase.runtime.operator import Operator
 from opbase.runtime.registry import Frozen, make_operator
 from opbase.runtime.stream import Stream
 from opbase.runtime.tensor import Tensor
+from opbase.runtime.unwritten import check_inputs
 from opbase.tile.view import NeedsContiguous
 
 _NO_BYTES = Range(0, 0)
@@ -50,6 +51,8 @@ class Launch:
         touches = [(t.buffer, t.region, False) for t in self.inputs]
         touches += [(t.buffer, t.region, True) for t in self.outputs]
         stream.prepare(touches, name, source)
+        if device.values:
+            check_inputs(compiled.kernel, self.inputs, source)
         scratch = [*self.scratch] or [unplaced(device, each, source) for each in compiled.scratch]
         touches += [(t.buffer, t.region, True) for t in scratch]
         ranges = [placed_range(tensor, stream) for tensor in tensors + scratch]
@@ -200,6 +203,8 @@ def _with_copies(
         return _with_copies(
             device, operator, operands, inputs, [*staged, error.operand], tiling, source
         )
+    if device.sanitize:
+        compiled.check_races()
     launches = [Launch(compiled, used[:inputs], used[inputs:], source)]
     for number in staged:
         pair = (

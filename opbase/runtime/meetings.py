@@ -23,6 +23,7 @@ class Exchange(NamedTuple):
     name: str
     rounds: tuple[Round, ...]
     values: Callable[[Sequence[Array]], Sequence[Array]]
+    senders: tuple[int, ...] | None = None  # the positions whose inputs count, if not all
 
 
 class Call(NamedTuple):

@@ -1,6 +1,7 @@
 """The public calls that allocate and free memory, and that make tensors and views."""
 
 import builtins
+import gc
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -8,20 +9,24 @@ from typing import Any
 from opbase.core.dtypes import DTypeLike, Format, as_dtype
 from opbase.core.errors import OpbaseError, Status, invalid_tensor, unknown
 from opbase.core.layout import Layout, ceil_div, dense_strides
-from opbase.runtime import ordering
-from opbase.runtime.arguments import as_shape, expect, whole_number
+from opbase.core.region import Region
+from opbase.runtime.arguments import as_indices, as_shape, expect, whole_number
 from opbase.runtime.buffer import Buffer, Placement
 from opbase.runtime.descriptions import Ranges, TensorDesc
-from opbase.runtime.device import call_site, current_device
+from opbase.runtime.device import active, call_site, current_device
 from opbase.runtime.dynamic import DynamicTensor
 from opbase.runtime.pool import GRANULE, SEGMENT_ALIGNMENT
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.stream import Stream
+from opbase.runtime.streams import stream_or_default
+from opbase.runtime.tensor import Tensor, as_tensor
 from opbase.tile import builder, scratch
 
 
 def malloc(size: int, *, memory: Placement = "ddr", pooled: bool = True) -> Buffer:
-    """`pooled=False` goes straight to the driver."""
-    return _allocate(whole_number(size, "the size of an allocation", 1), memory, pooled)
+    """A buffer that stays until it is freed. `pooled=False` goes straight to the driver."""
+    buffer = _allocate(whole_number(size, "the size of an allocation", 1), memory, pooled)
+    buffer.device.memory.unfreed[buffer] = None
+    return buffer
 
 
 def alloc_aligned(size: int, alignment: int = 128, *, memory: Placement = "ddr") -> Buffer:
@@ -54,25 +59,26 @@ def malloc_host(size: int) -> Buffer:
     return malloc(size, memory="pinned")
 
 
-def free(memory: Buffer | Tensor) -> None:
-    """Frees at once. Work from `launch_op` is safe; work on other streams must be over."""
+def free(memory: Buffer | Tensor, stream: Stream | None = None) -> None:
+    """Frees in the order of one stream, by default that of `launch_op`.
+
+    Any other stream that uses the memory must be done with it, or be waited for by that one.
+    """
+    if isinstance(memory, Tensor) and memory.offset:
+        raise invalid_tensor(f"{memory} is a view into {memory.buffer}; free the whole instead")
     buffer = memory.buffer if isinstance(memory, Tensor) else memory
-    if not isinstance(buffer, Buffer):
-        raise OpbaseError(f"free needs a buffer or a tensor, not {memory!r}")
-    device, source = buffer.device, call_site()
+    device, source = expect(buffer, Buffer, "a buffer or a tensor to free").device, call_site()
+    stream = stream_or_default(stream or active.stream or device.default_stream)
     with device.lock:
         if buffer.freed_at is not None:
             raise OpbaseError(
                 f"double free: {buffer} is freed at {source}, and was at {buffer.freed_at}; "
-                f"remove one",
+                "remove one",
                 Status.RACE,
             )
         device.flush()
-        if device.sanitize:
-            whole = ordering.Region(0, buffer.layout)
-            device.default_stream.prepare([(buffer, whole, True)], "free", source)
-        device.memory.release(buffer)
-        buffer.freed_at = source
+        stream.prepare([(buffer, Region(0, buffer.layout), True)], "free", source)
+        device.memory.release(buffer, source)
 
 
 def create_tensor(
@@ -105,16 +111,18 @@ def create_tensor(
 
 def create_view(tensor: Tensor, offset: int, shape: Sequence[int]) -> Tensor:
     """`offset` counts elements of the flat tensor."""
-    dims = as_shape(shape)
+    tensor, dims = as_tensor(tensor), as_shape(shape)
+    offset = whole_number(offset, "the offset of a view")
     if not tensor.layout.is_contiguous:
         raise invalid_tensor(f"{tensor} is strided, so it has no flat order to take a view of")
-    if offset < 0 or offset + prod(dims) > tensor.size:
+    if offset + prod(dims) > tensor.size:
         raise invalid_tensor(f"a view of {list(dims)} at offset {offset} reaches outside {tensor}")
     return tensor.strided(dims, dense_strides(dims), offset)
 
 
 def slice(tensor: Tensor, start: Sequence[int], end: Sequence[int]) -> Tensor:
     """A view from `start` up to, and not including, `end` on each axis."""
+    tensor, start, end = as_tensor(tensor), as_indices(start), as_indices(end)
     fits = len(start) == len(end) == tensor.ndim and all(
         0 <= first <= last <= size
         for first, last, size in zip(start, end, tensor.shape, strict=True)
@@ -131,5 +139,13 @@ def _allocate(size: int, memory: Placement, pooled: bool) -> Buffer:
     with device.lock:
         buffer = Buffer(device, size, memory, call_site())
         buffer.pooled = pooled
-        device.memory.place(buffer, device.host)
+        try:
+            device.memory.place(buffer, device.host)
+        except OpbaseError as error:
+            if error.status is not Status.OUT_OF_MEMORY:
+                raise
+            # Queued launches and cycles of garbage may hold tensors that the program has dropped.
+            device.flush()
+            gc.collect()
+            device.memory.place(buffer, device.host)
         return buffer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import closing
 from graphlib import CycleError, TopologicalSorter
 
 from opbase.core.errors import OpbaseError, Status
@@ -11,7 +11,7 @@ from opbase.runtime import streams
 from opbase.runtime.arguments import describe, expect, whole_number
 from opbase.runtime.calls import Op, launch_op
 from opbase.runtime.device import Device, call_site, current_device
-from opbase.runtime.stream import Event, Stream
+from opbase.runtime.stream import Event
 
 Work = Callable[[int, int], object]  # gets the chunk's number, and its slot
 _A_PIPELINE, _A_STAGE = "a pipeline from create_pipeline", "a stage from add_stage"
@@ -31,10 +31,6 @@ class Stage:
 
     def __repr__(self) -> str:
         return f"stage '{self.name}'"
-
-    @cached_property
-    def stream(self) -> Stream:
-        return streams.create_stream(self.name)
 
 
 def create_pipeline(chunks: int = 1, depth: int = 2) -> Pipeline:
@@ -94,10 +90,11 @@ def pipeline_run(pipeline: Pipeline, chunks: int | None = None, *, serial: bool 
     count = pipeline.chunks if chunks is None else whole_number(chunks, "the chunk count")
     with pipeline.device.current():
         run = _Run(pipeline, count)
-        if serial:
-            run.serially()
-        else:
-            run.overlapped()
+        with closing(run):
+            if serial:
+                run.serially()
+            else:
+                run.overlapped()
 
 
 class _Run:
@@ -109,7 +106,7 @@ class _Run:
             self._levels[stage] = max((self._levels[p] + 1 for p in stage.producers), default=0)
         self._issued = dict.fromkeys(self._levels, 0)
         self._events: dict[tuple[Stage, int], Event] = {}  # the end of the latest chunk in a slot
-        self._streams = [stage.stream for stage in self._levels if not stage.on_host]
+        self._streams = {s: streams.create_stream(s.name) for s in self._levels if not s.on_host}
         self._follow_default_stream()
 
     def serially(self) -> None:
@@ -117,13 +114,15 @@ class _Run:
             for stage in self._levels:
                 self._work(stage, chunk)
                 if not stage.on_host:
-                    streams.stream_synchronize(stage.stream)
+                    streams.stream_synchronize(self._streams[stage])
 
     def overlapped(self) -> None:
         while ready := [stage for stage in self._levels if self._may_issue(stage)]:
             self._issue(min(ready, key=self._urgency))
-        for stream in self._streams:
-            streams.stream_synchronize(stream)
+
+    def close(self) -> None:
+        for stream in self._streams.values():
+            streams.destroy_stream(stream)
 
     def _follow_default_stream(self) -> None:
         device = self._device
@@ -132,7 +131,7 @@ class _Run:
             if not device.host.is_after(device.default_stream.position()):
                 start = streams.create_event("start of the pipeline")
                 streams.record_event(start, device.default_stream)
-                for stream in self._streams:
+                for stream in self._streams.values():
                     streams.stream_wait_event(stream, start)
 
     def _needs(self, stage: Stage) -> list[tuple[Stage, int]]:
@@ -161,15 +160,15 @@ class _Run:
             if stage.on_host:
                 streams.event_synchronize(event)
             else:
-                streams.stream_wait_event(stage.stream, event)
+                streams.stream_wait_event(self._streams[stage], event)
         self._work(stage, chunk)
         if not stage.on_host and (stage.producers or stage.consumers):
             key = (stage, chunk % self._depth)
             if key not in self._events:
                 self._events[key] = streams.create_event(f"{stage.name}, slot {key[1]}")
-            streams.record_event(self._events[key], stage.stream)
+            streams.record_event(self._events[key], self._streams[stage])
         self._issued[stage] += 1
 
     def _work(self, stage: Stage, chunk: int) -> None:
-        with streams.on_stream(self._device.default_stream if stage.on_host else stage.stream):
+        with streams.on_stream(self._streams.get(stage, self._device.default_stream)):
             stage.work(chunk, chunk % self._depth)

@@ -36,7 +36,8 @@ class Pool:
 
     @property
     def largest_free(self) -> int:
-        return self._free[-1][0] if self._free else 0
+        in_flight = [size for size, waiting in self._in_flight.items() if waiting]
+        return max([*in_flight, self._free[-1][0] if self._free else 0])
 
     def take(self, size: int, done: Callable[[Ticks], bool]) -> Block | None:
         """`done` says whether the new owner comes after a block's last uses."""

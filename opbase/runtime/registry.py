@@ -1,6 +1,6 @@
 """The process-wide table of operators."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any, TypeVar
@@ -8,20 +8,30 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opbase.core.errors import OpbaseError, unknown
+from opbase.core.log import log
+from opbase.runtime.arguments import describe
 from opbase.runtime.operator import Operator
 
 Frozen = tuple[tuple[str, Any], ...]
 OperatorClass = TypeVar("OperatorClass", bound=type[Operator])
-_BUILT_IN_PROVIDER = "opbase.ops"
+ENTRY_POINTS = "opbase.operators"
+_LIBRARY = "opbase.ops"
 _operators: dict[str, type[Operator]] = {}
 
 
 def register_kernel(name: str) -> Callable[[OperatorClass], OperatorClass]:
     """Makes an Operator subclass available by name, to Python and to workloads."""
 
+    if not isinstance(name, str) or not name.isidentifier():
+        raise OpbaseError(f'register_kernel takes a name, as in ("my_op"), not {describe(name)}')
+
     def register(operator: OperatorClass) -> OperatorClass:
         if not (isinstance(operator, type) and issubclass(operator, Operator)):
             raise OpbaseError(f"register_kernel needs a subclass of Operator, not {operator!r}")
+        # The library comes first, so that a user's operator replaces one of the same name.
+        _load_library()
+        if _spelling(name) in _operators:
+            log.warning("the operator '%s' is replaced by one from %s", name, operator.__module__)
         operator.name = name
         _operators[_spelling(name)] = operator
         _instance.cache_clear()
@@ -31,19 +41,24 @@ def register_kernel(name: str) -> Callable[[OperatorClass], OperatorClass]:
 
 
 def operator_classes() -> dict[str, type[Operator]]:
-    _load_providers()
+    _load_library()
+    _load_installed()
     return {operator.name: operator for _, operator in sorted(_operators.items())}
 
 
 def operator_class(name: str) -> type[Operator]:
     """`MatMul`, `matmul` and `mat_mul` are one name."""
-    _load_providers()
+    _load_library()
     if _spelling(name) not in _operators:
-        raise OpbaseError(unknown("operator", name, operator_classes()))
+        failures = _load_installed()
+        if _spelling(name) not in _operators:
+            raise OpbaseError("; ".join([unknown("operator", name, operator_classes()), *failures]))
     return _operators[_spelling(name)]
 
 
 def make_operator(name: str, attrs: Mapping[str, Any]) -> Operator:
+    if not isinstance(name, str):
+        raise OpbaseError(f"an operator's name is text, not {describe(name)}")
     return _instance(name, freeze(attrs) if attrs else ())
 
 
@@ -57,7 +72,11 @@ def _hashable(value: Any) -> Any:
         value = value.tolist()
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))
-    return freeze(value) if isinstance(value, dict) else value
+    if isinstance(value, Mapping):
+        return freeze(value)
+    if not isinstance(value, Hashable):
+        raise OpbaseError(f"{describe(value)} cannot be an attribute or a tiling; use a list")
+    return value
 
 
 @lru_cache(maxsize=4096)
@@ -70,5 +89,22 @@ def _spelling(name: str) -> str:
 
 
 @cache
-def _load_providers() -> None:
-    import_module(_BUILT_IN_PROVIDER)
+def _load_library() -> None:
+    import_module(_LIBRARY)
+
+
+@cache
+def _load_installed() -> list[str]:
+    """Imports the operators of other packages, which is slow. Returns what went wrong, if any."""
+    from importlib.metadata import entry_points
+
+    failures = []
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            provided = entry.load()
+            if isinstance(provided, type) and provided not in _operators.values():
+                register_kernel(entry.name)(provided)
+        except Exception as error:
+            failures.append(f"the installed operators '{entry.value}' failed to load: {error}")
+            log.warning(failures[-1])
+    return failures

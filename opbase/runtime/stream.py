@@ -27,6 +27,9 @@ class Event:
         self.reached: simpy.Event | None = None
         self.position: Ticks = {}
 
+    def __repr__(self) -> str:
+        return f"event '{self.name}'"
+
     def has_happened(self) -> bool:
         """By the host's time. Asking orders nothing."""
         with self.device.lock:
@@ -37,16 +40,18 @@ class Event:
     @property
     def time_us(self) -> float:
         if self.reached is None:
-            raise OpbaseError(f"event '{self.name}' was never recorded; call record_event first")
+            raise OpbaseError(f"{self} was never recorded; call record_event first")
         return cast(float, self.reached.value)
 
 
 class Stream(ordering.Timeline):
-    def __init__(self, device: Device, number: int, name: str) -> None:
+    def __init__(self, device: Device, number: int, name: str, tick: int = 0) -> None:
+        """One that takes over the number of a destroyed stream goes on from its `tick`."""
         super().__init__(number, f"stream '{name}'")
         self.device, self.name = device, name
         self.queue = hw.Stream(device.machine, name)
-        self.is_destroyed = False
+        self.tick = self.queue.submitted = self.queue.completed = tick
+        self.destroyed_at: Source | None = None
         self._host_seen: Ticks = {}
 
     def __repr__(self) -> str:
@@ -54,8 +59,10 @@ class Stream(ordering.Timeline):
 
     def prepare(self, touches: Sequence[ordering.Touch], what: str, source: Source) -> None:
         """Checks that a task with these accesses may come next. It changes nothing if not."""
-        if self.is_destroyed:
-            raise OpbaseError(f"{what} at {source} uses {self}, which was destroyed")
+        if self.destroyed_at is not None:
+            raise OpbaseError(
+                f"{what} at {source} uses {self}, which was destroyed at {self.destroyed_at}"
+            )
         device = self.device
         if device.guard is not None:
             device.guard(self, touches, what, source)
@@ -67,6 +74,10 @@ class Stream(ordering.Timeline):
     def submit(self, task: hw.Task, touches: Sequence[ordering.Touch], source: Source) -> None:
         self.tick += 1
         ordering.record(self, touches, task.name, source)
+        if self.device.values and self.device.sanitize:
+            for buffer, region, writes in touches:
+                if writes:
+                    buffer.contents.mark_written(region)
         self.queue.submit(task)
 
     def record(self, event: Event, source: Source) -> None:
@@ -80,6 +91,4 @@ class Stream(ordering.Timeline):
         self.prepare((), "stream_wait_event", source)
         if event.reached is not None and event.stream is not None:
             self.follow(event.position)
-            self.submit(
-                WaitTask(f"event '{event.name}' of {event.stream}", event.reached), (), source
-            )
+            self.submit(WaitTask(f"{event} of {event.stream}", event.reached), (), source)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, dense_strides, reshaped_strides
+from opbase.core.region import Region
 from opbase.runtime.arguments import expect
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.descriptions import TensorDesc
-from opbase.runtime.ordering import Region
 
 if TYPE_CHECKING:
     from opbase.runtime.device import Device

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from hwmodel.units import format_size
-from opbase.core.errors import Status
-from opbase.core.layout import ceil_div
-from opbase.core.source import Source
+from opbase.core.layout import FRACTAL_ROWS, Shape, ceil_div
 from opbase.tile.builder import KernelError
 from opbase.tile.ir import Compute, Instruction, Loop, Storage, instructions, walk
 from opbase.tile.plan import StagePlan
@@ -18,16 +16,23 @@ class Tenant:
     """Something that takes room from instruction `first` to instruction `last`."""
 
     space: str
-    label: str
+    holds: Storage | Compute  # a buffer, or an instruction with scratch of its own
     slots: int
     slot_bytes: int
     first: float
     last: float
-    source: Source
 
     @property
     def size(self) -> int:
         return self.slots * self.slot_bytes
+
+    def __str__(self) -> str:
+        holds = self.holds
+        name = f"scratch of {holds.name}"
+        if isinstance(holds, Storage):
+            name = f"{holds.label} {_spelled(holds.capacity)} {holds.dtype}"
+        slots = f"{self.slots} slot{'s' * (self.slots > 1)}"
+        return f"{name}: {slots} of {format_size(self.slot_bytes)} ({holds.source})"
 
 
 class BufferOverflow(KernelError):
@@ -35,6 +40,14 @@ class BufferOverflow(KernelError):
 
     space = ""
     excess = 1.0
+    fitting = ""  # the largest tiling that does fit, where one has been found
+    estimate = ""  # otherwise, the largest tile if all buffers shrink in proportion
+
+    def __str__(self) -> str:
+        largest = f"tiling that fits is {self.fitting}"
+        if not self.fitting:
+            largest = f"tile that fits is about {self.estimate}"
+        return f"{self.args[0]}\nUse fewer buffers or smaller tiles: the largest {largest}"
 
 
 def check_capacity(plan: StagePlan) -> None:
@@ -72,27 +85,12 @@ def _tenants(plan: StagePlan) -> list[Tenant]:
             spans = loop.level > storage.owner.level or (overlaps and loop.level == 1)
             if spans and any(start <= use <= end for use in uses):
                 first, last = min(first, start), max(last, end)
-        shape = "x".join(str(size) for size in storage.capacity)
-        name = f"scratch of {storage.scratch_of}" if storage.scratch_of else storage.name
-        label = f"{name} {shape} {storage.dtype}"
-        tenants.append(
-            Tenant(
-                storage.space,
-                label,
-                storage.slots,
-                plan.slot_bytes(storage),
-                first,
-                last,
-                storage.source,
-            )
-        )
+        size = plan.slot_bytes(storage)
+        tenants.append(Tenant(storage.space, storage, storage.slots, size, first, last))
     for instruction, number in position.items():
         if isinstance(instruction, Compute) and instruction.scratch_bytes:
-            size, label = (
-                ceil_div(instruction.scratch_bytes, plan.lanes),
-                f"scratch of {instruction.name}",
-            )
-            tenants.append(Tenant("UB", label, 1, size, number, number + 0.5, instruction.source))
+            size = ceil_div(instruction.scratch_bytes, plan.lanes)
+            tenants.append(Tenant("UB", instruction, 1, size, number, number + 0.5))
     return tenants
 
 
@@ -103,18 +101,24 @@ def _extent(loop: Loop, position: dict[Instruction, int]) -> tuple[float, float]
 
 def _overflow(space: str, room: int, crowd: list[Tenant], chip: str) -> BufferOverflow:
     needed = sum(tenant.size for tenant in crowd)
-    lines = [
+    heading = (
         f"{space} overflows on {chip}: the kernel needs {format_size(needed)} of "
         f"{format_size(room)}"
-    ]
-    lines += [
-        f"  {t.label}: {t.slots} slot{'s' * (t.slots > 1)} of {format_size(t.slot_bytes)} "
-        f"({t.source})"
-        for t in crowd
-    ]
-    lines.append(f"Use fewer buffers, or tiles of at most {room * 100 // needed}% of this size")
-    error = BufferOverflow(
-        "\n".join(lines), Status.INVALID_PARAM, max(crowd, key=lambda t: t.size).source
     )
+    buffers = [tenant.holds for tenant in crowd if isinstance(tenant.holds, Storage)]
+    largest = max(buffers, key=lambda storage: storage.slot_bytes)
+    error = BufferOverflow("\n  ".join([heading, *map(str, crowd)]), source=largest.source)
     error.space, error.excess = space, needed / room
+    error.estimate = _spelled(_shrunk(largest.capacity, room / needed))
     return error
+
+
+def _shrunk(shape: Shape, share: float) -> Shape:
+    """Its longest axis cut to that share, in whole fractals."""
+    axis = shape.index(max(shape))
+    size = max(int(shape[axis] * share) // FRACTAL_ROWS * FRACTAL_ROWS, 1)
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _spelled(shape: Shape) -> str:
+    return "x".join(map(str, shape))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -36,6 +38,14 @@ class Storage:
     operand: int = -1
     allocated: bool = False  # by tk.alloc, and so perhaps larger than what it holds
     scratch_of: str = ""  # the instruction that needs it, if the kernel never names it
+
+    @property
+    def label(self) -> str:
+        """What the kernel's author calls it, for messages."""
+        if self.scratch_of:
+            return f"scratch of {self.scratch_of}"
+        assigned = re.match(r"\s*(\w+) = ", linecache.getline(*self.source))
+        return assigned[1] if assigned and self.name == "alloc" else self.name
 
     @cached_property
     def capacity(self) -> Shape:

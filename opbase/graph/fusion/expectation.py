@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from opbase.core.dtypes import Array, as_dtype
 from opbase.core.layout import Layout
+from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.buffer import Contents
 from opbase.runtime.checking import difference, expected_outputs
 from opbase.runtime.compiler import Compiled, compile_kernel, infer
 from opbase.runtime.execution import execute
-from opbase.runtime.ordering import Region
 
 
 def trusted_result(part: Compiled, inputs: Sequence[Array]) -> Array:

@@ -42,7 +42,8 @@ def all_to_all(size: int, ranks: int) -> Exchange:
 
 def broadcast(size: int, ranks: int, root: int) -> Exchange:
     """The root scatters its pieces, and all gather them. `root` is a position in the group."""
-    return Exchange("broadcast", (Round(size / ranks),) * 2, lambda inputs: [inputs[root]] * ranks)
+    rounds = (Round(size / ranks),) * 2
+    return Exchange("broadcast", rounds, lambda inputs: [inputs[root]] * ranks, (root,))
 
 
 def _reduced(inputs: Sequence[Array], op: str) -> Array:

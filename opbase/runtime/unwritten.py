@@ -1,0 +1,38 @@
+"""Catches reads of device memory that nothing has written. It needs values to be on."""
+
+from collections.abc import Iterable, Sequence
+
+from opbase.core.errors import invalid_tensor
+from opbase.core.region import Region
+from opbase.core.source import Source
+from opbase.runtime.tensor import Tensor
+from opbase.tile.footprints import regions_read
+from opbase.tile.ir import TracedKernel
+
+
+def check_written(
+    tensor: Tensor, what: str, source: Source, parts: Iterable[Region] | None = None
+) -> None:
+    """`parts` are what is really read, if that may be less than the whole tensor."""
+    buffer, device = tensor.buffer, tensor.buffer.device
+    if not (device.values and device.sanitize) or buffer.placement == "pinned":
+        return
+    if buffer.contents.first_unwritten(tensor.region) is None:
+        return
+    for part in [tensor.region] if parts is None else parts:
+        if (byte := buffer.contents.first_unwritten(part)) is not None:
+            remedy = (
+                "the launch that should have made it failed"
+                if buffer.block is None
+                else "copy values to it or fill it first"
+            )
+            raise invalid_tensor(
+                f"uninitialised read: {what} at {source} reads memory that was never written, "
+                f"from byte {byte:,} of {buffer}; {remedy}"
+            )
+
+
+def check_inputs(kernel: TracedKernel, inputs: Sequence[Tensor], source: Source) -> None:
+    """A kernel may leave parts of an input alone, as attention does the free end of a cache."""
+    for number, tensor in enumerate(inputs):
+        check_written(tensor, kernel.name, source, regions_read(kernel, number, tensor.region))
