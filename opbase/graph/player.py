@@ -55,12 +55,7 @@ class Player:
         return launch.task(device, [placed_range(t, device.default_stream) for t in tensors])
 
     def _prepare(self, stream: Stream) -> None:
-        last_writes = [
-            next(reversed(accesses.values())).tick
-            for launch in self.program.preparation
-            for (_, wrote), accesses in launch.inputs[0].buffer.history.items()
-            if wrote
-        ]
+        last_writes = [each.inputs[0].buffer.history.writes for each in self.program.preparation]
         if last_writes != self._prepared_from:
             for launch in self.program.preparation:
                 launch.submit(stream)

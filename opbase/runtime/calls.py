@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from opbase.core.errors import OpbaseError
 from opbase.runtime.collective import Collective
 from opbase.runtime.device import Device, active, call_site, current_device
-from opbase.runtime.launch import plan_launches
+from opbase.runtime.launch import not_a_tensor, plan_launches
 from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import freeze, make_operator
 from opbase.runtime.stream import Stream
@@ -31,11 +33,11 @@ def create_op(name: str, *, tiling: Tiling | None = None, **attrs: Any) -> Op:
 
 
 def set_input(op: Op, index: int, tensor: Tensor) -> None:
-    _alive(op).inputs[_position(index)] = tensor
+    _alive(op).inputs[_position(index)] = _tensor(op, tensor)
 
 
 def set_output(op: Op, index: int, tensor: Tensor) -> None:
-    _alive(op).outputs[_position(index)] = tensor
+    _alive(op).outputs[_position(index)] = _tensor(op, tensor)
 
 
 def launch_op(op: Op) -> list[Tensor]:
@@ -116,6 +118,12 @@ def _alive(op: Op) -> Op:
 
 
 def _position(index: int) -> int:
-    if not isinstance(index, int) or not 0 <= index < 4096:
+    if not isinstance(index, int | np.integer) or not 0 <= index < 4096:
         raise OpbaseError(f"{index!r} is not the position of an input or an output")
-    return index
+    return int(index)
+
+
+def _tensor(op: Op, tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise not_a_tensor(op.operator, tensor)
+    return tensor

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from hwmodel.cluster import Group
 from hwmodel.collective import CollectiveTask
@@ -29,6 +29,8 @@ class Collective(Operator):
     """`infer`, `compute` and `reference` describe it on one rank alone, with nobody to talk to."""
 
     group: Group | None = None
+    # Whether it has kernels to tile, and so the tiling key `chunks` for how finely they overlap.
+    overlaps: ClassVar[bool] = False
 
     def set_group(self, group: Sequence[int] | None) -> None:
         if group is None:
@@ -67,7 +69,10 @@ class Collective(Operator):
         else:
             group = device.cluster.group(self.group, device.rank)
         if len(group) == 1:
+            tiling = tuple(setting for setting in tiling if setting[0] != "chunks")
             return plan_launches(device, self, inputs, outputs, tiling, source)
+        if tiling and not self.overlaps:
+            raise OpbaseError(f"{self.name} runs on the links, and takes no tiling")
         inputs = usable(self, device, inputs, source)
         alone = self.outputs_for([tensor.layout for tensor in inputs])[0]
         layout = Layout.dense(self.shape_among(len(group), alone.shape), alone.dtype)

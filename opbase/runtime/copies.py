@@ -183,7 +183,10 @@ def from_numpy(array: Array, format: Format | str = "ND", *, memory: Placement =
     """A new tensor with the array's values. It returns when they are there."""
     if isinstance(array, Tensor | Buffer):
         raise invalid_tensor(f"from_numpy takes a NumPy array, not {array}")
-    array = np.asarray(array)
+    try:
+        array = np.asarray(array)
+    except ValueError as error:
+        raise invalid_tensor(f"{describe(array)} is not an array: {error}") from None
     if array.dtype == np.float64:
         raise invalid_tensor("the chip has no float64; convert with .astype(np.float32)")
     tensor = create_tensor(array.shape, as_dtype(array.dtype), format, memory=memory)

@@ -128,15 +128,20 @@ def usable(
     """The tensors at their present shapes, if an operator on this device can use them."""
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
-            raise invalid_tensor(
-                f"{operator.name} takes tensors, not {type(tensor).__name__}; use from_numpy"
-            )
+            raise not_a_tensor(operator, tensor)
         ordering.check_usable(tensor.buffer, device, operator.name, source)
         if tensor.buffer.placement == "pinned":
             raise invalid_tensor(
                 f"{operator.name} cannot use {tensor} in host memory; copy it to the device"
             )
     return [tensor.fixed() for tensor in tensors]
+
+
+def not_a_tensor(operator: Operator, value: object) -> OpbaseError:
+    remedy = "create_tensor(..., buffer=)" if isinstance(value, Buffer) else "from_numpy"
+    return invalid_tensor(
+        f"{operator.name} takes tensors, not {type(value).__name__}; use {remedy}"
+    )
 
 
 def given_outputs(

@@ -110,11 +110,7 @@ class Operator:
 
     def operand_names(self, inputs: int, outputs: int) -> list[str]:
         """From the parameters of `infer`, or else of `compute`."""
-        method = self.compute if type(self).infer is Operator.infer else self.infer
-        parameters = inspect.signature(method).parameters.values()
-        named = [
-            p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
-        ]
+        named = _positional_names(self.infer) or _positional_names(self.compute)
         names = [named[n] if n < len(named) else f"input{n}" for n in range(inputs)]
         return names + [
             f"out{n}" if outputs > 1 or "out" in names else "out" for n in range(outputs)
@@ -131,6 +127,11 @@ def _check_switches(operator: Operator, attrs: Mapping[str, Any]) -> None:
     for key, parameter in inspect.signature(operator.init).parameters.items():
         if isinstance(parameter.default, bool) and attrs.get(key, False) not in (False, True):
             raise OpbaseError(f"{operator.name}: {key} must be true or false, not {attrs[key]!r}")
+
+
+def _positional_names(method: Any) -> list[str]:
+    parameters = inspect.signature(method).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def _check_call(

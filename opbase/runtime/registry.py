@@ -64,6 +64,8 @@ def make_operator(name: str, attrs: Mapping[str, Any]) -> Operator:
 
 def freeze(settings: Mapping[str, Any]) -> Frozen:
     """Attributes or a tiling as a dictionary key. Lists become tuples."""
+    if not isinstance(settings, Mapping) or not all(isinstance(key, str) for key in settings):
+        raise OpbaseError(f"a tiling maps names to values, which {describe(settings)} does not")
     return tuple(sorted((key, _hashable(value)) for key, value in settings.items()))
 
 
@@ -73,7 +75,7 @@ def _hashable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_hashable, value))
     if isinstance(value, Mapping):
-        return freeze(value)
+        return tuple(sorted((key, _hashable(each)) for key, each in value.items()))
     if not isinstance(value, Hashable):
         raise OpbaseError(f"{describe(value)} cannot be an attribute or a tiling; use a list")
     return value

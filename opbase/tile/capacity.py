@@ -109,14 +109,14 @@ def _overflow(space: str, room: int, crowd: list[Tenant], chip: str) -> BufferOv
     largest = max(buffers, key=lambda storage: storage.slot_bytes)
     error = BufferOverflow("\n  ".join([heading, *map(str, crowd)]), source=largest.source)
     error.space, error.excess = space, needed / room
-    error.estimate = _spelled(_shrunk(largest.capacity, room / needed))
+    error.estimate = _spelled(_shrunk(largest.capacity, room, needed))
     return error
 
 
-def _shrunk(shape: Shape, share: float) -> Shape:
-    """Its longest axis cut to that share, in whole fractals."""
+def _shrunk(shape: Shape, room: int, needed: int) -> Shape:
+    """Its longest axis cut in proportion, in whole fractals."""
     axis = shape.index(max(shape))
-    size = max(int(shape[axis] * share) // FRACTAL_ROWS * FRACTAL_ROWS, 1)
+    size = max(shape[axis] * room // needed // FRACTAL_ROWS * FRACTAL_ROWS, 1)
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 

@@ -28,9 +28,9 @@ def check_cores(plan: StagePlan) -> None:
 
 
 def _check_operand(uses: list[Site], cores: int) -> None:
-    found = {site_number: _per_core(site, cores) for site_number, site in enumerate(uses)}
-    uses = [uses[number] for number, each in found.items() if len(each.offsets)]
-    sets = [each for each in found.values() if len(each.offsets)]
+    found = [(site, _per_core(site, cores)) for site in uses]
+    uses = [site for site, each in found if len(each.offsets)]
+    sets = [each for _, each in found if len(each.offsets)]
     if not sets or _lie_apart(sets):
         return
     shared = _shared(cells(sets))
@@ -40,7 +40,7 @@ def _check_operand(uses: list[Site], cores: int) -> None:
             # The points of one grid run in any order; those of two are in order on one core.
             modulus = None if first.grid is second.grid else cores
             if points := _clash(shared, one, other, modulus):
-                raise _race(first, second, *points)
+                raise _race(first, second, *(sorted(points) if one == other else points))
 
 
 def _per_core(site: Site, cores: int) -> Boxes:
@@ -71,10 +71,11 @@ def _lie_apart(sets: list[Boxes]) -> bool:
 
 
 def _shared(found: Cells) -> Cells:
-    """The cells that several boxes have, in order."""
+    """The cells that several points have, in order."""
     order = found.numbers.argsort()
-    repeats = np.diff(found.numbers[order]) == 0
-    kept = order[np.append(repeats, False) | np.append(False, repeats)]
+    numbers, points = found.numbers[order], found.points[order]
+    contested = numbers[1:][(numbers[1:] == numbers[:-1]) & (points[1:] != points[:-1])]
+    kept = order[np.isin(numbers, contested)] if len(contested) else order[:0]
     return Cells(*[column[kept] for column in found])
 
 

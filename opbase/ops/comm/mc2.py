@@ -1,10 +1,8 @@
 """MC2: a matrix product and a collective, overlapped in chunks of rows."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
-import opbase.tile as tk
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, ceil_div, round_up
 from opbase.ops.blas.matmul import Matmul
@@ -23,6 +21,8 @@ _MOST_CHUNKS = 8
 class _Overlapped(Collective, Matmul):
     """`a` is [..., M, K] and `b` is [K, N]. The tiling is matmul's, and `chunks`."""
 
+    overlaps = True
+
     def init(self, *, transpose_b: bool = False, group: Members = None) -> None:  # type: ignore[override]
         super().init(transpose_b=transpose_b)
         self.set_group(group)
@@ -34,13 +34,6 @@ class _Overlapped(Collective, Matmul):
                 f"{list(b.shape)}"
             )
         return super().infer(a, b)
-
-    @cached_property
-    def tiling_defaults(self) -> dict[str, Any]:
-        return {**Matmul().tiling_defaults, "chunks": None}
-
-    def compute(self, *operands: tk.View, chunks: int | None = None, **tiling: Any) -> None:
-        super().compute(*operands, **tiling)
 
     def _multiply(
         self, steps: Steps, a: Tensor, b: Tensor, out: Tensor, tiling: Mapping[str, Any]
