@@ -77,12 +77,13 @@ class Allocator:
     def reclaim(self) -> None:
         while self._abandoned:
             block, placement, pooled, uses = self._abandoned.popleft()
-            pool = self._pools[placement]
+            # A block grows when it joins a free neighbour.
+            pool, size = self._pools[placement], block.size
             if pooled:
                 pool.give_back(block, {} if self._device.host.is_after(uses) else uses)
             else:
                 pool.to_driver(block)
-            self._count(placement, -block.size)
+            self._count(placement, -size)
 
     def collect(self) -> None:
         """After the host has waited, more of the freed memory is safe for any stream."""

@@ -35,7 +35,7 @@ def test_live_peak_and_fragmentation():
         assert stats.fragmentation == 0.75
         for buffer in buffers[1::2]:
             ob.free(buffer)
-        assert device.memory_stats().fragmentation == 0
+        assert device.memory_stats() == (0, 2 * MIB, 2 * MIB, 2 * MIB)
         assert max(sample.live_bytes for sample in device.trace.memory) == 2 * MIB
 
 
