@@ -12,20 +12,12 @@ _MAX_NAME = 60
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """An empty folder whose files move into `folder` if the block ends without an error."""
+def output_folder(folder: Path) -> Iterator[None]:
+    """Makes the folder, and takes it away again if the block leaves it empty."""
     missing = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as name:
-            draft = Path(name)
-            yield draft
-            moves = {f: folder / f.relative_to(draft) for f in draft.rglob("*") if f.is_file()}
-            for target in moves.values():
-                _check_target(target, folder)
-            for file, target in moves.items():
-                target.parent.mkdir(exist_ok=True)
-                file.replace(target)
+        yield
     except OSError as error:
         raise OpbaseError(
             f"cannot write into '{folder}': {error.strerror}; choose another output folder"
@@ -34,6 +26,20 @@ def staged(folder: Path) -> Iterator[Path]:
         for path in missing:
             with suppress(OSError):  # it holds results, and stays
                 path.rmdir()
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """An empty folder whose files move into `folder` if the block ends without an error."""
+    with output_folder(folder), tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as name:
+        draft = Path(name)
+        yield draft
+        moves = {f: folder / f.relative_to(draft) for f in draft.rglob("*") if f.is_file()}
+        for target in moves.values():
+            _check_target(target, folder)
+        for file, target in moves.items():
+            target.parent.mkdir(exist_ok=True)
+            file.replace(target)
 
 
 def _check_target(target: Path, folder: Path) -> None:

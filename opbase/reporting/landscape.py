@@ -34,8 +34,8 @@ def draw_landscape(path: Path, tuning: Tuning) -> None:
         if searches:
             figure.set_layout_engine("constrained", rect=(0.01, 0, 0.98, 1 - _HEADER / height))
             grid = figure.add_gridspec(len(searches))
-            for cell, (title, search, default_us) in zip(grid, searches, strict=False):
-                _draw_search(cell, title, search, default_us)
+            for row, (title, search, default_us) in enumerate(searches):
+                _draw_search(grid[row], title, search, default_us)
 
 
 def _draw_search(cell: SubplotSpec, title: str, search: Search, default_us: float) -> None:

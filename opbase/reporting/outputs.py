@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from opbase.core.dtypes import DType, as_dtype
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting.folder import file_names, staged
 from opbase.reporting.op_summary import write_op_summary
@@ -44,6 +43,6 @@ def _write_variant(
     write_trace(folder / "trace.json", explanation)
     for name, stem in file_names(variant.outputs).items():
         values = variant.outputs[name]
-        if as_dtype(values.dtype) is DType.BFLOAT16:  # which NumPy cannot read back
+        if values.dtype.name == "bfloat16":  # which NumPy cannot read back
             values = values.astype(np.float32)
         np.save(folder / f"{stem}.npy", values)

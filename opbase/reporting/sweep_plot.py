@@ -17,6 +17,7 @@ from opbase.studies.grid import value_text
 from opbase.studies.sweep import OK, Sweep
 
 _MAX_LINES, _MAX_TICKS, _MAX_LABELLED_CELLS = 4, 16, 200
+_LETTERS_ACROSS = 84
 _WIDE_RANGE = 30  # from which on a scale is logarithmic
 
 
@@ -47,6 +48,7 @@ def draw_sweep(path: Path, sweep: Sweep, metric: str) -> None:
             _name_ticks(axes.xaxis, range(table.shape[0]), sweep.axes[across])
             _name_ticks(axes.yaxis, range(table.shape[1]), sweep.axes[others[0]])
             axes.set_ylabel(shortened(others[0], 40))
+        _slant_if_tight(axes)
 
 
 def _unit(metric: str, largest: float) -> tuple[str, float]:
@@ -109,5 +111,11 @@ def _draw_map(figure: Figure, axes: Axes, table: Floats, label: str) -> None:
 def _name_ticks(axis: Axis, places: Sequence[float], settings: list[Any]) -> None:
     every = -(-len(places) // _MAX_TICKS)
     names = [shortened(value_text(value), 20) for value in settings[::every]]
-    is_tight = axis.axis_name == "x" and max(map(len, names)) * len(names) > 84  # type: ignore[attr-defined]
-    axis.set_ticks(places[::every], names, **({"rotation": 30, "ha": "right"} if is_tight else {}))
+    axis.set_ticks(places[::every], names)
+
+
+def _slant_if_tight(axes: Axes) -> None:
+    labels = axes.get_xticklabels()
+    if max(len(label.get_text()) for label in labels) * len(labels) > _LETTERS_ACROSS:
+        for label in labels:
+            label.set(rotation=30, ha="right")

@@ -1,6 +1,7 @@
 """A sweep, in the terminal and in files."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from rich.text import Text
 from hwmodel.units import format_size, format_time
 from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.workload import Workload
-from opbase.reporting.folder import staged
+from opbase.reporting.folder import output_folder, staged
 from opbase.reporting.progress import showing_progress
 from opbase.reporting.sheets import write_csv
 from opbase.reporting.terminal import console, table
@@ -37,11 +38,19 @@ def run_sweep(
     if metric not in METRICS:
         raise OpbaseError(unknown("metric", metric, METRICS))
     sweeper = Sweeper(workload, vary, variants, values, exact, out / JOURNAL if out else None)
-    with workers(jobs, scheduler) as pool, showing_progress() as progress:
-        sweep = sweeper.run(pool, progress)
-    if out is not None:
-        _write_sweep(sweep, out, metric)
-    sweeper.journal.discard()
+    with workers(jobs, scheduler) as pool, output_folder(out) if out else nullcontext():
+        try:
+            with showing_progress() as progress:
+                sweep = sweeper.run(pool, progress)
+        except KeyboardInterrupt:
+            kept = f"{len(sweeper.journal.read()):,} points are saved; run it again to resume"
+            console(stderr=True).print(
+                f"Interrupted: {kept if out else 'only --out saves points'}."
+            )
+            raise
+        if out is not None:
+            _write_sweep(sweep, out, metric)
+        sweeper.journal.discard()
     return sweep
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hwmodel.program import Pipe
-from hwmodel.trace import Span, Trace
+from hwmodel.trace import MemorySample, Span, Trace
 from opbase.studies.bounds import PIPE_NAMES
 from opbase.studies.explain import KernelGroup
 
@@ -188,7 +188,8 @@ def binned(starts: Floats, ends: Floats, rates: Floats, edges: Floats) -> Floats
     order = np.argsort(times, kind="stable")
     times, level = times[order], np.cumsum(np.concatenate([rates, -rates])[order])
     area = np.concatenate([[0.0], np.cumsum(level[:-1] * np.diff(times))])
-    return np.maximum(np.diff(np.interp(edges, times, area)) / np.diff(edges), 0.0)
+    means: Floats = np.diff(np.interp(edges, times, area)) / np.diff(edges)
+    return np.maximum(means, 0.0)
 
 
 def busy_shares(slices: list[Slice], edges: Floats) -> Floats:
@@ -210,7 +211,7 @@ def utilization_over_time(trace: Trace, edges: Floats) -> dict[str, Floats]:
 
 def memory_steps(trace: Trace, end_us: float, most: int) -> Floats:
     """Rows of time, live bytes and reserved bytes. Thinning to about `most` keeps the peaks."""
-    samples = np.array(trace.memory or [(0.0, 0, 0)], np.float64)[:, :3]
+    samples = np.array(trace.memory or [MemorySample(0.0, 0, 0)], np.float64)
     if len(samples) > most:
         cuts = np.unique(samples[:, 0] // (end_us / most), return_index=True)[1]
         samples = np.column_stack([samples[cuts, 0], np.maximum.reduceat(samples[:, 1:], cuts)])

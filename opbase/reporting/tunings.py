@@ -91,7 +91,7 @@ def print_tuning(tuning: Tuning, top: int) -> None:
 
 def _print_step(out: Console, tuned: StepTuning, top: int) -> None:
     step, search, chosen, compiled = tuned
-    default = dict(step.subject.written), step.time_us
+    default = dict(step.subject.complete), step.time_us
     _print_search(out, step.title, search, default, chosen.point if chosen else {}, top)
     if forms := hardware_forms(compiled):
         out.print("\ncatlass", style="bold")

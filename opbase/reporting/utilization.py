@@ -25,9 +25,8 @@ def draw_utilization(path: Path, title: str, trace: Trace, time_us: float) -> No
     with drawing(path, _WIDTH, height) as figure:
         subtitle = f"Share of each peak in use (a row is 0 to 100%), over {time_text(time_us)}"
         add_title(figure, title, subtitle)
-        margins = {"top": 1 - _HEADER / height, "bottom": _FOOTER / height, "hspace": 0.22}
-        grid = figure.add_gridspec(len(shown) + 1, left=0.09, right=0.885, **margins)
-        rows = [figure.add_subplot(cell) for cell in grid]
+        figure.subplots_adjust(0.09, _FOOTER / height, 0.885, 1 - _HEADER / height, hspace=0.22)
+        rows: list[Axes] = figure.subplots(len(shown) + 1, squeeze=False)[:, 0].tolist()
         for axes, resource in zip(rows, shown, strict=False):
             shares = series.get(resource, np.zeros(_BINS))
             axes.stairs(shares, edges / scale, fill=True, color=color_of(resource))

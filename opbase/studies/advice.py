@@ -10,10 +10,9 @@ from hwmodel.chip import Chip
 from hwmodel.trace import Trace
 from opbase.core.errors import OpbaseError
 from opbase.frontends.workload import Workload, run_variant
-from opbase.studies.explain import explain
 from opbase.studies.grid import Point, settings_text
 from opbase.studies.tuning.kernels import Step, steps_of
-from opbase.studies.tuning.tuner import Tuner, with_step_tiling
+from opbase.studies.tuning.tuner import Tuner
 
 _STEPS_TRIED = 3
 _BUDGET = 16
@@ -48,28 +47,28 @@ def advise(workload: Workload, variant: str = "default", exact: bool = False) ->
 
 
 def _retiled(workload: Workload, trace: Trace, exact: bool) -> Iterator[tuple[str, Workload]]:
-    for step in steps_of(explain(trace))[:_STEPS_TRIED]:
+    for step in steps_of(workload, trace)[:_STEPS_TRIED]:
         place = f"in {step.subject.name} at line {step.sources[0].line}"
         with suppress(OpbaseError):
             for shown, tiling in _better_tilings(step, workload.chip, exact):
-                yield f"{settings_text(shown)} {place}", with_step_tiling(workload, step, tiling)
+                yield f"{settings_text(shown)} {place}", workload.with_tiling(step.sources, tiling)
 
 
 def _better_tilings(step: Step, chip: Chip, exact: bool) -> Iterator[tuple[Point, Point]]:
     """What to tell the user, and the whole tiling: the best change of one key, and of all."""
-    subject, written = step.subject, dict(step.subject.written)
+    subject, given = step.subject, dict(step.subject.given)
     axes, timed = subject.axes(chip), list[tuple[float, Point]]()
     if not axes:
         return
     for key, values in axes.items():
         for value in values if len(values) <= _BUDGET else ():
-            time = subject.simulate(chip, exact, {**written, key: value})
+            time = subject.simulate(chip, exact, {**given, key: value})
             if not isinstance(time, str):
                 timed.append((time, {key: value}))
     # Of changes that gain about as much, the first is the plainest: two buffers before three.
     least = min([time for time, _ in timed], default=step.time_us)
     for change in [change for time, change in timed if time <= least * _WORTH_SAYING][:1]:
-        yield change, written | change
+        yield change, given | change
     for best in Tuner(_BUDGET, exact=exact).search_step(step, chip, axes).trials[:1]:
         if best.time_us * _WORTH_SAYING < least:
             yield best.point, best.point

@@ -53,6 +53,8 @@ def kernel_bounds(timing: KernelTiming) -> KernelBounds:
     """The analysis of a kernel that has the chip to itself."""
     chip = timing.source.chip
     pipes = sum((_pipe_busy_us(stage, chip) for stage in timing.stages), np.zeros(PIPES))
+    loading = max((Pipe.MTE2, Pipe.VECTOR_MTE2), key=pipes.__getitem__)
+    pipes[loading] += sum(stage.miss_us.sum() for stage in timing.stages)
     busy = {
         "launch": timing.launch_us,
         **{PIPE_NAMES[pipe]: float(pipes[pipe]) for pipe in Pipe if pipes[pipe]},
@@ -90,7 +92,9 @@ def _time_by_cause(timing: KernelTiming) -> dict[str, float]:
     """Follows the main pipe of the average core: its arithmetic unit, if it uses one."""
     chip = timing.source.chip
     causes = {WORKING: 0.0, "launch": timing.launch_us}
-    causes |= {"waiting for DDR": timing.ddr_wait_us, "waiting for L2": timing.sram_wait_us}
+    misses = float(sum(stage.miss_us.sum() for stage in timing.stages))
+    causes |= {"L2 misses": misses, "waiting for DDR": timing.ddr_wait_us - misses}
+    causes |= {"waiting for L2": timing.sram_wait_us}
     causes |= {"barriers": chip.launch.barrier * max(len(timing.stages) - 1, 0)}
     for stage in timing.stages:
         for cause, time in _core_time(stage, chip).items():

@@ -31,7 +31,6 @@ class Journal:
 
     def add(self, key: str, result: Any) -> None:
         if self.path is not None:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a", encoding="utf-8") as file:
                 # Starting with the line break sets this entry apart from one that was cut short.
                 file.write("\n" + json.dumps([self._study, key, result]))

@@ -14,7 +14,8 @@ from opbase.frontends.plugins import MODULE_PREFIX, load_plugins, loaded_plugins
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import operator_classes, register_kernel
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 # Told what is being done, how many steps are finished, and how many there are.
 Progress = Callable[[str, int, int], None]
 

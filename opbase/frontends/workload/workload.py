@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import getitem
@@ -100,12 +100,24 @@ class Workload:
         own = {k: v for k, v in self._overrides(variant).items() if k in self.spec.params}
         return Workload(document, _spec(document), self.chip_of(variant), {**self.settings, **own})
 
-    def with_tiling(self, step: Source, tiling: Mapping[str, Any]) -> Workload:
-        """Replaces the tiling of the `op` step at a line. A kernel's span names its line."""
-        places = [k for k in _steps("op", self.document.data) if self.document.locate(k) == step]
-        if len(places) != 1:
-            raise OpbaseError(f"{step} holds {len(places)} `op` steps; give each a line of its own")
-        data = _replaced(self.document.data, (*places[0], "tiling"), _as_data(tiling))
+    @cached_property
+    def op_steps(self) -> dict[Source, list[Keys]]:
+        """The `op` steps on each line. A kernel's span names its line."""
+        found: dict[Source, list[Keys]] = {}
+        for keys in _op_steps(self.document.data, ()):
+            found.setdefault(self.document.locate(keys), []).append(keys)
+        return found
+
+    def with_tiling(self, steps: Source | Sequence[Source], tiling: Mapping[str, Any]) -> Workload:
+        """Replaces the tiling of the `op` step at a line, or at each of several."""
+        data = self.document.data
+        for step in [steps] if isinstance(steps, Source) else steps:
+            places = self.op_steps.get(step, [])
+            if len(places) != 1:
+                raise OpbaseError(
+                    f"{step} holds {len(places)} `op` steps; give each a line of its own"
+                )
+            data = _replaced(data, (*places[0], "tiling"), _as_data(tiling))
         document = replace(self.document, data=data)
         return replace(self, document=document, spec=_spec(document))
 

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 from hwmodel.chip import Chip
 from hwmodel.l2 import Warmth
+from hwmodel.trace import Span, Trace
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
+from opbase.frontends.workload import Workload
 from opbase.runtime.compiler import Compiled, Layouts, compile_kernel
 from opbase.runtime.launch import KernelDetail
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import Frozen, freeze, make_operator, operator_classes
-from opbase.studies.explain import Explanation, KernelGroup
+from opbase.studies.explain import KernelGroup
 from opbase.studies.grid import MAX_POINTS, Point
 from opbase.studies.tuning.search import Outcome
 
@@ -36,7 +38,8 @@ class Subject:
     name: str
     attrs: Frozen
     cases: tuple[Case, ...]  # longest first
-    written: Frozen  # the complete tiling that it has now, in the first case
+    given: Frozen  # the tiling that the step states
+    complete: Frozen  # what that comes to in the first case
 
     @property
     def operator(self) -> Operator:
@@ -53,12 +56,8 @@ class Subject:
                 f"the tiling space of {self.name} must hold 1 to {MAX_POINTS:,} points"
             )
         derived = operator.choose_tiling(chip, inputs, {})
-        held = {
-            key: [value]
-            for key, value in self.written
-            if key in keep
-            or not (key in space or key in derived or value == operator.tiling_defaults.get(key))
-        }
+        held = {key: [v] for key, v in self.given if key not in space and key not in derived}
+        held |= {key: [value] for key, value in self.complete if key in keep}
         return {**space, **held}
 
     def compiled(self, chip: Chip, exact: bool, point: Point, case: int = 0) -> Compiled:
@@ -98,11 +97,12 @@ class Step(NamedTuple):
         return f"{self.subject.name} {self.shapes}, line {self.sources[0].line}{more}"
 
 
-def steps_of(explanation: Explanation) -> list[Step]:
-    """Longest first."""
-    by_line: dict[Source, dict[Compiled, list[Any]]] = {}
-    for span in explanation.trace.kernels:
-        if isinstance(span.detail, KernelDetail):
+def steps_of(workload: Workload, trace: Trace) -> list[Step]:
+    """The steps of the workload that can be given a tiling, longest in its trace first."""
+    lines = {line for line, places in workload.op_steps.items() if len(places) == 1}
+    by_line: dict[Source, dict[Compiled, list[Span]]] = {}
+    for span in trace.kernels:
+        if isinstance(span.detail, KernelDetail) and span.detail.source in lines:
             compiled, source = span.detail.compiled, span.detail.source
             by_line.setdefault(source, {}).setdefault(compiled, []).append(span)
     steps: dict[Subject, Step] = {}
@@ -131,5 +131,9 @@ def _subject(groups: Mapping[Compiled, KernelGroup]) -> Subject:
     first = next(iter(groups))
     cases = [Case(c.inputs, c.outputs, g.timing.warmth, len(g.spans)) for c, g in groups.items()]
     return Subject(
-        first.operator.name, freeze(first.operator.attrs), tuple(cases), freeze(first.tiling)
+        first.operator.name,
+        freeze(first.operator.attrs),
+        tuple(cases),
+        first.given_tiling,
+        freeze(first.tiling),
     )

@@ -77,7 +77,7 @@ def _features(grid: list[Point]) -> tuple[NDArray[np.intp], Floats]:
         which = np.array([numbers.setdefault(id(point[key]), len(numbers)) for point in grid])
         parts = [_parts(grid[n][key]) for n in np.unique(which, return_index=True)[1]]
         for place in range(max(map(len, parts))):
-            values = [each[place] if place < len(each) else None for each in parts]
+            values: list[Any] = [each[place] if place < len(each) else None for each in parts]
             kinds.append(np.unique(list(map(repr, values)), return_inverse=True)[1][which])
             if all(isinstance(value, int) and value > 0 for value in values):
                 # Hardware favours multiples of large powers of two.

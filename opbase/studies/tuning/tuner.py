@@ -13,7 +13,6 @@ from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.result import VariantResult
 from opbase.frontends.workload import Workload, run_variant
 from opbase.runtime.compiler import Compiled
-from opbase.studies.explain import explain
 from opbase.studies.grid import Point, checked_axes
 from opbase.studies.tuning.kernels import Step, steps_of
 from opbase.studies.tuning.search import PATIENCE, Outcome, Search, Trial, search
@@ -69,10 +68,15 @@ class Tuner:
         tuning = Tuning(workload, before, before)
         if vary:
             self._tune_params(tuning, checked_axes(workload, vary))
-        steps = steps_of(explain(tuning.after.trace))
+        steps = steps_of(workload, tuning.after.trace)
         self._check_kept(steps)
         for step in steps:
             self._tune_step(tuning, step)
+        tuning.notes += [
+            f"{line} holds several steps, which are not tuned; give each a line of its own."
+            for line, places in workload.op_steps.items()
+            if len(places) > 1
+        ]
         if not tuning.steps and not vary:
             tuning.notes.append(
                 "No step offers tilings. Give a kernel a `tiling_space`, or tune params with "
@@ -93,7 +97,7 @@ class Tuner:
         return self._search(subject.name, axes, simulate, bound)
 
     def _check_kept(self, steps: list[Step]) -> None:
-        keys = {key for step in steps for key, _ in step.subject.written}
+        keys = {key for step in steps for key, _ in step.subject.complete}
         for key in self.keep:
             if key not in keys:
                 raise OpbaseError(f"cannot keep it: {unknown('tiling key', key, keys)}")
@@ -116,11 +120,11 @@ class Tuner:
             return
         found = self.search_step(step, chip, axes)
         finalists = (t for t in found.trials[:_FINALISTS] if t.time_us < step.time_us)
-        retiled = partial(with_step_tiling, tuning.workload, step)
+        retiled = partial(tuning.workload.with_tiling, step.sources)
         chosen = next(
             (t for t in finalists if self._adopts(tuning, partial(retiled, t.point))), None
         )
-        point = dict(subject.written) if chosen is None else chosen.point
+        point = dict(subject.given) if chosen is None else chosen.point
         tuning.steps.append(
             StepTuning(step, found, chosen, subject.compiled(chip, self.exact, point))
         )
@@ -158,12 +162,6 @@ class Tuner:
 
     def _timed(self, workload: Workload) -> VariantResult:
         return run_variant(workload, values=False, exact=self.exact)
-
-
-def with_step_tiling(workload: Workload, step: Step, tiling: Point) -> Workload:
-    for source in step.sources:
-        workload = workload.with_tiling(source, tiling)
-    return workload
 
 
 def _cost(result: VariantResult) -> tuple[float, float]:

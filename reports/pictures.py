@@ -1,0 +1,61 @@
+"""Draws the pictures that the README and the manual show. `make reports` runs it."""
+
+from pathlib import Path
+
+import opbase as ob
+from opbase.frontends.workload import load_workload, run_workload
+from opbase.reporting import tracks
+from opbase.reporting.landscape import draw_landscape
+from opbase.reporting.palette import time_text
+from opbase.reporting.summary import explanations
+from opbase.reporting.sweep_plot import draw_sweep
+from opbase.reporting.sweeps import run_sweep
+from opbase.reporting.timeline import Panel, draw_panels, pipe_panel
+
+FOLDER = Path(__file__).parent
+
+
+def async_pipeline():
+    variants = run_workload(load_workload("async_pipeline"), values=False).variants
+    serial, overlapped = variants["serial"], variants["default"]
+    speedup = serial.time_us / overlapped.time_us
+    titles = [
+        (serial, f"One stream: {time_text(serial.time_us)}"),
+        (overlapped, f"Overlapped: {time_text(overlapped.time_us)}, {speedup:.1f}× as fast"),
+    ]
+    panels = []
+    for variant, title in titles:
+        host = tracks.stream_tracks(variant.trace)[0]
+        host.slices = [piece for piece in host.slices if piece.category == "host"]
+        panels.append(Panel(title, [host, *tracks.engine_tracks(variant.trace)], serial.time_us))
+    draw_panels(FOLDER / "async_pipeline.png", "", "", panels, width=9)
+
+
+def double_buffering():
+    explained = explanations(run_workload(load_workload("gemm"), values=False))
+    panels = []
+    for name, title in (("single", "One buffer"), ("default", "Two buffers")):
+        kernel = explained[name].kernels[0]
+        title += f": the kernel takes {time_text(kernel.total_us)}"
+        panels.append(pipe_panel(kernel)._replace(title=title))
+    end = min(panel.end_us for panel in panels)
+    panels = [Panel(p.title, tracks.window(p.tracks, 0, end), end) for p in panels]
+    draw_panels(FOLDER / "double_buffering.png", "", "", panels, width=9)
+
+
+def landscape():
+    workload = load_workload("gemm", settings={"m": 700, "n": 2100, "k": 3300})
+    draw_landscape(FOLDER / "landscape.png", ob.tune(workload, values=False))
+
+
+def sweep():
+    vary = {
+        "chip.cores": range(4, 33, 4),
+        "chip.ddr.bandwidth": [f"{rate} GB/s" for rate in (100, 200, 400, 800, 1600)],
+    }
+    draw_sweep(FOLDER / "sweep.png", run_sweep(load_workload("gemm"), vary), "device_us")
+
+
+if __name__ == "__main__":
+    for draw in (async_pipeline, double_buffering, landscape, sweep):
+        draw()

@@ -1,0 +1,120 @@
+import csv
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import opbase as ob
+from opbase.frontends.workload import load_workload
+from opbase.studies.grid import parse_axes
+from opbase.studies.sweep import Sweeper
+from opbase.studies.workers import Workers, workers
+
+GRID = {"n": range(64, 64 * 13, 64), "buffers": [1, 2, 99]}
+
+
+def interrupted(journal, after, workload="gemm", **settings):
+    def stop(task, done, total):
+        if done == after:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Sweeper(load_workload(workload, settings=settings), GRID, journal=journal).run(
+            Workers(), stop
+        )
+
+
+def test_axes_as_people_type_them():
+    typed = ["a=1, 2,", "b=0..8:4,9", "c=3..24:x2", "d=[1, 2],[3, 4]", "e = 1 TB/s，2TB/s"]
+    assert parse_axes(typed) == {
+        "a": [1, 2],
+        "b": [0, 4, 8, 9],
+        "c": [3, 6, 12, 24],
+        "d": [[1, 2], [3, 4]],
+        "e": ["1 TB/s", "2TB/s"],
+    }
+
+
+def test_rows_equal_single_runs_and_give_reasons(opbase):
+    vary = ["--vary", "chip.cores=2,8", "--vary", "dtype=float16,=SUM(A1)"]
+    opbase("sweep", "gemm", "--set", "n=512", *vary, "--out", "out")
+    assert sorted(os.listdir("out")) == ["sweep.csv", "sweep.png"]
+    rows = list(csv.DictReader(Path("out/sweep.csv").read_text(encoding="utf-8").splitlines()))
+    assert [row["status"] for row in rows] == ["ok", "infeasible"] * 2
+    assert rows[1]["dtype"] == "'=SUM(A1)"
+    assert rows[1]["reason"]
+    alone = opbase(
+        "run", "gemm", "--set", "n=512", "--set", "chip.cores=8", "--timing-only", "--json"
+    )
+    assert float(rows[2]["time_us"]) == json.loads(alone.stdout)["variants"]["default"]["time_us"]
+
+
+def test_frame_with_variants_chips_values_and_a_heat_map(tmp_path):
+    vary = {"n": [16, 32, 48, 64, 80], "k": [16, 32, 48, 64, 80], "chip": ["ascend910b4"]}
+    frame = ob.sweep("gemm", vary, tmp_path, variants=["default", "single"], values=True)
+    assert list(frame.columns[:4]) == ["variant", "n", "k", "chip"]
+    assert len(frame) == 50
+    assert frame.verified.all()
+    assert (tmp_path / "sweep.png").exists()
+
+
+def test_an_interrupted_sweep_resumes(tmp_path):
+    journal = tmp_path / "journal"
+    interrupted(journal, 10)
+    journal.write_bytes(journal.read_bytes()[:-20])  # as if killed in the middle of a write
+    interrupted(journal, 20)
+    resumed = Sweeper(load_workload("gemm"), GRID, journal=journal).run(Workers())
+    assert resumed.resumed == 20
+    assert resumed.rows == Sweeper(load_workload("gemm"), GRID).run(Workers()).rows
+
+
+def test_points_of_another_workload_are_not_resumed(tmp_path):
+    interrupted(tmp_path / "journal", 10, k=32)
+    assert (
+        Sweeper(load_workload("gemm"), GRID, journal=tmp_path / "journal").run(Workers()).resumed
+        == 0
+    )
+
+
+def test_processes_and_a_cluster_that_loses_a_worker_agree():
+    distributed = pytest.importorskip("distributed")
+    sweeper = Sweeper(load_workload("gemm"), GRID)
+    expected = sweeper.run(Workers()).rows
+    with workers(jobs=2) as pool:
+        assert sweeper.run(pool).rows == expected
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+    with distributed.LocalCluster(n_workers=2, **options) as cluster:
+        victim, killed = cluster.workers[0].pid, []
+
+        def kill_midway(task, done, total):
+            if done == total // 3:
+                os.kill(victim, signal.SIGKILL)
+                killed.append(victim)
+
+        with workers(scheduler=cluster.scheduler_address) as pool:
+            assert sweeper.run(pool, kill_midway).rows == expected
+        assert killed
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "something to vary"),
+        (["--vary", "n"], "KEY=A,B"),
+        (["--vary", "bufers=1,2"], "did you mean 'buffers'"),
+        (["--vary", "chip.ddr.bandwidth=1,2"], "needs a unit"),
+        (["--vary", "n=1", "--vary", "n=2"], "twice"),
+        (["--vary", "n=9..1"], "does not rise"),
+        (["--vary", "n=1..999999999999"], "over the limit"),
+        (["--vary", "n=1..999", "--vary", "k=1..999"], "over the limit"),
+        (["--vary", "buffers=98,99"], "no point of the sweep can run"),
+        (["--vary", "n=64", "--metric", "time"], "time_us"),
+        (["--vary", "n=64", "--jobs", "0"], "jobs is 0"),
+    ],
+)
+def test_bad_input(opbase, words, cause):
+    assert cause in opbase("sweep", "gemm", *words, "--out", "out", status=2).stderr
+    assert not Path("out").exists()

@@ -1,0 +1,147 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+import opbase as ob
+from opbase.frontends.workload import load_workload
+from opbase.runtime import registry
+from opbase.studies.tuning.hardware import hardware_forms
+from opbase.studies.tuning.search import search
+
+KERNEL = """
+import opbase as ob
+import opbase.tile as tk
+
+@ob.register_kernel("twice")
+class Twice(ob.Operator):
+    def compute(self, x, out, *, tile=256, slots=1, cores=None):
+        for i in tk.grid({tiles}, cores=cores):
+            part = tk.copy(x.tiles(tile)[i], tk.UB(slots))
+            tk.copy(tk.buffered(part + part, slots), out.tiles(tile)[i])
+
+    def reference(self, x):
+        return 2 * x
+
+    def tiling_space(self, chip, inputs):
+        return {{"tile": [256, 3072, 1 << 20], "slots": [1, 2]}}
+"""
+USES_KERNEL = """
+tensors:
+  x: {shape: [65536], dtype: float32, init: normal}
+steps:
+  - {op: twice, in: x, out: y, tiling: {cores: 2}}
+outputs: [y]
+"""
+
+
+@pytest.fixture
+def own_kernel(opbase, monkeypatch):
+    registry.operator_classes()
+    monkeypatch.setattr(registry, "_operators", dict(registry._operators))
+    monkeypatch.setattr("opbase.frontends.plugins._loaded", [])
+
+    def write(tiles):
+        Path("twice.py").write_text(KERNEL.format(tiles=tiles))
+        Path("own.yaml").write_text(USES_KERNEL)
+        return "own.yaml", "--plugin", "twice.py"
+
+    return write
+
+
+def test_search_prunes_by_bounds_and_accounts_for_every_point():
+    simulated = []
+
+    def simulate(batch):
+        simulated.extend(point["x"] for point in batch)
+        return ["too odd" if p["x"] == 39 else 10.0 + abs(p["x"] - 40) for p in batch]
+
+    def bound(point):
+        return math.inf if point["x"] > 90 else 7.0 + abs(point["x"] - 40)
+
+    found = search({"x": range(1, 101)}, simulate, bound)
+    assert found.trials[0].point == {"x": 40}
+    assert set(range(38, 43)) <= set(simulated)
+    assert (found.size, found.infeasible, found.untried) == (100, 11, 0)
+    assert found.pruned == 90 - len(simulated) > 45
+    assert len(search({"x": range(1, 101)}, simulate, None, budget=5).trials) == 5
+
+
+@pytest.mark.parametrize("shape", [(130, 270, 500), (3, 2500, 1024)])
+def test_bounds_are_sound_and_the_search_matches_an_exhaustive_one(shape):
+    workload = load_workload("gemm", settings=dict(zip("mnk", shape, strict=True)))
+    every = ob.tune(workload, values=False, exhaustive=True).steps[0].search
+    assert every.pruned == every.untried == 0
+    assert all(0 < trial.bound_us <= trial.time_us for trial in every.trials)
+    assert ob.tune(workload, values=False).after.trace.device_us <= 1.01 * every.trials[0].time_us
+
+
+def test_tuned_file_runs_as_fast_as_promised(opbase):
+    words = ["--set", "n=384", "--set", "chip.cores=4", "--variant", "single", "--budget", "8"]
+    tuning = json.loads(opbase("tune", "gemm", *words, "--json", "--out", "best").stdout)
+    assert tuning["verified"] is True
+    assert tuning["tuned_us"] < tuning["default_us"]
+    again = json.loads(opbase("run", "best/tuned.yaml", "--json").stdout)["variants"]["default"]
+    assert again["time_us"] == pytest.approx(tuning["tuned_us"])
+    assert again["device_us"] == pytest.approx(tuning["steps"][0]["tuned_us"])
+    assert Path("best/landscape.png").stat().st_size > 10_000
+
+
+def test_kept_keys_do_not_change():
+    tuning = ob.tune("gemm", variant="single", keep=["buffers"], budget=4, values=False)
+    assert {trial.point["buffers"] for trial in tuning.steps[0].search.trials} == {1}
+
+
+def test_params_are_tuned():
+    vary = {"chunks": [1, 2, 30], "depth": [0, 2]}
+    tuning = ob.tune("async_pipeline", vary, budget=6, values=False)
+    assert tuning.chosen_params == {"chunks": 30, "depth": 2}
+    assert tuning.params.infeasible == 3
+    assert tuning.workload.params_of()["chunks"] == 30
+
+
+def test_own_kernel_is_tuned_alike_in_parallel(opbase, own_kernel):
+    words = ["tune", *own_kernel("x.tiles(tile).count"), "--json"]
+    tuning = json.loads(opbase(*words).stdout)
+    step = tuning["steps"][0]
+    assert step["tiling"] == {"tile": 3072, "slots": 2, "cores": 2}
+    assert step["candidates"]["infeasible"] == 2
+    assert json.loads(opbase(*words, "--jobs", "2").stdout) == tuning
+
+
+def test_a_winner_with_wrong_values_is_not_shipped(opbase, own_kernel):
+    done = opbase("tune", *own_kernel("x.dims[0] // tile"), "--out", "best", status=1)
+    assert "differs from its reference" in done.stderr
+    assert not Path("best").exists()
+
+
+def test_hardware_forms_of_the_catlass_default():
+    tiling = {"l1": [128, 256, 256], "l0": [128, 256, 64], "swizzle": 3}
+    with ob.Device("ascend910b2", values=False) as device:
+        a, b = (ob.create_tensor(shape, "float16") for shape in ([4096, 1024], [1024, 2048]))
+        ob.ops.matmul(a, b, tiling=tiling)
+    forms = hardware_forms(device.trace.kernels[0].detail.compiled)
+    assert forms["catlass"] == [
+        "using L1TileShape = GemmShape<128, 256, 256>;",
+        "using L0TileShape = GemmShape<128, 256, 64>;",
+        "using BlockScheduler = Gemm::Block::GemmIdentityBlockSwizzle<3, 0>;",
+    ]
+    expected = {"usedCoreNum": 24, "M": 4096, "N": 2048, "singleCoreK": 1024, "baseK": 64}
+    expected |= {"stepKa": 4, "depthA1": 8, "depthB1": 8, "dbL0A": 2, "dbL0C": 1}
+    assert expected.items() <= forms["TCubeTiling"].items()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--keep", "bufers"], "did you mean 'buffers'"),
+        (["--budget", "0"], "at least 1"),
+        (["--budget", "5", "--exhaustive"], "no budget"),
+        (["--vary", "n=0,-1"], "none of the varied params can run"),
+        (["--variant", "singel"], "did you mean 'single'"),
+    ],
+)
+def test_bad_input(opbase, words, cause):
+    assert cause in opbase("tune", "gemm", *words, "--out", "best", status=2).stderr
+    assert not Path("best").exists()
