@@ -7,6 +7,9 @@ from .core.errors import OpbaseError as OpbaseError
 from .core.errors import Status as Status
 from .core.errors import get_error_msg as get_error_msg
 from .core.layout import Layout as Layout
+from .frontends.workload import Workload as Workload
+from .frontends.workload import load_workload as load_workload
+from .frontends.workload import run_workload as run_workload
 from .graph.device import Cluster as Cluster
 from .graph.device import Device as Device
 from .graph.graph import Graph as Graph

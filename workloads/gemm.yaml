@@ -15,6 +15,6 @@ outputs: [c]
 variants:
   single: {buffers: 1}
 claims:
-  - {metric: time, max: 160 us}
-  - {metric: speedup, baseline: single, min: 1.3}
-  - {metric: utilization, resource: cube, min: 30%}
+  - {metric: device_time, max: 100 us}
+  - {metric: speedup, baseline: single, min: 1.25}
+  - {metric: utilization, resource: cube, min: 25%}

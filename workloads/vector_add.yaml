@@ -9,5 +9,5 @@ steps:
   - {op: add, in: [x, y], out: z}
 outputs: [z]
 claims:
-  - {metric: time, max: 120 us}
+  - {metric: device_time, max: 30 us}
   - {metric: memory, equals: 3 * 2 * n, tolerance: 1%}

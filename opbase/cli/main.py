@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import sys
+from io import TextIOWrapper
 from typing import Annotated
 
 import typer
@@ -39,7 +41,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in COMMANDS:
-    app.command()(reporting_errors(command))
+    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(reporting_errors(command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -66,4 +68,7 @@ def main() -> None:
     # Loading libraries makes many objects and no garbage, and so does a long trace.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, TextIOWrapper):  # whose encoding may lack × or a Chinese name
+            stream.reconfigure(errors="backslashreplace")
     app(prog_name="opbase")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,7 +52,7 @@ class Document:
 def read_document(path: Path) -> Document:
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            content = file.read(min(path.stat().st_size, MAX_FILE_BYTES) + 1)
     except OSError as error:
         raise OpbaseError(f"cannot read '{path}': {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
@@ -192,8 +193,10 @@ class _Reader:
             remedy = "indent with spaces, not tabs"
         elif re.search(r"\w\[", text):
             remedy = 'inside [ ] or { }, quote a name that has an index, as in ["x[i]", w]'
-        elif "：" in self._content.decode(errors="replace"):
-            remedy = "write ':' and a space in place of the full-width '：'"
+        elif odd := re.search(
+            r"(?m)^[^#\n]*?([：，\xa0\u3000])", "\n".join(lines[: line + 1][-2:])
+        ):
+            remedy = f"type plain punctuation and spaces, not {unicodedata.name(odd[1]).lower()}"
         context = ""
         if error.context and error.context_mark and error.context_mark.line != line:
             context = f" {error.context} from line {error.context_mark.line + 1}"

@@ -14,7 +14,7 @@ METRICS = (
 )  # fmt: skip
 COMPARING = ("speedup", "memory_ratio", "output_difference")
 RESOURCES = {
-    "utilization": ("cube", "vector", "ddr", "sram", "h2d", "d2h", "link", "host"),
+    "utilization": ("cube", "vector", "ddr", "sram", "h2d", "d2h", "host"),
     "bandwidth": ("ddr", "sram", "h2d", "d2h"),
 }
 _SPELLINGS = {"utilisation": "utilization", "speed_up": "speedup", "peak_memory": "memory"}

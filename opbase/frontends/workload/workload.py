@@ -147,8 +147,8 @@ class Workload:
         data |= {key: part for key, part in (("params", params), ("variants", variants)) if part}
         return dump_yaml(data)
 
-    def write(self, path: Path) -> None:
-        write_text(path, self.to_yaml(path.parent))
+    def write(self, path: str | Path) -> None:
+        write_text(Path(path), self.to_yaml(Path(path).parent))
 
     def _path_from(self, folder: Path, name: str) -> str:
         path = self.document.path.parent / name
