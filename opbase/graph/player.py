@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hwmodel.tasks import KernelTask
+from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.graph.dependencies import is_barrier
 from opbase.graph.optimizer import Program
@@ -14,6 +15,7 @@ from opbase.runtime import ordering
 from opbase.runtime.device import Device
 from opbase.runtime.launch import Launch, load_kernel, placed_range
 from opbase.runtime.stream import Stream
+from opbase.runtime.unwritten import check_inputs
 
 
 class Player:
@@ -33,11 +35,20 @@ class Player:
         device = self._device
         device.flush()
         stream.prepare(self._touches, "replay", source)
+        if device.values:
+            self._check_written()
         device.spend("launch graph", device.chip.host.launch)
         with _free_host(device):
             self._prepare(stream)
             self.program.schedule.issue(stream, self._submit, source)
         ordering.record(stream, self._touches, "replay", source)
+
+    def _check_written(self) -> None:
+        """Every launch reads only what an earlier one, or the program, has written."""
+        for launch in (*self.program.preparation, *self.program.launches):
+            if not is_barrier(launch):
+                check_inputs(launch.compiled.kernel, launch.inputs, launch.source)
+            ordering.note_writes([(t.buffer, t.region, True) for t in launch.outputs])
 
     def _submit(self, number: int, stream: Stream) -> None:
         """A device that checks values also has the sanitiser check the schedule and the arena."""
@@ -64,7 +75,7 @@ class Player:
 
 def _touches(program: Program) -> list[ordering.Touch]:
     arena = program.arena
-    touches = {(arena, ordering.Region(0, arena.layout), True): None}
+    touches = {(arena, Region(0, arena.layout), True): None}
     for launch in (*program.preparation, *program.launches):
         for tensors, writes in ((launch.inputs, False), (launch.outputs, True)):
             touches |= {

@@ -94,3 +94,10 @@ def record(timeline: Timeline, touches: Sequence[Touch], what: str, source: Sour
         history.last_uses[number] = tick
         history.writes += writes
         history.log.append((region, writes, access))
+
+
+def note_writes(touches: Sequence[Touch]) -> None:
+    """Later reads of these bytes find values there."""
+    for buffer, region, writes in touches:
+        if writes and buffer.device.sanitize:
+            buffer.contents.mark_written(region)

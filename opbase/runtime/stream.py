@@ -74,10 +74,8 @@ class Stream(ordering.Timeline):
     def submit(self, task: hw.Task, touches: Sequence[ordering.Touch], source: Source) -> None:
         self.tick += 1
         ordering.record(self, touches, task.name, source)
-        if self.device.values and self.device.sanitize:
-            for buffer, region, writes in touches:
-                if writes:
-                    buffer.contents.mark_written(region)
+        if self.device.values:
+            ordering.note_writes(touches)
         self.queue.submit(task)
 
     def record(self, event: Event, source: Source) -> None:
