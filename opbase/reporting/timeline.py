@@ -132,7 +132,7 @@ def _draw_panel(axes: Axes, panel: Panel, pixels: int) -> None:
 def _draw_bars(axes: Axes, row: int, track: Track, edges: tracks.Floats, scale: float) -> None:
     pixel = edges[1] - edges[0]
     lanes = tracks.folded(tracks.lanes(track), 4)
-    height = _BAR / len(lanes)
+    height = _BAR / max(len(lanes), 1)
     for number, lane in enumerate(lanes):
         # Slivers are widened to be seen, and wide bars give up a pixel to stand apart.
         pixels = np.array([(piece.end_us - piece.start_us) / pixel for piece in lane.slices])

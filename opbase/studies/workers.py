@@ -60,9 +60,7 @@ def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[Workers]:
             stack.enter_context(parallel_config(backend="dask"))
             jobs = -1
         # One item to a batch, so that an interruption holds back no finished result.
-        pool = Parallel(
-            jobs, return_as="generator_unordered", batch_size=1, pre_dispatch="4*n_jobs"
-        )
+        pool = Parallel(jobs, return_as="generator_unordered", batch_size=1)
         yield Workers(stack.enter_context(pool))
 
 

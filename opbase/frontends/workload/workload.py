@@ -104,7 +104,7 @@ class Workload:
     def op_steps(self) -> dict[Source, list[Keys]]:
         """The `op` steps on each line. A kernel's span names its line."""
         found: dict[Source, list[Keys]] = {}
-        for keys in _op_steps(self.document.data, ()):
+        for keys in _steps("op", self.document.data):
             found.setdefault(self.document.locate(keys), []).append(keys)
         return found
 

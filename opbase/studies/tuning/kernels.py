@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
+from operator import getitem
 from typing import Any, NamedTuple
 
 from hwmodel.chip import Chip
@@ -16,15 +19,16 @@ from opbase.frontends.workload import Workload
 from opbase.runtime.compiler import Compiled, Layouts, compile_kernel
 from opbase.runtime.launch import KernelDetail
 from opbase.runtime.operator import Operator
-from opbase.runtime.registry import Frozen, freeze, make_operator, operator_classes
+from opbase.runtime.registry import Frozen, freeze, make_operator, operator_class
 from opbase.studies.explain import KernelGroup
 from opbase.studies.grid import MAX_POINTS, Point
 from opbase.studies.tuning.search import Outcome
 
 
 class Case(NamedTuple):
-    """Launches with the same shapes, and the L2 as the workload leaves it for them."""
+    """Launches with the same attributes and shapes, and the L2 as the workload leaves it for them."""
 
+    attrs: Frozen
     inputs: Layouts
     outputs: Layouts
     warmth: Warmth
@@ -36,18 +40,17 @@ class Subject:
     """All that a worker needs to time a step with another tiling. Equal steps share a search."""
 
     name: str
-    attrs: Frozen
     cases: tuple[Case, ...]  # longest first
     given: Frozen  # the tiling that the step states
     complete: Frozen  # what that comes to in the first case
 
     @property
-    def operator(self) -> Operator:
-        return make_operator(self.name, dict(self.attrs))
+    def operators(self) -> list[Operator]:
+        return [make_operator(self.name, dict(case.attrs)) for case in self.cases]
 
     def axes(self, chip: Chip, keep: Collection[str] = ()) -> dict[str, Sequence[Any]]:
         """The operator's space. Settings that it neither offers nor derives stay as they are."""
-        operator, inputs = self.operator, self.cases[0].inputs
+        operator, inputs = self.operators[0], self.cases[0].inputs
         space = {key: list(values) for key, values in operator.tiling_space(chip, inputs).items()}
         if not space:
             return {}
@@ -61,8 +64,10 @@ class Subject:
         return {**space, **held}
 
     def compiled(self, chip: Chip, exact: bool, point: Point, case: int = 0) -> Compiled:
-        inputs, outputs, _, _ = self.cases[case]
-        return compile_kernel(self.operator, chip, inputs, outputs, freeze(point), exact)
+        attrs, inputs, outputs, _, _ = self.cases[case]
+        return compile_kernel(
+            make_operator(self.name, dict(attrs)), chip, inputs, outputs, freeze(point), exact
+        )
 
     def simulate(self, chip: Chip, exact: bool, point: Point) -> Outcome:
         total = 0.0
@@ -79,8 +84,9 @@ class Subject:
             )
         return total
 
-    def bound(self, chip: Chip, operator: Operator, point: Point) -> float:
-        return sum(operator.least_time_us(chip, c.inputs, point) * c.launches for c in self.cases)
+    def bound(self, chip: Chip, point: Point) -> float:
+        pairs = zip(self.operators, self.cases, strict=True)
+        return sum(op.least_time_us(chip, case.inputs, point) * case.launches for op, case in pairs)
 
 
 class Step(NamedTuple):
@@ -99,41 +105,40 @@ class Step(NamedTuple):
 
 def steps_of(workload: Workload, trace: Trace) -> list[Step]:
     """The steps of the workload that can be given a tiling, longest in its trace first."""
-    lines = {line for line, places in workload.op_steps.items() if len(places) == 1}
+    operators = _operators_by_line(workload)
     by_line: dict[Source, dict[Compiled, list[Span]]] = {}
     for span in trace.kernels:
-        if isinstance(span.detail, KernelDetail) and span.detail.source in lines:
+        if isinstance(span.detail, KernelDetail):
             compiled, source = span.detail.compiled, span.detail.source
-            by_line.setdefault(source, {}).setdefault(compiled, []).append(span)
+            # Not the copies around the step's own kernel, nor a fusion with other steps.
+            if type(compiled.operator) is operators.get(source):
+                by_line.setdefault(source, {}).setdefault(compiled, []).append(span)
     steps: dict[Subject, Step] = {}
     for source, launches in by_line.items():
-        groups = _own_kernels(
-            {compiled: KernelGroup(spans) for compiled, spans in launches.items()}
+        longest_first = sorted(
+            launches.items(), key=lambda pair: -sum(s.duration_us for s in pair[1])
         )
-        if groups:
-            subject = _subject(groups)
-            time = sum(group.timing.duration_us * len(group.spans) for group in groups.values())
-            shapes = next(iter(groups.values())).shapes
-            steps.setdefault(subject, Step(subject, [], shapes, time)).sources.append(source)
+        groups = {compiled: KernelGroup(spans) for compiled, spans in longest_first}
+        subject, shapes = _subject(groups), next(iter(groups.values())).shapes
+        time = sum(group.timing.duration_us * len(group.spans) for group in groups.values())
+        steps.setdefault(subject, Step(subject, [], shapes, time)).sources.append(source)
     return sorted(steps.values(), key=lambda step: -step.time_us * len(step.sources))
 
 
-def _own_kernels(groups: Mapping[Compiled, KernelGroup]) -> dict[Compiled, KernelGroup]:
-    """Those of the line's operator: not the copies around it, nor a fusion with other lines."""
-    ranked = sorted(groups, key=lambda c: (c.operator.name == "copy", -groups[c].total_us))
-    operator = ranked[0].operator
-    if operator_classes().get(operator.name) is not type(operator):
-        return {}
-    return {compiled: groups[compiled] for compiled in ranked if compiled.operator is operator}
+def _operators_by_line(workload: Workload) -> dict[Source, type[Operator]]:
+    params, operators = workload.params_of(), {}
+    for line, (keys, *others) in workload.op_steps.items():
+        name = str(reduce(getitem, (*keys, "op"), workload.document.data))
+        with suppress(OpbaseError):  # a step that never runs may name no operator
+            if not others:
+                operators[line] = operator_class(params.get(name, name))
+    return operators
 
 
 def _subject(groups: Mapping[Compiled, KernelGroup]) -> Subject:
     first = next(iter(groups))
-    cases = [Case(c.inputs, c.outputs, g.timing.warmth, len(g.spans)) for c, g in groups.items()]
-    return Subject(
-        first.operator.name,
-        freeze(first.operator.attrs),
-        tuple(cases),
-        first.given_tiling,
-        freeze(first.tiling),
-    )
+    cases = [
+        Case(freeze(c.operator.attrs), c.inputs, c.outputs, g.timing.warmth, len(g.spans))
+        for c, g in groups.items()
+    ]
+    return Subject(first.operator.name, tuple(cases), first.given_tiling, freeze(first.tiling))

@@ -68,7 +68,7 @@ class Tuner:
         tuning = Tuning(workload, before, before)
         if vary:
             self._tune_params(tuning, checked_axes(workload, vary))
-        steps = steps_of(workload, tuning.after.trace)
+        steps = steps_of(tuning.workload, tuning.after.trace)
         self._check_kept(steps)
         for step in steps:
             self._tune_step(tuning, step)
@@ -93,7 +93,7 @@ class Tuner:
     def search_step(self, step: Step, chip: Chip, axes: Mapping[str, Sequence[Any]]) -> Search:
         subject = step.subject
         simulate = partial(subject.simulate, chip, self.exact)
-        bound = partial(subject.bound, chip, subject.operator)
+        bound = partial(subject.bound, chip)
         return self._search(subject.name, axes, simulate, bound)
 
     def _check_kept(self, steps: list[Step]) -> None:
