@@ -91,10 +91,13 @@ class Rope(Operator):
             # Allocated tiles pad their rows, so each half starts a block whatever its size.
             loaded = [tk.copy(p, tk.alloc(tk.UB(buffers), p.shape, p.dtype)) for p in parts]
             wide, c, sine = (tk.cast(each, tk.f32) for each in loaded)
-            result = rotate(wide, c, sine)
+            result = self.turn(wide, c, sine)
             tk.copy(
                 tk.buffered(tk.cast(result, out.dtype), buffers), out[b].tiles(*box)[s, n, 0, d]
             )
+
+    def turn(self, x: tk.View, cos: tk.View, sin: tk.View) -> tk.View:
+        return rotate(x, cos, sin)
 
     def reference(self, x: Array, cos: Array, sin: Array) -> Array:
         return rotated(x, cos, sin)

@@ -1,0 +1,1 @@
+"""Gradients and optimisers. Those of attention, convolution and pooling are beside them."""
