@@ -3,6 +3,7 @@
 import atexit
 import gc
 import sys
+from collections.abc import Callable
 from io import TextIOWrapper
 from typing import Annotated
 
@@ -20,7 +21,7 @@ from opbase.cli.schema import schema
 from opbase.cli.sweep import sweep
 from opbase.cli.tune import tune
 
-COMMANDS = [
+COMMANDS: list[Callable[..., None]] = [
     run,
     check,
     tune,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hwmodel.chip import Chip
-from opbase.core.documents import Document, Keys, PlacedError, read_document
+from opbase.core.documents import Document, Keys, PlacedError, read_document, value_at
 from opbase.core.errors import OpbaseError
 from opbase.core.forms import validated
 from opbase.core.shipped import find_file, shipped_folder
@@ -26,9 +26,7 @@ def load_chip(chip: ChipLike, settings: Mapping[str, object] | None = None) -> C
 
 def chip_in(document: Document, keys: Keys, extending: tuple[Path, ...] = ()) -> Chip:
     """The chip at a place in a file: a name, a path, or the keys of a chip file."""
-    data: Any = document.data
-    for key in keys:
-        data = data[key]
+    data = value_at(document.data, keys)
     if not isinstance(data, dict):
         try:
             path = find_file("configs", str(data), document.path.parent)

@@ -43,10 +43,25 @@ class Document:
             path = path[:-1]
         return Source(str(self.path), self.lines.get(path, 0))
 
+    def with_value(self, keys: Keys, value: Any) -> Document:
+        return Document(self.path, _replaced(self.data, keys, value), self.lines)
+
     def error(
         self, keys: Sequence[str | int], message: str, status: Status = Status.INVALID_PARAM
     ) -> PlacedError:
         return PlacedError(f"{self.locate(keys)}: {message}", status)
+
+
+def value_at(data: Any, keys: Keys) -> Any:
+    for key in keys:
+        data = data[key]
+    return data
+
+
+def _replaced(data: Any, keys: Keys, value: Any) -> Any:
+    copy = data.copy()
+    copy[keys[0]] = _replaced(data[keys[0]], keys[1:], value) if keys[1:] else value
+    return copy
 
 
 def read_document(path: Path) -> Document:

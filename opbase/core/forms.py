@@ -3,13 +3,11 @@
 import reprlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import reduce
-from operator import getitem
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from opbase.core.documents import Keys
+from opbase.core.documents import Keys, value_at
 from opbase.core.errors import OpbaseError, unknown
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -77,7 +75,7 @@ def validated(model: type[Model], data: Any, blame: Callable[[Keys, str], Opbase
     if fault["type"] == "missing":
         raise blame(keys, f"the key '{label}' is missing; add it")
     with suppress(LookupError, TypeError):  # the fault holds '-1 KiB' as -1024
-        fault["input"] = reduce(getitem, keys, data)
+        fault["input"] = value_at(data, keys)
     raise blame(keys, f"{label}: {cause or problem(fault)}".removeprefix(": "))
 
 

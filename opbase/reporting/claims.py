@@ -24,7 +24,7 @@ def tally(checks: Sequence[Checked]) -> str:
 def print_checked(check: Checked) -> None:
     out = console()
     out.print(Text(check.label, "bold"))
-    rows = [
+    rows: list[list[str | Text]] = [
         [Text(_WORDS[v.outcome], _STYLES[v.outcome]), v.name, _finding(v), v.limit]
         for v in check.verdicts
     ]

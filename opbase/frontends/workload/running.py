@@ -115,10 +115,8 @@ class _Run:
         scope = Scope(workload.document, params, spec.outputs)
         if spec.ranks is None:
             return {scope: Device(chip, self._values, exact, check=self._check)}
-        count, identical = (
-            scope.integer(spec.ranks, "ranks", least=1),
-            not workload.tells_ranks_apart,
-        )
+        count = scope.integer(spec.ranks, "ranks", least=1)
+        identical = not workload.tells_ranks_apart
         with scope.inside("ranks"):
             cluster = Cluster(
                 chip, count, self._values, exact, identical=identical, check=self._check

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from hwmodel.chip import Chip
+from opbase.core.forms import Form
 from opbase.frontends.workload.spec import WorkloadSpec
 from opbase.frontends.workload.steps.base import STEP_KINDS, STEP_SCHEMA_MARK
 
@@ -18,7 +19,7 @@ class _Generator(GenerateJsonSchema):
 
 def workload_schema() -> Schema:
     kinds = [kind for _, kind in sorted(STEP_KINDS.items())]
-    models = [WorkloadSpec, *kinds]
+    models: list[type[Form]] = [WorkloadSpec, *kinds]
     definitions = models_json_schema(
         [(model, "validation") for model in models], schema_generator=_Generator
     )[1]["$defs"]

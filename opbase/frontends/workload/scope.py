@@ -176,9 +176,9 @@ def _spelled(subscript: tuple[int | slice, ...]) -> str:
 def _part(memory: Any, subscript: tuple[int | slice, ...]) -> Any:
     memory = as_tensor(memory) if isinstance(memory, Buffer) else memory
     for index, size in zip(subscript, memory.shape, strict=False):
-        bounds = (index.start, index.stop) if isinstance(index, slice) else ()
-        if any(bound is not None and abs(bound) > size for bound in bounds):
-            raise OpbaseError(f"{bounds[0] or 0}:{bounds[1]} reaches outside an axis of {size}")
+        for bound in (index.start, index.stop) if isinstance(index, slice) else ():
+            if bound is not None and abs(bound) > size:
+                raise OpbaseError(f"the bound {bound} lies outside an axis of size {size}")
     try:
         return memory[(*subscript, ...)]
     except (IndexError, ValueError) as error:

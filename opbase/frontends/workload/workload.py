@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
-from operator import getitem
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from hwmodel.chip import Chip
 from opbase.core.chips import ChipLike, chip_in, load_chip
-from opbase.core.documents import Document, Keys, dump_yaml, read_document
+from opbase.core.documents import Document, Keys, read_document, value_at
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.files import write_text
 from opbase.core.forms import validated
-from opbase.core.shipped import find_file, shipped_files
+from opbase.core.shipped import find_file
 from opbase.core.source import Source
 from opbase.frontends.workload.params import resolve_params
 from opbase.frontends.workload.spec import CHIP_PREFIX, DEFAULT_VARIANT, WorkloadSpec
+from opbase.frontends.workload.writing import workload_yaml
 from opbase.runtime.device import DEFAULT_CHIP
 
 
@@ -110,50 +109,24 @@ class Workload:
 
     def with_tiling(self, steps: Source | Sequence[Source], tiling: Mapping[str, Any]) -> Workload:
         """Replaces the tiling of the `op` step at a line, or at each of several."""
-        data = self.document.data
+        document = self.document
         for step in [steps] if isinstance(steps, Source) else steps:
             places = self.op_steps.get(step, [])
             if len(places) != 1:
                 raise OpbaseError(
                     f"{step} holds {len(places)} `op` steps; give each a line of its own"
                 )
-            data = _replaced(data, (*places[0], "tiling"), _as_data(tiling))
-        document = replace(self.document, data=data)
+            document = document.with_value((*places[0], "tiling"), _as_data(tiling))
         return replace(self, document=document, spec=_spec(document))
 
     def model_names(self) -> dict[tuple[str | int, ...], str]:
         """What each `model` step says, by its place: a path, a shipped name or a param."""
-        data = self.document.data
-        places = [(*keys, "model") for keys in _steps("model", data)]
-        return {keys: str(reduce(getitem, keys, data)) for keys in places}
-
-    def to_yaml(self, folder: Path = Path()) -> str:
-        """The text of a file in `folder` that runs as this workload does."""
-        data = {"version": self.spec.version, "chip": None, **self.document.data}
-        data["chip"] = _written_chip(self.chip)
-        params = {**self.spec.params, **self.settings}
-        variants = {name: dict(own or {}) for name, own in self.spec.variants.items()}
-        for name, own in variants.items():
-            if "chip" in own:
-                own["chip"] = _written_chip(chip_in(self.document, ("variants", name, "chip")))
-        files = {("tensors", name, "file"): each.file for name, each in self.spec.tensors.items()}
-        files |= self.model_names()
-        for holder in (params, *variants.values()):
-            for param in holder.keys() & files.values():
-                holder[param] = self._path_from(folder, holder[param])
-        for keys, file in files.items():
-            if file is not None and file not in params:
-                data = _replaced(data, keys, self._path_from(folder, file))
-        data |= {key: part for key, part in (("params", params), ("variants", variants)) if part}
-        return dump_yaml(data)
+        places = [(*keys, "model") for keys in _steps("model", self.document.data)]
+        return {keys: str(value_at(self.document.data, keys)) for keys in places}
 
     def write(self, path: str | Path) -> None:
-        write_text(Path(path), self.to_yaml(Path(path).parent))
-
-    def _path_from(self, folder: Path, name: str) -> str:
-        path = self.document.path.parent / name
-        # What is not a file is the name of a shipped model.
-        return os.path.relpath(path.resolve(), folder.resolve()) if path.exists() else name
+        """Saves a file that runs as this workload does."""
+        write_text(Path(path), workload_yaml(self, Path(path).parent))
 
     def _overrides(self, variant: str) -> Mapping[str, Any]:
         if variant != DEFAULT_VARIANT and variant not in self.spec.variants:
@@ -184,33 +157,12 @@ def _chip_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _written_chip(chip: Chip) -> Any:
-    """Its name if it is a shipped one, and otherwise all that it takes to rebuild it."""
-    data = chip.model_dump(mode="json")
-    if chip.name not in shipped_files("configs"):
-        return data
-    changes = _differences(load_chip(chip.name).model_dump(mode="json"), data)
-    return {"extends": chip.name, **changes} if changes else chip.name
-
-
-def _differences(base: Any, data: Any) -> Any:
-    if not (isinstance(base, dict) and isinstance(data, dict)):
-        return data
-    return {k: _differences(base.get(k), v) for k, v in data.items() if v != base.get(k)}
-
-
 def _steps(kind: str, data: Any, keys: Keys = ()) -> Iterator[Keys]:
     if isinstance(data, dict) and kind in data and keys and isinstance(keys[-1], int):
         yield keys
     elif isinstance(data, dict | list):
         for key, value in data.items() if isinstance(data, dict) else enumerate(data):
             yield from _steps(kind, value, (*keys, key))
-
-
-def _replaced(data: Any, keys: Keys, value: Any) -> Any:
-    copy = data.copy()
-    copy[keys[0]] = _replaced(data[keys[0]], keys[1:], value) if keys[1:] else value
-    return copy
 
 
 def _as_data(value: Any) -> Any:

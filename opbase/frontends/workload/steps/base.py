@@ -65,7 +65,7 @@ class Block(Step):
 
     steps: Steps = Field(min_length=1)
 
-    def rounds(self, scope: Scope) -> Iterator[object]:
+    def rounds(self, scope: Scope) -> Iterator[None]:
         """Yields each time that the inner steps should run."""
         raise NotImplementedError
 

@@ -14,7 +14,7 @@ class Group(Block):
 
     key = "steps"
 
-    def rounds(self, scope: Scope) -> Iterator[object]:
+    def rounds(self, scope: Scope) -> Iterator[None]:
         yield
 
 
@@ -30,7 +30,7 @@ class Repeat(Block):
         with scope.given(**{self.index: 0}):
             return count and count * super().expected_steps(scope)
 
-    def rounds(self, scope: Scope) -> Iterator[object]:
+    def rounds(self, scope: Scope) -> Iterator[None]:
         scope.expect_steps(self.expected_steps(scope), self.key)
         count = scope.integer(self.repeat, self.key)
         with scope.given(**{self.index: 0}):

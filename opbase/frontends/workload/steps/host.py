@@ -62,7 +62,7 @@ class Range(Block):
     key = "range"
     range: str
 
-    def rounds(self, scope: Scope) -> Iterator[object]:
+    def rounds(self, scope: Scope) -> Iterator[None]:
         with profile_range(self.range):
             yield
 

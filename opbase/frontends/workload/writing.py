@@ -1,0 +1,61 @@
+"""A workload as text again, with its settings and its chip written in."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hwmodel.chip import Chip
+from opbase.core.chips import chip_in, load_chip
+from opbase.core.documents import Keys, dump_yaml
+from opbase.core.shipped import shipped_files
+
+if TYPE_CHECKING:
+    from opbase.frontends.workload.workload import Workload
+
+
+def workload_yaml(workload: Workload, folder: Path) -> str:
+    """Its paths lead from `folder` to the same files."""
+    document, spec = workload.document, workload.spec
+    params = {**spec.params, **workload.settings}
+    variants = {name: dict(own or {}) for name, own in spec.variants.items()}
+    for name, own in variants.items():
+        if "chip" in own:
+            own["chip"] = _written_chip(chip_in(document, ("variants", name, "chip")))
+    files: dict[Keys, str] = {
+        ("tensors", k, "file"): t.file for k, t in spec.tensors.items() if t.file
+    }
+    files |= workload.model_names()
+    for holder in (params, *variants.values()):
+        for param in holder.keys() & files.values():
+            holder[param] = _moved(str(holder[param]), document.path.parent, folder)
+    for keys, file in files.items():
+        if file not in params:
+            document = document.with_value(keys, _moved(file, document.path.parent, folder))
+    data = {"version": spec.version, "chip": None, **document.data}
+    data["chip"] = _written_chip(workload.chip)
+    data |= {key: part for key, part in (("params", params), ("variants", variants)) if part}
+    return dump_yaml(data)
+
+
+def _moved(name: str, before: Path, after: Path) -> str:
+    # What is not a file is the name of a shipped model.
+    if not os.path.exists(before / name):
+        return name
+    return os.path.relpath((before / name).resolve(), after.resolve())
+
+
+def _written_chip(chip: Chip) -> Any:
+    """Its name if it is a shipped one, and otherwise all that it takes to rebuild it."""
+    data = chip.model_dump(mode="json")
+    if chip.name not in shipped_files("configs"):
+        return data
+    changes = _differences(load_chip(chip.name).model_dump(mode="json"), data)
+    return {"extends": chip.name, **changes} if changes else chip.name
+
+
+def _differences(base: Any, data: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(data, dict)):
+        return data
+    return {k: _differences(base.get(k), v) for k, v in data.items() if v != base.get(k)}
