@@ -107,6 +107,10 @@ def _plain(text: str) -> Any:
     return text
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 class _Reader:
     """Builds plain data from the parser's events, so that limits hold before memory is spent."""
 
@@ -161,7 +165,7 @@ class _Reader:
         items: list[Any] = []
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
             here = (*keys, len(items))
-            self.lines[here] = event.start_mark.line + 1
+            self.lines[here] = _line(event)
             items.append(self._value(event, here))
         return items
 
@@ -176,7 +180,7 @@ class _Reader:
                     event,
                     f"duplicate key {event.value!r}, first on line {self.lines[here]}; keep one",
                 )
-            self.lines[here] = event.start_mark.line + 1
+            self.lines[here] = _line(event)
             entries[event.value] = self._value(next(self._events), here)
         merged = entries.pop("<<", [])
         for base in merged if isinstance(merged, list) else [merged]:
@@ -197,7 +201,7 @@ class _Reader:
             )
 
     def _error(self, event: Any, message: str) -> PlacedError:
-        return PlacedError(f"{self._name}:{event.start_mark.line + 1}: {message}")
+        return PlacedError(f"{self._name}:{_line(event)}: {message}")
 
     def _syntax_error(self, error: Any) -> PlacedError:
         line = error.problem_mark.line

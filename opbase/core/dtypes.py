@@ -34,7 +34,8 @@ class DType(IntEnum):
             return np.dtype(self.label)
         import ml_dtypes  # which takes longer to load than a whole small run
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
 
     @cached_property
     def finfo(self) -> Any:

@@ -47,7 +47,8 @@ def measure(metric: str, variant: VariantResult, resource: str = "") -> float:
     share, chip = variant.utilization.get(resource, 0.0), variant.trace.chip
     if metric == "utilization":
         return share
-    return share * {"ddr": chip.ddr, "sram": chip.sram}.get(resource, chip.host_link).bandwidth
+    peaks = {"ddr": chip.ddr.bandwidth, "sram": chip.sram.bandwidth}
+    return share * peaks.get(resource, chip.host_link.bandwidth)
 
 
 def compare(metric: str, variant: VariantResult, baseline: VariantResult) -> float:

@@ -15,7 +15,7 @@ def open_array(path: Path) -> Array:
     if not os.path.isfile(path):
         raise OpbaseError(f"no such file: '{path}'; paths are relative to the workload")
     try:
-        array: Array = np.lib.format.open_memmap(path, mode="r")  # type: ignore[no-untyped-call]
+        array: Array = np.lib.format.open_memmap(path, mode="r")
     except OSError as error:
         raise OpbaseError(f"cannot read '{path}': {error.strerror}") from None
     except (ValueError, OverflowError, SyntaxError, TypeError, TokenError) as error:

@@ -124,9 +124,12 @@ class Workload:
         places = [(*keys, "model") for keys in _steps("model", self.document.data)]
         return {keys: str(value_at(self.document.data, keys)) for keys in places}
 
+    def to_yaml(self, folder: Path = Path()) -> str:
+        """The text of a file in `folder` that runs as this workload does."""
+        return workload_yaml(self, folder)
+
     def write(self, path: str | Path) -> None:
-        """Saves a file that runs as this workload does."""
-        write_text(Path(path), workload_yaml(self, Path(path).parent))
+        write_text(Path(path), self.to_yaml(Path(path).parent))
 
     def _overrides(self, variant: str) -> Mapping[str, Any]:
         if variant != DEFAULT_VARIANT and variant not in self.spec.variants:
