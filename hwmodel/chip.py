@@ -23,7 +23,7 @@ def _parsed(dimension: units.Dimension) -> BeforeValidator:
 
 
 _whole_bytes = BeforeValidator(
-    lambda value: round(units.SIZE.parse(value)), json_schema_input_type=str | int
+    lambda value: round(units.CAPACITY.parse(value)), json_schema_input_type=str | int
 )
 Size = Annotated[int, Field(gt=0), _whole_bytes]
 Time = Annotated[float, Field(ge=0), _parsed(units.TIME), _written_in(units.TIME, "us")]
@@ -90,7 +90,7 @@ class RepeatCosts(Section):
 
 
 class Vector(Section):
-    width: Size
+    width: Size = Field(ge=32)
     dtypes: tuple[str, ...] = Field(description="What it does arithmetic on")
     cast_dtypes: tuple[str, ...] = Field(description="What it only converts and moves")
     startup: Cycles

@@ -50,6 +50,10 @@ class Dimension:
 
 
 SIZE = Dimension("size", "512 KiB", _BYTES, bare_numbers=True)
+# Datasheets say 192 KB and 64 GB of memories that hold 192 KiB and 64 GiB.
+CAPACITY = Dimension(
+    "size", "512 KiB", _BYTES | {f"{p}B": _BYTES[f"{p}iB"] for p in "KMGT"}, bare_numbers=True
+)
 TIME = Dimension("time", "600 us", {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6})
 # Frequencies and bandwidths are held per microsecond, the unit of the simulation clock.
 FREQUENCY = Dimension("frequency", "1.8 GHz", {"Hz": 1e-6, "kHz": 1e-3, "MHz": 1.0, "GHz": 1e3})

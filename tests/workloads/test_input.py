@@ -146,6 +146,11 @@ def test_bad_chip_files(save, text, message):
         load_chip("c.yaml")
 
 
+def test_capacities_are_binary_and_rates_decimal_as_in_datasheets():
+    chip = load_chip("Ascend910B3", {"sram.size": "512KB", "ddr.bandwidth": "1TB/s"})
+    assert (chip.sram.size, chip.ddr.bandwidth) == (512 * 1024, 1e12 / 1e6)
+
+
 @pytest.mark.parametrize(
     ("array", "kept", "cause"),
     [
