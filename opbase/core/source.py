@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import lru_cache
 from typing import NamedTuple
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -15,9 +16,12 @@ class Source(NamedTuple):
         return f"{self.file}:{self.line}" if self.line else self.file
 
 
+_source = lru_cache(maxsize=1024)(Source)
+
+
 def caller_outside(folder: str = PACKAGE_FOLDER) -> Source:
     """The innermost call that is not made from a file in `folder`."""
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(folder):
         frame = frame.f_back
-    return Source(frame.f_code.co_filename, frame.f_lineno)
+    return _source(frame.f_code.co_filename, frame.f_lineno)

@@ -6,9 +6,9 @@ from types import TracebackType
 from typing import Self
 
 from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.garbage import collection_paused
 from opbase.core.source import Source
 from opbase.graph.capture import Capture
-from opbase.graph.liveness import collection_paused
 from opbase.graph.optimizer import optimize
 from opbase.graph.options import Optimizations
 from opbase.graph.player import Player

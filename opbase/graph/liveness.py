@@ -1,9 +1,7 @@
 """Which buffers nothing but the queued launches refers to."""
 
-import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator, MutableSequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, MutableSequence
 from dataclasses import replace
 
 from opbase.graph.dependencies import is_barrier
@@ -63,18 +61,6 @@ def find_dead(launches: MutableSequence[Launch]) -> set[Buffer]:
             tensor.buffer = survivor
     launches.extend(rebuilt)
     return dead
-
-
-@contextmanager
-def collection_paused() -> Iterator[None]:
-    """Planning makes many objects and few cycles; looking for those would double its cost."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _stand_in(buffer: Buffer) -> Buffer:

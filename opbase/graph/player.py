@@ -21,7 +21,7 @@ from opbase.runtime.unwritten import check_inputs
 class Player:
     def __init__(self, device: Device, program: Program) -> None:
         self.program, self._device = program, device
-        self._prepared_from: list[int] | None = None
+        self._prepared_from: list[dict[int, int]] | None = None
         self._touches = _touches(program)
         for buffer, _, writes in self._touches:
             if writes and buffer.block is None:
@@ -66,7 +66,9 @@ class Player:
         return launch.task(device, [placed_range(t, device.default_stream) for t in tensors])
 
     def _prepare(self, stream: Stream) -> None:
-        last_writes = [each.inputs[0].buffer.history.writes for each in self.program.preparation]
+        last_writes = [
+            {**each.inputs[0].buffer.history.last_writes} for each in self.program.preparation
+        ]
         if last_writes != self._prepared_from:
             for launch in self.program.preparation:
                 launch.submit(stream)

@@ -6,9 +6,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from opbase.core.garbage import collection_paused
 from opbase.graph.dependencies import dependencies, is_barrier, is_chain
 from opbase.graph.lanes import HostCosts, Proposal, one_lane, spread
-from opbase.graph.liveness import collection_paused, find_dead
+from opbase.graph.liveness import find_dead
 from opbase.graph.merging import Groups, merge_groups, merged
 from opbase.graph.rehearsal import Baseline, rehearse
 from opbase.graph.schedule import Schedule

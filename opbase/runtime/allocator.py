@@ -135,7 +135,8 @@ class Allocator:
         if placement == "sram":
             machine.l2.size -= change
         self.live_bytes += change
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        if self.live_bytes > self.peak_bytes:
+            self.peak_bytes = self.live_bytes
         machine.trace.memory.append(
             MemorySample(machine.host.now_us, self.live_bytes, self.reserved_bytes)
         )

@@ -12,7 +12,7 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, from_nz, to_nz
 from opbase.core.region import Region
 from opbase.core.source import Source
-from opbase.runtime.history import History
+from opbase.runtime.history import UNUSED
 from opbase.runtime.pool import Block
 
 if TYPE_CHECKING:
@@ -75,6 +75,9 @@ class Contents:
             self.read(offset, layout)[...] = values
 
 
+_NO_CONTENTS = Contents(0)
+
+
 def _flags_of(written: Array, region: Region) -> Array:
     shape, strides = region.byte_axes()
     return np.ndarray(shape, bool, written, region.offset, strides)
@@ -100,8 +103,8 @@ class Buffer:
         self.device, self.size, self.placement, self.source = device, size, placement, source
         self.block: Block | None = None
         self.pooled = True
-        self.contents = Contents(size)
-        self.history = History()
+        self.contents = Contents(size) if device.values else _NO_CONTENTS
+        self.history = UNUSED
         self.freed_at: Source | None = None
 
     def __del__(self) -> None:

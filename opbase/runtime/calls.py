@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,14 +17,17 @@ from opbase.runtime.stream import Stream
 from opbase.runtime.streams import stream_or_default
 from opbase.runtime.tensor import Tensor
 
+_WHOLE_NUMBERS = (int, np.integer)
+_MOST_OPERANDS = 4096
+
 
 class Op:
     """An operator with its attributes, its tiling and the tensors of its next launch."""
 
     def __init__(self, operator: Operator, tiling: Tiling | None) -> None:
         self.operator, self.tiling = operator, tiling
-        self.inputs: dict[int, Tensor] = {}
-        self.outputs: dict[int, Tensor] = {}
+        self.inputs: list[Tensor | None] = []
+        self.outputs: list[Tensor | None] = []
         self.is_destroyed = False
 
 
@@ -33,11 +36,11 @@ def create_op(name: str, *, tiling: Tiling | None = None, **attrs: Any) -> Op:
 
 
 def set_input(op: Op, index: int, tensor: Tensor) -> None:
-    _alive(op).inputs[_position(index)] = _tensor(op, tensor)
+    _set(op, _alive(op).inputs, index, tensor)
 
 
 def set_output(op: Op, index: int, tensor: Tensor) -> None:
-    _alive(op).outputs[_position(index)] = _tensor(op, tensor)
+    _set(op, _alive(op).outputs, index, tensor)
 
 
 def launch_op(op: Op) -> list[Tensor]:
@@ -53,7 +56,7 @@ def launch_op_on_stream(op: Op, stream: Stream | None) -> list[Tensor]:
 def destroy_op(op: Op) -> None:
     """Launches that were already made still run."""
     _alive(op).is_destroyed = True
-    op.inputs, op.outputs = {}, {}
+    op.inputs, op.outputs = [], []
 
 
 def call_operator(
@@ -101,12 +104,13 @@ def _device_of(inputs: Sequence[Tensor]) -> Device:
 
 
 def _launch(op: Op, stream: Stream | None) -> list[Tensor]:
-    missing = [n for n in range(len(_alive(op).inputs)) if n not in op.inputs]
-    if missing:
-        raise OpbaseError(f"input {missing[0]} of {op.operator.name} is not set; call set_input")
-    inputs = [op.inputs[n] for n in range(len(op.inputs))]
-    outputs = [op.outputs.get(n) for n in range(max(op.outputs, default=-1) + 1)]
-    return call_operator(op.operator, inputs, outputs, op.tiling, stream)
+    if None in _alive(op).inputs:
+        raise OpbaseError(
+            f"input {op.inputs.index(None)} of {op.operator.name} is not set; call set_input"
+        )
+    return call_operator(
+        op.operator, cast("list[Tensor]", op.inputs), op.outputs, op.tiling, stream
+    )
 
 
 def _alive(op: Op) -> Op:
@@ -117,13 +121,11 @@ def _alive(op: Op) -> Op:
     return op
 
 
-def _position(index: int) -> int:
-    if not isinstance(index, int | np.integer) or not 0 <= index < 4096:
-        raise OpbaseError(f"{index!r} is not the position of an input or an output")
-    return int(index)
-
-
-def _tensor(op: Op, tensor: Tensor) -> Tensor:
+def _set(op: Op, operands: list[Tensor | None], index: int, tensor: Tensor) -> None:
     if not isinstance(tensor, Tensor):
         raise not_a_tensor(op.operator, tensor)
-    return tensor
+    if not isinstance(index, _WHOLE_NUMBERS) or not 0 <= index < _MOST_OPERANDS:
+        raise OpbaseError(f"{index!r} is not the position of an input or an output")
+    while len(operands) <= index:
+        operands.append(None)
+    operands[index] = tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from hwmodel.chip import Chip
@@ -14,6 +14,7 @@ from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.layout import Layout
 from opbase.core.log import log
+from opbase.core.region import Region
 from opbase.runtime.fitting import largest_fitting
 from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import Frozen, freeze
@@ -43,9 +44,14 @@ class Compiled:
     given_tiling: Frozen = ()
     _by_data: dict[tuple[bytes, ...], TimedProgram] = field(default_factory=dict)
 
-    @property
+    @cached_property
     def scratch(self) -> list[Layout]:
         return self.kernel.operands[self.kernel.arguments :]
+
+    @cached_property
+    def results(self) -> list[tuple[Region, int]]:
+        """The region and the size in bytes of each output, in a buffer of its own."""
+        return [(Region(0, layout), layout.nbytes) for layout in self.outputs]
 
     def timed_for(self, data: Mapping[int, Array]) -> TimedProgram:
         key = tuple(values.tobytes() for values in data.values())

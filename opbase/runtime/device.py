@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from types import TracebackType
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
@@ -15,6 +15,7 @@ from hwmodel.machine import Clock, Deadlock, Machine
 from hwmodel.trace import Trace
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError, Status
+from opbase.core.garbage import collection_paused
 from opbase.core.log import log
 from opbase.core.source import Source, caller_outside
 from opbase.runtime import ordering
@@ -205,7 +206,8 @@ class Device:
         self.memory.collect()
 
     def synchronize(self) -> None:
-        with self.lock:
+        # With values, garbage may hold large arrays.
+        with self.lock, nullcontext() if self.values else collection_paused():
             self.flush()
             self.launched_before.clear()
             self.wait_until(self._everything())

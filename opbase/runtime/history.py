@@ -38,11 +38,11 @@ class _Uses:
 class History:
     """Most buffers stay on one stream, so accesses are only logged until another stream asks."""
 
-    __slots__ = ("_index", "_regions", "last_uses", "log", "writes")
+    __slots__ = ("_index", "_regions", "last_uses", "last_writes", "log")
 
     def __init__(self) -> None:
-        self.last_uses: dict[int, int] = {}
-        self.writes = 0  # how many there have been
+        self.last_uses: dict[int, int] = {}  # each stream's tick
+        self.last_writes: dict[int, int] = {}
         self.log: list[tuple[Region, bool, Access]] = []
         self._regions: dict[Region, _Uses] | None = None
         self._index: RegionIndex | None = None
@@ -81,3 +81,7 @@ class History:
             for region in regions:
                 self._index.add(region)
         return regions
+
+
+# Buffers share this one until their first access, so that a long queue holds few objects.
+UNUSED = History()

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import zip_longest
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, cast
 
 from hwmodel.l2 import Range
 from hwmodel.tasks import KernelTask
@@ -27,6 +28,7 @@ from opbase.runtime.unwritten import check_inputs
 from opbase.tile.view import NeedsContiguous
 
 _NO_BYTES = Range(0, 0)
+_span_bytes = lru_cache(maxsize=4096)(attrgetter("span_bytes"))
 
 
 class KernelDetail(NamedTuple):
@@ -46,20 +48,21 @@ class Launch:
 
     def submit(self, stream: Stream, by_host: bool = True) -> None:
         device, compiled, source = stream.device, self.compiled, self.source
-        name, costs = compiled.operator.name, device.chip.host
+        name, reads = compiled.operator.name, len(self.inputs)
         tensors = [*self.inputs, *self.outputs]
-        touches = [(t.buffer, t.region, False) for t in self.inputs]
-        touches += [(t.buffer, t.region, True) for t in self.outputs]
+        touches = [(t.buffer, t.region, n >= reads) for n, t in enumerate(tensors)]
         stream.prepare(touches, name, source)
         if device.values:
             check_inputs(compiled.kernel, self.inputs, source)
-        scratch = [*self.scratch] or [unplaced(device, each, source) for each in compiled.scratch]
-        touches += [(t.buffer, t.region, True) for t in scratch]
-        ranges = [placed_range(tensor, stream) for tensor in tensors + scratch]
+        if compiled.scratch:
+            scratch = self.scratch or [unplaced(device, each, source) for each in compiled.scratch]
+            touches += [(t.buffer, t.region, True) for t in scratch]
+            tensors += scratch
+        ranges = [placed_range(tensor, stream) for tensor in tensors]
         if name not in device.loaded_kernels:
             load_kernel(device, name)
         if by_host:
-            device.spend(f"launch {name}", costs.launch)
+            device.spend(f"launch {name}", device.chip.host.launch)
         stream.submit(self.task(device, ranges), touches, source)
 
     def task(self, device: Device, ranges: Sequence[Range]) -> KernelTask:
@@ -83,13 +86,14 @@ def load_kernel(device: Device, name: str) -> None:
 
 
 def placed_range(tensor: Tensor, stream: Stream) -> Range:
+    """The tensor's addresses. If it has none yet, it gets memory that the stream may use."""
     buffer = tensor.buffer
     if buffer.block is None:
         stream.device.memory.place(buffer, stream)
     if buffer.block is None:
         return _NO_BYTES
     start = buffer.block.address + tensor.offset
-    return Range(start, start + tensor.layout.span_bytes, buffer.placement == "sram")
+    return Range(start, start + _span_bytes(tensor.layout), buffer.placement == "sram")
 
 
 def _steered(compiled: Compiled, bound: list[Bound]) -> TimedProgram:
@@ -110,6 +114,44 @@ def plan_launches(
     source: Source,
 ) -> tuple[list[Launch], list[Tensor]]:
     """Checks a call, and makes its missing outputs. Returns its launches and its outputs."""
+    key = _key(device, inputs, outputs, operator, tiling)
+    compiled = device.compiled.get(key)
+    given = cast("Sequence[Tensor]", outputs)  # or else there is no key
+    if compiled is not None and not (given and _clobbers(operator, given[0], inputs)):
+        results = [*given] or [
+            Tensor(Buffer(device, size, "ddr", source), region.layout, 0, region)
+            for region, size in compiled.results
+        ]
+        return [Launch(compiled, (*inputs,), (*results,), source)], results
+    launches, results = _plan_afresh(device, operator, inputs, outputs, tiling, source)
+    if key is not None and len(launches) == 1 and (not outputs or len(results) == 1):
+        device.compiled[key] = launches[0].compiled
+    return launches, results
+
+
+def _key(
+    device: Device, inputs: Sequence[object], outputs: Sequence[object], *settings: Hashable
+) -> Hashable:
+    """Equal for calls that compile alike, or None if some operand needs a closer look."""
+    key = [len(inputs), *settings]
+    for tensor in (*inputs, *outputs):
+        if type(tensor) is not Tensor:
+            return None
+        buffer = tensor.buffer
+        if buffer.freed_at or buffer.device is not device or buffer.placement == "pinned":
+            return None
+        key.append(tensor.layout)
+    return tuple(key)
+
+
+def _plan_afresh(
+    device: Device,
+    operator: Operator,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor | None],
+    tiling: Frozen,
+    source: Source,
+) -> tuple[list[Launch], list[Tensor]]:
     inputs = usable(operator, device, inputs, source)
     layouts = infer(operator, tuple([tensor.layout for tensor in inputs]))
     results = given_outputs(operator, device, layouts, outputs, source)
@@ -176,10 +218,12 @@ def given_outputs(
 
 
 def _clobbers(operator: Operator, output: Tensor, inputs: Sequence[Tensor]) -> bool:
-    return any(
-        tensor.overlaps(output) and not (operator.in_place and tensor.region == output.region)
-        for tensor in inputs
-    )
+    for tensor in inputs:
+        if tensor.buffer is output.buffer:
+            is_allowed = operator.in_place and tensor.region == output.region
+            if not is_allowed and tensor.overlaps(output):
+                return True
+    return False
 
 
 def _with_copies(

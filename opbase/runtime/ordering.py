@@ -9,7 +9,7 @@ from opbase.core.errors import OpbaseError, Status
 from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.buffer import Buffer
-from opbase.runtime.history import Access
+from opbase.runtime.history import UNUSED, Access, History
 from opbase.runtime.pool import Ticks
 
 if TYPE_CHECKING:
@@ -50,9 +50,10 @@ Touch = tuple[Buffer, Region, bool]  # the flag says whether it writes
 
 def check(timeline: Timeline, touches: Sequence[Touch], what: str, source: Source) -> None:
     for buffer, region, writes in touches:
-        if timeline.is_after(buffer.history.last_uses):
+        history = buffer.history
+        if timeline.is_after(history.last_uses if writes else history.last_writes):
             continue
-        for earlier, wrote in buffer.history.conflicts(timeline, region, writes):
+        for earlier, wrote in history.conflicts(timeline, region, writes):
             kind = f"{'write' if writes else 'read'}-after-{'write' if wrote else 'read'}"
             fix = (
                 "call stream_synchronize or synchronize first"
@@ -90,10 +91,20 @@ def record(timeline: Timeline, touches: Sequence[Touch], what: str, source: Sour
     number, tick = timeline.number, timeline.tick
     access = Access(timeline, tick, timeline.seen, what, source)
     for buffer, region, writes in touches:
-        history = buffer.history
+        if (history := buffer.history) is UNUSED:
+            history = buffer.history = History()
         history.last_uses[number] = tick
-        history.writes += writes
-        history.log.append((region, writes, access))
+        if writes:
+            history.last_writes[number] = tick
+        log = history.log
+        if (
+            log
+            and log[-1][0] is region
+            and log[-1][1] is writes
+            and log[-1][2].timeline is timeline
+        ):
+            log.pop()
+        log.append((region, writes, access))
 
 
 def note_writes(touches: Sequence[Touch]) -> None:

@@ -11,6 +11,7 @@ from opbase.core.layout import round_up
 MIB = 1 << 20
 GRANULE = 512
 SEGMENT_ALIGNMENT = 2 * MIB
+_MOST_TRIED = 8  # of the freed blocks that some stream may still be using
 Ticks = Mapping[int, int]  # for each stream, a count of its tasks
 
 
@@ -41,12 +42,13 @@ class Pool:
 
     def take(self, size: int, done: Callable[[Ticks], bool]) -> Block | None:
         """`done` says whether the new owner comes after a block's last uses."""
-        size = round_up(size, GRANULE)
+        size += -size % GRANULE
         waiting = self._in_flight.get(size)
         if waiting:
-            for position in range(len(waiting) - 1, max(len(waiting) - 9, -1), -1):
-                if done(waiting[position][1]):
-                    return waiting.pop(position)[0]
+            for back, (block, last_uses) in enumerate(waiting[: -_MOST_TRIED - 1 : -1], 1):
+                if done(last_uses):
+                    del waiting[-back]
+                    return block
         position = bisect_left(self._free, (size, 0))
         if position < len(self._free):
             return self._split(self._unlist(self._blocks[self._free[position][1]]), size)

@@ -21,10 +21,12 @@ if TYPE_CHECKING:
 class Tensor:
     __slots__ = ("__weakref__", "buffer", "layout", "offset", "region")
 
-    def __init__(self, buffer: Buffer, layout: Layout, offset: int = 0) -> None:
-        """`offset` counts bytes from the start of the buffer."""
+    def __init__(
+        self, buffer: Buffer, layout: Layout, offset: int = 0, region: Region | None = None
+    ) -> None:
+        """`offset` counts bytes from the start of the buffer. `region` saves making it again."""
         self.buffer, self.layout, self.offset = buffer, layout, offset
-        self.region = Region(offset, layout)
+        self.region = region or Region(offset, layout)
 
     @property
     def device(self) -> Device:
