@@ -43,11 +43,17 @@ def check(
 ) -> None:
     """Run workloads, and check their values and their claims."""
     from opbase.reporting.claims import print_checked, print_failures
-    from opbase.studies.checks import check_workload, checks_json, find_workloads
+    from opbase.studies.checks import (
+        check_workload,
+        checks_json,
+        find_workloads,
+        with_shared_settings,
+    )
 
-    workloads = [
-        options.open_workload(str(path), chip, settings, plugins) for path in find_workloads(paths)
+    found = [
+        options.open_workload(str(path), chip, None, plugins) for path in find_workloads(paths)
     ]
+    workloads = with_shared_settings(found, options.parse_settings(settings))
     saved = _open_baseline(baseline, threshold, update, workloads)
     checks = []
     for workload in workloads:

@@ -31,8 +31,10 @@ def run(
 ) -> None:
     """Run every variant of a workload: time, utilisation and the value check."""
     from opbase.frontends.workload import run_workload
+    from opbase.studies.claims import bounds_of
 
     loaded = options.open_workload(workload, chip, settings, plugins)
+    claims = bounds_of(loaded)
     result = run_workload(loaded, values=not timing_only, exact=exact, variants=variants)
     advice = {}
     if explain:
@@ -41,9 +43,8 @@ def run(
         advice = {name: advise(loaded, name, exact) for name in result.variants}
     if out is not None:
         from opbase.reporting.outputs import write_run
-        from opbase.studies.claims import judge_claims
 
-        write_run(result, out, judge_claims(loaded, result), advice)
+        write_run(result, out, [claim.judge(result) for claim in claims], advice)
     show_run(result, as_json, advice)
 
 

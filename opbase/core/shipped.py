@@ -44,4 +44,4 @@ def looks_like_workload(path: Path) -> bool:
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         text = file.read(1 << 24).replace("\0", "")
     keys = set(re.findall(r"""(?m)(?:^|[{,])[ \t-]*["']?(\w+)["']? *:""", text))
-    return len(keys & {"chip", "params", "tensors", "steps", "op", "variants", "claims"}) >= 2
+    return len(keys & {"steps", "tensors", "op", "chip", "claims", "variants"}) >= 2

@@ -1,7 +1,7 @@
 """Finds workloads, runs them, and gathers every verdict on each."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
@@ -61,6 +61,19 @@ def _search(folder: Path) -> list[Path]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     return sorted(filter(looks_like_workload, files))
+
+
+def with_shared_settings(
+    workloads: Sequence[Workload], settings: Mapping[str, Any]
+) -> list[Workload]:
+    """Sets a param in the workloads that have it. One that none has is an error."""
+    params = {name for workload in workloads for name in workload.spec.params}
+    return [
+        w.with_settings(
+            {k: v for k, v in settings.items() if k in w.spec.params or k not in params}
+        )
+        for w in workloads
+    ]
 
 
 def label_of(workload: Workload) -> str:

@@ -111,13 +111,19 @@ def test_a_folder_is_searched_for_workloads_and_a_race_fails_only_its_own(opbase
     save(BASE, "all/good.yaml")
     save(RACING, "all/deep/racing.yml")
     save("extends: ascend910b2", "all/chip.yaml")
-    save("jobs: {test: {steps: [{run: make}]}}", "all/ci.yaml")
+    save("{params: {os: linux}, steps: [{run: make}]}", "all/ci.yaml")
     done = opbase("check", "all", "--json")
     report = json.loads(done.stdout)
     assert (done.exit_code, report["passed"], report["failed"]) == (1, 1, 1)
     reason = report["workloads"][0]["checks"][0]["reason"]
     assert "racing.yml:4" in reason and "racing.yml:5" in reason
     assert opbase("run", "all/deep/racing.yml").exit_code == 1
+
+
+def test_a_setting_goes_to_the_workloads_that_have_the_param(opbase, save):
+    paths = save(claiming("metric: time, max: 100 us")), "vector_add", "--timing-only"
+    assert opbase("check", *paths, "--set", "work=101 us").exit_code == 1
+    assert opbase("check", *paths, "--set", "wrok=101 us").exit_code == 2
 
 
 def test_a_folder_with_nothing_to_check_does_not_pass(opbase):

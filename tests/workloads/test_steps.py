@@ -57,6 +57,24 @@ def test_declared_tensors_and_outputs_cost_no_time(simulate):
     assert result.outputs["x"].astype(float).std() == pytest.approx(1, rel=0.01)
 
 
+def test_the_time_between_events_is_noted(simulate):
+    notes = simulate("""
+        steps:
+          - record_event: start
+          - {host: think, time: 2 ms}
+          - record_event: end
+          - synchronize: end
+          - {event_elapsed: start, to: end}
+          - destroy_event: start
+    """).notes
+    assert len(notes) == 1 and notes[0].startswith("from start to end: 2.0")
+
+
+def test_an_output_that_nothing_wrote_is_an_error(simulate):
+    with pytest.raises(ob.OpbaseError, match=r"w\.yaml:2: .*'y'.*never written"):
+        simulate("steps: [{create_tensor: y, shape: [4]}]\noutputs: [y]")
+
+
 def test_time_ends_with_the_last_kernel(simulate):
     result = simulate("{tensors: {x: {shape: [99]}}, steps: [{op: relu, in: x, out: y}]}")
     assert result.time_us == result.trace.kernels[-1].end_us

@@ -42,13 +42,13 @@ class Evaluator:
 
     def integer(self, written: Any, key: str, least: int = 0) -> int:
         value = self._blamed(key, expressions.evaluate, written, self.params)
-        return self._whole(value, key, least)
+        return self._whole(value, written, key, least)
 
     def integers(self, written: Any, key: str, least: int = 0) -> list[int]:
         values = self._blamed(key, expressions.evaluate, written, self.params)
         if not isinstance(values, list):
             raise self.error(key, f"expected a list, like [128, n], not {quoted(values)}")
-        return [self._whole(value, key, least) for value in values]
+        return [self._whole(value, written, key, least) for value in values]
 
     def flag(self, written: Any, key: str) -> bool:
         if written not in ("yes", "no", "on", "off"):
@@ -79,10 +79,15 @@ class Evaluator:
         """A word, or a param that holds one, as `read` understands it."""
         return self._blamed(key, read, self.value(written, key))
 
-    def _whole(self, value: Any, key: str, least: int) -> int:
-        number = self._blamed(key, expressions.whole, value)
-        if number < least:
-            raise self.error(key, f"must be at least {least}, not {number}")
+    def _whole(self, value: Any, written: Any, key: str, least: int) -> int:
+        try:
+            number = expressions.whole(value)
+            if number < least:
+                raise OpbaseError(f"must be at least {least}, not {number}")
+        except OpbaseError as error:
+            used = sorted(self.params.keys() & set(re.findall(r"\w+", str(written))))
+            where = ", ".join(f"{name} = {quoted(self.params[name])}" for name in used)
+            raise self.error(key, f"{error} ({where})" if used else str(error)) from None
         return number
 
     def _blamed(self, key: str, function: Callable[..., T], *arguments: Any) -> T:

@@ -20,6 +20,7 @@ from opbase.runtime import device as runtime
 from opbase.runtime import ordering
 from opbase.runtime.streams import create_stream
 from opbase.runtime.tensor import as_tensor
+from opbase.runtime.unwritten import check_written
 
 
 def run_workload(
@@ -149,6 +150,7 @@ class _Run:
             with scope.inside("outputs"):
                 tensor = as_tensor(memory)
                 ordering.check_alive(tensor.buffer, f"the output '{name}'", runtime.call_site())
+                check_written(tensor, f"the output '{name}'", runtime.call_site())
             if self._values:
                 outputs[name] = tensor.buffer.contents.read(*tensor.region)
         return outputs if self._values else {}

@@ -72,6 +72,7 @@ class Free(Step):
 
     key = "free"
     free: References
+    stream: Reference | None = Field(None, description="In whose order it is freed")
 
     def run(self, scope: Scope) -> None:
         for reference in self.free:
@@ -79,7 +80,7 @@ class Free(Step):
             if isinstance(target, np.ndarray):
                 scope.memories.pop(scope.name(reference, self.key), None)
             else:
-                memory.free(target)
+                memory.free(target, scope.stream(self.stream))
 
 
 class CreateView(Step):

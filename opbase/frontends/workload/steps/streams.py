@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from hwmodel.units import format_time
 from opbase.frontends.workload.fields import Reference
 from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.steps.base import Step
@@ -53,6 +54,31 @@ class WaitEvent(Step):
     def run(self, scope: Scope) -> None:
         event = scope.named(scope.events, "event", self.wait_event, self.key)
         streams.stream_wait_event(scope.stream(self.stream), event)
+
+
+class DestroyEvent(Step):
+    """Ends an event. Waits that were already queued still hold."""
+
+    key = "destroy_event"
+    destroy_event: Reference
+
+    def run(self, scope: Scope) -> None:
+        streams.destroy_event(scope.named(scope.events, "event", self.destroy_event, self.key))
+        scope.events.pop(scope.name(self.destroy_event, self.key), None)
+
+
+class EventElapsed(Step):
+    """Notes in the report the time from one event to another, once both have happened."""
+
+    key = "event_elapsed"
+    event_elapsed: Reference
+    to: Reference
+
+    def run(self, scope: Scope) -> None:
+        start = scope.named(scope.events, "event", self.event_elapsed, self.key)
+        end = scope.named(scope.events, "event", self.to, "to")
+        elapsed = format_time(1000 * streams.event_elapsed_ms(start, end))
+        scope.notes.append(f"from {start.name} to {end.name}: {elapsed}")
 
 
 class Synchronize(Step):
