@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,12 @@ PIPE_NAMES = {
 }
 WORKING = "working"
 _SATURATED = 0.75
+# The pipes that bring each unit its data, nearest first. A wait for one that is itself waiting
+# for the next is blamed on the next.
+_FED_BY = {
+    Pipe.CUBE: (Pipe.MTE1, Pipe.MTE2, Pipe.MTE3, Pipe.VECTOR),
+    Pipe.VECTOR: (Pipe.VECTOR_MTE2, Pipe.FIX, Pipe.CUBE),
+}
 
 
 class Roofline(NamedTuple):
@@ -108,9 +115,9 @@ def _core_time(stage: StageTiming, chip: Chip) -> dict[str, float]:
     main = max(arithmetic or Pipe, key=busy.__getitem__)
     idle = stage.tally[PIPES:].reshape(PIPES, PIPES) / (chip.clock * cores)
     stalls = idle[main].copy()
-    # The cube only ever waits for MTE1, which may itself be waiting for the load into L1.
-    passed_on = min(stalls[Pipe.MTE1], idle[Pipe.MTE1, Pipe.MTE2])
-    stalls[[Pipe.MTE1, Pipe.MTE2]] += (-passed_on, passed_on)
+    for pipe, feeder in pairwise(_FED_BY.get(main, ())):
+        passed_on = min(stalls[pipe], idle[pipe, feeder])
+        stalls[[pipe, feeder]] += (-passed_on, passed_on)
     mean, longest = stage.core_cycles.mean() / chip.clock, stage.core_cycles.max() / chip.clock
     return {
         WORKING: busy[main],

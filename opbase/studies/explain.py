@@ -11,6 +11,7 @@ from typing import Any
 from hwmodel.timing import KernelTiming
 from hwmodel.trace import Span, Trace
 from opbase.runtime.compiler import Compiled
+from opbase.runtime.device import Device
 from opbase.runtime.launch import KernelDetail
 from opbase.studies.bounds import WORKING, Roofline, kernel_bounds
 from opbase.studies.critical_path import Link, critical_path
@@ -206,6 +207,9 @@ class Explanation:
         }
 
 
-def explain(trace: Trace, time_us: float | None = None) -> Explanation:
-    """`time_us` is when the run ended, if not with the trace's last span."""
-    return Explanation(trace, trace.end_us if time_us is None else time_us)
+def explain(run: Trace | Device, time_us: float | None = None) -> Explanation:
+    """A device first finishes its work. `time_us` is when the run ended, if not with its trace."""
+    if isinstance(run, Device):
+        run.finish()
+        run = run.trace
+    return Explanation(run, run.end_us if time_us is None else time_us)

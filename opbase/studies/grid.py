@@ -83,7 +83,7 @@ def points(axes: Mapping[str, Iterable[Any]]) -> list[Point]:
 
 
 def value_text(value: Any) -> str:
-    return "-" if value is None else str(list(value) if isinstance(value, tuple) else value)
+    return "auto" if value is None else str(list(value) if isinstance(value, tuple) else value)
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:

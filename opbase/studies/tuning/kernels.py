@@ -26,7 +26,7 @@ from opbase.studies.tuning.search import Outcome
 
 
 class Case(NamedTuple):
-    """Launches with the same attributes and shapes, and the L2 as the workload leaves it for them."""
+    """Launches with the same attributes and shapes, and the L2 as they find it."""
 
     attrs: Frozen
     inputs: Layouts
