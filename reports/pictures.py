@@ -21,13 +21,14 @@ def async_pipeline():
     speedup = serial.time_us / overlapped.time_us
     titles = [
         (serial, f"One stream: {time_text(serial.time_us)}"),
-        (overlapped, f"Overlapped: {time_text(overlapped.time_us)}, {speedup:.1f}× as fast"),
+        (overlapped, f"Overlapped: {time_text(overlapped.time_us)}, {speedup:.2f}× as fast"),
     ]
     panels = []
     for variant, title in titles:
         host = tracks.stream_tracks(variant.trace)[0]
-        host.slices = [piece for piece in host.slices if piece.category == "host"]
-        panels.append(Panel(title, [host, *tracks.engine_tracks(variant.trace)], serial.time_us))
+        host.slices = [piece for piece in host.slices if piece.name == "prepare"]
+        rows = [host, *tracks.engine_tracks(variant.trace)]
+        panels.append(Panel(title, rows, serial.time_us, variant.time_us))
     draw_panels(FOLDER / "async_pipeline.png", "", "", panels, width=9)
 
 

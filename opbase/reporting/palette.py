@@ -33,8 +33,8 @@ BOUND_COLORS = {
     "D2H copy": _ROSE,
     "D2D copy": "#8fd0e3",
     "chip link": COLORS["link"],
-    "MTE2": "#d9822b",
-    "vector MTE2": "#d9822b",
+    "MTE2": "#8a9a2b",
+    "vector MTE2": "#8a9a2b",
     "MTE1": "#2b7f99",
     "FIX": "#a83a5c",
     "MTE3": "#a83a5c",
@@ -46,6 +46,10 @@ SERIES = (_BLUE, _AMBER, _GREEN, _ROSE, _VIOLET, _CYAN, _GREY)
 
 def color_of(category: str) -> str:
     return COLORS.get(category, _GREY)
+
+
+def percent_text(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 def time_text(microseconds: float) -> str:

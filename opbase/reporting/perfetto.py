@@ -8,10 +8,11 @@ from typing import Any
 
 from opbase.core.files import write_text
 from opbase.reporting import tracks
+from opbase.reporting.pipes import PIPE_ORDER, coverage_note, pipes_within
 from opbase.reporting.tracks import Slice, Track
 from opbase.runtime.launch import KernelDetail
-from opbase.studies.explain import Explanation, bound_of, shapes_text
-from opbase.studies.grid import settings_text
+from opbase.studies.explain import Explanation, KernelGroup, bound_of, shapes_text
+from opbase.studies.grid import tiling_text
 
 Event = dict[str, Any]
 
@@ -25,7 +26,7 @@ _TICK_US = 2.0**-10
 
 def write_trace(path: Path, explanation: Explanation) -> None:
     trace = explanation.trace
-    pipes, note = tracks.sampled_pipes(explanation.kernels, _PIPE_KERNELS, _PIPE_INSTRUCTIONS)
+    pipes, note = _sampled_pipes(explanation.kernels)
     processes = {
         "Ranges": tracks.range_tracks(trace),
         "Streams": tracks.stream_tracks(trace),
@@ -49,6 +50,19 @@ def write_trace(path: Path, explanation: Explanation) -> None:
     about = {"chip": trace.chip.name, "pipes": note}
     document = {"traceEvents": events, "displayTimeUnit": "ns", "otherData": about}
     write_text(path, json.dumps(document, separators=(",", ":"), check_circular=False))
+
+
+def _sampled_pipes(groups: list[KernelGroup]) -> tuple[list[Track], str]:
+    """One launch of each of the longest kernels."""
+    found = pipes_within([group.timing for group in groups[:_PIPE_KERNELS]], _PIPE_INSTRUCTIONS)
+    merged = {name: Track(name, []) for name in PIPE_ORDER}
+    for group, pipes in zip(groups, found, strict=False):
+        for track in pipes.during(group.typical):
+            merged[track.name].slices += track.slices
+    for track in merged.values():
+        track.slices.sort(key=lambda piece: piece.start_us)
+    note = coverage_note(found, len(found), sum(len(group.spans) for group in groups))
+    return [track for track in merged.values() if track.slices], note
 
 
 def _naming(kind: str, name: str, pid: int, tid: int) -> list[Event]:
@@ -92,7 +106,7 @@ def _details(piece: Slice, described: dict[object, Event]) -> Event:
     if key not in described:
         described[key] = {
             "shapes": shapes_text(span.detail.compiled),
-            "tiling": settings_text(dict(span.detail.compiled.tiling)),
+            "tiling": tiling_text(span.detail.compiled.tiling),
             "bound": bound_of(span),
             "source": str(span.detail.source),
         }

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hwmodel.units import format_size, format_time
 from opbase.frontends.result import RunResult
+from opbase.reporting.palette import percent_text
 from opbase.studies.explain import Explanation, KernelGroup, explain, shares_text
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def variant_rows(result: RunResult) -> Rows:
             name,
             format_time(variant.time_us),
             *[f"{slowest / variant.time_us:.2f}×" if variant.time_us else "-"] * compared,
-            *(f"{used[name].get(resource, 0):.0%}" for resource in shown),
+            *(percent_text(used[name].get(resource, 0)) for resource in shown),
             format_size(variant.peak_memory_bytes),
             VERDICTS[variant.verified],
         ]
@@ -70,16 +71,15 @@ def variant_rows(result: RunResult) -> Rows:
 
 
 def kernel_rows(groups: list[KernelGroup]) -> Rows:
-    columns = ["kernel", "shapes", ">runs", ">total", "bound", ">roofline", "stalls"]
+    columns = ["kernel", ">runs", ">total", "bound", ">roofline", "stalled by"]
     rows = [
         [
-            group.name,
-            group.shapes,
+            f"{group.name} {group.shapes}",
             f"{len(group.spans):,}",
             format_time(group.total_us),
             group.bound,
-            f"{group.roofline_share:.0%}",
-            shares_text(group.stalls_us, group.total_us, 2),
+            percent_text(group.roofline_share),
+            shares_text(group.stalls_us, group.total_us, 2).replace("waiting for ", ""),
         ]
         for group in groups
     ]

@@ -11,6 +11,7 @@ from hwmodel.units import format_size, format_time
 from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.workload import Workload
 from opbase.reporting.folder import output_folder, staged
+from opbase.reporting.palette import percent_text
 from opbase.reporting.progress import showing_progress
 from opbase.reporting.sheets import write_csv
 from opbase.reporting.terminal import console, table
@@ -74,7 +75,7 @@ def print_sweep(sweep: Sweep) -> None:
     shown = sweep.rows
     if len(shown) > _MAX_ROWS:
         shown = sorted(by_status[OK], key=lambda row: row["time_us"])[: _MAX_ROWS // 2]
-    columns = [*(f">{key}" for key in sweep.axes), ">time", ">cube", ">vector", ">DDR", ">memory"]
+    columns = [*sweep.axes, ">time", ">cube", ">vector", ">DDR", ">memory"]
     rows = ([*(value_text(row[key]) for key in sweep.axes), *_figures(row)] for row in shown)
     out.print(table([*columns, "bound by"], rows))
     if shown is not sweep.rows:
@@ -88,6 +89,6 @@ def print_sweep(sweep: Sweep) -> None:
 def _figures(row: Row) -> list[str]:
     if row["status"] != OK:
         return [row["status"]]
-    shares = [f"{row[f'{unit}_utilization']:.0%}" for unit in ("cube", "vector", "ddr")]
+    shares = [percent_text(row[f"{unit}_utilization"]) for unit in ("cube", "vector", "ddr")]
     memory = format_size(row["peak_memory_bytes"])
     return [format_time(row["time_us"]), *shares, memory, row["bottleneck"]]

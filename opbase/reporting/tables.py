@@ -14,7 +14,7 @@ from opbase.reporting.summary import (
     variant_rows,
 )
 from opbase.reporting.terminal import console, table
-from opbase.studies.explain import Explanation, shares_text
+from opbase.studies.explain import Explanation
 
 _STYLES = {VERDICTS[True]: "green", VERDICTS[False]: "bold red", VERDICTS[None]: "dim"}
 _MAX_KERNELS = 8
@@ -33,11 +33,7 @@ def print_run(result: RunResult, advice: AdviceByVariant | None = None) -> None:
 
 
 def _print_variant(out: Console, variant: VariantResult, explanation: Explanation) -> None:
-    path = shares_text(explanation.critical_us, variant.time_us, 4)
-    verdict = (
-        f": bound by {explanation.bottleneck_text}. Critical path: {path}" if path else ": no work"
-    )
-    out.print(Text.assemble("\n", (variant.name, "bold"), verdict))
+    out.print(Text.assemble("\n", (variant.name, "bold"), f": {explanation.headline}"))
     groups = explanation.kernels
     if groups:
         out.print(Padding(table(*kernel_rows(groups[:_MAX_KERNELS])), (0, 0, 0, 2), expand=False))

@@ -23,7 +23,7 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in columns:
         if heading.startswith(">"):
-            made.add_column(Text(heading[1:]), justify="right", overflow="fold")
+            made.add_column(Text(heading[1:]), justify="right", no_wrap=True)
         else:
             made.add_column(Text(heading), overflow="fold")
     for row in rows:

@@ -10,7 +10,17 @@ from matplotlib.patches import Patch
 
 from opbase.reporting import tracks
 from opbase.reporting.canvas import DPI, add_title, drawing
-from opbase.reporting.palette import BAND, INK, MUTED, color_of, shortened, time_text, time_unit
+from opbase.reporting.palette import (
+    BAND,
+    INK,
+    MUTED,
+    color_of,
+    percent_text,
+    shortened,
+    time_text,
+    time_unit,
+)
+from opbase.reporting.pipes import pipes_of
 from opbase.reporting.tracks import ENGINE_NAMES, Slice, Track
 from opbase.studies.explain import Explanation, KernelGroup
 
@@ -29,6 +39,7 @@ class Panel(NamedTuple):
     title: str
     tracks: list[Track]
     end_us: float
+    run_us: float | None = None  # what busy shares are taken of, if the axis is longer
 
 
 def draw_timeline(path: Path, title: str, explanation: Explanation) -> None:
@@ -41,7 +52,7 @@ def draw_timeline(path: Path, title: str, explanation: Explanation) -> None:
         *_close_up(streams),
         *map(pipe_panel, explanation.kernels[:1]),
     ]
-    subtitle = f"{time_text(explanation.time_us)}, {explanation.summary}"
+    subtitle = f"{time_text(explanation.time_us)}, {explanation.headline}"
     draw_panels(path, title, subtitle, panels)
 
 
@@ -58,15 +69,13 @@ def _close_up(streams: list[Track]) -> list[Panel]:
 
 
 def pipe_panel(group: KernelGroup) -> Panel:
-    span = group.typical
-    pipes = tracks.pipe_tracks(span, _PIPE_INSTRUCTIONS)
-    length = tracks.shown_until(pipes, span, _PIPE_INSTRUCTIONS) - span.start_us
-    part = f"the first {time_text(length)} of " if length < span.duration_us else ""
-    title = f"Pipes of core 0 in {shortened(f'{group.name} {group.shapes}', 70)}"
-    pipes = tracks.window(pipes, span.start_us, span.start_us + length, span.start_us)
-    if pipes:
-        pipes[0].slices.insert(0, Slice(0, group.timing.launch_us, "launch", "wait"))
-    return Panel(f"{title}: {part}{time_text(span.duration_us)}", pipes, length)
+    pipes, duration = pipes_of(group.timing, _PIPE_INSTRUCTIONS), group.timing.duration_us
+    shown = tracks.window(pipes.tracks, 0, pipes.until_us)
+    if shown:
+        shown[0].slices.insert(0, Slice(0, group.timing.launch_us, "launch", "wait"))
+    kernel = shortened(f"{group.name} {group.shapes}", 60)
+    part = f"the first {time_text(pipes.until_us)} of " * pipes.is_cut + time_text(duration)
+    return Panel(f"Core 0 in {kernel}, bound by {group.bound}: {part}", shown, pipes.until_us)
 
 
 def draw_panels(
@@ -115,7 +124,8 @@ def _draw_panel(axes: Axes, panel: Panel, pixels: int) -> None:
         else:
             _draw_bars(axes, row, track, edges, scale)
         if working := [piece for piece in track.slices if piece.category != "wait"]:
-            busy = f"{tracks.busy_shares(working, edges).mean():.0%}"
+            whole = np.array([0, panel.run_us or panel.end_us])
+            busy = percent_text(tracks.busy_shares(working, whole)[0])
             place = axes.get_yaxis_transform()
             axes.text(1.008, row, busy, transform=place, va="center", size=8, color=MUTED)
     stacked = any(len(track.slices) > _MAX_BARS for track in panel.tracks)

@@ -11,10 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hwmodel.program import Pipe
 from hwmodel.trace import MemorySample, Span, Trace
-from opbase.studies.bounds import PIPE_NAMES
-from opbase.studies.explain import KernelGroup
 
 Floats = NDArray[np.float64]
 
@@ -26,20 +23,6 @@ ENGINE_NAMES = {
     "d2d": "D2D copy",
     "link": "chip link",
     "d2h": "D2H copy",
-}
-# In the order in which data flows through a core.
-_PIPE_ORDER = (
-    Pipe.MTE2, Pipe.MTE1, Pipe.CUBE, Pipe.FIX, Pipe.VECTOR_MTE2, Pipe.VECTOR, Pipe.MTE3,
-    Pipe.SCALAR, Pipe.VECTOR_SCALAR,
-)  # fmt: skip
-_PIPE_CATEGORIES = {
-    Pipe.MTE2: "load",
-    Pipe.VECTOR_MTE2: "load",
-    Pipe.MTE1: "move",
-    Pipe.CUBE: "cube",
-    Pipe.VECTOR: "vector",
-    Pipe.FIX: "store",
-    Pipe.MTE3: "store",
 }
 
 
@@ -87,53 +70,6 @@ def range_tracks(trace: Trace) -> list[Track]:
     """The program's named ranges, with inner ones on later tracks."""
     ranges = _grouped(("ranges", span) for span in trace.spans if span.kind == "range")
     return [lane for track in ranges for lane in lanes(track)]
-
-
-def pipe_tracks(span: Span, limit: int) -> list[Track]:
-    """The first `limit` instructions of a kernel's first core, on the run's clock."""
-    if span.timing is None:
-        return []
-    # Sharing the chip stretches the instructions, but not the launch.
-    launch = span.timing.launch_us
-    stretch = (span.duration_us - launch) / max(span.timing.duration_us - launch, 1e-9)
-    zero = span.start_us + launch * (1 - stretch)
-    by_pipe = defaultdict(list)
-    for instruction, start, end in span.timing.expand(0, limit):
-        category = _PIPE_CATEGORIES.get(instruction.pipe, "scalar")
-        times = zero + start * stretch, min(zero + end * stretch, span.end_us)
-        by_pipe[instruction.pipe].append(
-            Slice(*times, instruction.name, category, origin=instruction.origin)
-        )
-    return [Track(PIPE_NAMES[pipe], by_pipe[pipe]) for pipe in _PIPE_ORDER if pipe in by_pipe]
-
-
-def shown_until(tracks: list[Track], span: Span, limit: int) -> float:
-    """Up to when `pipe_tracks` is complete. Some pipes run ahead, and some are seldom used."""
-    if sum(len(track.slices) for track in tracks) < limit:
-        return span.end_us
-    return min(t.slices[-1].end_us for t in tracks if len(t.slices) * len(Pipe) >= limit)
-
-
-def sampled_pipes(groups: list[KernelGroup], kernels: int, limit: int) -> tuple[list[Track], str]:
-    """Pipes for one launch of each of the longest kernels, and a note on what is left out."""
-    chosen = [group.typical for group in groups[:kernels]]
-    merged, left, cut = defaultdict[str, list[Slice]](list), limit, 0
-    # The shortest go first, and leave what they do not need to the longer ones.
-    for done, span in enumerate(reversed(chosen)):
-        share = left // (len(chosen) - done)
-        pipes = pipe_tracks(span, share)
-        cut += shown_until(pipes, span, share) < span.end_us
-        for track in pipes:
-            merged[track.name] += track.slices
-            left -= len(track.slices)
-    launches = sum(len(group.spans) for group in groups)
-    note = "Pipes show core 0"
-    if len(chosen) < launches:
-        note += f" in {len(chosen)} of {launches:,} launches, one for each of the longest kernels"
-    if cut:
-        note += f", cut short to {limit:,} instructions in all"
-    names = [PIPE_NAMES[pipe] for pipe in _PIPE_ORDER if PIPE_NAMES[pipe] in merged]
-    return [Track(n, sorted(merged[n], key=lambda s: s.start_us)) for n in names], note + "."
 
 
 def lanes(track: Track) -> list[Track]:

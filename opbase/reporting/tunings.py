@@ -123,4 +123,4 @@ def _print_search(
         for rank, trial in enumerate(search.trials[:top], 1)
     ]
     rows.append(row("default", *default, not chosen))
-    out.print(table(["", *(f">{key}" for key in keys), ">time", ">speed-up", ""], rows))
+    out.print(table(["", *keys, ">time", ">speed-up", ""], rows))

@@ -71,7 +71,7 @@ def _better_tilings(step: Step, chip: Chip, exact: bool) -> Iterator[tuple[Point
         yield change, given | change
     for best in Tuner(_BUDGET, exact=exact).search_step(step, chip, axes).trials[:1]:
         if best.time_us * _WORTH_SAYING < least:
-            yield best.point, best.point
+            yield {k: v for k, v in best.point.items() if v is not None}, best.point
 
 
 def _on_better_chips(workload: Workload, trace: Trace) -> Iterator[tuple[str, Workload]]:

@@ -75,7 +75,7 @@ def kernel_bounds(timing: KernelTiming) -> KernelBounds:
 
 def _bound(busy_us: dict[str, float], causes: dict[str, float], running_us: float) -> str:
     """What is nearly always busy, arithmetic first. Failing that, what is waited for longest."""
-    if busy_us["launch"] >= running_us:
+    if busy_us["launch"] >= max(busy_us.values()):
         return "launch"
     saturated = [name for name, time in busy_us.items() if time >= _SATURATED * running_us]
     if saturated:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from hwmodel.timing import KernelTiming
@@ -13,6 +13,7 @@ from hwmodel.trace import Span, Trace
 from opbase.runtime.compiler import Compiled
 from opbase.runtime.device import Device
 from opbase.runtime.launch import KernelDetail
+from opbase.runtime.registry import freeze
 from opbase.studies.bounds import WORKING, Roofline, kernel_bounds
 from opbase.studies.critical_path import Link, critical_path
 
@@ -45,11 +46,23 @@ def compiled_of(span: Span) -> Compiled | None:
     return span.detail.compiled if isinstance(span.detail, KernelDetail) else None
 
 
+@lru_cache(maxsize=4096)
 def shapes_text(compiled: Compiled | None) -> str:
-    """As in "4096×4096, 4096×512 float16"."""
+    """As in "64×512, 512 float16", or "64×512 float16 each"."""
     layouts = (compiled.inputs or compiled.outputs) if compiled else ()
-    shapes = ", ".join("×".join(map(str, layout.shape)) or "scalar" for layout in layouts)
-    return f"{shapes} {layouts[0].dtype}" if layouts else ""
+    shapes = ["×".join(map(str, layout.shape)) or "scalar" for layout in layouts]
+    if len(shapes) > len(set(shapes)) == 1:
+        return f"{shapes[0]} {layouts[0].dtype} each"
+    return f"{', '.join(shapes)} {layouts[0].dtype}" if layouts else ""
+
+
+@lru_cache(maxsize=4096)
+def _kind(compiled: Compiled | None) -> object:
+    """Equal for launches that differ only in where their operands lie."""
+    if compiled is None:
+        return None
+    operands = tuple((x.shape, x.dtype) for x in (*compiled.inputs, *compiled.outputs))
+    return compiled.operator, operands, freeze(compiled.tiling)
 
 
 class KernelGroup:
@@ -59,10 +72,11 @@ class KernelGroup:
         self.spans = spans
         self.name, self.compiled = spans[0].name, compiled_of(spans[0])
         self.total_us = sum(span.duration_us for span in spans)
-        self._timings = defaultdict[KernelTiming, int](int)
+        self.by_timing: dict[KernelTiming, list[Span]] = {}
         for span in spans:
             if span.timing is not None:
-                self._timings[span.timing] += 1
+                self.by_timing.setdefault(span.timing, []).append(span)
+        self._counts = {timing: len(own) for timing, own in self.by_timing.items()}
 
     @property
     def shapes(self) -> str:
@@ -72,15 +86,14 @@ class KernelGroup:
     def tiling(self) -> dict[str, Any]:
         return dict(self.compiled.tiling) if self.compiled else {}
 
-    @property
+    @cached_property
     def timing(self) -> KernelTiming:
         """Launches differ in what L2 holds. This is the case that takes most of the time."""
-        return max(self._timings, key=lambda timing: timing.duration_us * self._timings[timing])
+        return max(self._counts, key=lambda timing: timing.duration_us * self._counts[timing])
 
     @property
     def typical(self) -> Span:
-        timing = self.timing
-        return next(span for span in self.spans if span.timing is timing)
+        return self.by_timing[self.timing][0]
 
     @property
     def bound(self) -> str:
@@ -90,10 +103,10 @@ class KernelGroup:
     def time_by_cause(self) -> dict[str, float]:
         alone = [
             (cause, time * count)
-            for timing, count in self._timings.items()
+            for timing, count in self._counts.items()
             for cause, time in kernel_bounds(timing).time_by_cause.items()
         ]
-        stretch = self.total_us - sum(t.duration_us * n for t, n in self._timings.items())
+        stretch = self.total_us - sum(t.duration_us * n for t, n in self._counts.items())
         return largest_first([*alone, ("sharing the chip", stretch)])
 
     @property
@@ -103,7 +116,7 @@ class KernelGroup:
     @cached_property
     def roofline(self) -> Roofline:
         """Summed over the launches."""
-        each = [(kernel_bounds(t).roofline, count) for t, count in self._timings.items()]
+        each = [(kernel_bounds(t).roofline, count) for t, count in self._counts.items()]
         return kernel_bounds(self.timing).roofline._replace(
             operations=sum(line.operations * count for line, count in each),
             ddr_bytes=sum(line.ddr_bytes * count for line, count in each),
@@ -163,7 +176,7 @@ class Explanation:
         alike = defaultdict[object, list[Span]](list)
         for span in self.trace.kernels:
             if span.timing is not None:
-                alike[span.name, compiled_of(span) or span.timing.source].append(span)
+                alike[span.name, _kind(compiled_of(span)) or span.timing.source].append(span)
         return sorted(map(KernelGroup, alike.values()), key=lambda group: -group.total_us)
 
     @property
@@ -171,12 +184,16 @@ class Explanation:
         return largest_first(item for group in self.kernels for item in group.stalls_us.items())
 
     @property
-    def summary(self) -> str:
-        """One line that names the bottleneck."""
+    def headline(self) -> str:
         if not self.critical_us:
             return "nothing ran"
-        path = shares_text(self.critical_us, self.time_us)
-        text = f"bound by {self.bottleneck_text} (critical path: {path})"
+        path = shares_text(self.critical_us, self.time_us, 4)
+        return f"bound by {self.bottleneck_text} (critical path: {path})"
+
+    @property
+    def summary(self) -> str:
+        """One line that names the bottleneck, and the state of the kernel that matters most."""
+        text = self.headline
         alike = [group for group in self.kernels if group.bound == self.bottleneck]
         for group in (alike or self.kernels)[:1]:
             text += f"; {group.name} " + ("" if alike else f"is bound by {group.bound} and ")

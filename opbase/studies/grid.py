@@ -83,9 +83,14 @@ def points(axes: Mapping[str, Iterable[Any]]) -> list[Point]:
 
 
 def value_text(value: Any) -> str:
-    return "auto" if value is None else str(list(value) if isinstance(value, tuple) else value)
+    return "unset" if value is None else str(list(value) if isinstance(value, tuple) else value)
 
 
 def settings_text(settings: Mapping[str, Any]) -> str:
-    """A tiling or a point, as in "l1: [128, 256, 256], buffers: 2"."""
-    return ", ".join(f"{k}: {value_text(v)}" for k, v in settings.items() if v not in (None, ()))
+    """As in "l1: [128, 256, 256], buffers: 2"."""
+    return ", ".join(f"{key}: {value_text(value)}" for key, value in settings.items())
+
+
+def tiling_text(tiling: Mapping[str, Any]) -> str:
+    """A complete tiling has many keys that are not in use."""
+    return settings_text({key: value for key, value in tiling.items() if value not in (None, ())})

@@ -23,7 +23,7 @@ function drawCritical(element, variants) {
 
 function drawCompared(element, variants) {
   const tracks = variants.flatMap(variant => variant.tracks
-    .filter(track => track.section === "Engines")
+    .filter(track => track.section === "Engines" || track.name === "host")
     .map(track => ({...track, section: variant.name.slice(0, 14)})));
   timeline(element, tracks, Math.max(...variants.map(variant => variant.time_us)) || 1);
 }
@@ -98,7 +98,8 @@ function drawRoofline(element, {bandwidth, points}) {
 function drawVariant(article, variant) {
   const part = selector => article.querySelector(selector);
   const follow = range => drawResources(part(".resources"), variant, range);
-  const zoom = timeline(part(".timeline"), variant.tracks, variant.time_us || 1, follow);
+  const tracks = variant.tracks.map(t => t.section === "Core 0" ? {...t, kernels: variant.pipes} : t);
+  const zoom = timeline(part(".timeline"), tracks, variant.time_us || 1, follow);
   const choice = part("select");
   for (const {name} of variant.zooms) choice.add(new Option(`the pipes of ${name}`));
   choice.onchange = () => zoom(variant.zooms[choice.selectedIndex - 1]?.range);

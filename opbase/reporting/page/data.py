@@ -10,6 +10,7 @@ import numpy as np
 
 from opbase.reporting import tracks
 from opbase.reporting.palette import shortened
+from opbase.reporting.pipes import PIPE_ORDER, coverage_note, pipes_within
 from opbase.reporting.summary import RESOURCE_NAMES
 from opbase.reporting.tracks import Slice, Track
 from opbase.studies.explain import Explanation, KernelGroup, bound_of, compiled_of, shapes_text
@@ -40,7 +41,7 @@ class Labels:
 def variant_data(explanation: Explanation, labels: Labels, budget: int) -> Json:
     """`budget` is the number of slices that the variant may put in the file."""
     trace, groups = explanation.trace, explanation.kernels
-    pipes, pipe_note = tracks.sampled_pipes(groups, _PIPE_KERNELS, budget // 3)
+    pipes, pipe_note = _pipe_data(groups, labels, budget // 3)
     path = [tracks.slice_of(link.span) for link in explanation.critical_path]
     engines = tracks.engine_tracks(trace)
     sections = {
@@ -54,7 +55,8 @@ def variant_data(explanation: Explanation, labels: Labels, budget: int) -> Json:
         for section, members in sections.items()
         for track in members
     ]
-    rows += [_track_data("Core 0", track, labels, budget) for track in pipes]
+    used = {name for kernel in pipes for name in kernel["tracks"]}
+    rows += [_track_data("Core 0", Track(n, []), labels, most) for n in PIPE_ORDER if n in used]
     notes = [pipe_note] if pipes else []
     if merged := [row["name"] for row in rows if row["aggregated"]]:
         notes.append(
@@ -65,11 +67,34 @@ def variant_data(explanation: Explanation, labels: Labels, budget: int) -> Json:
         "time_us": explanation.time_us,
         "critical_us": explanation.critical_us,
         "tracks": rows,
+        "pipes": pipes,
         "notes": notes,
         "zooms": [_zoom(group) for group in groups[:_PIPE_KERNELS]],
         "roofline": _roofline(explanation, budget // 100),
         **_resources(explanation, min(600, budget // 10)),
     }
+
+
+def _pipe_data(groups: list[KernelGroup], labels: Labels, budget: int) -> tuple[list[Json], str]:
+    """Launches that share a timing share its instructions, which the page repeats for each."""
+    spans = {timing: own for group in groups for timing, own in group.by_timing.items()}
+    # Each kernel's usual case comes before any kernel's rarer ones.
+    ranked = dict.fromkeys([*(group.timing for group in groups[:_PIPE_KERNELS]), *spans])
+    found = pipes_within(list(ranked)[: 2 * _PIPE_KERNELS], budget * 3 // 4)
+    most = _fair_share([len(spans[pipes.timing]) for pipes in found], budget // 4)
+    data = [
+        {
+            "launch_us": pipes.timing.launch_us,
+            "duration_us": pipes.timing.duration_us,
+            "launches": [
+                [round(s.start_us, 3), round(s.duration_us, 3)] for s in spans[pipes.timing][:most]
+            ],
+            "tracks": {t.name: [_slice_data([s], labels) for s in t.slices] for t in pipes.tracks},
+        }
+        for pipes in found
+    ]
+    shown = sum(min(len(spans[pipes.timing]), most) for pipes in found)
+    return data, coverage_note(found, shown, sum(map(len, spans.values())))
 
 
 def _fair_share(sizes: list[int], budget: int) -> int:

@@ -13,7 +13,7 @@ from opbase.reporting.page.data import Labels, variant_data
 from opbase.reporting.summary import AdviceByVariant, Rows, advice_rows, kernel_rows, variant_rows
 from opbase.studies.claims import Verdict
 from opbase.studies.explain import Explanation
-from opbase.studies.grid import settings_text
+from opbase.studies.grid import tiling_text
 
 # For the whole file, whatever the number of variants. Plotly takes half of the 10 MB allowed.
 _SLICES = 100_000
@@ -69,7 +69,7 @@ def _section(
 ) -> dict[str, object]:
     variant, groups = result.variants[name], explanation.kernels[:most]
     columns, rows = kernel_rows(groups)
-    rows = [[*row, settings_text(group.tiling)] for row, group in zip(rows, groups, strict=True)]
+    rows = [[*row, tiling_text(group.tiling)] for row, group in zip(rows, groups, strict=True)]
     return {
         "name": name,
         "time": palette.time_text(variant.time_us),

@@ -44,6 +44,24 @@ function visibleBars(slices, from, to, bucket) {
   return bars;
 }
 
+// One pipe's slices in every launch in view. A launch too narrow to read is a single aggregate.
+function pipeSlices(kernels, pipe, from, to, bucket) {
+  const slices = kernels.filter(kernel => pipe in kernel.tracks).flatMap(kernel => {
+    const own = kernel.tracks[pipe], launch = kernel.launch_us;
+    const first = own[0][0], length = own.at(-1)[0] + own.at(-1)[1] - first;
+    const busy = own.reduce((sum, slice) => sum + slice[1], 0) / length;
+    const whole = [[first, length, own[0][2], own.length, busy]];
+    const inView = kernel.launches.filter(([start, duration]) => start < to && start + duration > from);
+    return inView.flatMap(([start, duration]) => {
+      // Sharing the chip stretches the instructions, but not the launch.
+      const stretch = (duration - launch) / (kernel.duration_us - launch);
+      return (length > 16 * bucket ? own : whole).map(([at, took, ...rest]) =>
+        [start + launch + (at - launch) * stretch, took * stretch, ...rest]);
+    });
+  });
+  return slices.sort((a, b) => a[0] - b[0]);
+}
+
 function describe(bar, pixelUs) {
   const [name, category, details] = DATA.labels[bar.label];
   const length = bar.end - bar.start, share = Math.min(bar.busy / length, 1), alone = bar.count === 1;
@@ -70,8 +88,10 @@ function placeRows(tracks) {
 }
 
 function barTrace(rows, from, to, pixelUs, scale) {
+  const bucket = BUCKET_PIXELS * pixelUs;
+  const slicesOf = row => row.kernels ? pipeSlices(row.kernels, row.name, from, to, bucket) : row.slices;
   const bars = rows.flatMap(row =>
-    visibleBars(row.slices, from, to, BUCKET_PIXELS * pixelUs).map(bar => {
+    visibleBars(slicesOf(row), from, to, bucket).map(bar => {
       // Clipped to the view, so that a long bar keeps its label in sight.
       const start = Math.max(bar.start, from), look = describe(bar, pixelUs);
       return {...look, y: row.y, start, length: Math.min(bar.start + look.length, to) - start};
