@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,8 @@ MAX_FILE_BYTES = 16 << 20
 MAX_DEPTH = 40
 MAX_VALUES = 1_000_000  # with aliases expanded
 
-_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS: dict[str, Any] = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS |= {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf}
 _INTEGER = re.compile(r"[-+]?\d[\d_]{0,63}(?<!_)", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _TEXT_TAG = "tag:yaml.org,2002:str"
@@ -100,6 +102,8 @@ def _plain(text: str) -> Any:
     """An unquoted scalar by the rules of YAML 1.2, where 1e3 is a number and `off` is a word."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
+    if re.fullmatch(r"0\d+", text):
+        return text  # so that [4,096] is an error, and not 4 and 96
     if _INTEGER.fullmatch(text):
         return int(text.replace("_", ""))
     if len(text) <= 64 and _FLOAT.fullmatch(text):

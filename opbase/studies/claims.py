@@ -79,10 +79,6 @@ class Bound:
         return Verdict(self.claim.title, self.source, "skipped", self.text, reason=reason)
 
 
-def judge_claims(workload: Workload, result: RunResult) -> list[Verdict]:
-    return [bound.judge(result) for bound in bounds_of(workload)]
-
-
 def bounds_of(workload: Workload) -> list[Bound]:
     """It runs nothing, so a faulty claim is found before the simulation starts."""
     bounds = []

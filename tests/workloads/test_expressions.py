@@ -29,6 +29,14 @@ def test_values_worked_by_hand(text, value):
     assert evaluate(text, NAMES) == value
 
 
+def test_constants_are_numbers_where_words_may_stand_too():
+    assert resolve(["-inf", "pi/2", "n-1"], NAMES) == [
+        -float("inf"),
+        pytest.approx(1.5708, 1e-4),
+        11,
+    ]
+
+
 @pytest.mark.parametrize("word", ["float16", "none", "data/b.npy", "b.npy", "my-run", "two words"])
 def test_words_stay_words(word):
     assert resolve(word, NAMES) == word

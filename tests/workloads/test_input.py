@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from opbase import OpbaseError, load_chip
 from opbase.core.documents import read_document
 from opbase.frontends.workload import load_workload, run_workload
-from opbase.studies.claims import judge_claims
+from opbase.studies.claims import bounds_of
 
 CLEAN = """\
 chip: ascend910b3
@@ -40,7 +40,7 @@ claims:
 def timing(name="w.yaml"):
     workload = load_workload(name)
     result = run_workload(workload, values=False)
-    return result.to_json(), [verdict.limit for verdict in judge_claims(workload, result)]
+    return result.to_json(), [bound.judge(result).limit for bound in bounds_of(workload)]
 
 
 @pytest.mark.parametrize(
@@ -82,6 +82,7 @@ def test_other_spellings_give_the_clean_result(save, old, new):
         ("[a, b]", "[b, a]", 7, "64"),
         ("[a, b]", "[a[0], b]", 8, "quote a name that has an index"),
         ("[n, 64]", "[m, 64]", 5, "unknown param 'm'"),
+        ("[n, 64]", "[4,096]", 5, "'096' starts with 0"),
         ("[n, 64]", "[n, 0]", 5, "at least 1, not 0"),
         ("[n, 64]", "[n, -4]", 5, "at least 1, not -4"),
         ("[n, 64]", "[n, n / 3]", 5, "whole number, not 333.3"),

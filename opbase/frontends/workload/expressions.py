@@ -70,6 +70,8 @@ def evaluate(value: Any, names: Names) -> Any:
     if not isinstance(value, str):
         return value
     tree = parse(value)
+    if tree is None and value.isdecimal():
+        raise OpbaseError(f"{quoted(value)} starts with 0; write thousands like 4096 or 4_096")
     if tree is None:
         raise OpbaseError(
             f"{quoted(value)} is neither a number nor arithmetic over params, such as '2 * n'"
@@ -86,8 +88,8 @@ def resolve(value: Any, names: Names) -> Any:
     if not isinstance(value, str) or (tree := parse(value)) is None:
         return value
     if isinstance(tree, ast.Name):
-        return names.get(tree.id, value)
-    used = names_in(value) - {*_FUNCTIONS, _QUANTITY_CALL}
+        return names.get(tree.id, _CONSTANTS.get(tree.id, value))
+    used = names_in(value) - {*_FUNCTIONS, *_CONSTANTS, _QUANTITY_CALL}
     is_word = re.fullmatch(r"[\w./-]+", value) and used and not any(n in names for n in used)
     if is_word or isinstance(tree, ast.Attribute):
         return value
