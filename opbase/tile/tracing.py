@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
 from typing import Any, Literal, overload
 
 from hwmodel.chip import Chip
@@ -19,6 +21,11 @@ class Kernel:
     def __init__(self, function: Callable[..., None], manual_sync: bool) -> None:
         self.__wrapped__, self.__name__ = function, function.__name__
         self.__doc__, self.manual_sync = function.__doc__, manual_sync
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., None]:
+        """In a class, it is a method if its first parameter is `self`."""
+        is_method = next(iter(inspect.signature(self.__wrapped__).parameters), "") == "self"
+        return MethodType(self, instance) if is_method and instance is not None else self
 
     def __call__(self, *operands: Any, **tiling: Any) -> None:
         current().kernel.manual_sync |= self.manual_sync
