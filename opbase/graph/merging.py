@@ -17,6 +17,9 @@ from opbase.runtime.operator import Operator
 
 Groups = list[list[int]]
 _MOST_PARTS = 8
+# A launch moves up past at most this many others, with results of at most this size, so merging
+# keeps no more than 64 MiB alive ahead of its turn.
+_REACH, _MOST_RESULT_BYTES = 64, 1 << 20
 # Each new mix of shapes is a new kernel to compile, so longer queues merge equal shapes only.
 _MOST_LAUNCHES_FOR_MIXED_SHAPES = 64
 
@@ -63,11 +66,9 @@ def merge_groups(launches: Sequence[Launch], after: Dependencies) -> Groups:
             compiled = launch.compiled
             kind = (compiled.operator, compiled.timed.program.kind) if mixes_shapes else compiled
             other = latest.get(kind, -1)
-            if (
-                other >= 0
-                and len(groups[other]) < _MOST_PARTS
-                and all(group_of[n] < other for n in after[number])
-            ):
+            is_open = other >= 0 and len(groups[other]) < _MOST_PARTS
+            is_near = is_open and number - groups[other][0] <= _REACH
+            if is_near and all(group_of[n] < other for n in after[number]):
                 group = other
             latest[kind] = group
         if group == len(groups):
@@ -110,5 +111,6 @@ def _is_mergeable(compiled: Compiled) -> bool:
         len(statements) == 1
         and getattr(statements[0], "is_grid", False)
         and not (compiled.scratch or compiled.steering or kernel.bypass or kernel.manual_sync)
+        and sum(layout.nbytes for layout in compiled.outputs) <= _MOST_RESULT_BYTES
         and cost_of(compiled).duration_us <= 2 * chip.host.launch
     )

@@ -43,7 +43,7 @@ class Schedule:
             fork = _record(main, "fork", source)
             for stream in sides:
                 _wait(stream, fork, source)
-        awaited, events = self.awaited, {}
+        awaited, events = self.awaited, dict[int, Event]()
         try:
             for launch, lane, waits, _ in self.steps:
                 stream = streams[lane]

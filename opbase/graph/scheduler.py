@@ -1,11 +1,13 @@
-"""The scheduler behind `launch_op`. It leaves one stream in order only for a rehearsed gain."""
+"""The scheduler behind `launch_op`. It leaves one stream in order only for a sure gain."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from opbase.core.errors import OpbaseError
 from opbase.core.garbage import collection_paused
 from opbase.graph.dependencies import dependencies, is_barrier, is_chain
 from opbase.graph.lanes import HostCosts, Proposal, one_lane, spread
@@ -19,11 +21,15 @@ from opbase.runtime.stream import Stream
 
 # A smaller estimated gain is not worth the rehearsals.
 _LEAST_GAIN = 0.02
+# Merging a long queue needs no rehearsal if the result, with L2 cold, takes under this share of the
+# time that the host needs just to launch the parts.
+_LONG_QUEUE, _CERTAIN_SHARE = 512, 1 / 3
 
 
 class Plan(NamedTuple):
     groups: Groups
     schedule: Schedule  # of the groups
+    is_certain: bool = False
 
     @classmethod
     def in_order(cls, count: int) -> Plan:
@@ -47,8 +53,8 @@ class Automatic(InOrder):
     def _faster_plan(self, device: Device, queue: deque[Launch]) -> Plan | None:
         host = HostCosts(device.chip.host.launch, device.chip.host.call)
         plans = promising_plans([*queue], host, self.streams, self.merge)
-        if not plans:
-            return None
+        if not plans or plans[0].is_certain:
+            return next(iter(plans), None)
         dead = find_dead(queue)
         launches = [*queue]
         baseline = Baseline(device, launches, dead)
@@ -65,9 +71,14 @@ def promising_plans(
     """Those that rough costs expect to beat one stream in order, best first."""
     if not (streams or merge) or is_chain(launches):
         return []
+    certain_us = len(launches) * host.launch_us * _CERTAIN_SHARE * (len(launches) >= _LONG_QUEUE)
+    timed = []
+    for groups, (schedule, time) in _proposals(launches, host, streams, merge):
+        if schedule.lanes == 1 and time < certain_us:
+            return [Plan(groups, schedule, is_certain=True)]
+        timed.append((time, Plan(groups, schedule)))
     limit = one_lane(launches, host).estimate_us * (1 - _LEAST_GAIN)
-    ranked = sorted(_proposals(launches, host, streams, merge), key=lambda p: p[1].estimate_us)
-    return [Plan(groups, schedule) for groups, (schedule, time) in ranked if time < limit]
+    return [plan for time, plan in sorted(timed, key=lambda pair: pair[0]) if time < limit]
 
 
 def _proposals(
@@ -75,7 +86,11 @@ def _proposals(
 ) -> Iterator[tuple[Groups, Proposal]]:
     after = dependencies(launches)
     groups = merge_groups(launches, after) if merge else []
-    fewer = merged(launches, groups) if len(groups) < len(launches) else []
+    fewer: list[Launch] = []
+    if len(groups) < len(launches):
+        # Kernels that compile alone may not compile together; they then stay apart.
+        with suppress(OpbaseError):
+            fewer = merged(launches, groups)
     if fewer:
         yield groups, one_lane(fewer, host)
         if streams:

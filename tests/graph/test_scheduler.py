@@ -132,3 +132,17 @@ def test_interleaved_views_are_independent():
     left, right = x[:, :32], x[:, 32:]
     launches = [Launch(None, [view], [view], None) for view in (left, right, x[0], left[1:])]
     assert dependencies(launches) == [set(), set(), {0, 1}, {0}]
+
+
+@pytest.mark.parametrize("chip", ["ascend910b2", "generic910"])
+def test_a_long_queue_merges_without_a_rehearsal_and_still_gains(chip, monkeypatch):
+    monkeypatch.setattr("opbase.graph.scheduler.rehearse", None)
+    times = []
+    for scheduler in (InOrder(), None):
+        with ob.Device(chip, values=False, scheduler=scheduler) as device:
+            x = tensor(1024)
+            for _ in range(600):
+                ob.ops.add(x, x)
+        times.append(device.now_us)
+        assert device.memory.peak_bytes <= 9 * x.nbytes
+    assert times[1] < 0.6 * times[0]

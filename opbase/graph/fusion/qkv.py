@@ -110,6 +110,7 @@ def _stacked(pieces: Sequence[Tensor], copies: list[Launch], user: Launch) -> Te
         for p, start in zip(pieces, starts, strict=True)
     ):
         return first.strided(shape, first.strides)
+    axes: tuple[int, ...]
     if first.strides[0] < first.strides[-1]:
         stack = unplaced(first.device, Layout.dense(shape[::-1], first.dtype), user.source)
         stack, axes = stack.permute(1, 0), (1, 0)
