@@ -19,6 +19,7 @@ Json = dict[str, Any]
 _MAX_TRACKS = 40
 _MAX_NAME = 80
 _PIPE_KERNELS = 24
+_MAX_INSTRUCTIONS = 50_000
 
 
 class Labels:
@@ -41,7 +42,6 @@ class Labels:
 def variant_data(explanation: Explanation, labels: Labels, budget: int) -> Json:
     """`budget` is the number of slices that the variant may put in the file."""
     trace, groups = explanation.trace, explanation.kernels
-    pipes, pipe_note = _pipe_data(groups, labels, budget // 3)
     path = [tracks.slice_of(link.span) for link in explanation.critical_path]
     engines = tracks.engine_tracks(trace)
     sections = {
@@ -55,6 +55,8 @@ def variant_data(explanation: Explanation, labels: Labels, budget: int) -> Json:
         for section, members in sections.items()
         for track in members
     ]
+    left = budget - sum(len(row["slices"]) for row in rows)
+    pipes, pipe_note = _pipe_data(groups, labels, min(left, _MAX_INSTRUCTIONS))
     used = {name for kernel in pipes for name in kernel["tracks"]}
     rows += [_track_data("Core 0", Track(n, []), labels, most) for n in PIPE_ORDER if n in used]
     notes = [pipe_note] if pipes else []
@@ -80,12 +82,13 @@ def _pipe_data(groups: list[KernelGroup], labels: Labels, budget: int) -> tuple[
     spans = {timing: own for group in groups for timing, own in group.by_timing.items()}
     # Each kernel's usual case comes before any kernel's rarer ones.
     ranked = dict.fromkeys([*(group.timing for group in groups[:_PIPE_KERNELS]), *spans])
-    found = pipes_within(list(ranked)[: 2 * _PIPE_KERNELS], budget * 3 // 4)
+    found = pipes_within(list(ranked)[: 2 * _PIPE_KERNELS], max(budget * 3 // 4, 1))
     most = _fair_share([len(spans[pipes.timing]) for pipes in found], budget // 4)
     data = [
         {
             "launch_us": pipes.timing.launch_us,
             "duration_us": pipes.timing.duration_us,
+            "rest": labels.of("left out", "wait") if pipes.is_cut else None,
             "launches": [
                 [round(s.start_us, 3), round(s.duration_us, 3)] for s in spans[pipes.timing][:most]
             ],

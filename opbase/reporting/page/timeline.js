@@ -51,12 +51,14 @@ function pipeSlices(kernels, pipe, from, to, bucket) {
     const first = own[0][0], length = own.at(-1)[0] + own.at(-1)[1] - first;
     const busy = own.reduce((sum, slice) => sum + slice[1], 0) / length;
     const whole = [[first, length, own[0][2], own.length, busy]];
+    const end = first + length;
+    const rest = kernel.rest === null ? [] : [[end, kernel.duration_us - end, kernel.rest]];
     const inView = kernel.launches.filter(([start, duration]) => start < to && start + duration > from);
     return inView.flatMap(([start, duration]) => {
       // Sharing the chip stretches the instructions, but not the launch.
       const stretch = (duration - launch) / (kernel.duration_us - launch);
-      return (length > 16 * bucket ? own : whole).map(([at, took, ...rest]) =>
-        [start + launch + (at - launch) * stretch, took * stretch, ...rest]);
+      return (length > 16 * bucket ? own : whole).concat(rest).map(([at, took, ...more]) =>
+        [start + launch + (at - launch) * stretch, took * stretch, ...more]);
     });
   });
   return slices.sort((a, b) => a[0] - b[0]);
