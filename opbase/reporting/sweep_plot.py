@@ -35,7 +35,7 @@ def draw_sweep(path: Path, sweep: Sweep, metric: str) -> None:
     remarks = [f"{len(values):,} points", *[f"the best over {', '.join(hidden)}"] * bool(hidden)]
     remarks += ["× marks where none can run"] * bool(np.isnan(table).any())
     with drawing(path, 8.5, 5.2) as figure:
-        add_title(figure, f"{sweep.name} on {sweep.chip}", "; ".join(remarks))
+        add_title(figure, sweep.title, "; ".join(remarks))
         figure.set_layout_engine("constrained", rect=(0.01, 0.01, 0.98, 0.85))
         axes = figure.add_subplot()
         axes.set_xlabel(shortened(across, 60))

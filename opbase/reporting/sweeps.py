@@ -70,8 +70,7 @@ def print_sweep(sweep: Sweep) -> None:
     counts = [f"{len(rows):,} {status}" for status, rows in by_status.items() if rows]
     if sweep.resumed:
         counts.append(f"{sweep.resumed:,} resumed from an interrupted sweep")
-    heading = f" on {sweep.chip}, {len(sweep.rows):,} points: {', '.join(counts)}\n"
-    out.print(Text.assemble((sweep.name, "bold"), heading))
+    out.print(Text.assemble((sweep.title, "bold"), f": {', '.join(counts)}\n"))
     shown = sweep.rows
     if len(shown) > _MAX_ROWS:
         shown = sorted(by_status[OK], key=lambda row: row["time_us"])[: _MAX_ROWS // 2]

@@ -29,7 +29,13 @@ def parse_axes(assignments: Iterable[str]) -> Axes:
             raise OpbaseError(f"--vary needs KEY=A,B,..., such as n=512,1024, not {assignment!r}")
         if key in axes:
             raise OpbaseError(f"--vary gives {key!r} twice; list all its values in one")
-        items = parse_value(f"[{unicodedata.normalize('NFKC', text)}]")
+        try:
+            items = parse_value(f"[{unicodedata.normalize('NFKC', text)}]")
+        except OpbaseError:
+            raise OpbaseError(
+                f"cannot read --vary {assignment!r}; put one comma between values, close every "
+                "bracket, and quote text that has either"
+            ) from None
         axes[key] = [value for item in items for value in _expanded(item)]
     return axes
 

@@ -13,7 +13,7 @@ from opbase.frontends.workload import Workload, run_variant
 from opbase.studies.explain import explain
 from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
 from opbase.studies.journal import Journal
-from opbase.studies.workers import Progress, Workers, quiet
+from opbase.studies.workers import Progress, Workers, portable, quiet
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,6 +35,10 @@ class Sweep:
     axes: Axes
     rows: list[Row]  # one for each point, in the grid's order
     resumed: int  # points that an earlier, interrupted sweep had finished
+
+    @property
+    def title(self) -> str:
+        return self.name if "chip" in self.axes else f"{self.name} on {self.chip}"
 
     @property
     def columns(self) -> list[str]:
@@ -64,8 +68,8 @@ class Sweeper:
         if not vary:
             raise OpbaseError("a sweep needs something to vary, such as --vary n=512,1024")
         self.workload, self.axes = workload, checked_axes(workload, vary)
-        alone = {name: workload.only(name) for name in variants or ["default"]}
-        self._cases = [(name, point) for name in alone for point in points(self.axes)]
+        alone = {name: portable(workload).only(name) for name in variants or ["default"]}
+        self._cases = [(name, _located(point)) for name in alone for point in points(self.axes)]
         check_size(len(self._cases))
         self._measure = partial(measure, alone, values, exact)
         self._variants = list(alone)
@@ -86,8 +90,7 @@ class Sweeper:
     def _key(self, case: Case) -> str:
         variant, point = case
         # A chip file may have been edited since the interruption.
-        file = Path(str(point["chip"])) if "chip" in point else None
-        edited = file is not None and file.is_file() and file.stat().st_mtime_ns
+        edited = isinstance(chip := point.get("chip"), Path) and chip.stat().st_mtime_ns
         return repr((variant, sorted(point.items()), edited))
 
     def _collected(self, results: list[Row], resumed: int) -> Sweep:
@@ -99,6 +102,11 @@ class Sweeper:
         axes |= dict(zip(names, self.axes.values(), strict=True))
         rows = [point | result for point, result in zip(points(axes), results, strict=True)]
         return Sweep(self.workload.name, self.workload.chip.name, axes, rows, resumed)
+
+
+def _located(point: Point) -> Point:
+    file = Path(str(point.get("chip", "")))
+    return point | {"chip": file.absolute()} if file.is_file() else point
 
 
 def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: Case) -> Row:

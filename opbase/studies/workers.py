@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from opbase.core.errors import OpbaseError
 from opbase.frontends.plugins import MODULE_PREFIX, load_plugins, loaded_plugins
+from opbase.frontends.workload import Workload
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import operator_classes, register_kernel
 
@@ -21,6 +23,8 @@ Progress = Callable[[str, int, int], None]
 
 MAX_JOBS = 256
 _CONNECT_SECONDS = 10
+# A Dask worker has threads. They share the registry and the caches, and gain nothing under the GIL.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def quiet(task: str, done: int, total: int) -> None:
@@ -42,6 +46,12 @@ class Workers:
         task = delayed(partial(_work, loaded_plugins(), _own_operators(), function))
         results: Iterator[tuple[int, Result]] = self.pool(task(*pair) for pair in enumerate(items))
         return results
+
+
+def portable(workload: Workload) -> Workload:
+    """Finds its files from any working folder, since a worker has its own."""
+    path = workload.document.path.absolute()
+    return replace(workload, document=replace(workload.document, path=path))
 
 
 @contextmanager
@@ -94,8 +104,9 @@ def _work(
     position: int,
     item: Item,
 ) -> tuple[int, Result]:
-    load_plugins(plugins)
-    for name, operator in operators.items():
-        if operator_classes().get(name) is not operator:
-            register_kernel(name)(operator)
-    return position, function(item)
+    with _ONE_AT_A_TIME:
+        load_plugins(plugins)
+        for name, operator in operators.items():
+            if operator_classes().get(name) is not operator:
+                register_kernel(name)(operator)
+        return position, function(item)

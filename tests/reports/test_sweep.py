@@ -78,13 +78,17 @@ def test_points_of_another_workload_are_not_resumed(tmp_path):
     )
 
 
-def test_processes_and_a_cluster_that_loses_a_worker_agree():
+def test_processes_and_a_cluster_that_loses_a_worker_agree(tmp_path, monkeypatch):
     distributed = pytest.importorskip("distributed")
-    sweeper = Sweeper(load_workload("gemm"), GRID)
+    start = os.getcwd()
+    monkeypatch.chdir(tmp_path)
+    Path("mine.yaml").write_text("{extends: ascend910b4, cores: 7}")
+    sweeper = Sweeper(load_workload("gemm"), {**GRID, "chip": ["mine.yaml"]})
+    monkeypatch.chdir(start)  # workers have a working folder of their own
     expected = sweeper.run(Workers()).rows
     with workers(jobs=2) as pool:
         assert sweeper.run(pool).rows == expected
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 2}
     options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
     with distributed.LocalCluster(n_workers=2, **options) as cluster:
         victim, killed = cluster.workers[0].pid, []

@@ -17,6 +17,7 @@ import opbase.tile as tk
 @ob.register_kernel("twice")
 class Twice(ob.Operator):
     def compute(self, x, out, *, tile=256, slots=1, cores=None):
+        assert tile % 16 == 0
         for i in tk.grid({tiles}, cores=cores):
             part = tk.copy(x.tiles(tile)[i], tk.UB(slots))
             tk.copy(tk.buffered(part + part, slots), out.tiles(tile)[i])
@@ -25,7 +26,7 @@ class Twice(ob.Operator):
         return 2 * x
 
     def tiling_space(self, chip, inputs):
-        return {{"tile": [256, 3072, 1 << 20], "slots": [1, 2]}}
+        return {{"tile": [256, 999, 3072, 1 << 20], "slots": [1, 2]}}
 """
 USES_KERNEL = """
 tensors:
@@ -88,6 +89,18 @@ def test_tuned_file_runs_as_fast_as_promised(opbase):
     assert Path("best/landscape.png").stat().st_size > 10_000
 
 
+def test_steps_on_one_line_and_in_a_loop_are_tuned(tmp_path):
+    slow = {"tile": 64, "buffers": 1}
+    relu = {"op": "relu", "in": "x[0:4096 * (i + 1)]", "out": "y", "tiling": slow}
+    add = {"op": "add", "in": ["x", "x"], "out": "z", "tiling": slow, "stream": "default"}
+    steps = [{"repeat": 3, "index": "i", "steps": [relu]}, add]
+    tensors = {"x": {"shape": [1 << 20], "dtype": "float16"}}
+    (tmp_path / "w.yaml").write_text(json.dumps({"tensors": tensors, "steps": steps}))
+    tuning = ob.tune(tmp_path / "w.yaml", budget=6, values=False)
+    assert [len(each.step.subject.cases) for each in tuning.steps] == [1, 3]
+    assert all(span.detail.compiled.tiling["tile"] > 64 for span in tuning.after.trace.kernels)
+
+
 def test_kept_keys_do_not_change():
     tuning = ob.tune("gemm", variant="single", keep=["buffers"], budget=4, values=False)
     assert {trial.point["buffers"] for trial in tuning.steps[0].search.trials} == {1}
@@ -106,7 +119,7 @@ def test_own_kernel_is_tuned_alike_in_parallel(opbase, own_kernel):
     tuning = json.loads(opbase(*words).stdout)
     step = tuning["steps"][0]
     assert step["tiling"] == {"tile": 3072, "slots": 2, "cores": 2}
-    assert step["candidates"]["infeasible"] == 2
+    assert step["candidates"]["infeasible"] == 4
     assert json.loads(opbase(*words, "--jobs", "2").stdout) == tuning
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
 from operator import getitem
@@ -74,8 +74,8 @@ class Subject:
         for number, case in enumerate(self.cases):
             try:
                 timed = self.compiled(chip, exact, point, number).timed
-            except OpbaseError as error:
-                return str(error)
+            except (OpbaseError, AssertionError) as error:  # kernels may assert what they need
+                return str(error) or "an assertion of the kernel fails"
             # A tiling brings its own workspaces, which start cold.
             resident = case.warmth.resident[: len(case.inputs) + len(case.outputs)]
             resident += (0.0,) * (len(timed.program.operands) - len(resident))
@@ -101,6 +101,15 @@ class Step(NamedTuple):
     def title(self) -> str:
         more = f" and {len(self.sources) - 1} more" if self.sources[1:] else ""
         return f"{self.subject.name} {self.shapes}, line {self.sources[0].line}{more}"
+
+
+def with_steps_apart(workload: Workload) -> Workload:
+    """A kernel knows its step by the line, so steps that share lines are numbered instead."""
+    places = [keys for shared in workload.op_steps.values() for keys in shared]
+    if len(places) == len(workload.op_steps):
+        return workload
+    lines = workload.document.lines | {keys: number for number, keys in enumerate(places, 1)}
+    return replace(workload, document=replace(workload.document, lines=lines))
 
 
 def steps_of(workload: Workload, trace: Trace) -> list[Step]:

@@ -14,9 +14,9 @@ from opbase.frontends.result import VariantResult
 from opbase.frontends.workload import Workload, run_variant
 from opbase.runtime.compiler import Compiled
 from opbase.studies.grid import Point, checked_axes
-from opbase.studies.tuning.kernels import Step, steps_of
+from opbase.studies.tuning.kernels import Step, steps_of, with_steps_apart
 from opbase.studies.tuning.search import PATIENCE, Outcome, Search, Trial, search
-from opbase.studies.workers import Progress, Workers, quiet
+from opbase.studies.workers import Progress, Workers, portable, quiet
 
 # A tiling that is fastest alone may lose beside other kernels, so a few get their chance.
 _FINALISTS = 3
@@ -65,18 +65,18 @@ class Tuner:
         if self.budget is not None and self.budget < 1:
             raise OpbaseError(f"the budget is {self.budget}; allow at least 1 simulation")
         before = self._timed(workload)
-        tuning = Tuning(workload, before, before)
+        tuning = Tuning(with_steps_apart(workload), before, before)
+        if tuning.workload is not workload:
+            tuning.after = self._timed(tuning.workload)
+            tuning.notes.append(
+                "Steps share lines in the file, so line N here is the Nth `op` step."
+            )
         if vary:
             self._tune_params(tuning, checked_axes(workload, vary))
         steps = steps_of(tuning.workload, tuning.after.trace)
         self._check_kept(steps)
         for step in steps:
             self._tune_step(tuning, step)
-        tuning.notes += [
-            f"{line} holds several steps, which are not tuned; give each a line of its own."
-            for line, places in workload.op_steps.items()
-            if len(places) > 1
-        ]
         if not tuning.steps and not vary:
             tuning.notes.append(
                 "No step offers tilings. Give a kernel a `tiling_space`, or tune params with "
@@ -103,7 +103,7 @@ class Tuner:
                 raise OpbaseError(f"cannot keep it: {unknown('tiling key', key, keys)}")
 
     def _tune_params(self, tuning: Tuning, axes: Mapping[str, Sequence[Any]]) -> None:
-        simulate = partial(_time_at, tuning.workload, self.exact)
+        simulate = partial(_time_at, portable(tuning.workload), self.exact)
         tuning.params = self._search("params", axes, simulate, None)
         if not tuning.params.trials:
             reason = simulate({key: values[0] for key, values in axes.items()})
@@ -119,6 +119,9 @@ class Tuner:
         if not axes:
             return
         found = self.search_step(step, chip, axes)
+        if not found.trials:
+            reason = subject.simulate(chip, self.exact, {key: v[0] for key, v in axes.items()})
+            tuning.notes.append(f"No candidate for {step.title} can run. The first: {reason}")
         finalists = (t for t in found.trials[:_FINALISTS] if t.time_us < step.time_us)
         retiled = partial(tuning.workload.with_tiling, step.sources)
         chosen = next(
