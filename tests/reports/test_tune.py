@@ -92,6 +92,7 @@ def test_tuned_file_runs_as_fast_as_promised(opbase):
 def test_steps_on_one_line_and_in_a_loop_are_tuned(tmp_path):
     slow = {"tile": 64, "buffers": 1}
     relu = {"op": "relu", "in": "x[0:4096 * (i + 1)]", "out": "y", "tiling": slow}
+    relu["stream"] = "default"  # or the scheduler merges the three
     add = {"op": "add", "in": ["x", "x"], "out": "z", "tiling": slow, "stream": "default"}
     steps = [{"repeat": 3, "index": "i", "steps": [relu]}, add]
     tensors = {"x": {"shape": [1 << 20], "dtype": "float16"}}

@@ -135,9 +135,10 @@ def steps_of(workload: Workload, trace: Trace) -> list[Step]:
 
 
 def _operators_by_line(workload: Workload) -> dict[Source, type[Operator]]:
+    data: Any = workload.document.data
     params, operators = workload.params_of(), {}
     for line, (keys, *others) in workload.op_steps.items():
-        name = str(reduce(getitem, (*keys, "op"), workload.document.data))
+        name = str(reduce(getitem, (*keys, "op"), data))
         with suppress(OpbaseError):  # a step that never runs may name no operator
             if not others:
                 operators[line] = operator_class(params.get(name, name))

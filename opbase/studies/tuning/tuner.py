@@ -77,10 +77,11 @@ class Tuner:
         self._check_kept(steps)
         for step in steps:
             self._tune_step(tuning, step)
-        if not tuning.steps and not vary:
+        tuned = {each.step.subject.name for each in tuning.steps}
+        if left := sorted({span.name for span in tuning.after.trace.kernels} - tuned):
             tuning.notes.append(
-                "No step offers tilings. Give a kernel a `tiling_space`, or tune params with "
-                "--vary."
+                f"Not tuned: {', '.join(left)}. They have no `tiling_space`, or no `op` step of "
+                "their own; tune their params with --vary."
             )
         if values:
             self.progress("checking values", 0, 1)
