@@ -43,6 +43,15 @@ def test_a_split_gives_each_core_a_rectangle(timed):
     assert works[stage.schedule].sum(0).tolist() == ([16 * 6] * 5 + [16 * 2]) * 4
 
 
+@pytest.mark.parametrize("buffer", ["l1", "l0a", "l0b", "l0c"])
+def test_the_default_fits_a_chip_with_a_small_buffer(buffer, random, run, assert_close):
+    chip, a = (
+        load_chip("ascend910b2", {f"buffers.{buffer}": "8 KiB", "cores": 1}),
+        random((300, 300)),
+    )
+    assert_close(run("matmul", a, a, a[0], chip=chip), a.astype(float) @ a + a[0])
+
+
 def test_one_row_of_tiles_is_spread_evenly(timed):
     assert chosen(timed("linear", (16, 4096), (7680, 4096)))["l1"][1] == 7680 // 48
 

@@ -18,6 +18,7 @@ from opbase.ops.blas.policy import (
 )
 
 _BASE_COLS = 256
+_L1_PER_COLUMN = 256  # bytes, so that even a small L1 holds two tiles of each operand
 _L0_TILES_IN_A_LOAD = 4
 _MOST_L0_DEPTH = 1024
 _LONG_K, _MOST_PARTS = 27392, 16
@@ -48,7 +49,7 @@ def complete(given: Mapping[str, Any], problem: Problem, chip: Chip) -> Policy:
     most = given["l1"][2] if "l1" in given else _fitting_depth(rows, cols, problem, chip, policy)
     l0 = given.get("l0") or _l0_tile(rows, cols, min([most, *stated_depths]), problem, chip, policy)
     needed = ceil_div(max(problem.k, 1), policy.split_k * l0[2])
-    steps = max(min(_L0_TILES_IN_A_LOAD, most // l0[2], needed), 1)
+    steps = max(min(_L0_TILES_IN_A_LOAD, _power_of_two(most // l0[2]), needed), 1)
     depth = steps * l0[2]
     if problem.taps > 1 and most >= (block := problem.taps * problem.k_unit):
         depth = min(round_up(depth, block), max(most // block * block, depth))
@@ -103,7 +104,7 @@ def _realigning_pays(problem: Problem, policy: Policy, chip: Chip) -> bool:
 def _base_tile(problem: Problem, chip: Chip) -> tuple[int, int]:
     """It fills L0C, and is wider than high unless both operands are transposed."""
     area = accumulator_room(chip) // ACCUMULATOR_BYTES
-    cols = min(_BASE_COLS, _power_of_two(isqrt(2 * area)))
+    cols = min(_BASE_COLS, _power_of_two(min(isqrt(2 * area), chip.buffers.l1 // _L1_PER_COLUMN)))
     rows = min(_power_of_two(area // cols), cols)
     return (cols, rows) if all(problem.transposed) else (rows, cols)
 
