@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 from yardstick import best_of, report, timeout_seconds
 
 import opbase as ob
@@ -56,6 +57,13 @@ def streams(count):
         ob.ops.add(a, a, out=matrix[number], stream=ob.create_stream())
 
 
+def uploads(count):
+    """The host never waits for the kernels, so what it drops stays in use."""
+    values = np.zeros(1024, np.float16)
+    for _ in range(count):
+        ob.ops.relu(ob.from_numpy(values))
+
+
 def seconds(program, count):
     def job():
         with ob.Device(values=False):
@@ -87,6 +95,7 @@ def main():
     for name, program, count in (
         ("rows of one buffer", partial(views, axis=0), 1000),
         ("columns of one buffer", partial(views, axis=1), 1000),
+        ("an upload for each launch", uploads, 500),
         ("a stream for each launch", streams, 190),
     ):
         ratio = seconds(program, 10 * count) / seconds(program, count)

@@ -17,6 +17,8 @@ MAX_EXTENDS = 32
 
 def load_chip(chip: ChipLike, settings: Mapping[str, object] | None = None) -> Chip:
     """A chip by name or file. `settings` override dotted paths, as in {"ddr.size": "16 GiB"}."""
+    if not isinstance(chip, ChipLike):
+        raise OpbaseError(f"a chip is a name such as 'ascend910b2', or a file, not {chip!r}")
     if not isinstance(chip, Chip):
         chip = _load(find_file("configs", chip), ())
     if not settings:

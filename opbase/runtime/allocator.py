@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from opbase.runtime.device import Device
 
 _PINNED_CAPACITY = 1 << 40
+_BLOCKS_A_WAIT = 32
 
 
 class Allocator:
     def __init__(self, device: Device) -> None:
         self._device, chip = device, device.chip
-        self.live_bytes = self.peak_bytes = 0
+        self.live_bytes = self.peak_bytes = self._waits = 0
         capacities = {"ddr": chip.ddr.size, "sram": chip.sram.size, "pinned": _PINNED_CAPACITY}
         self._pools = {
             placement: Pool(capacity, number << 56, self._call_driver)
@@ -52,9 +53,7 @@ class Allocator:
             return
         block = self._take(buffer, owner)
         if block is None:
-            # Memory that was freed under running work is usable once that work is over.
-            log.info("waiting for the device, to find memory for %s", buffer)
-            self._device.drain()
+            self._wait_for_memory(buffer)
             self.reclaim()
             self._pools[buffer.placement].collect(lambda _: True)
             block = self._take(buffer, owner)
@@ -85,10 +84,16 @@ class Allocator:
                 pool.to_driver(block)
             self._count(placement, -size)
 
-    def collect(self) -> None:
-        """After the host has waited, more of the freed memory is safe for any stream."""
-        for pool in self._pools.values():
-            pool.collect(self._device.host.is_after)
+    def collect(self, fully: bool) -> None:
+        """After the host has waited, more of the freed memory is safe for any stream.
+
+        Where much of it stays in use, only some waits look through it, to keep their cost even.
+        """
+        self._waits += 1
+        if fully or self._waits * _BLOCKS_A_WAIT >= self._pools["ddr"].blocks_in_flight:
+            self._waits = 0
+            for pool in self._pools.values():
+                pool.collect(self._device.host.is_after)
 
     def imitate(self, other: Allocator, buffers: Sequence[Buffer]) -> dict[Block, Block]:
         """Takes on another device's state, for a rehearsal. Returns its blocks for the buffers."""
@@ -101,7 +106,7 @@ class Allocator:
             unseen = {n: tick for n, tick in uses.items() if not real.host.is_after({n: tick})}
             return {0: 0} if real.default_stream.is_after(unseen) else {HOST: 1}
 
-        blocks = {}
+        blocks: dict[Block, Block] = {}
         for placement, pool in self._pools.items():
             held = [b.block for b in buffers if b.block is not None and b.placement == placement]
             blocks |= pool.imitate(other._pools[placement], held, translate)
@@ -116,6 +121,15 @@ class Allocator:
             "memory",
             Status.OUT_OF_MEMORY,
         )
+
+    def _wait_for_memory(self, buffer: Buffer) -> None:
+        """Memory that was freed under running work is usable once that work is over."""
+        log.info("waiting for the device, to find memory for %s", buffer)
+        try:
+            self._device.drain()
+        except OpbaseError as error:
+            # The work may be a collective that other ranks have yet to call.
+            raise self.out_of_memory(buffer) if error.status is Status.DEADLOCK else error from None
 
     def _take(self, buffer: Buffer, owner: Timeline) -> Block | None:
         pool = self._pools[buffer.placement]

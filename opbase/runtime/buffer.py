@@ -30,6 +30,10 @@ class Contents:
     def __init__(self, size: int) -> None:
         self._size = size
 
+    @property
+    def is_blank(self) -> bool:
+        return self._written is False
+
     def mark_written(self, region: Region) -> None:
         if self._written is True:
             return

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from hwmodel.cluster import Group
 from hwmodel.collective import CollectiveTask
 from opbase.core.dtypes import Format
-from opbase.core.errors import OpbaseError
+from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.core.source import Source
 from opbase.runtime.arguments import describe, whole_number
@@ -30,7 +30,7 @@ class Collective(Operator):
 
     group: Group | None = None
     # Whether it has kernels to tile, and so the tiling key `chunks` for how finely they overlap.
-    overlaps: ClassVar[bool] = False
+    multiplies: ClassVar[bool] = False
 
     def set_group(self, group: Sequence[int] | None) -> None:
         if group is None:
@@ -71,12 +71,16 @@ class Collective(Operator):
         if len(group) == 1:
             tiling = tuple(setting for setting in tiling if setting[0] != "chunks")
             return plan_launches(device, self, inputs, outputs, tiling, source)
-        if tiling and not self.overlaps:
+        if tiling and not self.multiplies:
             raise OpbaseError(f"{self.name} runs on the links, and takes no tiling")
         inputs = usable(self, device, inputs, source)
         alone = self.outputs_for([tensor.layout for tensor in inputs])[0]
         layout = Layout.dense(self.shape_among(len(group), alone.shape), alone.dtype)
         results = given_outputs(self, device, [layout], outputs, source)
+        if self.multiplies and any(results[0].overlaps(tensor) for tensor in inputs):
+            raise invalid_tensor(
+                f"the output of {self.name} overlaps an input; give it its own memory"
+            )
         return [CollectiveLaunch(self, group, inputs, results, tiling, source)], results
 
 

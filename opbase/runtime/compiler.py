@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from hwmodel.chip import Chip
@@ -15,6 +15,7 @@ from opbase.core.errors import OpbaseError, unknown
 from opbase.core.layout import Layout
 from opbase.core.log import log
 from opbase.core.region import Region
+from opbase.runtime.arguments import whole_number
 from opbase.runtime.fitting import largest_fitting
 from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import Frozen, freeze
@@ -28,6 +29,7 @@ from opbase.tile.tracing import trace
 
 Layouts = tuple[Layout, ...]
 _REMEMBERED = 2048
+_COUNTS = ("tile", "buffers", "cores")  # tiling keys that mean the same to every operator
 
 
 @dataclass(eq=False)
@@ -121,25 +123,17 @@ def _compile(
     exact: bool,
 ) -> Compiled:
     chip, given = keyed.chip, dict(frozen)
-    for key in given:
-        if key != "bypass" and key not in operator.tiling_defaults:
-            raise OpbaseError(
-                f"{operator.name}: "
-                f"{unknown('tiling key', key, [*operator.tiling_defaults, 'bypass'])}"
-            )
+    _check_tiling(operator, given)
     tiling = operator.choose_tiling(chip, inputs, given)
     structure = _Keyed(chip, chip.structure)
-
-    def attempt(tiling: Tiling) -> tuple[TracedKernel, Program]:
-        return _lowered(operator, structure, inputs, outputs, freeze(tiling))
-
     while True:
         try:
-            kernel, program = attempt(tiling)
+            kernel, program = _lowered(operator, structure, inputs, outputs, freeze(tiling))
             break
         except BufferOverflow as overflow:
             smaller = operator.shrink_tiling(tiling, given, overflow)
             if smaller is None or smaller == tiling:
+                attempt = partial(_traced, operator, chip, inputs, outputs)
                 overflow.fitting = largest_fitting({**operator.tiling_defaults, **tiling}, attempt)
                 raise
             tiling = smaller
@@ -155,16 +149,34 @@ def _compile(
 def _lowered(
     operator: Operator, keyed: _Keyed, inputs: Layouts, outputs: Layouts, frozen: Frozen
 ) -> tuple[TracedKernel, Program]:
-    tiling = dict(frozen)
+    kernel = _traced(operator, keyed.chip, inputs, outputs, dict(frozen))
+    return kernel, lower(kernel)
+
+
+def _traced(
+    operator: Operator, chip: Chip, inputs: Layouts, outputs: Layouts, tiling: dict[str, Any]
+) -> TracedKernel:
     names = operator.operand_names(len(inputs), len(outputs))
     bypassed = _operand_numbers(tiling.pop("bypass", ()), names)
     operands = dict(zip(names, inputs + outputs, strict=True))
-    is_empty = not any(layout.size for layout in outputs)
-    kernel = trace(
-        operator.name, _nothing if is_empty else operator.compute, keyed.chip, operands, tiling
-    )
+    compute = operator.compute if any(layout.size for layout in outputs) else _nothing
+    try:
+        kernel = trace(operator.name, compute, chip, operands, tiling)
+    except TypeError:
+        operator.check_operands(len(inputs), len(outputs), tiling)
+        raise
     kernel.bypass |= bypassed
-    return kernel, lower(kernel)
+    return kernel
+
+
+def _check_tiling(operator: Operator, given: Tiling) -> None:
+    defaults = {**operator.tiling_defaults, "bypass": ()}
+    for key, value in given.items():
+        if key not in defaults:
+            raise OpbaseError(f"{operator.name}: {unknown('tiling key', key, defaults)}")
+        is_count = key in _COUNTS and (value is not None or defaults[key] is not None)
+        if (is_count or type(defaults[key]) is int) and not isinstance(value, tuple):
+            whole_number(value, f"{operator.name}: the tiling's {key}", int(is_count))
 
 
 def _nothing(*operands: Any, **tiling: Any) -> None:

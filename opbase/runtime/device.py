@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from opbase.runtime.launch import Launch
 
 DEFAULT_CHIP = "ascend910b2"
+_DEADLOCK_REMEDY = "Call the collectives on every rank, in one order, before waiting on any rank"
 
 
 class Scheduler(Protocol):
@@ -203,7 +204,7 @@ class Device:
         for ticks in (position, *filter(None, implied)):
             self._block(ticks)
             self.host.follow(ticks)
-        self.memory.collect()
+        self.memory.collect(fully=len(position) == len(self.streams))
 
     def synchronize(self) -> None:
         # With values, garbage may hold large arrays.
@@ -249,7 +250,7 @@ class Device:
                 if tick > seen.get(number, 0):
                     self.machine.host.wait(self.streams[number].queue, tick)
         except Deadlock as deadlock:
-            raise OpbaseError(str(deadlock), Status.DEADLOCK) from None
+            raise OpbaseError(f"{deadlock}\n{_DEADLOCK_REMEDY}", Status.DEADLOCK) from None
 
 
 def current_device() -> Device:

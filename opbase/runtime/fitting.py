@@ -5,15 +5,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from opbase.core.errors import OpbaseError
-from opbase.tile.capacity import BufferOverflow
+from opbase.tile.capacity import BufferOverflow, check_capacity
+from opbase.tile.ir import TracedKernel
+from opbase.tile.plan import StagePlan
 
 # Settings below this count slots or splits, not elements; tiles are multiples of it.
 _STEP = 16
 _NOT_SIZES = ("cores", "bypass")
 
 
-def largest_fitting(tiling: Mapping[str, Any], attempt: Callable[[dict[str, Any]], object]) -> str:
-    """The tile sizes of `tiling`, shrunk in proportion until `attempt` takes them; or nothing."""
+def largest_fitting(
+    tiling: Mapping[str, Any], traced: Callable[[dict[str, Any]], TracedKernel]
+) -> str:
+    """The tile sizes of `tiling`, shrunk in proportion until the kernel fits; or nothing."""
     sizes = {k: v for k, v in tiling.items() if k not in _NOT_SIZES and _largest(v) > _STEP}
     top = max(map(_largest, sizes.values()), default=0)
     failures: dict[int, OpbaseError] = {}
@@ -23,7 +27,9 @@ def largest_fitting(tiling: Mapping[str, Any], attempt: Callable[[dict[str, Any]
 
     def overflows(largest: int) -> bool:
         try:
-            attempt({**tiling, **shrunk(largest)})
+            kernel = traced({**tiling, **shrunk(largest)})
+            for stage in kernel.stages:
+                check_capacity(StagePlan(stage, kernel.chip))
         except OpbaseError as error:
             failures[largest] = error
         return isinstance(failures.get(largest), BufferOverflow)
@@ -43,7 +49,7 @@ def _largest(value: Any) -> int:
 
 def _scaled(value: Any, largest: int, top: int) -> Any:
     if isinstance(value, tuple):
-        return [_scaled(each, largest, top) for each in value]
+        return tuple(_scaled(each, largest, top) for each in value)
     if _largest(value) <= _STEP:
         return value
     return max(value * largest // top // _STEP * _STEP, _STEP)

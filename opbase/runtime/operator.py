@@ -13,6 +13,7 @@ from hwmodel.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, invalid_tensor, unknown
 from opbase.core.layout import Layout
+from opbase.runtime.arguments import describe
 from opbase.runtime.examples import Example
 from opbase.tile.capacity import BufferOverflow
 
@@ -56,7 +57,7 @@ class Operator:
 
     def compute(self, *operands: Any, **tiling: Any) -> None:
         """The tile kernel. It gets a view of each input and output; the tiling is keyword-only."""
-        raise NotImplementedError(f"{type(self).__name__} has no compute")
+        raise OpbaseError(f"{type(self).__name__} has no kernel; give it a compute method")
 
     def reference(self, *inputs: Any, **_: Any) -> Any:
         """The outputs in plain NumPy, for checking only. Float inputs arrive widened."""
@@ -118,8 +119,26 @@ class Operator:
 
     def outputs_for(self, inputs: Sequence[Layout]) -> tuple[Layout, ...]:
         _check_call(self, "input", self.infer, inputs, {})
-        outputs = self.infer(*inputs)
-        return (outputs,) if isinstance(outputs, Layout) else tuple(outputs)
+        outputs: Any = self.infer(*inputs)
+        is_several = isinstance(outputs, Sequence) and not isinstance(outputs, Layout)
+        layouts = tuple(outputs if is_several else [outputs])
+        if not all(isinstance(layout, Layout) for layout in layouts):
+            raise OpbaseError(
+                f"the infer of {self.name} must give ob.Layout.dense(shape, dtype) for each "
+                f"output, not {describe(outputs)}"
+            )
+        return layouts
+
+    def check_operands(self, inputs: int, outputs: int, tiling: Tiling) -> None:
+        """Explains why `compute` does not take these, if it does not."""
+        try:
+            inspect.signature(self.compute).bind(*range(inputs + outputs), **tiling)
+        except TypeError as error:
+            raise OpbaseError(
+                f"{self.name} got {inputs} input{'s' * (inputs != 1)} and has {outputs} "
+                f"output{'s' * (outputs != 1)}, but its compute takes "
+                f"{', '.join(_positional_names(self.compute))}: {error}"
+            ) from None
 
 
 def _check_switches(operator: Operator, attrs: Mapping[str, Any]) -> None:

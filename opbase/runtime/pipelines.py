@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import closing
 from graphlib import CycleError, TopologicalSorter
@@ -13,7 +14,7 @@ from opbase.runtime.calls import Op, launch_op
 from opbase.runtime.device import Device, call_site, current_device
 from opbase.runtime.stream import Event
 
-Work = Callable[[int, int], object]  # gets the chunk's number, and its slot
+Work = Callable[..., object]  # of as many of the chunk, its slot and the stream as it takes
 _A_PIPELINE, _A_STAGE = "a pipeline from create_pipeline", "a stage from add_stage"
 
 
@@ -26,11 +27,22 @@ class Pipeline:
 class Stage:
     def __init__(self, pipeline: Pipeline, name: str, work: Work, on_host: bool) -> None:
         self.pipeline, self.name, self.work, self.on_host = pipeline, name, work, on_host
+        self.arguments = _argument_count(name, work)
         self.producers: list[Stage] = []
         self.consumers: list[Stage] = []
 
     def __repr__(self) -> str:
         return f"stage '{self.name}'"
+
+
+def _argument_count(name: str, work: Work) -> int:
+    parameters = inspect.signature(work).parameters.values()
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        return 2
+    count = sum(p.default is p.empty and p.kind is not p.VAR_KEYWORD for p in parameters)
+    if count > 3:
+        raise OpbaseError(f"stage '{name}' takes {count} arguments; it can get chunk, slot, stream")
+    return count
 
 
 def create_pipeline(chunks: int = 1, depth: int = 2) -> Pipeline:
@@ -45,8 +57,8 @@ def create_pipeline(chunks: int = 1, depth: int = 2) -> Pipeline:
 def add_stage(pipeline: Pipeline, name: str, work: Work | Op, *, host: bool = False) -> Stage:
     """`work(chunk, slot)` makes one chunk's calls, in buffer `slot`, which is `chunk % depth`.
 
-    Calls that name no stream go to the stage's own. A `host` stage has none: the host waits for
-    what the stage depends on, and then does the work itself.
+    It may leave out the slot, or take the stream as well; calls that name no stream go there
+    anyway. A `host` stage has none: the host waits for its inputs, and does the work itself.
     """
     if name in expect(pipeline, Pipeline, _A_PIPELINE).stages:
         raise OpbaseError(f"the pipeline already has a stage '{name}'")
@@ -55,7 +67,7 @@ def add_stage(pipeline: Pipeline, name: str, work: Work | Op, *, host: bool = Fa
             f"stage '{name}' needs a function of (chunk, slot) or an operator from create_op, "
             f"not {describe(work)}"
         )
-    function = work if callable(work) else lambda _chunk, _slot: launch_op(work)
+    function = work if callable(work) else lambda: launch_op(work)
     pipeline.stages[name] = Stage(pipeline, str(name), function, host)
     return pipeline.stages[name]
 
@@ -170,5 +182,6 @@ class _Run:
         self._issued[stage] += 1
 
     def _work(self, stage: Stage, chunk: int) -> None:
-        with streams.on_stream(self._streams.get(stage, self._device.default_stream)):
-            stage.work(chunk, chunk % self._depth)
+        stream = self._streams.get(stage, self._device.default_stream)
+        with streams.on_stream(stream):
+            stage.work(*(chunk, chunk % self._depth, stream)[: stage.arguments])

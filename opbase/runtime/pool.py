@@ -40,6 +40,10 @@ class Pool:
         in_flight = [size for size, waiting in self._in_flight.items() if waiting]
         return max([*in_flight, self._free[-1][0] if self._free else 0])
 
+    @property
+    def blocks_in_flight(self) -> int:
+        return sum(map(len, self._in_flight.values()))
+
     def take(self, size: int, done: Callable[[Ticks], bool]) -> Block | None:
         """`done` says whether the new owner comes after a block's last uses."""
         size += -size % GRANULE

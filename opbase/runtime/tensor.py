@@ -10,7 +10,7 @@ from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, dense_strides, reshaped_strides
 from opbase.core.region import Region
-from opbase.runtime.arguments import expect
+from opbase.runtime.arguments import as_indices, expect
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.descriptions import TensorDesc
 
@@ -102,6 +102,7 @@ class Tensor:
 
     def view(self, shape: Sequence[int]) -> Tensor | None:
         """The same elements in another shape, or None if that needs a copy. One size may be -1."""
+        shape = as_indices(shape)
         known = prod(size for size in shape if size != -1)
         dims = tuple(self.size // max(known, 1) if size == -1 else size for size in shape)
         if prod(dims) != self.size or min(dims, default=0) < 0 or list(shape).count(-1) > 1:

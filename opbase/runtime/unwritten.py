@@ -35,4 +35,5 @@ def check_written(
 def check_inputs(kernel: TracedKernel, inputs: Sequence[Tensor], source: Source) -> None:
     """A kernel may leave parts of an input alone, as attention does the free end of a cache."""
     for number, tensor in enumerate(inputs):
-        check_written(tensor, kernel.name, source, regions_read(kernel, number, tensor.region))
+        parts = regions_read(kernel, number, tensor.region, tensor.buffer.contents.is_blank)
+        check_written(tensor, kernel.name, source, parts)

@@ -87,7 +87,7 @@ def _clash(shared: Cells, one: int, other: int, modulus: int | None) -> tuple[in
     # If a cell has any party but mine, then its lowest or its highest is not mine.
     order = np.lexsort((parties[theirs], numbers))
     for side, back in (("left", 0), ("right", 1)):
-        at = numbers.searchsorted(shared.numbers[mine], side) - back  # type: ignore[call-overload]
+        at = numbers.searchsorted(shared.numbers[mine], side) - back
         at = order[at.clip(0, len(order) - 1)]
         clashes = (numbers[at] == shared.numbers[mine]) & (parties[theirs][at] != parties[mine])
         if clashes.any():

@@ -127,15 +127,21 @@ def unrolled(counts: Numbers, most: float = np.inf) -> tuple[Numbers, Numbers]:
     return parents, iterations
 
 
-def regions_read(kernel: TracedKernel, operand: int, region: Region) -> Iterator[Region]:
-    """What the kernel certainly reads of an operand that lies in `region`."""
+def regions_read(
+    kernel: TracedKernel, operand: int, region: Region, generously: bool
+) -> Iterator[Region]:
+    """What the kernel reads of an operand that lies in `region`.
+
+    Addresses that come from data count as all of it if `generously`, and otherwise as none.
+    """
     layout = region.layout
     for stage in kernel.stages:
         for site in sites(stage.body):
-            if site.view.storage.operand != operand or site.writes or site.is_steered:
+            if site.view.storage.operand != operand or site.writes:
                 continue
-            if layout.format is Format.NZ:
-                yield region
+            if site.is_steered or layout.format is Format.NZ:
+                if generously or not site.is_steered:
+                    yield region
                 continue
             found = boxes(site)
             for offset, *shape in np.unique([found.offsets, *found.sizes], axis=1).T.tolist():

@@ -88,9 +88,10 @@ def _in_rows(boxes: Boxes, axis: int) -> Boxes:
 
 def _corners(boxes: Boxes, frame: list[int]) -> tuple[list[Numbers], list[Numbers]]:
     sizes, rest = dict(zip(boxes.strides, boxes.sizes, strict=True)), boxes.offsets
-    lows, highs = [], []
+    lows: list[Numbers] = []
+    highs: list[Numbers] = []
     for stride in frame:
         low, rest = np.divmod(rest, stride)
         lows.append(low)
-        highs.append(low + sizes.get(stride, 1))
+        highs.append(low + sizes[stride] if stride in sizes else low + 1)
     return lows, highs

@@ -11,6 +11,8 @@ from functools import cache
 from itertools import repeat
 from typing import NamedTuple
 
+import numpy as np
+
 from hwmodel.program import Pipe
 from opbase.core.errors import Status
 from opbase.core.layout import Layout
@@ -105,7 +107,7 @@ class _Walk:
         signature = self._signature(loop)
         columns = classes.columns(loop, count, signature, self._scope)
         values = map(self._scope, signature)
-        fixed = tuple(value for value in values if isinstance(value, int))
+        fixed = tuple(value for value in values if not isinstance(value, np.ndarray))
         rows = zip(*[column.tolist() for column in columns], strict=True)
         return (fixed + row for row in rows) if columns else repeat(fixed, count)
 

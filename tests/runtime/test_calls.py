@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import opbase as ob
+from opbase.runtime.calls import call_operator
 
 ONES = np.ones(8, np.float32)
 
@@ -122,7 +123,15 @@ def destroyed_op():
     return op
 
 
+def launch_with(x, **methods):
+    return call_operator(type("Mine", (ob.Operator,), methods)(), [x])
+
+
 MISUSES = {
+    "give it a compute method": launch_with,
+    "its compute takes a, b, out": lambda x: launch_with(x, compute=lambda self, a, b, out: None),
+    "must give ob.Layout.dense": lambda x: launch_with(x, infer=lambda self, a: a.shape),
+    "takes 4 arguments": lambda x: ob.add_stage(ob.create_pipeline(), "a", lambda a, b, c, d: 0),
     "at least 1, not 0": lambda x: ob.malloc(0),
     "whole number, not 1.5": lambda x: ob.malloc(1.5),
     "unknown memory 'hbm'": lambda x: ob.malloc(8, memory="hbm"),
@@ -161,6 +170,9 @@ MISUSES = {
     "name is text": lambda x: ob.create_op(["add"]),
     "cannot be an attribute": lambda x: ob.create_op("relu", axis={1}),
     "a tiling maps": lambda x: ob.ops.relu(x, tiling=128),
+    "tile must be at least 1": lambda x: ob.ops.relu(x, tiling={"tile": 0}),
+    "number, not 'big'": lambda x: ob.ops.relu(x, tiling={"tile": "big"}),
+    "a chip is a name": lambda x: ob.Device(0),
     "unknown tiling key": lambda x: ob.ops.relu(x, tiling={"tlie": 128}),
     "use from_numpy": lambda x: ob.ops.relu(ONES),
     "takes tensors, not Buffer": lambda x: ob.set_input(ob.create_op("relu"), 0, x.buffer),

@@ -180,3 +180,26 @@ def test_accuracy_on_measured_collectives():
     errors = mean_errors(compare_collectives(MEASURED, "ascend910c"))
     assert errors["64 MiB and up"] < 0.15
     assert errors["256 KiB and under"] < 0.30
+
+
+@pytest.mark.parametrize("shape", [(0, 4), ()])
+def test_empty_and_scalar_tensors(shape):
+    x = np.ones((2, *shape), np.float32)
+    np.testing.assert_array_equal(on_every_rank(ob.ops.all_reduce, x), 2 * x)
+
+
+def test_only_the_root_of_a_broadcast_needs_values():
+    with ob.Cluster(ranks=2) as cluster:
+        makers = [lambda: ob.create_tensor([3], "float32"), lambda: ob.from_numpy(integers(3))]
+        copies = [ob.ops.broadcast(makers[rank](), root=1) for rank in cluster]
+        np.testing.assert_array_equal(copies[0].numpy(), integers(3))
+
+
+def test_running_out_of_memory_behind_an_unmet_collective():
+    with pytest.raises(ob.OpbaseError, match="out of memory"):
+        time_of(
+            lambda x: ob.ops.relu(ob.ops.all_gather(x)).address,
+            [10 << 30],
+            ranks=2,
+            identical=False,
+        )

@@ -21,7 +21,7 @@ _MOST_CHUNKS = 8
 class _Overlapped(Collective, Matmul):
     """`a` is [..., M, K] and `b` is [K, N]. The tiling is matmul's, and `chunks`."""
 
-    overlaps = True
+    multiplies = True
 
     def init(self, *, transpose_b: bool = False, group: Members = None) -> None:  # type: ignore[override]
         super().init(transpose_b=transpose_b)
