@@ -10,8 +10,8 @@ import numpy as np
 from opbase.core.errors import OpbaseError
 from opbase.runtime.collective import Collective
 from opbase.runtime.device import Device, active, call_site, current_device
-from opbase.runtime.launch import not_a_tensor, plan_launches
 from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.planning import Planner, not_a_tensor, plan_launches
 from opbase.runtime.registry import freeze, make_operator
 from opbase.runtime.stream import Stream
 from opbase.runtime.streams import stream_or_default
@@ -72,7 +72,9 @@ def call_operator(
     with device.lock:
         frozen = freeze(tiling) if tiling else ()
         if isinstance(operator, Collective):
-            launches, results = operator.plan(device, inputs, outputs, frozen, call_site())
+            launches, results = operator.plan(
+                Planner(device, operator, frozen, call_site()), inputs, outputs
+            )
         else:
             launches, results = plan_launches(
                 device, operator, inputs, outputs, frozen, call_site()

@@ -15,10 +15,10 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.core.source import Source
 from opbase.runtime.arguments import describe, whole_number
-from opbase.runtime.device import Device
-from opbase.runtime.launch import given_outputs, placed_range, plan_launches, unplaced, usable
+from opbase.runtime.launch import placed_range, unplaced
 from opbase.runtime.meetings import Call, Exchange
 from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.planning import Outputs, Planner, plan_launches
 from opbase.runtime.registry import Frozen, freeze, make_operator
 from opbase.runtime.stream import Event, Stream
 from opbase.runtime.tensor import Tensor
@@ -49,19 +49,15 @@ class Collective(Operator):
         parameters = inspect.signature(self.init).parameters.values()
         return {p.name: self.attrs.get(p.name, p.default) for p in parameters if p.name != "group"}
 
-    def issue(self, steps: Steps, *operands: Any, **tiling: Any) -> None:
+    def issue(self, steps: Steps, *operands: Any, **_: Any) -> None:
         """Gives `steps` the kernels and exchanges of one rank."""
         raise NotImplementedError
 
     def plan(
-        self,
-        device: Device,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor | None],
-        tiling: Frozen,
-        source: Source,
+        self, planner: Planner, inputs: Sequence[Tensor], outputs: Outputs
     ) -> tuple[list[Any], list[Tensor]]:
         """As `plan_launches`."""
+        device, tiling, source = planner.device, planner.tiling, planner.source
         if device.cluster is None:
             if self.group not in (None, (0,)):
                 raise OpbaseError(f"{self.name} in a group needs the devices of an ob.Cluster")
@@ -73,10 +69,10 @@ class Collective(Operator):
             return plan_launches(device, self, inputs, outputs, tiling, source)
         if tiling and not self.multiplies:
             raise OpbaseError(f"{self.name} runs on the links, and takes no tiling")
-        inputs = usable(self, device, inputs, source)
+        inputs = [planner.usable(tensor) for tensor in inputs]
         alone = self.outputs_for([tensor.layout for tensor in inputs])[0]
         layout = Layout.dense(self.shape_among(len(group), alone.shape), alone.dtype)
-        results = given_outputs(self, device, [layout], outputs, source)
+        results = planner.outputs([layout], outputs)
         if self.multiplies and any(results[0].overlaps(tensor) for tensor in inputs):
             raise invalid_tensor(
                 f"the output of {self.name} overlaps an input; give it its own memory"
@@ -102,7 +98,7 @@ class CollectiveLaunch:
         stream.prepare(touches, operator.name, self.source)
         steps = Steps(self, stream)
         device.spend(f"launch {operator.name}", device.chip.host.launch)
-        operator.issue(steps, *self.inputs, *self.outputs, **dict(self.tiling))
+        operator.issue(steps, *self.inputs, *self.outputs)
 
 
 class Steps:
@@ -111,10 +107,11 @@ class Steps:
     def __init__(self, launch: CollectiveLaunch, stream: Stream) -> None:
         self.stream, self.ranks = stream, len(launch.group)
         self.group, self._source, self._device = launch.group, launch.source, stream.device
+        self.tiling = dict(launch.tiling)
         self._is_started = False
         operator = launch.operator
         parts = [f"{list(tensor.shape)} {tensor.dtype}" for tensor in launch.inputs]
-        settings = operator.settings | dict(launch.tiling)
+        settings = operator.settings | self.tiling
         parts += [f"{key}={value}" for key, value in settings.items()]
         self._call = Call(self._device.rank, f"{operator.name}({', '.join(parts)})", self._source)
         assert self._device.cluster is not None
@@ -124,7 +121,7 @@ class Steps:
     @cached_property
     def side_stream(self) -> Stream:
         """For exchanges that overlap the kernels of `stream`."""
-        name = f"{self.stream.name}, exchanges"
+        name = f"{self.stream.name}, links"
         known = (stream for stream in self._device.streams if stream.name == name)
         return next(known, None) or self._device.new_stream(name)
 
@@ -160,13 +157,11 @@ class Steps:
         if received is not target:
             self.kernel("copy", [received], target, stream=stream)
 
-    def mark(self, stream: Stream) -> Event:
+    def order(self, before: Stream, after: Stream) -> None:
+        """What `after` gets from now on follows all that `before` has got so far."""
         event = Event(self._device, f"a part of {self._call.text}")
-        stream.record(event, self._source)
-        return event
-
-    def wait(self, stream: Stream, event: Event) -> None:
-        stream.wait_for(event, self._source)
+        before.record(event, self._source)
+        after.wait_for(event, self._source)
 
     def _meet(self, exchange: Exchange, sent: Tensor, received: Tensor, stream: Stream) -> None:
         touches = [(sent.buffer, sent.region, False), (received.buffer, received.region, True)]

@@ -123,8 +123,7 @@ def _compile(
     exact: bool,
 ) -> Compiled:
     chip, given = keyed.chip, dict(frozen)
-    _check_tiling(operator, given)
-    tiling = operator.choose_tiling(chip, inputs, given)
+    tiling = _chosen_tiling(operator, chip, inputs, given)
     structure = _Keyed(chip, chip.structure)
     while True:
         try:
@@ -169,14 +168,26 @@ def _traced(
     return kernel
 
 
-def _check_tiling(operator: Operator, given: Tiling) -> None:
+def _chosen_tiling(operator: Operator, chip: Chip, inputs: Layouts, given: Tiling) -> Tiling:
+    """An operator's own complaint about a value comes first, since it knows more."""
     defaults = {**operator.tiling_defaults, "bypass": ()}
-    for key, value in given.items():
+    for key in given:
         if key not in defaults:
             raise OpbaseError(f"{operator.name}: {unknown('tiling key', key, defaults)}")
+    try:
+        tiling = operator.choose_tiling(chip, inputs, given)
+    except (TypeError, ValueError, ArithmeticError):
+        _check_numbers(operator.name, given, defaults)
+        raise
+    _check_numbers(operator.name, given, defaults)
+    return tiling
+
+
+def _check_numbers(name: str, given: Tiling, defaults: Tiling) -> None:
+    for key, value in given.items():
         is_count = key in _COUNTS and (value is not None or defaults[key] is not None)
         if (is_count or type(defaults[key]) is int) and not isinstance(value, tuple):
-            whole_number(value, f"{operator.name}: the tiling's {key}", int(is_count))
+            whole_number(value, f"{name}: the tiling's {key}", int(is_count))
 
 
 def _nothing(*operands: Any, **tiling: Any) -> None:

@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from itertools import count
-from types import TracebackType
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 from weakref import WeakSet
 
@@ -110,12 +109,7 @@ class Device:
         active.devices.append(self)
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         active.devices.pop()
         # One rank cannot finish before the others have made their calls, so its cluster sees to it.
         if error is None and self.cluster is None and self not in active.devices:

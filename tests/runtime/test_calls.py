@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import opbase as ob
+import opbase.tile as tk
 from opbase.runtime.calls import call_operator
 
 ONES = np.ones(8, np.float32)
@@ -202,6 +203,36 @@ def test_misuse_is_explained_and_changes_nothing(message):
             MISUSES[message](x)
         assert message in str(raised.value)
         assert ob.ops.relu(x).numpy().tolist() == ONES.tolist()
+
+
+def test_outputs_may_not_overlap_each_other():
+    class Twice(ob.Operator):
+        def infer(self, x):
+            return [ob.Layout.dense(x.shape, x.dtype)] * 2
+
+        def compute(self, x, first, second):
+            for out in (first, second):
+                tk.copy(tk.copy(x, tk.UB()), out)
+
+    with ob.Device():
+        x, both = ob.from_numpy(ONES), ob.create_tensor([16], "float32")
+        with pytest.raises(ob.OpbaseError, match="two outputs of operator overlap"):
+            call_operator(Twice(), [x], [both[:8], both[7:15]])
+        call_operator(Twice(), [x], [both[::2], both[1::2]])
+        assert both.numpy().all()
+
+
+def test_an_output_that_overlaps_an_input_gets_the_values_from_before():
+    with ob.Device():
+        apart, x = (
+            ob.create_tensor([99_999], "int32"),
+            ob.from_numpy(np.arange(100_000, dtype=np.int32)),
+        )
+        ob.ops.copy(x[:-1], out=apart[:])
+        ob.ops.copy(x[1:], out=x[:-1])
+        ob.ops.copy(x[1:], out=apart)
+        ob.ops.copy(x[:-1], out=x[1:])
+        np.testing.assert_array_equal(x.numpy()[1:], np.arange(1, 100_000))
 
 
 def test_a_call_needs_a_device():

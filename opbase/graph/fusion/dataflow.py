@@ -14,8 +14,9 @@ from opbase.graph.liveness import buffers_of
 from opbase.graph.report import Decision
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import Device
-from opbase.runtime.launch import Launch, plan_launches
+from opbase.runtime.launch import Launch
 from opbase.runtime.operator import Operator
+from opbase.runtime.planning import plan_launches
 from opbase.runtime.registry import Frozen
 from opbase.runtime.tensor import Tensor
 

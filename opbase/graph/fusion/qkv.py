@@ -9,7 +9,8 @@ from opbase.core.dtypes import Format
 from opbase.core.layout import Layout
 from opbase.graph.fusion.dataflow import Dataflow, name_of
 from opbase.graph.fusion.dispatch import dispatch
-from opbase.runtime.launch import Launch, plan_launches, unplaced
+from opbase.runtime.launch import Launch, unplaced
+from opbase.runtime.planning import plan_launches
 from opbase.runtime.registry import make_operator
 from opbase.runtime.tensor import Tensor
 

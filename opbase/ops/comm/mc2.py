@@ -1,6 +1,6 @@
 """MC2: a matrix product and a collective, overlapped in chunks of rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from opbase.core.errors import invalid_tensor
@@ -35,9 +35,8 @@ class _Overlapped(Collective, Matmul):
             )
         return super().infer(a, b)
 
-    def _multiply(
-        self, steps: Steps, a: Tensor, b: Tensor, out: Tensor, tiling: Mapping[str, Any]
-    ) -> None:
+    def _multiply(self, steps: Steps, a: Tensor, b: Tensor, out: Tensor) -> None:
+        tiling = {key: value for key, value in steps.tiling.items() if key != "chunks"}
         steps.kernel("matmul", [a, b], out, tiling, transpose_b=self.transpose_b)
 
     @classmethod
@@ -48,11 +47,11 @@ class _Overlapped(Collective, Matmul):
         ]
 
 
-def _row_chunks(product: Tensor, rows: int, chunks: int | None) -> list[slice]:
-    """Cuts `rows` at whole tiles. By default each chunk of the product fills all cores once."""
+def _row_chunks(steps: Steps, rows: int, elements: int) -> list[slice]:
+    """Cuts `rows` at whole tiles. By default each chunk of the `elements` fills all cores once."""
+    chunks, chip = steps.tiling.get("chunks"), steps.stream.device.chip
     if chunks is None:
-        chip = product.device.chip
-        tiles = product.size // (_TILE_ROWS * _TILE_COLS)
+        tiles = elements // (_TILE_ROWS * _TILE_COLS)
         chunks = max(min(tiles // chip.cores, rows // _TILE_ROWS, _MOST_CHUNKS), 1)
     step = ceil_div(max(rows, 1), whole_number(chunks, "chunks", 1))
     step = round_up(step, _TILE_ROWS) if step > _TILE_ROWS else step
@@ -70,23 +69,15 @@ def _flat_rows(*tensors: Tensor) -> Sequence[Tensor]:
 class MatmulAllReduce(_Overlapped):
     """`all_reduce(a @ b)`: each chunk of rows is sent while the next is computed."""
 
-    def issue(
-        self,
-        steps: Steps,
-        a: Tensor,
-        b: Tensor,
-        out: Tensor,
-        chunks: int | None = None,
-        **tiling: Any,
-    ) -> None:
+    def issue(self, steps: Steps, a: Tensor, b: Tensor, out: Tensor) -> None:
         a, out = _flat_rows(a, out)
-        for rows in _row_chunks(out, out.shape[-2], chunks):
+        for rows in _row_chunks(steps, out.shape[-2], out.size):
             part = out[..., rows, :]
-            self._multiply(steps, a[..., rows, :], b, part, tiling)
-            steps.wait(steps.side_stream, steps.mark(steps.stream))
+            self._multiply(steps, a[..., rows, :], b, part)
+            steps.order(steps.stream, steps.side_stream)
             exchange = exchanges.all_reduce(part.nbytes, steps.ranks)
             steps.exchange(exchange, part, part, steps.side_stream)
-        steps.wait(steps.stream, steps.mark(steps.side_stream))
+        steps.order(steps.side_stream, steps.stream)
 
 
 @register_kernel("matmul_reduce_scatter")
@@ -96,25 +87,16 @@ class MatmulReduceScatter(_Overlapped):
     def shape_among(self, ranks: int, alone: Shape) -> Shape:
         return share(self.name, alone, len(alone) - 2, ranks)
 
-    def issue(
-        self,
-        steps: Steps,
-        a: Tensor,
-        b: Tensor,
-        out: Tensor,
-        chunks: int | None = None,
-        **tiling: Any,
-    ) -> None:
+    def issue(self, steps: Steps, a: Tensor, b: Tensor, out: Tensor) -> None:
         a = by_rank(a, a.ndim - 2, steps.ranks)
-        whole = steps.temporary((steps.ranks, *out.shape), out)
-        for rows in _row_chunks(whole, out.shape[-2], chunks):
+        for rows in _row_chunks(steps, out.shape[-2], out.size * steps.ranks):
             part = out[..., rows, :]
             product = steps.temporary((steps.ranks, *part.shape), out)
-            self._multiply(steps, a[..., rows, :], b, product, tiling)
-            steps.wait(steps.side_stream, steps.mark(steps.stream))
+            self._multiply(steps, a[..., rows, :], b, product)
+            steps.order(steps.stream, steps.side_stream)
             exchange = exchanges.reduce_scatter(product.nbytes, steps.ranks)
             steps.exchange(exchange, product, part, steps.side_stream)
-        steps.wait(steps.stream, steps.mark(steps.side_stream))
+        steps.order(steps.side_stream, steps.stream)
 
 
 @register_kernel("all_gather_matmul")
@@ -124,21 +106,13 @@ class AllGatherMatmul(_Overlapped):
     def shape_among(self, ranks: int, alone: Shape) -> Shape:
         return (*alone[:-2], alone[-2] * ranks, alone[-1])
 
-    def issue(
-        self,
-        steps: Steps,
-        a: Tensor,
-        b: Tensor,
-        out: Tensor,
-        chunks: int | None = None,
-        **tiling: Any,
-    ) -> None:
+    def issue(self, steps: Steps, a: Tensor, b: Tensor, out: Tensor) -> None:
         out = by_rank(out, out.ndim - 2, steps.ranks)
-        steps.wait(steps.side_stream, steps.mark(steps.stream))
-        for rows in _row_chunks(out, a.shape[-2], chunks):
+        steps.order(steps.stream, steps.side_stream)
+        for rows in _row_chunks(steps, a.shape[-2], out.size):
             part = a[..., rows, :]
             gathered = steps.temporary((steps.ranks, *part.shape), a)
             exchange = exchanges.all_gather(part.nbytes, steps.ranks)
             steps.exchange(exchange, part, gathered, steps.side_stream)
-            steps.wait(steps.stream, steps.mark(steps.side_stream))
-            self._multiply(steps, gathered, b, out[..., rows, :], tiling)
+            steps.order(steps.side_stream, steps.stream)
+            self._multiply(steps, gathered, b, out[..., rows, :])

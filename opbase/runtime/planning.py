@@ -1,0 +1,163 @@
+"""From a call of an operator to its launches: checks, outputs, and copies where they are needed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import cast
+
+from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.layout import Layout
+from opbase.core.source import Source
+from opbase.runtime import ordering
+from opbase.runtime.buffer import Buffer
+from opbase.runtime.compiler import compile_kernel, infer
+from opbase.runtime.device import Device
+from opbase.runtime.launch import Launch, unplaced
+from opbase.runtime.operator import Operator
+from opbase.runtime.registry import Frozen, make_operator
+from opbase.runtime.tensor import Tensor
+from opbase.tile.view import NeedsContiguous
+
+Outputs = Sequence[Tensor | None]  # None, or a short list, leaves the rest to be made
+Planned = tuple[list[Launch], list[Tensor]]
+
+
+def plan_launches(
+    device: Device,
+    operator: Operator,
+    inputs: Sequence[Tensor],
+    outputs: Outputs,
+    tiling: Frozen,
+    source: Source,
+) -> Planned:
+    """A call's launches and its outputs. One that repeats an earlier call skips the planner."""
+    key = _key(device, inputs, outputs, operator, tiling)
+    compiled = device.compiled.get(key)
+    given = cast("Sequence[Tensor]", outputs)  # or else there is no key
+    if compiled is not None and not (given and _clobbers(operator, given[0], inputs)):
+        results = [*given] or [
+            Tensor(Buffer(device, size, "ddr", source), region.layout, 0, region)
+            for region, size in compiled.results
+        ]
+        return [Launch(compiled, (*inputs,), (*results,), source)], results
+    launches, results = Planner(device, operator, tiling, source).plan(inputs, outputs)
+    if key is not None and len(launches) == 1 and (not outputs or len(results) == 1):
+        device.compiled[key] = launches[0].compiled
+    return launches, results
+
+
+def _key(device: Device, inputs: Outputs, outputs: Outputs, *settings: Hashable) -> Hashable:
+    """Equal for calls that compile alike, or None if some operand needs a closer look."""
+    key = [len(inputs), *settings]
+    for tensor in (*inputs, *outputs):
+        if type(tensor) is not Tensor:
+            return None
+        buffer = tensor.buffer
+        if buffer.freed_at or buffer.device is not device or buffer.placement == "pinned":
+            return None
+        key.append(tensor.layout)
+    return tuple(key)
+
+
+@dataclass
+class Planner:
+    device: Device
+    operator: Operator
+    tiling: Frozen
+    source: Source
+
+    def plan(self, inputs: Sequence[Tensor], outputs: Outputs) -> Planned:
+        inputs = [self.usable(tensor) for tensor in inputs]
+        results = self.outputs(infer(self.operator, tuple(t.layout for t in inputs)), outputs)
+        staged = [
+            len(inputs) + number
+            for number, output in enumerate(results)
+            if _clobbers(self.operator, output, inputs)
+        ]
+        return self._launches([*inputs, *results], len(inputs), staged), results
+
+    def usable(self, tensor: Tensor) -> Tensor:
+        """The tensor at its present shape, if an operator on this device can use it."""
+        name = self.operator.name
+        if not isinstance(tensor, Tensor):
+            raise not_a_tensor(self.operator, tensor)
+        ordering.check_usable(tensor.buffer, self.device, name, self.source)
+        if tensor.buffer.placement == "pinned":
+            raise invalid_tensor(
+                f"{name} cannot use {tensor} in host memory; copy it to the device"
+            )
+        return tensor.fixed()
+
+    def outputs(self, layouts: Sequence[Layout], given: Outputs) -> list[Tensor]:
+        """A tensor for each layout: the caller's if it fits, or a new one if there is none."""
+        name = self.operator.name
+        if len(given) > len(layouts):
+            raise OpbaseError(f"{name} has {len(layouts)} outputs, not {len(given)}")
+        results: list[Tensor] = []
+        for layout, tensor in zip_longest(layouts, given):
+            output = self._output(layout, tensor)
+            if any(output.overlaps(other) for other in results):
+                raise invalid_tensor(
+                    f"two outputs of {name} overlap in {output.buffer}; give each its own memory"
+                )
+            results.append(output)
+        return results
+
+    def _output(self, layout: Layout, given: Tensor | None) -> Tensor:
+        if given is None:
+            return unplaced(self.device, layout, self.source)
+        output = self.usable(given.bind(layout.shape) if isinstance(given, Tensor) else given)
+        if (output.shape, output.dtype) != (layout.shape, layout.dtype):
+            raise invalid_tensor(
+                f"{self.operator.name} gives {list(layout.shape)} {layout.dtype}, which does not "
+                f"go into {output}"
+            )
+        return output
+
+    def _launches(self, operands: list[Tensor], inputs: int, staged: list[int]) -> list[Launch]:
+        """Operands that the kernel cannot use where they lie go through contiguous temporaries."""
+        device, used = self.device, operands.copy()
+        for number in staged:
+            layout = Layout.dense(used[number].shape, used[number].dtype)
+            used[number] = unplaced(device, layout, self.source)
+        layouts = tuple(tensor.layout for tensor in used)
+        ins, outs = layouts[:inputs], layouts[inputs:]
+        try:
+            compiled = compile_kernel(
+                self.operator, device.chip, ins, outs, self.tiling, device.exact
+            )
+        except NeedsContiguous as error:
+            if error.operand >= len(used) or used[error.operand].layout.is_contiguous:
+                raise
+            return self._launches(operands, inputs, [*staged, error.operand])
+        if device.sanitize:
+            compiled.check_races()
+        launches = [Launch(compiled, used[:inputs], used[inputs:], self.source)]
+        for number in staged:
+            if number < inputs:
+                launches[:0] = self._copy(operands[number], used[number])
+            else:
+                launches += self._copy(used[number], operands[number])
+        return launches
+
+    def _copy(self, source: Tensor, target: Tensor) -> list[Launch]:
+        copier = Planner(self.device, make_operator("copy", {}), (), self.source)
+        return copier._launches([source, target], 1, [])
+
+
+def not_a_tensor(operator: Operator, value: object) -> OpbaseError:
+    remedy = "create_tensor(..., buffer=)" if isinstance(value, Buffer) else "from_numpy"
+    return invalid_tensor(
+        f"{operator.name} takes tensors, not {type(value).__name__}; use {remedy}"
+    )
+
+
+def _clobbers(operator: Operator, output: Tensor, inputs: Sequence[Tensor]) -> bool:
+    for tensor in inputs:
+        if tensor.buffer is output.buffer:
+            is_allowed = operator.in_place and tensor.region == output.region
+            if not is_allowed and tensor.overlaps(output):
+                return True
+    return False
