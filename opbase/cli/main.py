@@ -15,6 +15,7 @@ from opbase.cli.check import check
 from opbase.cli.chips import chips
 from opbase.cli.exits import reporting_errors
 from opbase.cli.model import model
+from opbase.cli.opcheck import opcheck
 from opbase.cli.replay import replay
 from opbase.cli.run import run
 from opbase.cli.schema import schema
@@ -31,6 +32,7 @@ COMMANDS: list[Callable[..., None]] = [
     calibrate,
     accuracy,
     chips,
+    opcheck,
     schema,
 ]
 

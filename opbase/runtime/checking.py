@@ -1,13 +1,27 @@
-"""Compares a kernel's results with its operator's reference."""
+"""Compares a kernel's results with its operator's reference.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+A float may differ by the operator's `ulps` in its own dtype, counted on its size plus the typical
+size of its neighbours. What fails that gets a second look in float64, which also allows for how far
+the result moves when the inputs move by the rounding error of a float32 sum of the operator's
+length. So neither cancellation nor a value at the edge of a quantisation step is an alarm.
+"""
+
+from collections.abc import Iterator, Sequence
+from math import sqrt
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opbase.core.dtypes import Array, DType, as_dtype
+from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.operator import Operator
+
+_ACCUMULATOR_EPS = float(np.finfo(np.float32).eps)
+_QUANTISED = (DType.INT8, DType.UINT8)
+_NUDGES = 2
+# Elements that are compared at once, so that the temporaries stay in the host's cache.
+_BLOCK = 1 << 15
 
 
 class Mismatch(NamedTuple):
@@ -19,16 +33,73 @@ class Mismatch(NamedTuple):
         return f"{self.source}: {self.operator} differs from its reference: {self.problem}"
 
 
-def expected_outputs(operator: Operator, inputs: Sequence[Array]) -> list[Array] | None:
-    """None if the operator has no reference."""
-    with np.errstate(all="ignore"):
-        outputs = operator.reference(*[_widened(values) for values in inputs])
-    if outputs is NotImplemented:
-        return None
-    return [
-        np.asarray(output)
-        for output in (outputs if isinstance(outputs, tuple | list) else [outputs])
-    ]
+class Expectation:
+    """Made before the kernel runs, since that may overwrite the inputs."""
+
+    def __init__(
+        self, operator: Operator, inputs: Sequence[Array], layouts: Sequence[Layout] = ()
+    ) -> None:
+        layouts = layouts or [Layout.dense(x.shape, as_dtype(x.dtype)) for x in inputs]
+        self._operator, self._reference = operator, operator.reference_for(layouts)
+        self._floats = [layout.dtype.is_float for layout in layouts]
+        self._inputs = [_widened(x) if operator.ulps else x.copy() for x in inputs]
+        # None if the operator has no reference.
+        self.outputs = self._evaluate(self._inputs)
+
+    def problems(self, results: Sequence[Array]) -> Iterator[str]:
+        """What is wrong with each result that is wrong."""
+        if self.outputs is None:
+            return
+        if len(results) != len(self.outputs):
+            yield f"{len(results)} outputs instead of {len(self.outputs)}"
+            return
+        for number, (got, expected) in enumerate(zip(results, self.outputs, strict=True)):
+            with np.errstate(all="ignore"):
+                problem = self._problem(number, got, expected)
+            if problem:
+                yield problem if len(results) == 1 else f"output {number}: {problem}"
+
+    def _problem(self, number: int, got: Array, expected: Array) -> str | None:
+        if got.shape != expected.shape:
+            return f"shape {list(got.shape)} instead of {list(expected.shape)}"
+        ulps, dtype = self._operator.ulps, as_dtype(got.dtype)
+        wrong = _outliers(got, expected, ulps)
+        if wrong.size and ulps and any(self._floats) and (dtype.is_float or dtype in _QUANTISED):
+            precise, spread = self._second_look(number)
+            wrong = np.intersect1d(wrong, _outliers(got, precise, ulps, spread), assume_unique=True)
+        if not wrong.size:
+            return None
+        first = tuple(map(int, np.unravel_index(wrong[0], got.shape)))
+        return (
+            f"{wrong.size:,} of {got.size:,} values, first at {list(first)}: "
+            f"{got[first].item():.7g} instead of {expected[first].item():.7g}"
+        )
+
+    def _second_look(self, number: int) -> tuple[Array, Array]:
+        """One output in float64, and how far rounding errors could move each of its values."""
+        rng = np.random.default_rng(0)
+        error = _ACCUMULATOR_EPS * (1 + sqrt(self._operator.reduction_length(*self._inputs)))
+
+        def output(factors: Sequence[Any]) -> Array:
+            triples = zip(self._inputs, factors, self._floats, strict=True)
+            inputs = [np.asarray(x.astype(float) * f) if moves else x for x, f, moves in triples]
+            return np.asarray((self._evaluate(inputs) or [])[number], float)
+
+        precise = output([1] * len(self._inputs))
+        spread = np.zeros(precise.shape)
+        for _ in range(_NUDGES):
+            noise = [error * rng.standard_normal(x.shape) for x in self._inputs]
+            for sign in (1, -1):
+                moved = np.abs(output([1 + sign * each for each in noise]) - precise)
+                spread = np.fmax(spread, np.where(np.isinf(moved), 0, moved))
+        return precise, spread
+
+    def _evaluate(self, inputs: Sequence[Array]) -> list[Array] | None:
+        with np.errstate(all="ignore"):
+            outputs = self._reference(*inputs)
+        if outputs is NotImplemented:
+            return None
+        return [*map(np.asarray, outputs if isinstance(outputs, tuple | list) else [outputs])]
 
 
 def _widened(values: Array) -> Array:
@@ -37,30 +108,49 @@ def _widened(values: Array) -> Array:
     return values.astype(wide)
 
 
-def difference(got: Array, expected: Array, ulps: float) -> str | None:
-    """What is wrong with `got`, or None if it is as close as its dtype allows."""
-    if got.shape != expected.shape:
-        return f"shape {list(got.shape)} instead of {list(expected.shape)}"
-    with np.errstate(all="ignore"):
-        rounded = expected.astype(got.dtype)
-        wrong = got != rounded
-        if as_dtype(got.dtype).is_float and wrong.any():
-            info = as_dtype(got.dtype).finfo
-            finite = expected[np.isfinite(expected)]
-            typical = (
-                float(np.sqrt(np.mean(np.square(finite, dtype=np.float64)))) if finite.size else 0.0
-            )
-            allowed = ulps * (
-                float(info.eps) * (np.abs(expected) + typical) + float(info.smallest_subnormal)
-            )
-            wrong &= ~(np.abs(got.astype(expected.dtype) - expected) <= allowed) | np.isinf(
-                expected
-            )
-            wrong &= ~(np.isnan(got) & np.isnan(rounded))
-    if not wrong.any():
-        return None
-    first = tuple(int(index) for index in np.argwhere(wrong)[0])
-    return (
-        f"{wrong.sum():,} of {got.size:,} values, first at {list(first)}: "
-        f"{got[first]} instead of {expected[first]:.6g}"
-    )
+def _outliers(got: Array, expected: Array, ulps: float, spread: Array | None = None) -> Array:
+    """The flat positions of the values that are too far off."""
+    dtype, got, expected = as_dtype(got.dtype), got.ravel(), expected.ravel()
+    if not ulps or not (dtype.is_float or expected.dtype.kind == "f"):
+        return _unequal(got, expected.astype(got.dtype, copy=False))
+    if dtype.is_float:
+        relative = ulps * float(dtype.finfo.eps)
+        absolute = relative * _typical(expected) + ulps * float(dtype.finfo.smallest_subnormal)
+        most = float(dtype.finfo.max)
+    else:  # the reference gives the values before they are rounded
+        relative, absolute, most = ulps * _ACCUMULATOR_EPS, 0.5, np.inf
+    wide = np.promote_types(expected.dtype if expected.dtype.kind == "f" else float, np.float32)
+    found = [np.empty(0, np.intp)]
+    for start in range(0, got.size, _BLOCK):
+        part = slice(start, start + _BLOCK)
+        values, wanted = got[part].astype(wide), expected[part].astype(wide, copy=False)
+        allowed = relative * np.abs(wanted) + absolute
+        if spread is not None:
+            allowed += 2 * spread.reshape(-1)[part]
+        if not (np.abs(values - wanted) < allowed).all():
+            found.append(start + np.flatnonzero(_are_far(values, wanted, allowed, most)))
+    return np.concatenate(found)
+
+
+def _are_far(values: Array, wanted: Array, allowed: Array, most: float) -> Array:
+    """Infinity stands for any value beyond `most`."""
+    near = np.abs(values.clip(-most, most) - wanted.clip(-most, most)) <= allowed
+    same = (values == wanted) | (np.isnan(values) & np.isnan(wanted))
+    far: Array = ~(same | (near & np.isfinite(wanted)))
+    return far
+
+
+def _unequal(got: Array, expected: Array) -> Array:
+    bits = f"u{got.itemsize}"
+    differing = np.flatnonzero(got.view(bits) != expected.view(bits))
+    a, b = got[differing], expected[differing]
+    return differing[(a != b) & ((a == a) | (b == b))]
+
+
+def _typical(values: Array) -> float:
+    """The root mean square of a sample, without the few huge values that would hide all errors."""
+    sample = np.abs(values[:: values.size // 4096 | 1].astype(float))
+    sample = np.sort(sample[np.isfinite(sample) & (sample > 0)])
+    if not sample.size:
+        return 0.0
+    return float(np.sqrt(np.mean(np.square(np.minimum(sample, sample[sample.size * 3 // 4] * 4)))))

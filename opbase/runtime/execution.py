@@ -8,7 +8,7 @@ from opbase.core.dtypes import Array, Format
 from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.buffer import Contents
-from opbase.runtime.checking import Mismatch, difference, expected_outputs
+from opbase.runtime.checking import Expectation, Mismatch
 from opbase.runtime.compiler import Compiled
 from opbase.tile.evaluate import evaluate
 from opbase.tile.slots import garbage
@@ -23,9 +23,8 @@ def execute(
     operator, count = compiled.operator, len(compiled.inputs)
     expected = None
     if mismatches is not None:
-        expected = expected_outputs(
-            operator, [contents.read(*region) for contents, region in operands[:count]]
-        )
+        inputs = [contents.read(*region) for contents, region in operands[:count]]
+        expected = Expectation(operator, inputs, compiled.inputs)
     memory = [_flat(*operand) for operand in operands]
     memory += [garbage((layout.size,), layout.dtype) for layout in compiled.scratch]
     evaluate(compiled.kernel, memory)
@@ -33,9 +32,8 @@ def execute(
         if region.layout.format is Format.NZ:
             contents.write(*region, flat.reshape(region.layout.shape))
     if expected is not None and mismatches is not None:
-        for (contents, region), wanted in zip(operands[count:], expected, strict=True):
-            if problem := difference(contents.read(*region), wanted, operator.ulps):
-                mismatches.append(Mismatch(operator.name, source, problem))
+        results = [contents.read(*region) for contents, region in operands[count:]]
+        mismatches += [Mismatch(operator.name, source, each) for each in expected.problems(results)]
 
 
 def _flat(contents: Contents, region: Region) -> Array:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from hwmodel.chip import Chip
-from opbase.core.dtypes import DType
+from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor, unknown
 from opbase.core.layout import Layout
 from opbase.runtime.arguments import describe
@@ -32,6 +32,7 @@ class Operator:
     # Whether an output may be the very same tensor as an input. If not, it goes through a copy.
     in_place: ClassVar[bool] = False
     # How many units in the last place of the result's dtype it may be from the reference.
+    # With 0 it must be exact, and the reference gets the inputs in their own dtypes.
     ulps: ClassVar[float] = 4
 
     def __init__(self, **attrs: Any) -> None:
@@ -62,6 +63,18 @@ class Operator:
     def reference(self, *inputs: Any, **_: Any) -> Any:
         """The outputs in plain NumPy, for checking only. Float inputs arrive widened."""
         return NotImplemented
+
+    def reference_for(self, inputs: Sequence[Layout]) -> Callable[..., Any]:
+        """For a reference that depends on more than the inputs' values, such as their format."""
+        return self.reference
+
+    def reduction_length(self, *inputs: Array) -> int:
+        """How many terms one result adds up at most, which sets the check's tolerance."""
+        return max((size for x in inputs for size in x.shape), default=1)
+
+    def view(self, *inputs: Layout) -> Layout | None:
+        """The result's layout in the first input's memory, if no kernel has to run."""
+        return None
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
         """Completes the user's tiling. What it leaves out takes `compute`'s defaults."""

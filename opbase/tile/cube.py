@@ -5,6 +5,7 @@ from opbase.core.dtypes import DType
 from opbase.core.errors import Status
 from opbase.tile import expr
 from opbase.tile.builder import KernelError, current, here
+from opbase.tile.errors import CubeLacksDtype
 from opbase.tile.expr import Int
 from opbase.tile.ir import Mmad
 from opbase.tile.view import View, clipped
@@ -26,7 +27,7 @@ def mmad(
             raise KernelError(f"mmad needs a matrix in {space}, not {view}")
     mode = "hf32" if hf32 and a.dtype is DType.FLOAT32 else a.dtype.label
     if mode not in chip.cube.depth:
-        raise KernelError(
+        raise CubeLacksDtype(
             f"the cube unit of {chip.name} has no {mode}; cast to one of "
             f"{', '.join(chip.cube.depth)}",
             Status.INVALID_TENSOR,

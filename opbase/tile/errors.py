@@ -21,5 +21,9 @@ class KernelError(OpbaseError):
         return f"{self.args[0]} (at {self.source})"
 
 
+class CubeLacksDtype(KernelError):
+    """The kernel is sound, but this chip's cube unit cannot multiply that dtype."""
+
+
 def here() -> Source:
     return caller_outside(_LANGUAGE_FOLDER)

@@ -7,7 +7,7 @@ from opbase.core.layout import Layout
 from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.buffer import Contents
-from opbase.runtime.checking import difference, expected_outputs
+from opbase.runtime.checking import Expectation
 from opbase.runtime.compiler import Compiled, compile_kernel, infer
 from opbase.runtime.execution import execute
 
@@ -27,7 +27,7 @@ def trusted_result(part: Compiled, inputs: Sequence[Array]) -> Array:
         contents.write(*region, array)
     execute(compiled, operands, Source(operator.name, 0), None)
     contents, region = operands[-1]
-    result, expected = contents.read(*region), expected_outputs(operator, inputs)
-    if expected is None or difference(result, expected[0], operator.ulps) is None:
+    result, expected = contents.read(*region), Expectation(operator, inputs)
+    if expected.outputs is None or not any(expected.problems([result])):
         return result
-    return expected[0].astype(result.dtype)
+    return expected.outputs[0].astype(result.dtype)

@@ -1,18 +1,163 @@
 """Activation functions."""
 
+from collections.abc import Iterable, Mapping
+from math import pi, sqrt
+from typing import Any
+
 import numpy as np
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array
-from opbase.ops.elementwise import Elementwise
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout
+from opbase.ops.boxes import along, map_tiles
+from opbase.ops.elementwise import Elementwise, broadcast_shape
+from opbase.ops.vector import NUMBERS, VectorOperator
+from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.registry import register_kernel
+
+_CUBIC = 0.044715
+_TANH_SCALE = sqrt(2 / pi)
+
+
+def sigmoid(x: tk.View) -> tk.View:
+    return 1.0 / (tk.exp(-x) + 1.0)
+
+
+def silu(x: tk.View) -> tk.View:
+    return x / (tk.exp(-x) + 1.0)
+
+
+def softplus(x: tk.View) -> tk.View:
+    """`log(1 + e ** x)`, which neither overflows nor loses a small `e ** x` beside the 1."""
+    small = tk.exp(-tk.absolute(x))
+    rounded = small + 1.0
+    log1p = tk.where(tk.equal(rounded, 1.0), small, tk.log(rounded) * (small / (rounded - 1.0)))
+    return tk.relu(x) + log1p
+
+
+def _logistic(x: Array) -> Any:
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
 @register_kernel("relu")
 class Relu(Elementwise):
     """`max(x, 0)`."""
 
+    dtypes = NUMBERS
     apply = tk.relu
 
     def reference(self, x: Array) -> Array:
         return np.where(x < 0, 0, x)
+
+
+@register_kernel("sigmoid")
+class Sigmoid(Elementwise):
+    """`1 / (1 + e ** -x)`."""
+
+    temporaries = 1
+    apply, reference = staticmethod(sigmoid), staticmethod(_logistic)
+
+
+@register_kernel("silu")
+class Silu(Elementwise):
+    """`x * sigmoid(x)`."""
+
+    temporaries = 2
+    apply = staticmethod(silu)
+
+    def reference(self, x: Array) -> Any:
+        return x * _logistic(x)
+
+
+@register_kernel("mish")
+class Mish(Elementwise):
+    """`x * tanh(log(1 + e ** x))`."""
+
+    temporaries = 6
+
+    def apply(self, x: tk.View) -> tk.View:
+        return x * tk.tanh(softplus(x))
+
+    def reference(self, x: Array) -> Any:
+        return x * np.tanh(np.logaddexp(x, 0))
+
+
+@register_kernel("gelu")
+class Gelu(Elementwise):
+    """`x` times the normal distribution function of `x`. `approximate` is `none` or `tanh`."""
+
+    temporaries = 3
+
+    def init(self, *, approximate: str = "none") -> None:
+        self.is_exact = self.choice("approximation", approximate, ("none", "tanh")) == "none"
+
+    def apply(self, x: tk.View) -> tk.View:
+        if self.is_exact:
+            return x * 0.5 * (tk.erf(x * sqrt(0.5)) + 1.0)
+        # (1 + tanh(u)) / 2 is the sigmoid of 2u.
+        return x / (tk.exp((x * x * x * _CUBIC + x) * (-2 * _TANH_SCALE)) + 1.0)
+
+    def reference(self, x: Array) -> Any:
+        if not self.is_exact:
+            return 0.5 * x * (1 + np.tanh(_TANH_SCALE * (x + _CUBIC * x * x * x)))
+        from scipy.special import ndtr
+
+        return x * ndtr(x)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        for example in super().examples(rng, dtype):
+            yield from (example, example._replace(attrs={"approximate": "tanh"}))
+
+
+@register_kernel("swiglu")
+class SwiGlu(VectorOperator):
+    """`silu(gate) * up`. One input holds the gate and then `up`, in its halves along `axis`."""
+
+    temporaries = 3
+
+    def init(self, *, axis: int = -1) -> None:
+        self.axis = axis
+
+    def infer(self, gate: Layout, up: Layout | None = None) -> Layout:
+        if up is not None:
+            return Layout.dense(broadcast_shape(self.name, [gate, up]), self.input_dtype(gate, up))
+        axis, shape = self.axis_of(self.axis, gate.ndim), list(gate.shape)
+        if shape[axis] % 2:
+            raise invalid_tensor(f"swiglu cannot halve axis {axis} of {shape}; its size is odd")
+        shape[axis] //= 2
+        return Layout.dense(tuple(shape), self.input_dtype(gate))
+
+    def streamed(self, inputs: Any, outputs: Any) -> list[Layout]:
+        return [outputs[0]] * 3
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        *inputs, out = operands
+        if len(inputs) == 1:
+            axis, half = self.axis % out.ndim, out.dims[self.axis]
+            inputs = [along(inputs[0], axis, start, half) for start in (0, half)]
+        map_tiles(_gated, inputs, [out], **tiling)
+
+    def reference(self, gate: Array, up: Array | None = None) -> Any:
+        gate, up = np.split(gate, 2, self.axis) if up is None else (gate, up)
+        return gate * _logistic(gate) * up
+
+    def reduction_length(self, *inputs: Array) -> int:
+        return 1
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield Example([extreme_array(rng, (23, 37), dtype), (23, 37)])
+        for shape, axis in ROW_CASES:
+            doubled = [size * (1 + (n == axis % len(shape))) for n, size in enumerate(shape)]
+            yield Example([tuple(doubled)], {"axis": axis})
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        shapes = BENCHMARK_SHAPES.items()
+        return {label: Example([(*shape[:-1], 2 * shape[-1])]) for label, shape in shapes}
+
+
+def _gated(gate: tk.View, up: tk.View) -> tk.View:
+    return silu(tk.cast(gate, tk.f32)) * tk.cast(up, tk.f32)

@@ -1,15 +1,27 @@
-"""Copies, with or without a change of dtype."""
+"""Copies, with or without a change of dtype or format."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
-from opbase.core.layout import Layout
+from opbase.core.dtypes import Array, DType, DTypeLike, Format, as_dtype, as_format
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, Shape
+from opbase.ops.boxes import move
 from opbase.ops.elementwise import Elementwise
+from opbase.ops.tensor.movement import Movement
+from opbase.ops.vector import EVERY_DTYPE
+from opbase.runtime.examples import BENCHMARK_SHAPES, Example, random_array
 from opbase.runtime.registry import register_kernel
 
 
 @register_kernel("copy")
 class Copy(Elementwise):
     """The same values in new memory. Either side may be strided."""
+
+    dtypes, ulps = EVERY_DTYPE, 0
 
     def widen(self, tile: tk.View) -> tk.View:
         return tile
@@ -30,3 +42,56 @@ class Cast(Copy):
 
     def output_dtype(self, *inputs: Layout) -> DType:
         return self.dtype
+
+    def reference(self, x: Array) -> Array:
+        return x.astype(self.dtype.numpy)
+
+    @classmethod
+    def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:
+        return Example(inputs, {"dtype": "float32"})
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield from super().examples(rng, dtype)
+        # What a negative float gives as an unsigned integer is not defined.
+        values = np.abs(random_array(rng, (7, 131), dtype))
+        for target in ("float16", "int8", "uint8", "int32", "int64", "bool"):
+            yield Example([values], {"dtype": target})
+
+
+@register_kernel("format_cast")
+class FormatCast(Movement):
+    """Converts to `format`. To and from NHWC the axes move, and otherwise the shape stays."""
+
+    cases = (
+        Example([(3, 37, 131)], {"format": "NZ"}),
+        Example([(1, 1)], {"format": "NZ"}),
+        Example([(0, 5)], {"format": "NZ"}),
+        Example([(2, 3, 37, 41)], {"format": "NHWC"}),
+        Example([(2, 3, 5, 7)], {"format": "NCHW"}),
+    )
+    sized = tuple(Example([shape], {"format": "NZ"}) for shape in BENCHMARK_SHAPES.values())
+
+    def init(self, *, format: Format | str) -> None:
+        self.format = as_format(format)
+
+    def order(self, x: Layout | tk.View) -> Shape:
+        """A plain tensor that becomes NHWC is taken to be NCHW."""
+        if self.format is Format.NHWC and x.format is not Format.NHWC:
+            return 0, 2, 3, 1
+        if self.format is Format.NCHW and x.format is Format.NHWC:
+            return 0, 3, 1, 2
+        return tuple(range(x.ndim))
+
+    def infer(self, x: Layout) -> Layout:
+        is_image = self.format in (Format.NCHW, Format.NHWC)
+        if (is_image and x.ndim != 4) or (self.format is Format.NZ and x.ndim < 2):
+            needed = "4 axes" if is_image else "2 axes or more"
+            raise invalid_tensor(f"format_cast: {self.format} needs {needed}, not {list(x.shape)}")
+        return Layout.dense(tuple(x.shape[axis] for axis in self.order(x)), x.dtype, self.format)
+
+    def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
+        move(x.permute(*self.order(x)), out, **tiling)
+
+    def reference_for(self, inputs: Sequence[Layout]) -> Callable[..., Any]:
+        return lambda x: x.transpose(self.order(inputs[0]))

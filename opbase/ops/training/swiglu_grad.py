@@ -11,7 +11,7 @@ from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.elementwise import tile_shape
+from opbase.ops.boxes import grown
 from opbase.runtime.examples import Example
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import register_kernel
@@ -46,7 +46,7 @@ class SwigluGrad(Operator):
         cores: int | None = None,
     ) -> None:
         shape = (prod(grad_out.dims[:-1]), grad_out.dims[-1])
-        box = tile_shape(shape, tile)
+        box = grown((1, 1), shape, (1, 0), tile, 16)
         grads = grad_out.reshape(*shape).tiles(*box)
         gates, values, gate_grads, value_grads = (
             view.reshape(shape[0], 2, shape[1])[:, half].tiles(*box)

@@ -1,0 +1,161 @@
+"""How vector kernels cut tensors into boxes, and move a box between global memory and UB."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import isqrt, prod
+from typing import Any, NamedTuple
+
+import opbase.tile as tk
+from opbase.core.layout import BLOCK_BYTES, Shape, ceil_div, round_up
+
+
+def axis_runs(views: Sequence[tk.View], apart: Sequence[int] = ()) -> list[list[int]]:
+    """The runs of neighbouring axes that can be joined in all the views, which have one shape.
+
+    Axes in `apart` join only each other. Those of size 1 are left out.
+    """
+    runs: list[list[int]] = []
+    for axis, size in enumerate(views[0].dims):
+        if size == 1:
+            continue
+        last = runs[-1][-1] if runs else None
+        if (
+            last is not None
+            and (last in apart) == (axis in apart)
+            and all(view.strides[last] == view.strides[axis] * size for view in views)
+        ):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
+
+
+def joined(views: Sequence[tk.View], runs: Sequence[Sequence[int]]) -> list[tk.View]:
+    dims = views[0].dims
+    shape = [prod(dims[axis] for axis in run) for run in runs] or [1]
+    return [view.reshape(*shape) for view in views]
+
+
+def block_of(views: Iterable[tk.View]) -> int:
+    """The number of elements to which a tile's rows pad, in the narrowest dtype."""
+    return BLOCK_BYTES // min(view.dtype.itemsize for view in views)
+
+
+def grown(box: Shape, shape: Shape, axes: Iterable[int], elements: int, block: int) -> Shape:
+    """The box, extended along each of the axes in turn until it has about that many elements."""
+    sizes, last = list(box), len(box) - 1
+    for axis in axes:
+        others = prod(sizes[:last]) * (1 if axis == last else round_up(sizes[last], block))
+        room = elements // (others if axis == last else others // sizes[axis])
+        sizes[axis] = max(sizes[axis], _even_part(shape[axis], room, block if axis == last else 1))
+    return tuple(sizes)
+
+
+def _even_part(size: int, most: int, multiple: int) -> int:
+    most = max(most // multiple, 1) * multiple
+    return size if size <= most else round_up(ceil_div(size, ceil_div(size, most)), multiple)
+
+
+def memory_order(view: tk.View) -> list[int]:
+    """The axes from the slowest in memory to the fastest. Repeated ones count as slowest."""
+    return sorted(range(view.ndim), key=lambda axis: (view.strides[axis] > 0, -view.strides[axis]))
+
+
+def _is_turned(view: tk.View) -> bool:
+    return view.strides[-1] > 1 and 1 in view.strides
+
+
+class Box(NamedTuple):
+    """One tile's place in a family of views that have the same shape."""
+
+    sizes: Shape
+    at: tuple[tk.Int, ...]
+    buffers: int
+
+    def start(self, axis: int) -> tk.Int:
+        return self.at[axis] * self.sizes[axis]
+
+    def of(self, view: tk.View) -> tk.View:
+        return view.tiles(*self.sizes)[self.at]
+
+    def load(self, view: tk.View) -> tk.View:
+        """An axis that repeats is loaded once, and a turned tile in the order of its memory."""
+        part = without_repeats(self.of(view))
+        if not _is_turned(view) or sum(size > 1 for size in part.dims) < 2:
+            return tk.copy(part, tk.UB(self.buffers))
+        order = memory_order(view)
+        tile = tk.copy(part.permute(*order), tk.UB(self.buffers))
+        return tk.transpose(tile, *[order.index(axis) for axis in range(view.ndim)])
+
+    def store(self, tile: tk.View, view: tk.View) -> None:
+        target = without_repeats(self.of(view))
+        tk.copy(tk.buffered(spread(tk.cast(tile, view.dtype), target), self.buffers), target)
+
+
+def without_repeats(view: tk.View) -> tk.View:
+    if all(stride or size == 1 for stride, size in zip(view.strides, view.dims, strict=True)):
+        return view
+    return view.window(
+        *[
+            (0, size if stride else 1, 1)
+            for size, stride in zip(view.shape, view.strides, strict=True)
+        ]
+    )
+
+
+def spread(tile: tk.View, like: tk.View) -> tk.View:
+    """The tile, repeated until it has the shape of `like`."""
+    return tile if tile.dims == like.dims else tk.copy(tile.broadcast_to(*like.shape), tk.UB())
+
+
+def boxes(
+    views: Sequence[tk.View], *, tile: int, buffers: int, cores: int | None
+) -> Iterator[tuple[Box, list[tk.View]]]:
+    """A grid over the last view, to which the others broadcast. It gives them with joined axes."""
+    if not views[-1].size:
+        return
+    order = memory_order(views[-1])
+    views = [view.broadcast_to(*views[-1].dims).permute(*order) for view in views]
+    views = joined(views, axis_runs(views))
+    sizes = _box_sizes(views, tile)
+    counts = views[-1].tiles(*sizes).counts
+    for point in tk.grid(prod(counts), cores=cores):
+        yield Box(sizes, tk.unravel(point, counts), buffers), list(views)
+
+
+def _box_sizes(views: Sequence[tk.View], tile: int) -> Shape:
+    shape, block = views[0].dims, block_of(views)
+    if len(shape) == 1:
+        return (min(tile, shape[0]),)
+    box = (1,) * len(shape)
+    # A turned input and the output each get rows of about the same length.
+    for view in filter(_is_turned, views):
+        box = grown(box, shape, reversed(memory_order(view)), isqrt(tile) * block, block)
+        break
+    return grown(box, shape, reversed(range(len(shape))), tile, block)
+
+
+def map_tiles(
+    function: Callable[..., tk.View | Sequence[tk.View]],
+    inputs: Sequence[tk.View],
+    outputs: Sequence[tk.View],
+    **tiling: Any,
+) -> None:
+    """Streams the inputs through UB. `function` gives a tile for each output, in any dtype."""
+    for box, views in boxes([*inputs, *outputs], **tiling):
+        results = function(*map(box.load, views[: len(inputs)]))
+        tiles = [results] if isinstance(results, tk.View) else results
+        for result, out in zip(tiles, views[len(inputs) :], strict=True):
+            box.store(result, out)
+
+
+def move(source: tk.View, target: tk.View, **tiling: Any) -> None:
+    map_tiles(lambda tile: tile, [source], [target], **tiling)
+
+
+def fill(target: tk.View, value: float, **tiling: Any) -> None:
+    for box, (view,) in boxes([target], **tiling):
+        box.store(tk.full(tk.UB(), box.of(view).shape, value, view.dtype), view)
+
+
+def along(view: tk.View, axis: int, start: int, size: int) -> tk.View:
+    return view[(*[slice(None)] * axis, slice(start, start + size))]

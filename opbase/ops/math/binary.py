@@ -1,0 +1,56 @@
+"""The template of operators on two tensors, or on a tensor and a number."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout
+from opbase.ops.elementwise import Elementwise
+from opbase.ops.vector import NUMBERS
+from opbase.runtime.examples import Example
+
+
+class Binary(Elementwise):
+    """With the attribute `scalar`, that number takes the place of the second input."""
+
+    arity = 2
+    dtypes = NUMBERS
+    instruction: ClassVar[Callable[..., tk.View]]
+    function: ClassVar[np.ufunc]
+
+    def init(self, *, scalar: float | None = None) -> None:
+        self.scalar = None if scalar is None else self.number("scalar", scalar)
+        self.arity = 2 if scalar is None else 1
+
+    def infer(self, *inputs: Layout) -> Any:
+        if len(inputs) != self.arity:
+            raise invalid_tensor(
+                f"{self.name} takes two inputs, or one and the attribute scalar; it got "
+                f"{len(inputs)} and {'no' if self.scalar is None else 'a'} scalar"
+            )
+        self.check_holds(inputs[0].dtype, "scalar", self.scalar)
+        return super().infer(*inputs)
+
+    def widen(self, tile: tk.View) -> tk.View:
+        """A scalar keeps its precision: one that float16 would round is applied in float32."""
+        if tile.dtype is tk.f16 and self.scalar is not None:
+            with np.errstate(over="ignore"):
+                if float(np.float16(self.scalar)) != self.scalar:
+                    return tk.cast(tile, tk.f32)
+        return super().widen(tile)
+
+    def apply(self, a: tk.View, b: tk.View | None = None) -> tk.View:
+        return type(self).instruction(a, self.scalar if b is None else b)
+
+    def reference(self, a: Array, b: Array | None = None) -> Any:
+        return self.function(a, np.array(self.scalar).astype(a.dtype) if b is None else b)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield from super().examples(rng, dtype)
+        for scalar in (2, 0.3) if dtype.is_float else (1,):
+            yield Example([(13, 101)], {"scalar": scalar})

@@ -1,0 +1,167 @@
+"""Comparisons, logic, and choices between values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.layout import Layout, Shape
+from opbase.ops.elementwise import Elementwise
+from opbase.ops.math.binary import Binary
+from opbase.ops.vector import EVERY_DTYPE, NUMBERS, working_dtype
+from opbase.runtime.examples import Example, random_array
+from opbase.runtime.registry import register_kernel
+
+
+class _Comparison(Binary):
+    """As in NumPy, a scalar is rounded to the tensor's dtype first."""
+
+    ulps = 0
+
+    def output_dtype(self, *inputs: Layout) -> DType:
+        self.input_dtype(*inputs)
+        return tk.boolean
+
+    def widen(self, tile: tk.View) -> tk.View:
+        return tile
+
+    def apply(self, a: tk.View, b: tk.View | None = None) -> tk.View:
+        dtype = working_dtype(a.dtype)
+        if b is not None:
+            return type(self).instruction(tk.cast(a, dtype), tk.cast(b, dtype))
+        with np.errstate(over="ignore"):
+            rounded = np.array(self.scalar).astype(a.dtype.numpy).item()
+        return type(self).instruction(tk.cast(a, dtype), rounded)
+
+
+@register_kernel("equal")
+class Equal(_Comparison):
+    """`a == b`, as bool."""
+
+    dtypes = EVERY_DTYPE
+    instruction, function = tk.equal, np.equal
+
+
+@register_kernel("not_equal")
+class NotEqual(_Comparison):
+    """`a != b`, as bool."""
+
+    dtypes = EVERY_DTYPE
+    instruction, function = tk.not_equal, np.not_equal
+
+
+@register_kernel("less")
+class Less(_Comparison):
+    """`a < b`, as bool."""
+
+    instruction, function = tk.less, np.less
+
+
+@register_kernel("less_equal")
+class LessEqual(_Comparison):
+    """`a <= b`, as bool."""
+
+    instruction, function = tk.less_equal, np.less_equal
+
+
+@register_kernel("greater")
+class Greater(_Comparison):
+    """`a > b`, as bool."""
+
+    instruction, function = tk.greater, np.greater
+
+
+@register_kernel("greater_equal")
+class GreaterEqual(_Comparison):
+    """`a >= b`, as bool."""
+
+    instruction, function = tk.greater_equal, np.greater_equal
+
+
+@register_kernel("logical_and")
+class LogicalAnd(Elementwise):
+    """`a and b`."""
+
+    arity, dtypes = 2, (tk.boolean,)
+    apply, reference = tk.bitwise_and, np.logical_and
+
+
+@register_kernel("logical_or")
+class LogicalOr(Elementwise):
+    """`a or b`."""
+
+    arity, dtypes = 2, (tk.boolean,)
+    apply, reference = tk.bitwise_or, np.logical_or
+
+
+@register_kernel("logical_not")
+class LogicalNot(Elementwise):
+    """`not x`."""
+
+    dtypes = (tk.boolean,)
+    apply, reference = tk.bitwise_not, np.logical_not
+
+
+@register_kernel("where")
+class Where(Elementwise):
+    """`a` where `condition` is true, and `b` elsewhere."""
+
+    arity, dtypes, ulps = 3, EVERY_DTYPE, 0
+
+    def output_dtype(self, *inputs: Layout) -> DType:
+        if inputs[0].dtype is not tk.boolean:
+            raise invalid_tensor(f"where needs a bool condition, not {inputs[0].dtype}; add a cast")
+        return self.input_dtype(*inputs[1:])
+
+    def widen(self, tile: tk.View) -> tk.View:
+        return tile
+
+    def apply(self, condition: tk.View, a: tk.View, b: tk.View) -> tk.View:
+        return tk.where(condition, a, b)
+
+    def reference(self, condition: Array, a: Array, b: Array) -> Array:
+        return np.where(condition, a, b)
+
+    @classmethod
+    def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:
+        shape = inputs[0].shape if isinstance(inputs[0], np.ndarray) else inputs[0]
+        return Example([random_array(rng, shape, tk.boolean), *inputs[1:]])
+
+
+@register_kernel("clip")
+class Clip(Elementwise):
+    """`x`, raised to `min` and then lowered to `max`. Either may be left out."""
+
+    dtypes = NUMBERS
+
+    def init(self, *, min: float | None = None, max: float | None = None) -> None:
+        if min is None and max is None:
+            raise OpbaseError("clip needs the attribute min, max or both")
+        self.min = None if min is None else self.number("min", min)
+        self.max = None if max is None else self.number("max", max)
+
+    def output_dtype(self, *inputs: Layout) -> DType:
+        self.check_holds(inputs[0].dtype, "min", self.min)
+        self.check_holds(inputs[0].dtype, "max", self.max)
+        return self.input_dtype(*inputs)
+
+    def apply(self, x: tk.View) -> tk.View:
+        x = x if self.min is None else tk.maximum(x, self.min)
+        return x if self.max is None else tk.minimum(x, self.max)
+
+    def reference(self, x: Array) -> Any:
+        return np.clip(x, self.min, self.max)
+
+    @classmethod
+    def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:
+        return Example(inputs, {"min": 0, "max": 1})
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield from super().examples(rng, dtype)
+        yield from (
+            Example([(101,)], attrs) for attrs in ({"min": 1}, {"max": 1}, {"min": 2, "max": 1})
+        )

@@ -1,0 +1,131 @@
+"""Sums and extremes over any axes."""
+
+from math import nan
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array, DType
+from opbase.core.layout import Layout, dense_strides
+from opbase.ops.boxes import Box
+from opbase.ops.reduction import Reduction
+from opbase.ops.rows import MAX, MIN, RowPlan, Value
+from opbase.ops.vector import EVERY_DTYPE, NUMBERS, integer_range, summing_dtype, working_dtype
+from opbase.runtime.registry import register_kernel
+
+
+@register_kernel("sum")
+class Sum(Reduction):
+    """The sum over `axis`. Floats add up in float32; int8, uint8 and bool give int32."""
+
+    dtypes = EVERY_DTYPE
+
+    def reference(self, x: Array) -> Any:
+        return self.reduced(np.sum, x)
+
+
+@register_kernel("mean")
+class Mean(Reduction):
+    """The mean over `axis`, added up in float32."""
+
+    def finish(self, total: tk.View, length: int) -> tk.View:
+        return total / length if length else total * nan
+
+    def reference(self, x: Array) -> Any:
+        return self.reduced(np.sum, x) / self.reduction_length(x)
+
+
+@register_kernel("add_reduce")
+class AddReduce(Reduction):
+    """`sum(a + b)` over `axis`, in one kernel that never stores `a + b`."""
+
+    arity = 2
+
+    def prologue(self, *tiles: tk.View) -> tk.View:
+        a, b = (tk.cast(tile, tk.f32) for tile in tiles)
+        return a + b
+
+    def reference(self, a: Array, b: Array) -> Any:
+        return self.reduced(np.sum, a + b)
+
+
+@register_kernel("max")
+class Max(Reduction):
+    """The largest value over `axis`, or NaN if there is one."""
+
+    dtypes, fold = EVERY_DTYPE, MAX
+
+    def reference(self, x: Array) -> Any:
+        return self.reduced(np.max, x)
+
+
+@register_kernel("min")
+class Min(Reduction):
+    """The smallest value over `axis`, or NaN if there is one."""
+
+    dtypes, fold = EVERY_DTYPE, MIN
+
+    def reference(self, x: Array) -> Any:
+        return self.reduced(np.min, x)
+
+
+class _Position(Reduction):
+    dtypes = NUMBERS
+    temporaries = 3
+
+    def output_dtype(self, *inputs: Layout) -> DType:
+        self.input_dtype(*inputs)
+        return tk.i64
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        plan, dtype = self.plan(operands, tiling), working_dtype(operands[0].dtype)
+        index_dtype = tk.i32 if plan.length < 2**31 else tk.i64
+
+        def candidates(x: tk.View, best: tk.View, positions: tk.View) -> tk.View:
+            found = tk.equal(x, best)
+            found = found | tk.not_equal(x, x) if dtype.is_float else found
+            return tk.where(found, positions, integer_range(index_dtype)[1])
+
+        for rows, (x,), (out,) in plan.each(1, lambda tile: tk.cast(tile, dtype)):
+            positions = Value(lambda box: _positions(plan, box, index_dtype))
+            found = rows.map(candidates, x, rows.fold(self.fold, x, dtype), positions)
+            rows.store_per_row(rows.fold(MIN, found, summing_dtype(index_dtype)), out)
+
+    def position(self, function: Any, x: Array) -> Array:
+        axes = self.axes_of(self.axis, x.ndim)
+        last = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
+        rows = last.reshape(*last.shape[: x.ndim - len(axes)], self.reduction_length(x))
+        found = np.asarray(function(rows, axis=-1))
+        return np.expand_dims(found, axes) if self.keepdims else found
+
+
+def _positions(plan: RowPlan, box: Box, dtype: DType) -> tk.View:
+    """Each element's place in its row."""
+    shape, total = box.of(plan.views[0]).shape, None
+    strides = dense_strides(tuple(plan.shape[axis] for axis in plan.axes))
+    for axis, stride in zip(plan.axes, strides, strict=True):
+        steps = tk.arange(shape[axis], dtype, box.start(axis))
+        steps = (steps * stride if stride > 1 else steps)[(..., *[None] * (len(shape) - axis - 1))]
+        total = steps if total is None else total + steps
+    return tk.full(tk.UB(), (1,), 0, dtype) if total is None else total
+
+
+@register_kernel("argmax")
+class ArgMax(_Position):
+    """Where the first largest value, or NaN, lies, as int64. Several axes count as one, flat."""
+
+    fold = MAX
+
+    def reference(self, x: Array) -> Array:
+        return self.position(np.argmax, x)
+
+
+@register_kernel("argmin")
+class ArgMin(_Position):
+    """Where the first smallest value, or NaN, lies, as int64. Several axes count as one, flat."""
+
+    fold = MIN
+
+    def reference(self, x: Array) -> Array:
+        return self.position(np.argmin, x)

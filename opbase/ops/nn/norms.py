@@ -1,0 +1,161 @@
+"""Layer and RMS norms, over the last axes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, Shape
+from opbase.ops.rows import RowOperator, RowPlan, Rows, Value, as_float32
+from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
+from opbase.runtime.registry import register_kernel
+
+
+def rms_normalised(rows: Rows, x: Value, eps: float) -> Value:
+    return rows.map(tk.mul, x, tk.rsqrt(rows.mean(rows.map(tk.mul, x, x)) + eps))
+
+
+def standardised(rows: Rows, x: Value, eps: float) -> Value:
+    """The mean comes off before the squares are taken, so a large one costs no precision."""
+    return rms_normalised(rows, rows.map(tk.sub, x, rows.mean(x)), eps)
+
+
+def affine(rows: Rows, x: Value, parameters: Sequence[Value]) -> Value:
+    """Applies a weight and a bias, or as many of them as there are."""
+    for instruction, parameter in zip((tk.mul, tk.add), parameters, strict=False):
+        x = rows.map(instruction, x, parameter)
+    return x
+
+
+def mean_of(x: Array, axes: tuple[int, ...]) -> Any:
+    """For references. Unlike `np.mean`, it takes empty axes in silence."""
+    return x.sum(axes, keepdims=True) / np.prod([x.shape[axis] for axis in axes], dtype=x.dtype)
+
+
+class Norm(RowOperator):
+    """Normalises over as many last axes as the weight has, or over one if there is no weight."""
+
+    in_place = True
+    # How many inputs have the shape of `x`, and how many at most that of a row.
+    full_inputs: ClassVar[int] = 1
+    parameters: ClassVar[int] = 1
+
+    def init(self, *, eps: float = 1e-6) -> None:
+        self.eps = float(self.number("eps", eps, least=0))
+
+    def result(self, x: Layout, *parameters: Layout | None) -> Layout:
+        given = [each for each in parameters if each is not None]
+        row = x.shape[-max(given[0].ndim if given else 1, 1) :]
+        if not x.ndim:
+            raise invalid_tensor(f"{self.name} needs a tensor with at least one axis")
+        for parameter in given:
+            if parameter.shape != row:
+                raise invalid_tensor(
+                    f"{self.name}: rows of {list(x.shape)} need a weight or bias of {list(row)}, "
+                    f"not {list(parameter.shape)}"
+                )
+            if parameter.dtype is not tk.f32:
+                self.check_same_dtype(x, parameter)
+        return Layout.dense(x.shape, self.input_dtype(x))
+
+    def row_axes(self, x: Any, parameters: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(range(x.ndim - (parameters[0].ndim if parameters else 1), x.ndim))
+
+    def plan(self, operands: Sequence[tk.View], inputs: int, tiling: Mapping[str, Any]) -> RowPlan:
+        axes = self.row_axes(operands[0], operands[self.full_inputs : inputs])
+        return RowPlan(operands, operands[0].dims, axes, tiling)
+
+    def rms_reference(self, x: Array, *weight: Array) -> Any:
+        normed = x / np.sqrt(mean_of(np.square(x), self.row_axes(x, weight)) + self.eps)
+        return normed * weight[0] if weight else normed
+
+    @classmethod
+    def example(cls, shape: Shape, axes: int = 1) -> Example:
+        return Example([shape] * cls.full_inputs + [shape[-axes:]] * cls.parameters)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        # Squares must stay within float32, as on the chip.
+        extreme = extreme_array(rng, (67, 5), dtype, largest=1e4)
+        yield Example([extreme, *cls.example(extreme.shape).inputs[1:]])
+        yield cls.example((3, 17))._replace(attrs={"eps": 0.5} if cls.parameters else {})
+        yield from (cls.example(shape) for shape, axis in ROW_CASES if axis == -1)
+        yield cls.example((5, 7, 131), axes=2)
+        if cls.full_inputs == 1:
+            yield Example([(211, 67)])
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        return {label: cls.example(shape) for label, shape in BENCHMARK_SHAPES.items()}
+
+
+@register_kernel("rms_norm")
+class RmsNorm(Norm):
+    """`x / sqrt(mean(x²) + eps) * weight`, over as many last axes as `weight` has."""
+
+    def infer(self, x: Layout, weight: Layout | None = None) -> Layout:
+        return self.result(x, weight)
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        inputs = len(operands) - 1
+        for rows, (x, *weight), (out,) in self.plan(operands, inputs, tiling).each(
+            inputs, as_float32
+        ):
+            rows.store((affine(rows, rms_normalised(rows, x, self.eps), weight), out))
+
+    def reference(self, x: Array, *weight: Array) -> Any:
+        return self.rms_reference(x, *weight)
+
+
+@register_kernel("layer_norm")
+class LayerNorm(Norm):
+    """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axes that `weight` has."""
+
+    parameters = 2
+
+    def init(self, *, eps: float = 1e-5) -> None:
+        super().init(eps=eps)
+
+    def infer(self, x: Layout, weight: Layout | None = None, bias: Layout | None = None) -> Layout:
+        return self.result(x, weight, bias)
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        inputs = len(operands) - 1
+        for rows, (x, *rest), (out,) in self.plan(operands, inputs, tiling).each(
+            inputs, as_float32
+        ):
+            rows.store((affine(rows, standardised(rows, x, self.eps), rest), out))
+
+    def reference(self, x: Array, *parameters: Array) -> Any:
+        normed = self.rms_reference(x - mean_of(x, self.row_axes(x, parameters)), *parameters[:1])
+        return normed + parameters[1] if len(parameters) > 1 else normed
+
+
+@register_kernel("add_rms_norm")
+class AddRmsNorm(Norm):
+    """`rms_norm(x + residual, weight)` and `x + residual`, from one kernel."""
+
+    full_inputs = 2
+
+    def infer(self, x: Layout, residual: Layout, weight: Layout) -> Sequence[Layout]:
+        self.check_same_dtype(x, residual)
+        if x.shape != residual.shape:
+            raise invalid_tensor(
+                f"{self.name} needs a residual of {list(x.shape)}, not {list(residual.shape)}"
+            )
+        return [self.result(x, weight)] * 2
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        plan, dtype = self.plan(operands, 3, tiling), operands[0].dtype
+        for rows, (x, residual, weight), (out, sums) in plan.each(3, as_float32):
+            # The norm sees the rounded sum, as it would after a separate `add`.
+            total = rows.map(lambda a, b: tk.cast(a + b, dtype), x, residual)
+            normed = rms_normalised(rows, rows.map(as_float32, total), self.eps)
+            rows.store((affine(rows, normed, [weight]), out), (total, sums))
+
+    def reference(self, x: Array, residual: Array, weight: Array) -> Sequence[Any]:
+        total = x + residual
+        return self.rms_reference(total, weight), total

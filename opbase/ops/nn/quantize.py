@@ -1,0 +1,89 @@
+"""Quantisation to int8, with a scale for each row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, Shape
+from opbase.ops.nn.norms import AddRmsNorm, Norm, affine, rms_normalised
+from opbase.ops.rows import MAX, Rows, Value, as_float32
+from opbase.runtime.examples import Example
+from opbase.runtime.registry import register_kernel
+
+_LEVELS = 127
+
+
+def _quantised(rows: Rows, x: Value, scales: tk.View) -> Value:
+    """Stores the scales. A row that is all zeros, or not finite, becomes zeros."""
+    scale = tk.maximum(rows.fold(MAX, rows.map(tk.absolute, x)), 0.0) / _LEVELS
+    rows.store_per_row(scale, scales)
+
+    def levels(tile: tk.View) -> tk.View:
+        steps = tile / scale
+        return tk.rint(tk.where(tk.less(tk.absolute(steps), _LEVELS + 0.5), steps, 0.0))
+
+    return rows.map(levels, x)
+
+
+def _unrounded(x: Array) -> tuple[Array, Array]:
+    scale = np.abs(x).max(-1, keepdims=True, initial=0) / _LEVELS
+    return np.nan_to_num(x / scale, posinf=0, neginf=0), scale[..., 0]
+
+
+def _results(x: Layout) -> list[Layout]:
+    return [Layout.dense(x.shape, tk.i8), Layout.dense(x.shape[:-1], tk.f32)]
+
+
+@register_kernel("dynamic_quant")
+class DynamicQuant(Norm):
+    """`round(x / scale)` as int8, and each row's `scale = max(|x|) / 127` as float32."""
+
+    in_place, parameters = False, 0
+
+    def init(self) -> None:  # type: ignore[override]
+        pass
+
+    def infer(self, x: Layout) -> Sequence[Layout]:
+        return _results(self.result(x))
+
+    def compute(self, x: tk.View, out: tk.View, scale: tk.View, **tiling: Any) -> None:
+        plan = self.plan([x, out, scale[..., None]], 1, tiling)
+        for rows, (values,), (target, scales) in plan.each(1, as_float32):
+            rows.store((_quantised(rows, values, scales), target))
+
+    def reference(self, x: Array) -> Sequence[Array]:
+        return _unrounded(x)
+
+
+@register_kernel("add_rms_norm_quant")
+class AddRmsNormQuant(AddRmsNorm):
+    """`dynamic_quant(rms_norm(x + residual, weight))` and then `x + residual`, from one kernel."""
+
+    temporaries = 3
+
+    def infer(self, x: Layout, residual: Layout, weight: Layout) -> Sequence[Layout]:
+        if weight.ndim != 1:
+            raise invalid_tensor(
+                f"{self.name} needs a weight of one axis, not {list(weight.shape)}"
+            )
+        normed, total = super().infer(x, residual, weight)
+        return [*_results(normed), total]
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        plan = self.plan([*operands[:4], operands[4][..., None], operands[5]], 3, tiling)
+        for rows, (x, residual, weight), (out, scales, sums) in plan.each(3, as_float32):
+            total = rows.map(tk.add, x, residual)
+            normed = affine(rows, rms_normalised(rows, total, self.eps), [weight])
+            rows.store((_quantised(rows, normed, scales), out), (total, sums))
+
+    def reference(self, x: Array, residual: Array, weight: Array) -> Sequence[Any]:
+        normed, total = super().reference(x, residual, weight)
+        return *_unrounded(normed), total
+
+    @classmethod
+    def example(cls, shape: Shape, axes: int = 1) -> Example:
+        return super().example(shape)

@@ -1,0 +1,63 @@
+"""Softmax and its logarithm."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array, DType
+from opbase.core.layout import Layout
+from opbase.ops.rows import MAX, SUM, RowOperator, RowPlan, Rows, Value, as_float32
+from opbase.runtime.examples import Example, axis_benchmarks, axis_examples
+from opbase.runtime.registry import register_kernel
+
+
+@register_kernel("softmax")
+class Softmax(RowOperator):
+    """`e ** x`, scaled so that it adds up to 1 along `axis`."""
+
+    in_place, temporaries = True, 1
+
+    def init(self, *, axis: int = -1) -> None:
+        self.axis = axis
+
+    def infer(self, x: Layout) -> Layout:
+        self.axis_of(self.axis, x.ndim)
+        return Layout.dense(x.shape, self.input_dtype(x))
+
+    def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
+        plan = RowPlan([x, out], x.dims, [self.axis % x.ndim], tiling)
+        for rows, (values,), (target,) in plan.each(1, as_float32):
+            shifted = rows.map(tk.sub, values, rows.fold(MAX, values))
+            rows.store((self.normalised(rows, shifted), target))
+
+    def normalised(self, rows: Rows, shifted: Value) -> Value:
+        powers = rows.map(tk.exp, shifted)
+        return rows.map(tk.div, powers, rows.fold(SUM, powers))
+
+    def reference(self, x: Array) -> Any:
+        powers = np.exp(x - x.max(self.axis, keepdims=True, initial=-np.inf))
+        return powers / powers.sum(self.axis, keepdims=True)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        return axis_examples(rng, dtype)
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        return axis_benchmarks()
+
+
+@register_kernel("log_softmax")
+class LogSoftmax(Softmax):
+    """The logarithm of `softmax`, without its underflow."""
+
+    temporaries = 2
+
+    def normalised(self, rows: Rows, shifted: Value) -> Value:
+        return rows.map(tk.sub, shifted, tk.log(rows.fold(SUM, rows.map(tk.exp, shifted))))
+
+    def reference(self, x: Array) -> Any:
+        shifted = x - x.max(self.axis, keepdims=True, initial=-np.inf)
+        return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))

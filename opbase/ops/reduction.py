@@ -1,0 +1,114 @@
+"""The template of reductions: a new one names its `fold`, and may add a `prologue`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import prod
+from typing import Any, ClassVar
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, Shape
+from opbase.ops.elementwise import broadcast_shape
+from opbase.ops.rows import SUM, Fold, RowOperator, RowPlan
+from opbase.ops.vector import summing_dtype
+from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
+
+Axes = int | Sequence[int] | None
+# Cores share a row only if each gets this many tiles, which pays for the barrier.
+_LEAST_SHARE = 2
+
+
+class Reduction(RowOperator):
+    """Inputs broadcast as in NumPy. `axis` is one axis, several, or None for all."""
+
+    arity: int = 1
+    fold: ClassVar[Fold] = SUM
+
+    def init(self, *, axis: Axes = None, keepdims: bool = False) -> None:
+        self.axis, self.keepdims = axis, keepdims
+
+    def prologue(self, *tiles: tk.View) -> tk.View:
+        """The tile to reduce, from a tile of each input in its own dtype."""
+        return tiles[0]
+
+    def finish(self, total: tk.View, length: int) -> tk.View:
+        return total
+
+    def output_dtype(self, *inputs: Layout) -> DType:
+        dtype = self.input_dtype(*inputs)
+        return summing_dtype(dtype) if self.fold is SUM and not dtype.is_float else dtype
+
+    def infer(self, *inputs: Layout) -> Layout:
+        if len(inputs) != self.arity:
+            raise invalid_tensor(
+                f"{self.name} takes {self.arity} input{'s' * (self.arity != 1)}, not {len(inputs)}"
+            )
+        shape = broadcast_shape(self.name, inputs)
+        axes = self.axes_of(self.axis, len(shape))
+        if self.fold is not SUM and not all(shape[axis] for axis in axes):
+            raise invalid_tensor(f"{self.name} has no value for an empty axis of {list(shape)}")
+        kept = [size for axis, size in enumerate(shape) if axis not in axes]
+        dims = _with_ones(shape, axes) if self.keepdims else tuple(kept)
+        return Layout.dense(dims, self.output_dtype(*inputs))
+
+    def plan(self, operands: Sequence[tk.View], tiling: Mapping[str, Any]) -> RowPlan:
+        *inputs, out = operands
+        shape = np.broadcast_shapes(*[view.dims for view in inputs])
+        axes = self.axes_of(self.axis, len(shape))
+        return RowPlan([*inputs, out.reshape(*_with_ones(shape, axes))], shape, axes, tiling)
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        plan, dtype = self.plan(operands, tiling), summing_dtype(operands[-1].dtype)
+        length, out, prologue = plan.length, plan.views[-1], self.prologue
+        shares = min(plan.cores // plan.tasks, plan.steps // _LEAST_SHARE)
+        if shares > 1:
+            parts = self._partial_results(plan, shares, dtype)
+            out = out.window(*[(0, size, 1) for size in parts.dims[1:]])
+            plan, prologue = RowPlan([parts, out], parts.dims, [0], tiling), _unchanged
+        for rows, values, (out,) in plan.each(len(plan.views) - 1):
+            total = rows.fold(self.fold, rows.map(prologue, *values), dtype)
+            rows.store_per_row(self.finish(total, length), out)
+
+    def _partial_results(self, plan: RowPlan, shares: int, dtype: DType) -> tk.View:
+        parts = tk.scratch((shares, *_with_ones(plan.shape, plan.axes)), dtype)
+        for rows, values, _ in plan.each(len(plan.views) - 1, shares=shares):
+            total = rows.fold(self.fold, rows.map(self.prologue, *values), dtype)
+            rows.store_per_row(total, parts[rows.share])
+        tk.barrier()
+        return parts
+
+    def reduced(self, function: Callable[..., Any], x: Array) -> Any:
+        """For references: one of NumPy's reductions, with this operator's attributes."""
+        return function(x, axis=self.axes_of(self.axis, x.ndim), keepdims=self.keepdims)
+
+    def reduction_length(self, *inputs: Array) -> int:
+        shape = np.broadcast_shapes(*[x.shape for x in inputs])
+        return prod(shape[axis] for axis in self.axes_of(self.axis, len(shape)))
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield Example([extreme_array(rng, (67, 5), dtype)] * cls.arity, {"axis": 1})
+        cases: list[tuple[Shape, Axes]] = [
+            *ROW_CASES, ((), None), ((211, 1009), None), ((5, 67, 3, 131), (0, 2)),
+            ((37, 3, 1013), (0, -1)), ((7, 3), ()), *([((3, 0), 1)] if cls.fold is SUM else []),
+        ]  # fmt: skip
+        for number, (shape, axis) in enumerate(cases):
+            inputs = [shape, *[shape[-1:]] * (cls.arity - 1)]
+            yield Example(inputs, {"axis": axis, "keepdims": number % 2 == 1})
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        return {
+            label: Example([shape] * cls.arity, {"axis": 1})
+            for label, shape in BENCHMARK_SHAPES.items()
+        }
+
+
+def _with_ones(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def _unchanged(*tiles: tk.View) -> tk.View:
+    return tiles[0]

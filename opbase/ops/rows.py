@@ -1,0 +1,202 @@
+"""Kernels that combine the elements along some axes, however long those are.
+
+A kernel states its values with `Rows.map` and asks for their sums or extremes. Rows that fit UB are
+loaded once, and each value is worked out once. Longer rows are read again for every result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, prod
+from typing import Any, NamedTuple
+
+import opbase.tile as tk
+from hwmodel.chip import Chip
+from opbase.core.dtypes import DType
+from opbase.core.layout import Layout, Shape, ceil_div, round_up
+from opbase.ops.boxes import Box, axis_runs, block_of, grown, joined, spread, without_repeats
+from opbase.ops.vector import VectorOperator, integer_range
+from opbase.runtime.operator import Tiling
+
+# Rows that run down a tensor are taken in strips of at least one vector of float32.
+_LEAST_STRIP = 64
+
+
+class Fold(NamedTuple):
+    """A way to combine elements: within a tile, between tiles, and when there are none."""
+
+    within: Callable[[tk.View, int], tk.View]
+    between: Callable[..., tk.View]
+    neutral: float
+
+    def start(self, dtype: DType) -> float:
+        if dtype.is_float:
+            return self.neutral
+        return integer_range(dtype)[self.neutral > 0] if self.neutral else 0
+
+
+SUM = Fold(tk.reduce_sum, tk.add, 0.0)
+MAX = Fold(tk.reduce_max, tk.maximum, -inf)
+MIN = Fold(tk.reduce_min, tk.minimum, inf)
+
+
+@dataclass(eq=False)
+class Value:
+    """Something with an element for each of the rows', worked out a box at a time."""
+
+    make: Callable[[Box], tk.View]
+
+
+class RowPlan:
+    """Cuts views into boxes. They broadcast to `shape`, whose `axes` run along the rows."""
+
+    def __init__(
+        self, views: Sequence[tk.View], shape: Shape, axes: Sequence[int], tiling: Tiling
+    ) -> None:
+        views = [view.broadcast_to(*shape) for view in views]
+        # Empty views cannot be reshaped and keep their strides.
+        runs = axis_runs(views, axes) if all(shape) else [[axis] for axis in range(len(shape))]
+        self.views, self.tiling = joined(views, runs) if all(shape) else [*views], tiling
+        self.shape = self.views[0].dims
+        self.axes = [n for n, run in enumerate(runs) if run[0] in axes]
+        self.kept = [n for n in range(len(self.shape)) if n not in self.axes]
+        self.length = prod(self.shape[axis] for axis in self.axes)
+        self.cores: int = tiling["cores"] or tk.chip().vector_cores
+        self.sizes = self._box_sizes()
+        self.counts = tuple(map(ceil_div, self.shape, self.sizes))
+        self.tasks = prod(self.counts[axis] for axis in self.kept)
+        self.steps = prod(self.counts[axis] for axis in self.axes)
+
+    def _box_sizes(self) -> Shape:
+        shape, tile, block = self.shape, self.tiling["tile"], block_of(self.views)
+        box, last, length = (1,) * len(shape), len(shape) - 1, max(self.length, 1)
+        share = ceil_div(prod(shape[axis] for axis in self.kept), self.cores)
+        if last in self.kept:
+            strip = max(min(tile // length, share), min(_LEAST_STRIP, tile))
+            box = grown(box, shape, [last], strip, block)
+        box = grown(box, shape, reversed(self.axes), tile, block)
+        rows = min(self.tiling.get("rows") or share, share) // (
+            box[last] if last in self.kept else 1
+        )
+        elements = min(tile, prod(box[:last]) * round_up(box[last], block) * rows)
+        return grown(box, shape, [n for n in reversed(self.kept) if n != last], elements, block)
+
+    def each(
+        self,
+        inputs: int,
+        widen: Callable[[tk.View], tk.View] = lambda tile: tile,
+        shares: int = 1,
+    ) -> Iterator[tuple[Rows, list[Value], list[tk.View]]]:
+        """A grid over the rows, which gives the values of the inputs and the other views.
+
+        With `shares`, that many grid points each take a part of every row.
+        """
+        values = [self._loaded(view, widen) for view in self.views[:inputs]]
+        for point in tk.grid(self.tasks * shares, cores=self.tiling["cores"]):
+            task, share = point % self.tasks, point // self.tasks
+            yield Rows(self, task, share, shares), values, self.views[inputs:]
+
+    def _loaded(self, view: tk.View, widen: Callable[[tk.View], tk.View]) -> Value:
+        is_shared = not any(view.strides[axis] for axis in self.kept)
+        if is_shared and self.steps == 1 and self.tasks > self.cores:
+            tile = widen(Box(self.sizes, (0,) * view.ndim, 1).load(view))
+            return Value(lambda box: tile)
+        return Value(lambda box: widen(box.load(view)))
+
+
+class Rows:
+    """The rows of one grid point. A result for each row is a tile whose `axes` have size 1."""
+
+    def __init__(self, plan: RowPlan, task: tk.Int, share: tk.Int, shares: int) -> None:
+        self.plan, self.share, self.length = plan, share, plan.length
+        self._at = _indices(task, plan.kept, plan.counts)
+        most = ceil_div(plan.steps, shares)
+        self._first = share * most
+        self._steps = tk.maximum(tk.minimum(plan.steps - self._first, most), 0)
+        self._made: dict[Value, tk.View] = {}
+
+    def box(self, step: tk.Int = 0) -> Box:
+        plan = self.plan
+        at = self._at | _indices(step, plan.axes, plan.counts)
+        return Box(plan.sizes, tuple(at[n] for n in range(len(at))), plan.tiling["buffers"])
+
+    def boxes(self) -> Iterator[Box]:
+        """One pass along the rows."""
+        if self.plan.steps == 1:
+            yield self.box()
+            return
+        for step in tk.loop(self._steps):
+            self._made = {}
+            yield self.box(self._first + step)
+
+    def tile(self, value: Value | tk.View, box: Box) -> tk.View:
+        if isinstance(value, tk.View):
+            return value
+        if value not in self._made:
+            self._made[value] = value.make(box)
+        return self._made[value]
+
+    def map(self, function: Callable[..., tk.View], *values: Value | tk.View) -> Value:
+        return Value(lambda box: function(*[self.tile(value, box) for value in values]))
+
+    def per_row(self, value: float, dtype: DType) -> tk.View:
+        """A new tile with that value for each row."""
+        plan = self.plan
+        shape = self.box().of(plan.views[0]).shape
+        sizes = [1 if axis in plan.axes else size for axis, size in enumerate(shape)]
+        return tk.full(tk.UB(), sizes, value, dtype)
+
+    def fold(self, fold: Fold, value: Value, dtype: DType = tk.f32) -> tk.View:
+        total = None if self.plan.steps == 1 else self.per_row(fold.start(dtype), dtype)
+        for box in self.boxes():
+            tile = spread(tk.cast(self.tile(value, box), dtype), box.of(self.plan.views[0]))
+            for axis in self.plan.axes:
+                tile = fold.within(tile, axis) if tile.dims[axis] > 1 else tile
+            total = tile if total is None else fold.between(total, tile, out=total)
+        assert total is not None
+        return total
+
+    def mean(self, value: Value) -> tk.View:
+        return self.fold(SUM, value) * (1 / self.length)
+
+    def store(self, *results: tuple[Value, tk.View]) -> None:
+        """Writes values to views, all in one pass, so that a view may be one of the inputs."""
+        for box in self.boxes():
+            tiles = [self.tile(value, box) for value, _ in results]
+            for tile, (_, view) in zip(tiles, results, strict=True):
+                box.store(tile, view)
+
+    def store_per_row(self, tile: tk.View, view: tk.View) -> None:
+        plan, box = self.plan, self.box()
+        sizes = [1 if axis in plan.axes else size for axis, size in enumerate(view.dims)]
+        box.store(tile, without_repeats(view).window(*[(0, size, 1) for size in sizes]))
+
+
+def _indices(position: tk.Int, axes: Sequence[int], counts: Shape) -> dict[int, tk.Int]:
+    indices = tk.unravel(position, [max(counts[axis], 1) for axis in axes]) if axes else ()
+    return dict(zip(axes, indices, strict=True))
+
+
+class RowOperator(VectorOperator):
+    """Adds the tiling key `rows`, the most rows that a tile holds."""
+
+    temporaries = 2
+
+    @cached_property
+    def tiling_defaults(self) -> dict[str, Any]:
+        return {"tile": 8192, "rows": None, "buffers": 2, "cores": None}
+
+    def default_tile(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> int:
+        operands = [*inputs, *self.outputs_for(inputs)]
+        largest = max(layout.size for layout in operands)
+        streamed = [layout for layout in operands if layout.size == largest]
+        return self.fitting_tile(chip, streamed, tiling["buffers"])
+
+    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
+        return {"tile": [2048, 4096, 8192, 12288, 16384], "rows": [1, 8, 1024], "buffers": [1, 2]}
+
+
+def as_float32(tile: tk.View) -> tk.View:
+    return tk.cast(tile, tk.f32)

@@ -1,0 +1,99 @@
+"""The largest elements along an axis."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from hwmodel.chip import Chip
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.layout import Layout, ceil_div
+from opbase.ops.boxes import Box, block_of, grown
+from opbase.ops.vector import NUMBERS, VectorOperator, working_dtype
+from opbase.runtime.arguments import whole_number
+from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
+from opbase.runtime.operator import Tiling
+from opbase.runtime.registry import register_kernel
+
+
+@register_kernel("top_k")
+class TopK(VectorOperator):
+    """The `k` largest values along `axis` in falling order, and their positions as int64.
+
+    NaN is the largest value, and equal values keep their order. For a row longer than the tile,
+    `k` is at most half of the tile, which is about 2,000.
+    """
+
+    dtypes, ulps = NUMBERS, 0
+
+    def init(self, *, k: int, axis: int = -1) -> None:
+        self.k, self.axis = whole_number(k, "top_k: k"), axis
+
+    def infer(self, x: Layout) -> Sequence[Layout]:
+        axis, shape = self.axis_of(self.axis, x.ndim), list(x.shape)
+        if self.k > shape[axis]:
+            raise invalid_tensor(f"top_k: k is {self.k}, but axis {axis} of {shape} is shorter")
+        shape[axis] = self.k
+        return [Layout.dense(tuple(shape), dtype) for dtype in (self.input_dtype(x), tk.i64)]
+
+    def default_tile(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> int:
+        # The values, their positions and the scratch of the sort.
+        return chip.buffers.ub // 48 // 256 * 256
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        """Each stage keeps the best of every tile, until the candidates of a row fit one tile."""
+        axis = self.axis % operands[0].ndim
+        order = [*[n for n in range(operands[0].ndim) if n != axis], axis]
+        x, values, positions = (view.permute(*order) for view in operands)
+        tile, k, origins = tiling["tile"], self.k, None
+        while x.dims[-1] > tile:
+            if 2 * k > tile:
+                raise OpbaseError(
+                    f"top_k: rows of {x.dims[-1]:,} are sorted in tiles of {tile:,}, so k is at "
+                    f"most {tile // 2:,}, not {k:,}"
+                )
+            whole, rest = divmod(x.dims[-1], tile)
+            shape = (*x.dims[:-1], whole * k + min(rest, k))
+            kept = tk.scratch(shape, x.dtype), tk.scratch(shape, tk.i32)
+            self._keep_best(x, origins, *kept, tiling)
+            tk.barrier()
+            x, origins = kept
+        self._keep_best(x, origins, values, positions, tiling)
+
+    def _keep_best(
+        self, x: tk.View, origins: tk.View | None, values: tk.View, places: tk.View, tiling: Tiling
+    ) -> None:
+        width, buffers = min(x.dims[-1], tiling["tile"]), tiling["buffers"]
+        share = ceil_div(x.size, tiling["cores"] or tk.chip().vector_cores)
+        row, outer = (*[1] * (x.ndim - 1), width), reversed(range(x.ndim - 1))
+        sizes = grown(row, x.dims, outer, min(tiling["tile"], share), block_of([x]))
+        counts = x.tiles(*sizes).counts
+        for point in tk.grid(x.tiles(*sizes).count, cores=tiling["cores"]):  # type: ignore[arg-type]
+            box = Box(sizes, tk.unravel(point, counts), buffers)
+            tile = tk.copy(box.of(x), tk.UB(buffers))
+            best = tk.argsort(tk.cast(tile, working_dtype(x.dtype)))[..., : self.k]
+            found = best + box.start(-1) if origins is None else tk.take(box.load(origins), best)
+            results = box._replace(sizes=(*sizes[:-1], self.k))
+            for result, view in ((tk.take(tile, best), values), (found, places)):
+                tk.copy(tk.buffered(tk.cast(result, view.dtype), buffers), results.of(view))
+
+    def reference(self, x: Array) -> Sequence[Array]:
+        keys = np.moveaxis(x, self.axis, -1)
+        keys = keys if keys.dtype.kind in "iu" else keys.astype(np.float32)
+        falling = ~keys if keys.dtype.kind in "iu" else -keys
+        order = np.lexsort((falling, keys == keys))[..., : self.k]
+        positions = np.moveaxis(order, -1, self.axis)
+        return np.take_along_axis(x, positions, self.axis), positions
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield Example([extreme_array(rng, (23, 37), dtype)], {"k": 37})
+        yield Example([(2, 3001)], {"k": 100}, {"tile": 256})
+        for shape, axis in ROW_CASES:
+            yield Example([shape], {"k": min(shape[axis], 5), "axis": axis})
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        return {label: Example([shape], {"k": 8}) for label, shape in BENCHMARK_SHAPES.items()}

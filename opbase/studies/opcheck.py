@@ -1,0 +1,132 @@
+"""Checks operators, built in or not, against their references."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from zlib import crc32
+
+import numpy as np
+
+from hwmodel.chip import Chip
+from opbase.core.dtypes import Array, DType, Format
+from opbase.core.errors import OpbaseError
+from opbase.core.layout import Layout
+from opbase.runtime.calls import call_operator
+from opbase.runtime.checking import Expectation
+from opbase.runtime.copies import from_numpy
+from opbase.runtime.device import Device
+from opbase.runtime.examples import RAGGED_SHAPES, Example
+from opbase.runtime.operator import Operator
+from opbase.runtime.registry import make_operator, operator_class
+from opbase.runtime.tensor import Tensor
+from opbase.tile.errors import CubeLacksDtype
+from opbase.tile.slots import garbage
+
+# A chip whose cores each have a cube and a vector unit, and one where those are apart.
+DEFAULT_CHIPS = ("ascend910a", "ascend910b2")
+_QUICK_CASES = 2
+
+
+@dataclass
+class OperatorReport:
+    """`failures` names each case that failed, and what was wrong."""
+
+    operator: str
+    chip: str
+    dtypes: list[str] = field(default_factory=list)
+    cases: int = 0
+    failures: list[str] = field(default_factory=list)
+
+
+def check_operator(name: str, chip: Chip, *, seed: int = 0, quick: bool = False) -> OperatorReport:
+    """Runs its examples in each of its dtypes that the chip has, some also on strided views.
+
+    `quick` takes a few of those cases, which the seed and the chip choose.
+    """
+    operator = operator_class(name)
+    rng = np.random.default_rng([seed, crc32(f"{operator.name} {chip.name}".encode())])
+    known = (*chip.vector.dtypes, *chip.vector.cast_dtypes)
+    dtypes = [dtype for dtype in operator.dtypes if dtype.label in known]
+    report = OperatorReport(operator.name, chip.name)
+    for dtype in [dtypes[n] for n in rng.permutation(len(dtypes))] if quick else dtypes:
+        examples = examples_of(operator, rng, dtype)
+        cases = [(example, False) for example in examples]
+        cases += [(example, True) for example in examples[int(dtype) % 2 :: 2]]
+        if quick:
+            cases = [cases[n] for n in rng.permutation(len(cases))[:_QUICK_CASES]]
+        with suppress(CubeLacksDtype):
+            for example, is_strided in cases:
+                arrays = example.arrays(rng, dtype)
+                for problem in _problems(operator.name, chip, example, arrays, is_strided):
+                    report.failures.append(f"{_describe(example, arrays, is_strided)}: {problem}")
+                report.cases += 1
+            report.dtypes.append(dtype.label)
+            if quick:
+                break
+    return report
+
+
+def examples_of(operator: type[Operator], rng: np.random.Generator, dtype: DType) -> list[Example]:
+    """Its own, or else ragged shapes that are equal for all inputs."""
+    count = _input_count(operator)
+    return [*operator.examples(rng, dtype)] or [Example([shape] * count) for shape in RAGGED_SHAPES]
+
+
+def _input_count(operator: type[Operator]) -> int:
+    for method, outputs in ((operator.reference, 0), (operator.infer, 0), (operator.compute, 1)):
+        function = getattr(method, "__wrapped__", method)
+        if not inspect.isfunction(function):
+            continue
+        named = [
+            p
+            for p in inspect.signature(function).parameters.values()
+            if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty and p.name != "self"
+        ]
+        if len(named) > outputs:
+            return len(named) - outputs
+    return 1
+
+
+def _problems(
+    name: str, chip: Chip, example: Example, arrays: Sequence[Array], is_strided: bool
+) -> Iterator[str]:
+    try:
+        operator = make_operator(name, example.attrs)
+        with Device(chip):
+            inputs = [_strided(x) if is_strided else from_numpy(x) for x in arrays]
+            layouts = operator.outputs_for([tensor.layout for tensor in inputs])
+            outputs = [_spoilt(layout, is_strided) for layout in layouts]
+            call_operator(operator, inputs, outputs, example.tiling)
+            results = [tensor.numpy() for tensor in outputs]
+    except CubeLacksDtype:
+        raise
+    except OpbaseError as error:
+        yield str(error)
+        return
+    expectation = Expectation(operator, arrays)
+    if expectation.outputs is None:
+        raise OpbaseError(f"{name} has nothing to be checked against; give it a `reference` method")
+    yield from expectation.problems(results)
+
+
+def _spoilt(layout: Layout, is_strided: bool) -> Tensor:
+    """An output in which any element that the kernel misses stands out."""
+    values = garbage(layout.shape, layout.dtype)
+    if is_strided and layout.format is Format.ND:
+        return _strided(values)
+    return from_numpy(values, layout.format)
+
+
+def _strided(values: Array) -> Tensor:
+    """The values as a view into longer rows, which starts off any alignment."""
+    if not values.ndim:
+        return from_numpy(values)
+    wider = np.pad(values, [*[(0, 0)] * (values.ndim - 1), (1, 2)], constant_values=1)
+    return from_numpy(wider)[..., 1:-2]
+
+
+def _describe(example: Example, arrays: Iterable[Array], is_strided: bool) -> str:
+    parts = [f"{x.dtype}{list(x.shape)}" for x in arrays]
+    parts += [f"{key}={value}" for key, value in (*example.attrs.items(), *example.tiling.items())]
+    return ", ".join(parts + ["strided"] * is_strided)
