@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from hwmodel.units import format_size
 from opbase.core.dtypes import Array, DType, DTypeLike, Format, as_dtype
-from opbase.core.errors import OpbaseError
+from opbase.core.errors import OpbaseError, Status
 from opbase.core.layout import Layout, from_nz, to_nz
 from opbase.core.region import Region
 from opbase.core.source import Source
@@ -58,7 +59,14 @@ class Contents:
 
     @cached_property
     def raw(self) -> Array:
-        return np.zeros(self._size, np.uint8)
+        try:
+            return np.zeros(self._size, np.uint8)
+        except MemoryError:
+            raise OpbaseError(
+                f"this computer has no room for the values of {format_size(self._size)}; "
+                "use values=False or --timing-only",
+                Status.OUT_OF_MEMORY,
+            ) from None
 
     def flat(self, offset: int, layout: Layout) -> Array:
         """Every element from a tensor's first to its last, as stored."""

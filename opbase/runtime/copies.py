@@ -48,7 +48,8 @@ class _Side:
         is_dense = (
             memory.layout.is_contiguous if isinstance(memory, Tensor) else memory.flags.c_contiguous
         )
-        if not is_dense and self.size != memory.nbytes:
+        self.is_whole = self.size == memory.nbytes
+        if not (is_dense or self.is_whole):
             raise OpbaseError(f"the {role} of {name} is strided, so it can only be copied whole")
         self.array = memory if isinstance(memory, np.ndarray) else None
         self.tensor = memory if isinstance(memory, Tensor) else None
@@ -80,6 +81,24 @@ def _check_array(array: Array, role: str, name: str) -> None:
         )
 
 
+def _sides(
+    direction: Direction, dst: Memory, src: Memory, size: int | None, name: str
+) -> tuple[_Side, _Side]:
+    source = _Side(src, size, "source", name)
+    if isinstance(dst, Tensor) and isinstance(src, Tensor | np.ndarray) and source.is_whole:
+        dst.bind(src.shape)
+    target = _Side(dst, source.size, "destination", name)
+    actual = "2".join("d" if side.on_device else "h" for side in (source, target))
+    if actual != direction:
+        places = [f"the {'device' if side.on_device else 'host'}" for side in (source, target)]
+        remedy = "host_write" if actual == "h2h" else f"memcpy_{actual}"
+        raise OpbaseError(
+            f"{name} at {call_site()} would copy from {places[0]} to {places[1]}; the destination "
+            f"comes first, and that direction needs {remedy}"
+        )
+    return source, target
+
+
 def _copy(
     direction: Direction,
     dst: Memory,
@@ -94,23 +113,7 @@ def _copy(
     name = f"memcpy_{direction}" + ("" if blocks else "_async")
     with device.lock:
         device.flush()
-        source = _Side(src, size, "source", name)
-        if (
-            isinstance(dst, Tensor)
-            and isinstance(src, Tensor | np.ndarray)
-            and source.size == src.nbytes
-        ):
-            dst.bind(src.shape)
-        target = _Side(dst, source.size, "destination", name)
-        for side, letter, role in (
-            (source, direction[0], "source"),
-            (target, direction[2], "destination"),
-        ):
-            if side.on_device != (letter == "d"):
-                raise OpbaseError(
-                    f"the {role} of {name} must be "
-                    f"{'on the device' if letter == 'd' else 'host memory'}"
-                )
+        source, target = _sides(direction, dst, src, size, name)
         touches = [
             (s.tensor.buffer, s.tensor.region, s is target)
             for s in (source, target)

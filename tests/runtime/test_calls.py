@@ -153,7 +153,8 @@ MISUSES = {
     "takes a NumPy array": lambda x: ob.from_numpy(x),
     "not an array": lambda x: ob.from_numpy([[1], [1, 2]]),
     "read-only": lambda x: ob.memcpy_d2h(np.broadcast_to(ONES, 8), x),
-    "must be on the device": lambda x: ob.memcpy_h2d(ONES.copy(), ONES),
+    "needs memcpy_d2h": lambda x: ob.memcpy_h2d(ONES.copy(), x),
+    "needs host_write": lambda x: ob.memcpy_h2d(ONES.copy(), ONES),
     "only be copied whole": lambda x: ob.memcpy_h2d(x[::2], ONES, 4),
     "array of >f4": lambda x: ob.memcpy_h2d(x, ONES.astype(">f4")),
     "a tensor or an array, not [1]": lambda x: ob.memcpy_h2d(x, [1]),
@@ -224,15 +225,9 @@ def test_outputs_may_not_overlap_each_other():
 
 def test_an_output_that_overlaps_an_input_gets_the_values_from_before():
     with ob.Device():
-        apart, x = (
-            ob.create_tensor([99_999], "int32"),
-            ob.from_numpy(np.arange(100_000, dtype=np.int32)),
-        )
-        ob.ops.copy(x[:-1], out=apart[:])
-        ob.ops.copy(x[1:], out=x[:-1])
-        ob.ops.copy(x[1:], out=apart)
+        x = ob.from_numpy(np.arange(1_000_000, dtype=np.int32))
         ob.ops.copy(x[:-1], out=x[1:])
-        np.testing.assert_array_equal(x.numpy()[1:], np.arange(1, 100_000))
+        np.testing.assert_array_equal(x.numpy()[1:], np.arange(999_999))
 
 
 def test_a_call_needs_a_device():
