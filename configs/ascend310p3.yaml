@@ -6,11 +6,11 @@ validation: datasheet only
 clock: 1060 MHz                  # documented
 cores: 8                         # documented
 routes:
-  gm_to_l1: {width: 114 B/cycle}   # documented
-  gm_to_ub: {width: 114 B/cycle}   # documented
-  ub_to_gm: {width: 114 B/cycle}   # documented
+  gm_to_l1: {width: 114 B/cycle}  # documented
+  gm_to_ub: {width: 114 B/cycle}  # documented
+  ub_to_gm: {width: 114 B/cycle}  # documented
   l0c_to_ub: {width: 512 B/cycle}  # documented
-  ub_to_l1: {width: 256 B/cycle}   # documented
+  ub_to_l1: {width: 256 B/cycle}  # documented
 ddr:
   size: 24 GB                    # documented
   bandwidth: 204 GB/s            # documented

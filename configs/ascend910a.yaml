@@ -1,4 +1,5 @@
-# Every figure names its origin: documented, measured, fitted or assumed. docs/chips.md has the sources.
+# Each figure is documented, measured, fitted or assumed. docs/chips.md has the sources.
+# No timings of this chip are public, so assumed figures are rounded from the 910B2's.
 name: ascend910a
 description: First-generation training part, 32 coupled cores
 validation: datasheet only
@@ -15,17 +16,17 @@ scalar:
   issue: 20 cycles               # assumed
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
-  fetch: 0.005 us                # fitted
+  fetch: 0.005 us                # assumed
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, int8: 32}  # documented
   latency: 52 cycles             # measured
-  drain_overlap: 0 cycles      # assumed
+  drain_overlap: 0 cycles        # assumed
   startup: 9 cycles              # assumed
 vector:
   width: 256 B                   # documented
   dtypes: [float16, float32, int32, uint32, bool]  # documented
-  cast_dtypes: [int8, uint8, int64]                # documented
+  cast_dtypes: [int8, uint8, int64]  # documented
   startup: 24 cycles             # assumed
   bank_conflict: 1 cycle         # assumed
   repeat:
@@ -41,32 +42,32 @@ vector:
 routes:
   gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width
   gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width
-  ub_to_gm: {width: 64 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}   # documented width
-  l1_to_l0a: {width: 512 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}   # documented width
-  l1_to_l0b: {width: 256 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}   # documented width
-  l1_to_ub: {width: 128 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}    # documented width
-  l0c_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 0 cycles}   # documented width
-  ub_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}   # documented width
-  ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}     # assumed
+  ub_to_gm: {width: 64 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width
+  l1_to_l0a: {width: 512 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width
+  l1_to_l0b: {width: 256 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width
+  l1_to_ub: {width: 128 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width
+  l0c_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 0 cycles}  # documented width
+  ub_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width
+  ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}  # assumed
 ddr:
   size: 32 GiB                   # assumed
   bandwidth: 1.2 TB/s            # assumed
   read_efficiency: 0.88          # assumed
-  turnaround: 0.45               # fitted
-  queueing: 0.25                 # fitted
+  turnaround: 0.45               # assumed
+  queueing: 0.25                 # assumed
   write_efficiency: 0.93         # assumed
   latency: 250 cycles            # assumed
-  burst: 1.5 cycles              # fitted
+  burst: 1.5 cycles              # assumed
   core_width: 64 B/cycle         # assumed
 sram:
   size: 32 MiB                   # documented
   bandwidth: 3.5 TB/s            # assumed
   line: 512 B                    # documented
   sector: 128 B                  # documented
-  interleave: 8 KiB              # fitted
-  bank_wait: 4 cycles            # fitted
-  realign: 2 cycles              # fitted
-  cores_in_step: 4               # fitted
+  interleave: 8 KiB              # assumed
+  bank_wait: 4 cycles            # assumed
+  realign: 2 cycles              # assumed
+  cores_in_step: 4               # assumed
   conflict_free: 0.75            # assumed
   reformat_width: 110 B/cycle    # assumed
   shifted_width: 16 B/cycle      # assumed

@@ -1,7 +1,7 @@
-# Every figure names its origin: documented, measured, fitted or assumed. docs/chips.md has the sources.
+# Each figure is documented, measured, fitted or assumed. docs/chips.md has the sources.
 name: ascend910b2
 description: Atlas A2 training part, 24 cube and 48 vector cores
-validation: kernel measurements
+validation: kernel tables and a training profile
 clock: 1800 MHz                  # documented
 cores: 24                        # documented
 vector_cores_per_core: 2         # documented
@@ -20,12 +20,12 @@ scalar:
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
   latency: 52 cycles             # measured
-  drain_overlap: 1000 cycles      # assumed
+  drain_overlap: 1000 cycles     # assumed
   startup: 9 cycles              # measured
 vector:
   width: 256 B                   # documented
   dtypes: [float16, float32, int32, uint32, bool]  # documented
-  cast_dtypes: [bfloat16, int8, uint8, int64]      # documented
+  cast_dtypes: [bfloat16, int8, uint8, int64]  # documented
   startup: 24 cycles             # measured
   bank_conflict: 1 cycle         # measured
   repeat:
@@ -39,14 +39,14 @@ vector:
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 1.9 cycles}   # fitted
-  gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 2 cycles}   # measured
-  ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 2 cycles}   # measured
+  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 1.9 cycles}  # fitted
+  gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 2 cycles}  # measured
+  ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 2 cycles}  # measured
   l0c_to_gm: {width: 93 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # measured
-  l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}   # documented
-  l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}    # documented
-  l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}    # documented
-  ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}      # documented
+  l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented
+  l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented
+  l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented
+  ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}  # documented
 ddr:
   size: 64 GiB                   # documented
   bandwidth: 1.6 TB/s            # documented
@@ -55,7 +55,7 @@ ddr:
   queueing: 0.38                 # fitted
   write_efficiency: 0.90         # fitted
   latency: 195 cycles            # fitted
-  burst: 0.93 cycles              # fitted
+  burst: 0.93 cycles             # fitted
   core_width: 71 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
@@ -63,18 +63,18 @@ sram:
   line: 512 B                    # documented
   sector: 128 B                  # documented
   interleave: 8 KiB              # fitted
-  bank_wait: 3.2 cycles            # fitted
-  realign: 2.2 cycles              # fitted
+  bank_wait: 3.2 cycles          # fitted
+  realign: 2.2 cycles            # fitted
   cores_in_step: 4               # fitted
-  conflict_free: 0.8            # assumed
+  conflict_free: 0.8             # assumed
   reformat_width: 110 B/cycle    # measured
   shifted_width: 16 B/cycle      # measured
 launch:
   cube: 2.2 us                   # fitted
   vector: 1.1 us                 # fitted
   mixed: 7 us                    # fitted
-  per_core: 0.068 us              # fitted
-  gap: 0.9 us                      # assumed
+  per_core: 0.068 us             # fitted
+  gap: 0.9 us                    # assumed
   barrier: 1.5 us                # assumed
   handover: 372 cycles           # assumed
 host:

@@ -1,7 +1,8 @@
 extends: ascend910b3
 name: ascend910b4
 description: Atlas A2 inference part, 20 cube and 40 vector cores, half the memory
-clock: 1500 MHz                  # documented
+validation: a training profile
+clock: 1500 MHz                  # documented; one profiled card ran at 1650, which calibrate finds
 ddr:
   size: 32 GiB                   # documented
   bandwidth: 0.8 TB/s            # documented

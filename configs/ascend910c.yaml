@@ -2,7 +2,7 @@
 extends: ascend910b2
 name: ascend910c
 description: One die of an Atlas A3 module, 24 cube and 48 vector cores
-validation: datasheet only, with the 910B2's fitted figures
+validation: collectives; for kernels, datasheet only
 clock: 1850 MHz                  # documented for the 910_9391 and 910_9392
 cluster:
   module:

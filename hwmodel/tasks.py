@@ -71,7 +71,8 @@ class CopyTask(Task):
             start = env.now
             if self.direction == "d2d":
                 yield env.timeout(chip.launch.vector)
-                busy_bytes = chip.ddr.busy_bytes(self.size, self.size)
+                # The engine moves long runs each way, so the bus seldom turns around.
+                busy_bytes = chip.ddr.busy_bytes(self.size, 0) + chip.ddr.busy_bytes(0, self.size)
                 yield machine.network.transfer(busy_bytes, [machine.ddr])
             else:
                 yield env.timeout(chip.host_link.latency)
