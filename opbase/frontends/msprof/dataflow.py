@@ -9,6 +9,7 @@ from opbase.runtime.compiler import Compiled
 
 # A result is mostly read soon, or else so much later that the cache has lost it.
 _REACH_ROWS = 24
+_REREAD_ROWS = 1
 _CANDIDATES = 8
 # Inputs made long before: weights, optimiser state, and what the forward pass saved.
 _LONG_LIVED = {
@@ -22,7 +23,7 @@ _CONVERSIONS = ("cast", "transpose")
 @dataclass
 class _Result:
     start: int
-    row: int
+    row: int  # of its last use
     is_converted: bool
     reads: int = 0
 
@@ -64,14 +65,14 @@ class Dataflow:
         recent = [
             result
             for result in self._results[whole, layout.dtype]
-            if self._row - result.row <= _REACH_ROWS
+            if self._row - result.row <= (_REREAD_ROWS if result.reads else _REACH_ROWS)
             and result.start not in taken
             and (not is_old or (result.is_converted and not result.reads))
         ]
         if not recent:
             return self.fresh(layout)
         found = min(recent, key=lambda result: result.reads > 0)
-        found.reads += 1
+        found.reads, found.row = found.reads + 1, self._row
         return Range(found.start, found.start + layout.span_bytes)
 
 

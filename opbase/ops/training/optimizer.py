@@ -1,21 +1,20 @@
 """Adding up gradients, and the AdamW step."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import Layout
+from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
-from opbase.runtime.examples import Example, random_array
-from opbase.runtime.operator import Operator
+from opbase.runtime.examples import RAGGED_SHAPES, Example
 from opbase.runtime.registry import register_kernel
 
-_BENCHMARK_SHAPES = {"small": (4096,), "large": (4096, 4096), "ragged": (1021, 1023)}
+
+def _as_float32(rng: np.random.Generator, given: Array | Shape) -> Array:
+    return Example([given]).arrays(rng, tk.f32)[0].astype(np.float32)
 
 
 @register_kernel("accumulate_grad")
@@ -40,20 +39,16 @@ class AccumulateGrad(Elementwise):
         return result
 
     @classmethod
-    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        return [Example([random_array(rng, s, tk.f32), s]) for s in ((1,), (0, 3), (131, 1001))]
-
-    @classmethod
-    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
-        shapes = _BENCHMARK_SHAPES.items()
-        return {size: Example([np.ones(shape, np.float32), shape]) for size, shape in shapes}
+    def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:
+        return Example([_as_float32(rng, inputs[0]), inputs[1]])
 
 
 @register_kernel("adamw")
-class AdamW(Operator):
+class AdamW(Elementwise):
     """One step of PyTorch's AdamW: the new parameters and the two new moments."""
 
-    in_place = True
+    arity = 4
+    temporaries = 5
     ulps = 8
 
     def init(
@@ -65,11 +60,12 @@ class AdamW(Operator):
         weight_decay: float = 1e-2,
         step: int = 1,
     ) -> None:
-        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas) or step < 1:
-            raise OpbaseError(
-                f"adamw needs two betas in [0, 1) and a step from 1, not {betas} and {step}"
-            )
-        self.lr, self.betas, self.eps, self.decay = lr, betas, eps, 1 - lr * weight_decay
+        if not isinstance(betas, Sequence) or len(betas) != 2:
+            raise OpbaseError(f"adamw: betas must be two numbers, not {betas!r}")
+        self.betas = [self.number("a beta", beta, 0, 1 - 1e-9) for beta in betas]
+        self.lr, self.eps = self.number("lr", lr, 0), self.number("eps", eps, 0)
+        self.decay = 1 - lr * self.number("weight_decay", weight_decay, 0)
+        self.number("step", step, 1)
         self.corrections = [1 - beta**step for beta in betas]
 
     def infer(self, param: Layout, grad: Layout, mean: Layout, square: Layout) -> list[Layout]:
@@ -79,24 +75,14 @@ class AdamW(Operator):
             raise invalid_tensor(f"adamw needs four float tensors of one shape, not {given}")
         return [Layout.dense(each.shape, each.dtype) for each in (param, mean, square)]
 
-    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
-        return {"tile": [512, 1024, 2048], "buffers": [1, 2]}
-
-    def compute(
-        self, *operands: tk.View, tile: int = 2048, buffers: int = 2, cores: int | None = None
-    ) -> None:
-        flat = [view.reshape(view.size).tiles(tile) for view in operands]
+    def apply(
+        self, param: tk.View, grad: tk.View, mean: tk.View, square: tk.View
+    ) -> tuple[tk.View, tk.View, tk.View]:
         (first, second), (first_fix, second_fix) = self.betas, self.corrections
-        for i in tk.grid(flat[0].count, cores=cores):
-            param, grad, mean, square = (
-                tk.cast(tk.copy(each[i], tk.UB(buffers)), tk.f32) for each in flat[:4]
-            )
-            mean = mean * first + grad * (1 - first)
-            square = square * second + grad * grad * (1 - second)
-            spread = tk.sqrt(square * (1 / second_fix)) + self.eps
-            param = param * self.decay - mean / spread * (self.lr / first_fix)
-            for result, target in zip((param, mean, square), flat[4:], strict=True):
-                tk.copy(tk.buffered(tk.cast(result, target[i].dtype), buffers), target[i])
+        mean = mean * first + grad * (1 - first)
+        square = square * second + grad * grad * (1 - second)
+        spread = tk.sqrt(square * (1 / second_fix)) + self.eps
+        return param * self.decay - mean / spread * (self.lr / first_fix), mean, square
 
     def reference(self, param: Array, grad: Array, mean: Array, square: Array) -> list[Array]:
         mean = mean + (grad - mean) * (1 - self.betas[0])
@@ -106,11 +92,8 @@ class AdamW(Operator):
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        for shape in ((1,), (0, 3), (131, 1001)):
-            square = np.abs(random_array(rng, shape, tk.f32))
-            yield Example([shape, shape, shape, square], {"lr": 0.5, "step": 3})
+        return [cls.example(rng, *[shape] * 4) for shape in RAGGED_SHAPES]
 
     @classmethod
-    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
-        shapes = _BENCHMARK_SHAPES.items()
-        return {size: Example([s, s, s, np.ones(s, np.float32)]) for size, s in shapes}
+    def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:
+        return Example([*inputs[:3], np.abs(_as_float32(rng, inputs[3]))], {"lr": 0.5, "step": 3})

@@ -1,17 +1,14 @@
 """The gradient of SwiGLU."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.boxes import grown
 from opbase.runtime.examples import Example
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import register_kernel
@@ -32,37 +29,13 @@ class SwigluGrad(Operator):
             )
         return Layout.dense(x.shape, x.dtype)
 
-    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
-        return {"tile": [1024, 2048, 3072, 4096], "buffers": [1, 2]}
+    def streamed(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Sequence[Layout]:
+        return [inputs[0]] * 5
 
-    def compute(
-        self,
-        grad_out: tk.View,
-        x: tk.View,
-        grad_x: tk.View,
-        *,
-        tile: int = 2048,
-        buffers: int = 2,
-        cores: int | None = None,
-    ) -> None:
-        shape = (prod(grad_out.dims[:-1]), grad_out.dims[-1])
-        box = grown((1, 1), shape, (1, 0), tile, 16)
-        grads = grad_out.reshape(*shape).tiles(*box)
-        gates, values, gate_grads, value_grads = (
-            view.reshape(shape[0], 2, shape[1])[:, half].tiles(*box)
-            for view in (x, grad_x)
-            for half in (0, 1)
-        )
-        for i, j in tk.grid(grads.rows, grads.cols, cores=cores):
-            grad, gate, value = (
-                tk.cast(tk.copy(each[i, j], tk.UB(buffers)), tk.f32)
-                for each in (grads, gates, values)
-            )
-            opened = 1.0 / (tk.exp(-gate) + 1.0)
-            swish = gate * opened
-            slope = opened + swish * (1.0 - opened)
-            for result, target in ((grad * value * slope, gate_grads), (grad * swish, value_grads)):
-                tk.copy(tk.buffered(tk.cast(result, x.dtype), buffers), target[i, j])
+    def compute(self, grad_out: tk.View, x: tk.View, grad_x: tk.View, **tiling: Any) -> None:
+        half = grad_out.dims[-1]
+        inputs, outputs = ([view[..., :half], view[..., half:]] for view in (x, grad_x))
+        map_tiles(_gradients, [grad_out, *inputs], outputs, **tiling)
 
     def reference(self, grad_out: Array, x: Array) -> Array:
         gate, value = np.split(x, 2, axis=-1)
