@@ -43,11 +43,14 @@ class Merged(Operator):
     def reference(self, *inputs: Array) -> Any:
         results: list[Array] = []
         for part, own in self._with_inputs(inputs):
-            result = part.operator.reference(*own)
+            result = part.operator.reference_for(part.inputs)(*own)
             if result is NotImplemented:
                 return result
             results += result if isinstance(result, tuple | list) else [result]
         return results
+
+    def reduction_length(self, *inputs: Array) -> int:
+        return max(part.operator.reduction_length(*own) for part, own in self._with_inputs(inputs))
 
     def _with_inputs(self, operands: Sequence[Any]) -> Iterator[tuple[Compiled, list[Any]]]:
         remaining = iter(operands)

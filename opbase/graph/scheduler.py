@@ -43,12 +43,12 @@ class Automatic(InOrder):
         self.streams, self.merge = streams, merge
 
     def schedule(self, device: Device, queue: deque[Launch]) -> None:
-        if not is_chain(queue) and _is_predictable(device, queue):
-            with collection_paused():
+        with collection_paused():
+            if not is_chain(queue) and _is_predictable(device, queue):
                 plan = self._faster_plan(device, queue)
                 if plan is not None:
                     _carry_out(device, queue, plan)
-        super().schedule(device, queue)
+            super().schedule(device, queue)
 
     def _faster_plan(self, device: Device, queue: deque[Launch]) -> Plan | None:
         host = HostCosts(device.chip.host.launch, device.chip.host.call)

@@ -2,10 +2,11 @@
 
 from opbase.graph.fusion.attention import fuse_attention
 from opbase.graph.fusion.dataflow import Dataflow
-from opbase.graph.fusion.elementwise import fuse_elementwise, fuse_reductions
+from opbase.graph.fusion.elementwise import fuse_elementwise
 from opbase.graph.fusion.epilogue import absorb_into_products, fuse_epilogues
 from opbase.graph.fusion.norm import fuse_add_norm
 from opbase.graph.fusion.qkv import fuse_qkv
+from opbase.graph.fusion.reduce import fuse_reductions
 from opbase.graph.options import Optimizations
 
 

@@ -62,9 +62,8 @@ def is_elementwise(launch: Launch) -> bool:
     if is_barrier(launch) or not isinstance(operator := launch.compiled.operator, Elementwise):
         return False
     tensors = (*launch.inputs, *launch.outputs)
-    return type(operator).compute is Elementwise.compute and all(
-        tensor.size and tensor.format is not Format.NZ for tensor in tensors
-    )
+    is_plain = type(operator).compute is Elementwise.compute and len(launch.outputs) == 1
+    return is_plain and all(tensor.size and tensor.format is not Format.NZ for tensor in tensors)
 
 
 class Growth:

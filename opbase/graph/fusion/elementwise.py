@@ -14,7 +14,7 @@ class FusedElementwise(Elementwise):
     def __init__(self, chain: Chain) -> None:
         super().__init__()
         self.chain, self.name = chain, f"fused_{chain.name}"
-        self.arity = len(chain.dtypes)  # type: ignore[misc]
+        self.arity = len(chain.dtypes)
 
     def output_dtype(self, *inputs: Layout) -> DType:
         return self.chain.dtype
@@ -42,7 +42,3 @@ def fuse_elementwise(flow: Dataflow) -> None:
             chain, inputs = group.chain(parts)
             reason = "the values between them stay in UB"
             flow.replace("elementwise", parts, _fused(chain), inputs, last.outputs, reason)
-
-
-def fuse_reductions(flow: Dataflow) -> None:
-    pass
