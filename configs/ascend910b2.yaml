@@ -15,7 +15,7 @@ scalar:
   issue: 20 cycles               # assumed
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
-  fetch: 0.005 us                # fitted
+  fetch: 0.001 us                # fitted
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
@@ -70,10 +70,10 @@ sram:
   reformat_width: 110 B/cycle    # measured
   shifted_width: 16 B/cycle      # measured
 launch:
-  cube: 2.2 us                   # fitted
+  cube: 3.2 us                   # fitted
   vector: 1.1 us                 # fitted
-  mixed: 7 us                    # fitted
-  per_core: 0.068 us             # fitted
+  mixed: 10 us                    # fitted
+  per_core: 0.025 us             # fitted
   gap: 0.9 us                    # assumed
   barrier: 1.5 us                # assumed
   handover: 372 cycles           # assumed

@@ -96,4 +96,6 @@ class AdamW(Elementwise):
 
     @classmethod
     def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:
-        return Example([*inputs[:3], np.abs(_as_float32(rng, inputs[3]))], {"lr": 0.5, "step": 3})
+        return Example(
+            [*inputs[:3], np.asarray(np.abs(_as_float32(rng, inputs[3])))], {"lr": 0.5, "step": 3}
+        )

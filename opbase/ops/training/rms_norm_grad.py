@@ -11,8 +11,9 @@ from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
+from opbase.ops.vector import VectorOperator
 from opbase.runtime.examples import Example
-from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import register_kernel
 
 _LEAST_TILE = 1024
@@ -27,13 +28,13 @@ def _row_sums(grad: tk.View, x: tk.View, weight: tk.View) -> tuple[tk.View, tk.V
 
 
 @register_kernel("rms_norm_grad")
-class RmsNormGrad(Operator):
+class RmsNormGrad(VectorOperator):
     """The gradients of `rms_norm(x, weight)`: for `x`, and in float32 for `weight`."""
 
     ulps = 16
 
     def init(self, *, eps: float = 1e-6) -> None:
-        self.eps = eps
+        self.eps = self.number("eps", eps, 0)
 
     def infer(self, grad_out: Layout, x: Layout, weight: Layout) -> tuple[Layout, Layout]:
         self.check_same_dtype(grad_out, x)
@@ -44,9 +45,12 @@ class RmsNormGrad(Operator):
             raise invalid_tensor(f"{self.name} needs floats, not {x.dtype} and {weight.dtype}")
         return Layout.dense(x.shape, x.dtype), Layout.dense(weight.shape, tk.f32)
 
+    def default_tile(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> int:
+        """A row at a time, and single-buffered, as the vendor's pipe times show."""
+        return max(inputs[2].size, _LEAST_TILE)
+
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        """A row at a time and single-buffered, as the vendor's pipe times show."""
-        return {"tile": max(inputs[2].size, _LEAST_TILE), **given}
+        return super().choose_tiling(chip, inputs, {"buffers": 1, **given})
 
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
         return {"tile": [1024, 2048, 4096, 6144], "buffers": [1, 2]}
@@ -59,9 +63,9 @@ class RmsNormGrad(Operator):
         grad_x: tk.View,
         grad_weight: tk.View,
         *,
-        tile: int = _LEAST_TILE,
-        buffers: int = 1,
-        cores: int | None = None,
+        tile: int,
+        buffers: int,
+        cores: int | None,
     ) -> None:
         count, width = prod(x.dims[:-1]), x.dims[-1]
         cols = min(width, tile)

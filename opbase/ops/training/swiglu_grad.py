@@ -9,23 +9,25 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
+from opbase.ops.boxes import map_tiles
+from opbase.ops.vector import VectorOperator
 from opbase.runtime.examples import Example
-from opbase.runtime.operator import Operator
 from opbase.runtime.registry import register_kernel
 
 
 @register_kernel("swiglu_grad")
-class SwigluGrad(Operator):
+class SwigluGrad(VectorOperator):
     """The gradient of `swiglu(x)` for `x`, whose last axis holds the gate and then the value."""
 
+    temporaries = 6
     ulps = 8
 
     def infer(self, grad_out: Layout, x: Layout) -> Layout:
-        self.check_same_dtype(grad_out, x)
-        if not (x.dtype.is_float and grad_out.ndim) or x.shape != _doubled(grad_out.shape):
+        self.input_dtype(grad_out, x)
+        if not grad_out.ndim or x.shape != _doubled(grad_out.shape):
             raise invalid_tensor(
-                f"{self.name} needs floats of [..., D] and [..., 2·D], not "
-                f"{list(grad_out.shape)} and {list(x.shape)} {x.dtype}"
+                f"{self.name} needs [..., D] and [..., 2·D], not "
+                f"{list(grad_out.shape)} and {list(x.shape)}"
             )
         return Layout.dense(x.shape, x.dtype)
 
@@ -51,6 +53,13 @@ class SwigluGrad(Operator):
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
         shapes = {"small": (16, 512), "large": (4096, 3072), "ragged": (1021, 1023)}
         return {size: _example(shape) for size, shape in shapes.items()}
+
+
+def _gradients(*tiles: tk.View) -> tuple[tk.View, tk.View]:
+    grad, gate, value = (tk.cast(tile, tk.f32) for tile in tiles)
+    opened = 1.0 / (tk.exp(-gate) + 1.0)
+    swish = gate * opened
+    return grad * value * (opened + swish * (1.0 - opened)), grad * swish
 
 
 def _doubled(shape: tuple[int, ...]) -> tuple[int, ...]:
