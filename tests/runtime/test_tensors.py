@@ -27,6 +27,18 @@ def test_nz_lies_in_fractals():
         assert stored[j // 8 * 32 * 8 + i * 8 + j % 8] == X[i, j]
 
 
+@pytest.mark.parametrize(
+    ("start", "end", "axes"),
+    [("ND", "NZ", (0, 1, 2, 3)), ("NZ", "ND", (0, 1, 2, 3)), ("NCHW", "NHWC", (0, 2, 3, 1))],
+)
+def test_conversion_on_the_device_is_a_timed_kernel(device, start, end, axes):
+    array = np.arange(2 * 3 * 20 * 24, dtype=np.float32).reshape(2, 3, 20, 24)
+    converted = ob.ops.format_cast(ob.from_numpy(array, start), format=end)
+    assert converted.format == end
+    np.testing.assert_array_equal(converted.numpy(), array.transpose(axes))
+    assert device.trace.device_us > 0
+
+
 def test_views_share_memory_and_take_no_time(device):
     tensor = ob.from_numpy(X)
     start = device.now_us
