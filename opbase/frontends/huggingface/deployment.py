@@ -5,7 +5,7 @@ from typing import Any
 
 from hwmodel.chip import Chip
 from opbase.core.dtypes import DType, as_dtype
-from opbase.core.errors import OpbaseError
+from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.huggingface.architecture import Architecture, Block
 
 _LIMITS = {"batch": (1, 1 << 16), "prompt": (1, 1 << 20), "decode": (0, 1 << 20), "tp": (1, 1024)}
@@ -55,6 +55,8 @@ def deploy(
     **sizes: int | None,
 ) -> Deployment:
     """`sizes` are batch, prompt, decode and tp. What is left out or None takes its default."""
+    for name in sizes.keys() - _LIMITS.keys():
+        raise OpbaseError(unknown("option", name, [*_LIMITS, "dtype", "fused"]))
     given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
     activations, quantized = _precision(model, chip, dtype)
     plan = Deployment(**given, dtype=activations, quantized=quantized, fused=fused)

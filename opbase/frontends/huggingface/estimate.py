@@ -3,12 +3,15 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from hwmodel.chip import Chip
+from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError, Status
 from opbase.frontends.huggingface.architecture import Architecture
-from opbase.frontends.huggingface.deployment import Deployment
+from opbase.frontends.huggingface.config import read_config
+from opbase.frontends.huggingface.deployment import Deployment, deploy
 from opbase.frontends.huggingface.memory import (
     PROBE_TOKENS,
     Memory,
@@ -19,7 +22,9 @@ from opbase.frontends.huggingface.memory import (
 from opbase.frontends.huggingface.sampling import sample_weights
 from opbase.frontends.huggingface.server import Cost, Server
 from opbase.frontends.huggingface.weights import count_parameters
+from opbase.frontends.model_files import model_file
 from opbase.frontends.result import VariantResult
+from opbase.runtime.device import DEFAULT_CHIP
 
 _US_PER_SECOND = 1e6
 
@@ -119,3 +124,11 @@ def _mean(steps: list[tuple[Cost, float]]) -> Cost | None:
             operators[name] += time_us * weight / count
     time_us = sum(cost.time_us * weight / count for cost, weight in steps)
     return Cost(time_us, dict(operators)) if steps else None
+
+
+def estimate_model(
+    config: str | Path, chip: ChipLike = DEFAULT_CHIP, **deployment: Any
+) -> Estimate:
+    """`opbase model` for a config. It takes batch, prompt, decode, tp, dtype and fused."""
+    model, chip = read_config(model_file(config)), load_chip(chip)
+    return estimate(model, deploy(model, chip, **deployment), chip)

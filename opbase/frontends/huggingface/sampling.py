@@ -6,6 +6,8 @@ from functools import cache
 
 # The ends of a stretch may differ this much, or its middle be this far from the line between them.
 _FLAT, _STRAIGHT = 0.01, 0.002
+# A steeper stretch is halved regardless: the middle of a staircase may lie on the line by chance.
+_STEEP = 0.04
 
 
 def sample_weights(cost: Callable[[int], float], first: int, last: int) -> dict[int, float]:
@@ -19,7 +21,8 @@ def sample_weights(cost: Callable[[int], float], first: int, last: int) -> dict[
 
     def cover(low: int, high: int, is_straight: bool = False) -> None:
         at_low, at_high, middle = cost(low), cost(high), (low + high) // 2
-        if is_straight or high - low <= 1 or abs(at_high - at_low) <= _FLAT * at_low:
+        rise = abs(at_high - at_low) / at_low
+        if high - low <= 1 or rise <= (_STEEP if is_straight else _FLAT):
             weights.update({low: high - low})
             weights.update({high: high - low})
             return

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from functools import cache
 from math import prod
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from opbase.core.dtypes import Array
+from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
-from opbase.frontends.onnx.file import Constant, stored_constant
+from opbase.frontends.onnx.file import Constant
 from opbase.frontends.onnx.node import Node, Site
 
 _READ_ONLY_SHAPES = ("Shape", "Size")
 # Their results differ from run to run, or they hold graphs of their own.
-_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "If", "Loop", "Scan")
+_NEVER_FOLDED = ("Random", "Bernoulli", "Multinomial", "Loop", "Scan")
 _MOST_ELEMENTS = 1 << 28  # of a constant that is made from a shape
 
 
@@ -24,7 +24,8 @@ def foldable(nodes: Sequence[Node], constants: set[str]) -> set[Node]:
     """The nodes that can be folded, given the names of the weights."""
     known, folded = constants | {""}, set()
     for node in nodes:
-        is_constant = node.proto and known.issuperset(node.inputs) and _can_fold(node.kind)
+        read = node.inputs[:1] if node.kind == "CastLike" else node.inputs
+        is_constant = node.proto and known.issuperset(read) and _can_fold(node.kind)
         if is_constant or node.kind in _READ_ONLY_SHAPES:
             known.update(node.outputs)
             folded.add(node)
@@ -36,16 +37,6 @@ def _can_fold(kind: str) -> bool:
     return onnx.defs.has(kind) and not kind.startswith(_NEVER_FOLDED)
 
 
-def literal(node: Node, path: Path) -> Constant:
-    """The value of a Constant node."""
-    key, value = next(iter(node.attrs.items()), ("", None))
-    if key == "value":
-        return stored_constant(value, path)
-    if not key.startswith(("value_int", "value_float")):
-        raise OpbaseError(f"{node} holds no dense tensor of numbers")
-    return Constant.of(np.array(value, np.float32 if "float" in key else np.int64))
-
-
 def fold(site: Site) -> list[Constant]:
     node = site.node
     if node.kind == "Shape":
@@ -53,11 +44,33 @@ def fold(site: Site) -> list[Constant]:
         return [Constant.of(np.array(sizes, np.int64))]
     if node.kind == "Size":
         return [Constant.of(np.int64(prod(site.shape(0))))]
+    if node.kind == "CastLike":
+        return [Constant.of(site.known(0).astype(_host_dtype(site, 1)))]
+    if node.kind == "If":
+        return [Constant.of(site.known(position)) for position in taken_results(site)]
     if node.kind == "Identity" and isinstance(same := site.value(0), Constant):
         return [same]
-    inputs = {name: site.known(n) for n, name in enumerate(node.inputs) if name}
+    assert node.proto is not None
+    inputs = {name: site.known(n) for n, name in enumerate(node.proto.input) if name}
     _check_size(node, [*inputs.values()])
-    return [Constant.of(result) for result in _evaluate(node, inputs, site.opset)]
+    return [Constant.of(result) for result in _evaluate(node.proto, inputs, site.opset)]
+
+
+def taken_results(site: Site) -> range:
+    """Which inputs of an If are the results of the branch that its condition picks."""
+    count = len(site.node.outputs)
+    first = 1 if site.known(0).item() else 1 + count
+    return range(first, first + count)
+
+
+def _host_dtype(site: Site, position: int) -> Any:
+    """The dtype that an input most likely has in the file, whatever it has on the chip."""
+    value, dtype = site.value(position), site.dtype(position)
+    if isinstance(value, Constant):
+        return value.dtype
+    if dtype.is_float and site.values.floats is not None:
+        return np.float32
+    return np.int64 if dtype is DType.INT32 else dtype.numpy
 
 
 def _check_size(node: Node, inputs: list[Array]) -> None:
@@ -73,18 +86,17 @@ def _check_size(node: Node, inputs: list[Array]) -> None:
         )
 
 
-def _evaluate(node: Node, inputs: dict[str, Array], opset: int) -> list[Array]:
+def _evaluate(node: onnx.NodeProto, inputs: dict[str, Array], opset: int) -> Any:
     from onnx.reference import ReferenceEvaluator
 
-    assert node.proto is not None
     graph = helper.make_graph(
-        [node.proto],
+        [node],
         "fold",
         [helper.make_empty_tensor_value_info(name) for name in inputs],
-        [helper.make_empty_tensor_value_info(name) for name in node.outputs],
+        [helper.make_empty_tensor_value_info(name) for name in node.output],
     )
     try:
         with np.errstate(all="ignore"):
-            return list(ReferenceEvaluator(graph, opsets={"": opset}).run(None, inputs))
+            return ReferenceEvaluator(graph, opsets={"": opset}).run(None, inputs)
     except Exception as error:  # whatever NumPy or onnx makes of a malformed node
         raise OpbaseError(f"cannot be worked out from its constant inputs: {error}") from None

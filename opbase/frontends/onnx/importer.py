@@ -14,12 +14,13 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
 from opbase.frontends.onnx import converters as converters  # which register themselves
-from opbase.frontends.onnx.file import Constant, numpy_dtype, opset_of, read_model, stored_constant
-from opbase.frontends.onnx.folding import fold, foldable, literal
-from opbase.frontends.onnx.node import CONVERTERS, Node, Site, Unsupported
+from opbase.frontends.onnx.file import Constant, numpy_dtype, opset_of, read_model
+from opbase.frontends.onnx.flattening import FlatGraph
+from opbase.frontends.onnx.folding import fold, foldable
+from opbase.frontends.onnx.node import CONVERTERS, Node, Site
 from opbase.frontends.onnx.patterns import recompose
 from opbase.frontends.onnx.precision import device_dtype
-from opbase.frontends.onnx.values import Value, Values, cast
+from opbase.frontends.onnx.values import Unsupported, Value, Values, cast
 from opbase.runtime.device import called_from, current_device
 from opbase.runtime.tensor import Tensor
 
@@ -32,26 +33,21 @@ class Network:
 
     def __init__(self, model: onnx.ModelProto, path: Path = Path("model.onnx")) -> None:
         graph, self.path, self.opset = model.graph, path, opset_of(model)
-        self.constants = {each.name: stored_constant(each, path) for each in graph.initializer}
+        flat = FlatGraph(graph, path)
+        self.constants = flat.constants
         self.inputs = [each for each in graph.input if each.name not in self.constants]
         self.outputs = {each.name: each.type.tensor_type.elem_type for each in graph.output}
         self._external = {each.name for each in graph.initializer if each.external_data}
-        nodes = []
-        for node in map(Node.parse, graph.node):
-            if node.kind == "Constant" and node.outputs:
-                self.constants[node.outputs[0]] = literal(node, path)
-            else:
-                nodes.append(node)
-        self.nodes = recompose(_needed(nodes, self.outputs), self.constants, list(self.outputs))
+        self.nodes = recompose(flat.nodes, self.constants, list(self.outputs))
         self._folded = foldable(self.nodes, set(self.constants))
 
     def unsupported(self) -> list[str]:
         """Each operator or attribute value that cannot run, with how many nodes use it."""
-        counts = Counter(
-            problem
-            for node in self.nodes
-            if node not in self._folded
-            for problem in _problems(node)
+        launched = [node for node in self.nodes if node not in self._folded]
+        counts = Counter(problem for node in launched for problem in _problems(node))
+        computed = {name for node in launched for name in node.outputs}
+        counts.update(
+            "If on computed data" for n in launched if n.kind == "If" and n.inputs[0] in computed
         )
         return [f"{problem} (×{count})" for problem, count in sorted(counts.items())]
 
@@ -80,6 +76,8 @@ class Network:
             values.computed[declared.name] = cast(inputs[declared.name], dtype)
         last_use = {name: node for node in self.nodes for name in node.inputs}
         for node in self.nodes:
+            if not all(values.known(name).all() == taken for name, taken in node.guards):
+                continue
             results = self._convert(Site(node, values))
             if any(node.outputs[len(results) :]):
                 raise Unsupported(f"{node}: only its first {len(results)} outputs are supported")
@@ -117,15 +115,6 @@ class Network:
         constant = self.constants[name]
         may_be_shape = constant.dtype == np.int64 and name not in self._external
         return constant.size > _STEERING_ELEMENTS and not may_be_shape
-
-
-def _needed(nodes: list[Node], outputs: Mapping[str, int]) -> list[Node]:
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if wanted.intersection(node.outputs):
-            wanted.update(filter(None, node.inputs))
-            kept.append(node)
-    return kept[::-1]
 
 
 def _problems(node: Node) -> Iterator[str]:

@@ -141,7 +141,7 @@ class Inputs:
 
     def _rows_indexed_by(self, name: str) -> int | None:
         """The size of the smallest table that the input picks from, such as the vocabulary."""
-        aliases, sizes = {name}, []
+        aliases, sizes = {name}, list[int]()
         for node in self._network.nodes:
             if node.kind in _KEEP_VALUES and aliases.intersection(node.inputs[:1]):
                 aliases.update(node.outputs)

@@ -17,8 +17,9 @@ from opbase.frontends.onnx.values import Value, Values
 from opbase.runtime.tensor import Tensor
 
 
-class Unsupported(OpbaseError):
-    """The file is valid, and uses something that has no kernel here."""
+class Guard(NamedTuple):
+    condition: str
+    taken: bool
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class Node:
     outputs: list[str]
     attrs: dict[str, Any] = field(default_factory=dict)
     name: str = ""
+    guards: tuple[Guard, ...] = ()  # the branches that it lies in, outermost first
     proto: onnx.NodeProto | None = None  # None for a node that stands for several
 
     @classmethod
@@ -39,7 +41,7 @@ class Node:
         kind = proto.op_type
         if proto.domain not in ("", "ai.onnx"):
             kind = f"{proto.domain}.{kind}"
-        return cls(kind, list(proto.input), list(proto.output), attrs, proto.name, proto)
+        return cls(kind, list(proto.input), list(proto.output), attrs, proto.name, (), proto)
 
     def __str__(self) -> str:
         return f"{self.kind} node {self.name or next(iter(self.outputs), '')!r}"
@@ -54,9 +56,6 @@ class Site:
 
     def has(self, position: int) -> bool:
         return position < len(self.node.inputs) and bool(self.node.inputs[position])
-
-    def wants(self, output: int) -> bool:
-        return output < len(self.node.outputs) and bool(self.node.outputs[output])
 
     def name(self, position: int) -> str:
         if not self.has(position):
@@ -85,15 +84,7 @@ class Site:
 
     def known(self, position: int) -> Array:
         """An input that has to be known at import."""
-        value, name = self.value(position), self.name(position)
-        if isinstance(value, Constant):
-            return value.read()
-        if name in self.values.given:
-            return self.values.given[name]
-        raise Unsupported(
-            f"{name!r} depends on the data, and has to be known before the model runs; "
-            "export the model with it fixed"
-        )
+        return self.values.known(self.name(position))
 
     def setting(self, attribute: str, position: int, default: Any = None) -> Any:
         """What older opsets give as an attribute, and newer ones as an input."""

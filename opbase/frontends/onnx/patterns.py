@@ -115,7 +115,7 @@ class _Matcher:
                 inputs = [bound.get(name, "") for name in ("x", "weight", "bias")]
                 if "eps" in bound:
                     attrs = {"epsilon": self._number(bound["eps"])}
-                return Node(kind, inputs, root.outputs, attrs, root.name), parts
+                return Node(kind, inputs, root.outputs, attrs, root.name, root.guards), parts
         return None
 
     def _match(

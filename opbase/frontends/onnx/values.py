@@ -15,6 +15,10 @@ from opbase.runtime.tensor import Tensor
 Value = Constant | Tensor
 
 
+class Unsupported(OpbaseError):
+    """The file is valid, and uses something that has no kernel here."""
+
+
 class Values:
     def __init__(self, opset: int, floats: DType | None, given: Mapping[str, Array]) -> None:
         """`given` are inputs whose values a node may read at import, such as a target shape."""
@@ -30,6 +34,17 @@ class Values:
         if value is None:
             raise OpbaseError(f"{name!r} is not an input, a weight or an earlier node's output")
         return value
+
+    def known(self, name: str) -> Array:
+        value = self[name]
+        if isinstance(value, Constant):
+            return value.read()
+        if name in self.given:
+            return self.given[name]
+        raise Unsupported(
+            f"{name!r} depends on the data, and has to be known before the model runs; export "
+            f"the model with it fixed or, if it is an input, add --input {name}=FILE.npy"
+        )
 
     def dtype(self, name: str) -> DType:
         value = self[name]

@@ -7,14 +7,14 @@ import numpy as np
 from opbase.core.dtypes import DType
 from opbase.frontends.launching import launch
 from opbase.frontends.onnx.file import Constant, numpy_dtype
-from opbase.frontends.onnx.node import Site, Unsupported, converts
+from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import device_dtype, narrowed
-from opbase.frontends.onnx.values import Value, cast
+from opbase.frontends.onnx.values import Unsupported, Value, cast
 from opbase.runtime.tensor import Tensor
 
 _UNARY = {
     **{kind: kind.lower() for kind in ("Abs", "Cos", "Erf", "Exp", "Log", "Mish", "Neg")},
-    **{kind: kind.lower() for kind in ("Relu", "Sigmoid", "Sin", "Tanh")},
+    **{kind: kind.lower() for kind in ("Floor", "Relu", "Round", "Sigmoid", "Sin", "Tanh")},
 }
 _BINARY = {
     **{kind: kind.lower() for kind in ("Add", "Sub", "Mul", "Div")},
@@ -61,15 +61,9 @@ def unary(site: Site) -> Tensor:
     return launch(_UNARY[site.node.kind], site.tensor(0))
 
 
-@converts("Sqrt")
-def sqrt(site: Site) -> Tensor:
-    return keep_wide(site, launch("sqrt", site.tensor(0, held_dtype(site, 0))))
-
-
-@converts("Reciprocal")
-def reciprocal(site: Site) -> Tensor:
-    x = site.tensor(0, held_dtype(site, 0))
-    return keep_wide(site, launch("div", site.constant(1, x.dtype), x))
+@converts("Sqrt", "Reciprocal")
+def step_of_a_norm(site: Site) -> Tensor:
+    return keep_wide(site, launch(site.node.kind.lower(), site.tensor(0, held_dtype(site, 0))))
 
 
 @converts(*_BINARY)
@@ -78,6 +72,9 @@ def binary(site: Site) -> Tensor:
     if name == "mul" and site.name(0) == site.name(1):
         x = site.tensor(0, _squaring_dtype(site))
         return keep_wide(site, launch("mul", x, x))
+    if name == "div" and not site.dtype(0).is_float:
+        quotient = launch("div", site.tensor(0, DType.FLOAT32), site.tensor(1, DType.FLOAT32))
+        return cast(quotient, site.dtype(0))
     dtype = max(held_dtype(site, 0), held_dtype(site, 1), key=lambda each: each.itemsize)
     for position in (1, 0) if name in ("add", "mul") else (1,):
         if (scalar := _scalar(site, position, dtype)) is not None:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opbase.core.dtypes import Array, DType
-from opbase.core.errors import OpbaseError
 from opbase.core.layout import dense_strides
 from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.converters.shapes import along, listed_axes
-from opbase.frontends.onnx.file import Constant
-from opbase.frontends.onnx.node import Site, Unsupported, converts
+from opbase.frontends.onnx.node import Site, converts
+from opbase.frontends.onnx.precision import narrowed
+from opbase.frontends.onnx.values import Unsupported
 from opbase.runtime.tensor import Tensor
 
 
@@ -32,23 +32,12 @@ def slice_(site: Site) -> Tensor:
     return x
 
 
-def _indices(site: Site, size: int) -> Tensor:
-    """The second input, with indices from the end made positive."""
-    if isinstance(site.value(1), Constant):
-        indices = site.known(1)
-        if indices.size and not -size <= indices.min() <= indices.max() < size:
-            worst = max(indices.min(), indices.max(), key=abs)
-            raise OpbaseError(f"index {worst} is outside an axis of size {size}")
-        return site.constant(indices % max(size, 1), DType.INT32)
-    return site.tensor(1)
-
-
 @converts("Gather")
 def gather(site: Site) -> Tensor:
     x, axis = site.tensor(0), site.axis(0)
     if site.shape(1) == () and (index := site.scalar(1)) is not None:
         return x[(*[slice(None)] * axis, index)]
-    return launch("gather", x, _indices(site, x.shape[axis]), axis=axis)
+    return launch("gather", x, site.tensor(1), axis=axis)
 
 
 def _from_start(site: Site, indices: Tensor, sizes: Sequence[int] | int) -> Tensor:
@@ -67,26 +56,39 @@ def gather_elements(site: Site) -> Tensor:
     return launch("gather", reshaped(x, [-1]), flat, axis=0)
 
 
-@converts("GatherND", batch_dims=[0])
-def gather_nd(site: Site) -> Tensor:
+def _rows_and_numbers(site: Site) -> tuple[Tensor, Tensor]:
+    """The data with its indexed axes joined into one, and the indices into that axis."""
     x, depth = site.tensor(0), site.shape(1)[-1]
     indices = _from_start(site, site.tensor(1), x.shape[:depth])
     scaled = launch("mul", indices, site.constant(dense_strides(x.shape[:depth]), indices.dtype))
     rows = reshaped(x, (-1, *x.shape[depth:]))
-    return launch("gather", rows, launch("sum", scaled, axis=-1), axis=0)
+    return rows, launch("sum", scaled, axis=-1)
+
+
+@converts("GatherND", batch_dims=[0])
+def gather_nd(site: Site) -> Tensor:
+    return launch("gather", *_rows_and_numbers(site), axis=0)
+
+
+@converts("ScatterND", reduction=["none"])
+def scatter_nd(site: Site) -> Tensor:
+    rows, numbers = _rows_and_numbers(site)
+    updates = reshaped(site.tensor(2), (numbers.size, *rows.shape[1:]))
+    scattered = launch("scatter", rows, reshaped(numbers, [-1]), updates, axis=0)
+    return reshaped(scattered, site.shape(0))
+
+
+@converts("ScatterElements", reduction=["none"])
+def scatter_elements(site: Site) -> Tensor:
+    return launch("scatter", site.tensor(0), site.tensor(1), site.tensor(2), axis=site.axis(0))
 
 
 @converts("Trilu")
 def trilu(site: Site) -> Tensor:
     x, k = site.tensor(0), site.known(1).item() if site.has(1) else 0
-    lower = np.tri(*x.shape[-2:], k - site.attrs.get("upper", 1), dtype=bool)
+    lower = np.tri(x.shape[-2], x.shape[-1], k - site.attrs.get("upper", 1), dtype=bool)
     kept = site.constant(~lower if site.attrs.get("upper", 1) else lower, DType.BOOL)
     return launch("where", kept, x, site.constant(0, x.dtype))
-
-
-def padded(x: Tensor, widths: Sequence[tuple[int, int]], value: float = 0) -> Tensor:
-    """`widths` holds the padding before and after each axis."""
-    return launch("pad", x, pad_width=tuple(widths), value=value) if np.any(widths) else x
 
 
 @converts("Pad", mode=["constant", "edge", "reflect", "wrap"])
@@ -94,22 +96,29 @@ def pad(site: Site) -> Tensor:
     x, pads, mode = site.tensor(0), site.setting("pads", 1), site.attrs.get("mode", "constant")
     widths = [(0, 0)] * x.ndim
     for n, axis in enumerate(listed_axes(site.setting("axes", 3), x.ndim, x.ndim)):
-        before, after = pads[n], pads[n + len(pads) // 2]
-        x = along(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
-        widths[axis] = (max(before, 0), max(after, 0))
-    if mode == "constant":
-        return padded(x, widths, np.ravel(site.setting("value", 2, 0))[0].item())
-    for axis, width in enumerate(widths):
-        if any(width):
-            x = _take(site, x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
-    return x
+        widths[axis] = (pads[n], pads[n + len(pads) // 2])
+    if mode != "constant":
+        x = _cropped(x, widths)
+        for axis, width in enumerate(np.maximum(widths, 0)):
+            if width.any():
+                x = _take(site, x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
+        return x
+    if np.max(widths) > 0:
+        value = narrowed(np.ravel(site.setting("value", 2, 0))[:1], x.dtype).item()
+        x = launch("pad", x, pad_width=np.maximum(widths, 0).tolist(), value=value)
+    return _cropped(x, widths)
+
+
+def _cropped(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
+    """Negative padding takes elements away."""
+    return x[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)]
 
 
 # Where each output position falls in the input, given the scale and the input's size.
 _COORDINATES: dict[str, Callable[[Array, float, int], Array]] = {
     "half_pixel": lambda at, scale, size: (at + 0.5) / scale - 0.5,
     "pytorch_half_pixel": lambda at, scale, size: ((at + 0.5) / scale - 0.5) * (len(at) > 1),
-    "align_corners": lambda at, scale, size: at * (size - 1) / max(scale * size - 1, 1),
+    "align_corners": lambda at, scale, size: at * (size - 1) / max(len(at) - 1, 1),
     "asymmetric": lambda at, scale, size: at / scale,
 }
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {

@@ -1,7 +1,9 @@
 """Normalisations."""
 
+from functools import partial
 from math import prod
 
+from opbase.core.dtypes import DType
 from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.node import Site, converts
 from opbase.runtime.tensor import Tensor
@@ -12,7 +14,22 @@ def _epsilon(site: Site) -> float:
 
 
 @converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def row_norm(site: Site) -> Tensor:
+def row_norm(site: Site) -> list[Tensor]:
+    wants_statistics = site.node.kind == "LayerNormalization" and any(site.node.outputs[1:])
+    return [_normalized(site), *(_statistics(site) if wants_statistics else ())]
+
+
+def _statistics(site: Site) -> list[Tensor]:
+    """The mean, and one over the deviation."""
+    x = site.tensor(0, DType.FLOAT32)
+    mean = partial(launch, "mean", axis=tuple(range(site.axis(-1), x.ndim)), keepdims=True)
+    centre = mean(x)
+    centred = launch("sub", x, centre)
+    variance = mean(launch("mul", centred, centred))
+    return [centre, launch("rsqrt", launch("add", variance, scalar=_epsilon(site)))]
+
+
+def _normalized(site: Site) -> Tensor:
     name = "layer_norm" if site.node.kind == "LayerNormalization" else "rms_norm"
     x, axis = site.tensor(0), site.axis(-1)
     rows = reshaped(x, (*x.shape[:axis], prod(x.shape[axis:])))

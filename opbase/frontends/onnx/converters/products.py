@@ -3,7 +3,8 @@
 from math import prod
 
 from opbase.frontends.launching import launch, reshaped
-from opbase.frontends.onnx.node import Site, Unsupported, converts
+from opbase.frontends.onnx.node import Site, converts
+from opbase.frontends.onnx.values import Unsupported
 from opbase.runtime.tensor import Tensor
 
 

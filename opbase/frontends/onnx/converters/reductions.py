@@ -7,6 +7,7 @@ from opbase.core.dtypes import DType
 from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.converters.elementwise import held_dtype, keep_wide
 from opbase.frontends.onnx.node import Site, converts, normalized_axis
+from opbase.frontends.onnx.values import cast
 from opbase.runtime.tensor import Tensor
 
 _REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
@@ -51,8 +52,9 @@ def global_pool(site: Site) -> Tensor:
 
 @converts("ArgMax", "ArgMin", select_last_index=[0])
 def arg_extreme(site: Site) -> Tensor:
-    x = site.tensor(0) if site.node.kind == "ArgMax" else launch("neg", site.tensor(0))
-    return launch("argmax", x, axis=site.axis(0), keepdims=bool(site.attrs.get("keepdims", 1)))
+    keepdims = bool(site.attrs.get("keepdims", 1))
+    found = launch(site.node.kind.lower(), site.tensor(0), axis=site.axis(0), keepdims=keepdims)
+    return cast(found, DType.INT32)
 
 
 @converts("Softmax", "LogSoftmax")
@@ -76,11 +78,6 @@ def cumsum(site: Site) -> Tensor:
 @converts("TopK")
 def top_k(site: Site) -> list[Tensor]:
     x, axis, is_largest = site.tensor(0), site.axis(-1), site.attrs.get("largest", 1)
-    swap = [*range(x.ndim)]
-    swap[axis], swap[-1] = swap[-1], swap[axis]
     k = site.known(1).item() if site.has(1) else site.attrs["k"]
-    values, indices = ops.top_k((x if is_largest else launch("neg", x)).permute(*swap), k=k)
-    return [
-        (values if is_largest else launch("neg", values)).permute(*swap),
-        indices.permute(*swap),
-    ]
+    values, indices = ops.top_k(x if is_largest else launch("neg", x), k=k, axis=axis)
+    return [values if is_largest else launch("neg", values), cast(indices, DType.INT32)]

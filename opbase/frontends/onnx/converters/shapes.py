@@ -9,6 +9,7 @@ import numpy as np
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import ceil_div
 from opbase.frontends.launching import launch, reshaped
+from opbase.frontends.onnx.folding import taken_results
 from opbase.frontends.onnx.node import Site, converts, normalized_axis
 from opbase.runtime.tensor import Tensor
 
@@ -103,6 +104,11 @@ def space_to_depth(site: Site) -> Tensor:
     n, c, h, w = x.shape
     blocks = reshaped(x, (n, c, h // block, block, w // block, block)).permute(0, 3, 5, 1, 2, 4)
     return reshaped(blocks, (n, -1, h // block, w // block))
+
+
+@converts("If")
+def branch(site: Site) -> list[Tensor]:
+    return [site.tensor(position) for position in taken_results(site)]
 
 
 def listed_axes(axes: Sequence[int] | None, count: int, rank: int) -> list[int]:

@@ -5,7 +5,8 @@ from typing import Any
 
 from opbase.core.layout import Shape, ceil_div
 from opbase.frontends.launching import launch, reshaped
-from opbase.frontends.onnx.node import Site, Unsupported, converts
+from opbase.frontends.onnx.node import Site, converts
+from opbase.frontends.onnx.values import Unsupported
 from opbase.runtime.tensor import Tensor
 
 

@@ -1,0 +1,226 @@
+"""Whole models through the simulated kernels, against onnxruntime."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import TensorProto
+
+import opbase as ob
+from benchmarks.networks import Builder, encoder, resnet
+from opbase.frontends.onnx.importer import Network, load_network
+from opbase.frontends.onnx.inputs import Inputs
+from opbase.frontends.onnx.running import float_dtype, run_network
+
+CHIP = ob.load_chip("ascend910b2")
+PADDED = {"attention_mask": np.array([[1] * 9, [1] * 5 + [0] * 4])}
+
+
+def compare(model, arrays=None, dtype=None, fused=True, check=False):
+    """The run, with its first output and onnxruntime's."""
+    is_file = isinstance(model, Path)
+    network = load_network(model) if is_file else Network(model).checked()
+    inputs = Inputs(network, arrays or {}, {})
+    run = run_network(network, inputs, CHIP, dtype=float_dtype(dtype), fused=fused, check=check)
+    session = onnxruntime.InferenceSession(model if is_file else model.SerializeToString())
+    expected = session.run(None, {name: each.read() for name, each in inputs.constants.items()})
+    return run, next(iter(run.outputs.values())).astype(np.float32), expected[0]
+
+
+def least_cosine(a, b):
+    return ((a * b).sum(-1) / np.linalg.norm(a, axis=-1) / np.linalg.norm(b, axis=-1)).min()
+
+
+def kernels(run):
+    return [span.name for span in run.trace.kernels]
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+    except Exception as error:
+        pytest.skip(f"cannot download Xenova/all-MiniLM-L6-v2: {error}")
+
+
+def test_minilm_matches_in_fp32(minilm):
+    _, got, expected = compare(minilm, PADDED)
+    assert np.abs(got - expected).max() < 1e-3
+
+
+def test_minilm_matches_in_fp16(minilm):
+    run, got, expected = compare(minilm, PADDED, "fp16")
+    assert run.outputs["last_hidden_state"].dtype == np.float16
+    assert least_cosine(got, expected) >= 0.999
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_an_encoder_matches(fused):
+    run, got, expected = compare(encoder(), PADDED, fused=fused, check=True)
+    assert run.verified
+    assert np.abs(got - expected).max() < 1e-4
+    assert kernels(run).count("layer_norm") == 5
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_half_precision_survives_the_mask_and_squares_that_overflow_it(dtype):
+    _, got, expected = compare(encoder(layers=1, embedding_scale=300), PADDED, dtype)
+    assert least_cosine(got, expected) >= 0.999
+
+
+def test_a_norm_that_is_not_recognised_keeps_its_squares_in_fp32():
+    b = Builder()
+    x = b.input("x", [3, 40])
+    model = b.model(y=b.Div(x, b.Sqrt(b.Add(b.ReduceMean(b.Pow(x, 2.0), axes=[1]), 1e-12))))
+    rows = np.random.default_rng(0).normal(size=(3, 40)) * [[0], [1e-3], [2000]]
+    run, got, expected = compare(model, {"x": rows}, "fp16")
+    assert run.outputs["y"].dtype == np.float16
+    np.testing.assert_allclose(got, expected, atol=5e-3)
+
+
+def test_a_form_whose_middle_is_used_elsewhere_stays_as_it_is():
+    b = Builder()
+    x = b.input("x", [4, 8])
+    gate = b.Sigmoid(x)
+    run, got, expected = compare(b.model(y=b.Sub(b.Mul(x, gate), gate)), fused=False)
+    assert kernels(run) == ["sigmoid", "mul", "sub"]
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "batch_norm"), [(None, True), ("fp16", False)])
+def test_a_resnet_matches(dtype, batch_norm):
+    _, got, expected = compare(resnet((1, 2), 8, 32, 10, batch_norm), dtype=dtype)
+    assert least_cosine(got, expected) >= 0.999
+    assert dtype or np.abs(got - expected).max() < 1e-3
+
+
+def test_a_decoder_with_an_empty_and_a_filled_cache():
+    b = Builder()
+    x, past = b.input("x", [1, 3, 16]), b.input("past", [1, "past_length", 16])
+    rms = b.Sqrt(b.Add(b.ReduceMean(b.Pow(x, 2.0), axes=[-1]), 1e-6))
+    q = b.Mul(b.weight(16), b.Mul(x, b.Div(1.0, rms)))
+    first, second = b.Split(q, axis=-1, outputs=2)
+    keys = b.Concat(past, b.Concat(b.Neg(second), first, axis=-1), axis=1)
+    scores = b.MatMul(q, b.Transpose(keys, perm=[0, 2, 1]))
+    ones = b.ConstantOfShape(b.Shape(scores))
+    future = b.Trilu(b.Add(ones, 1.0), b.Add(b.Gather(b.Shape(past), 1), 1))
+    hidden = b.Where(b.Cast(future, to=TensorProto.BOOL), np.finfo(np.float32).min, scores)
+    mixed = b.MatMul(b.Softmax(hidden), keys)
+    model = b.model(y=b.Mul(mixed, b.Sigmoid(mixed)))
+    for length in (0, 5):
+        run, got, expected = compare(model, {"past": np.ones((1, length, 16))}, fused=False)
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+        assert {"rms_norm", "silu"} <= set(kernels(run))
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_a_branch_on_a_shape_is_taken_at_import(length):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 17]>
+        g (float[2, n] x) => (y) <int64[1] one = {1}> {
+            size = Shape <start = 1> (x)
+            is_one = Equal(size, one)
+            y = If (is_one) <
+                then_branch = a () => (r) { t = Squeeze(x, one)  r = Neg(t) },
+                else_branch = b () => (r) { t = Exp(x)  r = Relu(t) }>
+        }""")
+    run, got, expected = compare(model, {"x": np.ones((2, length))}, fused=False)
+    assert kernels(run) == (["neg"] if length == 1 else ["exp", "relu"])
+    np.testing.assert_allclose(got, expected, rtol=1e-6)
+
+
+def test_fusion_saves_time_and_values_do_not_change_it():
+    network = Network(encoder(layers=1))
+    inputs = Inputs(network, {}, {"sequence": 9})
+    fused, timed, eager = (
+        run_network(network, inputs, CHIP, fused=fused, values=values, check=False).time_us
+        for fused, values in ((True, True), (True, False), (False, False))
+    )
+    assert fused == timed < eager
+
+
+def test_seeded_inputs_are_valid_ids_and_a_full_mask():
+    inputs = Inputs(Network(encoder(vocabulary=7)), {}, {}, batch=4, length=50)
+    assert set(inputs.constants["input_ids"].read().ravel()) == set(range(7))
+    assert np.array_equal(inputs.constants["attention_mask"].read(), np.ones((4, 50)))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "sizes", "message"),
+    [
+        ({}, {}, "add --set sequence=N"),
+        ({}, {"seqence": 4}, "did you mean 'sequence'"),
+        ({}, {"sequence": 0}, "sequence must be a whole number from 1 up, not 0"),
+        (PADDED, {"sequence": 4}, r"has shape \[2, 9\], and needs \[2, 4\]"),
+        ({"ids": np.ones((1, 4))}, {}, "unknown input 'ids'"),
+        ({"input_ids": np.full((1, 4), 0.5)}, {}, "needs int64"),
+        ({"input_ids": np.full((1, 4), 1 << 40)}, {}, "past 32 bits"),
+    ],
+)
+def test_bad_inputs_name_the_cause(arrays, sizes, message):
+    with pytest.raises(ob.OpbaseError, match=message):
+        Inputs(Network(encoder(layers=0)), arrays, sizes)
+
+
+def test_all_unsupported_operators_are_listed_at_once():
+    b = Builder()
+    x = b.input("x", [1, 1, 4, 4])
+    cubic = b.Resize(b.Det(b.Det(b.NonZero(x))), "", [1.0] * 4, mode="cubic")
+    model = b.model(y=b.Add(cubic, b.Atan(b.weight(1))), z=b.Fancy(x, domain="com.example"))
+    assert Network(model).unsupported() == [
+        "Det (×2)",
+        "NonZero (×1)",
+        "Resize with mode=cubic (×1)",
+        "com.example.Fancy (×1)",
+    ]
+
+
+@pytest.fixture
+def external(tmp_path):
+    b = Builder()
+    model = b.model(y=b.Gemm(b.input("x", [2, 8]), b.Transpose(b.weight(4, 8)), b.weight(4)))
+    path = tmp_path / "model" / "model.onnx"
+    path.parent.mkdir()
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    return path
+
+
+def run_file(path, values=True):
+    network = load_network(path)
+    return run_network(network, Inputs(network, {}, {}), CHIP, values=values)
+
+
+def test_external_data_is_read_only_for_values(external):
+    run, got, expected = compare(external)
+    np.testing.assert_allclose(got, expected, atol=1e-5)
+    weights = external.with_name("weights")
+    weights.write_bytes(weights.read_bytes()[:100])
+    with pytest.raises(ob.OpbaseError, match="weights is truncated"):
+        run_file(external)
+    weights.unlink()
+    with pytest.raises(ob.OpbaseError, match=r"weights is missing.*--timing-only"):
+        run_file(external)
+    assert run_file(external, values=False).time_us == run.time_us
+
+
+@pytest.mark.parametrize("location", ["../weights", "{folder}/weights", "link"])
+def test_external_data_stays_in_the_models_folder(external, tmp_path, location):
+    external.with_name("weights").rename(tmp_path / "weights")
+    external.with_name("link").symlink_to(tmp_path / "weights")
+    model = onnx.load(external, load_external_data=False)
+    model.graph.initializer[0].external_data[0].value = location.format(folder=tmp_path)
+    external.write_bytes(model.SerializeToString())
+    with pytest.raises(ob.OpbaseError, match="outside the model's folder"):
+        load_network(external)
+
+
+def test_a_file_cut_anywhere_is_refused(external):
+    whole = external.read_bytes()
+    for length in range(len(whole)):
+        external.write_bytes(whole[:length])
+        with pytest.raises(ob.OpbaseError, match="truncated or is not an ONNX model"):
+            load_network(external)

@@ -1,0 +1,60 @@
+"""The onnx package's node tests, through the importer and the kernels.
+
+Each launch is also checked against its operator's reference, so the references are held to
+results that were written elsewhere.
+"""
+
+import warnings
+
+import numpy as np
+from onnx.backend.test.case.node import collect_testcases
+
+import opbase as ob
+from opbase.frontends.onnx.importer import evaluate, unsupported
+from opbase.frontends.onnx.values import Unsupported
+
+# As in NumPy, the extreme of nothing is an error.
+EMPTY_EXTREMES = {
+    f"test_reduce_{case}" for case in ("max_empty_set", "min_empty_set", "max_empty_set_bool")
+}
+DTYPES = {dtype.label for dtype in ob.DType} | {"float64", "int16", "uint16", "uint64"}
+
+
+def applies(case):
+    arrays = [each for inputs, outputs in case.data_sets for each in (*inputs, *outputs)]
+    return (
+        case.name not in EMPTY_EXTREMES
+        and len(case.model.graph.node) == 1
+        and all(getattr(each, "dtype", np.dtype(object)).name in DTYPES for each in arrays)
+        and min(opset.version for opset in case.model.opset_import) >= 7
+        and not unsupported(case.model)
+    )
+
+
+def outcome(case):
+    with ob.Device("ascend910b2", check=True) as device:
+        for inputs, outputs in case.data_sets:
+            for got, expected in zip(evaluate(case.model, inputs), outputs, strict=True):
+                assert got.shape == expected.shape
+                np.testing.assert_allclose(
+                    got.astype(float), expected.astype(float), max(case.rtol, 1e-3), 1e-5
+                )
+    assert not device.mismatches
+    return {span.name for span in device.trace.kernels}
+
+
+def test_node_cases():
+    with warnings.catch_warnings(action="ignore"):
+        cases = list(filter(applies, collect_testcases(None)))
+    passed, failed = {}, {}
+    for case in cases:
+        try:
+            passed[case.name] = outcome(case)
+        except Unsupported:
+            continue
+        except (AssertionError, ob.OpbaseError) as error:
+            failed[case.name] = error
+    launching, kernels = sum(map(bool, passed.values())), set().union(*passed.values())
+    print(f"{len(passed)} of {len(cases)} pass; {launching} launch {len(kernels)} operators")
+    assert not failed
+    assert len(passed) > 0.9 * len(cases) and launching > 400
