@@ -23,6 +23,7 @@ schemas: .venv/.installed-demo
 
 reports: .venv/.installed-demo
 	$(BIN)/python reports/pictures.py
+	$(BIN)/python reports/claims.py
 
 EXTRAS_test := [test]
 EXTRAS_lint := [test,lint]

@@ -51,7 +51,7 @@ def _match(flow: Dataflow, projections: list[Launch]) -> None:
     angles = ropes[q].inputs[1:] if ropes else []
     if any(read.overlaps(result) for read in (x, *angles) for result in results):
         return
-    allowed, reason = dispatch(outputs, "head size")
+    allowed, reason = dispatch(outputs, "head size" if ropes else "common width")
     if not allowed:
         flow.decline("qkv", parts, reason)
         return

@@ -1,0 +1,19 @@
+# Published: 2.3×. The repeats spread the cost of loading kernels and of first allocations.
+description: The row sums of a + b, 4096 × 4096 in float16, as two kernels or as one
+chip: generic910
+timing_only: n > 1024
+params: {n: 4096, repeats: 50, fused: true}
+tensors:
+  a: {shape: [n, n]}
+  b: {shape: [n, n]}
+steps:
+  - graph: fused
+    replays: repeats
+    steps:
+      - {op: add, in: [a, b], out: total}
+      - {op: sum, in: total, out: rows, attrs: {axis: 1}}
+outputs: [rows]
+variants:
+  baseline: {fused: false}
+claims:
+  - {metric: speedup, baseline: baseline, min: 1.5}
