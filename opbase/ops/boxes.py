@@ -46,11 +46,11 @@ def grown(box: Shape, shape: Shape, axes: Iterable[int], elements: int, block: i
     for axis in axes:
         others = prod(sizes[:last]) * (1 if axis == last else round_up(sizes[last], block))
         room = elements // (others if axis == last else others // sizes[axis])
-        sizes[axis] = max(sizes[axis], _even_part(shape[axis], room, block if axis == last else 1))
+        sizes[axis] = max(sizes[axis], even_part(shape[axis], room, block if axis == last else 1))
     return tuple(sizes)
 
 
-def _even_part(size: int, most: int, multiple: int) -> int:
+def even_part(size: int, most: int, multiple: int = 1) -> int:
     most = max(most // multiple, 1) * multiple
     return size if size <= most else round_up(ceil_div(size, ceil_div(size, most)), multiple)
 

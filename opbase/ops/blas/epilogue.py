@@ -11,6 +11,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, unknown
 from opbase.ops.blas.policy import Policy
+from opbase.ops.boxes import without_repeats
 from opbase.ops.elementwise import Elementwise
 from opbase.runtime.registry import make_operator
 
@@ -36,7 +37,7 @@ class Place(NamedTuple):
     def load(self, view: tk.View) -> tk.View:
         """The same part in UB. An axis that is broadcast is loaded once."""
         part = self.of(view)
-        once = part[tuple(slice(None) if stride else slice(1) for stride in part.strides)]
+        once = without_repeats(part)
         if once.dims[0] == 1 and part.dims[0] > 1:
             return tk.copy(once[0], tk.UB(2))
         return tk.copy(once, tk.UB(2))
@@ -113,7 +114,7 @@ class Output(NamedTuple):
         if (
             self.epilogue is None
             and self.view is not None
-            and (chip.is_split or not _is_turned(self.view))
+            and (chip.is_split or not lies_by_columns(self.view))
         ):
             tk.copy(sums, place.of(self.view), relu=self.relu, scale=scale)
             return
@@ -142,7 +143,7 @@ class Output(NamedTuple):
             result = self.epilogue.apply(place, tile, *map(place.load, self.epilogue.operands))
         if result is not None and self.view is not None:
             result, target = tk.cast(result, self.view.dtype), place.of(self.view)
-            if _is_turned(self.view):
+            if lies_by_columns(self.view):
                 result, target = tk.transpose(result), target.T
             tk.copy(tk.buffered(result, 2), target)
 
@@ -159,6 +160,5 @@ class Output(NamedTuple):
         return self._replace(view=view, epilogue=epilogue)
 
 
-def _is_turned(view: tk.View) -> bool:
-    """Whether its columns are contiguous, and not its rows."""
+def lies_by_columns(view: tk.View) -> bool:
     return view.strides[-2] == 1 and view.strides[-1] > 1 and min(view.dims[-2:]) > 1

@@ -8,7 +8,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Format
 from opbase.core.layout import BLOCK_BYTES, Layout, Shape, ceil_div, reshaped_strides, round_up
-from opbase.ops.blas.epilogue import Output, Place
+from opbase.ops.blas.epilogue import Output, Place, lies_by_columns
 from opbase.ops.blas.order import output_tiles
 from opbase.ops.blas.policy import ACCUMULATOR_BYTES, Policy, accumulator_room, is_misaligned
 from opbase.ops.compose import inline
@@ -172,7 +172,7 @@ def _realigned(matrix: tk.View) -> tk.View:
     """A copy, made by the vector cores, whose rows start on whole lines of L2."""
     if not is_misaligned(Layout(matrix.dims, matrix.dtype, matrix.strides, matrix.format)):
         return matrix
-    is_turned = matrix.strides[-2] == 1 and matrix.strides[-1] > 1
+    is_turned = lies_by_columns(matrix)
     rows = matrix.T if is_turned else matrix
     *leading, width = rows.dims
     line = tk.chip().sram.line if width > _SHORT_ROW else BLOCK_BYTES

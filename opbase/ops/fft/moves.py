@@ -10,6 +10,7 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.core.layout import Shape, ceil_div
+from opbase.ops.boxes import without_repeats
 
 _ELEMENTS = 2048
 _LEAST_RUN = 32
@@ -27,8 +28,7 @@ def move(source: tk.View, target: tk.View, factor: tk.View | None = None) -> Non
         at = (0, *tk.unravel(point, counts))
         tile = _load(source.tiles(2, *box)[at])
         if factor is not None:
-            part = factor.tiles(2, *box)[at]
-            once = part[tuple(slice(None) if stride else slice(1) for stride in part.strides)]
+            once = without_repeats(factor.tiles(2, *box)[at])
             tile = _times(tile, tk.copy(once[:1], tk.UB(2)), tk.copy(once[1:], tk.UB(2)))
         _store(tile, target.tiles(2, *box)[at])
     tk.barrier()

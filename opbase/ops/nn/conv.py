@@ -1,6 +1,7 @@
 """Two-dimensional convolution."""
 
 from collections.abc import Iterable, Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -79,11 +80,14 @@ class Convolution(CubeOperator):
         batch, channels, *rest = images.shape
         return images.reshape(batch, self.groups, channels // self.groups, *rest)
 
+    def reduction_length(self, *inputs: Array) -> int:
+        return int(inputs[1].size // min(inputs[1].shape[:2]))
+
     def columns(self, x: Array, weight: Shape) -> Array:
         """For references: N × groups × (channels, taps) × pixels."""
         axes = self.sliding.axes(x.shape, weight)
         windows = windows_of(padded(as_multiplied(x, self.hf32), axes), axes)
-        shape = (len(x), self.groups, int(np.prod(weight[1:])), axes[0].windows * axes[1].windows)
+        shape = (len(x), self.groups, prod(weight[1:]), axes[0].windows * axes[1].windows)
         return windows.transpose(0, 1, 4, 5, 2, 3).reshape(shape)
 
     def shrink_tiling(

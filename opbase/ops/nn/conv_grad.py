@@ -169,6 +169,9 @@ class Conv2dGradWeight(ConvolutionGrad):
         axes = self.sliding.axes(x.dims, self.kernel)
         correlate(self.grouped(x), self.grouped(grad_out), out, axes, Policy(**tiling), self.hf32)
 
+    def reduction_length(self, *inputs: Array) -> int:
+        return inputs[1][:, 0].size
+
     def reference(self, x: Array, grad_out: Array) -> Array:
         shape = self.weight_shape(x.shape, grad_out.shape)
         columns, grads = self.columns(x, shape), self.grouped(as_multiplied(grad_out, self.hf32))

@@ -63,6 +63,15 @@ class Pooling(Operator):
         down, across = self.axes(x.shape)
         return Layout.dense((*x.shape[:2], down.windows, across.windows), x.dtype)
 
+    def covers(self, shape: Shape) -> bool:
+        """Whether the window is the whole image, which makes this a plain reduction."""
+        return all(
+            a.kernel == a.size == a.reach(a.windows) and not a.before for a in self.axes(shape)
+        )
+
+    def reduction_length(self, *inputs: Array) -> int:
+        return self.kernel[0] * self.kernel[1]
+
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
         return {"tile": [2048, 4096, 6144, 8192, 12288]}
 
@@ -92,6 +101,9 @@ class MaxPool2d(Pooling):
     def compute(
         self, x: tk.View, out: tk.View, *, tile: int = 8192, cores: int | None = None
     ) -> None:
+        if self.covers(x.dims):
+            inline("max", [x], [out], {"cores": cores}, axis=(2, 3), keepdims=True)
+            return
         for block in blocks(_as_one_image(x), self.axes(x.dims), tile, cores):
             largest = block.full(-np.inf)
             for _, seen in block.taps(_as_one_image(x), -np.inf):
@@ -107,8 +119,6 @@ class MaxPool2d(Pooling):
 @register_kernel("avg_pool2d")
 class AvgPool2d(Pooling):
     """The mean of each window. Padding counts as zeros unless `count_include_pad` is false."""
-
-    ulps = 64
 
     def init(
         self,
@@ -142,6 +152,9 @@ class AvgPool2d(Pooling):
     def compute(
         self, x: tk.View, out: tk.View, *, tile: int = 8192, cores: int | None = None
     ) -> None:
+        if self.covers(x.dims):
+            inline("mean", [x], [out], {"cores": cores}, axis=(2, 3), keepdims=True)
+            return
         axes = self.axes(x.dims)
         counted = self.counted(axes)
         for block in blocks(_as_one_image(x), axes, tile, cores):

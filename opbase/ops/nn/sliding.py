@@ -10,6 +10,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div
+from opbase.ops.boxes import even_part
 from opbase.tile.expr import high
 
 Sizes = int | Sequence[int]
@@ -80,8 +81,8 @@ class Boxes:
     def __init__(self, axes: Axes, pixels: int) -> None:
         self.axes = down, across = axes
         self._pixels = pixels
-        self._cols = _even_part(across.windows, pixels)
-        self._rows = _even_part(down.windows, max(pixels // across.windows, 1))
+        self._cols = even_part(across.windows, pixels)
+        self._rows = even_part(down.windows, pixels // across.windows)
         self._counts = ceil_div(down.windows, self._rows), ceil_div(across.windows, self._cols)
         self.count = self._counts[0] * self._counts[1]
 
@@ -194,7 +195,3 @@ def windows_of(images: Array, axes: Axes) -> Array:
 def unpadded(images: Array, axes: Axes) -> Array:
     down, across = axes
     return images[:, :, down.before :, across.before :][:, :, : down.size, : across.size]
-
-
-def _even_part(size: int, most: int) -> int:
-    return ceil_div(size, ceil_div(size, most))
