@@ -17,6 +17,7 @@ from opbase.studies.tuning.tuner import Tuner
 _STEPS_TRIED = 3
 _BUDGET = 16
 _WORTH_SAYING = 1.01
+_ABOUT_AS_MUCH = 0.8
 
 
 class Advice(NamedTuple):
@@ -65,12 +66,13 @@ def _better_tilings(step: Step, chip: Chip, exact: bool) -> Iterator[tuple[Point
             time = subject.simulate(chip, exact, {**given, key: value})
             if not isinstance(time, str):
                 timed.append((time, {key: value}))
-    # Of changes that gain about as much, the first is the plainest: two buffers before three.
+    # Of changes that save about as much, the first is the plainest: two buffers before three.
     least = min([time for time, _ in timed], default=step.time_us)
-    for change in [change for time, change in timed if time <= least * _WORTH_SAYING][:1]:
+    enough = step.time_us - _ABOUT_AS_MUCH * (step.time_us - least)
+    for change in [change for time, change in timed if time <= enough][:1]:
         yield change, given | change
     for best in Tuner(_BUDGET, exact=exact).search_step(step, chip, axes).trials[:1]:
-        if best.time_us * _WORTH_SAYING < least:
+        if best.time_us * _WORTH_SAYING < enough:
             yield {k: v for k, v in best.point.items() if v is not None}, best.point
 
 
