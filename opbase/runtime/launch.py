@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from operator import attrgetter
 from typing import NamedTuple
 
 from hwmodel.l2 import Range
@@ -13,7 +12,7 @@ from hwmodel.tasks import KernelTask
 from hwmodel.timing import TimedProgram
 from opbase.core.layout import Layout
 from opbase.core.source import Source
-from opbase.runtime.buffer import Buffer
+from opbase.runtime.buffer import Buffer, Placement
 from opbase.runtime.compiler import Compiled
 from opbase.runtime.device import Device
 from opbase.runtime.execution import Bound, execute
@@ -22,7 +21,6 @@ from opbase.runtime.tensor import Tensor
 from opbase.runtime.unwritten import check_inputs
 
 _NO_BYTES = Range(0, 0)
-_span_bytes = lru_cache(maxsize=4096)(attrgetter("span_bytes"))
 
 
 class KernelDetail(NamedTuple):
@@ -86,8 +84,12 @@ def placed_range(tensor: Tensor, stream: Stream) -> Range:
         stream.device.memory.place(buffer, stream)
     if buffer.block is None:
         return _NO_BYTES
-    start = buffer.block.address + tensor.offset
-    return Range(start, start + _span_bytes(tensor.layout), buffer.placement == "sram")
+    return _range(buffer.block.address + tensor.offset, tensor.layout, buffer.placement)
+
+
+@lru_cache(maxsize=4096)
+def _range(start: int, layout: Layout, placement: Placement) -> Range:
+    return Range(start, start + layout.span_bytes, placement == "sram")
 
 
 def _steered(compiled: Compiled, bound: list[Bound]) -> TimedProgram:

@@ -6,7 +6,7 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.comm import exchanges
 from opbase.ops.tensor.convert import Copy
-from opbase.runtime.arguments import describe, whole_number
+from opbase.runtime.arguments import whole_number
 from opbase.runtime.collective import Collective, Steps
 from opbase.runtime.registry import register_kernel
 from opbase.runtime.tensor import Tensor
@@ -23,15 +23,11 @@ class _Plain(Collective, Copy):
 
 class _AlongAxis(_Plain):
     def init(self, *, axis: int = 0, group: Members = None) -> None:
-        if not isinstance(axis, int):
-            raise OpbaseError(f"{self.name}: axis is a whole number, not {describe(axis)}")
         self.axis = axis
         self.set_group(group)
 
-    def axis_of(self, shape: Shape) -> int:
-        if not -len(shape) <= self.axis < len(shape):
-            raise invalid_tensor(f"{self.name}: shape {list(shape)} has no axis {self.axis}")
-        return self.axis % len(shape)
+    def axis_in(self, shape: Shape) -> int:
+        return self.axis_of(self.axis, len(shape))
 
 
 def share(name: str, shape: Shape, axis: int, ranks: int) -> Shape:
@@ -70,10 +66,10 @@ class ReduceScatter(_AlongAxis):
         self.op = exchanges.checked_reduction(op)
 
     def shape_among(self, ranks: int, alone: Shape) -> Shape:
-        return share(self.name, alone, self.axis_of(alone), ranks)
+        return share(self.name, alone, self.axis_in(alone), ranks)
 
     def issue(self, steps: Steps, x: Tensor, out: Tensor) -> None:
-        parts = by_rank(x, self.axis_of(x.shape), steps.ranks)
+        parts = by_rank(x, self.axis_in(x.shape), steps.ranks)
         steps.exchange(exchanges.reduce_scatter(x.nbytes, steps.ranks, self.op), parts, out)
 
 
@@ -82,11 +78,11 @@ class AllGather(_AlongAxis):
     """Every rank gets all ranks' tensors, joined along `axis`."""
 
     def shape_among(self, ranks: int, alone: Shape) -> Shape:
-        axis = self.axis_of(alone)
+        axis = self.axis_in(alone)
         return (*alone[:axis], alone[axis] * ranks, *alone[axis + 1 :])
 
     def issue(self, steps: Steps, x: Tensor, out: Tensor) -> None:
-        parts = by_rank(out, self.axis_of(x.shape), steps.ranks)
+        parts = by_rank(out, self.axis_in(x.shape), steps.ranks)
         steps.exchange(exchanges.all_gather(x.nbytes, steps.ranks), x, parts)
 
 
@@ -95,11 +91,11 @@ class AllToAll(_AlongAxis):
     """Splits `axis` among the ranks: part j of rank i becomes part i of rank j."""
 
     def shape_among(self, ranks: int, alone: Shape) -> Shape:
-        share(self.name, alone, self.axis_of(alone), ranks)
+        share(self.name, alone, self.axis_in(alone), ranks)
         return alone
 
     def issue(self, steps: Steps, x: Tensor, out: Tensor) -> None:
-        sent, received = (by_rank(each, self.axis_of(x.shape), steps.ranks) for each in (x, out))
+        sent, received = (by_rank(each, self.axis_in(x.shape), steps.ranks) for each in (x, out))
         steps.exchange(exchanges.all_to_all(x.nbytes, steps.ranks), sent, received)
 
 

@@ -11,6 +11,7 @@ from opbase.ops.comm.collectives import Members, by_rank, share
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.collective import Collective, Steps
 from opbase.runtime.examples import Example
+from opbase.runtime.meetings import Exchange
 from opbase.runtime.registry import register_kernel
 from opbase.runtime.tensor import Tensor
 
@@ -58,6 +59,12 @@ def _row_chunks(steps: Steps, rows: int, elements: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
 
 
+def _send(steps: Steps, exchange: Exchange, product: Tensor, target: Tensor) -> None:
+    """Exchanges a chunk once it is computed, and lets the cube go on meanwhile."""
+    steps.order(steps.stream, steps.side_stream)
+    steps.exchange(exchange, product, target, steps.side_stream)
+
+
 def _flat_rows(*tensors: Tensor) -> Sequence[Tensor]:
     """Leading axes become more rows, where that needs no copy."""
     views = [tensor.view([-1, tensor.shape[-1]]) if tensor.size else None for tensor in tensors]
@@ -74,9 +81,7 @@ class MatmulAllReduce(_Overlapped):
         for rows in _row_chunks(steps, out.shape[-2], out.size):
             part = out[..., rows, :]
             self._multiply(steps, a[..., rows, :], b, part)
-            steps.order(steps.stream, steps.side_stream)
-            exchange = exchanges.all_reduce(part.nbytes, steps.ranks)
-            steps.exchange(exchange, part, part, steps.side_stream)
+            _send(steps, exchanges.all_reduce(part.nbytes, steps.ranks), part, part)
         steps.order(steps.side_stream, steps.stream)
 
 
@@ -93,9 +98,7 @@ class MatmulReduceScatter(_Overlapped):
             part = out[..., rows, :]
             product = steps.temporary((steps.ranks, *part.shape), out)
             self._multiply(steps, a[..., rows, :], b, product)
-            steps.order(steps.stream, steps.side_stream)
-            exchange = exchanges.reduce_scatter(product.nbytes, steps.ranks)
-            steps.exchange(exchange, product, part, steps.side_stream)
+            _send(steps, exchanges.reduce_scatter(product.nbytes, steps.ranks), product, part)
         steps.order(steps.side_stream, steps.stream)
 
 
