@@ -70,7 +70,10 @@ class Planner:
 
     def plan(self, inputs: Sequence[Tensor], outputs: Outputs) -> Planned:
         inputs = [self.usable(tensor) for tensor in inputs]
-        results = self.outputs(infer(self.operator, tuple(t.layout for t in inputs)), outputs)
+        layouts = tuple(tensor.layout for tensor in inputs)
+        results = self.outputs(infer(self.operator, layouts), outputs)
+        if not outputs and (view := self.operator.view(*layouts)):
+            return [], [Tensor(inputs[0].buffer, view, inputs[0].offset)]
         staged = [
             len(inputs) + number
             for number, output in enumerate(results)
