@@ -7,6 +7,9 @@ import opbase.tile as tk
 from opbase.core.layout import Layout
 from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import make_operator
+from opbase.tile.builder import current
+from opbase.tile.capacity import BufferOverflow, check_capacity
+from opbase.tile.plan import StagePlan
 
 
 def inline(
@@ -21,6 +24,21 @@ def inline(
     layouts = [Layout(view.dims, view.dtype, view.strides, view.format) for view in inputs]
     missing = operator.outputs_for(layouts)[len(outputs) :]
     results = [*outputs, *[tk.scratch(layout.shape, layout.dtype) for layout in missing]]
-    operator.compute(*inputs, *results, **operator.choose_tiling(tk.chip(), layouts, tiling or {}))
+    given, builder = tiling or {}, current()
+    chosen = operator.choose_tiling(builder.chip, layouts, given)
+    tk.barrier()
+    while any(view.size for view in results):
+        stages, operands = len(builder.kernel.stages) - 1, len(builder.kernel.operands)
+        operator.compute(*inputs, *results, **chosen)
+        try:
+            for stage in builder.kernel.stages[stages:]:
+                check_capacity(StagePlan(stage, builder.chip))
+            break
+        except BufferOverflow as overflow:
+            smaller = operator.shrink_tiling(chosen, given, overflow)
+            if smaller is None or smaller == chosen:
+                raise
+            chosen = smaller
+            builder.rewind(stages, operands)
     tk.barrier()
     return results

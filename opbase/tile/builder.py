@@ -35,6 +35,16 @@ class Builder:
         self.kernel.stages.append(stage)
         self.loops, self.bodies = [stage], [stage.body]
 
+    def rewind(self, stages: int, operands: int) -> None:
+        """Keeps only that many stages and operands, so that the rest can be traced another way."""
+        kernel = self.kernel
+        dropped = set(range(operands, len(kernel.operands)))
+        del kernel.stages[stages:], kernel.operands[operands:]
+        kernel.bypass -= dropped
+        kernel.in_fractals -= dropped
+        kernel.constants = {n: make for n, make in kernel.constants.items() if n not in dropped}
+        self.begin_stage()
+
     def add(self, statement: Statement) -> None:
         if isinstance(statement, Instruction):
             self._check_scopes(statement)

@@ -22,6 +22,9 @@ from opbase.tile.capacity import BufferOverflow
 class FlashAttentionGrad(AttentionOperator):
     """The gradients of q, k and v, from `flash_attention`'s result and its log-sum-exp."""
 
+    # Weights and their gradients are rounded before they are multiplied again.
+    ulps = 12
+
     def infer(
         self, q: Layout, k: Layout, v: Layout, grad_out: Layout, out: Layout, lse: Layout
     ) -> Sequence[Layout]:

@@ -1,6 +1,7 @@
 """A mixture-of-experts layer: dispatch, two grouped products around SwiGLU, and combine."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -25,8 +26,8 @@ class Moe(Operator):
     `tokens_per_expert`, by default an even load on as many experts as uniform routing reaches.
     """
 
-    # Three intermediates are rounded to the inputs' dtype.
-    ulps = 32
+    # An intermediate may round the other way.
+    ulps = 8
 
     def init(self, *, tokens_per_expert: Sequence[int] | None = None) -> None:
         self.tokens_per_expert = tokens_per_expert
@@ -62,7 +63,7 @@ class Moe(Operator):
 
     def compute(self, *operands: tk.View) -> None:
         x, weights, experts, w_gate_up, w_down, *scales, out = operands
-        assumed = self._assumed_ends(*experts.dims, w_down.dims[0])
+        assumed = self._assumed_ends(experts.dims[0], experts.dims[1], w_down.dims[0])
         rows, ends, places = inline("moe_dispatch", [x, experts], num_experts=w_down.dims[0])
 
         def project(rows: tk.View, weight: tk.View, scale: Sequence[tk.View]) -> tk.View:
@@ -89,6 +90,10 @@ class Moe(Operator):
             )
         return list(accumulate(counts))
 
+    def reference_for(self, inputs: Sequence[Layout]) -> Callable[..., Array]:
+        """Intermediates round as they do in memory, or int8 would quantise other numbers."""
+        return partial(self.reference, stored=inputs[0].dtype)
+
     def reference(
         self,
         x: Array,
@@ -97,13 +102,16 @@ class Moe(Operator):
         w_gate_up: Array,
         w_down: Array,
         *scales: Array,
+        stored: DType = tk.f32,
     ) -> Array:
         out = np.zeros_like(x)
         for expert in np.unique(experts):
             tokens, choices = np.nonzero(experts == expert)
             own = [scale[expert] for scale in scales]
-            gate, up = np.split(_projected(x[tokens], w_gate_up[expert], own[:1]), 2, axis=1)
-            rows = _projected(gate / (1 + np.exp(-gate)) * up, w_down[expert], own[1:])
+            both = _projected(x[tokens], w_gate_up[expert], own[:1])
+            gate, up = np.split(both.astype(stored.numpy).astype(x.dtype), 2, axis=1)
+            hidden = (gate / (1 + np.exp(-gate)) * up).astype(stored.numpy).astype(x.dtype)
+            rows = _projected(hidden, w_down[expert], own[1:])
             np.add.at(out, tokens, rows * weights[tokens, choices, None])
         return out
 
@@ -126,7 +134,9 @@ def _projected(rows: Array, weight: Array, scale: Sequence[Array]) -> Array:
     if not scale:
         return np.asarray(rows @ weight)
     narrow, row_scale = make_operator("dynamic_quant", {}).reference(rows)
-    return np.asarray(narrow.astype(rows.dtype) @ weight * scale[0] * row_scale.reshape(-1, 1))
+    return np.asarray(
+        np.rint(narrow).astype(rows.dtype) @ weight * scale[0] * row_scale.reshape(-1, 1)
+    )
 
 
 def _example(

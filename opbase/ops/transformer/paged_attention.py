@@ -30,7 +30,8 @@ class _PagedCache:
         most = self._table.dims[1] * self._page
         length = tk.load(self._lengths[batch], assume=tk.lookup(self._assumed, batch), most=most)
         self._table.guard(length, most + 1)
-        return tk.maximum(tk.minimum(length, most), 0)
+        in_range: tk.Int = tk.maximum(tk.minimum(length, most), 0)
+        return in_range
 
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
         keys, values = (
@@ -62,7 +63,7 @@ class PagedAttention(FlashOperator):
     included. Timing without values takes the lengths to be `assumed_lengths`, by default full.
     """
 
-    def init(
+    def init(  # type: ignore[override]
         self, *, scale: float | None = None, assumed_lengths: Sequence[int] | int | None = None
     ) -> None:
         super().init(causal=True, scale=scale)
@@ -138,5 +139,11 @@ def _example(
     batch, width = len(lengths), ceil_div(max(lengths), page)
     table = rng.permutation(batch * width).astype(np.int32).reshape(batch, width)
     pages = (batch * width, page, kv_heads, depth)
-    inputs = [(batch, tokens, heads, depth), pages, pages, table, np.array(lengths, np.int32)]
+    inputs: list[Any] = [
+        (batch, tokens, heads, depth),
+        pages,
+        pages,
+        table,
+        np.array(lengths, np.int32),
+    ]
     return Example(inputs, {"assumed_lengths": lengths})

@@ -61,7 +61,8 @@ class QkvMatmul(Product):
 
     def problem(self, x: Layout, weight: Layout, *optional: Layout) -> Problem:
         rows = x.shape[0] * x.shape[1]
-        return Problem(rows, *weight.shape, x.dtype, 1, (False, True), len(optional) % 2 == 1)
+        n, k = weight.shape
+        return Problem(rows, n, k, x.dtype, 1, (False, True), len(optional) % 2 == 1)
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
         """A tile holds whole heads, of only one of q, k and v."""
@@ -147,7 +148,7 @@ def _split(optional: Sequence[Any]) -> tuple[Sequence[Any], Any]:
     return optional[: len(optional) // 2 * 2], optional[-1] if len(optional) % 2 else None
 
 
-def _row_for_each_token(table: tk.View, shape: tuple[int, int, int]) -> tk.View:
+def _row_for_each_token(table: tk.View, shape: Sequence[int]) -> tk.View:
     """A tile's rows may span sequences, so a shared table is first written out for each."""
     table, joined = table.broadcast_to(*shape), (shape[0] * shape[1], shape[2])
     if reshaped_strides(table.dims, table.strides, joined) is None:

@@ -35,8 +35,6 @@ class MoeRoute(Operator):
     With `normalize`, a token's weights add up to 1.
     """
 
-    ulps = 16
-
     def init(self, *, top_k: int, normalize: bool = True) -> None:
         self.top_k, self.normalize = top_k, normalize
 

@@ -14,9 +14,6 @@ from opbase.runtime.operator import Operator
 class AttentionOperator(Operator):
     """Queries are B,S,N,D. Keys and values may have fewer heads, and another length."""
 
-    # Weights are rounded to the inputs' dtype before they meet the values.
-    ulps = 32
-
     def init(
         self, *, causal: bool = False, scale: float | None = None, window: int | None = None
     ) -> None:
