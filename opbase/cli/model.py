@@ -42,8 +42,7 @@ class _Job(NamedTuple):
         from opbase.frontends.result import RunResult
 
         runs[0].name = "default"
-        is_generic = self.path.stem in ("config", "model")
-        name = self.path.absolute().parent.name if is_generic else self.path.stem
+        name = self.path.absolute().parent.name if self.path.stem == "config" else ""
         return RunResult(name or self.path.stem, self.chip, {run.name: run for run in runs})
 
     def write(self, result: "RunResult") -> None:

@@ -66,6 +66,11 @@ class Graph:
     def report(self) -> Report:
         return self._built().program.report
 
+    def preload(self) -> None:
+        """Stacks weights now and in no time, as loading a model would, not in the first replay."""
+        with self._device.lock:
+            self._built().preload()
+
     def replay(self, stream: Stream | None = None) -> None:
         """Queues the whole graph on what its inputs then hold. It overwrites its outputs."""
         player = self._built()

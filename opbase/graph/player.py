@@ -66,13 +66,20 @@ class Player:
         return launch.task(device, [placed_range(t, device.default_stream) for t in tensors])
 
     def _prepare(self, stream: Stream) -> None:
-        last_writes = [
-            {**each.inputs[0].buffer.history.last_writes} for each in self.program.preparation
-        ]
+        last_writes = self._last_writes()
         if last_writes != self._prepared_from:
             for launch in self.program.preparation:
                 launch.submit(stream)
             self._prepared_from = last_writes
+
+    def preload(self) -> None:
+        for launch in self.program.preparation:
+            if effect := self._task(launch).effect:
+                effect()
+        self._prepared_from = self._last_writes()
+
+    def _last_writes(self) -> list[dict[int, int]]:
+        return [{**each.inputs[0].buffer.history.last_writes} for each in self.program.preparation]
 
 
 def _touches(program: Program) -> list[ordering.Touch]:

@@ -64,8 +64,9 @@ def _operators(estimate: Estimate) -> list[list[str]]:
 def _with_gaps(cost: Cost | None) -> dict[str, float]:
     if cost is None:
         return {}
-    idle_us = max(cost.time_us - sum(cost.operators_us.values()), 0)
-    return {**cost.operators_us, "(between kernels)": idle_us}
+    # Kernels that overlap on several streams may add up to more than the whole.
+    idle_us = cost.time_us - sum(cost.operators_us.values())
+    return cost.operators_us | ({"(between kernels)": idle_us} if idle_us > 0 else {})
 
 
 def _cells(times: dict[str, float], name: str) -> list[str]:

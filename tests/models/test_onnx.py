@@ -68,8 +68,16 @@ def test_an_encoder_matches(fused):
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_half_precision_survives_the_mask_and_squares_that_overflow_it(dtype):
-    _, got, expected = compare(encoder(layers=1, embedding_scale=300), PADDED, dtype)
+    run, got, expected = compare(encoder(layers=1, embedding_scale=300), PADDED, dtype)
     assert least_cosine(got, expected) >= 0.999
+    assert "qkv_matmul" in kernels(run) and "copy" not in kernels(run)
+
+
+def test_a_model_that_only_rearranges_its_input_still_writes_its_output():
+    b = Builder()
+    run, got, expected = compare(b.model(y=b.Transpose(b.input("x", [3, 5]))))
+    assert kernels(run) == ["copy"]
+    assert np.array_equal(got, expected)
 
 
 def test_a_norm_that_is_not_recognised_keeps_its_squares_in_fp32():

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
@@ -52,6 +52,11 @@ def fold(site: Site) -> list[Constant]:
         return [same]
     assert node.proto is not None
     inputs = {name: site.known(n) for n, name in enumerate(node.proto.input) if name}
+    if node.kind == "ConstantOfShape":  # as a view, since some files make their weights this way
+        fill = (
+            numpy_helper.to_array(node.attrs["value"]) if "value" in node.attrs else np.float32(0)
+        )
+        return [Constant.of(np.broadcast_to(fill.reshape(()), site.known(0).tolist()))]
     _check_size(node, [*inputs.values()])
     return [Constant.of(result) for result in _evaluate(node.proto, inputs, site.opset)]
 
@@ -74,8 +79,8 @@ def _host_dtype(site: Site, position: int) -> Any:
 
 
 def _check_size(node: Node, inputs: list[Array]) -> None:
-    size = 0.0
-    if node.kind in ("ConstantOfShape", "Expand", "Tile") and inputs:
+    size: float = max((each.size for each in inputs if not all(each.strides)), default=0)
+    if node.kind in ("Expand", "Tile") and inputs:
         size = prod(inputs[-1].ravel().tolist()) * (inputs[0].size if node.kind == "Tile" else 1)
     elif node.kind == "Range" and len(inputs) == 3 and inputs[2]:
         size = (inputs[1].item() - inputs[0].item()) / inputs[2].item()

@@ -13,6 +13,7 @@ import onnx
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
+from opbase.frontends.launching import launch
 from opbase.frontends.onnx import converters as converters  # which register themselves
 from opbase.frontends.onnx.file import Constant, numpy_dtype, opset_of, read_model
 from opbase.frontends.onnx.flattening import FlatGraph
@@ -85,7 +86,7 @@ class Network:
             for name in (*node.inputs, *node.outputs):
                 if last_use.get(name, node) is node and name not in self.outputs:
                     values.computed.pop(name, None)
-        outputs = {name: values.tensor(name) for name in self.outputs}
+        outputs = {name: _own_memory(values, name, inputs) for name in self.outputs}
         values.computed.clear()
         return outputs
 
@@ -115,6 +116,15 @@ class Network:
         constant = self.constants[name]
         may_be_shape = constant.dtype == np.int64 and name not in self._external
         return constant.size > _STEERING_ELEMENTS and not may_be_shape
+
+
+def _own_memory(values: Values, name: str, inputs: Mapping[str, Tensor]) -> Tensor:
+    """An output is dense, and is no view of an input or of a constant."""
+    output = values.tensor(name)
+    is_borrowed = isinstance(values[name], Constant) or any(
+        output.buffer is each.buffer for each in inputs.values()
+    )
+    return launch("copy", output) if is_borrowed or not output.layout.is_contiguous else output
 
 
 def _problems(node: Node) -> Iterator[str]:

@@ -36,6 +36,7 @@ def launch_network(
         with current_device().setting_up(), Graph() as graph:
             outputs = network.launch(values, inputs)
             graph.keep(*outputs.values())
+        graph.preload()
         graph.replay()
         return outputs, graph.report.lines()
     except OpbaseError as error:

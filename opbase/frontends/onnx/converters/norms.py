@@ -6,6 +6,7 @@ from math import prod
 from opbase.core.dtypes import DType
 from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.node import Site, converts
+from opbase.frontends.onnx.values import cast
 from opbase.runtime.tensor import Tensor
 
 
@@ -59,3 +60,15 @@ def group_norm(site: Site) -> Tensor:
     affine = [site.tensor(n, x.dtype) for n in (1, 2)]
     normed = launch("group_norm", channels, *affine, num_groups=groups, eps=_epsilon(site))
     return reshaped(normed, x.shape)
+
+
+@converts("LRN")
+def local_response_norm(site: Site) -> Tensor:
+    x, size, attrs = site.tensor(0, DType.FLOAT32), site.attrs["size"], site.attrs
+    squares = reshaped(launch("mul", x, x), (x.shape[0], 1, x.shape[1], -1))
+    padding = ((size - 1) // 2, 0, size // 2, 0)
+    nearby = launch("avg_pool2d", squares, kernel_size=(size, 1), stride=1, padding=padding)
+    scaled = launch("mul", reshaped(nearby, x.shape), scalar=attrs.get("alpha", 1e-4))
+    base = launch("add", scaled, scalar=attrs.get("bias", 1.0))
+    factor = launch("pow", base, scalar=-attrs.get("beta", 0.75))
+    return cast(launch("mul", x, factor), site.dtype(0))
