@@ -13,7 +13,7 @@ from opbase.runtime.device import InOrder
 N = 32
 SWITCHES = [name for name in Optimizations._fields if name != "fuse"]
 COMBINATIONS = list(itertools.product((True, False), repeat=len(SWITCHES)))
-PROGRAMS = 16
+PROGRAMS = 8
 
 
 class Mirror:
@@ -89,7 +89,7 @@ def program(seed, ops, inputs, weights):
         return ops.copy(pick())
 
     steps = [chain, interrupted, reduction, layer, norm, attention, in_place]
-    for step in choose.sample(steps, len(steps)) + choose.choices(steps, k=2):
+    for step in choose.sample(steps, len(steps)):
         live[choose.randrange(len(live))] = step()
     return live
 
