@@ -28,6 +28,7 @@ vector:
   dtypes: [float16, float32, int32, uint32, bool]  # documented
   cast_dtypes: [int8, uint8, int64]  # documented
   startup: 24 cycles             # assumed
+  padding: 30 cycles             # assumed
   bank_conflict: 1 cycle         # assumed
   repeat:
     basic: 1 cycle               # documented
@@ -77,6 +78,7 @@ launch:
   mixed: 4 us                    # assumed
   per_core: 0.05 us              # assumed
   gap: 1 us                      # assumed
+  tiling: 0.1 us                 # assumed
   barrier: 1.5 us                # assumed
   handover: 200 cycles           # assumed
 host:

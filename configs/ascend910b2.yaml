@@ -27,6 +27,7 @@ vector:
   dtypes: [float16, float32, int32, uint32, bool]  # documented
   cast_dtypes: [bfloat16, int8, uint8, int64]  # documented
   startup: 24 cycles             # measured
+  padding: 30 cycles             # fitted
   bank_conflict: 1 cycle         # measured
   repeat:
     basic: 1 cycle               # documented
@@ -75,6 +76,7 @@ launch:
   mixed: 10 us                    # fitted
   per_core: 0.025 us             # fitted
   gap: 0.9 us                    # assumed
+  tiling: 0.1 us                 # fitted
   barrier: 1.5 us                # assumed
   handover: 372 cycles           # assumed
 host:

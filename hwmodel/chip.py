@@ -95,6 +95,7 @@ class Vector(Section):
     cast_dtypes: tuple[str, ...] = Field(description="What it only converts and moves")
     startup: Cycles
     repeat: RepeatCosts
+    padding: Cycles = Field(description="Added to a copied run that ends inside a block of UB")
     bank_conflict: Cycles = Field(description="Added to a repeat whose sources share banks")
 
 
@@ -148,6 +149,7 @@ class Launch(Section):
     vector: Time
     mixed: Time
     per_core: Time = Field(description="Starting one more core")
+    tiling: Time = Field(description="One more core fetching its tiling, if the kernel has to")
     gap: Time = Field(description="Between two tasks of a stream; in no kernel's duration")
     barrier: Time = Field(description="A barrier across all cores")
     handover: Cycles = Field(description="A flag between a cube core and its vector cores")

@@ -60,6 +60,8 @@ def _transfer_cost(work: Transfer, chip: Chip, miss_share: float) -> Cost:
     moved = requested_bytes(work.burst_bytes, work.alignment, chip)
     width = min(route.width, sram.reformat_width) if work.reformat else route.width
     burst = max(moved / width, route.burst) + (work.alignment < _BLOCK_BYTES) * sram.realign
+    if "ub" in work.route and work.burst_bytes % _BLOCK_BYTES:
+        burst += chip.vector.padding
     if work.reformat and work.alignment < _BLOCK_BYTES:
         burst = max(burst, work.burst_bytes / sram.shifted_width)
     occupancy = ceil(route.setup + work.bursts * burst + _bank_waits(work, moved, chip))

@@ -202,6 +202,7 @@ class Operand(NamedTuple):
 class Program:
     stages: list[Stage]
     operands: list[Operand] = field(default_factory=list)
+    fetches_tiling: bool = False
 
     @cached_property
     def kind(self) -> CoreKind:

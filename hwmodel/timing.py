@@ -147,7 +147,8 @@ class KernelTiming:
             for cube, vector in (s.stage.statements for s in self.stages)
         )
         fixed: float = getattr(chip.launch, source.program.kind)
-        return fixed + chip.launch.per_core * cores + chip.scalar.fetch * fetches
+        per_core = chip.launch.per_core + source.program.fetches_tiling * chip.launch.tiling
+        return fixed + per_core * cores + chip.scalar.fetch * fetches
 
     @cached_property
     def duration_us(self) -> float:

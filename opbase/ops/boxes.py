@@ -1,7 +1,7 @@
 """How vector kernels cut tensors into boxes, and move a box between global memory and UB."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from math import isqrt, prod
+from math import prod
 from typing import Any, NamedTuple
 
 import opbase.tile as tk
@@ -70,6 +70,7 @@ class Box(NamedTuple):
     sizes: Shape
     at: tuple[tk.Int, ...]
     buffers: int
+    is_turned: bool = False  # whether some input is transposed on its way
 
     def start(self, axis: int) -> tk.Int:
         return self.at[axis] * self.sizes[axis]
@@ -83,12 +84,26 @@ class Box(NamedTuple):
         if not _is_turned(view) or sum(size > 1 for size in part.dims) < 2:
             return tk.copy(part, tk.UB(self.buffers))
         order = memory_order(view)
-        tile = tk.copy(part.permute(*order), tk.UB(self.buffers))
+        source = part.permute(*order)
+        tile = tk.copy(_packed(source), tk.UB(self.buffers)).reshape(*source.shape)
         return tk.transpose(tile, *[order.index(axis) for axis in range(view.ndim)])
 
     def store(self, tile: tk.View, view: tk.View) -> None:
         target = without_repeats(self.of(view))
-        tk.copy(tk.buffered(spread(tk.cast(tile, view.dtype), target), self.buffers), target)
+        tile = tk.buffered(spread(tk.cast(tile, view.dtype), target), self.buffers)
+        if self.is_turned:
+            target = _packed(target)
+            tile = tile.reshape(*target.shape)
+        tk.copy(tile, target)
+
+
+def _packed(part: tk.View) -> tk.View:
+    """Joins whole rows that follow each other in memory. A transposition needs no padded rows."""
+    while part.ndim > 1 and isinstance(width := part.shape[-1], int):
+        if part.strides[-2:] != (width, 1):
+            break
+        part = part.reshape(*part.shape[:-2], part.shape[-2] * width)
+    return part
 
 
 def without_repeats(view: tk.View) -> tk.View:
@@ -119,7 +134,10 @@ def boxes(
     sizes = _box_sizes(views, tile)
     counts = views[-1].tiles(*sizes).counts
     for point in tk.grid(prod(counts), cores=cores):
-        yield Box(sizes, tk.unravel(point, counts), buffers), list(views)
+        yield (
+            Box(sizes, tk.unravel(point, counts), buffers, any(map(_is_turned, views))),
+            list(views),
+        )
 
 
 def _box_sizes(views: Sequence[tk.View], tile: int) -> Shape:
@@ -128,9 +146,9 @@ def _box_sizes(views: Sequence[tk.View], tile: int) -> Shape:
         return (min(tile, shape[0]),)
     box = (1,) * len(shape)
     # A turned input and the output each get rows of about the same length.
-    for view in filter(_is_turned, views):
-        box = grown(box, shape, reversed(memory_order(view)), isqrt(tile) * block, block)
-        break
+    if turned := next(filter(_is_turned, views), None):
+        side = 1 << tile.bit_length() // 2
+        box = grown(box, shape, reversed(memory_order(turned)), side * block, block)
     return grown(box, shape, reversed(range(len(shape))), tile, block)
 
 

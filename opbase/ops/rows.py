@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, prod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import opbase.tile as tk
 from hwmodel.chip import Chip
@@ -55,6 +55,7 @@ class RowPlan:
     def __init__(
         self, views: Sequence[tk.View], shape: Shape, axes: Sequence[int], tiling: Tiling
     ) -> None:
+        tk.fetch_tiling()
         views = [view.broadcast_to(*shape) for view in views]
         # Empty views cannot be reshaped and keep their strides.
         runs = axis_runs(views, axes) if all(shape) else [[axis] for axis in range(len(shape))]
@@ -73,13 +74,12 @@ class RowPlan:
         shape, tile, block = self.shape, self.tiling["tile"], block_of(self.views)
         box, last, length = (1,) * len(shape), len(shape) - 1, max(self.length, 1)
         share = ceil_div(prod(shape[axis] for axis in self.kept), self.cores)
+        most = self.tiling["rows"] or tile
         if last in self.kept:
-            strip = max(min(tile // length, share), min(_LEAST_STRIP, tile))
+            strip = min(max(min(tile // length, share), _LEAST_STRIP), tile, most)
             box = grown(box, shape, [last], strip, block)
         box = grown(box, shape, reversed(self.axes), tile, block)
-        rows = min(self.tiling.get("rows") or share, share) // (
-            box[last] if last in self.kept else 1
-        )
+        rows = min(most, share) // (box[last] if last in self.kept else 1)
         elements = min(tile, prod(box[:last]) * round_up(box[last], block) * rows)
         return grown(box, shape, [n for n in reversed(self.kept) if n != last], elements, block)
 
@@ -97,6 +97,8 @@ class RowPlan:
         for point in tk.grid(self.tasks * shares, cores=self.tiling["cores"]):
             task, share = point % self.tasks, point // self.tasks
             yield Rows(self, task, share, shares), values, self.views[inputs:]
+            if self.tiling["buffers"] == 1:  # the one buffer holds the rows from load to store
+                tk.pipe_barrier()
 
     def _loaded(self, view: tk.View, widen: Callable[[tk.View], tk.View]) -> Value:
         is_shared = not any(view.strides[axis] for axis in self.kept)
@@ -111,7 +113,9 @@ class Rows:
 
     def __init__(self, plan: RowPlan, task: tk.Int, share: tk.Int, shares: int) -> None:
         self.plan, self.share, self.length = plan, share, plan.length
-        self._at = _indices(task, plan.kept, plan.counts)
+        # A strip's place changes slowest, so that the narrow last ones do not all go to one core.
+        order = sorted(plan.kept, key=lambda axis: axis < len(plan.shape) - 1)
+        self._at = _indices(task, order, plan.counts)
         most = ceil_div(plan.steps, shares)
         self._first = share * most
         self._steps = tk.maximum(tk.minimum(plan.steps - self._first, most), 0)
@@ -196,6 +200,24 @@ class RowOperator(VectorOperator):
 
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
         return {"tile": [2048, 4096, 8192, 12288, 16384], "rows": [1, 8, 1024], "buffers": [1, 2]}
+
+
+class RowNormaliser(RowOperator):
+    """As in Huawei's kernels, it has one buffer, and only short rows share a tile."""
+
+    in_place = True
+    default_buffers: ClassVar[int] = 1
+    # Rows share a tile as long as they have no more elements than this between them.
+    batch_elements: ClassVar[int] = 4000
+
+    def row_length(self, inputs: Sequence[Layout]) -> int:
+        raise NotImplementedError
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        rows = max(self.batch_elements // max(self.row_length(inputs), 1), 1)
+        return super().choose_tiling(
+            chip, inputs, {"rows": rows, "buffers": self.default_buffers, **given}
+        )
 
 
 def as_float32(tile: tk.View) -> tk.View:

@@ -200,6 +200,7 @@ class TracedKernel:
     in_fractals: set[int] = field(default_factory=set)
     constants: dict[int, Callable[[], Array]] = field(default_factory=dict)  # by operand
     manual_sync: bool = False
+    fetches_tiling: bool = False
     arguments: int = 0
 
     @cached_property

@@ -47,7 +47,7 @@ def lower(kernel: TracedKernel, data: Mapping[int, Array] | None = None) -> hw.P
     operands = [
         hw.Operand(layout.nbytes, n in kernel.bypass) for n, layout in enumerate(kernel.operands)
     ]
-    return hw.Program(stages, operands)
+    return hw.Program(stages, operands, kernel.fetches_tiling)
 
 
 def steering_operands(kernel: TracedKernel) -> list[int]:

@@ -96,6 +96,11 @@ def launch_mixed() -> None:
     current().loops[0].holds_vector_cores = chip().is_split
 
 
+def fetch_tiling() -> None:
+    """Each core starts by fetching its tiling, as in an Ascend C kernel that serves any shape."""
+    current().kernel.fetches_tiling = True
+
+
 def bypass_l2(view: View) -> None:
     """Sends all of the kernel's traffic for this tensor straight to DDR."""
     if view.space != "GM":

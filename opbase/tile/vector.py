@@ -106,7 +106,9 @@ less_equal = Elementwise("less_equal", np.less_equal, result=DType.BOOL)
 greater = Elementwise("greater", np.greater, result=DType.BOOL)
 greater_equal = Elementwise("greater_equal", np.greater_equal, result=DType.BOOL)
 
-tanh = Elementwise("tanh", np.tanh, "basic basic exp basic basic div", "f")
+# Near zero the quotient of exponentials cancels, so a polynomial is chosen there.
+_TANH = "basic basic basic exp basic basic div" + _polynomial(4) + " basic basic select"
+tanh = Elementwise("tanh", np.tanh, _TANH, "f")
 erf = Elementwise("erf", _erf, "basic basic" + _polynomial(8) + " div", "f")
 sin = Elementwise("sin", np.sin, "basic cast" + _polynomial(7), "f")
 cos = Elementwise("cos", np.cos, "basic cast" + _polynomial(7), "f")

@@ -18,6 +18,13 @@ from opbase.runtime.registry import register_kernel
 
 _CUBIC = 0.044715
 _TANH_SCALE = sqrt(2 / pi)
+# log(1 / Φ(x) - 1) / x in falling powers of x². These minimax fits leave GELU within 7e-8, and
+# within 3e-5, which is enough for 16 bits but turns round beyond x² = 50.
+_LOG_ODDS = (
+    -3.61124702e-09, 2.66893457e-07, -7.93822931e-06, 0.000110480393, 6.62597323e-05,
+    -0.0726685667, -1.59576843,
+)  # fmt: skip
+_SHORT_LOG_ODDS = (7.030e-04, -7.4011e-02, -1.595016)
 
 
 def sigmoid(x: tk.View) -> tk.View:
@@ -92,9 +99,19 @@ class Gelu(Elementwise):
     def init(self, *, approximate: str = "none") -> None:
         self.is_exact = self.choice("approximation", approximate, ("none", "tanh")) == "none"
 
-    def apply(self, x: tk.View) -> tk.View:
+    def widen(self, tile: tk.View) -> tk.View:
+        return tile
+
+    def apply(self, tile: tk.View) -> tk.View:
+        x = tk.cast(tile, tk.f32)
         if self.is_exact:
-            return x * 0.5 * (tk.erf(x * sqrt(0.5)) + 1.0)
+            is_wide = tile.dtype is tk.f32
+            first, *middle, last = _LOG_ODDS if is_wide else _SHORT_LOG_ODDS
+            square = x * x if is_wide else tk.minimum(x * x, 50.0)
+            odds = square * first
+            for coefficient in middle:
+                odds = (odds + coefficient) * square
+            return x / (tk.exp((odds + last) * x) + 1.0)
         # (1 + tanh(u)) / 2 is the sigmoid of 2u.
         return x / (tk.exp((x * x * x * _CUBIC + x) * (-2 * _TANH_SCALE)) + 1.0)
 
@@ -134,6 +151,7 @@ class SwiGlu(VectorOperator):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         *inputs, out = operands
+        tk.fetch_tiling()
         if len(inputs) == 1:
             axis, half = self.axis % out.ndim, out.dims[self.axis]
             inputs = [along(inputs[0], axis, start, half) for start in (0, half)]

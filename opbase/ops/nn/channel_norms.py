@@ -12,7 +12,7 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.boxes import map_tiles
 from opbase.ops.nn.norms import affine, mean_of, standardised
-from opbase.ops.rows import RowOperator, RowPlan, as_float32
+from opbase.ops.rows import RowNormaliser, RowPlan, as_float32
 from opbase.ops.vector import VectorOperator
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.examples import Example, extreme_array, random_array
@@ -44,10 +44,10 @@ def _by_channel(parameters: Sequence[Any], rank: int) -> list[Any]:
 
 
 @register_kernel("group_norm")
-class GroupNorm(RowOperator):
+class GroupNorm(RowNormaliser):
     """A layer norm over each of `num_groups` runs of channels; `weight` and `bias` are [C]."""
 
-    in_place = True
+    default_buffers, batch_elements = 2, 1
 
     def init(self, *, num_groups: int, eps: float = 1e-5) -> None:
         self.groups = whole_number(num_groups, "group_norm: num_groups", least=1)
@@ -60,6 +60,9 @@ class GroupNorm(RowOperator):
                 f"group_norm: {self.groups} groups do not divide {x.shape[1]} channels"
             )
         return result
+
+    def row_length(self, inputs: Sequence[Layout]) -> int:
+        return prod(inputs[0].shape[1:]) // self.groups
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         x, *parameters, out = operands

@@ -9,7 +9,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.rows import RowOperator, RowPlan, Rows, Value, as_float32
+from opbase.ops.rows import RowNormaliser, RowPlan, Rows, Value, as_float32
 from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.registry import register_kernel
 
@@ -35,10 +35,9 @@ def mean_of(x: Array, axes: tuple[int, ...]) -> Any:
     return x.sum(axes, keepdims=True) / np.prod([x.shape[axis] for axis in axes], dtype=x.dtype)
 
 
-class Norm(RowOperator):
+class Norm(RowNormaliser):
     """Normalises over as many last axes as the weight has, or over one if there is no weight."""
 
-    in_place = True
     # How many inputs have the shape of `x`, and how many at most that of a row.
     full_inputs: ClassVar[int] = 1
     parameters: ClassVar[int] = 1
@@ -63,6 +62,9 @@ class Norm(RowOperator):
 
     def row_axes(self, x: Any, parameters: Sequence[Any]) -> tuple[int, ...]:
         return tuple(range(x.ndim - (parameters[0].ndim if parameters else 1), x.ndim))
+
+    def row_length(self, inputs: Sequence[Layout]) -> int:
+        return inputs[-1].size if len(inputs) > self.full_inputs else inputs[0].shape[-1]
 
     def plan(self, operands: Sequence[tk.View], inputs: int, tiling: Mapping[str, Any]) -> RowPlan:
         axes = self.row_axes(operands[0], operands[self.full_inputs : inputs])

@@ -43,6 +43,7 @@ class DynamicQuant(Norm):
     """`round(x / scale)` as int8, and each row's `scale = max(|x|) / 127` as float32."""
 
     in_place, parameters = False, 0
+    default_buffers, batch_elements = 2, 1
 
     def init(self) -> None:  # type: ignore[override]
         pass
@@ -63,7 +64,7 @@ class DynamicQuant(Norm):
 class AddRmsNormQuant(AddRmsNorm):
     """`dynamic_quant(rms_norm(x + residual, weight))` and then `x + residual`, from one kernel."""
 
-    temporaries = 3
+    temporaries, batch_elements = 3, 1024
 
     def infer(self, x: Layout, residual: Layout, weight: Layout) -> Sequence[Layout]:
         if weight.ndim != 1:

@@ -1,6 +1,6 @@
 """Softmax and its logarithm."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,16 +8,16 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
-from opbase.ops.rows import MAX, SUM, RowOperator, RowPlan, Rows, Value, as_float32
+from opbase.ops.rows import MAX, SUM, RowNormaliser, RowPlan, Rows, Value, as_float32
 from opbase.runtime.examples import Example, axis_benchmarks, axis_examples
 from opbase.runtime.registry import register_kernel
 
 
 @register_kernel("softmax")
-class Softmax(RowOperator):
+class Softmax(RowNormaliser):
     """`e ** x`, scaled so that it adds up to 1 along `axis`."""
 
-    in_place, temporaries = True, 1
+    temporaries = 1
 
     def init(self, *, axis: int = -1) -> None:
         self.axis = axis
@@ -25,6 +25,9 @@ class Softmax(RowOperator):
     def infer(self, x: Layout) -> Layout:
         self.axis_of(self.axis, x.ndim)
         return Layout.dense(x.shape, self.input_dtype(x))
+
+    def row_length(self, inputs: Sequence[Layout]) -> int:
+        return inputs[0].shape[self.axis]
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
         plan = RowPlan([x, out], x.dims, [self.axis % x.ndim], tiling)

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 import opbase.tile as tk
+from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import Layout, dense_strides, reshaped_strides
+from opbase.core.layout import BLOCK_BYTES, Layout, dense_strides, reshaped_strides, round_up
 from opbase.ops.boxes import move
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape
 from opbase.runtime.examples import BENCHMARK_SHAPES, Example
+from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import register_kernel
 
 
@@ -84,9 +86,21 @@ class Transpose(Movement):
         return Layout.dense(tuple(x.shape[axis] for axis in self.order(x.ndim)), x.dtype)
 
     def streamed(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Sequence[Layout]:
-        return [*inputs, *outputs]
+        return [*inputs, *outputs, *outputs]
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        """Rows that stay whole move a few at a time, or singly if they end inside a block."""
+        x = inputs[0]
+        order = [axis for axis in self.order(x.ndim) if x.shape[axis] > 1]
+        if order == sorted(order) or order[-1] != max(order):
+            return super().choose_tiling(chip, inputs, given)
+        row = x.shape[order[-1]]
+        is_ragged = row * x.dtype.itemsize % BLOCK_BYTES > 0
+        tile = min(max(round_up(row, BLOCK_BYTES), 128 if is_ragged else 1024), 8192)
+        return super().choose_tiling(chip, inputs, {"tile": tile, "buffers": 1, **given})
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
+        tk.fetch_tiling()
         move(x.permute(*self.order(x.ndim)), out, **tiling)
 
     def reference(self, x: Array) -> Array:
