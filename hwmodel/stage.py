@@ -71,7 +71,9 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic, exact: bool) -> St
     # Tasks draw their bytes evenly until the last load ends. What follows cannot overlap it.
     length = ends[last, -1]
     drawing = ends * (1 - min(runs[last].drain / length, 1 - 1e-6) * bool(loading.any()))
-    unshared = np.unique(np.concatenate([drawing[last], drawing[:, -1], [length]]))
+    # Without return_index, np.unique imports numpy.ma, which takes longer than a small run.
+    marks = np.concatenate([drawing[last], drawing[:, -1], [length]])
+    unshared, _ = np.unique(marks, return_index=True)
     reads, writes, link_reads, link_writes = (_demand(unshared, drawing, d) for d in demands)
     ddr_us = chip.ddr.busy_bytes(reads, writes) / chip.ddr.bandwidth
     sram_us = np.maximum(link_reads, link_writes) / chip.sram.bandwidth

@@ -12,7 +12,6 @@ from pydantic import Field
 from opbase.frontends.workload.fields import Formula, Name, Reference
 from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.steps.base import Step, Steps
-from opbase.graph.graph import Graph
 from opbase.runtime.tensor import Tensor
 
 
@@ -39,6 +38,8 @@ class GraphStep(Step):
             scope.expect_steps((before - scope.steps_left) // done * (count - done), "replays")
 
     def _captured(self, scope: Scope) -> Callable[[], None]:
+        from opbase.graph.graph import Graph  # with its optimiser, which most runs never need
+
         with scope.inside("optimize"):
             graph = Graph(**{key: scope.flag(value, key) for key, value in self.optimize.items()})
         needed = _words_outside(scope.document.data, scope.keys)
