@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -55,9 +55,18 @@ class KernelBounds:
     roofline: Roofline
 
 
-@lru_cache(maxsize=4096)
+# Weak, since a timing holds its whole program and a sweep makes thousands.
+_analysed = WeakKeyDictionary[KernelTiming, KernelBounds]()
+
+
 def kernel_bounds(timing: KernelTiming) -> KernelBounds:
     """The analysis of a kernel that has the chip to itself."""
+    if (bounds := _analysed.get(timing)) is None:
+        bounds = _analysed[timing] = _analyse(timing)
+    return bounds
+
+
+def _analyse(timing: KernelTiming) -> KernelBounds:
     chip = timing.source.chip
     pipes = sum((_pipe_busy_us(stage, chip) for stage in timing.stages), np.zeros(PIPES))
     loading = max((Pipe.MTE2, Pipe.VECTOR_MTE2), key=pipes.__getitem__)

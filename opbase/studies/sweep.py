@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from opbase.core.errors import OpbaseError, Status
 from opbase.frontends.workload import Workload, run_variant
+from opbase.runtime.compiler import forget_compiled
 from opbase.studies.explain import explain
 from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
 from opbase.studies.journal import Journal
@@ -26,6 +28,9 @@ METRICS = (
     "vector_utilization", "ddr_utilization",
 )  # fmt: skip
 RESULTS = ("status", *METRICS, "bottleneck", "verified", "reason")
+# Distant points share few kernels. Keeping all theirs would only slow the garbage collector.
+_POINTS_REMEMBERED = 32
+_measured = itertools.count(1)
 
 
 @dataclass
@@ -111,6 +116,8 @@ def _located(point: Point) -> Point:
 
 def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: Case) -> Row:
     variant, point = case
+    if next(_measured) % _POINTS_REMEMBERED == 0:
+        forget_compiled()
     row: Row = dict.fromkeys(RESULTS)
     try:
         result = run_variant(variants[variant].with_settings(point), values=values, exact=exact)
