@@ -76,7 +76,8 @@ launch:
   cube: 1.5 us                   # assumed
   vector: 1.5 us                 # assumed
   mixed: 4 us                    # assumed
-  per_core: 0.05 us              # assumed
+  per_cube_core: 0.05 us         # assumed
+  per_vector_core: 0.05 us       # assumed
   gap: 1 us                      # assumed
   tiling: 0.1 us                 # assumed
   barrier: 1.5 us                # assumed

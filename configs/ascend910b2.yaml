@@ -15,7 +15,7 @@ scalar:
   issue: 20 cycles               # assumed
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
-  fetch: 0.001 us                # fitted
+  fetch: 0.002 us                # fitted
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
@@ -40,10 +40,10 @@ vector:
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 1.9 cycles}  # fitted
+  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 2 cycles}  # fitted
   gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 2 cycles}  # measured
   ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 2 cycles}  # measured
-  l0c_to_gm: {width: 93 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # measured
+  l0c_to_gm: {width: 86 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # measured
   l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented
   l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented
   l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented
@@ -51,36 +51,37 @@ routes:
 ddr:
   size: 64 GiB                   # documented
   bandwidth: 1.6 TB/s            # documented
-  read_efficiency: 0.91          # fitted
+  read_efficiency: 0.89          # fitted
   turnaround: 0.65               # fitted
-  queueing: 0.38                 # fitted
-  write_efficiency: 0.90         # fitted
-  latency: 195 cycles            # fitted
-  burst: 0.93 cycles             # fitted
-  core_width: 71 B/cycle         # fitted
+  queueing: 0.3                  # fitted
+  write_efficiency: 0.92         # fitted
+  latency: 180 cycles            # fitted
+  burst: 1.2 cycles              # fitted
+  core_width: 62 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
-  bandwidth: 6.5 TB/s            # fitted
+  bandwidth: 7 TB/s              # fitted
   line: 512 B                    # documented
   sector: 128 B                  # documented
   interleave: 8 KiB              # fitted
-  bank_wait: 3.2 cycles          # fitted
+  bank_wait: 4.1 cycles          # fitted
   realign: 2.2 cycles            # fitted
-  cores_in_step: 4               # fitted
+  cores_in_step: 3.17            # fitted
   conflict_free: 0.8             # assumed
-  reformat_width: 110 B/cycle    # measured
+  reformat_width: 107 B/cycle    # measured
   shifted_width: 16 B/cycle      # measured
 launch:
-  cube: 3.2 us                   # fitted
+  cube: 0.8 us                   # fitted
   vector: 1.1 us                 # fitted
-  mixed: 10 us                    # fitted
-  per_core: 0.025 us             # fitted
-  gap: 0.9 us                    # assumed
+  mixed: 8.2 us                  # fitted
+  per_cube_core: 0.13 us         # fitted
+  per_vector_core: 0.025 us      # fitted
+  gap: 1.2 us                    # assumed
+  barrier: 1.6 us                # assumed
+  handover: 433 cycles           # assumed
   tiling: 0.1 us                 # fitted
-  barrier: 1.5 us                # assumed
-  handover: 372 cycles           # assumed
 host:
-  launch: 8 us                   # fitted
+  launch: 7.7 us                 # fitted
   call: 1 us                     # assumed
   synchronize: 2 us              # assumed
   driver_alloc: 50 us            # assumed

@@ -8,3 +8,4 @@ ddr:
   bandwidth: 0.8 TB/s            # documented
 sram:
   size: 96 MiB                   # documented
+  bandwidth: 3.5 TB/s            # assumed: half the L2 has half the bandwidth

@@ -30,7 +30,7 @@ def least_time_us(chip: Chip, kinds: Sequence[Tasks], cores: int) -> float:
             at_least += number
             cycles = max(cycles, ceil(at_least / cores) * each)
     started = min(cores, sum(kind.number for kind in kinds))
-    launch = min(chip.launch.cube, chip.launch.mixed) + chip.launch.per_core * started
+    launch = min(chip.launch.cube, chip.launch.mixed) + chip.launch.per_cube_core * started
     loaded = sum(kind.number * _loaded_bytes(kind) for kind in kinds)
     return launch + max(cycles / chip.clock, loaded / chip.sram.bandwidth)
 

@@ -148,7 +148,8 @@ class Launch(Section):
     cube: Time
     vector: Time
     mixed: Time
-    per_core: Time = Field(description="Starting one more core")
+    per_cube_core: Time = Field(description="Starting one more cube core")
+    per_vector_core: Time
     tiling: Time = Field(description="One more core fetching its tiling, if the kernel has to")
     gap: Time = Field(description="Between two tasks of a stream; in no kernel's duration")
     barrier: Time = Field(description="A barrier across all cores")

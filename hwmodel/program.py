@@ -179,7 +179,7 @@ class Stage:
     @cached_property
     def statements(self) -> tuple[int, int]:
         """The length of the code that a cube core runs, and that a vector core runs."""
-        lengths: tuple[dict[object, int], dict[object, int]] = ({}, {})
+        origins: tuple[set[object], set[object]] = (set(), set())
         seen, waiting = set(self.bodies), list(self.bodies)
         while waiting:
             for item in waiting.pop().items:
@@ -188,9 +188,8 @@ class Stage:
                     waiting.append(item.body)
                 elif isinstance(item, Instruction) and item.work is not None:
                     on_vector = self.kind == "vector" or item.pipe.on_vector_side
-                    passes = len(item.work.passes) if isinstance(item.work, VectorWork) else 1
-                    lengths[on_vector][item.origin or item] = passes
-        return sum(lengths[0].values()), sum(lengths[1].values())
+                    origins[on_vector].add(item.origin or item)
+        return len(origins[0]), len(origins[1])
 
 
 class Operand(NamedTuple):

@@ -141,14 +141,15 @@ class KernelTiming:
     def launch_us(self) -> float:
         """Starting the cores. All fetch the same lines of code, which the SRAM serves in turn."""
         source, chip = self.source, self.source.chip
-        cores = max((s.stage.cores for s in self.stages), default=0)
+        cubes = chip.launch.per_cube_core * source.cube_cores
+        vectors = chip.launch.per_vector_core * source.vector_cores
         fetches = sum(
             cube * source.cube_cores + vector * source.vector_cores
             for cube, vector in (s.stage.statements for s in self.stages)
         )
         fixed: float = getattr(chip.launch, source.program.kind)
-        per_core = chip.launch.per_core + source.program.fetches_tiling * chip.launch.tiling
-        return fixed + per_core * cores + chip.scalar.fetch * fetches
+        tilings = source.program.fetches_tiling * chip.launch.tiling * source.vector_cores
+        return fixed + max(cubes, vectors) + tilings + chip.scalar.fetch * fetches
 
     @cached_property
     def duration_us(self) -> float:

@@ -42,7 +42,8 @@ class FlashAttentionGrad(AttentionOperator):
         return [Layout.dense(each.shape, each.dtype) for each in (q, k, v)]
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        return {"rows": SIDE, "chunk": 32 * max(chip.vector_cores_per_core, 1), **given}
+        """Chunks are short and single-buffered, which gives the vendor's vector time."""
+        return {"rows": SIDE, "chunk": 8 * max(chip.vector_cores_per_core, 1), **given}
 
     def shrink_tiling(
         self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
@@ -88,9 +89,9 @@ class FlashAttentionGrad(AttentionOperator):
                     row_lse, row_delta = (x[b, h].tiles(rows)[i][:, None] for x in (lse, delta))
                     for r in tk.loop(tk.ceil_div(q1.shape[0], chunk)):
                         part = slice(r * chunk, (r + 1) * chunk)
-                        peak, dot = (tk.copy(x[part], tk.UB(2)) for x in (row_lse, row_delta))
+                        peak, dot = (tk.copy(x[part], tk.UB()) for x in (row_lse, row_delta))
                         p, g = (
-                            tk.copy(x.earlier()[part][: peak.shape[0]], tk.UB(2))
+                            tk.copy(x.earlier()[part][: peak.shape[0]], tk.UB())
                             for x in (scores, grad_p)
                         )
                         tk.mul(p, self.scale_for(depth), out=p)

@@ -8,7 +8,7 @@ from opbase.core.chips import load_chip
 from opbase.studies.accuracy.ladders import cold_warmth, rungs
 from opbase.studies.accuracy.sources import LADDERS, PROFILES, TABLES, Source
 from opbase.studies.calibration.fit import Fit, Settings
-from opbase.studies.calibration.parameters import CLOCK, Parameter, parameters_for
+from opbase.studies.calibration.parameters import Parameter, parameters_for
 from opbase.studies.calibration.samples import Sample, samples_of, thinned, usable_rows
 from opbase.studies.replay import Errors, Replay, errors_of, replay
 
@@ -20,20 +20,23 @@ _OF_THE_DESIGN = (
     Parameter("sram.bank_wait", 0.5, 12, 0.7),
     Parameter("sram.realign", 0.5, 40, 1.0),
     Parameter("sram.cores_in_step", 1, 24, 0.7),
-    Parameter("routes.gm_to_l1.latency", 170, 900, 0.4),
-    Parameter("routes.gm_to_l1.burst", 0.5, 8, 0.5),
     Parameter("routes.gm_to_ub.burst", 0.5, 30, 0.7),
     Parameter("routes.ub_to_gm.burst", 0.5, 30, 0.7),
     Parameter("launch.barrier", 0.5, 10, 0.7),
     Parameter("vector.repeat.transpose", 1, 16, 0.5),
 )
+# Documented or measured, so the shipped chips do not fit them.
+_KNOWN = (
+    "clock", "routes.gm_to_ub.width", "routes.ub_to_gm.width", "routes.l0c_to_gm.width",
+    "vector.startup",
+)  # fmt: skip
 # With this much data the starting point hardly needs defending.
 _PRIOR = 0.0003
 
 
 def stock_parameters() -> list[Parameter]:
     found = parameters_for(load_chip(BASE), has_events=True)
-    return [*[parameter for parameter in found if parameter is not CLOCK], *_OF_THE_DESIGN]
+    return [*[parameter for parameter in found if parameter.path not in _KNOWN], *_OF_THE_DESIGN]
 
 
 def refit(folder: Path, rounds: int = 3) -> Settings:

@@ -30,7 +30,7 @@ _WORTH_ANOTHER_ROUND = 0.97
 
 
 class Fit:
-    """A point is the log of each parameter over its value in `base`."""
+    """A point is the log of each parameter over its value in `base`. Other chips move alike."""
 
     def __init__(
         self,
@@ -40,8 +40,9 @@ class Fit:
         prior: float = _PRIOR,
     ):
         self._parameters, self._samples = parameters, samples
-        self._written = [parameter.written(base) for parameter in parameters]
-        values = [value for value, _ in self._written]
+        chips = {s.timed.chip.fingerprint: s.timed.chip for s in samples} | {"": base}
+        self._chips = {key: (c, [p.written(c) for p in parameters]) for key, c in chips.items()}
+        values = [value for value, _ in self._chips[""][1]]
         bounds = [p.bounds(value) for p, value in zip(parameters, values, strict=True)]
         self._low, self._high = np.log(np.array(bounds).T / values)
         self._stiffness = prior**0.5 / np.array([parameter.spread for parameter in parameters])
@@ -96,10 +97,10 @@ class Fit:
             [(self._errors(point + row) - errors) / row.sum() for row in np.diag(probes)]
         ).T
 
-    def _settings(self, point: Floats) -> Settings:
+    def _settings(self, point: Floats, chip_key: str = "") -> Settings:
         settings: Settings = {}
         for parameter, (base, unit), log in zip(
-            self._parameters, self._written, point, strict=True
+            self._parameters, self._chips[chip_key][1], point, strict=True
         ):
             if log:
                 value = float(f"{base * np.exp(log):.4g}")
@@ -107,9 +108,11 @@ class Fit:
         return settings
 
     def _errors(self, point: Floats) -> Floats:
-        settings = self._settings(point)
-        bases = {sample.timed.chip.fingerprint: sample.timed.chip for sample in self._samples}
-        chips = {key: load_chip(chip, settings) for key, chip in bases.items()}
+        chips = {
+            key: load_chip(chip, self._settings(point, key))
+            for key, (chip, _) in self._chips.items()
+            if key
+        }
         ratios = [
             as_timed(timed.on(chips[timed.chip.fingerprint]).timing(warmth), event_timer) / measured
             for timed, warmth, event_timer, measured, _ in self._samples

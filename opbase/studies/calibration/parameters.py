@@ -38,7 +38,7 @@ PARAMETERS = (
     Parameter("ddr.core_width", 16, 128, 0.3),
     Parameter("ddr.latency", 50, 1500, 0.4),
     Parameter("sram.bandwidth", 0.35, 1.5, 0.3, relative=True),
-    Parameter("sram.reformat_width", 32, 256, 0.2),
+    Parameter("sram.reformat_width", 32, 160, 0.2),
     Parameter("routes.gm_to_ub.width", 24, 128, 0.3),
     Parameter("routes.ub_to_gm.width", 24, 128, 0.3),
     Parameter("routes.l0c_to_gm.width", 24, 128, 0.3),
@@ -48,11 +48,12 @@ PARAMETERS = (
     Parameter("launch.cube", 0.3, 25, 0.7),
     Parameter("launch.vector", 0.3, 25, 0.7),
     Parameter("launch.mixed", 0.5, 40, 0.7),
-    Parameter("launch.per_core", 0.005, 0.5, 0.5),
+    Parameter("launch.per_cube_core", 0.005, 0.5, 0.5),
+    Parameter("launch.per_vector_core", 0.005, 0.5, 0.5),
     Parameter("launch.handover", 50, 5000, 0.7),
 )
 # Only measurements taken with events show these.
-EVENT_PARAMETERS = (Parameter("launch.gap", 0.1, 10, 0.7), Parameter("host.launch", 1, 100, 0.7))
+EVENT_PARAMETERS = (Parameter("launch.gap", 0.1, 2, 0.7), Parameter("host.launch", 1, 100, 0.7))
 
 
 def parameters_for(chip: Chip, has_events: bool) -> list[Parameter]:

@@ -74,6 +74,11 @@ def _transpose(row: Row) -> Call:
 
 @rule("TransData")
 def _change_format(row: Row) -> Call:
+    """Its pipe times add up to its duration, so it is single-buffered."""
+    return _as_transpose(row).tiled(tile=1024, buffers=1)
+
+
+def _as_transpose(row: Row) -> Call:
     """Each change of format is a transpose between the plain layout and a blocked one."""
     source, target = row.input(0), row.output()
     blocked = source if source.format.startswith(("NC1", "NDC1", "FRACTAL")) else target

@@ -15,6 +15,10 @@ class Call(NamedTuple):
     attrs: Frozen = ()
     tiling: Frozen = ()
 
+    def tiled(self, **tiling: Any) -> "Call":
+        """For a type whose kernel is cut more finely than the operator's default."""
+        return self._replace(tiling=freeze(tiling))
+
 
 Rule = Callable[[Row], Call]
 _rules: dict[str, Rule] = {}
