@@ -54,7 +54,7 @@ ddr:
   size: 32 GiB                   # assumed
   bandwidth: 1.2 TB/s            # assumed
   read_efficiency: 0.88          # assumed
-  turnaround: 0.45               # assumed
+  turnaround: 0.8                # assumed
   queueing: 0.25                 # assumed
   write_efficiency: 0.93         # assumed
   latency: 250 cycles            # assumed

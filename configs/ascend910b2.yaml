@@ -15,7 +15,7 @@ scalar:
   issue: 20 cycles               # assumed
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
-  fetch: 0.002 us                # fitted
+  fetch: 0.007 us                # fitted
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
@@ -52,12 +52,12 @@ ddr:
   size: 64 GiB                   # documented
   bandwidth: 1.6 TB/s            # documented
   read_efficiency: 0.89          # fitted
-  turnaround: 0.65               # fitted
-  queueing: 0.3                  # fitted
-  write_efficiency: 0.92         # fitted
-  latency: 180 cycles            # fitted
-  burst: 1.2 cycles              # fitted
-  core_width: 62 B/cycle         # fitted
+  turnaround: 1.0                # fitted
+  queueing: 0.29                 # fitted
+  write_efficiency: 0.96         # fitted
+  latency: 168 cycles            # fitted
+  burst: 1 cycles                # fitted
+  core_width: 60 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
   bandwidth: 7 TB/s              # fitted
@@ -66,22 +66,22 @@ sram:
   interleave: 8 KiB              # fitted
   bank_wait: 4.1 cycles          # fitted
   realign: 2.2 cycles            # fitted
-  cores_in_step: 3.17            # fitted
+  cores_in_step: 2.79            # fitted
   conflict_free: 0.8             # assumed
-  reformat_width: 107 B/cycle    # measured
+  reformat_width: 100 B/cycle    # measured
   shifted_width: 16 B/cycle      # measured
 launch:
-  cube: 0.8 us                   # fitted
-  vector: 1.1 us                 # fitted
-  mixed: 8.2 us                  # fitted
-  per_cube_core: 0.13 us         # fitted
-  per_vector_core: 0.025 us      # fitted
-  gap: 1.2 us                    # assumed
-  barrier: 1.6 us                # assumed
-  handover: 433 cycles           # assumed
+  cube: 0.7 us                   # fitted
+  vector: 0.9 us                 # fitted
+  mixed: 5.1 us                  # fitted
+  per_cube_core: 0.079 us        # fitted
+  per_vector_core: 0.01 us       # fitted
+  gap: 1.5 us                    # assumed
+  barrier: 1.4 us                # assumed
+  handover: 570 cycles           # assumed
   tiling: 0.1 us                 # fitted
 host:
-  launch: 7.7 us                 # fitted
+  launch: 7.3 us                 # fitted
   call: 1 us                     # assumed
   synchronize: 2 us              # assumed
   driver_alloc: 50 us            # assumed

@@ -113,7 +113,7 @@ class Ddr(Section):
     bandwidth: Bandwidth = Field(description="The datasheet peak")
     read_efficiency: Fraction
     write_efficiency: Fraction
-    turnaround: Share = Field(description="Bus time lost for each byte written between reads")
+    turnaround: float = Field(ge=0, le=8, description="Bus time lost to a write after a read")
     queueing: Share = Field(description="How much slower a link is when it is just saturated")
     latency: Cycles = Field(description="Added to a read that misses the SRAM")
     core_width: Width = Field(description="The most that one core draws from DDR")
@@ -121,9 +121,9 @@ class Ddr(Section):
 
     def busy_bytes(self, read: Amount, written: Amount) -> Amount:
         """What DDR could move at its peak in the time that these bytes take."""
-        mixed = (read + written - abs(read - written)) / 2
+        writes_after_reads = written * read / (read + written + 1e-9)
         streaming = read / self.read_efficiency + written / self.write_efficiency
-        return streaming + mixed * self.turnaround
+        return streaming + writes_after_reads * self.turnaround
 
 
 class Sram(Section):

@@ -17,7 +17,7 @@ PLAIN = load_chip(
         "sram": {"reformat_width": "128 B/cycle", "realign": "3 cycles", "bank_wait": "5 cycles"},
         "ddr": {"core_width": "64 B/cycle", "burst": "1 cycle", "read_efficiency": 0.8},
         "ddr.write_efficiency": 0.5,
-        "ddr.turnaround": 0.25,
+        "ddr.turnaround": 0.75,
     },
 )
 
@@ -49,7 +49,9 @@ def test_a_miss_runs_at_the_width_that_a_core_draws_from_ddr():
 
 
 def test_writes_between_reads_turn_the_bus_around():
-    assert [PLAIN.ddr.busy_bytes(*pair) for pair in ((80, 0), (0, 40), (80, 40))] == [100, 80, 190]
+    assert [PLAIN.ddr.busy_bytes(*pair) for pair in ((80, 0), (0, 40), (80, 40))] == pytest.approx(
+        [100, 80, 200]
+    )
 
 
 def test_cores_that_share_a_tile_wait_for_one_fetch():

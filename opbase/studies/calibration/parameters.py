@@ -34,7 +34,7 @@ PARAMETERS = (
     CLOCK,
     Parameter("ddr.read_efficiency", 0.3, 1.0, 0.3),
     Parameter("ddr.write_efficiency", 0.3, 1.0, 0.3),
-    Parameter("ddr.turnaround", 0.05, 1.0, 0.4),
+    Parameter("ddr.turnaround", 0.1, 2.5, 0.4),
     Parameter("ddr.core_width", 16, 128, 0.3),
     Parameter("ddr.latency", 50, 1500, 0.4),
     Parameter("sram.bandwidth", 0.35, 1.5, 0.3, relative=True),

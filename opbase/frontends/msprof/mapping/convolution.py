@@ -75,7 +75,9 @@ def _weight_gradient(row: Row) -> Call:
 def _pooling(row: Row) -> Call:
     x = _image(row.input(0))
     operator = "max_pool2d" if row.op_type.lower().startswith("max") else "avg_pool2d"
-    return call(operator, x, **_pooling_window(x, _image(row.output())))
+    pooled = call(operator, x, **_pooling_window(x, _image(row.output())))
+    # The kernel that also saves where each maximum was goes about an output row at a time.
+    return pooled.tiled(tile=256) if "argmax" in row.op_type.lower() else pooled
 
 
 @rule("MaxPoolGradWithArgmax")
