@@ -79,7 +79,7 @@ launch:
   gap: 1.5 us                    # assumed
   barrier: 1.4 us                # assumed
   handover: 570 cycles           # assumed
-  tiling: 0.1 us                 # fitted
+  tiling: 0.05 us                 # fitted
 host:
   launch: 7.3 us                 # fitted
   call: 1 us                     # assumed

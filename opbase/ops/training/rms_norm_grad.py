@@ -67,6 +67,7 @@ class RmsNormGrad(VectorOperator):
         buffers: int,
         cores: int | None,
     ) -> None:
+        tk.fetch_tiling()
         count, width = prod(x.dims[:-1]), x.dims[-1]
         cols = min(width, tile)
         rows = max(tile // round_up(cols, 16), 1)

@@ -35,6 +35,7 @@ class SwigluGrad(VectorOperator):
         return [inputs[0]] * 5
 
     def compute(self, grad_out: tk.View, x: tk.View, grad_x: tk.View, **tiling: Any) -> None:
+        tk.fetch_tiling()
         half = grad_out.dims[-1]
         inputs, outputs = ([view[..., :half], view[..., half:]] for view in (x, grad_x))
         map_tiles(_gradients, [grad_out, *inputs], outputs, **tiling)

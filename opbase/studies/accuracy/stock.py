@@ -22,6 +22,7 @@ _OF_THE_DESIGN = (
     Parameter("sram.cores_in_step", 1, 24, 0.7),
     Parameter("routes.gm_to_ub.burst", 0.5, 30, 0.7),
     Parameter("routes.ub_to_gm.burst", 0.5, 30, 0.7),
+    Parameter("vector.padding", 2, 150, 0.7),
     Parameter("launch.barrier", 0.5, 10, 0.7),
     Parameter("vector.repeat.transpose", 1, 16, 0.5),
 )

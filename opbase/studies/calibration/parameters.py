@@ -50,6 +50,7 @@ PARAMETERS = (
     Parameter("launch.mixed", 0.5, 40, 0.7),
     Parameter("launch.per_cube_core", 0.005, 0.5, 0.5),
     Parameter("launch.per_vector_core", 0.005, 0.5, 0.5),
+    Parameter("launch.tiling", 0.005, 0.5, 0.5),
     Parameter("launch.handover", 50, 5000, 0.7),
 )
 # Only measurements taken with events show these.
