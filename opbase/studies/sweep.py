@@ -29,7 +29,7 @@ METRICS = (
 )  # fmt: skip
 RESULTS = ("status", *METRICS, "bottleneck", "verified", "reason")
 # Distant points share few kernels. Keeping all theirs would only slow the garbage collector.
-_POINTS_REMEMBERED = 32
+_POINTS_REMEMBERED = 128
 _measured = itertools.count(1)
 
 
