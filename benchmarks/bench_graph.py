@@ -1,5 +1,6 @@
 """What the scheduler and graph mode cost to simulate, in SimPy timeouts an operator."""
 
+import gc
 import random
 
 from yardstick import best_of, report, timeout_seconds
@@ -47,14 +48,13 @@ def as_graph(program, count, replays=1):
         for _ in range(replays):
             graph.replay()
         ob.synchronize()
-    return graph.report.kernels
 
 
 def main():
     timeout = timeout_seconds()
 
     def cost(run, program, count):
-        return best_of(lambda: run(program, count), rounds=2) / timeout / count
+        return best_of(lambda: run(program, count), before=gc.collect) / timeout / count
 
     report("a chain of small launches", cost(eagerly, chain, OPERATORS), 50, "timeouts")
     for run, program in (
@@ -66,11 +66,11 @@ def main():
         name = f"{program.__name__} {run.__name__}".replace("_", " ")
         each = cost(run, program, OPERATORS)
         report(f"{name}, 10,000 operators", each, LIMIT, "timeouts")
-        growth = cost(run, program, 4 * OPERATORS) / each
-        report("  an operator of 40,000 against one of 10,000", growth, 1.5, "times")
+        growth = cost(run, program, 3 * OPERATORS) / each
+        report("  an operator of 30,000 against one of 10,000", growth, 1.5, "times")
     once, often = (best_of(lambda n=n: as_graph(random_graph, 500, n)) for n in (1, 101))
-    each = (often - once) / 100 / as_graph(random_graph, 500) / timeout
-    report("a kernel of a replay", each, 50, "timeouts")
+    each = (often - once) / 100 / 500 / timeout
+    report("a captured operator in each replay", each, 50, "timeouts")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
-from opbase.graph.liveness import find_dead
+from opbase.graph.liveness import find_dead, is_whole
 from opbase.graph.optimizer import Results
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import Device
@@ -55,7 +55,7 @@ class Capture:
                         f"the graph reads {tensor.buffer} at {launch.source}, but it is freed at "
                         f"{tensor.buffer.freed_at}; free it after the last replay"
                     )
-            made.update(t.buffer for t in launch.outputs if t.buffer.block is None)
+            made.update(t.buffer for t in launch.outputs if t.buffer.block is None and is_whole(t))
         held = {buffer for buffer in made - dead if buffer.freed_at is None}
         return Results(made, held, held if kept is None else held & kept)
 

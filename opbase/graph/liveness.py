@@ -23,6 +23,11 @@ def buffers_of(launches: Iterable[Launch]) -> list[Buffer]:
     )
 
 
+def is_whole(tensor: Tensor) -> bool:
+    """Writing it leaves nothing of what its buffer held."""
+    return tensor.nbytes == tensor.buffer.size and tensor.layout.is_contiguous
+
+
 def moved(launch: Launch, move: Callable[[Tensor], Tensor]) -> Launch:
     """The same launch on other tensors."""
     inputs, outputs = [*map(move, launch.inputs)], [*map(move, launch.outputs)]

@@ -67,6 +67,7 @@ def test_results_that_are_held_survive_unless_others_are_kept(device):
         (lambda x: (ob.ops.exp(x), ob.memcpy_h2d(x, X)), "cannot be part of the graph"),
         (lambda x: ob.ops.exp(x, stream=ob.create_stream()), "name no stream"),
         (lambda x: (ob.ops.exp(x), ob.free(x)), "free it after the last replay"),
+        (lambda x: (ob.ops.exp(x[:9], out=x[:9]), ob.ops.exp(x), ob.free(x)), "free it after"),
         (lambda x: ob.Graph().__enter__(), "do not nest"),
         (lambda x: ob.Graph(fuze=False), "did you mean 'fuse'"),
         (lambda x: None, "has no operators"),

@@ -9,7 +9,7 @@ from typing import Any
 from opbase.core.dtypes import Format
 from opbase.graph.fusion.dataflow import Dataflow, name_of
 from opbase.graph.fusion.dispatch import dispatch
-from opbase.graph.fusion.views import broadcast
+from opbase.graph.fusion.views import all_or_none, broadcast
 from opbase.runtime.launch import Launch
 from opbase.runtime.registry import make_operator
 from opbase.runtime.tensor import Tensor
@@ -87,8 +87,7 @@ def _as_flash(flow: Dataflow, parts: Sequence[Launch], scale: float, mask: Tenso
     views.append(_by_token(out, leading, batch))
     if mask is not None:
         views.append(mask.view((batch, heads, *mask.shape[-2:])))
-    operands = [view for view in views if view is not None]
-    if len(operands) < len(views):
+    if (operands := all_or_none(views)) is None:
         flow.decline("attention", parts, "the operands have no view as batch, tokens, heads, size")
         return
     out = operands.pop(3)

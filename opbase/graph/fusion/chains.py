@@ -18,8 +18,8 @@ from opbase.runtime.launch import Launch
 from opbase.runtime.tensor import Tensor
 
 # A longer chain leaves too little of UB for each of its tiles.
-MOST_LINKS = 16
-MOST_INPUTS = 8
+_MOST_LINKS = 16
+_MOST_INPUTS = 8
 
 
 class Link(NamedTuple):
@@ -70,14 +70,14 @@ class Growth:
     """A group of elementwise launches that grows towards its inputs, from the tensor it makes."""
 
     def __init__(self, flow: Dataflow, last: Launch) -> None:
-        self._flow = flow
+        self._flow, self._last = flow, last
         # Each member's inputs, seen in the shape in which the group uses its output.
         self.operands: dict[Launch, Sequence[Tensor]] = {last: last.inputs}
 
     def grow(self) -> Growth:
         """Takes in each producer whose result only the group needs."""
         waiting = [*self.operands]
-        while waiting and len(self.operands) < MOST_LINKS:
+        while waiting and len(self.operands) < _MOST_LINKS:
             member = waiting.pop()
             for tensor in member.inputs:
                 producer = self._flow.producer(member, tensor)
@@ -105,39 +105,29 @@ class Growth:
         self, members: Sequence[Launch], first: Tensor | None = None
     ) -> tuple[Chain, list[Tensor]]:
         """The members, in order, as a chain and its inputs. Those start with `first`, if given."""
-        made = {member.outputs[0].buffer: n for n, member in enumerate(members)}
-        if members[-1] is next(iter(self.operands)):
-            del made[members[-1].outputs[0].buffer]  # which may be one of the inputs too
-        inputs = {} if first is None else {(first.buffer, first.region): first}
-        for member in members:
-            inputs |= {
-                (t.buffer, t.region): t for t in self.operands[member] if t.buffer not in made
-            }
+        made = {m.outputs[0].buffer: n for n, m in enumerate(members) if m is not self._last}
+        used = [*([first] if first else []), *[t for m in members for t in self.operands[m]]]
+        inputs = {(t.buffer, t.region): t for t in used if t.buffer not in made}
         numbers = {key: number for number, key in enumerate(inputs)}
-        links = [
-            Link(
-                member.compiled,
-                tuple(
-                    len(inputs) + made[t.buffer]
-                    if t.buffer in made
-                    else numbers[t.buffer, t.region]
-                    for t in self.operands[member]
-                ),
-            )
-            for member in members
-        ]
+
+        def argument(tensor: Tensor) -> int:
+            if tensor.buffer in made:
+                return len(inputs) + made[tensor.buffer]
+            return numbers[tensor.buffer, tensor.region]
+
+        links = [Link(m.compiled, tuple(map(argument, self.operands[m]))) for m in members]
         return Chain(tuple(t.dtype for t in inputs.values()), tuple(links)), [*inputs.values()]
 
     def _take(self, producer: Launch) -> bool:
         if not is_elementwise(producer) or (shape := self.shape_used(producer)) is None:
             return False
-        views = [reshaped_with(t, producer.outputs[0].shape, shape) for t in producer.inputs]
-        loads = sum(len(operands) - 1 for operands in self.operands.values()) + len(views)
-        if None in views or (len(views) > 1 and loads > MOST_INPUTS):
+        views = reshaped_with(producer.inputs, producer.outputs[0].shape, shape)
+        loads = sum(len(operands) - 1 for operands in self.operands.values()) + len(producer.inputs)
+        if views is None or (len(views) > 1 and loads > _MOST_INPUTS):
             return False
-        if not self._flow.can_move(producer, next(iter(self.operands)), self.operands):
+        if not self._flow.can_move(producer, self._last, self.operands):
             return False
-        self.operands[producer] = [view for view in views if view is not None]
+        self.operands[producer] = views
         return True
 
 

@@ -74,11 +74,13 @@ class Dataflow:
     def is_constant(self, tensor: Tensor) -> bool:
         return not self._writers[tensor.buffer]
 
+    def writes_before(self, launch: Launch, tensor: Tensor) -> int:
+        return bisect_left(self._writers[tensor.buffer], self.position(launch), key=self.position)
+
     def producer(self, reader: Launch, tensor: Tensor) -> Launch | None:
         """The launch whose only output is what `reader` finds in `tensor`."""
-        writers = self._writers[tensor.buffer]
-        before = bisect_left(writers, self.position(reader), key=self.position)
-        if not before or is_barrier(last := writers[before - 1]):
+        before = self.writes_before(reader, tensor)
+        if not before or is_barrier(last := self._writers[tensor.buffer][before - 1]):
             return None
         return last if len(last.outputs) == 1 and same_elements(last.outputs[0], tensor) else None
 

@@ -69,15 +69,12 @@ def absorb_into_products(flow: Dataflow) -> None:
             parts, inputs, step = [product, step], [*inputs, bias], flow.consumer(step)
         if step is not None and name_of(step) == "relu":
             parts, attrs = [*parts, step], {**attrs, "activation": "relu"}
-        if len(parts) > 1 and is_elementwise(parts[-1]):
-            out = reshaped_with(parts[-1].outputs[0], parts[-1].outputs[0].shape, result.shape)
-            if out is not None:
-                operator, tiling = (
-                    make_operator(name_of(product), attrs),
-                    product.compiled.given_tiling,
-                )
-                reason = "the cube does that on the way out of L0C"
-                flow.replace("epilogue", parts, operator, inputs, [out], reason, tiling)
+        if len(parts) == 1 or not is_elementwise(last := parts[-1]):
+            continue
+        if outputs := reshaped_with(last.outputs, last.outputs[0].shape, result.shape):
+            operator = make_operator(name_of(product), attrs)
+            reason, tiling = "the cube does that by itself", product.compiled.given_tiling
+            flow.replace("epilogue", parts, operator, inputs, outputs, reason, tiling)
 
 
 def _bias(product: Launch, step: Launch) -> Tensor | None:
@@ -122,9 +119,8 @@ def _fuse(flow: Dataflow, product: Launch, group: Growth, members: Sequence[Laun
     result, out = product.outputs[0], members[-1].outputs[0]
     seen = next(t for m in members for t in group.operands[m] if t.buffer is result.buffer)
     chain, (_, *others) = group.chain(members, seen)
-    views = [reshaped_with(tensor, out.shape, result.shape) for tensor in (*others, out)]
-    if None not in views:
-        *extras, target = [view for view in views if view is not None]
+    if views := reshaped_with([*others, out], out.shape, result.shape):
+        *extras, target = views
         flow.replace(
             "epilogue",
             [product, *members],

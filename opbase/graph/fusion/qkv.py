@@ -7,8 +7,10 @@ from math import gcd
 
 from opbase.core.dtypes import Format
 from opbase.core.layout import Layout
+from opbase.core.source import Source
 from opbase.graph.fusion.dataflow import Dataflow, name_of
 from opbase.graph.fusion.dispatch import dispatch
+from opbase.graph.fusion.views import all_or_none
 from opbase.runtime.launch import Launch, unplaced
 from opbase.runtime.planning import plan_launches
 from opbase.runtime.registry import make_operator
@@ -23,7 +25,8 @@ def fuse_qkv(flow: Dataflow) -> None:
     for launch in flow.each():
         if _is_projection(flow, launch):
             x = launch.inputs[0]
-            by_input.setdefault((x.buffer, x.region, len(launch.inputs)), []).append(launch)
+            key = (x.buffer, x.region, flow.writes_before(launch, x), len(launch.inputs))
+            by_input.setdefault(key, []).append(launch)
     for projections in by_input.values():
         if len(projections) == 3:
             _match(flow, projections)
@@ -34,47 +37,48 @@ def _match(flow: Dataflow, projections: list[Launch]) -> None:
     tables = {tuple((t.buffer, t.region) for t in rope.inputs[1:]) for rope in ropes.values()}
     if len(ropes) != 2 or len(tables) != 1:
         ropes = {}
-    q, k, v = sorted(projections, key=lambda p: (p not in ropes, -_width(p)))
-    if _width(k) != _width(v):
+    q, k, v = ordered = sorted(projections, key=lambda p: (p not in ropes, -_width(p)))
+    biases = [p.inputs[2][(0,) * (p.inputs[2].ndim - 1)] for p in ordered if len(p.inputs) > 2]
+    views = _by_head(ordered, ropes)
+    if views is None or _width(k) != _width(v) or len({bias.dtype for bias in biases}) > 1:
         return
-    x, parts = q.inputs[0], [*projections, *ropes.values()]
-    batch, length, depth = 1, x.size // x.shape[-1], gcd(_width(q), _width(k), _USUAL_HEAD_SIZE)
-    if ropes:
-        batch, length, _, depth = ropes[q].outputs[0].shape
-    results = [ropes.get(p, p).outputs[0] for p in (q, k, v)]
-    if any(r.shape != (batch, length, r.shape[2], depth) for r in results[: len(ropes)]):
+    (tokens, *outputs), angles = views, ropes[q].inputs[1:] if ropes else []
+    if any(read.overlaps(output) for read in (tokens, *angles) for output in outputs):
         return
-    views = [x.view((batch, length, -1)), *[r.view((batch, length, -1, depth)) for r in results]]
-    if None in views or batch * length * x.shape[-1] != x.size:
-        return
-    tokens, *outputs = [view for view in views if view is not None]
-    angles = ropes[q].inputs[1:] if ropes else []
-    if any(read.overlaps(result) for read in (x, *angles) for result in results):
-        return
+    parts = [*projections, *ropes.values()]
     allowed, reason = dispatch(outputs, "head size" if ropes else "common width")
     if not allowed:
         flow.decline("qkv", parts, reason)
         return
     copies: list[Launch] = []
-    weight = _stacked([_weight_by_rows(p) for p in (q, k, v)], copies, q)
-    biases = [p.inputs[2][(0,) * (p.inputs[2].ndim - 1)] for p in (q, k, v) if len(p.inputs) > 2]
-    if len({bias.dtype for bias in biases}) > 1:
-        return
-    inputs = [tokens, weight, *angles, *([_stacked(biases, copies, q)] if biases else [])]
-    heads = {"heads": _width(q) // depth, "kv_heads": _width(k) // depth}
+    weight = _stacked([_weight_by_rows(p) for p in ordered], copies, q.source)
+    inputs = [tokens, weight, *angles, *([_stacked(biases, copies, q.source)] if biases else [])]
+    heads = {"heads": outputs[0].shape[2], "kv_heads": outputs[1].shape[2]}
     reason += "; the weights are stacked once, before the first replay" * bool(copies)
     if flow.replace("qkv", parts, make_operator("qkv_matmul", heads), inputs, outputs, reason):
         flow.preparation += copies
 
 
+def _by_head(projections: list[Launch], ropes: dict[Launch, Launch]) -> list[Tensor] | None:
+    """The input as B,S,H, and the three results as B,S,N,D."""
+    x, results = projections[0].inputs[0], [ropes.get(p, p).outputs[0] for p in projections]
+    tokens, depth = (1, x.size // x.shape[-1]), gcd(*map(_width, projections), _USUAL_HEAD_SIZE)
+    if ropes:
+        (batch, length, _, depth), keys = results[0].shape, results[1].shape
+        if (*keys[:2], keys[3]) != (batch, length, depth) or batch * length != tokens[1]:
+            return None
+        tokens = (batch, length)
+    if any(_width(projection) % depth for projection in projections):
+        return None
+    return all_or_none([x.view((*tokens, -1)), *[r.view((*tokens, -1, depth)) for r in results]])
+
+
 def _is_projection(flow: Dataflow, launch: Launch) -> bool:
     if name_of(launch) not in ("linear", "matmul"):
         return False
-    x, *weights = launch.inputs
+    (x, *weights), attrs = launch.inputs, launch.compiled.operator.attrs
     return (
-        not any(
-            value for key, value in launch.compiled.operator.attrs.items() if key != "transpose_b"
-        )
+        not any(value for key, value in attrs.items() if key != "transpose_b")
         and weights[0].ndim == 2
         and all(t.size and t.format is not Format.NZ for t in (x, *weights))
         and all(map(flow.is_constant, weights))
@@ -99,7 +103,7 @@ def _weight_by_rows(projection: Launch) -> Tensor:
     return weight if is_by_rows else weight.permute(1, 0)
 
 
-def _stacked(pieces: Sequence[Tensor], copies: list[Launch], user: Launch) -> Tensor:
+def _stacked(pieces: Sequence[Tensor], copies: list[Launch], source: Source) -> Tensor:
     """The pieces along their first axis: a view if they lie so already, and else a copy."""
     first = pieces[0]
     shape = (sum(piece.shape[0] for piece in pieces), *first.shape[1:])
@@ -113,13 +117,13 @@ def _stacked(pieces: Sequence[Tensor], copies: list[Launch], user: Launch) -> Te
         return first.strided(shape, first.strides)
     axes: tuple[int, ...]
     if first.strides[0] < first.strides[-1]:
-        stack = unplaced(first.device, Layout.dense(shape[::-1], first.dtype), user.source)
+        stack = unplaced(first.device, Layout.dense(shape[::-1], first.dtype), source)
         stack, axes = stack.permute(1, 0), (1, 0)
     else:
-        stack = unplaced(first.device, Layout.dense(shape, first.dtype), user.source)
+        stack = unplaced(first.device, Layout.dense(shape, first.dtype), source)
         axes = tuple(range(first.ndim))
     for piece, start in zip(pieces, starts, strict=True):
-        source, target = (t.permute(*axes) for t in (piece, stack[start : start + piece.shape[0]]))
+        rows, target = (t.permute(*axes) for t in (piece, stack[start : start + piece.shape[0]]))
         copy = make_operator("copy", {})
-        copies += plan_launches(first.device, copy, [source], [target], (), user.source)[0]
+        copies += plan_launches(first.device, copy, [rows], [target], (), source)[0]
     return stack

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from opbase.graph.liveness import is_whole
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.launch import Launch
 from opbase.runtime.tensor import Tensor
@@ -11,7 +12,7 @@ from opbase.runtime.tensor import Tensor
 
 def renamed(launches: Sequence[Launch], made: set[Buffer]) -> tuple[list[Launch], set[Buffer]]:
     """The launches, and the new buffers. The last value of each result stays in the old one."""
-    overwrites = Counter(t.buffer for launch in launches for t in launch.outputs if _is_whole(t))
+    overwrites = Counter(t.buffer for launch in launches for t in launch.outputs if is_whole(t))
     if all(count == 1 or buffer not in made for buffer, count in overwrites.items()):
         return list(launches), set()
     current: dict[Buffer, Buffer] = {}
@@ -23,7 +24,7 @@ def renamed(launches: Sequence[Launch], made: set[Buffer]) -> tuple[list[Launch]
 
     for launch in launches:
         inputs = [*map(as_current, launch.inputs)]
-        for buffer in [t.buffer for t in launch.outputs if t.buffer in made and _is_whole(t)]:
+        for buffer in [t.buffer for t in launch.outputs if t.buffer in made and is_whole(t)]:
             overwrites[buffer] -= 1
             current.pop(buffer, None)
             if overwrites[buffer]:
@@ -31,7 +32,3 @@ def renamed(launches: Sequence[Launch], made: set[Buffer]) -> tuple[list[Launch]
                 versions.add(current[buffer])
         result.append(replace(launch, inputs=inputs, outputs=[*map(as_current, launch.outputs)]))
     return result, versions
-
-
-def _is_whole(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.buffer.size and tensor.layout.is_contiguous

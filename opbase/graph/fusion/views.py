@@ -1,5 +1,7 @@
 """Views that passes take of their operands."""
 
+from collections.abc import Sequence
+
 from opbase.core.layout import Shape
 from opbase.runtime.tensor import Tensor
 
@@ -11,6 +13,12 @@ def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
     return tensor.strided(shape, (0,) * (len(shape) - tensor.ndim) + tuple(own))
 
 
-def reshaped_with(operand: Tensor, result: Shape, wanted: Shape) -> Tensor | None:
-    """An elementwise operand as it is when the result is reshaped, if a view can show that."""
-    return operand if result == wanted else broadcast(operand, result).view(wanted)
+def all_or_none(views: Sequence[Tensor | None]) -> list[Tensor] | None:
+    return None if None in views else [view for view in views if view is not None]
+
+
+def reshaped_with(operands: Sequence[Tensor], result: Shape, wanted: Shape) -> list[Tensor] | None:
+    """Elementwise operands as they are when the result is reshaped, if views can show that."""
+    if result == wanted:
+        return [*operands]
+    return all_or_none([broadcast(operand, result).view(wanted) for operand in operands])
