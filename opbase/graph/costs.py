@@ -1,10 +1,12 @@
-"""Rough costs of launches. They propose schedules; only a rehearsal accepts one."""
+"""Rough costs of launches. They propose schedules, and weigh a fused kernel against its parts."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from hwmodel.l2 import Warmth
+from hwmodel.l2 import L2, Range, Warmth
 from opbase.runtime.compiler import Compiled
+from opbase.runtime.launch import Launch
 
 
 class Cost(NamedTuple):
@@ -13,6 +15,7 @@ class Cost(NamedTuple):
 
 
 CUBE_CORES, VECTOR_CORES, DDR = RESOURCES = range(3)
+_BUFFER_SPACING = 1 << 48
 
 
 @lru_cache(maxsize=2048)
@@ -30,3 +33,28 @@ def cost_of(compiled: Compiled) -> Cost:
         DDR: sum(segment.duration_us * segment.ddr for segment in timing.segments),
     }
     return Cost(duration, tuple((resource, time) for resource, time in busy.items() if time))
+
+
+def sequence_us(launches: Iterable[Launch]) -> float:
+    """One after another, through L2: the mean of a first round, which starts cold, and a second."""
+    buffers: dict[object, int] = {}
+    steps = []
+    for launch in launches:
+        tensors = (*launch.inputs, *launch.outputs)
+        starts = [buffers.setdefault(t.buffer, len(buffers)) * _BUFFER_SPACING for t in tensors]
+        scratch = [-(n + 1) * _BUFFER_SPACING for n in range(len(launch.compiled.scratch))]
+        offsets = [start + t.offset for start, t in zip(starts, tensors, strict=True)]
+        steps.append((launch.compiled, (*offsets, *scratch)))
+    return _two_rounds_us(tuple(steps)) / 2
+
+
+@lru_cache(maxsize=2048)
+def _two_rounds_us(steps: tuple[tuple[Compiled, tuple[int, ...]], ...]) -> float:
+    chip = steps[0][0].timed.chip
+    cache, total = L2(chip.sram.size), 0.0
+    for compiled, starts in steps * 2:
+        layouts = zip(starts, (*compiled.inputs, *compiled.outputs, *compiled.scratch), strict=True)
+        ranges = [Range(start, start + layout.span_bytes) for start, layout in layouts]
+        timing = compiled.timed.timing(cache.launch(ranges, compiled.timed.uses))
+        total += chip.launch.gap + timing.duration_us
+    return total

@@ -108,7 +108,8 @@ PATTERNS = [
 @pytest.mark.parametrize("chip", ["ascend910b2", "generic910"])
 @pytest.mark.parametrize(("kind", "function", "shapes", "kernel"), PATTERNS)
 def test_a_pattern_becomes_one_kernel(kind, function, shapes, kernel, chip):
-    kernels, report = compared(function, shapes, chip)
+    """With a long gap between kernels, fusion pays even at these small sizes."""
+    kernels, report = compared(function, shapes, ob.load_chip(chip, {"launch.gap": "50 us"}))
     assert kernels == [kernel]
     assert (report.decisions[-1].kind, report.decisions[-1].result) == (kind, kernel)
 
@@ -137,8 +138,15 @@ def test_dispatch_falls_back_and_says_why(function, shapes, dtype, reason):
     assert f"not fused: {reason}" in str(report)
 
 
+def test_a_fusion_that_would_be_slower_is_declined():
+    slow_to_start = ob.load_chip("ascend910b2", {"launch.mixed": "500 us"})
+    kernels, report = compared(gated, [(64, 64)] * 3, slow_to_start)
+    assert kernels == ["matmul", "fused_silu_mul"]
+    assert "µs fused, but" in report.decisions[0].reason
+
+
 def test_stacked_weights_follow_a_change_to_their_source():
-    with ob.Device() as device:
+    with ob.Device(ob.load_chip("ascend910b2", {"launch.gap": "50 us"})) as device:
         x, *weights = (ob.from_numpy(np.eye(32, dtype=np.float16)) for _ in range(4))
         with ob.Graph() as graph:
             results = [ops.linear(x, weight) for weight in weights]

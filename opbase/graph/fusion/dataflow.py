@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from opbase.core.errors import OpbaseError
-from opbase.graph.costs import cost_of
+from opbase.graph.costs import sequence_us
 from opbase.graph.dependencies import is_barrier
 from opbase.graph.fusion.renaming import renamed
 from opbase.graph.liveness import buffers_of
@@ -122,7 +122,7 @@ class Dataflow:
             launches, _ = plan_launches(self.device, operator, inputs, outputs, tiling, source)
         except OpbaseError as error:
             return self.decline(kind, parts, str(error).splitlines()[0])
-        together, apart = _alone_us(launches), _alone_us(parts)
+        together, apart = sequence_us(launches), sequence_us(self.in_order(parts))
         if together > apart and not even_if_slower:
             return self.decline(kind, parts, f"{together:.1f} µs fused, but {apart:.1f} µs apart")
         self._note(kind, parts, operator.name, reason)
@@ -184,7 +184,3 @@ class Dataflow:
         for launches in self._lists_with(launch):
             del launches[bisect_left(launches, self.position(launch), key=self.position)]
         del self._position[launch]
-
-
-def _alone_us(launches: Collection[Launch]) -> float:
-    return sum(cost_of(launch.compiled).duration_us for launch in launches)
