@@ -2,7 +2,7 @@
 # tile loads while the cube works on this one.
 description: A float16 matrix product, with single and double buffering
 chip: ascend910b2
-params: {n: 2048, m: n, k: n, dtype: float16, buffers: 2}
+params: {n: 4096, m: n, k: n, dtype: float16, buffers: 2}
 tensors:
   a: {shape: [m, k], dtype: dtype, init: normal}
   b: {shape: [k, n], dtype: dtype, init: normal}
@@ -15,6 +15,6 @@ outputs: [c]
 variants:
   single: {buffers: 1}
 claims:
-  - {metric: device_time, max: 100 us}
-  - {metric: speedup, baseline: single, min: 1.25}
-  - {metric: utilization, resource: cube, min: 25%}
+  - {metric: time, max: 600 us}
+  - {metric: speedup, baseline: single, min: 1.5}
+  - {metric: utilization, resource: cube, min: 60%}

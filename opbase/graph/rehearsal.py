@@ -75,7 +75,7 @@ def rehearse(
     host_is_free: bool = False,
 ) -> Outcome | None:
     """None if memory runs out. Buffers in `dead` are freed after their last use."""
-    stage = Device(device.chip, values=False, exact=device.exact, sanitize=False)
+    stage = Device(device.chip, values=False, exact=device.exact, sanitize=False, warm=device.warm)
     stage.machine.l2 = copy.deepcopy(device.machine.l2)
     stage.loaded_kernels = device.loaded_kernels.copy()
     if host_is_free:

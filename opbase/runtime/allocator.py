@@ -29,7 +29,7 @@ class Allocator:
         self.live_bytes = self.peak_bytes = self._waits = 0
         capacities = {"ddr": chip.ddr.size, "sram": chip.sram.size, "pinned": _PINNED_CAPACITY}
         self._pools = {
-            placement: Pool(capacity, number << 56, self._call_driver)
+            placement: Pool(capacity, number << 56, self._grow)
             for number, (placement, capacity) in enumerate(capacities.items(), 1)
         }
         # A finaliser can run at any point of any thread, so it only leaves a note.
@@ -134,9 +134,15 @@ class Allocator:
     def _take(self, buffer: Buffer, owner: Timeline) -> Block | None:
         pool = self._pools[buffer.placement]
         if not buffer.pooled:
-            return pool.from_driver(buffer.size)
+            if segment := pool.from_driver(buffer.size):
+                self._call_driver()
+            return segment
         self._device.spend("alloc", self._device.chip.host.pool_alloc)
         return pool.take(buffer.size, owner.is_after)
+
+    def _grow(self) -> None:
+        if not self._device.warm:
+            self._call_driver()
 
     def _call_driver(self) -> None:
         log.debug("the driver allocates a segment")

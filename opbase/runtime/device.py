@@ -61,6 +61,8 @@ class Device:
 
     `values=False` only times. `exact=True` turns the simulator's shortcuts off. `check=True`
     compares every result with its operator's reference, and collects `mismatches`.
+    `warm=True` starts as a program is after its first iteration: kernels are loaded and the pool
+    is grown, so neither takes time.
     """
 
     default_scheduler: ClassVar[Callable[[], Scheduler]] = InOrder
@@ -73,12 +75,14 @@ class Device:
         *,
         sanitize: bool = True,
         check: bool = False,
+        warm: bool = False,
         scheduler: Scheduler | None = None,
         clock: Clock | None = None,
         name: str = "the device",
     ) -> None:
         self.chip = load_chip(chip)
         self.values, self.exact, self.sanitize, self.check = values, exact, sanitize, check
+        self.warm = warm
         self.scheduler = scheduler or type(self).default_scheduler()
         self.machine = Machine(self.chip, clock, name)
         self.lock = self.machine.clock.lock

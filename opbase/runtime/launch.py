@@ -74,7 +74,8 @@ class Launch:
 
 def load_kernel(device: Device, name: str) -> None:
     device.loaded_kernels.add(name)
-    device.spend(f"load {name}", device.chip.host.kernel_load)
+    if not device.warm:
+        device.spend(f"load {name}", device.chip.host.kernel_load)
 
 
 def placed_range(tensor: Tensor, stream: Stream) -> Range:

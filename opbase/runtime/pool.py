@@ -25,11 +25,11 @@ class Block:
 
 
 class Pool:
-    """Best fit over segments from the driver. `on_driver_call` charges for each new segment."""
+    """Best fit over segments from the driver. `on_growth` charges for each that it adds."""
 
-    def __init__(self, capacity: int, base: int, on_driver_call: Callable[[], None]) -> None:
+    def __init__(self, capacity: int, base: int, on_growth: Callable[[], None]) -> None:
         self.capacity, self.reserved = capacity, 0
-        self._next_address, self._on_driver_call = base, on_driver_call
+        self._next_address, self._on_growth = base, on_growth
         self._free: list[tuple[int, int]] = []  # size and address, in order
         self._blocks: dict[int, Block] = {}
         # Freed blocks that a stream may still be using, by size.
@@ -57,7 +57,10 @@ class Pool:
         if position < len(self._free):
             return self._split(self._unlist(self._blocks[self._free[position][1]]), size)
         segment = self.from_driver(_segment_size(size)) or self.from_driver(size)
-        return segment and self._split(segment, size)
+        if segment is None:
+            return None
+        self._on_growth()
+        return self._split(segment, size)
 
     def give_back(self, block: Block, last_uses: Ticks) -> None:
         if last_uses:
@@ -77,7 +80,6 @@ class Pool:
             self._release_idle_segments()
         if self.reserved + size > self.capacity:
             return None
-        self._on_driver_call()
         self.reserved += size
         segment = Block(self._next_address, size)
         self._next_address += round_up(size, SEGMENT_ALIGNMENT)

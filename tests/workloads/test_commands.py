@@ -31,6 +31,33 @@ def test_run_prints_only_json_and_writes_the_outputs(opbase, save):
     np.testing.assert_array_equal(np.load("out/default/c.npy"), a.astype(int) @ b.astype(int))
 
 
+LARGE_PRODUCT = """
+    chip: ascend910b2
+    params: {n: 4096, buffers: 2}
+    tensors:
+      a: {shape: [n, n], dtype: float16, init: normal}
+      b: {file: b.npy}
+    steps:
+      - op: matmul
+        in: [a, b]
+        out: c
+        attrs: {transpose_b: false}
+        tiling: {l1: [128, 256, 256], l0: [128, 256, 64], buffers: buffers}
+    outputs: [c]
+    variants:
+      single: {buffers: 1}
+    claims:
+      - {metric: time, max: 600 us}
+      - {metric: speedup, baseline: single, min: 1.5}
+"""
+
+
+def test_the_claims_of_a_large_product_hold(opbase, save):
+    np.save("b.npy", np.zeros((4096, 4096), "float16"))
+    done = opbase("check", save(LARGE_PRODUCT), "--timing-only", "--json")
+    assert (done.exit_code, json.loads(done.stdout)["passed"]) == (0, 3)
+
+
 def test_timing_only_checks_nothing_and_takes_the_same_time(opbase):
     words = ("run", "gemm", "--json", "--set", "n=300", "--variant", "single")
     full, timed = (

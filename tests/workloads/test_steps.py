@@ -28,7 +28,7 @@ def test_steps_take_the_time_of_the_same_python_calls(simulate):
         """,
         values=False,
     )
-    with ob.Device(values=False) as device:
+    with ob.Device(values=False, warm=True) as device:
         host = ob.create_tensor([64, 64], "float16", memory="pinned")
         raw = ob.alloc_aligned(8192, 128)
         x = ob.create_tensor([64, 64], "float16", buffer=raw)
@@ -73,6 +73,18 @@ def test_the_time_between_events_is_noted(simulate):
 def test_an_output_that_nothing_wrote_is_an_error(simulate):
     with pytest.raises(ob.OpbaseError, match=r"w\.yaml:2: .*'y'.*never written"):
         simulate("steps: [{create_tensor: y, shape: [4]}]\noutputs: [y]")
+
+
+def test_only_a_cold_start_pays_for_loading_kernels_and_growing_the_pool(simulate):
+    text = """
+        cold: %s
+        tensors: {x: {shape: [2**24]}}
+        steps: [{malloc: m, size: 1, pooled: false}, {op: relu, in: x, out: y}]
+    """
+    warm, cold = (simulate(text % word, values=False) for word in ("false", "true"))
+    host = warm.trace.chip.host
+    assert cold.time_us - warm.time_us == pytest.approx(host.kernel_load + host.driver_alloc)
+    assert host.driver_alloc < warm.time_us - warm.trace.device_us < host.driver_alloc + 15
 
 
 def test_time_ends_with_the_last_kernel(simulate):

@@ -56,9 +56,9 @@ class Server:
         self, model: Architecture, plan: Deployment, chip: Chip, exact: bool = False
     ) -> None:
         devices = (
-            Cluster(chip, plan.tp, False, exact, identical=True, sanitize=False).devices
+            Cluster(chip, plan.tp, False, exact, identical=True, sanitize=False, warm=True).devices
             if plan.tp > 1
-            else [Device(chip, False, exact, sanitize=False)]
+            else [Device(chip, False, exact, sanitize=False, warm=True)]
         )
         self.device, self._plan, self._decoders = devices[0], plan, {}
         for device in devices:

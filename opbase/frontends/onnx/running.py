@@ -61,7 +61,7 @@ def run_network(
         needed = timed.peak_memory_bytes + working_bytes(timed.trace)
         require_host_memory(needed, f"'{network.path}'")
     checked = values and check
-    with Device(chip, values, exact, check=checked) as device:
+    with Device(chip, values, exact, check=checked, warm=True) as device:
         held = network.start(dtype, inputs.arrays)
         tensors = {name: held.upload(each) for name, each in inputs.constants.items()}
         outputs, notes = launch_network(network, held, tensors, fused)

@@ -114,13 +114,14 @@ class _Run:
         workload, spec = self._workload, self._spec
         params, chip = workload.params_of(self._variant), workload.chip_of(self._variant)
         scope = Scope(workload.document, params, spec.outputs)
+        warm = not scope.flag(spec.cold, "cold")
         if spec.ranks is None:
-            return {scope: Device(chip, self._values, exact, check=self._check)}
+            return {scope: Device(chip, self._values, exact, check=self._check, warm=warm)}
         count = scope.integer(spec.ranks, "ranks", least=1)
         identical = not workload.tells_ranks_apart
         with scope.inside("ranks"):
             cluster = Cluster(
-                chip, count, self._values, exact, identical=identical, check=self._check
+                chip, count, self._values, exact, identical=identical, check=self._check, warm=warm
             )
         return {
             Scope(workload.document, params | {"rank": d.rank, "ranks": count}, spec.outputs): d

@@ -29,6 +29,7 @@ class WorkloadSpec(Form):
     chip: Any = Field(None, description="A name, a file, or the keys of a chip file")
     seed: Formula = Field(0, description="Of the random values")
     timing_only: Formula = Field(False, description="For sizes whose values no host could hold")
+    cold: Formula = Field(False, description="Charges for loading kernels and growing the pool")
     ranks: Formula = Field(None, description="Devices that each run the steps, seeing `rank`")
     params: dict[Name, Any] = Field({})
     tensors: dict[Name, TensorSpec] = Field({}, description="They exist at time zero")
