@@ -126,11 +126,13 @@ def _refuse(path: Path, given: dict[str, object]) -> None:
 def _run_onnx(
     job: _Job, files: list[str], batch: int | None, prompt: int | None, seed: int, *, values: bool
 ) -> None:
+    from opbase.frontends.launching import float_dtype
     from opbase.frontends.onnx.importer import load_network
     from opbase.frontends.onnx.inputs import Inputs
-    from opbase.frontends.onnx.running import float_dtype, run_network
+    from opbase.frontends.onnx.running import run_network
 
-    network, dtype = load_network(job.path), float_dtype(job.dtype)
+    dtype = None if job.dtype is None else float_dtype(job.dtype, job.chip)
+    network = load_network(job.path)
     inputs = Inputs(network, dict(map(_input, files)), job.settings, batch, prompt, seed)
     runs = [
         run_network(

@@ -1,8 +1,12 @@
-"""Operator calls, as the model front ends make them."""
+"""Operator calls, and their dtype, as the model front ends make them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from hwmodel.chip import Chip
 from opbase import ops
+from opbase.core.dtypes import DType, as_dtype
+from opbase.core.errors import OpbaseError
 from opbase.runtime.tensor import Tensor
 
 
@@ -15,3 +19,13 @@ def launch(name: str, *inputs: Tensor | None, **attrs: object) -> Tensor:
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
     """A view if the strides allow one, and otherwise a copy."""
     return x.view(shape) or launch("reshape", x, shape=tuple(shape))
+
+
+def float_dtype(name: str, chip: Chip, also: str | None = None) -> DType:
+    """The dtype that a model is asked to run in. `also` is another choice, for the message."""
+    choices = [dtype for dtype in DType if dtype.is_float and dtype.label in chip.cube.depth]
+    with suppress(OpbaseError):
+        if as_dtype(name) in choices:
+            return as_dtype(name)
+    listed = ", ".join(map(str, [*choices, also] if also else choices))
+    raise OpbaseError(f"the model cannot run in {name!r} on {chip.name}; choose from {listed}")

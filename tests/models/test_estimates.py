@@ -106,7 +106,7 @@ def test_two_layers_foretell_the_peak_of_all():
         ("qwen2.5-7b", {"tp": 8}, "choose from 1, 2, 4, 28"),
         ("gpt2", {"prompt": 1000, "decode": 25}, "1025 positions"),
         ("gpt2", {"batch": 0}, "batch must be a whole number from 1"),
-        ("gpt2", {"dtype": "int4"}, "unknown dtype 'int4'"),
+        ("gpt2", {"dtype": "int4"}, "cannot run in 'int4'"),
     ],
 )
 def test_bad_deployments_name_the_cause(name, options, message):

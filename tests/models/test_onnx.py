@@ -10,9 +10,10 @@ from onnx import TensorProto
 
 import opbase as ob
 from benchmarks.networks import Builder, encoder, resnet
+from opbase.core.dtypes import as_dtype
 from opbase.frontends.onnx.importer import Network, load_network
 from opbase.frontends.onnx.inputs import Inputs
-from opbase.frontends.onnx.running import float_dtype, run_network
+from opbase.frontends.onnx.running import run_network
 
 CHIP = ob.load_chip("ascend910b2")
 PADDED = {"attention_mask": np.array([[1] * 9, [1] * 5 + [0] * 4])}
@@ -23,7 +24,9 @@ def compare(model, arrays=None, dtype=None, fused=True, check=False):
     is_file = isinstance(model, Path)
     network = load_network(model) if is_file else Network(model).checked()
     inputs = Inputs(network, arrays or {}, {})
-    run = run_network(network, inputs, CHIP, dtype=float_dtype(dtype), fused=fused, check=check)
+    run = run_network(
+        network, inputs, CHIP, dtype=dtype and as_dtype(dtype), fused=fused, check=check
+    )
     session = onnxruntime.InferenceSession(model if is_file else model.SerializeToString())
     expected = session.run(None, {name: each.read() for name, each in inputs.constants.items()})
     return run, next(iter(run.outputs.values())).astype(np.float32), expected[0]
@@ -78,6 +81,13 @@ def test_a_model_that_only_rearranges_its_input_still_writes_its_output():
     run, got, expected = compare(b.model(y=b.Transpose(b.input("x", [3, 5]))))
     assert kernels(run) == ["copy"]
     assert np.array_equal(got, expected)
+
+
+def test_a_chip_with_no_fp32_cube_runs_the_model_in_fp16_and_says_so():
+    network = Network(resnet((1,), 4, 8, 2))
+    run = run_network(network, Inputs(network, {}, {}), ob.load_chip("ascend910a"))
+    assert run.verified and run.outputs["logits"].dtype == np.float16
+    assert any("floats run in float16" in note for note in run.notes)
 
 
 def test_a_norm_that_is_not_recognised_keeps_its_squares_in_fp32():

@@ -80,7 +80,7 @@ class _Keys(BaseModel):
     intermediate_size: Size | None = _also("n_inner", "intermediate_size", default=None)
     positions: Size | None = _also("n_positions", "max_position_embeddings", default=None)
     eps: float = _also("layer_norm_epsilon", "rms_norm_eps", default=1e-6, gt=0)
-    rope_theta: float = Field(10000.0, gt=0)
+    rope_theta: float = Field(10000.0, gt=0, allow_inf_nan=False)
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hwmodel.chip import Chip
-from opbase.core.dtypes import DType, as_dtype
+from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.huggingface.architecture import Architecture, Block
+from opbase.frontends.launching import float_dtype
 
 _LIMITS = {"batch": (1, 1 << 16), "prompt": (1, 1 << 20), "decode": (0, 1 << 20), "tp": (1, 1024)}
 
@@ -89,9 +90,4 @@ def _precision(model: Architecture, chip: Chip, name: str | None) -> tuple[DType
     half = DType.BFLOAT16 if has_bfloat16 and model.saved_dtype != "float16" else DType.FLOAT16
     if name is None or name.lower() in ("w8a8", "int8"):
         return half, name is not None
-    try:
-        if (dtype := as_dtype(name)).is_float:
-            return dtype, False
-    except OpbaseError:
-        pass
-    raise OpbaseError(f"unknown dtype {name!r} for a model; choose from bf16, fp16, fp32, w8a8")
+    return float_dtype(name, chip, also="w8a8"), False

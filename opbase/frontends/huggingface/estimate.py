@@ -13,7 +13,6 @@ from opbase.frontends.huggingface.architecture import Architecture
 from opbase.frontends.huggingface.config import read_config
 from opbase.frontends.huggingface.deployment import Deployment, deploy
 from opbase.frontends.huggingface.memory import (
-    PROBE_TOKENS,
     Memory,
     does_not_fit,
     needed_memory,
@@ -27,6 +26,7 @@ from opbase.frontends.result import VariantResult
 from opbase.runtime.device import DEFAULT_CHIP
 
 _US_PER_SECOND = 1e6
+_MANY_TOKENS = 1 << 20  # a prefill of more is slow to simulate, so it is sized first
 
 
 @dataclass
@@ -82,7 +82,7 @@ def estimate(
 ) -> Estimate:
     """Without `sampled`, every decode step is simulated."""
     resident = resident_memory(model, plan)
-    is_huge = plan.batch * plan.prompt > PROBE_TOKENS
+    is_huge = plan.batch * plan.prompt > _MANY_TOKENS
     if resident.total > chip.ddr.size or (
         is_huge and needed_memory(model, plan, chip).total > chip.ddr.size
     ):

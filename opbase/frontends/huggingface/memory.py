@@ -15,7 +15,7 @@ from opbase.frontends.huggingface.shard import cache_layout, stored_layouts
 from opbase.frontends.huggingface.weights import layer_weights, outer_weights
 
 # Past this many prompt tokens, activations are measured on part of the batch and scaled.
-PROBE_TOKENS = 1 << 20
+_PROBE_TOKENS = 1 << 16
 # The allocator rounds sizes up and leaves gaps, so advice keeps this share of the memory free.
 _SLACK = 0.02
 
@@ -43,14 +43,14 @@ def resident_memory(model: Architecture, plan: Deployment) -> Memory:
 
 
 def needed_memory(model: Architecture, plan: Deployment, chip: Chip) -> Memory:
-    """Activations come from running two layers of each kind, on a chip with room for anything."""
+    """Activations come from two layers of each kind, on a chip with room for anything."""
     short = replace(model, blocks=tuple(dict.fromkeys(model.blocks)) * 2)
-    part = replace(plan, batch=min(plan.batch, PROBE_TOKENS // plan.prompt))
-    server = Server(short, part, load_chip(chip, {"ddr.size": "1000 TB"}))
-    for start in (0, plan.tokens - 1) if plan.decode else (0,):
-        server.step(start)
-    activations = server.device.memory.peak_bytes - resident_memory(short, part).total
-    return resident_memory(model, plan)._replace(activations=activations * plan.batch // part.batch)
+    part = replace(plan, batch=max(min(plan.batch, _PROBE_TOKENS // plan.prompt), 1))
+    server = Server(short, part, load_chip(chip, {"ddr.size": "1000000 TB"}))
+    tables = server.device.memory.live_bytes - resident_memory(short, part).total
+    passes = max(map(server.pass_bytes, (0, plan.tokens - 1) if plan.decode else (0,)))
+    activations = tables + passes * plan.batch // part.batch
+    return resident_memory(model, plan)._replace(activations=activations)
 
 
 def does_not_fit(model: Architecture, plan: Deployment, chip: Chip) -> OpbaseError:
@@ -78,7 +78,8 @@ def _remedies(model: Architecture, plan: Deployment, chip: Chip, need: Memory) -
             and needed_memory(model, other, chip).total <= room
         )
 
-    tp = next((n for n in model.rank_counts if n > plan.tp and fits(replace(plan, tp=n))), None)
+    counts = model.rank_counts if chip.cluster else []
+    tp = next((n for n in counts if n > plan.tp and fits(replace(plan, tp=n))), None)
     remedies = [f"--tp {tp} would fit" if tp else "no --tp would fit"]
     batch = min(
         (room - need.weights) * plan.batch // (need.cache + need.activations), plan.batch - 1

@@ -8,7 +8,7 @@ import numpy as np
 from hwmodel.chip import Chip
 from opbase import ops
 from opbase.frontends.huggingface.architecture import Architecture
-from opbase.frontends.huggingface.decoder import Decoder
+from opbase.frontends.huggingface.decoder import Decoder, Tokens
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.graph.device import Cluster, Device
 from opbase.graph.graph import Graph
@@ -21,16 +21,24 @@ class Cost(NamedTuple):
     operators_us: dict[str, float]  # how long each operator ran on a chip
 
 
-def launch_pass(decoder: Decoder, plan: Deployment, start: int) -> None:
-    """Queues the pass that follows `start` tokens on the current device. At 0 it is the prefill."""
-    tokens = decoder.upload(np.zeros((plan.batch, 1 if start else plan.prompt), np.int32), start)
-    if not plan.fused:
-        ops.argmax(decoder.logits(tokens), axis=-1)
-        return
+def _upload(decoder: Decoder, plan: Deployment, start: int) -> Tokens:
+    return decoder.upload(np.zeros((plan.batch, 1 if start else plan.prompt), np.int32), start)
+
+
+def _capture(decoder: Decoder, tokens: Tokens) -> Graph:
     # A server captures its graphs before it takes requests. The decoder has picked fused kernels.
     with current_device().setting_up(), Graph(fuse=False, merge=False, streams=False) as graph:
         graph.keep(ops.argmax(decoder.logits(tokens), axis=-1))
-    graph.replay()
+    return graph
+
+
+def launch_pass(decoder: Decoder, plan: Deployment, start: int) -> None:
+    """Queues the pass that follows `start` tokens on the current device. At 0 it is the prefill."""
+    tokens = _upload(decoder, plan, start)
+    if plan.fused:
+        _capture(decoder, tokens).replay()
+    else:
+        ops.argmax(decoder.logits(tokens), axis=-1)
 
 
 def pass_name(plan: Deployment, start: int) -> str:
@@ -80,3 +88,10 @@ class Server:
             if span.kind in ("kernel", "collective"):
                 operators[span.name] += span.duration_us
         return Cost(self.device.now_us - began_us, dict(operators))
+
+    def pass_bytes(self, start: int) -> int:
+        """The peak of a pass's results, from capturing it without timing it."""
+        decoder = self._decoders[self.device]
+        with self.device.current():
+            memory = _capture(decoder, _upload(decoder, self._plan, start)).report.memory
+        return memory.planned_bytes if self._plan.fused else memory.eager_bytes

@@ -51,7 +51,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     except DecodeError:
         model = onnx.ModelProto()
     # The opsets come last in the file, so a cut that happens to parse still loses them.
-    if not (model.graph.output and model.opset_import):
+    if not (model.graph.output and model.opset_import and _names_are_text(model.graph)):
         raise OpbaseError(
             f"{path} is truncated or is not an ONNX model; export or download it again "
             "(in a Git LFS checkout, run `git lfs pull`)"
@@ -65,6 +65,14 @@ def read_model(path: Path) -> onnx.ModelProto:
 
         return inline_local_functions(model)
     return model
+
+
+def _names_are_text(graph: onnx.GraphProto) -> bool:
+    """protobuf gives bytes for a name that damage has left invalid."""
+    ends = [*graph.input, *graph.output]
+    names: list[object] = [*(node.op_type for node in graph.node), *(end.name for end in ends)]
+    names += [dim.dim_param for end in ends for dim in end.type.tensor_type.shape.dim]
+    return all(isinstance(name, str) for name in names)
 
 
 def opset_of(model: onnx.ModelProto) -> int:

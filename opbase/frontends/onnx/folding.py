@@ -94,6 +94,8 @@ def _check_size(node: Node, inputs: list[Array]) -> None:
 def _evaluate(node: onnx.NodeProto, inputs: dict[str, Array], opset: int) -> Any:
     from onnx.reference import ReferenceEvaluator
 
+    if node.op_type == "DequantizeLinear":
+        opset = max(opset, 19)  # onnx has no reference for earlier ones, which mean the same
     graph = helper.make_graph(
         [node],
         "fold",

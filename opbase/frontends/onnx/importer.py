@@ -61,9 +61,12 @@ class Network:
 
     def start(self, floats: DType | None = None, given: Mapping[str, Array] = {}) -> Values:
         """The values before the first node. Keep them: they hold the weights on the device."""
+        device = current_device()
+        if floats is None and "float32" not in device.chip.cube.depth:
+            floats = DType.FLOAT16
         values = Values(self.opset, floats, given)
         values.constants.update(self.constants)
-        if not current_device().values:
+        if not device.values:
             for name, constant in self.constants.items():
                 if self._is_weight(name):
                     blank = partial(np.zeros, constant.shape, constant.dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from hwmodel.chip import Chip
-from opbase.core.dtypes import Array, DType, as_dtype
+from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
 from opbase.core.host_memory import require_host_memory
 from opbase.frontends.host_needs import working_bytes
@@ -15,15 +15,6 @@ from opbase.graph.device import Device
 from opbase.graph.graph import Graph
 from opbase.runtime.device import current_device
 from opbase.runtime.tensor import Tensor
-
-
-def float_dtype(name: str | None) -> DType | None:
-    """What `--dtype` asks for."""
-    if name is None:
-        return None
-    if name.lower() in ("w8a8", "int8") or not as_dtype(name).is_float:
-        raise OpbaseError(f"an ONNX model cannot run in {name!r}; choose from fp16, bf16, fp32")
-    return as_dtype(name)
 
 
 def launch_network(
@@ -65,6 +56,8 @@ def run_network(
         held = network.start(dtype, inputs.arrays)
         tensors = {name: held.upload(each) for name, each in inputs.constants.items()}
         outputs, notes = launch_network(network, held, tensors, fused)
+        if held.floats is not dtype:
+            notes.insert(0, f"floats run in {held.floats}, since the cube has no float32")
         device.flush()
         device.drain()
     arrays: dict[str, Array] = {

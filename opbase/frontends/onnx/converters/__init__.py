@@ -5,9 +5,19 @@ from opbase.frontends.onnx.converters import (
     indexing,
     norms,
     products,
+    quantized,
     reductions,
     shapes,
     windows,
 )
 
-__all__ = ["elementwise", "indexing", "norms", "products", "reductions", "shapes", "windows"]
+__all__ = [
+    "elementwise",
+    "indexing",
+    "norms",
+    "products",
+    "quantized",
+    "reductions",
+    "shapes",
+    "windows",
+]

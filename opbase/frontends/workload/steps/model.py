@@ -68,14 +68,17 @@ class ModelStep(Step):
         generate(scope.models[key], plan, prefill=scope.flag(self.prefill, "prefill"))
 
     def _run_onnx(self, scope: Scope, path: Path) -> None:
+        from opbase.frontends.launching import float_dtype
         from opbase.frontends.onnx.importer import load_network
         from opbase.frontends.onnx.inputs import Inputs
-        from opbase.frontends.onnx.running import float_dtype, launch_network
+        from opbase.frontends.onnx.running import launch_network
 
-        key = (path, float_dtype(self._dtype(scope)))
+        named = self._dtype(scope)
+        dtype = float_dtype(named, current_device().chip) if named else None
+        key = (path, dtype)
         if key not in scope.models:
             network = load_network(path)
-            scope.models[key] = network, network.start(key[1])
+            scope.models[key] = network, network.start(dtype)
         network, values = scope.models[key]
         for name in self.out:
             if name not in network.outputs:
