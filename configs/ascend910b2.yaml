@@ -15,7 +15,7 @@ scalar:
   issue: 20 cycles               # assumed
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
-  fetch: 0.007 us                # fitted
+  fetch: 0.0052 us                # fitted
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
@@ -27,7 +27,7 @@ vector:
   dtypes: [float16, float32, int32, uint32, bool]  # documented
   cast_dtypes: [bfloat16, int8, uint8, int64]  # documented
   startup: 24 cycles             # measured
-  padding: 30 cycles             # fitted
+  padding: 51 cycles             # fitted
   bank_conflict: 1 cycle         # measured
   repeat:
     basic: 1 cycle               # documented
@@ -36,13 +36,13 @@ vector:
     cast: 1 cycle                # documented
     select: 2 cycles             # assumed
     reduce: 7 cycles             # documented
-    transpose: 4 cycles          # assumed
+    transpose: 2.9 cycles          # assumed
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
   gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 2 cycles}  # fitted
   gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 2 cycles}  # measured
-  ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 2 cycles}  # measured
+  ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 1.7 cycles}  # measured
   l0c_to_gm: {width: 86 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # measured
   l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented
   l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented
@@ -51,37 +51,37 @@ routes:
 ddr:
   size: 64 GiB                   # documented
   bandwidth: 1.6 TB/s            # documented
-  read_efficiency: 0.89          # fitted
-  turnaround: 1.0                # fitted
+  read_efficiency: 0.9          # fitted
+  turnaround: 1.05                # fitted
   queueing: 0.29                 # fitted
   write_efficiency: 0.96         # fitted
-  latency: 168 cycles            # fitted
-  burst: 1 cycles                # fitted
-  core_width: 60 B/cycle         # fitted
+  latency: 158 cycles            # fitted
+  burst: 1.3 cycles                # fitted
+  core_width: 59 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
   bandwidth: 7 TB/s              # fitted
   line: 512 B                    # documented
   sector: 128 B                  # documented
   interleave: 8 KiB              # fitted
-  bank_wait: 4.1 cycles          # fitted
-  realign: 2.2 cycles            # fitted
-  cores_in_step: 2.79            # fitted
+  bank_wait: 4 cycles          # fitted
+  realign: 1.6 cycles            # fitted
+  cores_in_step: 2.11            # fitted
   conflict_free: 0.8             # assumed
-  reformat_width: 100 B/cycle    # measured
+  reformat_width: 98 B/cycle    # measured
   shifted_width: 16 B/cycle      # measured
 launch:
-  cube: 0.7 us                   # fitted
-  vector: 0.9 us                 # fitted
-  mixed: 5.1 us                  # fitted
-  per_cube_core: 0.079 us        # fitted
-  per_vector_core: 0.01 us       # fitted
-  gap: 1.5 us                    # assumed
-  barrier: 1.4 us                # assumed
-  handover: 570 cycles           # assumed
-  tiling: 0.05 us                 # fitted
+  cube: 0.69 us                   # fitted
+  vector: 1.4 us                 # fitted
+  mixed: 6.6 us                  # fitted
+  per_cube_core: 0.08 us        # fitted
+  per_vector_core: 0.0097 us       # fitted
+  gap: 1.9 us                    # assumed
+  barrier: 1.3 us                # assumed
+  handover: 583 cycles           # assumed
+  tiling: 0.08 us                 # fitted
 host:
-  launch: 7.3 us                 # fitted
+  launch: 7.5 us                 # fitted
   call: 1 us                     # assumed
   synchronize: 2 us              # assumed
   driver_alloc: 50 us            # assumed
