@@ -51,7 +51,8 @@ def minilm():
 
 
 def test_minilm_matches_in_fp32(minilm):
-    _, got, expected = compare(minilm, PADDED)
+    run, got, expected = compare(minilm, PADDED, check=True)
+    assert not run.mismatches
     assert np.abs(got - expected).max() < 1e-3
 
 
@@ -88,6 +89,17 @@ def test_a_chip_with_no_fp32_cube_runs_the_model_in_fp16_and_says_so():
     run = run_network(network, Inputs(network, {}, {}), ob.load_chip("ascend910a"))
     assert run.verified and run.outputs["logits"].dtype == np.float16
     assert any("floats run in float16" in note for note in run.notes)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), ("fp16", 0.02)])
+def test_a_quantised_layer_whose_integer_sums_overflow_fp16(dtype, tolerance):
+    b = Builder(opset=11)
+    steps, scale, zero = b.DynamicQuantizeLinear(b.input("x", [5, 64]), outputs=3)
+    weight = b.rng.integers(0, 256, (64, 24), np.uint8)
+    sums = b.MatMulInteger(steps, weight, zero, b.rng.integers(0, 256, 24, np.uint8))
+    model = b.model(y=b.Mul(b.Cast(sums, to=TensorProto.FLOAT), b.Mul(scale, [3e-4] * 24)))
+    _, got, expected = compare(model, dtype=dtype)
+    np.testing.assert_allclose(got, expected, atol=tolerance)
 
 
 def test_a_norm_that_is_not_recognised_keeps_its_squares_in_fp32():

@@ -27,6 +27,7 @@ class Values:
         self.computed: dict[str, Value] = {}
         # Half-precision values that are held in float32 for a while, with their own dtype.
         self.widened: dict[str, DType] = {}
+        self.accumulators: set[str] = set()  # integer products, too large for half precision
         self._resident: dict[tuple[Constant, DType], Tensor] = {}
 
     def __getitem__(self, name: str) -> Value:

@@ -34,11 +34,11 @@ def held_dtype(site: Site, position: int) -> DType:
     return DType.FLOAT32 if site.name(position) in site.values.widened else site.dtype(position)
 
 
-def keep_wide(site: Site, result: Tensor) -> Tensor:
+def keep_wide(site: Site, result: Tensor, output: int = 0) -> Tensor:
     """Squares overflow half precision, so they stay in float32 until they meet another tensor."""
     own = site.dtype(0)
     if result.dtype is DType.FLOAT32 and own in _HALVES:
-        site.values.widened[site.node.outputs[0]] = own
+        site.values.widened[site.node.outputs[output]] = own
     return result
 
 
@@ -80,7 +80,7 @@ def binary(site: Site) -> Tensor:
         if (scalar := _scalar(site, position, dtype)) is not None:
             return keep_wide(site, launch(name, site.tensor(1 - position, dtype), scalar=scalar))
     result = launch(name, site.tensor(0, dtype), site.tensor(1, dtype))
-    if site.scalar(0) is not None or result.dtype is DType.BOOL:
+    if result.dtype is DType.BOOL or any(isinstance(site.value(n), Constant) for n in (0, 1)):
         return keep_wide(site, result)
     return cast(result, site.dtype(0))
 
@@ -189,7 +189,11 @@ def hard_sigmoid(site: Site) -> Tensor:
 
 @converts("Cast")
 def cast_to(site: Site) -> Tensor:
-    return site.tensor(0, device_dtype(numpy_dtype(site.attrs["to"]), site.values.floats))
+    dtype = device_dtype(numpy_dtype(site.attrs["to"]), site.values.floats)
+    if dtype in _HALVES and site.name(0) in site.values.accumulators:
+        site.values.widened[site.node.outputs[0]] = dtype
+        return site.tensor(0, DType.FLOAT32)
+    return site.tensor(0, dtype)
 
 
 @converts("CastLike")

@@ -4,6 +4,7 @@ import numpy as np
 
 from opbase.core.dtypes import Array, DType
 from opbase.frontends.launching import launch, reshaped
+from opbase.frontends.onnx.converters.elementwise import keep_wide
 from opbase.frontends.onnx.file import Constant, numpy_dtype
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import device_dtype
@@ -53,7 +54,7 @@ def quantize_dynamically(site: Site) -> list[Tensor]:
     scale = launch("add", launch("div", span, scalar=255), is_flat)
     zero = launch("round", launch("div", below, scale))
     steps = _quantized(x, scale, zero, DType.UINT8)
-    return [steps, scale, cast(zero, DType.UINT8)]
+    return [steps, keep_wide(site, scale, output=1), cast(zero, DType.UINT8)]
 
 
 @converts("MatMulInteger")
@@ -62,6 +63,7 @@ def matmul_integer(site: Site) -> Tensor:
     if min(len(site.shape(0)), len(site.shape(1))) < 2:
         raise Unsupported("its operands must be matrices")
     (a, row_sums), (b, column_sums) = _signed(site, 0, -1), _signed(site, 1, -2)
+    site.values.accumulators.update(site.node.outputs)
     a_zero, b_zero = _zero_point(site, 0), _zero_point(site, 1)
     if a_zero.ndim == 1:
         a_zero = reshaped(a_zero, (-1, 1))
