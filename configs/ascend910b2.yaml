@@ -15,7 +15,7 @@ scalar:
   issue: 20 cycles               # assumed
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
-  fetch: 0.0052 us                # fitted
+  fetch: 0.018 us                # fitted
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
@@ -72,14 +72,14 @@ sram:
   shifted_width: 16 B/cycle      # measured
 launch:
   cube: 0.69 us                   # fitted
-  vector: 1.4 us                 # fitted
+  vector: 1.2 us                 # fitted
   mixed: 6.6 us                  # fitted
   per_cube_core: 0.08 us        # fitted
   per_vector_core: 0.0097 us       # fitted
   gap: 1.9 us                    # assumed
   barrier: 1.3 us                # assumed
   handover: 583 cycles           # assumed
-  tiling: 0.08 us                 # fitted
+  tiling: 0.1 us                 # fitted
 host:
   launch: 7.5 us                 # fitted
   call: 1 us                     # assumed

@@ -177,19 +177,23 @@ class Stage:
         return int(self.schedule.shape[1])
 
     @cached_property
-    def statements(self) -> tuple[int, int]:
-        """The length of the code that a cube core runs, and that a vector core runs."""
-        origins: tuple[set[object], set[object]] = (set(), set())
+    def jumps(self) -> tuple[int, int]:
+        """The places where straight-line code starts, on a cube core and on a vector core."""
+        starts: tuple[set[object], set[object]] = (set(), set())
         seen, waiting = set(self.bodies), list(self.bodies)
         while waiting:
+            entered: set[bool] = set()
             for item in waiting.pop().items:
-                if isinstance(item, Repeat) and item.body not in seen:
+                if isinstance(item, Repeat):
+                    entered.clear()
+                    waiting += {item.body} - seen
                     seen.add(item.body)
-                    waiting.append(item.body)
                 elif isinstance(item, Instruction) and item.work is not None:
                     on_vector = self.kind == "vector" or item.pipe.on_vector_side
-                    origins[on_vector].add(item.origin or item)
-        return len(origins[0]), len(origins[1])
+                    if on_vector not in entered:
+                        entered.add(on_vector)
+                        starts[on_vector].add(item.origin or item)
+        return len(starts[0]), len(starts[1])
 
 
 class Operand(NamedTuple):

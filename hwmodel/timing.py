@@ -139,13 +139,16 @@ class KernelTiming:
 
     @cached_property
     def launch_us(self) -> float:
-        """Starting the cores. All fetch the same lines of code, which the SRAM serves in turn."""
+        """Starting the cores, and the first jump to each piece of code: prefetching hides the rest.
+
+        All cores fetch the same lines, which the SRAM serves in turn.
+        """
         source, chip = self.source, self.source.chip
         cubes = chip.launch.per_cube_core * source.cube_cores
         vectors = chip.launch.per_vector_core * source.vector_cores
         fetches = sum(
             cube * source.cube_cores + vector * source.vector_cores
-            for cube, vector in (s.stage.statements for s in self.stages)
+            for cube, vector in (s.stage.jumps for s in self.stages)
         )
         fixed: float = getattr(chip.launch, source.program.kind)
         tilings = source.program.fetches_tiling * chip.launch.tiling * source.vector_cores

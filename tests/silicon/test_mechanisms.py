@@ -79,9 +79,10 @@ def test_the_last_store_cannot_overlap_the_loads():
     assert stage.ddr_us[-1] == 0 and stage.shared_us[-1] - stage.shared_us[-2] > 8192 / 32 / 1800
 
 
-def test_launching_costs_more_with_more_cores_and_more_code():
+def test_launching_costs_more_with_more_cores_and_more_loops():
     few, many = (timing("relu", [(1 << 20,)], tiling={"cores": n}).launch_us for n in (1, 48))
-    assert few < many < timing("gelu", [(1 << 20,)], tiling={"cores": 48}).launch_us
+    flat, nested = (timing("matmul", [(128, k), (k, 6144)]).launch_us for k in (64, 4096))
+    assert few < many and flat < nested
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ PARAMETERS = (
     Parameter("routes.l0c_to_gm.width", 24, 128, 0.3),
     Parameter("vector.startup", 8, 80, 0.3),
     Parameter("scalar.issue", 4, 100, 0.4),
-    Parameter("scalar.fetch", 0.0005, 0.05, 0.5),
+    Parameter("scalar.fetch", 0.002, 0.15, 0.5),
     Parameter("launch.cube", 0.3, 25, 0.7),
     Parameter("launch.vector", 0.3, 25, 0.7),
     Parameter("launch.mixed", 0.5, 40, 0.7),

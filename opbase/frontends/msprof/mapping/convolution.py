@@ -76,8 +76,8 @@ def _pooling(row: Row) -> Call:
     x = _image(row.input(0))
     operator = "max_pool2d" if row.op_type.lower().startswith("max") else "avg_pool2d"
     pooled = call(operator, x, **_pooling_window(x, _image(row.output())))
-    # The kernel that also saves where each maximum was goes about an output row at a time.
-    return pooled.tiled(tile=256) if "argmax" in row.op_type.lower() else pooled
+    # The kernel that also saves where each maximum was goes a few output rows at a time.
+    return pooled.tiled(tile=1024) if "argmax" in row.op_type.lower() else pooled
 
 
 @rule("MaxPoolGradWithArgmax")

@@ -75,7 +75,7 @@ def _transpose(row: Row) -> Call:
 @rule("TransData")
 def _change_format(row: Row) -> Call:
     """Its pipe times add up to its duration, so it is single-buffered."""
-    return _as_transpose(row).tiled(tile=1024, buffers=1)
+    return _as_transpose(row).tiled(buffers=1)
 
 
 def _as_transpose(row: Row) -> Call:
