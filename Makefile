@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench schemas reports
+.PHONY: demo test lint bench schemas reports docs
 
 demo: .venv/.installed-demo
 	$(BIN)/opbase run async_pipeline --out out/async_pipeline
@@ -20,6 +20,9 @@ bench: .venv/.installed-test
 
 schemas: .venv/.installed-demo
 	for kind in workload chip; do $(BIN)/opbase schema $$kind > schemas/$$kind.schema.json; done
+
+docs: .venv/.installed-demo
+	$(BIN)/opbase ops --markdown > docs/operators.md
 
 reports: .venv/.installed-demo
 	$(BIN)/python reports/pictures.py

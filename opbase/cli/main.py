@@ -16,6 +16,7 @@ from opbase.cli.chips import chips
 from opbase.cli.exits import reporting_errors
 from opbase.cli.model import model
 from opbase.cli.opcheck import opcheck
+from opbase.cli.ops import ops
 from opbase.cli.replay import replay
 from opbase.cli.run import run
 from opbase.cli.schema import schema
@@ -32,6 +33,7 @@ COMMANDS: list[Callable[..., None]] = [
     calibrate,
     accuracy,
     chips,
+    ops,
     opcheck,
     schema,
 ]

@@ -1,7 +1,9 @@
 """The template of elementwise operators: a new one gives `apply` and `reference`."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from inspect import Parameter
+from string import ascii_lowercase
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -31,11 +33,31 @@ def broadcast_shape(name: str, inputs: Sequence[Layout]) -> Shape:
         ) from None
 
 
-class Elementwise(VectorOperator):
-    """Inputs broadcast as in NumPy. For several outputs, `infer` and `apply` return several."""
+class Broadcasting(VectorOperator):
+    """An operator with `arity` inputs, which broadcast as in NumPy."""
+
+    arity: int = 1
+    input_names: ClassVar[Sequence[str]] = ()
+
+    @classmethod
+    def input_parameters(cls) -> list[Parameter]:
+        names = cls.input_names or ("x" if cls.arity == 1 else ascii_lowercase[: cls.arity])
+        named = [Parameter(name, Parameter.POSITIONAL_ONLY) for name in names]
+        own = super().input_parameters()
+        return named if own and own[0].kind is Parameter.VAR_POSITIONAL else own
+
+    def input_shape(self, inputs: Sequence[Layout]) -> Shape:
+        if len(inputs) != self.arity:
+            raise invalid_tensor(
+                f"{self.name} takes {self.arity} input{'s' * (self.arity != 1)}, not {len(inputs)}"
+            )
+        return broadcast_shape(self.name, inputs)
+
+
+class Elementwise(Broadcasting):
+    """For several outputs, `infer` and `apply` return several."""
 
     in_place = True
-    arity: int = 1
 
     def apply(self, *tiles: Any, **_: Any) -> Any:
         """The result for one tile of each input, in any dtype."""
@@ -50,11 +72,7 @@ class Elementwise(VectorOperator):
         return tk.cast(tile, tk.f32 if is_formula else working_dtype(tile.dtype))
 
     def infer(self, *inputs: Layout) -> Any:
-        if len(inputs) != self.arity:
-            raise invalid_tensor(
-                f"{self.name} takes {self.arity} input{'s' * (self.arity != 1)}, not {len(inputs)}"
-            )
-        return Layout.dense(broadcast_shape(self.name, inputs), self.output_dtype(*inputs))
+        return Layout.dense(self.input_shape(inputs), self.output_dtype(*inputs))
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         inputs, outputs = operands[: self.arity], operands[self.arity :]

@@ -10,7 +10,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.elementwise import broadcast_shape
+from opbase.ops.elementwise import Broadcasting
 from opbase.ops.rows import SUM, Fold, RowOperator, RowPlan
 from opbase.ops.vector import summing_dtype
 from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
@@ -20,10 +20,9 @@ Axes = int | Sequence[int] | None
 _LEAST_SHARE = 2
 
 
-class Reduction(RowOperator):
-    """Inputs broadcast as in NumPy. `axis` is one axis, several, or None for all."""
+class Reduction(RowOperator, Broadcasting):
+    """`axis` is one axis, several, or None for all."""
 
-    arity: int = 1
     fold: ClassVar[Fold] = SUM
 
     def init(self, *, axis: Axes = None, keepdims: bool = False) -> None:
@@ -41,11 +40,7 @@ class Reduction(RowOperator):
         return summing_dtype(dtype) if self.fold is SUM and not dtype.is_float else dtype
 
     def infer(self, *inputs: Layout) -> Layout:
-        if len(inputs) != self.arity:
-            raise invalid_tensor(
-                f"{self.name} takes {self.arity} input{'s' * (self.arity != 1)}, not {len(inputs)}"
-            )
-        shape = broadcast_shape(self.name, inputs)
+        shape = self.input_shape(inputs)
         axes = self.axes_of(self.axis, len(shape))
         if self.fold is not SUM and not all(shape[axis] for axis in axes):
             raise invalid_tensor(f"{self.name} has no value for an empty axis of {list(shape)}")

@@ -19,7 +19,10 @@ from opbase.runtime.operator import Operator
 
 _ACCUMULATOR_EPS = float(np.finfo(np.float32).eps)
 _QUANTISED = (DType.INT8, DType.UINT8)
-_NUDGES = 2
+# A nudge can happen to leave a value in place, so several in a row must fail to explain an error.
+_PATIENCE, _MOST_NUDGES = 4, 24
+# Not a seed that users pick, or the nudges would be their data over again.
+_SEED = 0x9E3779B97F4A7C15
 # Elements that are compared at once, so that the temporaries stay in the host's cache.
 _BLOCK = 1 << 15
 
@@ -65,8 +68,7 @@ class Expectation:
         ulps, dtype = self._operator.ulps, as_dtype(got.dtype)
         wrong = _outliers(got, expected, ulps)
         if wrong.size and ulps and any(self._floats) and (dtype.is_float or dtype in _QUANTISED):
-            precise, spread = self._second_look(number)
-            wrong = np.intersect1d(wrong, _outliers(got, precise, ulps, spread), assume_unique=True)
+            wrong = self._unexplained(number, got, wrong)
         if not wrong.size:
             return None
         first = tuple(map(int, np.unravel_index(wrong[0], got.shape)))
@@ -75,24 +77,29 @@ class Expectation:
             f"{got[first].item():.7g} instead of {expected[first].item():.7g}"
         )
 
-    def _second_look(self, number: int) -> tuple[Array, Array]:
-        """One output in float64, and how far rounding errors could move each of its values."""
-        rng = np.random.default_rng(0)
+    def _unexplained(self, number: int, got: Array, wrong: Array) -> Array:
+        """Those of the wrong values that rounding errors cannot have moved so far."""
+        rng, ulps = np.random.default_rng(_SEED), self._operator.ulps
         error = _ACCUMULATOR_EPS * (1 + sqrt(self._operator.reduction_length(*self._inputs)))
-
-        def output(factors: Sequence[Any]) -> Array:
-            triples = zip(self._inputs, factors, self._floats, strict=True)
-            inputs = [np.asarray(x.astype(float) * f) if moves else x for x, f, moves in triples]
-            return np.asarray((self._evaluate(inputs) or [])[number], float)
-
-        precise = output([1] * len(self._inputs))
-        spread = np.zeros(precise.shape)
-        for _ in range(_NUDGES):
-            noise = [error * rng.standard_normal(x.shape) for x in self._inputs]
+        precise = self._scaled_output(number, [1] * len(self._inputs))
+        spread, fruitless = np.zeros(precise.shape), 0
+        for _ in range(_MOST_NUDGES):
+            noise = [error * rng.standard_normal(x.shape, np.float32) for x in self._inputs]
             for sign in (1, -1):
-                moved = np.abs(output([1 + sign * each for each in noise]) - precise)
+                factors = [1 + sign * np.asarray(each, float) for each in noise]
+                moved = np.abs(self._scaled_output(number, factors) - precise)
                 spread = np.fmax(spread, np.where(np.isinf(moved), 0, moved))
-        return precise, spread
+            left = np.intersect1d(wrong, _outliers(got, precise, ulps, spread), assume_unique=True)
+            fruitless, wrong = fruitless + 1 if 2 * left.size > wrong.size else 0, left
+            if not wrong.size or fruitless == _PATIENCE:
+                break
+        return wrong
+
+    def _scaled_output(self, number: int, factors: Sequence[Any]) -> Array:
+        """One output in float64, with each float input multiplied by its factors."""
+        triples = zip(self._inputs, factors, self._floats, strict=True)
+        inputs = [np.asarray(x.astype(float) * f) if moves else x for x, f, moves in triples]
+        return np.asarray((self._evaluate(inputs) or [])[number], float)
 
     def _evaluate(self, inputs: Sequence[Array]) -> list[Array] | None:
         with np.errstate(all="ignore"):

@@ -122,9 +122,17 @@ class Operator:
         parameters = inspect.signature(self.compute).parameters.values()
         return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
+    @classmethod
+    def input_parameters(cls) -> list[inspect.Parameter]:
+        """Those of `infer`, or else of `compute`, whose last one is taken to be the output."""
+        inferred, computed = _positional(cls.infer), _positional(cls.compute)
+        if any(p.kind is not p.VAR_POSITIONAL for p in inferred) or not inferred:
+            return inferred
+        named = [p for p in computed if p.kind is not p.VAR_POSITIONAL]
+        return (named[:-1] if named == computed else named) or inferred
+
     def operand_names(self, inputs: int, outputs: int) -> list[str]:
-        """From the parameters of `infer`, or else of `compute`."""
-        named = _positional_names(self.infer) or _positional_names(self.compute)
+        named = [p.name for p in self.input_parameters() if p.kind is not p.VAR_POSITIONAL]
         names = [named[n] if n < len(named) else f"input{n}" for n in range(inputs)]
         return names + [
             f"out{n}" if outputs > 1 or "out" in names else "out" for n in range(outputs)
@@ -150,8 +158,13 @@ class Operator:
             raise OpbaseError(
                 f"{self.name} got {inputs} input{'s' * (inputs != 1)} and has {outputs} "
                 f"output{'s' * (outputs != 1)}, but its compute takes "
-                f"{', '.join(_positional_names(self.compute))}: {error}"
+                f"{', '.join(p.name for p in _positional(self.compute))}: {error}"
             ) from None
+
+
+def _positional(method: Any) -> list[inspect.Parameter]:
+    parameters = inspect.signature(method).parameters.values()
+    return [p for p in parameters if p.kind < p.KEYWORD_ONLY and p.name != "self"]
 
 
 def _check_switches(operator: Operator, attrs: Mapping[str, Any]) -> None:
@@ -159,11 +172,6 @@ def _check_switches(operator: Operator, attrs: Mapping[str, Any]) -> None:
     for key, parameter in inspect.signature(operator.init).parameters.items():
         if isinstance(parameter.default, bool) and attrs.get(key, False) not in (False, True):
             raise OpbaseError(f"{operator.name}: {key} must be true or false, not {attrs[key]!r}")
-
-
-def _positional_names(method: Any) -> list[str]:
-    parameters = inspect.signature(method).parameters.values()
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def _check_call(

@@ -1,6 +1,5 @@
 """Checks operators, built in or not, against their references."""
 
-import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -69,23 +68,8 @@ def check_operator(name: str, chip: Chip, *, seed: int = 0, quick: bool = False)
 
 def examples_of(operator: type[Operator], rng: np.random.Generator, dtype: DType) -> list[Example]:
     """Its own, or else ragged shapes that are equal for all inputs."""
-    count = _input_count(operator)
+    count = max(sum(p.default is p.empty for p in operator.input_parameters()), 1)
     return [*operator.examples(rng, dtype)] or [Example([shape] * count) for shape in RAGGED_SHAPES]
-
-
-def _input_count(operator: type[Operator]) -> int:
-    for method, outputs in ((operator.reference, 0), (operator.infer, 0), (operator.compute, 1)):
-        function = getattr(method, "__wrapped__", method)
-        if not inspect.isfunction(function):
-            continue
-        named = [
-            p
-            for p in inspect.signature(function).parameters.values()
-            if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty and p.name != "self"
-        ]
-        if len(named) > outputs:
-            return len(named) - outputs
-    return 1
 
 
 def _problems(

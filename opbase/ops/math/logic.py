@@ -110,6 +110,7 @@ class Where(Elementwise):
     """`a` where `condition` is true, and `b` elsewhere."""
 
     arity, dtypes, ulps = 3, EVERY_DTYPE, 0
+    input_names = ("condition", "a", "b")
 
     def output_dtype(self, *inputs: Layout) -> DType:
         if inputs[0].dtype is not tk.boolean:

@@ -8,10 +8,10 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout, dense_strides
-from opbase.ops.boxes import Box
+from opbase.ops.boxes import Box, spread
 from opbase.ops.reduction import Reduction
-from opbase.ops.rows import MAX, MIN, RowPlan, Value
-from opbase.ops.vector import EVERY_DTYPE, NUMBERS, integer_range, summing_dtype, working_dtype
+from opbase.ops.rows import MAX, MIN, RowPlan, Rows, Value
+from opbase.ops.vector import EVERY_DTYPE, NUMBERS, integer_range, working_dtype
 from opbase.runtime.registry import register_kernel
 
 
@@ -80,17 +80,13 @@ class _Position(Reduction):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         plan, dtype = self.plan(operands, tiling), working_dtype(operands[0].dtype)
-        index_dtype = tk.i32 if plan.length < 2**31 else tk.i64
-
-        def candidates(x: tk.View, best: tk.View, positions: tk.View) -> tk.View:
-            found = tk.equal(x, best)
-            found = found | tk.not_equal(x, x) if dtype.is_float else found
-            return tk.where(found, positions, integer_range(index_dtype)[1])
-
         for rows, (x,), (out,) in plan.each(1, lambda tile: tk.cast(tile, dtype)):
-            positions = Value(lambda box: _positions(plan, box, index_dtype))
-            found = rows.map(candidates, x, rows.fold(self.fold, x, dtype), positions)
-            rows.store_per_row(rows.fold(MIN, found, summing_dtype(index_dtype)), out)
+            if plan.steps == 1 and len(plan.axes) == 1:
+                tile = spread(rows.tile(x, rows.box()), rows.box().of(plan.views[0]))
+                keys = tile if self.fold is MAX else -tile if dtype.is_float else ~tile
+                rows.store_per_row(tk.argmax(keys, *plan.axes), out)
+            else:
+                rows.store_per_row(_first_of(rows, x, rows.fold(self.fold, x, dtype)), out)
 
     def position(self, function: Any, x: Array) -> Array:
         axes = self.axes_of(self.axis, x.ndim)
@@ -98,6 +94,19 @@ class _Position(Reduction):
         rows = last.reshape(*last.shape[: x.ndim - len(axes)], self.reduction_length(x))
         found = np.asarray(function(rows, axis=-1))
         return np.expand_dims(found, axes) if self.keepdims else found
+
+
+def _first_of(rows: Rows, x: Value, best: tk.View) -> tk.View:
+    """The first place in each row that holds its best value, or NaN."""
+    dtype = tk.i32 if rows.length < 2**31 else tk.i64
+
+    def candidates(tile: tk.View, positions: tk.View) -> tk.View:
+        found = tk.equal(tile, best)
+        found = found | tk.not_equal(tile, tile) if tile.dtype.is_float else found
+        return tk.where(found, positions, integer_range(dtype)[1])
+
+    positions = Value(lambda box: _positions(rows.plan, box, dtype))
+    return rows.fold(MIN, rows.map(candidates, x, positions), dtype)
 
 
 def _positions(plan: RowPlan, box: Box, dtype: DType) -> tk.View:
