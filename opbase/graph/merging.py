@@ -113,6 +113,7 @@ def _is_mergeable(compiled: Compiled) -> bool:
     return (
         len(statements) == 1
         and getattr(statements[0], "is_grid", False)
+        and not compiled.given_tiling
         and not (compiled.scratch or compiled.steering or kernel.bypass or kernel.manual_sync)
         and sum(layout.nbytes for layout in compiled.outputs) <= _MOST_RESULT_BYTES
         and cost_of(compiled).duration_us <= 2 * chip.host.launch

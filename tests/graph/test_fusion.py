@@ -145,6 +145,16 @@ def test_a_fusion_that_would_be_slower_is_declined():
     assert "µs fused, but" in report.decisions[0].reason
 
 
+def test_a_stated_tiling_is_kept():
+    with ob.Device(values=False) as device:
+        x = ob.create_tensor([4096], "float16")
+        with ob.Graph() as graph:
+            _sums = [ops.sum(ops.exp(x, tiling={"tile": 256})) for _ in range(2)]
+        graph.replay()
+    kernels = [kernel for kernel in device.trace.kernels if "exp" in kernel.name]
+    assert [(k.name, k.detail.compiled.tiling["tile"]) for k in kernels] == [("exp", 256)] * 2
+
+
 def test_stacked_weights_follow_a_change_to_their_source():
     with ob.Device(ob.load_chip("ascend910b2", {"launch.gap": "50 us"})) as device:
         x, *weights = (ob.from_numpy(np.eye(32, dtype=np.float16)) for _ in range(4))

@@ -59,7 +59,10 @@ class Chain(NamedTuple):
 
 
 def is_elementwise(launch: Launch) -> bool:
+    """Whether it can be a link. One with a stated tiling keeps its own kernel."""
     if is_barrier(launch) or not isinstance(operator := launch.compiled.operator, Elementwise):
+        return False
+    if launch.compiled.given_tiling:
         return False
     tensors = (*launch.inputs, *launch.outputs)
     is_plain = type(operator).compute is Elementwise.compute and len(launch.outputs) == 1

@@ -114,6 +114,8 @@ class Dataflow:
         even_if_slower: bool = False,
     ) -> bool:
         """Puts one operator in the place of the parts, or notes why it cannot. Says which."""
+        if any(part.compiled.given_tiling not in ((), tiling) for part in parts):
+            return self.decline(kind, parts, "the fused kernel could not keep the stated tiling")
         position = self._meeting_point(parts)
         if position is None:
             return self.decline(kind, parts, "another operator must run between them")
