@@ -77,7 +77,7 @@ ROWS = [
         "50 ms → 5 ms",
         (10,),
         times,
-        "Only the first pooled call reaches the driver; the real part's file assumes a cheaper "
+        "A pooled call reuses memory with no driver; the real part's file assumes a cheaper "
         "pool and the same driver.",
         is_calibrated=True,
     ),

@@ -159,7 +159,7 @@ def test_the_scheduler_is_never_slower_than_one_stream(chip):
     for seed in range(25):
         runs = []
         for scheduler in (InOrder(), None):
-            with ob.Device(chip, values=False, scheduler=scheduler) as device:
+            with ob.Device(chip, values=False, scheduler=scheduler, warm=seed % 2 == 1) as device:
                 _live = timed_program(seed)
                 ob.synchronize()
                 runs.append((device.now_us, device.memory.peak_bytes))

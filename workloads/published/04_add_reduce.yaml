@@ -1,4 +1,4 @@
-# Published: 2.3×. The repeats spread the cost of loading kernels and of first allocations.
+# Published: 2.3×. The repeats give the steady state, with as much in L2 as it can hold.
 description: The row sums of a + b, 4096 × 4096 in float16, as two kernels or as one
 chip: generic910
 timing_only: n > 1024
