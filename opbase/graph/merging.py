@@ -52,6 +52,13 @@ class Merged(Operator):
     def reduction_length(self, *inputs: Array) -> int:
         return max(part.operator.reduction_length(*own) for part, own in self._with_inputs(inputs))
 
+    def absolute_error(self, *inputs: Array) -> list[Any]:
+        errors: list[Any] = []
+        for part, own in self._with_inputs(inputs):
+            error = part.operator.absolute_error(*own)
+            errors += error if isinstance(error, list) else [error] * len(part.outputs)
+        return errors
+
     def _with_inputs(self, operands: Sequence[Any]) -> Iterator[tuple[Compiled, list[Any]]]:
         remaining = iter(operands)
         return ((part, [next(remaining) for _ in part.inputs]) for part in self.parts)

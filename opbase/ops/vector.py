@@ -12,13 +12,13 @@ from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.operator import Operator, Tiling
 
-FLOATS = (tk.f16, tk.bf16, tk.f32)
-NUMBERS = (*FLOATS, tk.i32, tk.i8, tk.u8, tk.u32, tk.i64)
-EVERY_DTYPE = (*NUMBERS, tk.boolean)
+FLOATS: tuple[DType, ...] = (tk.f16, tk.bf16, tk.f32)
+NUMBERS: tuple[DType, ...] = (*FLOATS, tk.i32, tk.i8, tk.u8, tk.u32, tk.i64)
+EVERY_DTYPE: tuple[DType, ...] = (*NUMBERS, tk.boolean)
 
 # Smaller copies spend their time starting up.
 _LEAST_TILE_BYTES = 4096
-_MOST_TILE = 16384
+MOST_TILE = 16384
 
 
 def working_dtype(dtype: DType) -> DType:
@@ -67,7 +67,7 @@ class VectorOperator(Operator):
         is_widened = any(working_dtype(x.dtype) is not x.dtype for x in streamed)
         wide = max(self.temporaries, 2 * (is_widened and self.ulps > 0))
         each = buffers * sum(x.dtype.itemsize for x in streamed) + 4 * wide
-        return max(min(chip.buffers.ub // each // 256 * 256, _MOST_TILE), 32)
+        return max(min(chip.buffers.ub // each // 256 * 256, MOST_TILE), 32)
 
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
         return {"tile": [1024, 2048, 4096, 8192, 12288, 16256, 16384, 32768], "buffers": [1, 2, 3]}

@@ -18,6 +18,8 @@ from opbase.core.source import Source
 from opbase.runtime.operator import Operator
 
 _ACCUMULATOR_EPS = float(np.finfo(np.float32).eps)
+# A factor of a smaller result may have underflowed in float32.
+_UNDERFLOW = 1e-33
 _QUANTISED = (DType.INT8, DType.UINT8)
 # A nudge can happen to leave a value in place, so several in a row must fail to explain an error.
 _PATIENCE, _MOST_NUDGES = 4, 24
@@ -83,16 +85,21 @@ class Expectation:
         error = _ACCUMULATOR_EPS * (1 + sqrt(self._operator.reduction_length(*self._inputs)))
         precise = self._scaled_output(number, [1] * len(self._inputs))
         spread, fruitless = np.zeros(precise.shape), 0
+        errors = self._operator.absolute_error(*self._inputs)
+        # A sum of like terms rounds the same way each time, which random nudges do not show.
+        stated = (errors[number] if isinstance(errors, list) else errors) + error * np.abs(precise)
+        stated = np.nan_to_num(stated, posinf=0) + _UNDERFLOW
+        wrong = np.intersect1d(wrong, _outliers(got, precise, ulps, stated), True)
         for _ in range(_MOST_NUDGES):
+            if not wrong.size or fruitless == _PATIENCE:
+                break
             noise = [error * rng.standard_normal(x.shape, np.float32) for x in self._inputs]
             for sign in (1, -1):
                 factors = [1 + sign * np.asarray(each, float) for each in noise]
                 moved = np.abs(self._scaled_output(number, factors) - precise)
                 spread = np.fmax(spread, np.where(np.isinf(moved), 0, moved))
-            left = np.intersect1d(wrong, _outliers(got, precise, ulps, spread), assume_unique=True)
+            left = np.intersect1d(wrong, _outliers(got, precise, ulps, 2 * spread + stated), True)
             fruitless, wrong = fruitless + 1 if 2 * left.size > wrong.size else 0, left
-            if not wrong.size or fruitless == _PATIENCE:
-                break
         return wrong
 
     def _scaled_output(self, number: int, factors: Sequence[Any]) -> Array:
@@ -115,7 +122,7 @@ def _widened(values: Array) -> Array:
     return values.astype(wide)
 
 
-def _outliers(got: Array, expected: Array, ulps: float, spread: Array | None = None) -> Array:
+def _outliers(got: Array, expected: Array, ulps: float, slack: Array | None = None) -> Array:
     """The flat positions of the values that are too far off."""
     dtype, got, expected = as_dtype(got.dtype), got.ravel(), expected.ravel()
     if not ulps or not (dtype.is_float or expected.dtype.kind == "f"):
@@ -132,8 +139,8 @@ def _outliers(got: Array, expected: Array, ulps: float, spread: Array | None = N
         part = slice(start, start + _BLOCK)
         values, wanted = got[part].astype(wide), expected[part].astype(wide, copy=False)
         allowed = relative * np.abs(wanted) + absolute
-        if spread is not None:
-            allowed += 2 * spread.reshape(-1)[part]
+        if slack is not None:
+            allowed += np.asarray(slack).reshape(-1)[part]
         if not (np.abs(values - wanted) < allowed).all():
             found.append(start + np.flatnonzero(_are_far(values, wanted, allowed, most)))
     return np.concatenate(found)
@@ -151,7 +158,8 @@ def _unequal(got: Array, expected: Array) -> Array:
     bits = f"u{got.itemsize}"
     differing = np.flatnonzero(got.view(bits) != expected.view(bits))
     a, b = got[differing], expected[differing]
-    return differing[(a != b) & ((a == a) | (b == b))]
+    unequal: Array = differing[(a != b) & ((a == a) | (b == b))]
+    return unequal
 
 
 def _typical(values: Array) -> float:

@@ -60,7 +60,7 @@ def extreme_array(
 
 def axis_examples(rng: np.random.Generator, dtype: DType) -> list[Example]:
     """Cases for an operator with one input and the attribute `axis`."""
-    cases = [(extreme_array(rng, (67, 5), dtype), -1), *ROW_CASES]
+    cases: list[tuple[Array | Shape, int]] = [(extreme_array(rng, (67, 5), dtype), -1), *ROW_CASES]
     return [Example([x], {"axis": axis}) for x, axis in cases]
 
 

@@ -72,6 +72,10 @@ class Operator:
         """How many terms one result adds up at most, which sets the check's tolerance."""
         return max((size for x in inputs for size in x.shape), default=1)
 
+    def absolute_error(self, *inputs: Array) -> Any:
+        """How far its method may put a result off: a number or an array, or a list by output."""
+        return 0.0
+
     def view(self, *inputs: Layout) -> Layout | None:
         """The result's layout in the first input's memory, if no kernel has to run."""
         return None

@@ -14,6 +14,7 @@ from opbase.core.layout import Layout
 from opbase.ops.blas.defaults import complete, search_space
 from opbase.ops.blas.epilogue import Activation, Epilogue
 from opbase.ops.blas.policy import Policy, Problem
+from opbase.ops.nn.activations import GELU_ERROR
 from opbase.runtime.operator import Operator, Tiling
 from opbase.tile.capacity import BufferOverflow
 
@@ -38,6 +39,9 @@ class CubeOperator(Operator):
     ulps = 16
     # Keys of `Policy` that its kernel does not have.
     fixed_keys: tuple[str, ...] = ()
+
+    def absolute_error(self, *inputs: Array) -> float:
+        return GELU_ERROR if self.attrs.get("activation") == "gelu" else 0.0
 
     def problem(self, *inputs: Any, **_: Any) -> Problem:
         """The sizes of the product, given a Layout for each input."""

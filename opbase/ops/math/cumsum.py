@@ -9,7 +9,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
 from opbase.ops.rows import RowOperator, RowPlan
-from opbase.ops.vector import EVERY_DTYPE, summing_dtype
+from opbase.ops.vector import EVERY_DTYPE, MOST_TILE, summing_dtype
 from opbase.runtime.examples import Example, axis_benchmarks, axis_examples
 from opbase.runtime.registry import register_kernel
 
@@ -42,6 +42,11 @@ class Cumsum(RowOperator):
 
     def reference(self, x: Array) -> Array:
         return np.cumsum(x, self.axis)
+
+    def absolute_error(self, *inputs: Array) -> Any:
+        """Within a tile the terms are added one by one, and all roundings may go the same way."""
+        terms = min(inputs[0].shape[self.axis], MOST_TILE)
+        return terms * tk.f32.finfo.eps / 2 * np.abs(self.reference(*inputs))
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:

@@ -24,6 +24,7 @@ _LOG_ODDS = (
     -3.61124702e-09, 2.66893457e-07, -7.93822931e-06, 0.000110480393, 6.62597323e-05,
     -0.0726685667, -1.59576843,
 )  # fmt: skip
+GELU_ERROR = 2e-7  # of the long fit, with its roundings
 _SHORT_LOG_ODDS = (7.030e-04, -7.4011e-02, -1.595016)
 
 
@@ -122,9 +123,14 @@ class Gelu(Elementwise):
 
         return x * ndtr(x)
 
+    def absolute_error(self, *inputs: Array) -> float:
+        """That of the fit. Only float32 tensors arrive as float64."""
+        return self.is_exact * (GELU_ERROR if inputs[0].dtype == np.float64 else 3e-5)
+
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        for example in super().examples(rng, dtype):
+        tail = Example([np.linspace(-7, -3, 101).astype(dtype.numpy)])
+        for example in (*super().examples(rng, dtype), tail):
             yield from (example, example._replace(attrs={"approximate": "tanh"}))
 
 

@@ -11,7 +11,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.boxes import map_tiles
-from opbase.ops.nn.norms import affine, mean_of, standardised
+from opbase.ops.nn.norms import affine, centring_error, mean_of, standardised
 from opbase.ops.rows import RowNormaliser, RowPlan, as_float32
 from opbase.ops.vector import VectorOperator
 from opbase.runtime.arguments import whole_number
@@ -79,6 +79,11 @@ class GroupNorm(RowNormaliser):
         for step, each in zip((np.multiply, np.add), _by_channel(parameters, x.ndim), strict=False):
             normed = step(normed, each)
         return normed
+
+    def absolute_error(self, *inputs: Array) -> Any:
+        x, *parameters = inputs
+        groups = x.reshape(len(x), self.groups, self.reduction_length(x))
+        return centring_error(groups, (2,), self.eps, *parameters).reshape(x.shape)
 
     def reduction_length(self, *inputs: Array) -> int:
         return prod(inputs[0].shape[1:]) // self.groups

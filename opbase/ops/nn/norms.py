@@ -35,6 +35,14 @@ def mean_of(x: Array, axes: tuple[int, ...]) -> Any:
     return x.sum(axes, keepdims=True) / np.prod([x.shape[axis] for axis in axes], dtype=x.dtype)
 
 
+def centring_error(x: Array, axes: tuple[int, ...], eps: float, *parameters: Array) -> Any:
+    """What rounding a row's mean to float32 does to each of its standardised values."""
+    mean = mean_of(x, axes)
+    deviation = np.sqrt(mean_of(np.square(x - mean), axes) + eps)
+    gain = np.abs(parameters[0]).max(initial=0) if parameters else 1
+    return np.broadcast_to(2 * tk.f32.finfo.eps * gain * np.abs(mean) / deviation, x.shape)
+
+
 class Norm(RowNormaliser):
     """Normalises over as many last axes as the weight has, or over one if there is no weight."""
 
@@ -134,6 +142,10 @@ class LayerNorm(Norm):
     def reference(self, x: Array, *parameters: Array) -> Any:
         normed = self.rms_reference(x - mean_of(x, self.row_axes(x, parameters)), *parameters[:1])
         return normed + parameters[1] if len(parameters) > 1 else normed
+
+    def absolute_error(self, *inputs: Array) -> Any:
+        x, *parameters = inputs
+        return centring_error(x, self.row_axes(x, parameters), self.eps, *parameters)
 
 
 @register_kernel("add_rms_norm")

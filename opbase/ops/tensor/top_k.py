@@ -70,7 +70,7 @@ class TopK(VectorOperator):
         row, outer = (*[1] * (x.ndim - 1), width), reversed(range(x.ndim - 1))
         sizes = grown(row, x.dims, outer, min(tiling["tile"], share), block_of([x]))
         counts = x.tiles(*sizes).counts
-        for point in tk.grid(x.tiles(*sizes).count, cores=tiling["cores"]):  # type: ignore[arg-type]
+        for point in tk.grid(x.tiles(*sizes).count, cores=tiling["cores"]):
             box = Box(sizes, tk.unravel(point, counts), buffers)
             tile = tk.copy(box.of(x), tk.UB(buffers))
             best = tk.argsort(tk.cast(tile, working_dtype(x.dtype)))[..., : self.k]
