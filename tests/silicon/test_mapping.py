@@ -66,6 +66,12 @@ def test_axes_follow_from_the_shapes(mapped, op_type, inputs, output, attrs):
     assert mapped(op_type, inputs, output)[2] == attrs
 
 
+def test_packed_sequences_are_split_evenly(mapped):
+    packed = "1024,16,64;1024,4,64;1024,4,64;2048,2048;2"
+    shapes = mapped("FlashAttentionScore", packed, "1024,16,8", f"{MASKED};INT64")[1]
+    assert shapes[:2] == [(2, 512, 16, 64), (2, 512, 4, 64)]
+
+
 def test_a_convolution_is_recovered_from_blocked_formats(mapped):
     formats = {"Input_Formats": "NC1HWC0;FRACTAL_Z", "Output_Formats": "NC1HWC0"}
     found = mapped("Conv2D", "32,1,224,224,8;121,4,16,8", "32,8,55,55,8", "FLOAT", **formats)

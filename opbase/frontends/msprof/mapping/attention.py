@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from opbase.core.dtypes import DType
-from opbase.core.layout import Layout, Shape
+from opbase.core.layout import Layout, Shape, ceil_div
 from opbase.frontends.msprof.mapping.rules import Call, call, rule
 from opbase.frontends.msprof.rows import Row, Slot
 
@@ -41,10 +41,16 @@ def _heads(row: Row, statistics: Shape = ()) -> _Heads:
     heads = row.attr("num_heads", "head_num", default=statistics[1] if statistics else None)
     size = query.shape[-1] // heads if heads else min(_USUAL_HEAD_SIZE, query.shape[-1])
 
+    # Packed sequences, of which a profile shows only the number, are taken to be equally long.
+    counts = [s.size for s in row.inputs[3:] if s.dtype is DType.INT64 and len(s.shape) == 1]
+    sequences = max(counts, default=1)
+
     def restated(slot: Slot) -> Layout:
         axes = dict(zip(order, slot.shape, strict=True))
         if "H" in axes:
             axes |= {"N": max(axes["H"] // size, 1), "D": size}
+        if order == "SND":
+            axes |= {"B": sequences, "S": ceil_div(axes["S"], sequences)}
         return query.shaped(*[axes.get(letter, 1) for letter in "BSND"])
 
     return _Heads(restated(query), restated(key), restated(value))

@@ -96,6 +96,7 @@ def _grouped(row: Row) -> Call:
     ends = row.attr("group_list", default=[rows * (g + 1) // groups for g in range(groups)])
     if row.attr("group_list_type") == 1:
         ends = [sum(ends[: g + 1]) for g in range(groups)]
+    x = _resized(x, min(rows, ends[-1]), x.shape[1], flip=False)
     has_bias = row.input(2).size == groups * _columns(weights, flip) and x.dtype.is_float
     bias = [Layout.dense((groups, _columns(weights, flip)), x.dtype)] if has_bias else []
     return call("grouped_matmul", x, weights, *bias, group_list=ends, transpose_b=flip)

@@ -19,7 +19,7 @@ def _cast(row: Row) -> Call:
     return call("cast", row.input(0).layout, dtype=dtype.label)
 
 
-@rule("ZerosLike OnesLike Fill Fills MemSet AtomicAddrClean")
+@rule("ZerosLike OnesLike Fill Fills MemSet AtomicAddrClean NLLLossGrad")
 def _fill(row: Row) -> Call:
     filled = row.output() if row.outputs else row.input(0)
     return call("fill", shape=(filled.size,), dtype=filled.dtype.label, value=0)
@@ -38,7 +38,8 @@ def _strided_read(row: Row) -> Call:
     return call("copy", row.output().layout)
 
 
-@rule("ViewCopy ScatterUpdate ScatterNdUpdate Scatter IndexPut ReshapeAndCacheNdKernel")
+@rule("ViewCopy ScatterUpdate ScatterNdUpdate Scatter ScatterElements IndexPut")
+@rule("ReshapeAndCacheNdKernel")
 def _update_in_place(row: Row) -> Call:
     """Only the updates move, which are smaller than the tensor that takes them."""
     target = max(row.inputs, key=lambda slot: slot.size)
@@ -106,7 +107,7 @@ def _concat(row: Row) -> Call:
     return call("concat", *[slot.layout for slot in parts], axis=grown[0] if grown else 0)
 
 
-@rule("Gather Embedding Index IndexSelect")
+@rule("Gather GatherElements Embedding Index IndexSelect")
 def _gather(row: Row) -> Call:
     """As a lookup of rows, each as long as the output has elements for an index."""
     table, out = row.input(0), row.output()
@@ -114,6 +115,13 @@ def _gather(row: Row) -> Call:
     width = max(out.size // count, 1) if out.shape else table.shape[-1]
     ids = Layout.dense((count,), DType.INT32)
     return call("embedding", table.shaped(max(table.size // width, 1), width), ids)
+
+
+@rule("NLLLoss")
+def _picked_loss(row: Row) -> Call:
+    """It reads only each target's entry."""
+    scores = row.input(0)
+    return call("embedding", scores.shaped(scores.size, 1), row.input(1).layout)
 
 
 @rule("EmbeddingDenseGrad")
