@@ -20,7 +20,7 @@ scalar:
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, int8: 32}  # documented
-  latency: 52 cycles             # measured
+  latency: 52 cycles             # assumed
   drain_overlap: 0 cycles        # assumed
   startup: 9 cycles              # assumed
 vector:
@@ -41,14 +41,14 @@ vector:
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width
-  gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width
-  ub_to_gm: {width: 64 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width
-  l1_to_l0a: {width: 512 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width
-  l1_to_l0b: {width: 256 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width
-  l1_to_ub: {width: 128 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width
-  l0c_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 0 cycles}  # documented width
-  ub_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width
+  gm_to_l1: {width: 110 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width; the rest assumed
+  gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width; the rest assumed
+  ub_to_gm: {width: 64 B/cycle, setup: 20 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width; the rest assumed
+  l1_to_l0a: {width: 512 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width; the rest assumed
+  l1_to_l0b: {width: 256 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width; the rest assumed
+  l1_to_ub: {width: 128 B/cycle, setup: 2 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width; the rest assumed
+  l0c_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 0 cycles}  # documented width; the rest assumed
+  ub_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width; the rest assumed
   ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}  # assumed
 ddr:
   size: 32 GiB                   # assumed

@@ -12,22 +12,22 @@ buffers:
   l0c: 128 KiB                   # documented
   ub: 192 KiB                    # documented
 scalar:
-  issue: 20 cycles               # assumed
+  issue: 20 cycles               # fitted
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
-  fetch: 0.018 us                # fitted
+  fetch: 0.024 us                # fitted
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
   latency: 52 cycles             # measured
-  drain_overlap: 1000 cycles     # assumed
+  drain_overlap: 1000 cycles     # assumed: about two products, as with unit flags
   startup: 9 cycles              # measured
 vector:
   width: 256 B                   # documented
   dtypes: [float16, float32, int32, uint32, bool]  # documented
   cast_dtypes: [bfloat16, int8, uint8, int64]  # documented
   startup: 24 cycles             # measured
-  padding: 51 cycles             # fitted
+  padding: 55 cycles             # fitted
   bank_conflict: 1 cycle         # measured
   repeat:
     basic: 1 cycle               # documented
@@ -36,52 +36,52 @@ vector:
     cast: 1 cycle                # documented
     select: 2 cycles             # assumed
     reduce: 7 cycles             # documented
-    transpose: 2.9 cycles          # assumed
+    transpose: 2.8 cycles        # fitted
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 2 cycles}  # fitted
-  gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 2 cycles}  # measured
-  ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 1.7 cycles}  # measured
-  l0c_to_gm: {width: 86 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # measured
-  l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented
-  l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented
-  l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented
-  ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}  # documented
+  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 2 cycles}  # measured width; the rest fitted to the matmul ladder
+  gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 1.8 cycles}  # documented width, measured latency, fitted burst
+  ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 1.7 cycles}  # documented width, measured latency, fitted burst
+  l0c_to_gm: {width: 86 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width, measured setup; the rest assumed
+  l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width; the rest assumed
+  l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented width; the rest measured
+  l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented width; the rest measured
+  ub_to_ub: {width: 256 B/cycle, setup: 20 cycles, latency: 0 cycles, burst: 1 cycle}  # documented width; the rest assumed
 ddr:
   size: 64 GiB                   # documented
   bandwidth: 1.6 TB/s            # documented
-  read_efficiency: 0.9          # fitted
-  turnaround: 1.05                # fitted
-  queueing: 0.29                 # fitted
-  write_efficiency: 0.96         # fitted
-  latency: 158 cycles            # fitted
-  burst: 1.3 cycles                # fitted
-  core_width: 59 B/cycle         # fitted
+  read_efficiency: 0.91          # fitted
+  turnaround: 1.1                # fitted
+  queueing: 0.26                 # fitted
+  write_efficiency: 0.95         # fitted
+  latency: 145 cycles            # fitted
+  burst: 1.5 cycles              # fitted
+  core_width: 57 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
-  bandwidth: 7 TB/s              # fitted
+  bandwidth: 7 TB/s              # documented: 5.2 to 7, by source
   line: 512 B                    # documented
   sector: 128 B                  # documented
-  interleave: 8 KiB              # fitted
-  bank_wait: 4 cycles          # fitted
-  realign: 1.6 cycles            # fitted
-  cores_in_step: 2.11            # fitted
+  interleave: 8 KiB              # fitted by eye: products slow down from a pitch of 16 KiB
+  bank_wait: 4 cycles            # fitted
+  realign: 1.4 cycles            # fitted
+  cores_in_step: 1.95            # fitted
   conflict_free: 0.8             # assumed
-  reformat_width: 98 B/cycle    # measured
+  reformat_width: 98 B/cycle     # fitted
   shifted_width: 16 B/cycle      # measured
 launch:
-  cube: 0.69 us                   # fitted
-  vector: 1.2 us                 # fitted
-  mixed: 6.6 us                  # fitted
-  per_cube_core: 0.08 us        # fitted
-  per_vector_core: 0.0097 us       # fitted
-  gap: 1.9 us                    # assumed
-  barrier: 1.3 us                # assumed
-  handover: 583 cycles           # assumed
-  tiling: 0.1 us                 # fitted
+  cube: 0.64 us                  # fitted
+  vector: 1 us                   # measured: the shortest kernels in a profile
+  mixed: 6.1 us                  # fitted
+  per_cube_core: 0.052 us        # fitted
+  per_vector_core: 0.018 us      # fitted
+  gap: 1.9 us                    # fitted
+  barrier: 1.2 us                # fitted
+  handover: 579 cycles           # fitted
+  tiling: 0.115 us               # fitted
 host:
-  launch: 7.5 us                 # fitted
+  launch: 6.9 us                 # fitted
   call: 1 us                     # assumed
   synchronize: 2 us              # assumed
   driver_alloc: 50 us            # assumed

@@ -3,7 +3,8 @@
 import os
 from pathlib import Path
 
-from ruamel.yaml import YAML, CommentedMap
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
 
 from opbase.core.files import replacing
 from opbase.core.shipped import shipped_folder

@@ -61,7 +61,9 @@ def plan_steps(profile: Profile, chip: Chip, exact: bool = False) -> list[Step]:
     if profile.protocols is None:
         return _in_sequence(rows, kernels, chip)
     return [
-        Step(kernel, kernel.compiled and benchmarked(kernel.compiled, how), how.event_timer)
+        Step(kernel)
+        if kernel.compiled is None
+        else Step(kernel, benchmarked(kernel.compiled, how), how.event_timer)
         for kernel, how in zip(kernels, profile.protocols, strict=True)
     ]
 

@@ -45,7 +45,7 @@ class AccumulateGrad(Elementwise):
 
 @register_kernel("adamw")
 class AdamW(Elementwise):
-    """One step of PyTorch's AdamW: the new parameters and the two new moments."""
+    """One step of PyTorch's AdamW: from (param, grad, mean, square) to all but grad, updated."""
 
     arity = 4
     temporaries = 5
@@ -68,12 +68,13 @@ class AdamW(Elementwise):
         self.number("step", step, 1)
         self.corrections = [1 - beta**step for beta in betas]
 
-    def infer(self, param: Layout, grad: Layout, mean: Layout, square: Layout) -> list[Layout]:
-        inputs = (param, grad, mean, square)
-        if any(each.shape != param.shape or not each.dtype.is_float for each in inputs):
+    def infer(self, *inputs: Layout) -> list[Layout]:
+        if len(inputs) != 4 or any(
+            each.shape != inputs[0].shape or not each.dtype.is_float for each in inputs
+        ):
             given = ", ".join(f"{list(each.shape)} {each.dtype}" for each in inputs)
             raise invalid_tensor(f"adamw needs four float tensors of one shape, not {given}")
-        return [Layout.dense(each.shape, each.dtype) for each in (param, mean, square)]
+        return [Layout.dense(each.shape, each.dtype) for each in (inputs[0], *inputs[2:])]
 
     def apply(
         self, param: tk.View, grad: tk.View, mean: tk.View, square: tk.View

@@ -29,7 +29,7 @@ _OF_THE_DESIGN = (
 # Documented or measured, so the shipped chips do not fit them.
 _KNOWN = (
     "clock", "routes.gm_to_ub.width", "routes.ub_to_gm.width", "routes.l0c_to_gm.width",
-    "vector.startup",
+    "vector.startup", "launch.vector", "sram.bandwidth",
 )  # fmt: skip
 # With this much data the starting point hardly needs defending.
 _PRIOR = 0.0003

@@ -75,11 +75,11 @@ class Fit:
         self, point: Floats, errors: Floats, slopes: Floats, reach: float
     ) -> Floats:
         low, high = np.maximum(self._low, point - reach), np.minimum(self._high, point + reach)
-        found = least_squares(
-            lambda other: self._terms(other, errors + slopes @ (other - point)),
-            point,
-            bounds=(low - 1e-9, high + 1e-9),
-        )
+
+        def terms(other: Floats) -> Floats:
+            return self._terms(other, errors + slopes @ (other - point))
+
+        found = least_squares(terms, point, bounds=(low - 1e-9, high + 1e-9))
         return np.clip(found.x, low, high)
 
     def _terms(self, point: Floats, errors: Floats) -> Floats:

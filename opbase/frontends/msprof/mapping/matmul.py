@@ -69,7 +69,7 @@ def _quantised(row: Row) -> Call:
     """The inputs are x1, x2, scale, offset, bias and the scale of each row, in CANN's order."""
     a, b, flip_a, flip_b = _operands(row)
     if flip_a:
-        a = _resized(a, *a.shape[-2:], flip=True)
+        a = _resized(a, a.shape[-2], a.shape[-1], flip=True)
     columns = (_columns(b, flip_b),)
     extras = [Layout.dense(columns, DType.FLOAT32)]
     if any(slot.shape == a.shape[-2:-1] and slot.dtype.is_float for slot in row.inputs[4:]):

@@ -1,0 +1,72 @@
+"""Ceilings on the figures of docs/accuracy.md, where its measurements are present."""
+
+from pathlib import Path
+
+import pytest
+
+from opbase.core.errors import OpbaseError
+from opbase.reporting.accuracy import update_page
+from opbase.studies.accuracy.figures import Figures
+from opbase.studies.accuracy.ladders import busiest
+from opbase.studies.replay import replay
+
+DATA = Path(__file__).parents[3] / "shared" / "silicon"
+
+
+@pytest.fixture(scope="module")
+def figures():
+    if not DATA.is_dir():
+        pytest.skip(f"there are no measurements in {DATA}")
+    return Figures(DATA)
+
+
+def test_kernel_tables(figures):
+    ceilings = {"gemm": 0.105, "attention": 0.13, "cube": 0.16, "vector": 0.175}
+    for name, ceiling in ceilings.items():
+        result = figures.tables[f"{name}-910b2"]
+        assert result.errors().mean < ceiling and result.coverage == 1, name
+
+
+@pytest.mark.parametrize(
+    ("name", "total", "weighted"), [("transformer-910b4", 0.07, 0.13), ("cnn-910b2", 0.17, 0.3)]
+)
+def test_profiles_on_stock_chips(figures, name, total, weighted):
+    result = figures.profiles[name]
+    assert abs(result.errors().total) < total and result.errors().time_weighted < weighted
+    assert result.coverage > 0.95
+
+
+def test_calibration_finds_the_clock_and_lowers_the_error(figures):
+    stock, fit = figures.profiles["transformer-910b4"], figures.calibrations["transformer-910b4"]
+    assert fit.chip.clock == 1650 and fit.after.time_weighted < 0.18
+    assert replay(stock.profile, fit.chip).errors().time_weighted < stock.errors().time_weighted
+
+
+def test_ladders(figures):
+    for rung in figures.ladders:
+        assert abs(rung.error) < 0.15, rung[:2]
+        assert busiest(rung.pipes) == busiest(rung.measured_pipes), rung[:2]
+
+
+def test_tilings_rank_as_measured(figures):
+    assert figures.ranking.correlation > 0.78 and figures.ranking.regret < 0.12
+
+
+def test_collectives_within_a_server(figures):
+    small, _, large = figures.collectives["2 to 8"].values()
+    assert small < 0.15 and large < 0.1
+
+
+def test_the_other_exports(figures):
+    assert replay(DATA / "profiles/op-summary-sample.csv", "ascend910b3").coverage == 1
+    with pytest.raises(OpbaseError, match="no 'Input Shapes'"):
+        replay(DATA / "profiles/no-shapes.csv", "ascend910b2")
+
+
+def test_a_page_keeps_its_text_and_gets_new_tables(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("Above\n<!-- one -->\n| old |\n| 1 |\n\nBelow\n")
+    update_page(page, {"one": "| new |"})
+    assert page.read_text() == "Above\n<!-- one -->\n| new |\n\nBelow\n"
+    with pytest.raises(OpbaseError, match="<!-- two -->"):
+        update_page(page, {"two": "| new |"})
