@@ -11,6 +11,7 @@ from yardstick import best_of, report, timeout_seconds
 
 import opbase as ob
 from opbase.core.dtypes import as_dtype
+from opbase.core.layout import to_nz
 from opbase.runtime.checking import Expectation
 from opbase.runtime.compiler import forget_compiled
 from opbase.runtime.registry import make_operator, operator_classes
@@ -49,7 +50,8 @@ def value_ratio(name, example, arrays):
 
     def reference():
         for values, layout in zip(Expectation(operator, arrays).outputs, layouts, strict=True):
-            values.astype(layout.dtype.numpy, order="C")
+            stored = to_nz(values, layout) if layout.format == "NZ" else values
+            stored.astype(layout.dtype.numpy, order="C")
 
     return kernel / best_of(reference, rounds=2)
 

@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import opbase.tile as tk
 from opbase.core.layout import BLOCK_BYTES, Shape, ceil_div, round_up
 
+# Timing looks at every point of a grid but skips through loops, so larger grids become loops.
+_MOST_POINTS = 8192
+
 
 def axis_runs(views: Sequence[tk.View], apart: Sequence[int] = ()) -> list[list[int]]:
     """The runs of neighbouring axes that can be joined in all the views, which have one shape.
@@ -64,6 +67,14 @@ def _is_turned(view: tk.View) -> bool:
     return view.strides[-1] > 1 and 1 in view.strides
 
 
+class Run(NamedTuple):
+    """A grid point takes `length` boxes along `axis`, and has come to the one at `step`."""
+
+    axis: int = -1
+    length: int = 1
+    step: tk.Int = 0
+
+
 class Box(NamedTuple):
     """One tile's place in a family of views that have the same shape."""
 
@@ -71,12 +82,19 @@ class Box(NamedTuple):
     at: tuple[tk.Int, ...]
     buffers: int
     is_turned: bool = False  # whether some input is transposed on its way
+    run: Run = Run()  # along its axis, `at` counts runs
 
     def start(self, axis: int) -> tk.Int:
-        return self.at[axis] * self.sizes[axis]
+        run, index = self.run, self.at[axis]
+        return (index * run.length + run.step if axis == run.axis else index) * self.sizes[axis]
 
     def of(self, view: tk.View) -> tk.View:
-        return view.tiles(*self.sizes)[self.at]
+        axis, length, step = self.run
+        if length == 1:
+            return view.tiles(*self.sizes)[self.at]
+        # Cut in two steps, all runs but the last look alike.
+        whole_run = view.tiles(*replaced(self.sizes, axis, length * self.sizes[axis]))[self.at]
+        return along(whole_run, axis, step * self.sizes[axis], self.sizes[axis])
 
     def load(self, view: tk.View) -> tk.View:
         """An axis that repeats is loaded once, and a turned tile in the order of its memory."""
@@ -132,12 +150,30 @@ def boxes(
     views = [view.broadcast_to(*views[-1].dims).permute(*order) for view in views]
     views = joined(views, axis_runs(views))
     sizes = _box_sizes(views, tile)
-    counts = views[-1].tiles(*sizes).counts
-    for point in tk.grid(prod(counts), cores=cores):
-        yield (
-            Box(sizes, tk.unravel(point, counts), buffers, any(map(_is_turned, views))),
-            list(views),
-        )
+    first = Box(sizes, (0,) * len(sizes), buffers, any(map(_is_turned, views)))
+    for box, _ in box_grid(first, views[-1].dims, range(len(sizes)), cores):
+        yield box, list(views)
+
+
+def box_grid(
+    first: Box, shape: Shape, axes: Sequence[int], cores: int | None, copies: int = 1
+) -> Iterator[tuple[Box, tk.Int]]:
+    """Moves a box over `axes`, the last fastest. Each comes `copies` times, with a number."""
+    counts = {axis: ceil_div(shape[axis], first.sizes[axis]) for axis in axes}
+    longest = max(counts, key=counts.__getitem__, default=-1)
+    length = min(ceil_div(prod(counts.values()), _MOST_POINTS), counts.get(longest, 1))
+    if length > 1:
+        counts[longest] = ceil_div(counts[longest], length)
+    for point in tk.grid(copies * prod(counts.values()), cores=cores):
+        copy, *indices = tk.unravel(point, [copies, *counts.values()])
+        at = dict(zip(axes, indices, strict=True))
+        box = first._replace(at=tuple(at.get(axis, 0) for axis in range(len(shape))))
+        if length == 1:
+            yield box, copy
+            continue
+        left = ceil_div(shape[longest], first.sizes[longest]) - at[longest] * length
+        for step in tk.loop(tk.minimum(left, length)):
+            yield box._replace(run=Run(longest, length, step)), copy
 
 
 def _box_sizes(views: Sequence[tk.View], tile: int) -> Shape:
@@ -175,5 +211,9 @@ def fill(target: tk.View, value: float, **tiling: Any) -> None:
         box.store(tk.full(tk.UB(), box.of(view).shape, value, view.dtype), view)
 
 
-def along(view: tk.View, axis: int, start: int, size: int) -> tk.View:
+def along(view: tk.View, axis: int, start: tk.Int, size: int) -> tk.View:
     return view[(*[slice(None)] * axis, slice(start, start + size))]
+
+
+def replaced(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])

@@ -16,7 +16,16 @@ import opbase.tile as tk
 from hwmodel.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout, Shape, ceil_div, round_up
-from opbase.ops.boxes import Box, axis_runs, block_of, grown, joined, spread, without_repeats
+from opbase.ops.boxes import (
+    Box,
+    axis_runs,
+    block_of,
+    box_grid,
+    grown,
+    joined,
+    spread,
+    without_repeats,
+)
 from opbase.ops.vector import VectorOperator, integer_range
 from opbase.runtime.operator import Tiling
 
@@ -94,9 +103,11 @@ class RowPlan:
         With `shares`, that many grid points each take a part of every row.
         """
         values = [self._loaded(view, widen) for view in self.views[:inputs]]
-        for point in tk.grid(self.tasks * shares, cores=self.tiling["cores"]):
-            task, share = point % self.tasks, point // self.tasks
-            yield Rows(self, task, share, shares), values, self.views[inputs:]
+        # A strip's place changes slowest, so that the narrow last ones do not all go to one core.
+        order = sorted(self.kept, key=lambda axis: axis < len(self.shape) - 1)
+        first = Box(self.sizes, (0,) * len(self.shape), self.tiling["buffers"])
+        for box, share in box_grid(first, self.shape, order, self.tiling["cores"], shares):
+            yield Rows(self, box, share, shares), values, self.views[inputs:]
             if self.tiling["buffers"] == 1:  # the one buffer holds the rows from load to store
                 tk.pipe_barrier()
 
@@ -111,20 +122,19 @@ class RowPlan:
 class Rows:
     """The rows of one grid point. A result for each row is a tile whose `axes` have size 1."""
 
-    def __init__(self, plan: RowPlan, task: tk.Int, share: tk.Int, shares: int) -> None:
-        self.plan, self.share, self.length = plan, share, plan.length
-        # A strip's place changes slowest, so that the narrow last ones do not all go to one core.
-        order = sorted(plan.kept, key=lambda axis: axis < len(plan.shape) - 1)
-        self._at = _indices(task, order, plan.counts)
+    def __init__(self, plan: RowPlan, box: Box, share: tk.Int, shares: int) -> None:
+        self.plan, self.share, self.length, self._box = plan, share, plan.length, box
         most = ceil_div(plan.steps, shares)
         self._first = share * most
         self._steps = tk.maximum(tk.minimum(plan.steps - self._first, most), 0)
         self._made: dict[Value, tk.View] = {}
 
     def box(self, step: tk.Int = 0) -> Box:
-        plan = self.plan
-        at = self._at | _indices(step, plan.axes, plan.counts)
-        return Box(plan.sizes, tuple(at[n] for n in range(len(at))), plan.tiling["buffers"])
+        axes, at = self.plan.axes, list(self._box.at)
+        counts = [max(self.plan.counts[axis], 1) for axis in axes]
+        for axis, index in zip(axes, tk.unravel(step, counts), strict=False):
+            at[axis] = index
+        return self._box._replace(at=tuple(at))
 
     def boxes(self) -> Iterator[Box]:
         """One pass along the rows."""
@@ -176,11 +186,6 @@ class Rows:
         plan, box = self.plan, self.box()
         sizes = [1 if axis in plan.axes else size for axis, size in enumerate(view.dims)]
         box.store(tile, without_repeats(view).window(*[(0, size, 1) for size in sizes]))
-
-
-def _indices(position: tk.Int, axes: Sequence[int], counts: Shape) -> dict[int, tk.Int]:
-    indices = tk.unravel(position, [max(counts[axis], 1) for axis in axes]) if axes else ()
-    return dict(zip(axes, indices, strict=True))
 
 
 class RowOperator(VectorOperator):

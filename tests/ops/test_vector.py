@@ -52,6 +52,17 @@ def test_values_do_not_depend_on_the_tiling(shape, tiling, data):
     assert np.array_equal(run("sub", x, x[..., :1], tiling=tiling), x - x[..., :1])
 
 
+@pytest.mark.parametrize("shape", [(20_011, 19), (3, 300_007)])
+def test_grids_so_large_that_they_loop(shape):
+    x, tiling = normal(*shape), {"tile": 16}
+    assert np.array_equal(run("sub", x, x[0], tiling=tiling), x - x[0])
+    assert np.array_equal(run("transpose", x, tiling=tiling), x.T)
+    axis = int(np.argmin(shape))
+    assert np.array_equal(run("argmax", x, axis=axis, tiling=tiling), x.argmax(axis))
+    assert np.array_equal(run("top_k", x, k=2, tiling=tiling)[0], -np.sort(-x)[:, :2])
+    assert np.array_equal(run("uniform", shape=shape, tiling=tiling), run("uniform", shape=shape))
+
+
 def test_float16_sums_accumulate_in_float32():
     assert run("sum", np.array([60000, 60000, -30000, -60000], np.float16)) == 30000
     assert run("mean", np.ones(100_000, np.float16)) == 1

@@ -10,17 +10,13 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.boxes import along, move
+from opbase.ops.boxes import along, move, replaced
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape, whole_number
 from opbase.runtime.examples import BENCHMARK_SHAPES, Example
 from opbase.runtime.registry import register_kernel
 
 _MOST_PARTS = 4096
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
 
 
 def _parts(whole: tk.View, axis: int, likes: Sequence[tk.View]) -> list[tk.View]:
@@ -97,7 +93,7 @@ class Concat(Movement):
             raise invalid_tensor("concat needs at least one input")
         first, axis = inputs[0], self.axis_of(self.axis, inputs[0].ndim)
         for other in inputs:
-            if other.ndim != first.ndim or _resized(other.shape, axis, 0) != _resized(
+            if other.ndim != first.ndim or replaced(other.shape, axis, 0) != replaced(
                 first.shape, axis, 0
             ):
                 raise invalid_tensor(
@@ -105,7 +101,7 @@ class Concat(Movement):
                     f"axis {axis}"
                 )
         total = sum(layout.shape[axis] for layout in inputs)
-        return Layout.dense(_resized(first.shape, axis, total), self.input_dtype(*inputs))
+        return Layout.dense(replaced(first.shape, axis, total), self.input_dtype(*inputs))
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         *inputs, out = operands
@@ -153,7 +149,7 @@ class Split(Movement):
     def infer(self, x: Layout) -> Sequence[Layout]:
         axis = self.axis_of(self.axis, x.ndim)
         return [
-            Layout.dense(_resized(x.shape, axis, n), x.dtype) for n in self.sizes(x.shape[axis])
+            Layout.dense(replaced(x.shape, axis, n), x.dtype) for n in self.sizes(x.shape[axis])
         ]
 
     def compute(self, x: tk.View, *outputs: tk.View, **tiling: Any) -> None:

@@ -18,6 +18,8 @@ from opbase.runtime.examples import BENCHMARK_SHAPES, Example
 from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import register_kernel
 
+_SHORT_ROW = 32
+
 
 @register_kernel("reshape")
 class Reshape(Movement):
@@ -89,10 +91,10 @@ class Transpose(Movement):
         return [*inputs, *outputs, *outputs]
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        """Rows that stay whole move a few at a time, or singly if they end inside a block."""
+        """Long rows that stay whole move a few at a time, or singly if they end inside a block."""
         x = inputs[0]
         order = [axis for axis in self.order(x.ndim) if x.shape[axis] > 1]
-        if order == sorted(order) or order[-1] != max(order):
+        if order == sorted(order) or order[-1] != max(order) or x.shape[order[-1]] < _SHORT_ROW:
             return super().choose_tiling(chip, inputs, given)
         row = x.shape[order[-1]]
         is_ragged = row * x.dtype.itemsize % BLOCK_BYTES > 0

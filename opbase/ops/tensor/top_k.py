@@ -10,7 +10,7 @@ from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div
-from opbase.ops.boxes import Box, block_of, grown
+from opbase.ops.boxes import Box, block_of, box_grid, grown
 from opbase.ops.vector import NUMBERS, VectorOperator, working_dtype
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
@@ -69,12 +69,15 @@ class TopK(VectorOperator):
         share = ceil_div(x.size, tiling["cores"] or tk.chip().vector_cores)
         row, outer = (*[1] * (x.ndim - 1), width), reversed(range(x.ndim - 1))
         sizes = grown(row, x.dims, outer, min(tiling["tile"], share), block_of([x]))
-        counts = x.tiles(*sizes).counts
-        for point in tk.grid(x.tiles(*sizes).count, cores=tiling["cores"]):
-            box = Box(sizes, tk.unravel(point, counts), buffers)
+        first = Box(sizes, (0,) * x.ndim, buffers)
+        for box, _ in box_grid(first, x.dims, range(x.ndim), tiling["cores"]):
             tile = tk.copy(box.of(x), tk.UB(buffers))
             best = tk.argsort(tk.cast(tile, working_dtype(x.dtype)))[..., : self.k]
-            found = best + box.start(-1) if origins is None else tk.take(box.load(origins), best)
+            found = (
+                best + box.start(x.ndim - 1)
+                if origins is None
+                else tk.take(box.load(origins), best)
+            )
             results = box._replace(sizes=(*sizes[:-1], self.k))
             for result, view in ((tk.take(tile, best), values), (found, places)):
                 tk.copy(tk.buffered(tk.cast(result, view.dtype), buffers), results.of(view))
