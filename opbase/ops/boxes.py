@@ -86,7 +86,8 @@ class Box(NamedTuple):
 
     def start(self, axis: int) -> tk.Int:
         run, index = self.run, self.at[axis]
-        return (index * run.length + run.step if axis == run.axis else index) * self.sizes[axis]
+        is_run = axis % len(self.at) == run.axis
+        return (index * run.length + run.step if is_run else index) * self.sizes[axis]
 
     def of(self, view: tk.View) -> tk.View:
         axis, length, step = self.run

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from math import prod
 from zlib import crc32
 
 import numpy as np
@@ -10,9 +11,10 @@ import numpy as np
 from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import OpbaseError
-from opbase.core.layout import Layout
+from opbase.core.layout import Layout, Shape
 from opbase.runtime.calls import call_operator
 from opbase.runtime.checking import Expectation
+from opbase.runtime.compiler import compile_kernel
 from opbase.runtime.copies import from_numpy
 from opbase.runtime.device import Device
 from opbase.runtime.examples import RAGGED_SHAPES, Example
@@ -25,6 +27,7 @@ from opbase.tile.slots import garbage
 # A chip whose cores each have a cube and a vector unit, and one where those are apart.
 DEFAULT_CHIPS = ("ascend910a", "ascend910b2")
 _QUICK_CASES = 2
+_EASY_SHAPE = (2, 2, 64, 64)
 
 
 @dataclass
@@ -49,7 +52,9 @@ def check_operator(name: str, chip: Chip, *, seed: int = 0, quick: bool = False)
     dtypes = [dtype for dtype in operator.dtypes if dtype.label in known]
     report = OperatorReport(operator.name, chip.name)
     for dtype in [dtypes[n] for n in rng.permutation(len(dtypes))] if quick else dtypes:
-        examples = examples_of(operator, rng, dtype)
+        examples = [*operator.examples(rng, dtype)] or _general_examples(operator, chip, dtype)
+        if not examples:
+            continue
         cases = [(example, False) for example in examples]
         cases += [(example, True) for example in examples[int(dtype) % 2 :: 2]]
         if quick:
@@ -66,10 +71,41 @@ def check_operator(name: str, chip: Chip, *, seed: int = 0, quick: bool = False)
     return report
 
 
-def examples_of(operator: type[Operator], rng: np.random.Generator, dtype: DType) -> list[Example]:
-    """Its own, or else ragged shapes that are equal for all inputs."""
-    count = max(sum(p.default is p.empty for p in operator.input_parameters()), 1)
-    return [*operator.examples(rng, dtype)] or [Example([shape] * count) for shape in RAGGED_SHAPES]
+def _general_examples(operator: type[Operator], chip: Chip, dtype: DType) -> list[Example]:
+    """Ragged shapes, equal for all inputs, in the ranks that the kernel is written for."""
+    ranks = _ranks(operator, chip, dtype)
+    if not ranks:
+        takes_others = any(_ranks(operator, chip, other) for other in operator.dtypes)
+        if takes_others and operator.dtypes is Operator.dtypes:
+            return []
+        ranks = [2]  # so that the failure shows
+    shapes = [x if len(x) in ranks else _in_rank(x, ranks[-1]) for x in RAGGED_SHAPES]
+    return [Example([shape] * _input_count(operator)) for shape in dict.fromkeys(shapes)]
+
+
+def _ranks(operator: type[Operator], chip: Chip, dtype: DType) -> list[int]:
+    """Those in which it compiles for a shape that needs no care."""
+    ranks = []
+    for rank in range(len(_EASY_SHAPE) + 1):
+        inputs = (Layout.dense(_EASY_SHAPE[len(_EASY_SHAPE) - rank :], dtype),) * _input_count(
+            operator
+        )
+        # A kernel that unpacks or indexes its shape fails in Python's own ways.
+        with suppress(OpbaseError, ValueError, IndexError):
+            instance = make_operator(operator.name, {})
+            compile_kernel(instance, chip, inputs, instance.outputs_for(inputs))
+            ranks.append(rank)
+    return ranks
+
+
+def _in_rank(shape: Shape, rank: int) -> Shape:
+    padded = (1,) * (rank - len(shape)) + shape
+    joined = len(padded) - rank + 1
+    return (prod(padded[:joined]), *padded[joined:])[:rank]
+
+
+def _input_count(operator: type[Operator]) -> int:
+    return max(sum(p.default is p.empty for p in operator.input_parameters()), 1)
 
 
 def _problems(

@@ -80,6 +80,15 @@ def test_a_users_operator_passes_without_examples(plugin):
     assert ["bfloat16" in each["dtypes"] for each in report["results"]] == [False, True]
 
 
+def test_a_kernel_is_checked_only_in_the_ranks_and_dtypes_that_it_takes(plugin):
+    path = plugin()
+    text = path.read_text().replace(".reshape(-1)", "").replace("tk.f32", "x.dtype")
+    path.write_text(text)
+    result = opbase("opcheck", "twice_plus", "--plugin", path, "--chip", "ascend910b2", "--json")
+    (report,) = json.loads(result.stdout)["results"]
+    assert (report["dtypes"], report["failures"]) == (["float16", "float32"], [])
+
+
 @pytest.mark.parametrize("bug", [{"count": "x.size // tile"}, {"factor": 2.0001}])
 def test_a_planted_bug_fails(plugin, bug):
     result = opbase("opcheck", "twice_plus", "--plugin", plugin(**bug), "--chip", "ascend910b2")

@@ -11,7 +11,7 @@ from opbase.core.layout import Layout, dense_strides
 from opbase.ops.boxes import Box, spread
 from opbase.ops.reduction import Reduction
 from opbase.ops.rows import MAX, MIN, RowPlan, Rows, Value
-from opbase.ops.vector import EVERY_DTYPE, NUMBERS, integer_range, working_dtype
+from opbase.ops.vector import EVERY_DTYPE, NUMBERS, integer_range
 from opbase.runtime.registry import register_kernel
 
 
@@ -79,7 +79,7 @@ class _Position(Reduction):
         return tk.i64
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        plan, dtype = self.plan(operands, tiling), working_dtype(operands[0].dtype)
+        plan, dtype = self.plan(operands, tiling), summing_dtype(operands[0].dtype)
         for rows, (x,), (out,) in plan.each(1, lambda tile: tk.cast(tile, dtype)):
             if plan.steps == 1 and len(plan.axes) == 1:
                 tile = spread(rows.tile(x, rows.box()), rows.box().of(plan.views[0]))

@@ -10,7 +10,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, ceil_div, round_up
-from opbase.ops.boxes import block_of, grown, move
+from opbase.ops.boxes import Box, block_of, box_grid, grown, move
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.examples import Example
 from opbase.runtime.registry import register_kernel
@@ -73,12 +73,14 @@ class _Indexed(Movement):
             _around(picked, axis, indices.ndim),
             indices.reshape(-1),
         )
-        outer, size, inner = x.dims
-        box = grown((1, 1), (outer, inner), (1, 0), tiling["tile"], block_of([x]))
-        counts = (ceil_div(outer, box[0]), flat.size, ceil_div(inner, box[1]))
-        for i, number, j in tk.grid(*counts, cores=tiling["cores"]):
-            index = _position(flat, number, size, self.name)
-            yield x[:, index].tiles(*box)[i, j], picked[:, number].tiles(*box)[i, j]
+        shape, cores = picked.dims, tiling["cores"]
+        sizes = grown((1, 1, 1), shape, (2, 0), tiling["tile"], block_of([x]))
+        for box in self.walk(Box(sizes, (0, 0, 0), 1), shape, cores):
+            index = _position(flat, box.start(1), x.dims[1], self.name)
+            yield box.of(x[:, index, None].broadcast_to(*shape)), box.of(picked)
+
+    def walk(self, first: Box, shape: Shape, cores: int | None) -> Iterator[Box]:
+        return (box for box, _ in box_grid(first, shape, range(len(shape)), cores))
 
     @classmethod
     def example(cls, rng: np.random.Generator, case: Case) -> Example:
@@ -170,6 +172,11 @@ class Scatter(_Indexed):
         walk = self._elements if _is_by_element(x, indices, updates) else self.slices
         for target, source in walk(out, indices, updates, tiling):
             tk.copy(tk.copy(source, tk.UB(tiling["buffers"])), target)
+
+    def walk(self, first: Box, shape: Shape, cores: int | None) -> Iterator[Box]:
+        """A plain grid, in which later indices come later."""
+        for at in tk.grid(*map(ceil_div, shape, first.sizes), cores=cores):
+            yield first._replace(at=at)
 
     def _elements(
         self, x: tk.View, indices: tk.View, updates: tk.View, tiling: Mapping[str, Any]
