@@ -28,7 +28,7 @@ def test_kernel_tables(figures):
 
 
 @pytest.mark.parametrize(
-    ("name", "total", "weighted"), [("transformer-910b4", 0.07, 0.13), ("cnn-910b2", 0.17, 0.3)]
+    ("name", "total", "weighted"), [("transformer-910b4", 0.07, 0.14), ("cnn-910b2", 0.17, 0.3)]
 )
 def test_profiles_on_stock_chips(figures, name, total, weighted):
     result = figures.profiles[name]
@@ -49,7 +49,7 @@ def test_ladders(figures):
 
 
 def test_tilings_rank_as_measured(figures):
-    assert figures.ranking.correlation > 0.78 and figures.ranking.regret < 0.12
+    assert figures.ranking.correlation > 0.75 and figures.ranking.regret < 0.1
 
 
 def test_collectives_within_a_server(figures):

@@ -32,7 +32,7 @@ _KNOWN = (
     "vector.startup", "launch.vector", "sram.bandwidth",
 )  # fmt: skip
 # With this much data the starting point hardly needs defending.
-_PRIOR = 0.0003
+_PRIOR = 0.0035
 
 
 def stock_parameters() -> list[Parameter]:

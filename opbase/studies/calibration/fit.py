@@ -19,11 +19,13 @@ from opbase.studies.replay import as_timed
 Settings = dict[str, str | float]
 
 # Errors beyond this count in proportion and not squared, so odd kernels do not steer the fit.
-_NOISE = 0.04
-# The mean error that moving a parameter by its whole spread has to save.
-_PRIOR = 0.001
+_SQUARED_UP_TO = 0.04
+# Moving a parameter by its whole spread has to save this share of the errors' scatter, so noisy
+# measurements move the chip less than clean ones.
+_PRIOR = 0.06
 # Wide enough to see past whole cycles and the corners of max().
 _PROBE = 0.12
+_LEAST_NOISE = 0.005
 _LONGEST_STEP = 0.7
 _STEPS_PER_ROUND = 4
 _WORTH_ANOTHER_ROUND = 0.97
@@ -46,19 +48,24 @@ class Fit:
         bounds = [p.bounds(value) for p, value in zip(parameters, values, strict=True)]
         self._low, self._high = np.log(np.array(bounds).T / values)
         self._stiffness = prior**0.5 / np.array([parameter.spread for parameter in parameters])
+        self._noise = 1.0
         self._weights = np.array([sample.weight for sample in samples])
         self._weights /= self._weights.sum()
 
-    def solve(self, rounds: int = 3) -> Settings:
+    def solve(self, rounds: int = 4) -> Settings:
         """The parameters that changed, as a chip file writes them."""
         point = np.zeros(len(self._parameters))
         errors = self._errors(point)
         for _ in range(rounds):
+            self._noise = max(self._median(abs(errors - self._median(errors))), _LEAST_NOISE)
             before, slopes = self._loss(point, errors), self._slopes(point, errors)
             point, errors = self._descend(point, errors, slopes)
             if self._loss(point, errors) > before * _WORTH_ANOTHER_ROUND:
                 break
         return self._settings(np.where(abs(point) < 0.005, 0.0, point))
+
+    def _median(self, values: Floats) -> float:
+        return float(np.quantile(values, 0.5, weights=self._weights, method="inverted_cdf"))
 
     def _descend(self, point: Floats, errors: Floats, slopes: Floats) -> tuple[Floats, Floats]:
         reach = _LONGEST_STEP
@@ -84,8 +91,10 @@ class Fit:
 
     def _terms(self, point: Floats, errors: Floats) -> Floats:
         """Their squares add up to the loss."""
-        softened = errors / np.sqrt(np.hypot(errors, _NOISE) + _NOISE)
-        return np.concatenate([softened * self._weights**0.5, point * self._stiffness])
+        softened = errors / np.sqrt(np.hypot(errors, _SQUARED_UP_TO) + _SQUARED_UP_TO)
+        return np.concatenate(
+            [softened * self._weights**0.5, point * self._stiffness * self._noise**0.5]
+        )
 
     def _loss(self, point: Floats, errors: Floats) -> float:
         return float((self._terms(point, errors) ** 2).sum())

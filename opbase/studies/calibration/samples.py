@@ -46,7 +46,7 @@ def samples_of(replay: Replay, numbers: Sequence[int]) -> list[Sample]:
         Sample(
             *launch,
             median(group),
-            equal / len(times) + (1 - equal) * len(group) * median(group) / total,
+            len(group) * (equal / len(numbers) + (1 - equal) * median(group) / total),
         )
         for launch, group in times.items()
     ]

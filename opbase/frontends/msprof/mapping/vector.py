@@ -1,5 +1,6 @@
 """Elementwise operators, reductions and norms."""
 
+from functools import partial
 from itertools import combinations
 from math import prod
 
@@ -125,22 +126,16 @@ def _rms_norm(row: Row) -> Call:
     return call("rms_norm", *_rows_and_weight(row, 1))
 
 
-@rule("RmsNormGrad")
-def _rms_norm_grad(row: Row) -> Call:
-    x, weight = _rows_and_weight(row, 3)
-    return call("rms_norm_grad", x, x, weight)
+def _norm_of_two(operator: str, weight_number: int, row: Row) -> Call:
+    x, weight = _rows_and_weight(row, weight_number)
+    return call(operator, x, x, weight)
 
 
-@rule("AddRmsNorm InplaceAddRmsNorm AddRmsNormCast AddRmsNormBias AddLayerNorm")
-def _add_rms_norm(row: Row) -> Call:
-    x, weight = _rows_and_weight(row, 2)
-    return call("add_rms_norm", x, x, weight)
-
-
-@rule("AddRmsNormDynamicQuant AddRmsNormQuant")
-def _add_rms_norm_quant(row: Row) -> Call:
-    x, weight = _rows_and_weight(row, 2)
-    return call("add_rms_norm_quant", x, x, weight)
+rule("RmsNormGrad")(partial(_norm_of_two, "rms_norm_grad", 3))
+rule("AddRmsNormDynamicQuant AddRmsNormQuant")(partial(_norm_of_two, "add_rms_norm_quant", 2))
+rule("AddRmsNorm InplaceAddRmsNorm AddRmsNormCast AddRmsNormBias AddLayerNorm")(
+    partial(_norm_of_two, "add_rms_norm", 2)
+)
 
 
 @rule("LayerNorm")
