@@ -111,12 +111,11 @@ def _backward(row: Row) -> Call:
 
 
 def _rotary(operator: str, x: Slot, cos: Slot) -> Call:
+    """The scalar time of these types shows many short instructions."""
     size = x.shape[-1]
     positions = max(cos.size // size, 1)
-    angles = x.shaped(positions, size)
-    return call(
-        operator, x.shaped(1, positions, x.size // (positions * size), size), angles, angles
-    )
+    heads, angles = x.size // (positions * size), x.shaped(positions, size)
+    return call(operator, x.shaped(1, positions, heads, size), angles, angles).tiled(tile=1024)
 
 
 @rule("RotaryPositionEmbedding RotaryMul InterleaveRope")
