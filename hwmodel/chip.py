@@ -22,8 +22,14 @@ def _parsed(dimension: units.Dimension) -> BeforeValidator:
     return BeforeValidator(dimension.parse, json_schema_input_type=str)
 
 
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
 _whole_bytes = BeforeValidator(
-    lambda value: round(units.CAPACITY.parse(value)), json_schema_input_type=str | int
+    lambda value: round(units.SIZE.parse(value)), json_schema_input_type=str | int
 )
 Size = Annotated[int, Field(gt=0), _whole_bytes]
 Time = Annotated[float, Field(ge=0), _parsed(units.TIME), _written_in(units.TIME, "us")]
@@ -38,7 +44,7 @@ Bandwidth = Annotated[
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Amount = TypeVar("Amount", float, NDArray[np.float64])
-Count = Annotated[int, Field(gt=0, le=4096)]
+Count = Annotated[int, Field(gt=0, le=4096), BeforeValidator(_not_a_flag)]
 
 RouteName = Literal[
     "gm_to_l1", "gm_to_ub", "l1_to_l0a", "l1_to_l0b", "l1_to_ub", "l0c_to_gm", "l0c_to_l1",

@@ -1,6 +1,5 @@
 """Quantities with units, as people type them: `1.8 GHz`, `512KiB`, `600 µs`."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -12,6 +11,8 @@ _BYTES = {
     **{f"{prefix}B": 1000.0**power for power, prefix in enumerate("KMGT", 1)},
     **{f"{prefix}iB": 1024.0**power for power, prefix in enumerate("KMGT", 1)},
 }
+# Far beyond anything real, and near enough to 1 that products and quotients stay finite.
+_LEAST, _MOST = 1e-18, 1e24
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,9 @@ class Dimension:
         if match is None:
             raise ValueError(f"{value!r} is not a {self.name}; write it like '{self.example}'")
         number = float(match[1].replace("_", "")) * self._scale(match[2], value)
-        if not math.isfinite(number):
-            raise ValueError(f"{value!r} is too large for a {self.name}")
+        if number and not _LEAST <= abs(number) <= _MOST:
+            extreme = "small" if abs(number) < 1 else "large"
+            raise ValueError(f"{value!r} is too {extreme} for a {self.name}")
         return number
 
     def _scale(self, unit: str, value: object) -> float:
@@ -49,9 +51,8 @@ class Dimension:
         raise ValueError(f"{value!r} is not a {self.name}; use one of {', '.join(self.scales)}")
 
 
-SIZE = Dimension("size", "512 KiB", _BYTES, bare_numbers=True)
-# Datasheets say 192 KB and 64 GB of memories that hold 192 KiB and 64 GiB.
-CAPACITY = Dimension(
+# As in datasheets: 192 KB and 64 GB are 192 KiB and 64 GiB, while rates are decimal.
+SIZE = Dimension(
     "size", "512 KiB", _BYTES | {f"{p}B": _BYTES[f"{p}iB"] for p in "KMGT"}, bare_numbers=True
 )
 TIME = Dimension("time", "600 us", {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6})

@@ -32,7 +32,7 @@ def claiming(*claims):
         ("metric: time, max: 98 us, tolerance: %s", "3%", "2%"),
         ("metric: cycles, min: 1000, max: %s", "180000", "179999"),
         ("metric: speedup, baseline: slow, min: %s", "3x", "3.01"),
-        ("metric: memory, max: %s", "1 MiB", "1 MB"),
+        ("metric: memory, max: %s", "1 MB", "1e6"),
         ("metric: memory_ratio, baseline: slow, max: %s", "25%", "0.24"),
         ("metric: utilisation, min: 99%%, resource: %s", "host", "cube"),
         ("metric: output_difference, baseline: slow, max: %s", "0.25", "0.24"),

@@ -124,6 +124,7 @@ def test_a_fault_exits_2_with_line_and_cause_and_writes_nothing(
         ("chip.ddr.bandwidth=0 GB/s", "'0 GB/s'"),
         ("chip.ddr.bandwidth=5 ms", "'5 ms' is not a bandwidth"),
         ("chip.sram.size=-1 KiB", "'-1 KiB'"),
+        ("chip.cores=true", "not true"),
         ("chip.clock.fast=1", "fast"),
     ],
 )
@@ -149,7 +150,7 @@ def test_bad_chip_files(save, text, message):
         load_chip("c.yaml")
 
 
-def test_capacities_are_binary_and_rates_decimal_as_in_datasheets():
+def test_sizes_are_binary_and_rates_decimal_as_in_datasheets():
     chip = load_chip("Ascend910B3", {"sram.size": "512KB", "ddr.bandwidth": "1TB/s"})
     assert (chip.sram.size, chip.ddr.bandwidth) == (512 * 1024, 1e12 / 1e6)
 
