@@ -91,9 +91,11 @@ def parse_value(text: str) -> Any:
     return _Reader(text.encode(errors="replace"), repr(text)).read()
 
 
-def dump_yaml(data: Any) -> str:
+def dump_yaml(data: Any, inline: bool = True) -> str:
+    """With `inline`, the innermost lists and mappings each take one line."""
+    style = None if inline else False
     text: str = yaml.safe_dump(
-        data, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100
+        data, sort_keys=False, allow_unicode=True, default_flow_style=style, width=100
     )
     return text
 

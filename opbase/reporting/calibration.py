@@ -1,12 +1,13 @@
 """A calibration, as a chip file and in the terminal."""
 
 import os
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap
-
-from opbase.core.files import replacing
+from opbase.core.documents import dump_yaml
+from opbase.core.files import write_text
 from opbase.core.shipped import shipped_folder
 from opbase.reporting.terminal import console, table
 from opbase.studies.calibration.calibrate import Calibration
@@ -19,23 +20,33 @@ def write_chip_file(result: Calibration, base: Path, path: Path) -> None:
     """It extends the base, and holds only what changed."""
     is_shipped = base.parent == shipped_folder("configs")
     after = result.after
-    document = CommentedMap(
-        extends=base.stem if is_shipped else os.path.relpath(base.resolve(), path.resolve().parent),
-        description=f"{result.base.name}, calibrated",
-        validation=f"fitted to {result.fitted_rows} rows; time-weighted error "
+    extends = base.stem if is_shipped else os.path.relpath(base.resolve(), path.resolve().parent)
+    heading = {
+        "extends": extends,
+        "description": f"{result.base.name}, calibrated",
+        "validation": f"fitted to {result.fitted_rows} rows; time-weighted error "
         f"{after.time_weighted:.1%} on {after.rows} others",
-    )
-    for dotted, (value, origin) in result.changes.items():
+    }
+    figures: dict[str, Any] = {}
+    for dotted, change in result.changes.items():
         *parents, key = dotted.split(".")
-        section = document
+        section = figures
         for parent in parents:
-            section = section.setdefault(parent, CommentedMap())
-        section[key] = value
-        section.yaml_add_eol_comment(origin, key, _COMMENT_COLUMN)
-    yaml = YAML()
-    yaml.width = 200
-    with replacing(path) as draft:
-        yaml.dump(document, draft)
+            section = section.setdefault(parent, {})
+        section[key] = change
+    write_text(path, dump_yaml(heading, inline=False) + "".join(_commented(figures)))
+
+
+def _commented(section: dict[str, Any], indent: str = "") -> Iterator[str]:
+    """Lines of YAML, each figure with its origin."""
+    for key, entry in section.items():
+        if isinstance(entry, dict):
+            yield f"{indent}{key}:\n"
+            yield from _commented(entry, indent + "  ")
+        else:
+            value, origin = entry
+            line = textwrap.indent(dump_yaml({key: value}, inline=False), indent).rstrip()
+            yield f"{line:{_COMMENT_COLUMN - 1}} # {origin}\n"
 
 
 def print_calibration(result: Calibration, written: Path | None) -> None:
