@@ -78,7 +78,7 @@ def _dask_client(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise OpbaseError("a scheduler needs Dask; run: pip install 'opbase[dask]'") from None
+        raise OpbaseError("a scheduler needs Dask; run: pip install 'dask[distributed]'") from None
     try:
         return Client(address, timeout=_CONNECT_SECONDS)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:

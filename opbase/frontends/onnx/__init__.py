@@ -5,4 +5,4 @@ from importlib.util import find_spec
 from opbase.core.errors import OpbaseError
 
 if find_spec("onnx") is None:
-    raise OpbaseError("ONNX files need the onnx package; run: pip install 'opbase[onnx]'")
+    raise OpbaseError("ONNX files need the onnx package; run: pip install onnx")
