@@ -1,6 +1,5 @@
 """`opbase check`."""
 
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,8 +10,6 @@ from opbase.cli.exits import fail_if
 from opbase.core.errors import OpbaseError
 
 if TYPE_CHECKING:
-    from opbase.frontends.workload import Workload
-    from opbase.studies.baselines import Baseline
     from opbase.studies.checks import Checked
 
 
@@ -43,6 +40,7 @@ def check(
 ) -> None:
     """Run workloads, and check their values and their claims."""
     from opbase.reporting.claims import print_checked, print_failures
+    from opbase.studies.baselines import open_baseline, parse_threshold
     from opbase.studies.checks import (
         check_workload,
         checks_json,
@@ -50,11 +48,14 @@ def check(
         with_shared_settings,
     )
 
+    if update and baseline is None:
+        raise OpbaseError("--update needs --baseline FILE, the file to write")
+    allowed = parse_threshold(threshold)
     found = [
         options.open_workload(str(path), chip, None, plugins) for path in find_workloads(paths)
     ]
     workloads = with_shared_settings(found, options.parse_settings(settings))
-    saved = _open_baseline(baseline, threshold, update, workloads)
+    saved = open_baseline(baseline, allowed, workloads, update) if baseline else None
     checks = []
     for workload in workloads:
         checks.append(
@@ -69,25 +70,6 @@ def check(
     _write_reports(checks, junit, markdown, out)
     options.print_json(checks_json(checks)) if as_json else print_failures(checks)
     fail_if(any(checked.count("failed") for checked in checks))
-
-
-def _open_baseline(
-    path: Path | None, threshold: str, update: bool, workloads: list["Workload"]
-) -> "Baseline | None":
-    from opbase.studies.baselines import load_baseline, parse_threshold
-    from opbase.studies.checks import label_of
-
-    if path is None:
-        if update:
-            raise OpbaseError("--update needs --baseline FILE, the file to write")
-        return None
-    label, count = Counter(map(label_of, workloads)).most_common(1)[0]
-    if count > 1:
-        raise OpbaseError(
-            f"{count} workloads are '{label}', and a baseline tells them apart by name; "
-            "give each its own `name:`"
-        )
-    return load_baseline(path, parse_threshold(threshold), may_be_new=update)
 
 
 def _write_reports(

@@ -2,7 +2,9 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -14,8 +16,10 @@ from opbase.core.files import write_text
 from opbase.core.forms import Form, validated
 from opbase.core.source import Source
 from opbase.frontends.result import RunResult, VariantResult
+from opbase.frontends.workload import Workload
+from opbase.frontends.workload.claims import JSON_KEYS
 from opbase.studies.claims import Verdict, bottleneck
-from opbase.studies.metrics import JSON_KEYS, UNITS, measure
+from opbase.studies.metrics import UNITS, measure
 
 _VERSION = 1
 _GUARDED = ("time", "device_time", "memory")
@@ -39,10 +43,15 @@ class Baseline:
     threshold: float
     figures: dict[str, Any]  # by workload, variant and key
 
-    def judge(self, label: str, result: RunResult, source: Source) -> list[Verdict]:
+    def entry_for(self, workload: Workload) -> dict[str, Any]:
+        """A workload whose settings have no entry of their own is held to the plain one's."""
+        labels = workload.label, replace(workload, settings={}).label
+        return next((self.figures[label] for label in labels if label in self.figures), {})
+
+    def judge(self, workload: Workload, result: RunResult, source: Source) -> list[Verdict]:
         verdicts = []
         for name, variant in result.variants.items():
-            saved = self.figures.get(label, {}).get(name)
+            saved = self.entry_for(workload).get(name)
             if saved is None:
                 reason = f"'{self.path}' has no figures for it; add them with --update"
                 verdicts.append(Verdict(f"baseline of {name}", source, "skipped", reason=reason))
@@ -82,12 +91,25 @@ def parse_threshold(text: str) -> float:
     return float(text.rstrip("%")) / 100
 
 
-def load_baseline(path: Path, threshold: float, may_be_new: bool = False) -> Baseline:
+def open_baseline(
+    path: Path, threshold: float, workloads: Sequence[Workload], updating: bool
+) -> Baseline:
     """`threshold` is the share by which a figure may grow."""
+    label, count = Counter(workload.label for workload in workloads).most_common(1)[0]
+    if count > 1:
+        raise OpbaseError(
+            f"{count} workloads are '{label}', and a baseline tells them apart by name; "
+            "give each its own `name:`"
+        )
     if not path.exists():
-        if may_be_new:
+        if updating:
             return Baseline(path, threshold, {})
         raise OpbaseError(f"no such baseline: '{path}'; make it with --update")
     document = read_document(path)
     validated(_Saved, document.data, document.error)
-    return Baseline(path, threshold, document.data["workloads"])
+    baseline = Baseline(path, threshold, document.data["workloads"])
+    if not updating and not any(map(baseline.entry_for, workloads)):
+        raise OpbaseError(
+            f"'{path}' would guard nothing: it has no figures for '{label}'; add them with --update"
+        )
+    return baseline

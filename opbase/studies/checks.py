@@ -76,12 +76,6 @@ def with_shared_settings(
     ]
 
 
-def label_of(workload: Workload) -> str:
-    """What reports and baselines call the workload."""
-    settings = ", ".join(f"{key}={value}" for key, value in sorted(workload.settings.items()))
-    return f"{workload.name} on {workload.chip.name}" + (f" with {settings}" if settings else "")
-
-
 def check_workload(
     workload: Workload,
     *,
@@ -91,7 +85,7 @@ def check_workload(
     update: bool = False,
 ) -> Checked:
     """With `update`, a run whose values are right goes into the baseline instead of against it."""
-    start, label, bounds = perf_counter(), label_of(workload), bounds_of(workload)
+    start, label, bounds = perf_counter(), workload.label, bounds_of(workload)
     source = workload.document.locate(("steps",))
     try:
         result = run_workload(workload, values=values, exact=exact)
@@ -103,7 +97,7 @@ def check_workload(
     else:
         verdicts = [_correctness(result, source), *(bound.judge(result) for bound in bounds)]
         if baseline is not None and not update:
-            verdicts += baseline.judge(label, result, source)
+            verdicts += baseline.judge(workload, result, source)
         elif baseline is not None and verdicts[0].outcome == "passed":
             baseline.record(label, result)
     return Checked(label, workload.document.path, verdicts, perf_counter() - start)

@@ -8,6 +8,7 @@ import numpy as np
 
 from hwmodel import units
 from opbase.frontends.result import VariantResult
+from opbase.frontends.workload.claims import JSON_KEYS
 
 
 class Unit(NamedTuple):
@@ -31,19 +32,11 @@ UNITS = {
     "memory_ratio": _RATIO,
     "output_difference": Unit("value", None, "{:.4g}".format),
 }
-# The metrics that `run --json` prints, with their keys there.
-JSON_KEYS = {
-    "time": "time_us",
-    "device_time": "device_us",
-    "cycles": "cycles",
-    "instructions": "instructions",
-    "memory": "peak_memory_bytes",
-}
 
 
 def measure(metric: str, variant: VariantResult, resource: str = "") -> float:
-    if metric in JSON_KEYS:
-        return float(variant.to_json()[JSON_KEYS[metric]])
+    if not resource:
+        return float(variant.to_json()[JSON_KEYS.get(metric, metric)])
     share, chip = variant.utilization.get(resource, 0.0), variant.trace.chip
     if metric == "utilization":
         return share

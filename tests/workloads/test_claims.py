@@ -94,6 +94,8 @@ def test_a_baseline_catches_growth_beyond_the_threshold(opbase, save):
         assert opbase(*check, *more).exit_code == status
     assert "+3.0%" in opbase(*check).stdout
     assert opbase(*check, "--threshold", "5%").exit_code == 0
+    assert opbase(*check, "--set", "work=104 us").exit_code == 1
+    assert "would guard nothing" in opbase(*check, "--chip", "ascend910b4").stderr
     Path("base.json").write_text(json.dumps(saved | {"version": 2}))
     assert opbase(*check).exit_code == 2
 

@@ -17,7 +17,10 @@ RESOURCES = {
     "utilization": ("cube", "vector", "ddr", "sram", "h2d", "d2h", "host"),
     "bandwidth": ("ddr", "sram", "h2d", "d2h"),
 }
+# The metrics that `run --json` prints under other keys.
+JSON_KEYS = {"time": "time_us", "device_time": "device_us", "memory": "peak_memory_bytes"}
 _SPELLINGS = {"utilisation": "utilization", "speed_up": "speedup", "peak_memory": "memory"}
+_SPELLINGS |= {key: metric for metric, key in JSON_KEYS.items()}
 
 
 def _metric(written: Any) -> str:

@@ -37,6 +37,12 @@ class Workload:
         return self.spec.name or self.document.path.stem
 
     @property
+    def label(self) -> str:
+        """What reports of claims and baselines call it."""
+        settings = ", ".join(f"{key}={value}" for key, value in sorted(self.settings.items()))
+        return f"{self.name} on {self.chip.name}" + (f" with {settings}" if settings else "")
+
+    @property
     def variant_names(self) -> list[str]:
         return self.spec.variant_names
 
