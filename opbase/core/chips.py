@@ -41,6 +41,8 @@ def chip_in(document: Document, keys: Keys, extending: tuple[Path, ...] = ()) ->
         return _load(path, extending)
 
     def blame(inner: Keys, problem: str) -> PlacedError:
+        if "extends" not in data and problem.endswith("add it"):
+            problem += ", or take the rest from a chip with 'extends: ascend910b2'"
         dotted = (*keys, ".".join(map(str, inner)))
         return document.error(dotted if dotted in document.lines else (*keys, *inner), problem)
 

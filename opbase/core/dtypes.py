@@ -68,6 +68,8 @@ _DTYPES = {dtype.label: dtype for dtype in DType} | {
     "fp32": DType.FLOAT32,
     "float": DType.FLOAT32,
     "bf16": DType.BFLOAT16,
+    "f16": DType.FLOAT16,
+    "f32": DType.FLOAT32,
 }
 
 
@@ -77,9 +79,10 @@ def as_dtype(value: DTypeLike) -> DType:
     if isinstance(value, int) and 0 <= value < len(DType):
         return DType(value)
     name = np.dtype(value).name if isinstance(value, np.dtype | type) else str(value)
-    if name.lower() not in _DTYPES:
+    spelled = name.lower().removeprefix("torch.").removeprefix("dt_")
+    if spelled not in _DTYPES:
         raise OpbaseError(unknown("dtype", name, (dtype.label for dtype in DType)))
-    return _DTYPES[name.lower()]
+    return _DTYPES[spelled]
 
 
 class Format(StrEnum):

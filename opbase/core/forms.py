@@ -17,6 +17,7 @@ _EXPECTED = {
     "list_type": "a list, like [a, b]",
     "tuple_type": "a list, like [a, b]",
     "string_type": "text",
+    "too_short": "at least one item",
 }
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
@@ -42,8 +43,14 @@ class Form(BaseModel):
         known = keys_of(cls)
         for key in data:
             if key not in known:
-                raise Fault((key,), unknown("key", key, known))
+                raise Fault((key,), _stray(key, data[key], known))
         return {key: value for key, value in data.items() if value is not None}
+
+
+def _stray(key: str, value: Any, known: list[str]) -> str:
+    if value is None and (str(key)[:1].isdigit() or str(key).endswith(")")):
+        return f"a comma cuts {key!r} from its value; write 1000 for 1,000, [a, b] or 'min(a, b)'"
+    return unknown("key", key, known)
 
 
 class Fault(ValueError):

@@ -27,14 +27,20 @@ def find_file(kind: Kind, name: str | Path, relative_to: Path = Path()) -> Path:
     if os.path.isfile(path):
         return path
     shipped = shipped_files(kind)
-    for spelling in (str(name).lower(), "".join(str(name).lower().split())):
-        if spelling in shipped:
-            return shipped[spelling]
+    for known, file in shipped.items():
+        if _letters(known) == _letters(str(name)):
+            return file
     if str(name) and os.path.isdir(path):
         raise OpbaseError(f"'{path}' is a folder; name a {noun} file in it")
     if Path(name).suffix or os.sep in str(name):
-        raise OpbaseError(f"no such {noun} file: '{path}'")
+        hint = f"; the shipped {noun} is called '{path.stem}'" if path.stem in shipped else ""
+        raise OpbaseError(f"no such {noun} file: '{path}'{hint}")
     raise OpbaseError(unknown(noun, str(name), shipped))
+
+
+def _letters(name: str) -> str:
+    """Equal for `Ascend 910B3`, `ascend-910b3` and `910B3`."""
+    return re.sub(r"[\s_-]", "", name.lower()).removeprefix("ascend")
 
 
 def looks_like_workload(path: Path) -> bool:

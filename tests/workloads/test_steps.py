@@ -234,3 +234,48 @@ def test_a_written_workload_runs_alike_from_another_folder(derived, tmp_path):
     tuned.write(tmp_path / "out" / "tuned.yaml")
     again = run_workload(load_workload("out/tuned.yaml"))
     assert again.to_json() == run_workload(tuned).to_json() != run_workload(derived).to_json()
+
+
+def test_names_need_not_be_words(simulate):
+    result = simulate(
+        """
+        tensors:
+          in: {shape: [2, 4], init: arange}
+          layer.0.q-proj: {shape: [4], count: 2, init: 10}
+        steps:
+          - {op: add, in: ["in[1]", "layer.0.q-proj[1]"], out: 输出 1}
+        outputs: [输出 1]
+        """
+    )
+    assert result.outputs["输出 1"].tolist() == [14, 15, 16, 17]
+
+
+DYNAMIC = """
+    tensors: {rows: {shape: [4, 8], init: arange, memory: host}}
+    steps:
+      - {create_tensor: x, shape: [-1, 8], ranges: [[1, 4]]}
+      - {create_tensor: y, shape: [-1, 8]}
+      - {bind: x, shape: [%d, 8]}
+      - {memcpy: "rows[0:3]", to: x}
+      - {op: neg, in: x, out: y}
+    outputs: [y]
+"""
+
+
+def test_dynamic_dimensions_take_sizes_within_their_ranges(simulate):
+    assert np.array_equal(simulate(DYNAMIC % 3).outputs["y"], -np.arange(24).reshape(3, 8))
+    with pytest.raises(ob.OpbaseError, match=r"w.yaml:5: shape \[5, 8\] does not fit"):
+        simulate(DYNAMIC % 5)
+
+
+@pytest.mark.parametrize(
+    ("op", "typed", "plain"),
+    [
+        ("matmul", "l1: [256 / 4, 1.28e2, 64], cores: 2.0", "l1: [64, 128, 64], cores: 2"),
+        ("add", "tile: 4e3, buffers: 2 / 2", "tile: 4000, buffers: 1"),
+    ],
+)
+def test_a_tiling_takes_arithmetic_that_comes_out_whole(simulate, op, typed, plain):
+    text = "tensors: {x: {shape: [512, 512]}}\nsteps: [{op: %s, in: [x, x], out: y, tiling: {%s}}]"
+    times = [simulate(text % (op, tiling), values=False).time_us for tiling in (typed, plain, "")]
+    assert times[0] == times[1] != times[2]

@@ -21,7 +21,8 @@ class Quantity(NamedTuple):
 
 
 def is_unit(word: str) -> bool:
-    return word.lower().replace("μ", "u") in _BY_UNIT
+    # `4b` is more often 4 times a param, or bits, than 4 bytes.
+    return word != "b" and word.lower().replace("μ", "u") in _BY_UNIT
 
 
 def quantity(number: str, unit: str) -> Quantity | int:

@@ -1,10 +1,12 @@
 """Runs the variants of a workload."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
+from opbase.core.documents import PlacedError
 from opbase.core.dtypes import Array
 from opbase.core.host_memory import require_host_memory
 from opbase.frontends.host_needs import working_bytes
@@ -37,10 +39,14 @@ def run_workload(
     # Timing is quick, and finds faults and sizes before any time goes into values.
     kept = 0
     for name in with_values:
-        rehearsal = _Run(workload, name, values=False, exact=False, check=False)
-        kept += rehearsal.output_bytes()
+        with _naming(name):
+            rehearsal = _Run(workload, name, values=False, exact=False, check=False)
+            kept += rehearsal.output_bytes()
         require_host_memory(kept + rehearsal.working_bytes(), f"'{workload.document.path}'")
-    results = {n: _Run(workload, n, n in with_values, exact, check).result() for n in names}
+    results = {}
+    for name in names:
+        with _naming(name):
+            results[name] = _Run(workload, name, name in with_values, exact, check).result()
     return RunResult(workload.name, workload.chip, results)
 
 
@@ -54,6 +60,17 @@ def run_variant(
 ) -> VariantResult:
     result = run_workload(workload, values=values, exact=exact, check=check, variants=[variant])
     return result.variants[variant]
+
+
+@contextmanager
+def _naming(variant: str) -> Iterator[None]:
+    """A line that is at fault in one variant may be right in the others."""
+    try:
+        yield
+    except PlacedError as error:
+        if variant == DEFAULT_VARIANT:
+            raise
+        raise PlacedError(f"{error} (in the variant '{variant}')", error.status) from None
 
 
 def _wants_values(workload: Workload, variant: str) -> bool:

@@ -140,16 +140,17 @@ class Scope(Evaluator):
         return things[name]
 
     def _split(self, reference: str, key: str) -> tuple[str, list[tuple[int | slice, ...]]]:
-        if reference.isidentifier():
-            return reference, []
-        node, subscripts = self._blamed(key, expressions.parse, reference), []
+        name, bracket, indices = reference.partition("[")
+        if not bracket:
+            return name, []
+        node, subscripts = self._blamed(key, expressions.parse, f"_[{indices}"), []
         while isinstance(node, ast.Subscript):
             parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
             subscripts.append(tuple(self._blamed(key, self._index, p, reference) for p in parts))
             node = node.value
-        if not isinstance(node, ast.Name):
+        if not (name and isinstance(node, ast.Name)):
             raise self.error(key, f"expected a name, like x or x[i], not {quoted(reference)}")
-        return node.id, subscripts[::-1]
+        return name.rstrip(), subscripts[::-1]
 
     def _index(self, node: ast.expr, text: str) -> int | slice:
         if isinstance(node, ast.Slice):
@@ -162,7 +163,8 @@ def _placed(error: OpbaseError, source: Source) -> PlacedError:
     """Launches are deferred, so an error may surface steps after the line that it names."""
     named = re.search(rf"{re.escape(source.file)}:\d+", str(error))
     place = named[0] if named and error.status is Status.OUT_OF_MEMORY else source
-    return PlacedError(f"{place}: {str(error).removeprefix(f'{place}: ')}", error.status)
+    message = str(error).removeprefix(f"{place}: ").replace(f" wanted at {place},", " wanted,")
+    return PlacedError(f"{place}: {message}", error.status)
 
 
 def size_of(memory: Memory) -> int:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from opbase.core.errors import unknown
 from opbase.core.forms import Fault, Form
 from opbase.frontends.workload.claims import Claim
-from opbase.frontends.workload.fields import Formula, Label, Name, References
+from opbase.frontends.workload.fields import Formula, Indexable, Label, Name, References
 from opbase.frontends.workload.steps.base import Steps
 from opbase.frontends.workload.tensors import TensorSpec
 
@@ -32,9 +32,9 @@ class WorkloadSpec(Form):
     cold: Formula = Field(False, description="Charges for loading kernels and growing the pool")
     ranks: Formula = Field(None, description="Devices that each run the steps, seeing `rank`")
     params: dict[Name, Any] = Field({})
-    tensors: dict[Name, TensorSpec] = Field({}, description="They exist at time zero")
+    tensors: dict[Indexable, TensorSpec] = Field({}, description="They exist at time zero")
     streams: Annotated[
-        dict[Name, Formula | None],
+        dict[Indexable, Formula | None],
         BeforeValidator(_counted, json_schema_input_type=list[str] | dict[str, int | str | None]),
     ] = Field({}, description="Names, or names with the size of each family")
     steps: Steps = Field(min_length=1)

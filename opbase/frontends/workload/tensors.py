@@ -15,8 +15,9 @@ from opbase.core.forms import Fault, Form
 from opbase.frontends.workload.arrays import open_array
 from opbase.frontends.workload.fields import Formula, Formulas
 from opbase.frontends.workload.scope import Memory, Scope
-from opbase.runtime.buffer import Placement
+from opbase.runtime.buffer import Buffer, Placement
 from opbase.runtime.copies import initialize
+from opbase.runtime.descriptions import Ranges, TensorDesc
 from opbase.runtime.device import current_device
 from opbase.runtime.memory import create_tensor
 
@@ -31,18 +32,31 @@ class Allocation(Form):
     format: str = Field("ND", description="ND, NZ, NCHW or NHWC")
     memory: str = Field("device", description="device, sram, pinned or host")
 
-    def allocate(self, scope: Scope, shape: list[int], dtype: DType) -> Memory:
-        if len(shape) > MAX_AXES or prod(shape) >= 1 << 56:
+    def allocate(
+        self,
+        scope: Scope,
+        name: str,
+        shape: list[int],
+        dtype: DType,
+        ranges: Ranges = None,
+        buffer: Buffer | None = None,
+    ) -> Memory:
+        if len(shape) > MAX_AXES or abs(prod(shape)) >= 1 << 56:
             raise scope.error("shape", f"{shape} has over {MAX_AXES} axes or 2**56 elements")
         place = scope.choice(self.memory, "memory", as_place)
-        format = scope.choice(self.format, "format", as_format)
+        desc = TensorDesc(shape, dtype, scope.choice(self.format, "format", as_format), ranges)
         if place in ("host", "pinned"):
-            scope.host_bytes += prod(shape) * dtype.itemsize
-        if place == "host" and current_device().values:
-            return np.zeros(shape, dtype.numpy)
-        if place == "host":
+            scope.host_bytes += prod(desc.largest) * dtype.itemsize
+        if place == "host" and buffer is None:
+            if desc.is_dynamic:
+                raise scope.error("memory", f"{shape} is dynamic, so use pinned in place of host")
+            if current_device().values:
+                return np.zeros(shape, dtype.numpy)
             return stand_in(shape, dtype)
-        return create_tensor(shape, dtype, format, memory=cast(Placement, place))
+        try:
+            return create_tensor(desc, memory=cast(Placement, place), buffer=buffer)
+        except OpbaseError as error:
+            raise OpbaseError(f"'{name}', {shape} {dtype}: {error}", error.status) from None
 
     def element_type(self, scope: Scope) -> DType:
         return scope.choice(self.dtype or "float16", "dtype", lambda word: as_dtype(str(word)))
@@ -77,7 +91,7 @@ class TensorSpec(Allocation):
         device = current_device()
         rank = 0 if scope.flag(self.replicated, "replicated") else device.rank
         for member in names:
-            memory = scope.memories[member] = self.allocate(scope, shape, dtype)
+            memory = scope.memories[member] = self.allocate(scope, member, shape, dtype)
             if device.values:
                 # Seeded by name, so that variants agree whatever other tensors they have.
                 _fill(
@@ -131,7 +145,7 @@ def stand_in(shape: list[int], dtype: DType) -> Array:
 
 
 def as_place(word: Any) -> str:
-    place = str(word).lower()
+    place = str(word).lower().replace("hbm", "ddr")
     if place not in ("device", "ddr", "sram", "pinned", "host"):
         raise OpbaseError(unknown("memory", word, ("device", "sram", "pinned", "host")))
     return "ddr" if place == "device" else place

@@ -5,14 +5,16 @@ from typing import Any, cast
 import numpy as np
 from pydantic import Field
 
-from opbase.core.dtypes import DType, as_format
+from opbase.core.dtypes import DType
 from opbase.frontends.workload.fields import Formula, Formulas, Reference, References
 from opbase.frontends.workload.scope import Memory, Scope, size_of
 from opbase.frontends.workload.steps.base import Step
 from opbase.frontends.workload.tensors import Allocation, as_place, stand_in
 from opbase.runtime import copies, memory
 from opbase.runtime.buffer import Buffer, Placement
+from opbase.runtime.descriptions import DYNAMIC, ShapeRange
 from opbase.runtime.device import active, current_device
+from opbase.runtime.dynamic import DynamicTensor
 
 
 class Malloc(Step):
@@ -55,16 +57,37 @@ class CreateTensor(Step, Allocation):
     create_tensor: Reference
     shape: Formulas
     buffer: Reference | None = Field(None, description="Bytes from `malloc` for it to lie in")
+    ranges: list[Formulas] | None = Field(None, description="[min, max] for each -1 in the shape")
 
     def run(self, scope: Scope) -> None:
-        shape, dtype = scope.integers(self.shape, "shape", least=1), self.element_type(scope)
-        if self.buffer is None:
-            tensor = self.allocate(scope, shape, dtype)
-        else:
-            buffer = cast(Buffer, scope.memory(self.buffer, "buffer"))
-            format = scope.choice(self.format, "format", as_format)
-            tensor = memory.create_tensor(shape, dtype, format, buffer=buffer)
-        scope.bind(self.create_tensor, self.key, tensor)
+        shape, dtype = scope.integers(self.shape, "shape", least=DYNAMIC), self.element_type(scope)
+        if 0 in shape:
+            raise scope.error("shape", "must be at least 1, or -1 for a dynamic size, not 0")
+        buffer = None if self.buffer is None else cast(Buffer, scope.memory(self.buffer, "buffer"))
+        ranges = self.ranges and [_shape_range(scope, ends) for ends in self.ranges]
+        name = scope.name(self.create_tensor, self.key)
+        scope.bind(name, self.key, self.allocate(scope, name, shape, dtype, ranges, buffer))
+
+
+def _shape_range(scope: Scope, written: Any) -> ShapeRange:
+    ends = scope.integers(written, "ranges")
+    if len(ends) != 2:
+        raise scope.error("ranges", f"expected [min, max], not {ends}")
+    return ShapeRange(*ends)
+
+
+class Bind(Step):
+    """Gives sizes to a tensor's dynamic dimensions."""
+
+    key = "bind"
+    bind: Reference
+    shape: Formulas
+
+    def run(self, scope: Scope) -> None:
+        tensor = scope.tensor(self.bind, self.key)
+        if not isinstance(tensor, DynamicTensor):
+            raise scope.error(self.key, f"'{self.bind}' has no dynamic dimension (-1) to bind")
+        tensor.bind(scope.integers(self.shape, "shape", least=1))
 
 
 class Free(Step):
@@ -148,6 +171,6 @@ def _side(place: Memory) -> str:
 
 def _whole(side: Memory, size: int) -> Memory:
     """A stand-in is strided, and so can only be copied whole: this gives one of the copy's size."""
-    if isinstance(side, np.ndarray) and not current_device().values:
-        return stand_in([min(size, side.nbytes)], DType.UINT8)
+    if isinstance(side, np.ndarray) and size < side.nbytes and not current_device().values:
+        return stand_in([size], DType.UINT8)
     return side

@@ -1,5 +1,6 @@
 """The step that launches an operator."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -33,17 +34,17 @@ class OpStep(Step):
     def run(self, scope: Scope) -> None:
         kind = scope.choice(self.op, "op", operator_class)
         attrs = _settings(scope, self.attrs, "attrs", kind.init)
-        tiling = _settings(scope, self.tiling, "tiling", kind.compute)
+        tiling = _with_integers(_settings(scope, self.tiling, "tiling", kind.compute))
         inputs = [scope.tensor(reference, "in") for reference in self.inputs]
         targets = [_target(scope, reference) for reference in self.out]
         stream = scope.stream(self.stream)
         try:
-            results = call_operator(
-                make_operator(kind.name, attrs), inputs, targets, tiling, stream
-            )
+            with scope.inside("attrs"):
+                operator = make_operator(kind.name, attrs)
+            results = call_operator(operator, inputs, targets, tiling, stream)
         except OpbaseError as error:
             place = scope.document.locate((*scope.keys, "tiling"))
-            if place == call_site() or error.status is not Status.INVALID_PARAM:
+            if place == call_site() or not _concerns(error, tiling):
                 raise
             raise OpbaseError(f"{error} (the tiling is at {place})", error.status) from None
         except MemoryError:
@@ -70,6 +71,20 @@ def _settings(
             for key, value in written.items()
         }
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def _with_integers(value: Any) -> Any:
+    """A tiling counts things, so `n / 4` and `1e3` are integers there."""
+    if isinstance(value, dict):
+        return {key: _with_integers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _concerns(error: OpbaseError, tiling: dict[str, Any]) -> bool:
+    words = set(re.findall(r"\w+", str(error)))
+    return error.status is Status.INVALID_PARAM and not words.isdisjoint({"tiling", *tiling})
 
 
 def _target(scope: Scope, reference: str) -> Tensor | None:
