@@ -1,5 +1,6 @@
 """`opbase model`."""
 
+import json
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -9,6 +10,7 @@ from typer import Argument, Option
 from opbase.cli import options
 from opbase.cli.run import show_run
 from opbase.core.errors import OpbaseError
+from opbase.core.files import write_text
 
 if TYPE_CHECKING:
     from hwmodel.chip import Chip
@@ -74,7 +76,9 @@ def model(
         ),
     ] = None,
     batch: Annotated[int | None, _count("--batch", "Sequences or images at once. [1]")] = None,
-    prompt: Annotated[int | None, _count("--prompt", "Tokens in each prompt. [512]")] = None,
+    prompt: Annotated[
+        int | None, _count("--prompt", "Tokens in each prompt. [config: 512]")
+    ] = None,
     decode: Annotated[
         int | None, _count("--decode", "Config: steps after the prompt. [128]")
     ] = None,
@@ -104,10 +108,9 @@ def model(
     from opbase.runtime.device import DEFAULT_CHIP
 
     path, given = model_file(file), options.parse_settings(settings)
-    of_chip = {key[5:]: given.pop(key) for key in list(given) if key.startswith("chip.")}
-    job = _Job(
-        path, load_chip(chip or DEFAULT_CHIP, of_chip), given, dtype, mode, exact, as_json, out
-    )
+    of_chip = {k.removeprefix("chip."): given.pop(k) for k in [*given] if k.startswith("chip.")}
+    loaded = load_chip(str(given.pop("chip", chip or DEFAULT_CHIP)), of_chip)
+    job = _Job(path, loaded, given, dtype, mode, exact, as_json, out)
     if is_onnx(path):
         _refuse(path, {"--decode": decode, "--tp": tp != 1 and tp, "--every-step": every_step})
         _run_onnx(job, inputs or [], batch, prompt, seed, values=not timing_only)
@@ -163,18 +166,20 @@ def _time_config(job: _Job, sizes: dict[str, int | None], *, sampled: bool) -> N
     from opbase.frontends.huggingface.estimate import estimate
 
     sizes |= {key: job.settings.pop(key) for key in sizes if key in job.settings}
+    dtype = str(job.settings.pop("dtype")) if "dtype" in job.settings else job.dtype
     architecture = read_config(job.path, job.settings)
-    plans = [
-        deploy(architecture, job.chip, dtype=job.dtype, fused=f, **sizes) for f in job.mode.fusing
-    ]
+    plans = [deploy(architecture, job.chip, dtype=dtype, fused=f, **sizes) for f in job.mode.fusing]
     estimates = [
         estimate(architecture, p, job.chip, exact=job.exact, sampled=sampled) for p in plans
     ]
     result = job.result([each.run for each in estimates])
+    first, *others = (each.to_json() for each in estimates)
+    data = first | {each["mode"]: each for each in others}
     job.write(result)
+    if job.out is not None:
+        write_text(job.out / "estimate.json", json.dumps(data, indent=2))
     if job.as_json:
-        first, *others = (each.to_json() for each in estimates)
-        options.print_json(first | {each["mode"]: each for each in others})
+        options.print_json(data)
     else:
         from opbase.reporting.deployment import print_estimates
 

@@ -95,6 +95,20 @@ def test_an_onnx_step_joins_the_other_steps_and_survives_a_move(folder):
     np.testing.assert_allclose(variant.outputs["c"], expected, rtol=1e-5)
 
 
+def test_a_repeated_onnx_step_holds_its_weights_and_inputs_once(folder):
+    def peak(count):
+        Path("w.yaml").write_text(
+            f"steps: [{{repeat: {count}, steps: [{{model: m.onnx, batch: 4096}}, synchronize]}}]"
+        )
+        return (
+            run_workload(load_workload("w.yaml"), values=False)
+            .variants["default"]
+            .peak_memory_bytes
+        )
+
+    assert peak(2) == peak(6)
+
+
 def test_the_manual_lists_every_onnx_operator():
     manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
     assert set(CONVERTERS) <= set(manual.replace(",", " ").split())

@@ -68,6 +68,12 @@ def test_sliding_windows(name, changes, windows):
     assert [block.window for block in model.blocks] == windows
 
 
+def test_a_setting_wins_under_either_name_and_one_with_no_effect_is_refused():
+    assert len(parse_config(config("gpt2"), {"num_hidden_layers": 3}).blocks) == 3
+    with pytest.raises(OpbaseError, match="unknown key 'sliding_window'"):
+        parse_config(config("llama-3.1-8b"), {"sliding_window": 8})
+
+
 def test_dense_layers_among_experts():
     changes = {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
     blocks = parse_config(config("qwen3-30b-a3b", **changes)).blocks

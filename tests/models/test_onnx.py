@@ -13,7 +13,7 @@ from benchmarks.networks import Builder, encoder, resnet
 from opbase.core.dtypes import as_dtype
 from opbase.frontends.onnx.importer import Network, load_network
 from opbase.frontends.onnx.inputs import Inputs
-from opbase.frontends.onnx.running import run_network
+from opbase.frontends.onnx.running import run_network, run_onnx
 
 CHIP = ob.load_chip("ascend910b2")
 PADDED = {"attention_mask": np.array([[1] * 9, [1] * 5 + [0] * 4])}
@@ -219,22 +219,17 @@ def external(tmp_path):
     return path
 
 
-def run_file(path, values=True):
-    network = load_network(path)
-    return run_network(network, Inputs(network, {}, {}), CHIP, values=values)
-
-
 def test_external_data_is_read_only_for_values(external):
     run, got, expected = compare(external)
     np.testing.assert_allclose(got, expected, atol=1e-5)
     weights = external.with_name("weights")
     weights.write_bytes(weights.read_bytes()[:100])
     with pytest.raises(ob.OpbaseError, match="weights is truncated"):
-        run_file(external)
+        run_onnx(external)
     weights.unlink()
     with pytest.raises(ob.OpbaseError, match=r"weights is missing.*--timing-only"):
-        run_file(external)
-    assert run_file(external, values=False).time_us == run.time_us
+        run_onnx(external)
+    assert run_onnx(external, values=False).time_us == run.time_us
 
 
 @pytest.mark.parametrize("location", ["../weights", "{folder}/weights", "link"])

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -98,6 +98,15 @@ class _Keys(BaseModel):
     quantization_config: dict[str, Any] | None = None
 
 
+def _all_names() -> Iterator[list[str]]:
+    for name, field in _Keys.model_fields.items():
+        aliases = field.validation_alias
+        yield [*map(str, aliases.choices)] if isinstance(aliases, AliasChoices) else [name]
+
+
+_NAMES = {name: names for names in _all_names() for name in names}
+
+
 def read_config(path: Path, settings: Mapping[str, object] | None = None) -> Architecture:
     """`settings` override the file's keys."""
     try:
@@ -109,30 +118,30 @@ def read_config(path: Path, settings: Mapping[str, object] | None = None) -> Arc
 def parse_config(
     data: Mapping[str, Any], settings: Mapping[str, object] | None = None
 ) -> Architecture:
-    for key in settings or ():
-        if key not in data and key not in _Keys.model_fields:
-            raise OpbaseError(unknown("config key", key, {*data, *_Keys.model_fields}))
     name = _family_of(data)
     family, rope = FAMILIES[name], data.get("rope_parameters")
     nested = {"rope_theta": rope.get("rope_theta", 1e4)} if isinstance(rope, dict) else {}
+    overrides = _overrides(settings or {}, family)
     try:
         keys = _Keys.model_validate(
-            {**family.defaults, **nested, **data, **(settings or {}), **family.fixed}
+            {**family.defaults, **nested, **data, **overrides, **family.fixed}
         )
     except ValidationError as error:
         first = error.errors()[0]
         if first["type"] == "missing":
-            raise OpbaseError(f"{_usual_name(first['loc'][0], name)!r} is missing") from None
+            names = _NAMES[str(first["loc"][0])]
+            raise OpbaseError(f"{names[0 if name == 'gpt2' else -1]!r} is missing") from None
         raise OpbaseError(f"{first['loc'][0]} is {first['input']!r}: {first['msg']}") from None
     return _architecture(name, keys)
 
 
-def _usual_name(alias: str | int, family: str) -> str | int:
-    for name, field in _Keys.model_fields.items():
-        aliases = field.validation_alias
-        if family != "gpt2" and isinstance(aliases, AliasChoices) and alias in aliases.choices:
-            return name
-    return alias
+def _overrides(settings: Mapping[str, object], family: _Family) -> dict[str, object]:
+    """Each under the name that wins over the file's."""
+    settable = _NAMES.keys() - {*family.fixed, "dtype", "torch_dtype"}
+    for key in settings:
+        if key not in settable:
+            raise OpbaseError(f"cannot set it: {unknown('key', key, settable)}")
+    return {_NAMES[key][0]: value for key, value in settings.items()}
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -101,6 +101,8 @@ def estimate(
         run.notes.append(
             f"{plan.tokens:,} tokens are past the model's {model.positions:,} positions"
         )
+    if len(steps) < plan.decode:
+        run.notes.append(f"{len(steps)} sampled decode steps stand for all {plan.decode:,}")
     memory = resident._replace(activations=peak - resident.total)
     return Estimate(model, plan, prefill, _mean(steps), memory, len(steps), run)
 

@@ -75,6 +75,7 @@ class Network:
 
     def launch(self, values: Values, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Makes the calls of every node. A tensor is let go after its last use."""
+        values.keep_only_weights()
         for declared in self.inputs:
             dtype = device_dtype(numpy_dtype(declared.type.tensor_type.elem_type), values.floats)
             values.computed[declared.name] = cast(inputs[declared.name], dtype)

@@ -12,10 +12,10 @@ from opbase.core.errors import OpbaseError, unknown
 from opbase.core.layout import Shape
 from opbase.frontends.onnx.file import Constant, numpy_dtype
 from opbase.frontends.onnx.importer import Network
+from opbase.frontends.onnx.seeding import drawn_input
 from opbase.runtime.tensor import Tensor
 
 Dimensions = list[int | str]  # a size, or the name by which `--set` gives it
-_KEEP_VALUES = ("Cast", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
 class Inputs:
@@ -45,7 +45,8 @@ class Inputs:
             dict.fromkeys(d for dims in self._declared.values() for d in dims if isinstance(d, str))
         )
         self._sizes = {name: self._checked_size(name, size) for name, size in sizes.items()}
-        self._bind_role("--batch", batch, self._batch_names())
+        if not all(dims[:1] == [batch] for dims in self._declared.values()):
+            self._bind_role("--batch", batch, self._batch_names())
         lengths = [n for n in self._names if re.search("seq|len|token", n, re.I)]
         self._bind_role("--prompt", length, [n for n in lengths if not re.search(r"past|\+", n)])
         for name, shape in shapes.items():
@@ -64,7 +65,7 @@ class Inputs:
                 shape = tuple(
                     self._sizes[d] if isinstance(d, str) else d for d in self._declared[name]
                 )
-                draw = partial(self._drawn, name, shape, dtype, (seed, number))
+                draw = partial(drawn_input, self._network, name, shape, dtype, (seed, number))
                 inputs[name] = Constant(shape, dtype, draw)
         return inputs
 
@@ -123,32 +124,6 @@ class Inputs:
         if dtype.kind in "iu" and not np.array_equal(converted.astype(np.int32), array):
             raise OpbaseError(f"input {name!r} has values past 32 bits, which the chip computes in")
         return converted
-
-    def _drawn(
-        self, name: str, shape: Shape, dtype: np.dtype[np.generic], seed: tuple[int, int]
-    ) -> Array:
-        rng, hint = np.random.default_rng(seed), name.lower()
-        if "mask" in hint:
-            return np.ones(shape, dtype)
-        if dtype.kind not in "iub":
-            return np.asarray(rng.standard_normal(shape, np.float32)).astype(dtype)
-        rows = self._rows_indexed_by(name)
-        if "position" in hint and shape:
-            return np.broadcast_to(np.arange(shape[-1]) % (rows or shape[-1]), shape).astype(dtype)
-        return np.asarray(
-            rng.integers(rows or (256 if dtype == np.uint8 else 2), size=shape)
-        ).astype(dtype)
-
-    def _rows_indexed_by(self, name: str) -> int | None:
-        """The size of the smallest table that the input picks from, such as the vocabulary."""
-        aliases, sizes = {name}, list[int]()
-        for node in self._network.nodes:
-            if node.kind in _KEEP_VALUES and aliases.intersection(node.inputs[:1]):
-                aliases.update(node.outputs)
-            elif node.kind == "Gather" and aliases.intersection(node.inputs[1:]):
-                table = self._network.constants.get(node.inputs[0])
-                sizes += table.shape[node.attrs.get("axis", 0) :][:1] if table else ()
-        return min(sizes, default=None)
 
 
 def _dimensions(declared: onnx.ValueInfoProto, shapes: Mapping[str, Shape]) -> Dimensions:

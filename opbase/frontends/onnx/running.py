@@ -1,19 +1,22 @@
 """Runs an ONNX file: fused into a graph that is replayed, or one launch at a time."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from hwmodel.chip import Chip
+from opbase.core.chips import ChipLike, load_chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
 from opbase.core.host_memory import require_host_memory
 from opbase.frontends.host_needs import working_bytes
-from opbase.frontends.onnx.importer import Network
+from opbase.frontends.launching import float_dtype
+from opbase.frontends.onnx.importer import Network, load_network
 from opbase.frontends.onnx.inputs import Inputs
 from opbase.frontends.onnx.values import Values
 from opbase.frontends.result import VariantResult
 from opbase.graph.device import Device
 from opbase.graph.graph import Graph
-from opbase.runtime.device import current_device
+from opbase.runtime.device import DEFAULT_CHIP, current_device
 from opbase.runtime.tensor import Tensor
 
 
@@ -75,3 +78,18 @@ def run_network(
         outputs=arrays,
         notes=inputs.notes + notes,
     )
+
+
+def run_onnx(
+    file: str | Path,
+    chip: ChipLike = DEFAULT_CHIP,
+    inputs: Mapping[str, Array] = {},
+    sizes: Mapping[str, int] = {},
+    *,
+    dtype: str | None = None,
+    **options: bool,
+) -> VariantResult:
+    """`opbase model` for an ONNX file. The options are fused, values, exact and check."""
+    network, chip = load_network(Path(file)), load_chip(chip)
+    floats = None if dtype is None else float_dtype(dtype, chip)
+    return run_network(network, Inputs(network, inputs, sizes), chip, dtype=floats, **options)

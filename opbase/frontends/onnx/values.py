@@ -57,6 +57,11 @@ class Values:
         value, dtype = self[name], self.dtype(name) if dtype is None else dtype
         return self.resident(value, dtype) if isinstance(value, Constant) else cast(value, dtype)
 
+    def keep_only_weights(self) -> None:
+        """Lets go of the inputs and the folded constants of an earlier inference."""
+        weights = set(self.constants.values())
+        self._resident = {key: each for key, each in self._resident.items() if key[0] in weights}
+
     def upload(self, constant: Constant) -> Tensor:
         return self.resident(constant, device_dtype(constant.dtype, self.floats))
 

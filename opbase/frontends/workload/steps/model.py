@@ -12,7 +12,8 @@ from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.steps.base import Step
 from opbase.runtime.device import current_device
 
-_CONFIG_ONLY, _ONNX_ONLY = ("decode", "prefill"), ("inputs", "out")
+_CONFIG_ONLY, _ONNX_ONLY = {"decode", "prefill"}, {"inputs", "out"}
+_LAUNCHES_IN_A_LAYER = 10  # roughly, to count against the limit on steps
 
 
 class ModelStep(Step):
@@ -32,9 +33,7 @@ class ModelStep(Step):
 
     def run(self, scope: Scope) -> None:
         path = model_file(scope.params.get(self.model, self.model), scope.document.path.parent)
-        for field in self.model_fields_set.intersection(
-            _CONFIG_ONLY if is_onnx(path) else _ONNX_ONLY
-        ):
+        for field in self.model_fields_set & (_CONFIG_ONLY if is_onnx(path) else _ONNX_ONLY):
             key = ModelStep.model_fields[field].alias or field
             raise scope.error(key, f"it does not apply to a {path.suffix} file; leave it out")
         (self._run_onnx if is_onnx(path) else self._run_config)(scope, path)
@@ -61,7 +60,7 @@ class ModelStep(Step):
             tp=device.cluster.size if device.cluster else 1,
             **{key: self._size(scope, key) for key in ("batch", "prompt", "decode")},
         )
-        scope.expect_steps(plan.decode * len(model.blocks) * 10, "decode")
+        scope.expect_steps(plan.decode * len(model.blocks) * _LAUNCHES_IN_A_LAYER, "decode")
         key = (model, plan)
         if key not in scope.models:
             scope.models[key] = Decoder(model, plan, device.rank)
