@@ -57,7 +57,7 @@ class Capture:
                     )
             made.update(t.buffer for t in launch.outputs if t.buffer.block is None and is_whole(t))
         held = {buffer for buffer in made - dead if buffer.freed_at is None}
-        return Results(made, held, held if kept is None else held & kept)
+        return Results(made, held, held if kept is None else held & kept, kept is not None)
 
     def _guard(self, stream: Stream, touches: Sequence[Touch], what: str, source: Source) -> None:
         """New constants may be uploaded. Other work on a stream would be missing from a replay."""

@@ -26,6 +26,7 @@ class Results(NamedTuple):
     made: set[Buffer]
     held: set[Buffer]  # those that the program still referred to when the capture ended
     outputs: set[Buffer]  # those that outlive a replay
+    are_named: bool  # by `keep`
 
 
 class Program(NamedTuple):
@@ -54,7 +55,11 @@ def optimize(
         lasting + memory.arena.size,
         lasting + memory.least_bytes,
     )
-    report = Report(len(captured), len(plan.groups), plan.schedule.lanes, decisions, figures)
+    read = {tensor.buffer for launch in captured for tensor in launch.inputs}
+    unnamed = 0 if results.are_named else len(results.outputs & read)
+    report = Report(
+        len(captured), len(plan.groups), plan.schedule.lanes, decisions, figures, unnamed
+    )
     return Program(flow.preparation, memory.launches, plan.schedule, memory.arena, report)
 
 

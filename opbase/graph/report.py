@@ -47,6 +47,7 @@ class Report:
     streams: int
     decisions: list[Decision]
     memory: MemoryFigures
+    unnamed_outputs: int  # results that feed other operators, and are outputs for want of `keep`
 
     def lines(self) -> list[str]:
         """Equal decisions, such as those of a model's layers, share a line."""
@@ -55,9 +56,14 @@ class Report:
             f"{n:,} {word}{'s' * (n != 1)}" for word, n in counts.items()
         )
         repeats = Counter(map(str, self.decisions))
+        advice = (
+            f"outputs: the program still refers to {self.unnamed_outputs:,} of the intermediate "
+            "results, which cannot be fused away; name the outputs with keep"
+        )
         return [
             f"graph: {operators} as {kernels} on {streams}",
             *[line + (f" ({n:,} times)" if n > 1 else "") for line, n in repeats.items()],
+            *[advice] * bool(self.unnamed_outputs),
             str(self.memory),
         ]
 

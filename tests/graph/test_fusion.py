@@ -42,9 +42,9 @@ def convolution(x, w, b):
     return ops.relu(ops.add(ops.conv2d(x, w), b))
 
 
-def residual_norm(x, residual, weight):
+def residual_norm(x, residual, *weight):
     total = ops.add(x, residual)
-    return ops.rms_norm(total, weight, eps=1e-5), total
+    return ops.rms_norm(total, *weight, eps=1e-5), total
 
 
 def projections(x, wq, wk, wv, cos, sin):
@@ -61,6 +61,18 @@ def biased_projections(x, w, b):
 def scores(q, k, v, mask):
     scaled = ops.div(ops.matmul(q, k, transpose_b=True), scalar=4.0)
     return ops.matmul(ops.softmax(ops.add(scaled, mask), axis=-1), v)
+
+
+def hidden_by_where(q, k, v, keys):
+    q, v = (ops.transpose(x, perm=(0, 2, 1, 3)) for x in (q, v))
+    logits = ops.matmul(q, ops.transpose(k, perm=(0, 2, 3, 1)))
+    hidden = ops.fill(shape=(), dtype="float16", value=-np.inf)
+    logits = ops.mul(ops.where(ops.greater(keys, scalar=0), logits, hidden), scalar=2.0)
+    return ops.transpose(ops.matmul(ops.softmax(logits), v), perm=(0, 2, 1, 3))
+
+
+def scaled_by_tensor(q, scale):
+    return ops.matmul(ops.softmax(ops.mul(ops.matmul(q, q), scale)), q)
 
 
 def causal(q, k, v):
@@ -97,6 +109,7 @@ PATTERNS = [
     ("epilogue", gated, [(200, 300), (300, 130), (200, 130)], "fused_matmul_silu_mul"),
     ("epilogue", convolution, [(1, 8, 12, 12), (16, 8, 3, 3), (16, 1, 1)], "conv2d"),
     ("norm", residual_norm, [(33, 256), (33, 256), (256,)], "add_rms_norm"),
+    ("norm", residual_norm, [(33, 256), (33, 256)], "add_rms_norm"),
     ("qkv", projections, qkv_shapes(32), "qkv_matmul"),
     ("qkv", biased_projections, [(50, 64), (3, 64, 96), (3, 96)], "qkv_matmul"),
     ("attention", scores, [(2, 3, 70, 32), *[(2, 3, 90, 32)] * 2, (70, 90)], "flash_attention"),
@@ -136,6 +149,36 @@ def test_dispatch_falls_back_and_says_why(function, shapes, dtype, reason):
     kernels, report = compared(function, shapes, dtype=dtype)
     assert len(kernels) == report.operators
     assert f"not fused: {reason}" in str(report)
+
+
+def test_attention_takes_in_its_transposes_and_a_mask_by_where():
+    kernels, _ = compared(hidden_by_where, [(2, 20, 3, 16), *[(2, 50, 3, 16)] * 2, (20, 50)])
+    assert kernels == ["greater", "flash_attention"]
+
+
+def test_attention_of_another_form_says_why_it_is_not_fused():
+    kernels, report = compared(scaled_by_tensor, [(32, 32), (1,)])
+    assert "softmax" in kernels
+    assert "not fused: a scale must be a positive `scalar`" in str(report)
+
+
+def test_three_of_four_projections_are_fused():
+    def four(x, w):
+        return tuple(ops.linear(x, w[n]) for n in range(4))
+
+    chip = ob.load_chip("ascend910b2", {"launch.gap": "50 us"})
+    assert sorted(compared(four, [(50, 64), (4, 32, 64)], chip)[0]) == ["linear", "qkv_matmul"]
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_the_report_says_when_a_variable_prevents_fusion(is_named):
+    with ob.Device(values=False), ob.Graph() as graph:
+        hidden = ops.exp(ob.create_tensor([64], "float16"))
+        result = ops.neg(hidden)
+        if is_named:
+            graph.keep(result)
+    assert graph.report.kernels == (1 if is_named else 2)
+    assert ("name the outputs with keep" in str(graph.report)) != is_named
 
 
 def test_a_fusion_that_would_be_slower_is_declined():

@@ -8,11 +8,11 @@ from opbase.runtime.registry import make_operator
 
 def fuse_add_norm(flow: Dataflow) -> None:
     for norm in flow.each():
-        if name_of(norm) != "rms_norm" or len(norm.inputs) != 2:
+        if name_of(norm) != "rms_norm":
             continue
-        total, weight = norm.inputs
+        total, *weights = norm.inputs
         add = flow.producer(norm, total)
-        if add is None or name_of(add) != "add" or weight.overlaps(total):
+        if add is None or name_of(add) != "add" or any(map(total.overlaps, weights)):
             continue
         if [tensor.shape for tensor in add.inputs] != [total.shape] * 2:
             continue
@@ -21,5 +21,5 @@ def fuse_add_norm(flow: Dataflow) -> None:
             flow.decline("norm", (add, norm), reason)
             continue
         fused = make_operator("add_rms_norm", norm.compiled.operator.attrs)
-        inputs, outputs = [*add.inputs, weight], [*norm.outputs, total]
+        inputs, outputs = [*add.inputs, *weights], [*norm.outputs, total]
         flow.replace("norm", (add, norm), fused, inputs, outputs, reason)

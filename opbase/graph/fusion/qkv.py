@@ -28,11 +28,12 @@ def fuse_qkv(flow: Dataflow) -> None:
             key = (x.buffer, x.region, flow.writes_before(launch, x), len(launch.inputs))
             by_input.setdefault(key, []).append(launch)
     for projections in by_input.values():
-        if len(projections) == 3:
-            _match(flow, projections)
+        while len(projections) >= 3:
+            del projections[: 3 if _match(flow, projections[:3]) else 1]
 
 
-def _match(flow: Dataflow, projections: list[Launch]) -> None:
+def _match(flow: Dataflow, projections: list[Launch]) -> bool:
+    """Whether they have the shapes of q, k and v, fused or not."""
     ropes = {p: rope for p in projections if (rope := _rope_of(flow, p)) is not None}
     tables = {tuple((t.buffer, t.region) for t in rope.inputs[1:]) for rope in ropes.values()}
     if len(ropes) != 2 or len(tables) != 1:
@@ -41,15 +42,15 @@ def _match(flow: Dataflow, projections: list[Launch]) -> None:
     biases = [p.inputs[2][(0,) * (p.inputs[2].ndim - 1)] for p in ordered if len(p.inputs) > 2]
     views = _by_head(ordered, ropes)
     if views is None or _width(k) != _width(v) or len({bias.dtype for bias in biases}) > 1:
-        return
+        return False
     (tokens, *outputs), angles = views, ropes[q].inputs[1:] if ropes else []
     if any(read.overlaps(output) for read in (tokens, *angles) for output in outputs):
-        return
+        return False
     parts = [*projections, *ropes.values()]
     allowed, reason = dispatch(outputs, "head size" if ropes else "common width")
     if not allowed:
         flow.decline("qkv", parts, reason)
-        return
+        return True
     copies: list[Launch] = []
     weight = _stacked([_weight_by_rows(p) for p in ordered], copies, q.source)
     inputs = [tokens, weight, *angles, *([_stacked(biases, copies, q.source)] if biases else [])]
@@ -57,6 +58,7 @@ def _match(flow: Dataflow, projections: list[Launch]) -> None:
     reason += "; the weights are stacked once, before the first replay" * bool(copies)
     if flow.replace("qkv", parts, make_operator("qkv_matmul", heads), inputs, outputs, reason):
         flow.preparation += copies
+    return True
 
 
 def _by_head(projections: list[Launch], ropes: dict[Launch, Launch]) -> list[Tensor] | None:

@@ -154,7 +154,7 @@ class AddRmsNorm(Norm):
 
     full_inputs = 2
 
-    def infer(self, x: Layout, residual: Layout, weight: Layout) -> Sequence[Layout]:
+    def infer(self, x: Layout, residual: Layout, weight: Layout | None = None) -> Sequence[Layout]:
         self.check_same_dtype(x, residual)
         if x.shape != residual.shape:
             raise invalid_tensor(
@@ -163,13 +163,14 @@ class AddRmsNorm(Norm):
         return [self.result(x, weight)] * 2
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        plan, dtype = self.plan(operands, 3, tiling), operands[0].dtype
-        for rows, (x, residual, weight), (out, sums) in plan.each(3, as_float32):
+        inputs, dtype = len(operands) - 2, operands[0].dtype
+        plan = self.plan(operands, inputs, tiling)
+        for rows, (x, residual, *weight), (out, sums) in plan.each(inputs, as_float32):
             # The norm sees the rounded sum, as it would after a separate `add`.
             total = rows.map(lambda a, b: tk.cast(a + b, dtype), x, residual)
             normed = rms_normalised(rows, rows.map(as_float32, total), self.eps)
-            rows.store((affine(rows, normed, [weight]), out), (total, sums))
+            rows.store((affine(rows, normed, weight), out), (total, sums))
 
-    def reference(self, x: Array, residual: Array, weight: Array) -> Sequence[Any]:
+    def reference(self, x: Array, residual: Array, *weight: Array) -> Sequence[Any]:
         total = x + residual
-        return self.rms_reference(total, weight), total
+        return self.rms_reference(total, *weight), total
