@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 import opbase.tile as tk
 from hwmodel.chip import Chip
+from hwmodel.units import format_size
 from opbase.core.dtypes import DType
-from opbase.core.errors import OpbaseError, invalid_tensor, unknown
+from opbase.core.errors import OpbaseError, Status, invalid_tensor, unknown
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.operator import Operator, Tiling
@@ -19,6 +20,7 @@ EVERY_DTYPE: tuple[DType, ...] = (*NUMBERS, tk.boolean)
 # Smaller copies spend their time starting up.
 _LEAST_TILE_BYTES = 4096
 MOST_TILE = 16384
+_HOPELESS_BYTES = 1 << 40
 
 
 def working_dtype(dtype: DType) -> DType:
@@ -45,6 +47,14 @@ class VectorOperator(Operator):
         for key, value in given.items():
             if key in self.tiling_defaults and not (value is None is self.tiling_defaults[key]):
                 whole_number(value, f"{self.name}: the tiling's {key}", least=1)
+        # The allocator refuses what merely does not fit. This would take too long even to compile.
+        needed = sum(layout.nbytes for layout in self.outputs_for(inputs))
+        if needed > max(chip.ddr.size, _HOPELESS_BYTES):
+            raise OpbaseError(
+                f"{self.name}: a result of {format_size(needed)} does not fit the "
+                f"{format_size(chip.ddr.size)} of {chip.name}",
+                Status.OUT_OF_MEMORY,
+            )
         tiling = {**self.tiling_defaults, **given}
         if "tile" not in given:
             tiling["tile"] = self.default_tile(chip, inputs, tiling)
@@ -104,7 +114,9 @@ class VectorOperator(Operator):
     def number(
         self, key: str, value: Any, least: float | None = None, most: float | None = None
     ) -> float:
-        if not isinstance(value, int | float):
+        if not isinstance(value, int | float) or (
+            isinstance(value, int) and value.bit_length() > 128
+        ):
             raise OpbaseError(f"{self.name}: {key} must be a number, not {describe(value)}")
         if (least is not None and not value >= least) or (most is not None and not value <= most):
             bounds = f"at least {least}" if most is None else f"from {least} to {most}"

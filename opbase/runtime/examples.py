@@ -56,13 +56,3 @@ def extreme_array(
     chosen = rng.random(shape) < 0.15
     values[chosen] = rng.choice(np.array(awkward, dtype.numpy), chosen.sum())
     return values
-
-
-def axis_examples(rng: np.random.Generator, dtype: DType) -> list[Example]:
-    """Cases for an operator with one input and the attribute `axis`."""
-    cases: list[tuple[Array | Shape, int]] = [(extreme_array(rng, (67, 5), dtype), -1), *ROW_CASES]
-    return [Example([x], {"axis": axis}) for x, axis in cases]
-
-
-def axis_benchmarks() -> dict[str, Example]:
-    return {label: Example([shape], {"axis": -1}) for label, shape in BENCHMARK_SHAPES.items()}

@@ -1,36 +1,29 @@
 """Softmax and its logarithm."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import Array
 from opbase.core.layout import Layout
-from opbase.ops.rows import MAX, SUM, RowNormaliser, RowPlan, Rows, Value, as_float32
-from opbase.runtime.examples import Example, axis_benchmarks, axis_examples
+from opbase.ops.along_axis import AlongAxis
+from opbase.ops.rows import MAX, SUM, RowNormaliser, Rows, Value, as_float32
 from opbase.runtime.registry import register_kernel
 
 
 @register_kernel("softmax")
-class Softmax(RowNormaliser):
+class Softmax(RowNormaliser, AlongAxis):
     """`e ** x`, scaled so that it adds up to 1 along `axis`."""
 
     temporaries = 1
-
-    def init(self, *, axis: int = -1) -> None:
-        self.axis = axis
-
-    def infer(self, x: Layout) -> Layout:
-        self.axis_of(self.axis, x.ndim)
-        return Layout.dense(x.shape, self.input_dtype(x))
 
     def row_length(self, inputs: Sequence[Layout]) -> int:
         return inputs[0].shape[self.axis]
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
-        plan = RowPlan([x, out], x.dims, [self.axis % x.ndim], tiling)
+        plan = self.plan(x, out, tiling)
         for rows, (values,), (target,) in plan.each(1, as_float32):
             shifted = rows.map(tk.sub, values, rows.fold(MAX, values))
             rows.store((self.normalised(rows, shifted), target))
@@ -42,14 +35,6 @@ class Softmax(RowNormaliser):
     def reference(self, x: Array) -> Any:
         powers = np.exp(x - x.max(self.axis, keepdims=True, initial=-np.inf))
         return powers / powers.sum(self.axis, keepdims=True)
-
-    @classmethod
-    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        return axis_examples(rng, dtype)
-
-    @classmethod
-    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
-        return axis_benchmarks()
 
 
 @register_kernel("log_softmax")

@@ -12,11 +12,16 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.boxes import along, move, replaced
 from opbase.ops.tensor.movement import Movement
-from opbase.runtime.arguments import as_shape, whole_number
+from opbase.runtime.arguments import whole_number
 from opbase.runtime.examples import BENCHMARK_SHAPES, Example
 from opbase.runtime.registry import register_kernel
 
 _MOST_PARTS = 4096
+
+
+def _whole_numbers(key: str, given: Sequence[int] | int) -> Shape:
+    values = given if isinstance(given, tuple | list) else [given]
+    return tuple(whole_number(value, f"slice: each {key}") for value in values)
 
 
 def _parts(whole: tk.View, axis: int, likes: Sequence[tk.View]) -> list[tk.View]:
@@ -46,8 +51,8 @@ class Slice(Movement):
     def init(
         self, *, start: Sequence[int], end: Sequence[int], step: Sequence[int] | None = None
     ) -> None:
-        self.start, self.end = as_shape(start), as_shape(end)
-        steps = (1,) * len(self.start) if step is None else as_shape(step)
+        self.start, self.end = _whole_numbers("start", start), _whole_numbers("end", end)
+        steps = (1,) * len(self.start) if step is None else _whole_numbers("step", step)
         if not len(self.start) == len(self.end) == len(steps) or 0 in steps:
             raise OpbaseError(
                 "slice needs a start, an end and a step above 0 for each axis, not "
