@@ -160,3 +160,29 @@ def test_convolution_never_stores_its_columns(timed):
 def test_bad_convolutions_are_explained(shapes, attrs, message, timed):
     with pytest.raises(ob.OpbaseError, match=message):
         timed("conv2d", *shapes, **attrs)
+
+
+@pytest.mark.parametrize("chip", ["ascend910b2", "ascend310p3"])
+@pytest.mark.parametrize(("image", "patch"), [((64, 224), (32, 32)), ((1, 12288), (1, 4096))])
+def test_patch_embeddings_too_large_for_l1(run, random, assert_close, chip, image, patch):
+    x, weight = random((1, 3, *image)), random((5, 3, *patch))
+    patches = x.astype(float).reshape(3, image[0] // patch[0], patch[0], -1, patch[1])
+    y = run("conv2d", x, weight, stride=patch, chip=chip)
+    assert_close(y[0], np.einsum("cipjq,fcpq->fij", patches, weight.astype(float)))
+    grad = run("conv2d_grad_weight", x, y / 64, kernel_size=patch, stride=patch, chip=chip)
+    assert_close(grad, np.einsum("cipjq,fij->fcpq", patches, y[0].astype(float) / 64))
+
+
+@pytest.mark.parametrize("kernel", [(1, 4000), (48, 50)])
+def test_windows_too_large_for_ub(run, random, assert_close, kernel):
+    x, weight = (
+        random((1, 2, kernel[0], 2 * kernel[1]), "float32"),
+        random((2, 1, *kernel), "float32"),
+    )
+    windows, ones = x.reshape(2, kernel[0], 2, kernel[1]), np.ones((1, 2, 1, 2), np.float32)
+    largest = windows.max((1, 3), keepdims=True)
+    assert_close(run("max_pool2d", x, kernel_size=kernel).ravel(), largest.ravel())
+    grad = run("max_pool2d_grad", x, ones, kernel_size=kernel)
+    assert (grad.ravel() == (windows == largest).ravel()).all()
+    depthwise = run("conv2d", x, weight, stride=kernel, groups=2)
+    assert_close(depthwise[0, :, 0], np.einsum("cpjq,cpq->cj", windows, weight[:, 0], dtype=float))

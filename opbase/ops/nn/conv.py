@@ -15,7 +15,7 @@ from opbase.ops.blas.gemm import Span, gemm
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import FLOATS, CubeOperator, as_multiplied
 from opbase.ops.nn.conv_kernels import convolve
-from opbase.ops.nn.planes import blocks
+from opbase.ops.nn.planes import blocks, tap, taps_in
 from opbase.ops.nn.sliding import (
     Axes,
     Padding,
@@ -40,6 +40,7 @@ _EXAMPLES: list[Case] = [
     ((1, 74, 11, 13), (10, 37, 3, 2), {"groups": 2, "dilation": 2, "padding": (1, 0, 2, 3)}),
     ((2, 19, 17, 13), (19, 1, 3, 3), {"groups": 19, "padding": "same", "stride": 2}),
     ((1, 2, 3, 701), (3, 2, 2, 5), {"padding": 2, "stride": (1, 2)}),
+    ((1, 2, 23, 29), (3, 2, 18, 21), {"padding": 1, "stride": (2, 3)}),
 ]
 _BENCHMARKS: dict[str, Case] = {
     "small": ((1, 16, 16, 16), (16, 16, 3, 3), {"padding": 1}),
@@ -169,8 +170,10 @@ class Conv2d(Convolution):
         else:
             matrices = matrix.reshape(self.groups, -1, channels * taps)
 
-            def weights(group: tk.Int, inputs: Span, outputs: Span, space: tk.Space) -> tk.View:
-                terms = (inputs[0] * taps, inputs[1] * taps, 1)
+            def weights(
+                group: tk.Int, inputs: Span, outputs: Span, part: Span, space: tk.Space
+            ) -> tk.View:
+                terms = (inputs[0] * taps + part[0], inputs[1] * part[1], 1)
                 return tk.copy(matrices[group].T.window(terms, (*outputs, 1)), space)
 
             rows = None if bias is None else bias.reshape(self.groups, -1)
@@ -189,13 +192,16 @@ class Conv2d(Convolution):
         policy: Policy,
     ) -> None:
         for block in blocks(x, axes, policy.tile, policy.cores):
-            own = matrix.window((*block.planes, 1), (0, matrix.shape[1], 1))
-            factors, total = tk.transpose(tk.cast(tk.copy(own, tk.UB(2)), tk.f32)), block.full(0)
-            for number, seen in block.taps(x, 0):
-                tk.add(total, seen * factors[number], out=total)
+            total = block.full(0)
+            for taps, box in block.parts():
+                own = tk.copy(matrix.window((*block.planes, 1), (*taps, 1)), tk.UB(2))
+                factors, patch = tk.transpose(tk.cast(own, tk.f32)), block.load(x, box, 0)
+                for row, col in taps_in(box):
+                    factor = factors[row * box.across.kernel + col]
+                    tk.add(total, tap(patch, box, row, col) * factor, out=total)
             if bias is not None:
-                row = tk.copy(bias.window((*block.planes, 1)), tk.UB(2))
-                tk.add(total, tk.cast(row, tk.f32), out=total)
+                shift = tk.copy(bias.window((*block.planes, 1)), tk.UB(2))
+                tk.add(total, tk.cast(shift, tk.f32), out=total)
             block.store(self.activation.apply(total), out)
 
     def reference(self, x: Array, weight: Array, bias: Array | None = None) -> Array:

@@ -83,7 +83,13 @@ class Conv2dGradInput(ConvolutionGrad):
         taps = down.kernel * across.kernel
         matrices = weight.reshape(self.groups, weight.dims[0] // self.groups, -1)
 
-        def weights(group: tk.Int, features: Span, channels: Span, space: tk.Space) -> tk.View:
+        def weights(
+            group: tk.Int, features: Span, channels: Span, part: Span, space: tk.Space
+        ) -> tk.View:
+            if part[1] != taps:
+                # The kernel is flipped, so its parts count from the end.
+                own, first = matrices[group, features[0]].reshape(-1, taps), taps - sum(part)
+                return tk.copy(own.T.window((first, part[1], 1), (*channels, 1)), space)
             terms = (channels[0] * taps, channels[1] * taps, 1)
             tile = tk.copy(matrices[group].window((*features, 1), terms), space)
             by_tap = tile.reshape(features[1], channels[1], taps).permute(0, 2, 1)

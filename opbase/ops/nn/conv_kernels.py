@@ -22,8 +22,12 @@ from opbase.ops.blas.gemm import (
 from opbase.ops.blas.policy import Policy
 from opbase.ops.nn.sliding import Axes, Box, Boxes
 
-# Brings to L1 a group's weights for some input and some output channels, as K × N.
-WeightLoader = Callable[[tk.Int, Span, Span, tk.Space], tk.View]
+# Brings to L1 a group's weights for some input channels, output channels and taps, as K × N.
+# It gets either all the taps or a single input channel.
+WeightLoader = Callable[[tk.Int, Span, Span, Span, tk.Space], tk.View]
+
+# With more, the weights of one input channel could fill L1.
+_MOST_TAPS = 256
 
 
 def convolve(
@@ -40,26 +44,29 @@ def convolve(
 ) -> None:
     """`bias` has a row for each group. `output` says what to do on the way to `out`."""
     batch, groups, channels = images.dims[:3]
-    features, taps = out.dims[2], axes[0].kernel * axes[1].kernel
+    boxes = Boxes(axes, policy.l1[0], _patch_room(policy), _MOST_TAPS)
+    features, taps, width = out.dims[2], boxes.taps, policy.l1[1]
     output = output._replace(view=out.reshape(batch, groups, features, -1).T)
-    boxes, width, depth = Boxes(axes, policy.l1[0]), policy.l1[1], max(policy.l1[2] // taps, 1)
+    depth = max(policy.l1[2] // taps, 1) if boxes.parts == 1 else 1
     # A patch takes the room of whole blocks of channels, so it may as well hold them.
     block = round_up(depth, BLOCK_BYTES // images.dtype.itemsize)
     grid = tk.grid(batch, groups, boxes.count, ceil_div(features, width), cores=policy.cores)
     for image, group, number, j in grid:
-        box, cols = boxes[number], span(features, width, j)
+        box, cols = boxes.under(number), span(features, width, j)
         sums = new_accumulator(box.pixels, cols[1], images, policy)
         row = None
         if bias is not None:
             row = tk.copy(bias[group].window((*cols, 1)), tk.L1(policy.l0_slots))
-        for outer in steps(channels, block):
-            loaded = span(channels, block, outer)
-            patch = _load_patch(images[image, group], loaded, box, policy)
+        for step in steps(ceil_div(channels, block) * boxes.parts, 1):
+            loaded, part = span(channels, block, step // boxes.parts), step % boxes.parts
+            seen = boxes.under(number, part)
+            patch = _load_patch(images[image, group], loaded, seen, policy)
             for inner in steps(loaded[1], depth):
                 first, count = span(loaded[1], depth, inner)
-                tile = weights(group, (loaded[0] + first, count), cols, tk.L1(policy.buffers))
-                loaders = _unfolder(patch, box, first * taps, flip), copier(tile)
-                is_first = (outer == 0) & (inner == 0)
+                inputs = loaded[0] + first, count
+                tile = weights(group, inputs, cols, (part * taps, taps), tk.L1(policy.buffers))
+                loaders = _unfolder(patch, seen, first * taps, flip), copier(tile)
+                is_first = (step == 0) & (inner == 0)
                 multiply_tiles(sums, loaders, count * taps, policy, is_first, row, hf32)
         output.drain(sums, Place((image, group), box.first, cols[0], box.pixels, cols[1]), policy)
 
@@ -70,9 +77,10 @@ def correlate(
     """The gradient of the weights: M is output channels, N is channels times taps, K is pixels."""
     batch, groups, features = grads.dims[:3]
     grads, out = grads.reshape(batch, groups, features, -1), out.reshape(groups, features, -1)
-    taps, terms = axes[0].kernel * axes[1].kernel, out.dims[2]
-    height, width = policy.l1[0], policy.l1[1] // taps * taps or policy.l1[1]
-    boxes = Boxes(axes, policy.l1[2])
+    boxes = Boxes(axes, policy.l1[2], _patch_room(policy), policy.l1[1])
+    height, terms = policy.l1[0], out.dims[2]
+    # A tile takes whole channels, or one part of the kernel of one channel.
+    width = boxes.taps * (policy.l1[1] // boxes.taps if boxes.parts == 1 else 1)
     share = ceil_div(batch * boxes.count, policy.split_k)
     parts = ceil_div(batch * boxes.count, share)
     partial = tk.scratch((parts, *out.dims), tk.f32) if parts > 1 else out[None]
@@ -81,21 +89,25 @@ def correlate(
         rows, cols = span(features, height, i), span(terms, width, j)
         sums = new_accumulator(rows[1], cols[1], images, policy)
         first, count = span(batch * boxes.count, share, part)
-        skipped = cols[0] % taps
-        some = cols[0] // taps, tk.ceil_div(skipped + cols[1], taps)
+        channels = cols[0] // (boxes.taps * boxes.parts), cols[1] // boxes.taps
         for step in tk.loop(count):
             image, number = tk.unravel(first + step, (batch, boxes.count))
-            box = boxes[number]
+            box = boxes.under(number, j % boxes.parts)
             grad = grads[image, group].window((*rows, 1), (box.first, box.pixels, 1))
             loaders = (
                 copier(tk.copy(grad, tk.L1(policy.buffers))),
-                _unfolder(_load_patch(images[image, group], some, box, policy), box, skipped),
+                _unfolder(_load_patch(images[image, group], channels, box, policy), box, 0),
             )
             multiply_tiles(sums, loaders, box.pixels, policy, step == 0, None, hf32)
         tk.copy(sums, partial[part, group].window((*rows, 1), (*cols, 1)))
     if parts > 1:
         tk.barrier()
         add_parts(partial, Output(out), policy, None)
+
+
+def _patch_room(policy: Policy) -> int:
+    """The pixels with which patches of one block of channels take half of L1."""
+    return tk.chip().buffers.l1 // (2 * policy.buffers * BLOCK_BYTES)
 
 
 def _load_patch(image: tk.View, channels: Span, box: Box, policy: Policy) -> tk.View:

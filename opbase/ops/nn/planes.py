@@ -23,11 +23,10 @@ class Block(NamedTuple):
     planes: Span
     boxes: Boxes
     number: tk.Int
-    band: int  # rows of the kernel that one patch serves
 
     @property
     def box(self) -> Box:
-        return self.boxes[self.number]
+        return self.boxes.under(self.number)
 
     def full(self, value: float) -> tk.View:
         box = self.box
@@ -35,19 +34,17 @@ class Block(NamedTuple):
             tk.UB(), (box.down.windows, box.across.windows, self.planes[1]), value, tk.f32
         )
 
-    def bands(self) -> Iterator[tuple[Span, Box]]:
-        """A loop over the rows of the kernel, with the box as each band of them sees it."""
-        kernel = self.boxes.axes[0].kernel
-        for step in steps(kernel, self.band):
-            rows = span(kernel, self.band, step)
-            yield rows, self.boxes.under(self.number, rows[0], self.band)
+    def parts(self) -> Iterator[tuple[Span, Box]]:
+        """A loop over the parts of the kernel: the taps of each, and the box as it sees it."""
+        for part in steps(self.boxes.parts, 1):
+            yield (part * self.boxes.taps, self.boxes.taps), self.boxes.under(self.number, part)
 
-    def taps(self, images: tk.View, padding: float) -> Iterator[tuple[tk.Int, tk.View]]:
-        """A loop over the window: the number of each tap, and what it sees for every output."""
-        for rows, box in self.bands():
+    def taps(self, images: tk.View, padding: float) -> Iterator[tk.View]:
+        """A loop over the window, with what each tap sees for every output."""
+        for _, box in self.parts():
             patch = self.load(images, box, padding)
-            for row, col in taps_in(rows, box):
-                yield (rows[0] + row) * box.across.kernel + col, tap(patch, box, row, col)
+            for row, col in taps_in(box):
+                yield tap(patch, box, row, col)
 
     def canvas(self, box: Box, value: float) -> tk.View:
         """A padded patch with one value throughout."""
@@ -76,10 +73,10 @@ class Block(NamedTuple):
         turned = tk.transpose(result.reshape(self.box.pixels, self.planes[1]))
         tk.copy(tk.buffered(tk.cast(turned, out.dtype), 2), self._outputs(out))
 
-    def add_patch(self, patch: tk.View, images: tk.View) -> None:
+    def add_patch(self, patch: tk.View, box: Box, images: tk.View) -> None:
         """Adds a padded patch to the images, where neighbouring blocks may overlap it."""
-        target = self.box.patch(images[self.image], self.planes)
-        tile = tk.copy(inside(patch, self.box), tk.UB()).reshape(*target.shape[1:], self.planes[1])
+        target = box.patch(images[self.image], self.planes)
+        tile = tk.copy(inside(patch, box), tk.UB()).reshape(*target.shape[1:], self.planes[1])
         turned = tk.transpose(tile, tile.ndim - 1, *range(tile.ndim - 1))
         tk.copy(tk.buffered(tk.cast(turned, images.dtype), 2), target, atomic=True)
 
@@ -88,20 +85,17 @@ class Block(NamedTuple):
         return flat.window((*self.planes, 1), (self.box.first, self.box.pixels, 1))
 
 
-def blocks(
-    images: tk.View, axes: Axes, tile: int, cores: int | None, whole_kernel: bool = False
-) -> Iterator[Block]:
+def blocks(images: tk.View, axes: Axes, tile: int, cores: int | None) -> Iterator[Block]:
     """The grid. A padded patch has about `tile` elements."""
     batch, count = images.dims[:2]
-    planes, pixels, band = _block_size(tk.chip(), batch, count, axes, tile)
-    boxes = Boxes(axes, pixels)
+    planes, pixels = _block_size(tk.chip(), batch, count, axes, tile)
+    boxes = Boxes(axes, pixels, room=max(tile // planes, 1))
     for image, group, number in tk.grid(batch, ceil_div(count, planes), boxes.count, cores=cores):
-        rows = axes[0].kernel if whole_kernel else band
-        yield Block(image, span(count, planes, group), boxes, number, rows)
+        yield Block(image, span(count, planes, group), boxes, number)
 
 
-def taps_in(rows: Span, box: Box) -> Iterator[tuple[tk.Int, tk.Int]]:
-    for row in tk.loop(rows[1]):
+def taps_in(box: Box) -> Iterator[tuple[tk.Int, tk.Int]]:
+    for row in tk.loop(box.down.kernel):
         for col in tk.loop(box.across.kernel):
             yield row, col
 
@@ -126,8 +120,8 @@ def _planes_last(part: tk.View) -> tk.View:
     return tk.transpose(tile, *range(1, tile.ndim), 0)
 
 
-def _block_size(chip: Chip, batch: int, count: int, axes: Axes, tile: int) -> tuple[int, int, int]:
-    """The planes, output pixels and kernel rows of a block.
+def _block_size(chip: Chip, batch: int, count: int, axes: Axes, tile: int) -> tuple[int, int]:
+    """The planes and the most output pixels of a block.
 
     More planes fill the vector unit better, and more rows load less of the image twice.
     """
@@ -139,11 +133,5 @@ def _block_size(chip: Chip, batch: int, count: int, axes: Axes, tile: int) -> tu
         or batch * ceil_div(count, planes) * ceil_div(down.windows, 4) < chip.vector_cores
     ):
         planes //= 2
-    room = max(tile // planes, 1)
-    if down.reach(1) * width <= room:
-        rows = (room // width - down.reach(1)) // down.stride + 1
-        return planes, rows * across.windows, down.kernel
-    band = min(max((room // across.reach(1) - 1) // down.dilation + 1, 1), down.kernel)
-    room //= (band - 1) * down.dilation + 1
-    cols = max((room - across.reach(1)) // across.stride + 1, 1)
-    return planes, min(cols, across.windows), band
+    rows = (tile // planes // width - down.reach(1)) // down.stride + 1
+    return planes, max(rows, 1) * across.windows

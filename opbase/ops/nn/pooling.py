@@ -14,6 +14,7 @@ from opbase.ops.compose import inline
 from opbase.ops.nn.planes import Block, blocks, inside, tap, taps_in
 from opbase.ops.nn.sliding import (
     Axes,
+    Box,
     Padding,
     Sizes,
     Sliding,
@@ -106,7 +107,7 @@ class MaxPool2d(Pooling):
             return
         for block in blocks(_as_one_image(x), self.axes(x.dims), tile, cores):
             largest = block.full(-np.inf)
-            for _, seen in block.taps(_as_one_image(x), -np.inf):
+            for seen in block.taps(_as_one_image(x), -np.inf):
                 tk.maximum(largest, seen, out=largest)
             block.store(largest, _as_one_image(out))
 
@@ -159,7 +160,7 @@ class AvgPool2d(Pooling):
         counted = self.counted(axes)
         for block in blocks(_as_one_image(x), axes, tile, cores):
             total = block.full(0)
-            for _, seen in block.taps(_as_one_image(x), 0):
+            for seen in block.taps(_as_one_image(x), 0):
                 tk.add(total, seen, out=total)
             if any(axis.is_padded for axis in counted):
                 mean = total / _counts(block._replace(boxes=block.boxes.over(counted)))
@@ -204,19 +205,17 @@ class MaxPool2dGrad(Pooling):
     ) -> None:
         inline("fill", [], [out], shape=out.dims, dtype=out.dtype, value=0)
         x, grad_out, out = map(_as_one_image, (x, grad_out, out))
-        for block in blocks(x, self.axes(x.dims), tile, cores, whole_kernel=True):
-            box = block.box
-            kernel = (0, box.down.kernel)
-            patch, largest = block.load(x, box, -np.inf), block.full(-np.inf)
-            for row, col in taps_in(kernel, box):
-                tk.maximum(largest, tap(patch, box, row, col), out=largest)
-            unclaimed, grads = block.load_outputs(grad_out), block.canvas(box, 0)
-            for row, col in taps_in(kernel, box):
-                seen, sums = tap(patch, box, row, col), tap(grads, box, row, col)
-                wins = tk.bitwise_or(tk.equal(seen, largest), tk.not_equal(seen, seen))
-                tk.add(sums, tk.where(wins, unclaimed, 0), out=sums)
-                tk.where(wins, 0, unclaimed, out=unclaimed)
-            block.add_patch(grads, out)
+        for block in blocks(x, self.axes(x.dims), tile, cores):
+            largest = block.full(-np.inf)
+            for _, box in block.parts():
+                patch = block.load(x, box, -np.inf)
+                for row, col in taps_in(box):
+                    tk.maximum(largest, tap(patch, box, row, col), out=largest)
+            unclaimed = block.load_outputs(grad_out)
+            for _, box in block.parts():
+                if block.boxes.parts > 1:
+                    patch = block.load(x, box, -np.inf)
+                block.add_patch(_claim(patch, block, box, largest, unclaimed), box, out)
 
     def reference(self, x: Array, grad_out: Array) -> Array:
         axes = self.axes(x.shape)
@@ -237,12 +236,23 @@ def _as_one_image(images: tk.View) -> tk.View:
     return images.reshape(1, -1, *images.dims[2:])
 
 
+def _claim(patch: tk.View, block: Block, box: Box, largest: tk.View, unclaimed: tk.View) -> tk.View:
+    """A patch of gradients: each goes from `unclaimed` to the first tap that is largest or NaN."""
+    grads = block.canvas(box, 0)
+    for row, col in taps_in(box):
+        seen, sums = tap(patch, box, row, col), tap(grads, box, row, col)
+        wins = tk.bitwise_or(tk.equal(seen, largest), tk.not_equal(seen, seen))
+        tk.add(sums, tk.where(wins, unclaimed, 0), out=sums)
+        tk.where(wins, 0, unclaimed, out=unclaimed)
+    return grads
+
+
 def _counts(block: Block) -> tk.View:
     """How many elements of each window lie in the image."""
     counts = block.full(0)
-    for rows, box in block.bands():
+    for _, box in block.parts():
         ones = block.canvas(box, 0)
         tk.fill(inside(ones, box), 1)
-        for row, col in taps_in(rows, box):
+        for row, col in taps_in(box):
             tk.add(counts, tap(ones, box, row, col), out=counts)
     return counts

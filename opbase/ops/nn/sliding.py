@@ -1,6 +1,8 @@
 """The geometry of a window that slides over NCHW images, for convolution and pooling."""
 
 from collections.abc import Sequence
+from copy import copy
+from math import inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -76,35 +78,65 @@ class Box(NamedTuple):
 
 
 class Boxes:
-    """An output image cut into boxes of at most that many pixels, as even as can be."""
+    """An output image cut into boxes of at most that many pixels, as even as can be.
 
-    def __init__(self, axes: Axes, pixels: int) -> None:
+    The patch under a box has at most `room` elements in each plane. To that end boxes shrink, and a
+    large kernel is cut into equal parts of at most `most_taps`: whole rows, or a part of one row.
+    """
+
+    def __init__(self, axes: Axes, pixels: int, room: int, most_taps: float = inf) -> None:
         self.axes = down, across = axes
-        self._pixels = pixels
-        self._cols = even_part(across.windows, pixels)
-        self._rows = even_part(down.windows, pixels // across.windows)
-        self._counts = ceil_div(down.windows, self._rows), ceil_div(across.windows, self._cols)
-        self.count = self._counts[0] * self._counts[1]
+        parts = [part for part in _kernel_parts(axes) if prod(part) <= most_taps]
+        while _patch_size(axes, pixels, parts[0]) > room:
+            with_fewer_taps = _patch_size(axes, pixels, parts[1]) if parts[1:] else inf
+            if pixels > 1 and _patch_size(axes, pixels // 2, parts[0]) <= with_fewer_taps:
+                pixels //= 2
+            else:
+                del parts[0]
+        self._box, self._part = _box_shape(axes, pixels), parts[0]
+        self._counts = ceil_div(down.windows, self._box[0]), ceil_div(across.windows, self._box[1])
+        self._part_counts = down.kernel // self._part[0], across.kernel // self._part[1]
+        self.count, self.parts = prod(self._counts), prod(self._part_counts)
+        self.taps = prod(self._part)  # of one part
 
     def over(self, axes: Axes) -> "Boxes":
-        """The same boxes of outputs, for another image."""
-        return Boxes(axes, self._pixels)
+        """The same boxes and parts, for another image."""
+        other = copy(self)
+        other.axes = axes
+        return other
 
-    def __getitem__(self, number: tk.Int) -> Box:
-        return self.under(number, 0, self.axes[0].kernel)
-
-    def under(self, number: tk.Int, tap: tk.Int, kernel: int) -> Box:
-        """A box with only some rows of the kernel, from row `tap` on."""
-        down, across = self.axes[0]._replace(kernel=kernel), self.axes[1]
-        i, j = tk.unravel(number, self._counts)
-        row, col = i * self._rows, j * self._cols
-        rows = tk.minimum(down.windows - row, self._rows)
-        cols = tk.minimum(across.windows - col, self._cols)
-        (top, vertical), (left, horizontal) = down.part(row, rows, tap), across.part(col, cols)
-        # Columns that no window reaches cost less to load than to leave out.
-        if self._counts[1] == 1 and across.before >= 0:
+    def under(self, number: tk.Int, part: tk.Int = 0) -> Box:
+        """A box, as one part of the kernel sees it."""
+        (height, width), (i, j) = self._box, tk.unravel(number, self._counts)
+        down, across = (a._replace(kernel=n) for a, n in zip(self.axes, self._part, strict=True))
+        row, col = i * height, j * width
+        rows, cols = tk.minimum(down.windows - row, height), tk.minimum(across.windows - col, width)
+        above, beside = tk.unravel(part, self._part_counts)
+        top, vertical = down.part(row, rows, above * down.kernel)
+        left, horizontal = across.part(col, cols, beside * across.kernel)
+        # A few columns that no window reaches cost less to load than to leave out.
+        is_whole_row = self._counts[1] == self._part_counts[1] == 1 and across.before >= 0
+        if is_whole_row and across.size <= 2 * across.reach(across.windows):
             horizontal = horizontal._replace(size=across.size)
         return Box(row * across.windows + col, rows * cols, (top, left), vertical, horizontal)
+
+
+def _kernel_parts(axes: Axes) -> list[tuple[int, int]]:
+    """The rows and columns that a part may have, from the whole kernel down to one tap."""
+    rows, cols = ([n for n in range(a.kernel, 0, -1) if a.kernel % n == 0] for a in axes)
+    return [(n, cols[0]) for n in rows] + [(1, n) for n in cols[1:]]
+
+
+def _box_shape(axes: Axes, pixels: int) -> tuple[int, int]:
+    down, across = axes
+    return even_part(down.windows, pixels // across.windows), even_part(across.windows, pixels)
+
+
+def _patch_size(axes: Axes, pixels: int, part: tuple[int, int]) -> int:
+    return prod(
+        ceil_div(axis._replace(kernel=taps).reach(windows), axis.spacing)
+        for axis, windows, taps in zip(axes, _box_shape(axes, pixels), part, strict=True)
+    )
 
 
 class Sliding:
@@ -114,15 +146,12 @@ class Sliding:
         self, name: str, stride: Sizes, padding: Padding, dilation: Sizes, ceil_mode: bool = False
     ) -> None:
         self._name, self._ceil_mode = name, ceil_mode
-        self._strides, self._dilations = (
-            pair(name, "stride", stride),
-            pair(name, "dilation", dilation),
-        )
+        self._strides = pair(name, "stride", stride)
+        self._dilations = pair(name, "dilation", dilation)
         self._pads: tuple[int, ...] | None = None
         if isinstance(padding, tuple | list) and len(padding) == 4:
-            self._pads = pair(name, "padding", padding[:2], 0) + pair(
-                name, "padding", padding[2:], 0
-            )
+            before, after = (pair(name, "padding", half, 0) for half in (padding[:2], padding[2:]))
+            self._pads = before + after
         elif padding != "same":
             self._pads = pair(name, "padding", 0 if padding == "valid" else padding, 0) * 2
 
@@ -131,21 +160,14 @@ class Sliding:
         if min(*image[-2:], *kernel[-2:], down.windows, across.windows) < 1:
             raise invalid_tensor(
                 f"{self._name}: a window of {[down.reach(1), across.reach(1)]} does not fit an "
-                f"image "
-                f"of {list(image[-2:])} with its padding; use a smaller kernel or more padding"
+                f"image of {list(image[-2:])} with its padding; use a smaller kernel or more "
+                f"padding"
             )
         return down, across
 
     def _axis(self, n: int, size: int, kernel: int) -> Axis:
-        axis = Axis(
-            size,
-            ceil_div(size, self._strides[n]),
-            kernel,
-            self._strides[n],
-            self._dilations[n],
-            0,
-            0,
-        )
+        stride = self._strides[n]
+        axis = Axis(size, ceil_div(size, stride), kernel, stride, self._dilations[n], 0, 0)
         if self._pads is None:
             missing = max(axis.reach(axis.windows) - size, 0)
             return axis._replace(before=missing // 2, after=missing - missing // 2)
