@@ -12,7 +12,7 @@ from opbase.core.errors import OpbaseError
 
 def calibrate(
     profiles: Annotated[
-        list[Path], Argument(metavar="PROFILE.csv...", help="Measurements from one card.")
+        list[Path], Argument(metavar="PROFILE.csv", help="Measurements from one card.")
     ],
     chip: RequiredChip,
     out: Annotated[

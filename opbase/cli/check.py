@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def check(
     paths: Annotated[
-        list[str], Argument(metavar="PATH...", help="Workloads, or folders to search for them.")
+        list[str], Argument(metavar="PATH", help="Workloads, or folders to search for them.")
     ],
     chip: options.ChipOption = None,
     settings: options.SetOption = None,

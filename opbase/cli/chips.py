@@ -9,7 +9,7 @@ from opbase.cli import options
 
 def chips(
     chip: Annotated[
-        str | None, Argument(metavar="[NAME|FILE]", help="Print every parameter of this chip.")
+        str | None, Argument(metavar="NAME|FILE", help="Print every parameter of this chip.")
     ] = None,
     as_json: options.JsonOption = False,
 ) -> None:

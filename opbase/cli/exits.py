@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from typing import Any, NoReturn
 
 import typer
 
+from opbase.cli.options import only_json_on_stdout
 from opbase.core.errors import OpbaseError, Status
 
 FAILED, BAD_INPUT = 1, 2
@@ -18,7 +20,8 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
-            command(*args, **kwargs)
+            with only_json_on_stdout() if kwargs.get("as_json") else nullcontext():
+                command(*args, **kwargs)
         except OpbaseError as error:
             is_finding = error.status in (Status.RACE, Status.DEADLOCK)
             _stop(str(error), FAILED if is_finding else BAD_INPUT)
@@ -28,6 +31,12 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             _stop(f"'{error.filename}': {error.strerror}" if error.filename else str(error))
         except MemoryError:
             _stop("this computer ran out of memory; use smaller shapes, or --timing-only")
+        except Exception as error:
+            from opbase.frontends.plugins import describe_failure, plugin_line
+
+            if plugin_line(error) is None:
+                raise
+            _stop(describe_failure(error))
 
     return guarded
 

@@ -13,7 +13,7 @@ _FAILURES_SHOWN = 3
 
 def opcheck(
     operators: Annotated[
-        list[str] | None, Argument(metavar="[OP]...", help="By default, every operator.")
+        list[str] | None, Argument(metavar="OP", help="By default, every operator.")
     ] = None,
     chip: options.ChipOption = None,
     plugins: options.PluginOption = None,

@@ -9,7 +9,7 @@ from opbase.cli import options
 
 def ops(
     operators: Annotated[
-        list[str] | None, Argument(metavar="[OP]...", help="Describe these in full.")
+        list[str] | None, Argument(metavar="OP", help="Describe these in full.")
     ] = None,
     plugins: options.PluginOption = None,
     as_markdown: Annotated[bool, Option("--markdown", help="Print a reference page.")] = False,

@@ -1,8 +1,12 @@
 """The arguments that several commands share."""
 
 import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 from typer import Argument, Option
 
@@ -71,5 +75,19 @@ def open_workload(
     return load_workload(workload, chip, parse_settings(assignments))
 
 
+_json_stream: ContextVar[TextIO | None] = ContextVar("json_stream", default=None)
+
+
+@contextmanager
+def only_json_on_stdout() -> Iterator[None]:
+    """Sends all else that is printed, by a user's kernel for one, to standard error."""
+    token = _json_stream.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _json_stream.reset(token)
+
+
 def print_json(data: Any) -> None:
-    print(json.dumps(data, indent=2))
+    print(json.dumps(data, indent=2), file=_json_stream.get())

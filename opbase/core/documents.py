@@ -216,6 +216,8 @@ class _Reader:
         remedy = "check the indentation, brackets and quotes"
         if "\t" in text:
             remedy = "indent with spaces, not tabs"
+        elif text.startswith("```"):
+            remedy = "remove the ``` lines of Markdown"
         elif re.search(r"\w\[", text):
             remedy = 'inside [ ] or { }, quote a name that has an index, as in ["x[i]", w]'
         elif odd := re.search(

@@ -1,6 +1,7 @@
 """Status codes, and the one exception that carries them."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 from enum import IntEnum
 
@@ -46,7 +47,7 @@ def invalid_tensor(message: str) -> OpbaseError:
 def unknown(kind: str, name: object, choices: Iterable[str]) -> str:
     """The message for a name that is not one of the choices."""
     known = sorted(choices)
-    close = difflib.get_close_matches(str(name).lower(), known, n=1)
+    close = difflib.get_close_matches(unicodedata.normalize("NFKC", str(name)).lower(), known, n=1)
     close = close or [choice for choice in known if choice[1:] and str(name).startswith(choice)]
     guess = f"did you mean '{close[0]}'? " if close else ""
     listed = ", ".join(known[:24]) + (", ..." if len(known) > 24 else "")

@@ -35,18 +35,23 @@ def _run(path: Path) -> None:
     assert spec is not None
     module = sys.modules[loader.name] = module_from_spec(spec)
     try:
-        # What the file prints must not mix with JSON.
+        # What the file prints must not mix with JSON, in a worker process either.
         with redirect_stdout(sys.stderr):
             exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
     except Exception as error:
         raise OpbaseError(f"cannot load '{path}': {describe_failure(error)}") from None
 
 
-def describe_failure(error: Exception) -> str:
-    """One line for an exception, with the last line of a plugin that it passed through."""
+def plugin_line(error: Exception) -> str | None:
+    """The last line of a plugin that the exception passed through."""
     places = [
-        f" at {frame.f_code.co_filename}:{line}"
+        f"{frame.f_code.co_filename}:{line}"
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").startswith(MODULE_PREFIX)
     ]
-    return f"{type(error).__name__}{''.join(places[-1:])}: {error}"
+    return places[-1] if places else None
+
+
+def describe_failure(error: Exception) -> str:
+    place = plugin_line(error)
+    return f"{type(error).__name__}{f' at {place}' if place else ''}: {error}"

@@ -29,7 +29,7 @@ _Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 class _Figures(Form):
     time_us: _Figure
     device_us: _Figure
-    peak_memory_bytes: _Figure
+    peak_memory_bytes: int = Field(ge=0)
 
 
 class _Saved(Form):
@@ -106,8 +106,8 @@ def open_baseline(
             return Baseline(path, threshold, {})
         raise OpbaseError(f"no such baseline: '{path}'; make it with --update")
     document = read_document(path)
-    validated(_Saved, document.data, document.error)
-    baseline = Baseline(path, threshold, document.data["workloads"])
+    saved = validated(_Saved, document.data, document.error)
+    baseline = Baseline(path, threshold, saved.model_dump()["workloads"])
     if not updating and not any(map(baseline.entry_for, workloads)):
         raise OpbaseError(
             f"'{path}' would guard nothing: it has no figures for '{label}'; add them with --update"

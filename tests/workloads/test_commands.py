@@ -133,3 +133,30 @@ def test_the_schema_accepts_the_shipped_files_and_no_stray_key(opbase, kind, fol
         data = read_document(path).data
         validator.validate(data)
         assert not validator.is_valid(data | {"steps": [{"op": "add", "out": "y", "inn": "x"}]})
+
+
+TALKATIVE = """
+    import opbase as ob
+    import opbase.tile as tk
+
+    @ob.register_kernel("talkative")
+    class Talkative(ob.Operator):
+        def compute(self, x, out):
+            print("tracing")
+            for _ in tk.grid(1):
+                tk.copy(tk.copy(x, tk.UB()), out)
+
+        def reference(self, x):
+            return x if x.size == 8 else x.typo
+"""
+
+
+def test_a_kernels_prints_and_exceptions_stay_out_of_the_json(opbase, save, monkeypatch):
+    registry.operator_classes()
+    monkeypatch.setattr(registry, "_operators", dict(registry._operators))
+    save("params: {n: 8}\ntensors: {x: {shape: [n]}}\nsteps: [{op: talkative, in: x, out: y}]")
+    run = ("run", "w.yaml", "--json", "--plugin", save(TALKATIVE, "k.py"))
+    done = opbase(*run)
+    assert json.loads(done.stdout)["variants"]["default"]["verified"] and "tracing" in done.stderr
+    done = opbase(*run, "--set", "n=16")
+    assert (done.exit_code, done.stdout) == (2, "") and "k.py:12" in done.stderr
