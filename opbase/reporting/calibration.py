@@ -64,5 +64,5 @@ def print_calibration(result: Calibration, written: Path | None) -> None:
     ]
     out.print(table(("", ">total", ">mean", ">time-weighted"), errors))
     if result.after.time_weighted > result.before.time_weighted:
-        out.print("\nThe fit did not help these rows; the base chip may serve as well.")
+        out.print("\nThe held-out rows did not improve. More distinct kernels give a firmer fit.")
     out.print(f"\nWrote {written}" if written else "\nAdd --out CHIP.yaml to keep the result.")
