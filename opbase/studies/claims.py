@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 from opbase.core.source import Source
@@ -81,9 +82,9 @@ class Bound:
 
 def bounds_of(workload: Workload) -> list[Bound]:
     """It runs nothing, so a faulty claim is found before the simulation starts."""
-    bounds = []
+    bounds, params_of = [], cache(workload.params_of)
     for number, claim in enumerate(workload.spec.claims):
-        reader = Evaluator(workload.document, workload.params_of(claim.variant), ("claims", number))
+        reader = Evaluator(workload.document, params_of(claim.variant), ("claims", number))
         if reader.flag(claim.when, "when"):
             source = workload.document.locate(reader.keys)
             bounds.append(Bound(claim, source, *_limits(claim, reader)))
