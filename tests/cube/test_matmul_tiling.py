@@ -93,9 +93,9 @@ def test_time_lies_above_its_bounds_and_near_exact(seed, rng, timed):
     [
         ({"l1": [512, 512, 512]}, r"l1: \[512, 512, 512\] overflows L1"),
         ({"l1": [256, 256, 64]}, "overflows L0C.*256 KiB of 128 KiB"),
-        ({"l0": [128, 256, 128]}, "overflows L0B"),
+        ({"l0": [128, 256, 128]}, r"overflows L0B.*2 slots.*that fits is \[128, 256, 64\]"),
         ({"l1": [128, 256, 256], "buffers": 3}, "fewer buffers"),
-        ({"depth_a": 65536}, "65536 deep for A"),
+        ({"depth_a": 65536}, r"of A \d+x65536"),
         ({"l1": [64, 64, 64], "l0": [128, 64, 64]}, "no larger than the tile in L1"),
         ({"l1": [100, 128, 64]}, r"multiples of \[16, 16, 16\]"),
         ({"l1": [128, 128]}, r"\[M, N, K\]"),

@@ -12,6 +12,7 @@ from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Layout, ceil_div, roun
 from opbase.tile.buffers import MAX_SLOTS
 
 ACCUMULATOR_BYTES = 4
+_LARGEST_SIDE = 1 << 14
 
 
 class Problem(NamedTuple):
@@ -121,38 +122,59 @@ def check_values(given: Mapping[str, Any], problem: Problem, chip: Chip) -> None
 
 def check_fit(policy: Policy, problem: Problem, chip: Chip) -> None:
     """The keys together. As in a compiled kernel, a tile takes its room whatever the shape."""
-    (m1, n1, _), (m0, n0, k0), (depth_a, depth_b) = policy.l1, policy.l0, policy.depths
-    loaded = [m1, n1, min(depth_a, depth_b)]
+    (m1, n1, _), (m0, n0, k0) = policy.l1, policy.l0
+    loaded = [m1, n1, min(policy.depths)]
     is_inside = m0 <= m1 and n0 <= n1 and k0 <= loaded[2]
     _require(is_inside, "l0", policy.l0, f"no larger than the tile in L1, {loaded}")
     is_aligned = n0 == n1 or n0 % problem.k_unit == 0
     _require(is_aligned, "l0", policy.l0, f"as wide as l1, or a multiple of {problem.k_unit} wide")
-    size, room = problem.dtype.itemsize, chip.buffers
-    operands = policy.buffers * (m1 * depth_a + depth_b * n1) * size
-    for key, space, needed, available in (
-        ("l1", "L1", operands + row_bytes(problem, n1, policy.buffers), room.l1),
-        ("l1", "L0C", m1 * n1 * ACCUMULATOR_BYTES, accumulator_room(chip)),
-        ("l0", "L0A", policy.l0_slots * m0 * k0 * size, room.l0a),
-        ("l0", "L0B", policy.l0_slots * k0 * n0 * size, room.l0b),
-    ):
-        if needed > available:
+    for key in ("l1", "l0"):
+        if overflow := _overflow(key, policy, problem, chip):
+            space, holds, needed, available = overflow
+            fitting = _largest_fitting(key, policy, problem, chip)
             raise OpbaseError(
                 f"tiling {key}: {list(getattr(policy, key))} overflows {space} on {chip.name}: "
-                f"it needs {format_size(needed)} of {format_size(available)}; "
-                f"{_remedy(space, policy, problem)}"
+                f"it needs {format_size(needed)} of {format_size(available)} for {holds}; use "
+                f"fewer "
+                "buffers or a smaller tile"
+                + f": the largest that fits is {fitting}"
+                * bool(fitting)
             )
 
 
-def _remedy(space: str, policy: Policy, problem: Problem) -> str:
-    if space == "L0C":
-        return "use a smaller M or N, since L0C holds M×N sums of 4 bytes"
-    if space != "L1":
-        return f"use a smaller tile ({policy.l0_slots} of {problem.dtype} are held at once)"
-    depth_a, depth_b = policy.depths
-    return (
-        f"use a smaller tile or fewer buffers (now {policy.buffers} of {problem.dtype}, "
-        f"{depth_a} deep for A and {depth_b} for B)"
-    )
+def _overflow(
+    key: str, policy: Policy, problem: Problem, chip: Chip
+) -> tuple[str, str, int, int] | None:
+    """The first space that the tile overflows, what it holds, and the bytes needed and there."""
+    size, room, dtype = problem.dtype.itemsize, chip.buffers, problem.dtype
+    if key == "l1":
+        (m, n, _), (depth_a, depth_b), slots = policy.l1, policy.depths, policy.buffers
+        operands = slots * (m * depth_a + depth_b * n) * size + row_bytes(problem, n, slots)
+        if operands > room.l1:
+            holds = f"{slots} slots of A {m}x{depth_a} and B {depth_b}x{n} {dtype}"
+            return "L1", holds, operands, room.l1
+        if (sums := m * n * ACCUMULATOR_BYTES) > accumulator_room(chip):
+            return "L0C", f"{m}x{n} sums of 4 bytes", sums, accumulator_room(chip)
+        return None
+    (m, n, k), slots = policy.l0, policy.l0_slots
+    for space, rows, cols, available in (("L0A", m, k, room.l0a), ("L0B", k, n, room.l0b)):
+        if (needed := slots * rows * cols * size) > available:
+            return space, f"{slots} slots of {rows}x{cols} {dtype}", needed, available
+    return None
+
+
+def _largest_fitting(key: str, policy: Policy, problem: Problem, chip: Chip) -> list[int]:
+    """Cuts M and N as far as L0C asks, and then K. Empty if that is not enough."""
+    tile, step = [min(size, _LARGEST_SIDE) for size in getattr(policy, key)], 2 * FRACTAL_ROWS
+    while True:
+        changed: dict[str, Any] = {key: tuple(tile)}
+        if not _overflow(key, policy._replace(**changed), problem, chip):
+            return tile
+        crowds_l0c = tile[0] * tile[1] * ACCUMULATOR_BYTES > accumulator_room(chip)
+        axis = 2 if tile[2] > step and not crowds_l0c else int(tile[1] > tile[0])
+        if tile[axis] <= step:
+            return []
+        tile[axis] = (tile[axis] - 1) // step * step
 
 
 def _is_whole(value: Any, least: int = 1) -> bool:
