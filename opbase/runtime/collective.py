@@ -113,6 +113,8 @@ class Steps:
         parts = [f"{list(tensor.shape)} {tensor.dtype}" for tensor in launch.inputs]
         settings = operator.settings | self.tiling
         parts += [f"{key}={value}" for key, value in settings.items()]
+        if operator.group and list(operator.group) != sorted(operator.group):
+            parts.append(f"group={list(operator.group)}")
         self._call = Call(self._device.rank, f"{operator.name}({', '.join(parts)})", self._source)
         assert self._device.cluster is not None
         self._meetings = self._device.cluster.meetings

@@ -248,7 +248,9 @@ class Device:
                 if tick > seen.get(number, 0):
                     self.machine.host.wait(self.streams[number].queue, tick)
         except Deadlock as deadlock:
-            raise OpbaseError(f"{deadlock}\n{_DEADLOCK_REMEDY}", Status.DEADLOCK) from None
+            raise OpbaseError(
+                f"{deadlock}\n{_DEADLOCK_REMEDY}, as at {call_site()}", Status.DEADLOCK
+            ) from None
 
 
 def current_device() -> Device:

@@ -48,7 +48,7 @@ class Meetings:
         self._open: dict[tuple[Group, int], Party] = {}
 
     def check(self, group: Group, call: Call) -> None:
-        party = self._open.get((group, self._calls[call.rank, group]))
+        party = self._open.get(self._next(group, call.rank))
         if party is not None and party.first.text != call.text:
             first = party.first
             raise OpbaseError(
@@ -67,8 +67,8 @@ class Meetings:
         values: bool,
         is_started: bool,
     ) -> Meeting:
-        key = (group, self._calls[call.rank, group])
-        self._calls[call.rank, group] += 1
+        key = self._next(group, call.rank)
+        self._calls[call.rank, key[0]] += 1
         if key not in self._open:
             ranks = group if self._simulated > 1 else [call.rank]
             transfer = self._fabric.transfer(group, exchange.rounds, is_started)
@@ -81,6 +81,11 @@ class Meetings:
                 ordered = [party.operands[rank] for rank in group]
                 party.meeting.effect = lambda: _move(exchange, ordered)
         return party.meeting
+
+    def _next(self, group: Group, rank: int) -> tuple[Group, int]:
+        """The same ranks in another order meet too, and so show up as a mismatch."""
+        members = group if self._simulated == 1 else tuple(sorted(group))
+        return members, self._calls[rank, members]
 
 
 def _move(exchange: Exchange, operands: list[tuple[Bound, Bound]]) -> None:

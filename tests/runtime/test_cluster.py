@@ -203,3 +203,10 @@ def test_running_out_of_memory_behind_an_unmet_collective():
             ranks=2,
             identical=False,
         )
+
+
+def test_one_group_in_two_orders_is_a_mismatch():
+    cluster = ob.Cluster(ranks=2, values=False)
+    with pytest.raises(ob.OpbaseError, match=r"mismatched .*group=\[1, 0\]"):
+        for rank in cluster:
+            ob.ops.all_gather(ob.create_tensor([8], "float32"), group=[rank, 1 - rank])
