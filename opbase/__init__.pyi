@@ -8,6 +8,7 @@ from .core.errors import Status as Status
 from .core.errors import get_error_msg as get_error_msg
 from .core.layout import Layout as Layout
 from .frontends.huggingface.estimate import estimate_model as estimate_model
+from .frontends.onnx.running import run_onnx as run_onnx
 from .frontends.workload import Workload as Workload
 from .frontends.workload import load_workload as load_workload
 from .frontends.workload import run_workload as run_workload
@@ -17,6 +18,7 @@ from .graph.graph import Graph as Graph
 from .reporting.api import report as report
 from .reporting.api import sweep as sweep
 from .reporting.api import tune as tune
+from .runtime.bare import launch_kernel as launch_kernel
 from .runtime.buffer import Buffer as Buffer
 from .runtime.calls import create_op as create_op
 from .runtime.calls import destroy_op as destroy_op

@@ -15,7 +15,7 @@ from opbase.runtime import ordering
 from opbase.runtime.device import Device
 from opbase.runtime.launch import Launch, load_kernel, placed_range
 from opbase.runtime.stream import Stream
-from opbase.runtime.unwritten import check_inputs
+from opbase.runtime.unwritten import check_operands
 
 
 class Player:
@@ -47,7 +47,9 @@ class Player:
         """Every launch reads only what an earlier one, or the program, has written."""
         for launch in (*self.program.preparation, *self.program.launches):
             if not is_barrier(launch):
-                check_inputs(launch.compiled.kernel, launch.inputs, launch.source)
+                check_operands(
+                    launch.compiled.kernel, [*launch.inputs, *launch.outputs], launch.source
+                )
             ordering.note_writes([(t.buffer, t.region, True) for t in launch.outputs])
 
     def _submit(self, number: int, stream: Stream) -> None:

@@ -21,6 +21,7 @@ from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import Frozen, freeze
 from opbase.tile.capacity import BufferOverflow
 from opbase.tile.core_races import check_cores
+from opbase.tile.errors import KernelError
 from opbase.tile.ir import TracedKernel
 from opbase.tile.lower import lower, steering_operands
 from opbase.tile.pipe_races import check_pipes
@@ -164,6 +165,12 @@ def _traced(
     except TypeError:
         operator.check_operands(len(inputs), len(outputs), tiling)
         raise
+    for number in kernel.written.keys() & range(len(inputs)):
+        raise KernelError(
+            f"{operator.name} writes its input {names[number]}; write an output instead, and to "
+            "work in place, launch with one tensor as both",
+            source=kernel.written[number].source,
+        )
     kernel.bypass |= bypassed
     return kernel
 
@@ -173,7 +180,12 @@ def _chosen_tiling(operator: Operator, chip: Chip, inputs: Layouts, given: Tilin
     defaults = {**operator.tiling_defaults, "bypass": ()}
     for key in given:
         if key not in defaults:
-            raise OpbaseError(f"{operator.name}: {unknown('tiling key', key, defaults)}")
+            hint = (
+                ""
+                if operator.tiling_defaults
+                else "; a kernel's tiling follows a * in its parameters"
+            )
+            raise OpbaseError(f"{operator.name}: {unknown('tiling key', key, defaults)}{hint}")
     try:
         tiling = operator.choose_tiling(chip, inputs, given)
     except (TypeError, ValueError, ArithmeticError):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opbase.core.dtypes import Array, Format
+from opbase.core.errors import OpbaseError
 from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.buffer import Contents
@@ -27,7 +28,11 @@ def execute(
         expected = Expectation(operator, inputs, compiled.inputs)
     memory = [_flat(*operand) for operand in operands]
     memory += [garbage((layout.size,), layout.dtype) for layout in compiled.scratch]
-    evaluate(compiled.kernel, memory)
+    try:
+        evaluate(compiled.kernel, memory)
+    except OpbaseError as error:
+        # It surfaces at some later wait, whose traceback does not show the launch.
+        raise OpbaseError(f"{operator.name} launched at {source}: {error}", error.status) from None
     for (contents, region), flat in zip(operands[count:], memory[count:], strict=False):
         if region.layout.format is Format.NZ:
             contents.write(*region, flat.reshape(region.layout.shape))

@@ -16,9 +16,10 @@ from opbase.runtime.buffer import Buffer, Placement
 from opbase.runtime.compiler import Compiled
 from opbase.runtime.device import Device
 from opbase.runtime.execution import Bound, execute
+from opbase.runtime.registry import is_built_in
 from opbase.runtime.stream import Stream
 from opbase.runtime.tensor import Tensor
-from opbase.runtime.unwritten import check_inputs
+from opbase.runtime.unwritten import check_operands, spoil
 
 _NO_BYTES = Range(0, 0)
 
@@ -45,7 +46,9 @@ class Launch:
         touches = [(t.buffer, t.region, n >= reads) for n, t in enumerate(tensors)]
         stream.prepare(touches, name, source)
         if device.values:
-            check_inputs(compiled.kernel, self.inputs, source)
+            check_operands(compiled.kernel, tensors, source)
+            if device.check or not is_built_in(compiled.operator):
+                spoil(self.outputs)
         if compiled.scratch:
             scratch = self.scratch or [unplaced(device, each, source) for each in compiled.scratch]
             touches += [(t.buffer, t.region, True) for t in scratch]

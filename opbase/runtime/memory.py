@@ -64,7 +64,7 @@ def free(memory: Buffer | Tensor, stream: Stream | None = None) -> None:
 
     Any other stream that uses the memory must be done with it, or be waited for by that one.
     """
-    if isinstance(memory, Tensor) and memory.offset:
+    if type(memory) is Tensor and memory.layout.span_bytes < memory.buffer.size:
         raise invalid_tensor(f"{memory} is a view into {memory.buffer}; free the whole instead")
     buffer = memory.buffer if isinstance(memory, Tensor) else memory
     device, source = expect(buffer, Buffer, "a buffer or a tensor to free").device, call_site()

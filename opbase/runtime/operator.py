@@ -53,7 +53,9 @@ class Operator:
         self.check_same_dtype(*inputs)
         if any(other.shape != inputs[0].shape for other in inputs):
             shapes = " and ".join(str(list(layout.shape)) for layout in inputs)
-            raise invalid_tensor(f"{self.name} needs inputs of one shape, not {shapes}")
+            raise invalid_tensor(
+                f"{self.name} has no infer method, so it needs inputs of one shape, not {shapes}"
+            )
         return Layout.dense(inputs[0].shape, inputs[0].dtype)
 
     def compute(self, *operands: Any, **tiling: Any) -> None:

@@ -56,11 +56,13 @@ def check(timeline: Timeline, touches: Sequence[Touch], what: str, source: Sourc
         for earlier, wrote in history.conflicts(timeline, region, writes):
             kind = f"{'write' if writes else 'read'}-after-{'write' if wrote else 'read'}"
             fix = (
-                "call stream_synchronize or synchronize first"
-                if timeline.number == HOST
-                else "record_event after the earlier one and stream_wait_event before the later, "
+                "record_event after the earlier one and stream_wait_event before the later, "
                 "or synchronize between them"
             )
+            if timeline.number == HOST:
+                fix = "call stream_synchronize or synchronize first"
+            elif what == "free":
+                fix = "to avoid a use after free, synchronize first, or pass that stream to free"
             raise OpbaseError(
                 f"{kind} race on {buffer}: {what} on {timeline.label} at {source} is not ordered "
                 f"after {earlier.what} on {earlier.timeline.label} at {earlier.source}; {fix}",

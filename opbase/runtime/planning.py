@@ -139,9 +139,9 @@ class Planner:
             compiled.check_races()
         launches = [Launch(compiled, used[:inputs], used[inputs:], self.source)]
         for number in staged:
-            if number < inputs:
+            if number < inputs or number in compiled.kernel.updated:
                 launches[:0] = self._copy(operands[number], used[number])
-            else:
+            if number >= inputs:
                 launches += self._copy(used[number], operands[number])
         return launches
 
@@ -152,6 +152,8 @@ class Planner:
 
 def not_a_tensor(operator: Operator, value: object) -> OpbaseError:
     remedy = "create_tensor(..., buffer=)" if isinstance(value, Buffer) else "from_numpy"
+    if isinstance(value, int | float):
+        remedy = "a keyword for a number, such as scalar= or axis="
     return invalid_tensor(
         f"{operator.name} takes tensors, not {type(value).__name__}; use {remedy}"
     )

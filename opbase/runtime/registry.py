@@ -27,7 +27,10 @@ def register_kernel(name: str) -> Callable[[OperatorClass], OperatorClass]:
 
     def register(operator: OperatorClass) -> OperatorClass:
         if not (isinstance(operator, type) and issubclass(operator, Operator)):
-            raise OpbaseError(f"register_kernel needs a subclass of Operator, not {operator!r}")
+            raise OpbaseError(
+                f"register_kernel needs a subclass of Operator, not {describe(operator)}; a bare "
+                "kernel goes to launch_kernel, or is the `compute` of such a class"
+            )
         # The library comes first, so that a user's operator replaces one of the same name.
         _load_library()
         if _spelling(name) in _operators:
@@ -62,11 +65,28 @@ def make_operator(name: str, attrs: Mapping[str, Any]) -> Operator:
     return _instance(name, freeze(attrs) if attrs else ())
 
 
+def is_built_in(operator: Operator) -> bool:
+    return type(operator).__module__.startswith((_LIBRARY, "opbase.graph"))
+
+
 def freeze(settings: Mapping[str, Any]) -> Frozen:
     """Attributes or a tiling as a dictionary key. Lists become tuples."""
     if not isinstance(settings, Mapping) or not all(isinstance(key, str) for key in settings):
         raise OpbaseError(f"a tiling maps names to values, which {describe(settings)} does not")
-    return tuple(sorted((key, _hashable(value)) for key, value in settings.items()))
+    return _Exact(sorted((key, _hashable(value)) for key, value in settings.items()))
+
+
+class _Exact(Frozen):
+    """Tells apart what Python holds equal: 1, 1.0 and True, and the two zeros."""
+
+    __slots__ = ()
+    __hash__ = tuple.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and repr(self) == repr(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
 
 def _hashable(value: Any) -> Any:

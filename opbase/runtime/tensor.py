@@ -88,6 +88,9 @@ class Tensor:
 
         return to_numpy(self)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype)
+
     def strided(self, shape: Shape, strides: Shape, start: int = 0) -> Tensor:
         """A view whose first element lies `start` elements after this tensor's."""
         if self.format is Format.NZ:

@@ -8,6 +8,7 @@ from opbase.core.source import Source
 from opbase.runtime.tensor import Tensor
 from opbase.tile.footprints import regions_read
 from opbase.tile.ir import TracedKernel
+from opbase.tile.slots import garbage
 
 
 def check_written(
@@ -32,8 +33,16 @@ def check_written(
             )
 
 
-def check_inputs(kernel: TracedKernel, inputs: Sequence[Tensor], source: Source) -> None:
+def check_operands(kernel: TracedKernel, operands: Sequence[Tensor], source: Source) -> None:
     """A kernel may leave parts of an input alone, as attention does the free end of a cache."""
-    for number, tensor in enumerate(inputs):
-        parts = regions_read(kernel, number, tensor.region, tensor.buffer.contents.is_blank)
-        check_written(tensor, kernel.name, source, parts)
+    for number, tensor in enumerate(operands):
+        if number in kernel.updated:
+            parts = regions_read(kernel, number, tensor.region, tensor.buffer.contents.is_blank)
+            check_written(tensor, kernel.name, source, parts)
+
+
+def spoil(outputs: Sequence[Tensor]) -> None:
+    """Fills new outputs with garbage, so that what a kernel misses does not pass for zeros."""
+    for tensor in outputs:
+        if tensor.device.sanitize and tensor.buffer.contents.is_blank:
+            tensor.buffer.contents.write(*tensor.region, garbage(tensor.shape, tensor.dtype))

@@ -9,12 +9,13 @@ if TYPE_CHECKING:
     from opbase.tile.view import View
 
 
-def _instruction(name: str, swapped: bool = False) -> Callable[..., View]:
+def _instruction(name: str, swapped: bool = False, in_place: bool = False) -> Callable[..., View]:
     def method(*operands: Any) -> View:
         # The instructions are built on views, so they can only be looked up once both exist.
         from opbase.tile import vector
 
-        result: View = getattr(vector, name)(*(operands[::-1] if swapped else operands))
+        ordered, out = operands[::-1] if swapped else operands, operands[0] if in_place else None
+        result: View = getattr(vector, name)(*ordered, out=out)
         return result
 
     return method
@@ -32,4 +33,7 @@ class Arithmetic:
     __lshift__, __rshift__ = _instruction("shift_left"), _instruction("shift_right")
     __lt__, __le__ = _instruction("less"), _instruction("less_equal")
     __gt__, __ge__ = _instruction("greater"), _instruction("greater_equal")
-    __neg__ = _instruction("neg")
+    __neg__, __abs__ = _instruction("neg"), _instruction("absolute")
+    __pow__ = _instruction("power")
+    __iadd__, __isub__ = _instruction("add", in_place=True), _instruction("sub", in_place=True)
+    __imul__, __itruediv__ = _instruction("mul", in_place=True), _instruction("div", in_place=True)

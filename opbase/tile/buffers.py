@@ -61,9 +61,9 @@ def new_buffer(
         raise KernelError(f"expected a tile or a space such as tk.UB(2), not {space!r}")
     if not isinstance(space.slots, int) or not 1 <= space.slots <= MAX_SLOTS:
         raise KernelError(f"a buffer has from 1 to {MAX_SLOTS} slots, not {space.slots!r}")
-    owner = current().loops[-1]
+    owner, sizes = current().loops[-1], expr.integers((shape,), "a size")
     storage = Storage(
-        name, space.name, dtype, tuple(shape), here(), space.slots, owner, allocated=allocated
+        name, space.name, dtype, sizes, here(), space.slots, owner, allocated=allocated
     )
     owner.buffers.append(storage)
     return whole(storage)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
+from math import prod
+from typing import TYPE_CHECKING
 
 from hwmodel.chip import Chip
 from opbase.core.errors import OpbaseError
 from opbase.tile.errors import KernelError as KernelError
 from opbase.tile.errors import here as here
 from opbase.tile.ir import Instruction, Loop, Statement, TracedKernel
+
+if TYPE_CHECKING:
+    from opbase.tile.view import View
 
 active: ContextVar[Builder | None] = ContextVar("kernel being traced", default=None)
 
@@ -59,12 +64,18 @@ class Builder:
                     "to carry values out of a loop, tk.alloc a tile before it"
                 )
         for view in instruction.writes:
+            if 0 in view.strides and view.size > _distinct_elements(view):
+                raise KernelError(f"{view} is broadcast, so it cannot be written")
             owner = view.storage.owner
             if self.grid is not None and owner is not None and owner.level == 0:
                 raise KernelError(
                     f"the tile made at {view.storage.source} is shared by all points of the grid, "
                     "which run in any order; make it inside the grid, and accumulate in a tk.loop"
                 )
+
+
+def _distinct_elements(view: View) -> int:
+    return prod(size for size, stride in zip(view.dims, view.strides, strict=True) if stride)
 
 
 def current() -> Builder:

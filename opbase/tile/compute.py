@@ -1,6 +1,7 @@
 """What all vector instructions share: checking operands, and making room for the result."""
 
 from collections.abc import Callable, Sequence
+from operator import gt
 
 from hwmodel.program import Pipe
 from opbase.core.dtypes import Array, DType
@@ -54,6 +55,9 @@ def emit(
         out = new_buffer(UB() if out is None else out, shape, dtype, name, padded)
     elif out.dtype != dtype:
         raise KernelError(f"{name} gives {dtype}, which does not go into {out}; use tk.cast")
+    elif out.ndim != len(shape) or any(map(gt, map(expr.high, shape), out.dims)):
+        dims = list(map(expr.high, shape))
+        raise KernelError(f"{name} gives the shape {dims}, which does not go into {out}")
     for tile in (*tiles, out):
         if tile.space != "UB":
             raise KernelError(f"{name} works on tiles in UB, not on {tile}; tk.copy it there first")
@@ -84,12 +88,8 @@ def elementwise(
     """Operands broadcast as in NumPy, and all clip to the smallest."""
     tiles = [operand for operand in operands if isinstance(operand, View)]
     shape = common_shape([*tiles, out] if isinstance(out, View) else tiles, name, broadcast=True)
-    if isinstance(out, View):
-        shape = common_shape([clipped(out, shape), out], name) if out.ndim == len(shape) else shape
-        if out.ndim != len(shape):
-            raise KernelError(
-                f"{name}: the result has {len(shape)} axes, and does not go into {out}"
-            )
+    if isinstance(out, View) and out.ndim == len(shape):
+        shape = common_shape([clipped(out, shape), out], name)
     fitted = [_fitted(operand, shape) for operand in operands]
     return emit(
         name,

@@ -1,8 +1,10 @@
 """Loops, conditions, barriers, and integers that come from data."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from math import prod
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from opbase.core.errors import Status
 from opbase.tile import expr
 from opbase.tile.builder import KernelError, current, here
 from opbase.tile.expr import Expr, Int
-from opbase.tile.ir import Guard, Loop, ScalarLoad, Sync, When
+from opbase.tile.ir import Guard, Loop, ScalarLoad, Storage, Sync, When, instructions
 from opbase.tile.view import View
 
 MAX_GRID_POINTS = 1 << 24
@@ -21,9 +23,39 @@ MAX_ITERATIONS = 1 << 26
 
 def loop(count: Int) -> Iterator[Int]:
     """`for k in tk.loop(n)`: n iterations in order on one core. The body is traced once."""
+    count = expr.integer(count, "the count of a loop")
     if not isinstance(count, Expr) and count > MAX_ITERATIONS:
         raise KernelError(f"a loop of {count:,} iterations is over the limit of {MAX_ITERATIONS:,}")
-    return _traced_loop(count, is_grid=False)
+    return _watched(_traced_loop(count, is_grid=False), sys._getframe(1))
+
+
+def _watched(indices: Iterator[Int], caller: FrameType) -> Iterator[Int]:
+    """Catches `total = total + x`: traced once, every iteration would start from the old tile."""
+    for index in indices:
+        traced = current().loops[-1]
+        before = {name: v.storage for name, v in caller.f_locals.items() if isinstance(v, View)}
+        yield index
+        for name, view in caller.f_locals.items() if isinstance(index, Expr) else ():
+            old = before.get(name)
+            if isinstance(view, View) and old and old.owner and _follows(view, old, traced):
+                raise KernelError(
+                    f"a loop is traced once, so assigning to `{name}` does not reach the next "
+                    f"iteration; update the tile with += or out={name}, or use another name",
+                    source=view.storage.source,
+                )
+
+
+def _follows(view: View, old: Storage, traced: Loop) -> bool:
+    """Whether the loop makes the view's tile from the old one, which it never changes."""
+    if view.storage.owner is not traced:
+        return False
+    derived = {old}
+    for instruction in instructions(traced.body):
+        if any(written.storage is old for written in instruction.writes):
+            return False
+        if any(read.storage in derived for read in instruction.reads):
+            derived.update(written.storage for written in instruction.writes)
+    return view.storage in derived
 
 
 def grid(*counts: Int, cores: int | None = None) -> Iterator[Any]:
@@ -31,7 +63,7 @@ def grid(*counts: Int, cores: int | None = None) -> Iterator[Any]:
 
     With one count it gives one index. `cores` limits how many cores take part.
     """
-    builder = current()
+    builder, counts = current(), expr.integers(counts, "the count of a grid")
     if len(builder.bodies) > 1 or any(isinstance(count, Expr) for count in counts):
         raise KernelError("tk.grid takes plain numbers, and cannot be inside a loop or a tk.when")
     points = prod(max(expr.high(count), 0) for count in counts)
@@ -98,6 +130,8 @@ def _traced_loop(count: Int, is_grid: bool, cores: int | None = None) -> Iterato
 @contextmanager
 def when(condition: Int) -> Iterator[None]:
     """`with tk.when(k > 0):` runs its instructions only where the condition holds."""
+    if isinstance(condition, View):
+        raise KernelError("tk.when takes a condition on indices; choose by a tile with tk.where")
     builder, branch = current(), When(condition if isinstance(condition, Expr) else int(condition))
     if not expr.is_constant(branch.condition, 0):
         builder.add(branch)
@@ -108,7 +142,7 @@ def when(condition: Int) -> Iterator[None]:
 
 def require(condition: Int, message: str) -> None:
     """Fails with the message where the condition does not hold, once values are computed."""
-    current().add(Guard(here(), condition - 1, 1, "", message))
+    current().add(Guard(here(), expr.apply("==", condition, 0), 1, "", message))
 
 
 def barrier() -> None:
@@ -131,9 +165,10 @@ def load(element: View, *, assume: Int | None = None, most: int = 2**31 - 1) -> 
     """
     if element.space != "GM" or element.size != 1 or element.dtype.is_float:
         raise KernelError(f"tk.load reads one integer from global memory, not {element}")
-    current().add(ScalarLoad(here(), "load", Pipe.SCALAR, reads=(element,)))
     assumed = expr.minimum(element.offset if assume is None else assume, most)
-    return Expr("load", (element.offset, assumed), -(2**31), most, payload=element.storage.operand)
+    value = Expr("load", (element.offset, assumed), -(2**31), most, payload=element.storage.operand)
+    current().add(ScalarLoad(here(), "load", Pipe.SCALAR, reads=(element,), value=value))
+    return value
 
 
 def lookup(table: Sequence[int], index: Int) -> Int:

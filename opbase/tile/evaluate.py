@@ -22,6 +22,7 @@ from opbase.tile.ir import (
     Loop,
     Mmad,
     NextSlot,
+    ScalarLoad,
     Statement,
     TracedKernel,
     When,
@@ -62,6 +63,11 @@ class _Evaluator:
         self._changing = [
             any(np.may_share_memory(flat, other) for other in written) for flat in memory
         ]
+        # A scalar that the stage itself writes is not known ahead, so points cannot be batched.
+        self._loads_own_writes = any(
+            isinstance(statement, ScalarLoad) and self._changing[statement.value.payload]
+            for statement in walk(stage.body)
+        )
 
     def run(self) -> None:
         self._run_iteration(self._stage, 0)
@@ -85,7 +91,7 @@ class _Evaluator:
             elif isinstance(statement, When):
                 if scope(statement.condition):
                     self._run(statement.body)
-            elif statement.is_grid:
+            elif statement.is_grid and not self._loads_own_writes:
                 self._run_grid(statement)
             else:
                 for iteration in range(scope(statement.count)):
@@ -116,6 +122,8 @@ class _Evaluator:
             self._mmad(instruction)
         elif isinstance(instruction, Compute):
             self._compute(instruction)
+        elif isinstance(instruction, ScalarLoad) and self._loads_own_writes:
+            self._scope.reload(instruction.value)
 
     def _shape(self, view: View) -> Shape:
         return tuple(map(self._scope, view.shape))

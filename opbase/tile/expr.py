@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from math import gcd
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -70,7 +70,8 @@ class Expr:
             if isinstance(arg, Expr):
                 self.levels |= arg.levels
         self.level = max(self.levels.bit_length() - 1, 0)
-        self._derived: dict[tuple[Any, ...], Int] = {}
+        # Each result comes with its operands, which keeps their ids from being used again.
+        self._derived: dict[tuple[Any, ...], tuple[Int, list[Int]]] = {}
 
     def __hash__(self) -> int:
         return id(self)
@@ -110,6 +111,9 @@ class Expr:
 
     def __floordiv__(self, other: Int) -> Int:
         return apply("//", self, other)
+
+    def __truediv__(self, other: object) -> NoReturn:
+        raise KernelError("indices are whole numbers; divide them with // or tk.ceil_div")
 
     def __rfloordiv__(self, other: int) -> Int:
         return apply("//", other, self)
@@ -157,6 +161,25 @@ class Expr:
 Int = Expr | int
 
 
+def integer(value: Any, what: str) -> Int:
+    """Checks a number that a kernel's author gave."""
+    if type(value) is int or isinstance(value, Expr):
+        return value
+    if not isinstance(value, int | np.integer | np.bool_):
+        raise KernelError(
+            f"{what} must be a whole number, not {value!r}; divide with // or tk.ceil_div, and "
+            "read a number from a tensor with tk.load"
+        )
+    return int(value)
+
+
+def integers(given: tuple[Any, ...], what: str) -> tuple[Any, ...]:
+    """The same for several, which come one by one or as a single list."""
+    if len(given) == 1 and isinstance(given[0], tuple | list):
+        given = tuple(given[0])
+    return tuple([integer(value, what) for value in given])
+
+
 def low(value: Int) -> int:
     return value.low if isinstance(value, Expr) else value
 
@@ -194,13 +217,13 @@ def apply(op: str, *operands: Any) -> Int:
         args.append(operand)
     if owner is None:
         return int(OPERATIONS[op](*args))
-    result = owner._derived.get(tuple(key))
+    if known := owner._derived.get(tuple(key)):
+        return known[0]
+    result = _simplified(op, *args)
     if result is None:
-        result = _simplified(op, *args)
-        if result is None:
-            least, most, multiple = _range(op, *args)
-            result = least if least == most else Expr(op, tuple(args), least, most, multiple)
-        owner._derived[tuple(key)] = result
+        least, most, multiple = _range(op, *args)
+        result = least if least == most else Expr(op, tuple(args), least, most, multiple)
+    owner._derived[tuple(key)] = result, args
     return result
 
 

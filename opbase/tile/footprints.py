@@ -13,7 +13,7 @@ from opbase.core.layout import Layout, Shape
 from opbase.core.region import Region
 from opbase.tile import expr
 from opbase.tile.expr import Expr, Int
-from opbase.tile.ir import Instruction, Loop, Statement, TracedKernel, When
+from opbase.tile.ir import Copy, Instruction, Loop, Statement, TracedKernel, When
 from opbase.tile.scope import Scope
 from opbase.tile.view import View
 
@@ -130,14 +130,15 @@ def unrolled(counts: Numbers, most: float = np.inf) -> tuple[Numbers, Numbers]:
 def regions_read(
     kernel: TracedKernel, operand: int, region: Region, generously: bool
 ) -> Iterator[Region]:
-    """What the kernel reads of an operand that lies in `region`.
+    """What the kernel reads, or adds to, of an operand that lies in `region`.
 
     Addresses that come from data count as all of it if `generously`, and otherwise as none.
     """
     layout = region.layout
     for stage in kernel.stages:
         for site in sites(stage.body):
-            if site.view.storage.operand != operand or site.writes:
+            adds = isinstance(site.instruction, Copy) and site.instruction.atomic
+            if site.view.storage.operand != operand or (site.writes and not adds):
                 continue
             if site.is_steered or layout.format is Format.NZ:
                 if generously or not site.is_steered:

@@ -111,9 +111,9 @@ class Compute(Instruction):
     route: RouteName | None = None  # set if a copy pipe does the work, as for im2col
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class ScalarLoad(Instruction):
-    pass
+    value: Expr
 
 
 @dataclass(eq=False, kw_only=True)
@@ -204,11 +204,28 @@ class TracedKernel:
     arguments: int = 0
 
     @cached_property
-    def written(self) -> frozenset[int]:
-        views = (
-            view for stage in self.stages for i in instructions(stage.body) for view in i.writes
-        )
-        return frozenset(view.storage.operand for view in views if view.storage.space == "GM")
+    def written(self) -> dict[int, Instruction]:
+        """The operands that it writes, each with an instruction that does."""
+        return {
+            view.storage.operand: instruction
+            for stage in self.stages
+            for instruction in instructions(stage.body)
+            for view in instruction.writes
+            if view.storage.space == "GM"
+        }
+
+    @cached_property
+    def updated(self) -> frozenset[int]:
+        """The operands that it reads or adds to, and never simply overwrites."""
+        used, overwritten = set[int](), set[int]()
+        for stage in self.stages:
+            for instruction in instructions(stage.body):
+                adds = isinstance(instruction, Copy) and instruction.atomic
+                used.update(view.storage.operand for view in instruction.reads)
+                (used if adds else overwritten).update(
+                    v.storage.operand for v in instruction.writes
+                )
+        return frozenset(used - overwritten)
 
 
 def walk(body: list[Statement]) -> Iterator[Statement]:

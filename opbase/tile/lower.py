@@ -53,7 +53,7 @@ def lower(kernel: TracedKernel, data: Mapping[int, Array] | None = None) -> hw.P
 def steering_operands(kernel: TracedKernel) -> list[int]:
     """The inputs whose contents decide sizes, loop counts or conditions."""
     loads = expr.loads_in(number for stage in kernel.stages for number in stage.control)
-    return sorted({load.payload for load in loads} - kernel.written)
+    return sorted({load.payload for load in loads} - kernel.written.keys())
 
 
 class _StageLowering:

@@ -42,6 +42,14 @@ class Scope:
             result = known[value] = self._work_out(value)
         return result
 
+    def reload(self, load: Expr) -> None:
+        """Reads a scalar now, and forgets all that may follow from an older value of it."""
+        self._known = [
+            {v: n for v, n in known.items() if v.op in ("index", "load") and v is not load}
+            for known in self._known
+        ]
+        self(load)
+
     def _work_out(self, value: Expr) -> Any:
         if value.op == "index":
             raise _escaped()

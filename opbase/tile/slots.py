@@ -84,7 +84,14 @@ class Slots:
             held = slots[view.age] = _Private(
                 np.broadcast_to(whole, (tasks, *whole.shape[1:])).copy()
             )
-        _corner(self._follow(held.values, view, writing=True), shape)[...] = values
+        target = self._follow(held.values, view)
+        if np.may_share_memory(target, held.values):
+            _corner(target, shape)[...] = values
+        else:  # a reshape that NumPy can only copy
+            positions = np.arange(held.values.size).reshape(held.values.shape)
+            held.values.flat[_corner(self._follow(positions, view), shape)] = np.broadcast_to(
+                values, (len(positions), *shape)
+            )
 
     def _whole(self, view: View, held: Contents) -> Array:
         shape = self._shapes[view.storage][view.age]
@@ -97,7 +104,7 @@ class Slots:
         _corner(whole, values.shape[1:])[...] = values
         return whole
 
-    def _follow(self, values: Array, view: View, writing: bool = False) -> Array:
+    def _follow(self, values: Array, view: View) -> Array:
         for kind, symbols in view.steps:
             numbers = [self._scope(symbol) for symbol in symbols]
             if kind == "window":
@@ -108,9 +115,7 @@ class Slots:
             elif kind == "permute":
                 values = values.transpose(0, *[axis + 1 for axis in numbers])
             elif kind == "reshape":
-                values = np.reshape(
-                    values, (len(values), *numbers), copy=False if writing else None
-                )
+                values = values.reshape(len(values), *numbers)
             else:
                 values = np.broadcast_to(values, (len(values), *numbers))
         return values

@@ -9,8 +9,10 @@ from typing import Any, Literal, overload
 
 from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DTypeLike, as_dtype
-from opbase.core.layout import Layout, Shape
+from opbase.core.errors import OpbaseError
+from opbase.core.layout import Layout
 from opbase.tile.builder import Builder, KernelError, active, current, here
+from opbase.tile.expr import integers
 from opbase.tile.ir import Storage, TracedKernel
 from opbase.tile.view import View
 
@@ -28,6 +30,11 @@ class Kernel:
         return MethodType(self, instance) if is_method and instance is not None else self
 
     def __call__(self, *operands: Any, **tiling: Any) -> None:
+        if active.get() is None:
+            raise OpbaseError(
+                f"{self.__name__} is a kernel; launch it with "
+                f"ob.launch_kernel({self.__name__}, *inputs, out=output)"
+            )
         current().kernel.manual_sync |= self.manual_sync
         self.__wrapped__(*operands, **tiling)
 
@@ -49,7 +56,7 @@ def kernel(
 
 def trace(
     name: str,
-    function: Callable[..., None],
+    function: Callable[..., object],
     chip: Chip,
     operands: Mapping[str, Layout],
     tiling: Mapping[str, Any],
@@ -58,12 +65,17 @@ def trace(
     builder = Builder(traced)
     token = active.set(builder)
     try:
-        function(*[_operand(label, layout) for label, layout in operands.items()], **tiling)
+        returned = function(*[_operand(*operand) for operand in operands.items()], **tiling)
     finally:
         active.reset(token)
     if len(builder.loops) > 1:
         raise KernelError(
             "a traced loop cannot end early; use tk.when", source=builder.loops[-1].source
+        )
+    if isinstance(returned, View) and returned.space == "UB" and not traced.written:
+        raise KernelError(
+            f"{name} returns a tile, which goes nowhere; tk.copy it to the output",
+            source=returned.storage.source,
         )
     return traced
 
@@ -75,8 +87,7 @@ def chip() -> Chip:
 
 def scratch(shape: Sequence[int], dtype: DTypeLike) -> View:
     """A tensor in global memory that all cores share, and that is freed when the kernel ends."""
-    dims: Shape = tuple(shape)
-    return _operand("scratch", Layout.dense(dims, as_dtype(dtype)))
+    return _operand("scratch", Layout.dense(integers((shape,), "a size"), as_dtype(dtype)))
 
 
 def constant(shape: Sequence[int], dtype: DTypeLike, make: Callable[[], Array]) -> View:

@@ -36,9 +36,14 @@ class Elementwise:
         result: DType | None = None,
     ) -> None:
         self.name, self.function, self.kinds, self.result = name, function, kinds, result
-        self.passes = passes.split()
+        self.passes, self.arity = passes.split(), getattr(function, "nin", 1)
 
     def __call__(self, *operands: Operand, out: Target = None) -> View:
+        if len(operands) != self.arity:
+            raise KernelError(
+                f"{self.name} takes {self.arity} operand{'s' * (self.arity > 1)}, not "
+                f"{len(operands)}; it returns its result, or writes it to out="
+            )
         dtype = _common_dtype(self.name, operands)
         check_dtype(self.name, dtype)
         if ("f" if dtype.is_float else "b" if dtype is DType.BOOL else "i") not in self.kinds:
@@ -59,7 +64,23 @@ def _common_dtype(name: str, operands: Sequence[Operand]) -> DType:
         raise KernelError(
             f"{name} needs tiles of one dtype, not {found}; use tk.cast", Status.INVALID_TENSOR
         )
-    return dtypes.pop()
+    dtype = dtypes.pop()
+    for operand in operands:
+        if not isinstance(operand, View):
+            _check_number(name, operand, dtype)
+    return dtype
+
+
+def _check_number(name: str, number: object, dtype: DType) -> None:
+    if not isinstance(number, expr.Expr | int | float | np.generic):
+        raise KernelError(
+            f"{name} takes tiles and numbers, not a {type(number).__name__}; pass an array as an "
+            "input, or through tk.constant"
+        )
+    if isinstance(number, float | np.floating) and not dtype.is_float and number % 1:
+        raise KernelError(
+            f"{name}: {number} is no {dtype} value; tk.cast the tile to a float first"
+        )
 
 
 def _on(dtype: DType, function: Callable[..., Array]) -> Callable[..., Array]:
@@ -133,8 +154,8 @@ def minimum(a: Any, b: Any, *, out: Target = None) -> Any:
 def where(mask: View, if_true: Operand, if_false: Operand, *, out: Target = None) -> View:
     dtype = _common_dtype("where", (if_true, if_false))
     check_dtype("where", dtype, moves_only=True)
-    if mask.dtype is not DType.BOOL:
-        raise KernelError(f"where needs a bool mask, not {mask}")
+    if not isinstance(mask, View) or mask.dtype is not DType.BOOL:
+        raise KernelError(f"where needs a bool tile, as from < or tk.equal, not {mask}")
 
     def choose(chosen: Array, *values: Array) -> Array:
         first, second = (np.asarray(value).astype(dtype.numpy, copy=False) for value in values)
@@ -159,6 +180,7 @@ def cast(tile: View, dtype: DTypeLike, *, out: Target = None) -> View:
 
 def fill(tile: View, value: Int | float) -> View:
     check_dtype("fill", tile.dtype, moves_only=True)
+    _check_number("fill", value, tile.dtype)
     function = _on(tile.dtype, lambda x: x)
     return emit(
         "fill", function, (value,), tile, shape=tile.shape, dtype=tile.dtype, passes=["basic"]

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
+from operator import mul
 from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from opbase.core.dtypes import DType, Format
 from opbase.core.errors import Status
@@ -79,6 +81,7 @@ class View(Arithmetic):
 
     def tiles(self, *tile_shape: int) -> Tiles:
         """Cuts the view into tiles. Those at the far edges are smaller."""
+        tile_shape = expr.integers(tile_shape, "a tile size")
         if len(tile_shape) != self.ndim or min(tile_shape, default=1) < 1:
             raise KernelError(
                 f"{self} needs {self.ndim} positive tile sizes, not {list(tile_shape)}"
@@ -102,6 +105,20 @@ class View(Arithmetic):
         shape = tuple(size for size, _ in kept)
         return window._then("reshape", shape, shape, tuple(stride for _, stride in kept))
 
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise KernelError("a view takes no assignment; use tk.copy(tile, view[...]), or out=")
+
+    def __iter__(self) -> NoReturn:
+        raise KernelError(f"Python cannot loop over {self}; index it in a tk.loop or a tk.grid")
+
+    def __bool__(self) -> bool:
+        if self.dtype is DType.BOOL and self.space == "UB":
+            raise KernelError(
+                "a kernel is traced once, so Python cannot branch on the values in a tile; use "
+                "tk.where, tk.maximum or tk.minimum"
+            )
+        return True
+
     def window(self, *axes: tuple[Int, Int, int]) -> View:
         """The view with each axis cut to (start, size, step), unchecked."""
         if all(
@@ -117,19 +134,30 @@ class View(Arithmetic):
         return self._then("window", numbers, tuple(size for _, size, _ in axes), strides, offset)
 
     def permute(self, *axes: int) -> View:
+        axes = expr.integers(axes, "an axis")
         if sorted(axes) != list(range(self.ndim)):
             raise KernelError(f"{list(axes)} is not an order of the axes of {self}")
         shape = tuple(self.shape[axis] for axis in axes)
         return self._then("permute", axes, shape, tuple(self.strides[axis] for axis in axes))
 
     def reshape(self, *shape: Int) -> View:
+        shape = expr.integers(shape, "a size")
+        old, new = _cancelled(self.shape, [s for s in shape if not expr.is_constant(s, -1)])
         if any(expr.is_constant(size, -1) for size in shape):
-            known = prod(expr.high(size) for size in shape if not expr.is_constant(size, -1))
-            rest: Int = prod(self.shape) // known if known else 0
+            rest = expr.apply("//", old, new)
             shape = tuple(rest if expr.is_constant(size, -1) else size for size in shape)
+            new = new * rest
         dims = tuple(expr.high(size) for size in shape)
+        failure = f"cannot reshape {self} to {list(dims)}"
         if prod(dims) != self.size:
-            raise KernelError(f"cannot reshape {self} to {list(dims)}", Status.INVALID_TENSOR)
+            raise KernelError(failure, Status.INVALID_TENSOR)
+        if self.size and not _same(old, new):
+            remedy = "where it clips at an edge; use -1 or its own sizes, or tiles that divide it"
+            current().add(Guard(here(), old - new, 1, "", f"{failure} {remedy}"))
+        if self.space == "GM" and (
+            _leaves_gaps(self.shape, dims) or _leaves_gaps(shape, self.dims)
+        ):
+            raise KernelError(f"{failure}: clipping leaves gaps between its rows; tk.copy it first")
         strides = reshaped_strides(self.dims, self.strides, dims)
         if strides is None and self.space == "GM":
             error = NeedsContiguous(f"{self} is too strided to reshape to {list(dims)}")
@@ -139,6 +167,7 @@ class View(Arithmetic):
 
     def broadcast_to(self, *shape: Int) -> View:
         """Repeats axes of size 1, and adds leading ones, with a stride of 0."""
+        shape = expr.integers(shape, "a size")
         view = self[(None,) * (len(shape) - self.ndim)]
         pairs = list(zip(view.shape, shape, strict=True))
         if any(expr.high(old) not in (1, expr.high(new)) for old, new in pairs):
@@ -153,6 +182,8 @@ class View(Arithmetic):
         owner, age = self.storage.owner, self.age + iterations
         if owner is None or not 0 <= age < self.storage.slots:
             raise KernelError(f"{self} needs {age + 1} slots to keep a tile for {age} iterations")
+        if owner.is_grid and age:
+            raise KernelError(f"grid points run in any order, so make {self} in a tk.loop instead")
 
         def then(value: Int) -> Int:
             index = owner.index
@@ -225,7 +256,29 @@ def _same(a: Int, b: Int) -> bool:
     return a is b or (not isinstance(b, Expr) and expr.is_constant(a, b))
 
 
+def _cancelled(old: Sequence[Int], new: Sequence[Int]) -> tuple[Int, Int]:
+    """The products of two lists of sizes, without the symbols that are in both."""
+    left, unmatched = list(old), []
+    for size in new:
+        at = next((n for n, own in enumerate(left) if own is size and isinstance(size, Expr)), None)
+        if at is None:
+            unmatched.append(size)
+        else:
+            del left[at]
+    return prod(left), prod(unmatched)
+
+
+def _leaves_gaps(shape: Sequence[Int], other: Shape) -> bool:
+    """Whether an axis clips that, in the other shape, is joined to the one before it."""
+    return any(
+        isinstance(size, Expr)
+        and prod(map(expr.high, shape[:axis])) not in accumulate(other, mul, initial=1)
+        for axis, size in enumerate(shape)
+    )
+
+
 def _from_end(index: Int, size: Int) -> Int:
+    index = expr.integer(index, "an index")
     return size + index if not isinstance(index, Expr) and index < 0 else index
 
 
@@ -252,8 +305,11 @@ class Tiles:
     def cols(self) -> Int:
         return self.counts[-1]
 
+    def __iter__(self) -> NoReturn:
+        raise KernelError("Python cannot loop over tiles; write `for i in tk.grid(tiles.count):`")
+
     def __getitem__(self, key: Int | tuple[Int, ...]) -> View:
-        indices = key if isinstance(key, tuple) else (key,)
+        indices = expr.integers((key,), "an index")
         if len(indices) != self.view.ndim:
             raise KernelError(f"a tile of {self.view} needs {self.view.ndim} indices")
         axes = []

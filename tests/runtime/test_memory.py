@@ -125,3 +125,8 @@ def test_scratch_is_freed_with_its_operator():
         assert device.memory_stats()[:2] == (1024, 2 * MIB + 1024)
         with pytest.raises(ob.OpbaseError, match="use after free"):
             ob.memcpy_d2d(scratch, x)
+
+
+def test_a_view_cannot_be_freed_even_at_the_start_of_its_buffer():
+    with ob.Device(values=False), pytest.raises(ob.OpbaseError, match="free the whole"):
+        ob.free(ob.create_tensor([64], "float32")[:8])

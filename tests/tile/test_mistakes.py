@@ -57,6 +57,36 @@ def nested_grid(x, out):
         list(tk.grid(2))
 
 
+def carried_by_assignment(x, out):
+    total = ub(x)
+    for _ in tk.loop(4):
+        total = tk.exp(total + 1.0)
+        tk.copy(total, out)
+
+
+def assignment(x, out):
+    out[:] = ub(x)
+
+
+def earlier_grid_point(x, out):
+    for _ in tk.grid(4):
+        tk.copy(x, tk.UB(2)).earlier()
+
+
+def fixed_shape_of_an_edge_tile(x, out):
+    for i in tk.loop(2):
+        tk.copy(x.tiles(48)[i].reshape(6, 8), out.tiles(48)[i].reshape(6, 8))
+
+
+def flattened_with_gaps(x, out):
+    for i in tk.loop(2):
+        x.reshape(4, 16)[:, : 16 - 8 * i].reshape(-1)
+
+
+def ub(view):
+    return tk.copy(view, tk.UB())
+
+
 @pytest.mark.parametrize(
     ("kernel", "remedy"),
     [
@@ -70,6 +100,24 @@ def nested_grid(x, out):
         (mismatched_shapes, "do not match"),
         (too_few_slots, "needs 2 slots"),
         (nested_grid, "cannot be inside a loop"),
+        (carried_by_assignment, "out=total"),
+        (assignment, "use tk.copy"),
+        (earlier_grid_point, "in a tk.loop instead"),
+        (fixed_shape_of_an_edge_tile, "launched at .* clips at an edge"),
+        (flattened_with_gaps, "gaps between its rows"),
+        (lambda x, out: ub(x) + 1.0, "tk.copy it to the output"),
+        (lambda x, out: tk.copy(ub(out), x), "writes its input x"),
+        (lambda x, out: max(ub(x), 0.0), "tk.maximum"),
+        (lambda x, out: tk.where(ub(x) == 0, ub(x), 1.0), "tk.equal"),
+        (lambda x, out: tk.exp(ub(out), ub(x)), "takes 1 operand, not 2"),
+        (lambda x, out: ub(x) + np.ones(64), "pass an array as an input"),
+        (lambda x, out: tk.cast(ub(x), tk.i32) * 0.5, "0.5 is no int32"),
+        (lambda x, out: tk.reduce_sum(ub(x).reshape(8, 8), out=ub(x)), "does not go into"),
+        (lambda x, out: tk.fill(ub(x).broadcast_to(2, 64), 0.0), "cannot be written"),
+        (lambda x, out: [*x.tiles(8)], "tk.grid"),
+        (lambda x, out: [*tk.grid(64 / 8)], "tk.ceil_div"),
+        (lambda x, out: [x[i / 2] for i in tk.loop(4)], "tk.ceil_div"),
+        (lambda x, out: x[ub(x)], "tk.load"),
     ],
 )
 def test_the_message_gives_the_line_and_the_remedy(values_of, kernel, remedy):

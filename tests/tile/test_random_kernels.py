@@ -1,6 +1,5 @@
 """Random kernels, each run twice: traced and evaluated in batches, and step by step in NumPy."""
 
-import os
 import random
 from contextlib import nullcontext
 from itertools import product
@@ -147,7 +146,7 @@ def compiled(lines, language):
     return namespace["kernel"]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KERNELS", 40))))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_random_kernel_gives_what_numpy_gives(values_of, seed):
     rng, data = random.Random(seed), np.random.default_rng(seed)
     shape = rng.randint(1, 70), rng.randint(1, 70)

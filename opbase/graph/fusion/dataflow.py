@@ -17,7 +17,7 @@ from opbase.runtime.device import Device
 from opbase.runtime.launch import Launch
 from opbase.runtime.operator import Operator
 from opbase.runtime.planning import plan_launches
-from opbase.runtime.registry import Frozen
+from opbase.runtime.registry import Frozen, is_built_in
 from opbase.runtime.tensor import Tensor
 
 # Launches that replace one take its position with one more number, and so sort where it stood.
@@ -25,7 +25,9 @@ Position = tuple[int, ...]
 
 
 def name_of(launch: Launch) -> str:
-    return launch.compiled.operator.name
+    """Empty for a user's operator, whose name says nothing about what it computes."""
+    operator = launch.compiled.operator
+    return operator.name if is_built_in(operator) else ""
 
 
 def same_elements(first: Tensor, second: Tensor) -> bool:
@@ -139,7 +141,7 @@ class Dataflow:
 
     def _note(self, kind: str, parts: Collection[Launch], result: str | None, reason: str) -> None:
         ordered = self.in_order(parts)
-        names = tuple(map(name_of, ordered))
+        names = tuple(launch.compiled.operator.name for launch in ordered)
         self.decisions.append(Decision(kind, names, result, reason, ordered[0].source))
 
     def _meeting_point(self, parts: Collection[Launch]) -> Position | None:
