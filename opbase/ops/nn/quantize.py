@@ -66,8 +66,8 @@ class AddRmsNormQuant(AddRmsNorm):
 
     temporaries, batch_elements = 3, 1024
 
-    def infer(self, x: Layout, residual: Layout, weight: Layout) -> Sequence[Layout]:
-        if weight.ndim != 1:
+    def infer(self, x: Layout, residual: Layout, weight: Layout | None = None) -> Sequence[Layout]:
+        if weight is not None and weight.ndim != 1:
             raise invalid_tensor(
                 f"{self.name} needs a weight of one axis, not {list(weight.shape)}"
             )
@@ -75,16 +75,18 @@ class AddRmsNormQuant(AddRmsNorm):
         return [*_results(normed), total]
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        plan = self.plan([*operands[:4], operands[4][..., None], operands[5]], 3, tiling)
-        for rows, (x, residual, weight), (out, scales, sums) in plan.each(3, as_float32):
+        *inputs, levels, scale, stored = operands
+        plan = self.plan([*inputs, levels, scale[..., None], stored], len(inputs), tiling)
+        for rows, (x, residual, *weight), (out, scales, sums) in plan.each(len(inputs), as_float32):
             total = rows.map(tk.add, x, residual)
-            normed = affine(rows, rms_normalised(rows, total, self.eps), [weight])
+            normed = affine(rows, rms_normalised(rows, total, self.eps), weight)
             rows.store((_quantised(rows, normed, scales), out), (total, sums))
 
-    def reference(self, x: Array, residual: Array, weight: Array) -> Sequence[Any]:
-        normed, total = super().reference(x, residual, weight)
+    def reference(self, x: Array, residual: Array, *weight: Array) -> Sequence[Any]:
+        normed, total = super().reference(x, residual, *weight)
         return *_unrounded(normed), total
 
     @classmethod
     def example(cls, shape: Shape, axes: int = 1) -> Example:
-        return super().example(shape)
+        """Its weight has one axis, so the case for two goes without one."""
+        return super().example(shape) if axes == 1 else Example([shape] * 2)
