@@ -12,6 +12,7 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
+from opbase.tile.buffers import Space
 
 # Brings keys or values into L1, given the first one, how many (SIDE at most) and their columns.
 Fetch = Callable[[tk.Int, tk.Int, slice], tk.View]
@@ -70,10 +71,12 @@ class OnlineSoftmax:
             width = tk.maximum(tk.minimum(count - step * cols, cols), 0)
             return _Block(tile, first + step * cols, width, step == 0, step == steps - 1)
 
+        # Split cores hand over through global memory, and others within the core.
+        to_vector, to_cube = (tk.Workspace,) * 2 if tk.chip().is_split else (tk.UB, tk.L1)
         for j in tk.loop(blocks + 2):
-            scores = tk.alloc(tk.Workspace(2), (height, cols), tk.f32)
-            weights = tk.alloc(tk.Workspace(2), (height, cols), self._queries.dtype)
-            part = tk.alloc(tk.Workspace(2), (height, self._job.value_depth), tk.f32)
+            scores = tk.alloc(to_vector(2), (height, cols), tk.f32)
+            weights = tk.alloc(to_cube(2), (height, cols), self._queries.dtype)
+            part = tk.alloc(to_vector(2), (height, self._job.value_depth), tk.f32)
             with tk.when(j < blocks):
                 self._score(scores, block(j))
             with tk.when((j > 0) & (j <= blocks)):
@@ -99,7 +102,7 @@ class OnlineSoftmax:
             tk.fill(self._total, 0.0)
         peak, sums = tk.copy(self._peak, tk.UB(2)), tk.full(tk.UB(), self._total.shape, 0.0, tk.f32)
         for first, rows in self._chunks(self._chunk, block.width > 0):
-            s = tk.copy(scores[rows, : block.width], tk.UB(2))
+            s = _received(scores[rows, : block.width], tk.UB(2))
             self._job.hide(block.tile, tk.mul(s, self._scale, out=s), first, block.start)
             higher = tk.maximum(self._peak[rows], tk.reduce_max(s), out=peak[rows])
             tk.reduce_sum(tk.exp(tk.sub(s, higher, out=s), out=s), out=sums[rows])
@@ -112,7 +115,7 @@ class OnlineSoftmax:
 
     def _mix(self, weights: tk.View, part: tk.View, block: _Block) -> None:
         _, values = self._job.fetchers(block.tile)
-        in_l1 = tk.copy(weights[:, : block.width], tk.L1())
+        in_l1 = _received(weights[:, : block.width], tk.L1())
         pieces = in_l1.tiles(in_l1.dims[0], SIDE)
         for n in tk.loop(tk.select(block.width > 0, tk.ceil_div(self._job.value_depth, SIDE), 0)):
             acc, columns = self._cube.accumulator(), slice(n * SIDE, (n + 1) * SIDE)
@@ -125,7 +128,7 @@ class OnlineSoftmax:
         """The running total stays in the workspace, so that a head of any size fits."""
         fade, peak, total = statistics
         for first, rows in self._chunks(self._job.rows_at_once):
-            mixed = tk.copy(part[rows], tk.UB(2))
+            mixed = _received(part[rows], tk.UB(2))
             with tk.when(block.width == 0):
                 tk.fill(mixed, 0.0)
             with tk.when(block.is_first == 0):
@@ -139,3 +142,7 @@ class OnlineSoftmax:
     def _chunks(self, size: int, needed: tk.Int = 1) -> Iterator[tuple[tk.Int, slice]]:
         for r in tk.loop(tk.select(needed, tk.ceil_div(self._height, size), 0)):
             yield r * size, slice(r * size, (r + 1) * size)
+
+
+def _received(tile: tk.View, space: Space) -> tk.View:
+    return tk.copy(tile, space) if tk.chip().is_split else tile
