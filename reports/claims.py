@@ -1,6 +1,7 @@
 """Rebuilds claims.md from the workloads in workloads/published. `make reports` runs it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from math import log
 from pathlib import Path
 from typing import NamedTuple
@@ -19,14 +20,13 @@ class Figure(NamedTuple):
 
 
 def times(variants):
-    before = variants.get("baseline") or variants["serial"]
-    before_us, after_us = before.time_us, variants["default"].time_us
+    before_us, after_us = (variants[name].time_us for name in ("baseline", "default"))
     return Figure(f"{before_us / 1e3:.3g} ms → {after_us / 1e3:.3g} ms", before_us / after_us)
 
 
 def speedup(variants):
     gain = times(variants).gain
-    return Figure(f"{gain:.2f}×" if gain < 10 else f"{gain:.0f}×", gain)
+    return Figure(f"{gain:.2f}×" if gain < 10 else f"{gain:.3g}×", gain)
 
 
 def memory(variants):
@@ -49,25 +49,33 @@ def communication(variants):
         1 - variants["compute_only"].time_us / variants[name].time_us
         for name in ("baseline", "default")
     )
-    return Figure(f"{before:.0%} → {after:.0%}", before)
+    return Figure(f"{before:.1%} → {after:.1%}", before)
 
 
-class Row(NamedTuple):
+@dataclass
+class Row:
     workload: str
     change: str
     published: str
     gains: tuple[float, ...]  # the published one, or the ends of its range
     measure: Callable[[dict], Figure]
     reason: str
+    other_shapes: tuple[dict, ...] = ()  # which show how much the figure owes to the chosen one
     is_calibrated: bool = False
+    above: str = "exceeded"
 
-    def verdict(self, figure):
-        margin = CALIBRATED_WITHIN if self.is_calibrated else REPRODUCED_WITHIN
-        if figure.gain < min(self.gains) * (1 - margin):
+    def figures(self, **settings):
+        workloads = (load_workload(self.workload, chip, settings) for chip in CHIPS)
+        return [self.measure(run_workload(each, values=False).variants) for each in workloads]
+
+    def verdict(self, gain, chip):
+        is_calibrated = self.is_calibrated and chip == CHIPS[0]
+        margin = CALIBRATED_WITHIN if is_calibrated else REPRODUCED_WITHIN
+        if gain < min(self.gains) * (1 - margin):
             return "not reproduced"
-        if figure.gain > max(self.gains) * (1 + margin):
-            return "exceeded"
-        return "calibrated" if self.is_calibrated else "reproduced"
+        if gain > max(self.gains) * (1 + margin):
+            return self.above
+        return "calibrated" if is_calibrated else "reproduced"
 
 
 ROWS = [
@@ -98,8 +106,8 @@ ROWS = [
         (100 / 30,),
         times,
         "Four stages of equal length overlap, with sizes chosen to make them equal on "
-        "`generic910`; on the real part the link is quick and the host's 25 ms of preparation "
-        "sets the pace.",
+        "`generic910`; on the real part the copies are quick, so only two long stages are left "
+        "and the gain is about 2×.",
     ),
     Row(
         "04_add_reduce",
@@ -107,8 +115,9 @@ ROWS = [
         "2.3×",
         (2.3,),
         speedup,
-        "Fusion halves the bytes that reach DDR; the real part's L2 holds all three tensors, so "
-        "less is saved.",
+        "Fusion halves the bytes that reach DDR, which bounds the gain near 2×; the real part "
+        "saves less while its L2 holds the tensors.",
+        ({"n": 8192},),
     ),
     Row(
         "05_reshape_cast",
@@ -116,8 +125,9 @@ ROWS = [
         "1.8×",
         (1.8,),
         speedup,
-        "The baseline crosses the host link twice, and that link is far slower than DDR; 1.8× "
-        "can hold only for a program that spends much of its time elsewhere.",
+        "The baseline crosses the host link twice and makes a pass over host memory, and both "
+        "are far slower than DDR; 1.8× can hold only for a program that spends much of its time "
+        "elsewhere.",
     ),
     Row(
         "06_slice_gather",
@@ -125,7 +135,7 @@ ROWS = [
         "1.6×",
         (1.6,),
         speedup,
-        "As in row 5: two crossings of the link against one small kernel.",
+        "As in row 5: two crossings of the link and a pass of the host, against one small kernel.",
     ),
     Row(
         "07_create_on_device",
@@ -143,7 +153,9 @@ ROWS = [
         (16 / 12,),
         memory,
         "Planning brings the activations down to their lower bound, but 13 GB of the peak is "
-        "weights, which no plan can shrink.",
+        "weights, which no plan can shrink; the published quarter is saved only where "
+        "activations are most of the peak.",
+        ({"batch": 64},),
     ),
     Row(
         "09_fused_graph",
@@ -151,8 +163,11 @@ ROWS = [
         "1.8×",
         (1.8,),
         speedup,
-        "The host keeps ahead of the device at this size, so fewer launches gain little, and the "
-        "products and norms that take most of the time remain.",
+        "The host keeps ahead of the device at this size, so fewer launches gain little; on "
+        "`generic910` the matrix products, which fusion hardly shortens, are over half of the "
+        "eager time, and on the real part a kernel on both kinds of core starts too slowly for "
+        "epilogues to pay.",
+        ({"batch": 1, "length": 16}, {"length": 512}),
     ),
     Row(
         "10_llama_layer",
@@ -160,8 +175,10 @@ ROWS = [
         "2× to 3×",
         (2, 3),
         speedup,
-        "Nearly all of the gain is flash attention's, and the projections and the feed-forward "
-        "half take as long as before; the gain grows with the length.",
+        "Nearly all of the gain is flash attention's, so it grows with the length; on "
+        "`generic910` the matrix products are half of the eager time, and 2× would need "
+        "attention to be free.",
+        ({"length": 8192},),
     ),
     Row(
         "11_flash_memory",
@@ -178,9 +195,12 @@ ROWS = [
         "Communication was 40% of the time",
         (0.4,),
         communication,
-        "The figures are the share of the time that the product alone does not explain, and the "
-        "verdict is on the first, which depends on the shape and the links; MC2 hides most of it "
-        "behind later tiles.",
+        "The figures are the share of the time that the product alone does not explain, and MC2 "
+        "hides most of it behind later tiles; the verdict is on the first, which is a property "
+        "of the shape and the links, and on `generic910` eight chips span two servers, over a "
+        "link whose speed is assumed.",
+        ({"chips": 4},),
+        above="not reproduced",
     ),
 ]
 
@@ -196,26 +216,40 @@ one with `opbase run NAME`, and change its shape with `--set`.
 
 A verdict is **calibrated** where the host costs of `generic910` were set from the figure,
 **reproduced** within 15% of the published gain, and otherwise **exceeded** or **not reproduced**.
-One more published figure, 30% lower latency than a GPU, needs a model of a GPU and is left out.
-"""
+Row 12 is a share and no gain, so it is not reproduced on either side.
+One more published figure, 30% lower latency than a GPU, needs a model of a GPU and is left out."""
+
+OTHER_SHAPES = """\
+## Other shapes
+
+The articles name no shapes, and these rows depend on them. No verdict uses the figures below."""
 
 
 def report():
     table = [
         f"| # | Baseline → optimised | Published | On `{CHIPS[0]}` | Verdict | On `{CHIPS[1]}` | "
-        f"Verdict |",
+        "Verdict |",
         "|---|---|---|---|---|---|---|",
     ]
+    others = [f"| # | Shape | On `{CHIPS[0]}` | On `{CHIPS[1]}` |", "|---|---|---|---|"]
     reasons = []
     for number, row in enumerate(ROWS, 1):
-        workload, cells = load_workload(row.workload), [str(number), row.change, row.published]
-        for chip in CHIPS:
-            figure = row.measure(run_workload(workload.with_chip(chip), values=False).variants)
-            judged = row._replace(is_calibrated=row.is_calibrated and chip == CHIPS[0])
-            cells += [figure.text, judged.verdict(figure)]
-        table.append(f"| {' | '.join(cells)} |")
-        reasons.append(f"{number}. `{row.workload}`. {workload.spec.description}. {row.reason}")
-    return "\n".join([INTRODUCTION, *table, "", "## Shapes and reasons", "", *reasons, ""])
+        cells = [number, row.change, row.published]
+        for chip, figure in zip(CHIPS, row.figures(), strict=True):
+            cells += [figure.text, row.verdict(figure.gain, chip)]
+        table.append(table_row(*cells))
+        shape = load_workload(row.workload).spec.description
+        reasons.append(f"{number}. `{row.workload}`. {shape}. {row.reason}")
+        for settings in row.other_shapes:
+            options = " ".join(f"--set {key}={value}" for key, value in settings.items())
+            texts = [figure.text for figure in row.figures(**settings)]
+            others.append(table_row(number, f"`{options}`", *texts))
+    sections = [table, ["## Shapes and reasons"], reasons, [OTHER_SHAPES], others]
+    return "\n\n".join([INTRODUCTION, *map("\n".join, sections)]) + "\n"
+
+
+def table_row(*cells):
+    return f"| {' | '.join(map(str, cells))} |"
 
 
 if __name__ == "__main__":

@@ -8,10 +8,15 @@ tensors:
   b: {shape: [n, n]}
 steps:
   - graph: fused
-    replays: repeats
+    name: once
+    replays: 0
     steps:
       - {op: add, in: [a, b], out: total}
       - {op: sum, in: total, out: rows, attrs: {axis: 1}}
+  - repeat: repeats
+    steps:
+      - replay: once
+      - synchronize             # or else the scheduler would overlap the eager repeats
 outputs: [rows]
 variants:
   baseline: {fused: false}

@@ -14,7 +14,8 @@ tensors:
   norm: {shape: [4, width], count: layers}
 steps:
   - graph: fused
-    replays: repeats
+    name: once
+    replays: 0
     steps:
       - {op: copy, in: tokens, out: x}
       - repeat: layers
@@ -34,6 +35,10 @@ steps:
           - {op: linear, in: [h, "w_down[i]", "bias[i][4]"], out: h}
           - {op: add, in: [x, h], out: h}
           - {op: layer_norm, in: [h, "norm[i][2]", "norm[i][3]"], out: x}
+  - repeat: repeats
+    steps:
+      - replay: once
+      - synchronize             # or else the scheduler would overlap the eager repeats
 outputs: [x]
 variants:
   baseline: {fused: false}

@@ -14,7 +14,8 @@ tensors:
   w_down: {shape: [width, inner], scale: inner ** -0.5}
 steps:
   - graph: fused
-    replays: repeats
+    name: once
+    replays: 0
     steps:
       - {op: rms_norm, in: [x, "gain[0]"], out: normed}
       - repeat: 3
@@ -32,6 +33,10 @@ steps:
       - {op: swiglu, in: gate_up, out: gated}
       - {op: linear, in: [gated, w_down], out: down}
       - {op: add, in: [residual, down], out: y}
+  - repeat: repeats
+    steps:
+      - replay: once
+      - synchronize             # or else the scheduler would overlap the eager repeats
 outputs: [y]
 variants:
   baseline: {fused: false}
