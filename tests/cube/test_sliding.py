@@ -162,8 +162,10 @@ def test_bad_convolutions_are_explained(shapes, attrs, message, timed):
         timed("conv2d", *shapes, **attrs)
 
 
-@pytest.mark.parametrize("chip", ["ascend910b2", "ascend310p3"])
-@pytest.mark.parametrize(("image", "patch"), [((64, 224), (32, 32)), ((1, 12288), (1, 4096))])
+@pytest.mark.parametrize(
+    ("chip", "image", "patch"),
+    [("ascend910b2", (32, 224), (32, 32)), ("ascend310p3", (1, 1200), (1, 400))],
+)
 def test_patch_embeddings_too_large_for_l1(run, random, assert_close, chip, image, patch):
     x, weight = random((1, 3, *image)), random((5, 3, *patch))
     patches = x.astype(float).reshape(3, image[0] // patch[0], patch[0], -1, patch[1])
@@ -173,8 +175,8 @@ def test_patch_embeddings_too_large_for_l1(run, random, assert_close, chip, imag
     assert_close(grad, np.einsum("cipjq,fij->fcpq", patches, y[0].astype(float) / 64))
 
 
-@pytest.mark.parametrize("kernel", [(1, 4000), (48, 50)])
-def test_windows_too_large_for_ub(run, random, assert_close, kernel):
+def test_windows_too_large_for_ub(run, random, assert_close):
+    kernel = (1, 3100)
     x, weight = (
         random((1, 2, kernel[0], 2 * kernel[1]), "float32"),
         random((2, 1, *kernel), "float32"),

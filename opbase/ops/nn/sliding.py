@@ -18,6 +18,9 @@ from opbase.tile.expr import high
 Sizes = int | Sequence[int]
 Padding = Sizes | str
 
+# A larger box shrinks before the kernel is cut, since each part loads much of the image again.
+_AMPLE_PIXELS = 64
+
 
 class Axis(NamedTuple):
     size: int
@@ -89,7 +92,8 @@ class Boxes:
         parts = [part for part in _kernel_parts(axes) if prod(part) <= most_taps]
         while _patch_size(axes, pixels, parts[0]) > room:
             with_fewer_taps = _patch_size(axes, pixels, parts[1]) if parts[1:] else inf
-            if pixels > 1 and _patch_size(axes, pixels // 2, parts[0]) <= with_fewer_taps:
+            with_fewer_pixels = _patch_size(axes, pixels // 2, parts[0])
+            if pixels > _AMPLE_PIXELS or (pixels > 1 and with_fewer_pixels <= with_fewer_taps):
                 pixels //= 2
             else:
                 del parts[0]
