@@ -33,7 +33,7 @@ def transform(source: tk.View, target: tk.View, sign: int, scale: float, radix: 
         return
     data = _planes(parts, outer, n, inner)
     move(source, data)
-    move(_passes(data, factors, sign, scale)[:, :, : target.dims[2]], target)
+    move(_passes(data, factors, sign, scale, target.dims[2]), target)
 
 
 def _factors(n: int, radix: int) -> list[int]:
@@ -55,11 +55,13 @@ def _factors(n: int, radix: int) -> list[int]:
     return primes
 
 
-def _passes(data: tk.View, factors: list[int], sign: int, scale: float) -> tk.View:
+def _passes(data: tk.View, factors: list[int], sign: int, scale: float, kept: int) -> tk.View:
+    """The first `kept` terms of the transform. The last pass leaves out the others."""
     parts, outer, n, inner = data.dims
     first, rest = factors[0], n // factors[0]
-    result = _planes(2, outer, n, inner)
-    matrix = _dft_matrix(first, parts, sign, scale if rest == 1 else 1)
+    terms = kept if rest == 1 else first
+    result = _planes(2, outer, terms * rest, inner)
+    matrix = _dft_matrix(terms, first, parts, sign, scale if rest == 1 else 1)
     rows, out = (v.permute(1, 0, 2, 3).reshape(outer, -1, rest * inner) for v in (data, result))
     _multiply(matrix, rows, out)
     if rest == 1:
@@ -68,7 +70,8 @@ def _passes(data: tk.View, factors: list[int], sign: int, scale: float) -> tk.Vi
     turned = _planes(2, outer, rest, first * inner)
     source = result.reshape(2, outer, first, rest, inner).permute(0, 1, 3, 2, 4)
     move(source, turned.reshape(*source.dims), twiddles)
-    return _passes(turned, factors[1:], sign, scale).reshape(*result.dims)
+    later = _passes(turned, factors[1:], sign, scale, ceil_div(kept, first))
+    return later.reshape(2, outer, -1, inner)[:, :, :kept]
 
 
 def _by_convolution(source: tk.View, target: tk.View, sign: int, scale: float, radix: int) -> None:
@@ -87,8 +90,8 @@ def _by_convolution(source: tk.View, target: tk.View, sign: int, scale: float, r
     stored = data.permute(1, 0, 2, 3)
     inline("fill", [], [stored], shape=stored.dims, dtype=tk.f32, value=0)
     move(source, data[:, :, :n], chirps)
-    move(_passes(data, factors, -1, 1), filtered, _table((1, size, 1), response))
-    move(_passes(filtered, factors, 1, scale)[:, :, :kept], target, chirps[:, :, :kept])
+    move(_passes(data, factors, -1, 1, size), filtered, _table((1, size, 1), response))
+    move(_passes(filtered, factors, 1, scale, kept), target, chirps[:, :, :kept])
 
 
 def _planes(parts: int, outer: int, n: int, inner: int) -> tk.View:
@@ -111,14 +114,14 @@ def _table(shape: Shape, make: Callable[[], Array]) -> tk.View:
     return tk.constant((2, *shape), tk.f32, parts)
 
 
-def _dft_matrix(n: int, parts: int, sign: int, scale: float) -> tk.View:
+def _dft_matrix(terms: int, n: int, parts: int, sign: int, scale: float) -> tk.View:
     """As a real matrix, which takes the real parts above the imaginary ones."""
 
     def make() -> Array:
-        roots = _roots(n, n, n, sign) * scale
+        roots = _roots(terms, n, n, sign) * scale
         return np.block([[roots.real, -roots.imag], [roots.imag, roots.real]])[:, : parts * n].T
 
-    return tk.constant((parts * n, 2 * n), tk.f32, make).T
+    return tk.constant((parts * n, 2 * terms), tk.f32, make).T
 
 
 def _multiply(matrix: tk.View, rows: tk.View, out: tk.View) -> None:
