@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from importlib import import_module
+from inspect import signature
 from pkgutil import walk_packages
 from typing import Any
 
 from opbase.core.errors import OpbaseError
 from opbase.runtime.calls import call_operator
-from opbase.runtime.operator import Tiling
+from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import make_operator, operator_class
 from opbase.runtime.stream import Stream
-from opbase.runtime.tensor import Tensor
 
 for _module in walk_packages(__path__, f"{__name__}."):
     import_module(_module.name)
@@ -23,18 +23,45 @@ def __getattr__(name: str) -> Callable[..., Any]:
         documented = operator_class(name)
     except OpbaseError as error:
         raise AttributeError(str(error)) from None
+    optional = _optional_inputs(documented).keys()
 
     def launch(
-        *inputs: Tensor,
+        *inputs: Any,
         out: Any = None,
         tiling: Tiling | None = None,
         stream: Stream | None = None,
         **attrs: Any,
     ) -> Any:
         outputs = () if out is None else out if isinstance(out, list | tuple) else (out,)
+        if not optional.isdisjoint(attrs) or (inputs and inputs[-1] is None):
+            inputs = _with_optional(documented, inputs, attrs)
         results = call_operator(make_operator(name, attrs), inputs, outputs, tiling, stream)
         return results[0] if len(results) == 1 else tuple(results)
 
     launch.__name__, launch.__doc__ = name, documented.__doc__
     globals()[name] = launch
     return launch
+
+
+def _optional_inputs(operator: type[Operator]) -> dict[str, int]:
+    """The position of each, such as a bias or a mask."""
+    _, *parameters = signature(operator.infer).parameters.values()
+    return {p.name: n for n, p in enumerate(parameters) if p.default is None}
+
+
+def _with_optional(
+    operator: type[Operator], inputs: tuple[Any, ...], attrs: dict[str, Any]
+) -> tuple[Any, ...]:
+    """As in PyTorch, an optional input may be None, or be given by name among the attributes."""
+    while inputs and inputs[-1] is None:
+        inputs = inputs[:-1]
+    for key, position in _optional_inputs(operator).items():
+        if (tensor := attrs.pop(key, None)) is None:
+            continue
+        if position != len(inputs):
+            raise OpbaseError(
+                f"{operator.name}: {key} needs exactly {position} inputs before it, not "
+                f"{len(inputs)}"
+            )
+        inputs = (*inputs, tensor)
+    return inputs
