@@ -27,6 +27,9 @@ def test_bilinear_resize_matches_scipy(align_corners):
 def test_nearest_resize_repeats_pixels():
     got = apply("resize", IMAGE, size=(34, 69), mode="nearest")
     np.testing.assert_array_equal(got, IMAGE.repeat(2, 2).repeat(3, 3))
+    got = apply("resize", IMAGE, scale_factor=2, mode="nearest")
+    np.testing.assert_array_equal(got, IMAGE.repeat(2, 2).repeat(2, 3))
+    assert apply("resize", IMAGE, size=5).shape == (2, 3, 5, 5)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import Layout, ceil_div
+from opbase.core.layout import Layout
 from opbase.ops.boxes import map_tiles
-from opbase.ops.cv.images import ImageOperator, to_pixels
+from opbase.ops.cv.images import ImageOperator, table, to_pixels
 from opbase.ops.vector import FLOATS
 from opbase.runtime.examples import Example
 from opbase.runtime.registry import register_kernel
@@ -28,30 +28,46 @@ _CONVERSIONS = (
     "rgb_to_yuv",
     "yuv_to_rgb",
 )
-
-
-def _table(values: Array, dtype: DType) -> tk.View:
-    return tk.copy(tk.constant(values.shape, dtype, lambda: values), tk.UB())
+# With this many, the channels of one packed pixel make a row that is worth a copy.
+_MANY_CHANNELS = 32
 
 
 def _mix_packed(
-    x: tk.View, out: tk.View, terms: Sequence[tuple[Array, Array]], shift: Array, **tiling: Any
+    x: tk.View, out: tk.View, channels: Array, weights: Array, shift: Array, **tiling: Any
 ) -> None:
-    """Pixels stream through as one long row. A term is each result's source channel and weight."""
+    """Channel c of a result is `shift[c] + Σ weights[c, t] · pixel[channels[c, t]]`.
+
+    Pixels stream through as one long row, against tables that repeat for each pixel of a tile.
+    """
     before, after, ub = x.dims[3], out.dims[3], tk.UB(tiling["buffers"])
     pixels = max(min(tiling["tile"] // max(before, after), x.size // before), 1)
     firsts = np.arange(pixels)[:, None] * before
-    picks = [_table((firsts + channel).ravel(), tk.i32) for channel, _ in terms]
-    *weights, shifts = (
-        _table(np.tile(each, pixels), tk.f32) for each in (*[w for _, w in terms], shift)
-    )
+    picks = [tk.copy(table((firsts + term).ravel(), tk.i32), tk.UB()) for term in channels.T]
+    factors = [tk.copy(table(np.tile(term, pixels), tk.f32), tk.UB()) for term in weights.T]
+    shifts = tk.copy(table(np.tile(shift, pixels), tk.f32), tk.UB())
     sources, targets = x.reshape(-1).tiles(pixels * before), out.reshape(-1).tiles(pixels * after)
-    for n in tk.grid(ceil_div(out.size, pixels * after), cores=tiling["cores"]):
+    for n in tk.grid(targets.count, cores=tiling["cores"]):
         tile, used = tk.cast(tk.copy(sources[n], ub), tk.f32), slice(targets[n].shape[0])
         total = shifts[used]
-        for pick, weight in zip(picks, weights, strict=True):
-            total = total + tk.take(tile, pick[used]) * weight[used]
+        for pick, factor in zip(picks, factors, strict=True):
+            total = total + tk.take(tile, pick[used]) * factor[used]
         tk.copy(tk.buffered(to_pixels(total, out.dtype), ub.slots), targets[n])
+
+
+def _mix_planes(
+    x: tk.View, out: tk.View, channels: Array, weights: Array, shift: Array, **tiling: Any
+) -> None:
+    """As `_mix_packed`, with a tile of each plane in UB at once."""
+
+    def mix(*tiles: tk.View) -> list[tk.View]:
+        wide, results = [tk.cast(tile, tk.f32) for tile in tiles], []
+        for c in range(len(shift)):
+            terms = [wide[n] * float(w) for n, w in zip(channels[c], weights[c], strict=True)]
+            results.append(to_pixels(reduce(tk.add, terms) + float(shift[c]), out.dtype))
+        return results
+
+    sources, targets = ([view[:, c] for c in range(view.dims[1])] for view in (x, out))
+    map_tiles(mix, sources, targets, **tiling)
 
 
 @register_kernel("normalize")
@@ -73,20 +89,15 @@ class Normalize(ImageOperator):
         dtype: DTypeLike | None = None,
         channels_last: bool = False,
     ) -> None:
-        self.mean, self.std = (
-            np.array(
-                [
-                    self.number(key, n)
-                    for n in (given if isinstance(given, tuple | list) else [given])
-                ],
-                float,
-            )
-            for key, given in (("mean", mean), ("std", std))
-        )
+        self.mean, self.std = self._by_channel("mean", mean), self._by_channel("std", std)
         if not self.std.all():
             raise OpbaseError(f"normalize: std cannot be 0, as in {std!r}")
         self.scale, self.channels_last = self.number("scale", scale), channels_last
         self.dtype = None if dtype is None else as_dtype(dtype)
+
+    def _by_channel(self, key: str, given: Sequence[float] | float) -> Array:
+        numbers = given if isinstance(given, tuple | list) else [given]
+        return np.array([self.number(key, each) for each in numbers], float)
 
     def infer(self, x: Layout) -> Layout:
         shape, natural = self.planar_shape(x), x.dtype if x.dtype.is_float else tk.f32
@@ -101,10 +112,11 @@ class Normalize(ImageOperator):
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
         channels = x.dims[3 if self.is_packed(x) else 1]
         gain, shift = (np.broadcast_to(n / self.std, channels) for n in (self.scale, -self.mean))
-        if self.is_packed(x):
-            _mix_packed(x, out, [(np.arange(channels), gain)], shift, **tiling)
+        if self.is_packed(x) and channels < _MANY_CHANNELS:
+            _mix_packed(x, out, np.arange(channels)[:, None], gain[:, None], shift, **tiling)
             return
-        tables = [tk.constant((channels, 1, 1), tk.f32, each.copy) for each in (gain, shift)]
+        shape = (channels,) if self.is_packed(x) else (channels, 1, 1)
+        tables = [table(each.reshape(shape), tk.f32) for each in (gain, shift)]
         map_tiles(lambda tile, a, b: tk.cast(tile, tk.f32) * a + b, [x, *tables], [out], **tiling)
 
     def planar_reference(self, x: Array) -> Array:
@@ -116,6 +128,7 @@ class Normalize(ImageOperator):
             yield Example([shape], {**cls.benchmark_attrs, "scale": 1 / 255})
         yield Example([(2, 101, 53, 3)], {**cls.benchmark_attrs, "channels_last": True})
         yield Example([(1, 211, 3, 3)], {"mean": 0.5, "std": 2, "dtype": "float16"})
+        yield Example([(1, 2, 1, 20011)], {"mean": 0.5, "std": 2, "channels_last": True})
 
 
 @register_kernel("convert_color")
@@ -158,32 +171,14 @@ class ConvertColor(ImageOperator):
         matrix, shift = self._affine(x.dtype.is_float)
         # Each result takes only the channels that it depends on, so a swap moves NaN with its own.
         used = np.argsort(matrix == 0, kind="stable")[:, : np.count_nonzero(matrix, axis=1).max()]
-        weights = np.take_along_axis(matrix, used, 1)
-        if self.is_packed(x):
-            _mix_packed(x, out, list(zip(used.T, weights.T, strict=True)), shift, **tiling)
-            return
-
-        def mix(*tiles: tk.View) -> list[tk.View]:
-            wide = [tk.cast(tile, tk.f32) for tile in tiles]
-            return [
-                to_pixels(
-                    reduce(tk.add, [wide[c] * float(w) for c, w in zip(channels, row, strict=True)])
-                    + float(n),
-                    out.dtype,
-                )
-                for channels, row, n in zip(used, weights, shift, strict=True)
-            ]
-
-        sources, targets = ([view[:, c] for c in range(view.dims[1])] for view in (x, out))
-        map_tiles(mix, sources, targets, **tiling)
+        mix = _mix_packed if self.is_packed(x) else _mix_planes
+        mix(x, out, used, np.take_along_axis(matrix, used, 1), shift, **tiling)
 
     def planar_reference(self, x: Array) -> Array:
-        is_float, source, target = x.dtype.kind == "f", *self.code.split("_to_")
-        centre, planes = (
-            0.5 if is_float else 128,
-            list(np.moveaxis(x if is_float else x.astype(float), 1, 0)),
-        )
-        r, g, b = planes * 3 if source == "gray" else planes[:: -1 if source == "bgr" else 1]
+        is_float, (source, target) = x.dtype.kind == "f", self.code.split("_to_")
+        centre = 0.5 if is_float else 128
+        planes = list(np.moveaxis(x if is_float else x.astype(float), 1, 0))
+        r, g, b = {"gray": planes * 3, "bgr": planes[::-1]}.get(source, planes)
         if source == "yuv":
             y, u, v = r, g - centre, b - centre
             r, b = y + 1.402 * v, y + 1.772 * u

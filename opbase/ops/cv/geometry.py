@@ -10,8 +10,9 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, round_up
 from opbase.ops.boxes import move
-from opbase.ops.cv.images import ImageOperator, to_pixels
-from opbase.runtime.arguments import as_shape, whole_number
+from opbase.ops.cv.images import ImageOperator, table, to_pixels
+from opbase.ops.nn.sliding import pair
+from opbase.runtime.arguments import whole_number
 from opbase.runtime.examples import Example
 from opbase.runtime.registry import register_kernel
 
@@ -22,10 +23,20 @@ class _Taps(NamedTuple):
     sources: list[Array]
     weight: Array
 
+    def interleaved(self, channels: int) -> "_Taps":
+        """For a row in which each pixel is that many elements."""
+        sources = [
+            (each[:, None] * channels + np.arange(channels)).ravel() for each in self.sources
+        ]
+        return _Taps(sources, np.repeat(self.weight, channels))
+
 
 @register_kernel("resize")
 class Resize(ImageOperator):
-    """To `size` (height, width), as PyTorch's `interpolate`; `mode` is nearest or bilinear."""
+    """To `size` (height, width), as PyTorch's `interpolate`; `mode` is nearest or bilinear.
+
+    `scale_factor`, in place of `size`, multiplies the input's height and width.
+    """
 
     temporaries = 8
     benchmark_attrs = {"size": (224, 300)}  # noqa: RUF012
@@ -33,24 +44,33 @@ class Resize(ImageOperator):
     def init(
         self,
         *,
-        size: Sequence[int],
+        size: Sequence[int] | int | None = None,
+        scale_factor: float | None = None,
         mode: str = "bilinear",
         align_corners: bool = False,
         channels_last: bool = False,
     ) -> None:
-        self.size, self.channels_last = as_shape(size), channels_last
-        self.mode, self.align_corners = (
-            self.choice("mode", mode, ("nearest", "bilinear")),
-            align_corners,
+        if (size is None) == (scale_factor is None):
+            raise OpbaseError("resize needs either size or scale_factor")
+        self.size = None if size is None else pair(self.name, "size", size, least=0)
+        self.factor = (
+            1 if scale_factor is None else self.number("scale_factor", scale_factor, 0, 1e6)
         )
-        if len(self.size) != 2:
-            raise OpbaseError(f"resize: size is [height, width], not {list(self.size)}")
+        self.mode = self.choice("mode", mode, ("nearest", "bilinear"))
+        self.align_corners, self.channels_last = align_corners, channels_last
+
+    def resized(self, plane: Sequence[int]) -> Sequence[int]:
+        if self.size is None and any(side * self.factor % 1 for side in plane):
+            raise OpbaseError(
+                f"resize: {list(plane)} times {self.factor} is not a whole size; give size instead"
+            )
+        return self.size or [int(side * self.factor) for side in plane]
 
     def infer(self, x: Layout) -> Layout:
         batch, channels, *plane = self.planar_shape(x)
         if not all(plane):
             raise invalid_tensor(f"resize needs pixels to start from, and {list(x.shape)} has none")
-        return self.result(x, (batch, channels, *self.size))
+        return self.result(x, (batch, channels, *self.resized(plane)))
 
     def _taps(self, before: int, after: int) -> _Taps:
         index = np.arange(after)
@@ -64,59 +84,23 @@ class Resize(ImageOperator):
         return _Taps([first, np.minimum(first + 1, before - 1)], rest / parts)
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
-        """Rows are fetched one by one, and columns picked in UB from the span that a tile needs."""
         axis, channels = (1, x.dims[3]) if self.is_packed(x) else (2, 1)
-        down, across = (self._taps(x.dims[axis + n], self.size[n]) for n in range(2))
+        down, across = (self._taps(x.dims[n], out.dims[n]) for n in (axis, axis + 1))
         x, out = (v.reshape(-1, v.dims[axis], v.dims[axis + 1] * channels) for v in (x, out))
-        sources = [
-            (each[:, None] * channels + np.arange(channels)).ravel() for each in across.sources
-        ]
-        planes, height, width = out.dims
-        cols = min(width, max(tiling["tile"] * width // max(x.dims[2], width) // 32 * 32, 1))
-        edges = np.arange(0, width, cols)
-        starts = np.minimum.reduceat(sources[0], edges)
-        span = int((np.maximum.reduceat(sources[-1], edges) - starts).max()) + 1
-        lines = max(tiling["tile"] // round_up(max(span, cols), 32), 1)
-        box = (min(planes, lines), min(height, max(lines // planes, 1)), cols)
-        picks = [_table(each - np.repeat(starts, cols)[:width], tk.i32) for each in sources]
-        weights = _table(down.weight, tk.f32), _table(np.repeat(across.weight, channels), tk.f32)
-        targets, ub = out.tiles(*box), tk.UB(tiling["buffers"])
-        for p, i, j in tk.grid(*targets.counts, cores=tiling["cores"]):
-            target = targets[p, i, j]
-            strip = x.tiles(box[0], *x.dims[1:])[p, 0, 0][:, :, tk.lookup(starts.tolist(), j) :][
-                :, :, :span
-            ]
-            positions = [tk.copy(table.tiles(cols)[j], ub) for table in picks]
-            values = []
-            for rows in down.sources:
-                tile = tk.alloc(ub, (*target.shape[:2], strip.shape[2]), x.dtype)
-                for r in tk.loop(target.shape[1]):
-                    tk.copy(strip[:, tk.lookup(rows.tolist(), i * box[1] + r)], tile[:, r])
-                values.append([tk.take(tile, each) for each in positions])
-            if self.mode == "nearest":
-                result = values[0][0]
-            else:
-                sideways = tk.copy(weights[1].tiles(cols)[j], ub)
-                upper, lower = (_blend(left, right, sideways) for left, right in values)
-                downwards = tk.copy(weights[0].tiles(box[1])[i][:, None], ub)
-                result = to_pixels(_blend(upper, lower, downwards), out.dtype)
-            tk.copy(tk.buffered(result, ub.slots), target)
+        _resample(x, out, down, across.interleaved(channels), **tiling)
 
     def planar_reference(self, x: Array) -> Array:
-        for axis, after in zip((2, 3), self.size, strict=True):
+        for axis, after in zip((2, 3), self.resized(x.shape[2:]), strict=True):
             before = x.shape[axis]
             if self.mode == "nearest":
                 x = x.take(np.floor(np.arange(after) * before / after).astype(int), axis)
                 continue
-            centres = np.clip(
-                (np.arange(after) + 0.5) * before / max(after, 1) - 0.5, 0, before - 1
-            )
+            centres = (np.arange(after) + 0.5) * before / max(after, 1) - 0.5
             at = np.linspace(0, before - 1, after) if self.align_corners else centres
-            share = np.expand_dims(at % 1, 1) if axis == 2 else at % 1
-            x = (
-                x.take(np.floor(at).astype(int), axis) * (1 - share)
-                + x.take(np.ceil(at).astype(int), axis) * share
-            )
+            at = at.clip(0, before - 1)
+            first, second = (x.take(near(at).astype(int), axis) for near in (np.floor, np.ceil))
+            share = at[:, None] % 1 if axis == 2 else at % 1
+            x = first * (1 - share) + second * share
         return x
 
     @classmethod
@@ -132,8 +116,45 @@ class Resize(ImageOperator):
         yield Example([(1, 211, 5, 7)], {"size": (9, 4), "align_corners": True})
 
 
-def _table(values: Array, dtype: DType) -> tk.View:
-    return tk.constant(values.shape, dtype, lambda: values)
+def _resample(
+    x: tk.View,
+    out: tk.View,
+    down: _Taps,
+    across: _Taps,
+    *,
+    tile: int,
+    buffers: int,
+    cores: int | None,
+) -> None:
+    """On planes × rows × columns. Rows are fetched one by one, and columns are picked in UB."""
+    (planes, height, width), ub = out.dims, tk.UB(buffers)
+    # Each run of `cols` results reads at most `span` columns, from its entry in `starts` on.
+    cols = min(width, max(tile * width // max(x.dims[2], width) // 32 * 32, 1))
+    edges = np.arange(0, width, cols)
+    starts = np.minimum.reduceat(across.sources[0], edges)
+    span = int((np.maximum.reduceat(across.sources[-1], edges) - starts).max()) + 1
+    picks = [table(each - np.repeat(starts, cols)[:width], tk.i32) for each in across.sources]
+    row_weights, column_weights = table(down.weight, tk.f32), table(across.weight, tk.f32)
+    lines = max(tile // round_up(max(span, cols), 32), 1)
+    depth, rows = min(planes, lines), min(height, max(lines // planes, 1))
+    targets = out.tiles(depth, rows, cols)
+    for p, i, j in tk.grid(*targets.counts, cores=cores):
+        target, own_planes = targets[p, i, j], x.tiles(depth, *x.dims[1:])[p, 0, 0]
+        strip = own_planes[..., tk.lookup(starts.tolist(), j) :][..., :span]
+        positions = [tk.copy(each.tiles(cols)[j], ub) for each in picks]
+        corners = []
+        for sources in down.sources:
+            fetched = tk.alloc(ub, (*target.shape[:2], strip.shape[2]), x.dtype)
+            for r in tk.loop(target.shape[1]):
+                tk.copy(strip[:, tk.lookup(sources.tolist(), i * rows + r)], fetched[:, r])
+            corners.append([tk.take(fetched, each) for each in positions])
+        result = corners[0][0]
+        if len(corners) > 1:
+            sideways = tk.copy(column_weights.tiles(cols)[j], ub)
+            upper, lower = (_blend(left, right, sideways) for left, right in corners)
+            downwards = tk.copy(row_weights.tiles(rows)[i][:, None], ub)
+            result = to_pixels(_blend(upper, lower, downwards), out.dtype)
+        tk.copy(tk.buffered(result, buffers), target)
 
 
 def _blend(first: tk.View, second: tk.View, share: tk.View) -> tk.View:
@@ -164,16 +185,12 @@ class Crop(ImageOperator):
                 f"crop reaches row {self.rows.stop} and column {self.cols.stop} of an image of "
                 f"{height} by {width}"
             )
-        return self.result(
-            x, (batch, channels, *[part.stop - part.start for part in (self.rows, self.cols)])
-        )
+        kept = [part.stop - part.start for part in (self.rows, self.cols)]
+        return self.result(x, (batch, channels, *kept))
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
-        move(
-            x[:, self.rows, self.cols] if self.is_packed(x) else x[..., self.rows, self.cols],
-            out,
-            **tiling,
-        )
+        kept = x[:, self.rows, self.cols] if self.is_packed(x) else x[..., self.rows, self.cols]
+        move(kept, out, **tiling)
 
     def planar_reference(self, x: Array) -> Array:
         return x[..., self.rows, self.cols]

@@ -184,10 +184,8 @@ class Dropout(Drawing):
     ) -> None:
         self.seed_with(seed, offset)
         self.p = self.number("p", p, 0, 1) * training
-        self.threshold, self.scale = (
-            round(self.p * 2**_BITS),
-            1 / (1 - self.p) if self.p < 1 else 0.0,
-        )
+        self.threshold = round(self.p * 2**_BITS)
+        self.scale = 1 / (1 - self.p) if self.p < 1 else 0.0
 
     def infer(self, x: Layout) -> Layout:
         return Layout.dense(x.shape, self.input_dtype(x))
