@@ -28,6 +28,14 @@ def whole_number(value: Any, what: str, least: int = 0) -> int:
     return number
 
 
+def check_counts(what: str, counts: Any, length: int, most: int) -> None:
+    is_list = isinstance(counts, Sequence) and len(counts) == length
+    if not is_list or not all(isinstance(n, int) and 0 <= n <= most for n in counts):
+        raise OpbaseError(
+            f"{what} needs {length} whole numbers from 0 to {most}, not {describe(counts)}"
+        )
+
+
 def as_indices(numbers: Sequence[int] | int) -> Shape:
     """One number stands for a list of one."""
     try:

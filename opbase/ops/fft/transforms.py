@@ -54,6 +54,10 @@ class Fourier(Operator):
         target = out.reshape(count // inner, inner, -1, 2).permute(3, 0, 2, 1)
         transform(source, target, self.sign, 1 / n if self.sign > 0 else 1, radix)
 
+    def unspecified(self, expected: Array, *inputs: Array) -> Array:
+        """Where an infinity turns into NaN depends on the order of the sums."""
+        return np.asarray(~np.isfinite(expected).all((-2, -1), keepdims=True))
+
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         shapes = [(1,), (0, 8), (3, 2), (67, 31), (2, 3, 360), (37, 256), (2, 1031)]

@@ -112,6 +112,11 @@ class Conv2dGradInput(ConvolutionGrad):
             windows_of(images, axes)[..., row, col] += by_tap[:, :, row, col]
         return unpadded(images, axes)
 
+    def unspecified(self, expected: Array, *inputs: Array) -> Array:
+        """A weight that is not finite also meets the zeros around the gradients."""
+        spoilt = ~np.isfinite(inputs[1].reshape(self.groups, -1, *inputs[1].shape[1:]))
+        return np.asarray(spoilt.any((1, 3, 4)).reshape(-1, 1, 1))
+
     @classmethod
     def example(cls, x: Shape, weight: Shape, attrs: Mapping[str, Any]) -> Example:
         return Example(

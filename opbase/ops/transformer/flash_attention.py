@@ -8,11 +8,11 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
-from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.ops.transformer.flash_kernel import FlashOperator
 from opbase.ops.transformer.online_softmax import Fetch
 from opbase.ops.transformer.semantics import softmax_mix
+from opbase.runtime.arguments import check_counts
 from opbase.runtime.examples import Example, random_array
 from opbase.runtime.registry import register_kernel
 
@@ -60,14 +60,8 @@ class FlashAttention(FlashOperator):
     ) -> Sequence[Layout]:
         out, lengths = self.attended(q, k, v), self.kv_lengths
         self.check_mask(mask, q, k)
-        if lengths is not None and not (
-            isinstance(lengths, Sequence)
-            and len(lengths) == k.shape[0]
-            and all(isinstance(n, int) and 0 <= n <= k.shape[1] for n in lengths)
-        ):
-            raise OpbaseError(
-                f"kv_lengths needs {k.shape[0]} lengths of up to {k.shape[1]}, not {lengths!r}"
-            )
+        if lengths is not None:
+            check_counts("kv_lengths", lengths, k.shape[0], most=k.shape[1])
         lse = Layout.dense((q.shape[0], q.shape[2], q.shape[1]), tk.f32)
         return [out, lse] if self.return_lse else [out]
 

@@ -46,7 +46,11 @@ class Operands:
 
 
 class FlashJob:
-    """One tile of tokens, in `tiles` successive runs of heads from `first_heads` on."""
+    """One tile of tokens, in `tiles` successive runs of heads.
+
+    `at` is the sequence, the first run of heads and the tile of tokens. `finish` takes about
+    `elements` at once.
+    """
 
     def __init__(
         self, operands: Operands, at: tuple[tk.Int, tk.Int, tk.Int], tiles: int, elements: int
@@ -58,7 +62,7 @@ class FlashJob:
         unit = lcm(cut.heads, 8)
         self.rows_at_once = max(elements // round_up(self.value_depth, 16) // unit, 1) * unit
         keys, self._tokens = operands.cache.length(self._batch), self._part(q, 0).shape[0]
-        # The last query sees the last key.
+        # The key that belongs to the tile's first token, given that the last query has the last.
         self._lead = keys - q.dims[1] + self._index * cut.tokens
         self._end = tk.maximum(self._lead + self._tokens, 0) if operator.causal else keys
         window = operator.window
@@ -100,7 +104,8 @@ class FlashJob:
     ) -> None:
         results, heads = self._operands.results, self._operands.cut.heads
         parts = [mixed, peak, total]
-        if len(results) < len(parts):
+        is_share = len(results) == len(parts)
+        if not is_share:
             parts = [tk.cast(tk.div(mixed, total, out=mixed), results[0].dtype)]
             parts += [peak + tk.log(total) for _ in results[1:]]
         for rows, result in zip(parts, results, strict=True):

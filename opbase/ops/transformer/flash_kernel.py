@@ -18,7 +18,14 @@ from opbase.tile.capacity import BufferOverflow
 
 # Fewer keys than this are not worth a share of their own, since shares must be merged.
 _LEAST_SHARE = 1024
-_MOST_SHARES = 64
+# Each tiling key is a multiple of the first number, up to the second.
+_LIMITS = {
+    "rows": (16, SIDE),
+    "cols": (SIDE, 16 * SIDE),
+    "chunk": (8, SIDE),
+    "heads": (1, 64),
+    "split": (1, 64),
+}
 
 
 class FlashOperator(AttentionOperator):
@@ -28,32 +35,29 @@ class FlashOperator(AttentionOperator):
 
     @cached_property
     def tiling_defaults(self) -> dict[str, Any]:
-        return dict.fromkeys(("rows", "cols", "chunk", "heads", "split", "cores"))
+        return dict.fromkeys((*_LIMITS, "cores"))
 
     def longest(self, inputs: Sequence[Layout]) -> int:
         """How many keys a query meets at most."""
         return inputs[1].shape[1]
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        q, k = inputs[:2]
-        batch, length, heads, _ = q.shape
+        _check(self.name, given)
+        (batch, length, heads, _), kv_heads = inputs[0].shape, inputs[1].shape[2]
         rows = given.get("rows", SIDE if chip.is_split else SIDE // 2)
-        _check(
-            rows=rows,
-            **{key: given[key] for key in given.keys() & {"cols", "chunk", "split", "heads"}},
-        )
-        cut = Cut.fitting(length, heads // k.shape[2], rows)
+        cut = Cut.fitting(length, heads // kv_heads, rows)
         tasks = batch * heads // cut.heads * ceil_div(length, rows)
         cores = given.get("cores") or chip.cores
-        idle, is_uniform = cores // max(tasks, 1), length >= rows and not self.causal
-        keys = (
-            min(self.longest(inputs), length + self.window) if self.window else self.longest(inputs)
-        )
+        cores_for_a_task = cores // max(tasks, 1)
+        is_uniform = length >= rows and not self.causal
+        keys = self.longest(inputs)
+        if self.window:
+            keys = min(keys, length + self.window)
         return {
             "rows": rows,
             "cols": min(max(round_up(keys, SIDE), SIDE), 4 * SIDE),
             "chunk": 16 * max(chip.vector_cores_per_core, 1),
-            "split": max(min(idle, keys // _LEAST_SHARE), 1),
+            "split": max(min(cores_for_a_task, keys // _LEAST_SHARE), 1),
             "heads": 2 if is_uniform and tasks >= 4 * cores else 1,
             **given,
         }
@@ -101,11 +105,8 @@ class FlashOperator(AttentionOperator):
                 # Tiles grow with their row, so each head starts elsewhere to even out the cores.
                 i = (i + point // (counts[2] * split)) % counts[2]
             results = [out, *lse] if shares is None else [part[share] for part in shares.parts]
-            operands, elements = (
-                Operands(self, q, cache, mask, results, cut),
-                tiling["chunk"] * 2 * SIDE,
-            )
-            job = FlashJob(operands, (b, h * in_flight, i), in_flight, elements)
+            operands = Operands(self, q, cache, mask, results, cut)
+            job = FlashJob(operands, (b, h * in_flight, i), in_flight, tiling["chunk"] * 2 * SIDE)
             stream = OnlineSoftmax(job, self.scale_for(q.dims[3]), tiling["cols"], tiling["chunk"])
             stream.run(*job.keys(share, split))
         if shares is not None:
@@ -113,17 +114,10 @@ class FlashOperator(AttentionOperator):
             shares.merge(lse[0] if lse else None)
 
 
-def _check(**tiling: object) -> None:
-    rules = {
-        "rows": (16, SIDE),
-        "cols": (SIDE, 16 * SIDE),
-        "chunk": (8, SIDE),
-        "split": (1, _MOST_SHARES),
-        "heads": (1, _MOST_SHARES),
-    }
-    for key, value in tiling.items():
-        multiple, most = rules[key]
+def _check(name: str, given: Tiling) -> None:
+    for key, (multiple, most) in _LIMITS.items():
+        value = given.get(key, multiple)
         if not isinstance(value, int) or not 0 < value <= most or value % multiple:
             raise OpbaseError(
-                f"attention: {key} is a multiple of {multiple} up to {most}, not {value!r}"
+                f"{name}: {key} is a multiple of {multiple} up to {most}, not {value!r}"
             )

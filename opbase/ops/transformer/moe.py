@@ -12,6 +12,7 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.compose import inline
 from opbase.ops.transformer.routing import check_choices, random_experts
+from opbase.runtime.arguments import check_counts
 from opbase.runtime.examples import Example, random_array
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import make_operator, register_kernel
@@ -41,9 +42,7 @@ class Moe(Operator):
         w_down: Layout,
         *scales: Layout,
     ) -> Layout:
-        fits = (
-            x.ndim == 2 and w_down.ndim == 3 and x.dtype.is_float and weights.shape == experts.shape
-        )
+        fits = x.ndim == 2 and w_down.ndim == 3 and weights.shape == experts.shape
         count, inner, width = w_down.shape if fits else (0, 0, 0)
         if not count or x.shape[1] != width or w_gate_up.shape != (count, width, 2 * inner):
             shapes = ", ".join(
@@ -52,6 +51,8 @@ class Moe(Operator):
             raise invalid_tensor(
                 f"moe needs [T, H], [T, K], [T, K], [E, H, 2I] and [E, I, H], not {shapes}"
             )
+        if not x.dtype.is_float:
+            raise invalid_tensor(f"moe needs float tokens, not {x.dtype}; add a cast")
         check_choices(self.name, experts, x.shape[0])
         self.check_same_dtype(*([] if scales else [x]), w_gate_up, w_down)
         wanted = [(count, 2 * inner), (count, width)]
@@ -71,9 +72,10 @@ class Moe(Operator):
                 return inline("grouped_matmul", [rows, weight, ends], assumed_ends=assumed)[0]
             narrow, row_scale = inline("dynamic_quant", [rows])
             inputs = [narrow, weight, ends, *scale, row_scale]
-            return inline("quant_grouped_matmul", inputs, out_dtype=x.dtype, assumed_ends=assumed)[
-                0
-            ]
+            (result,) = inline(
+                "quant_grouped_matmul", inputs, out_dtype=x.dtype, assumed_ends=assumed
+            )
+            return result
 
         (hidden,) = inline("swiglu", [project(rows, w_gate_up, scales[:1])])
         inline("moe_combine", [project(hidden, w_down, scales[1:]), weights, places], [out])
@@ -83,11 +85,9 @@ class Moe(Operator):
         if counts is None:
             reached = max(round(experts * (1 - max(1 - top_k / experts, 0) ** tokens)), 1)
             return [(e + 1) * reached // experts * rows // reached for e in range(experts)]
-        if len(counts) != experts or sum(counts) != rows or min(counts) < 0:
-            raise OpbaseError(
-                f"tokens_per_expert needs {experts} counts that add up to {rows}, not "
-                f"{list(counts)}"
-            )
+        check_counts("tokens_per_expert", counts, experts, most=rows)
+        if sum(counts) != rows:
+            raise OpbaseError(f"tokens_per_expert must add up to {rows}, not {sum(counts)}")
         return list(accumulate(counts))
 
     def reference_for(self, inputs: Sequence[Layout]) -> Callable[..., Array]:
@@ -104,14 +104,17 @@ class Moe(Operator):
         *scales: Array,
         stored: DType = tk.f32,
     ) -> Array:
+        def rounded(values: Array) -> Array:
+            return values.astype(stored.numpy).astype(x.dtype)
+
         out = np.zeros_like(x)
         for expert in np.unique(experts):
             tokens, choices = np.nonzero(experts == expert)
             own = [scale[expert] for scale in scales]
             both = _projected(x[tokens], w_gate_up[expert], own[:1])
-            gate, up = np.split(both.astype(stored.numpy).astype(x.dtype), 2, axis=1)
-            hidden = (gate / (1 + np.exp(-gate)) * up).astype(stored.numpy).astype(x.dtype)
-            rows = _projected(hidden, w_down[expert], own[1:])
+            gate, up = np.split(rounded(both), 2, axis=1)
+            hidden = rounded(gate / (1 + np.exp(-gate)) * up)
+            rows = rounded(_projected(hidden, w_down[expert], own[1:]))
             np.add.at(out, tokens, rows * weights[tokens, choices, None])
         return out
 

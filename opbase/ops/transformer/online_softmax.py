@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 import opbase.tile as tk
+from opbase.core.layout import FRACTAL_ROWS
 from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
 from opbase.tile.buffers import Space
 
@@ -19,6 +20,7 @@ Fetch = Callable[[tk.Int, tk.Int, slice], tk.View]
 
 # Finite, so that a block in which every key is masked gives weights of 0 and not NaN.
 _LOWEST = float(np.finfo(np.float32).min)
+_KEYS_SHARE_OF_L1 = 0.6
 
 
 class Job(Protocol):
@@ -55,12 +57,13 @@ class OnlineSoftmax:
         self._queries = job.new_queries()
         self._height = self._queries.shape[0]
         self._cube = CubeUnit(self._queries.dtype, self._queries.dims[0])
-        self._peak, self._total = (
-            tk.full(tk.UB(), (self._height, 1), 0.0, tk.f32) for _ in range(2)
-        )
+        # For each row: its highest score so far, and its sum of exp(score - peak).
+        self._peak = tk.full(tk.UB(), (self._height, 1), 0.0, tk.f32)
+        self._total = tk.full(tk.UB(), (self._height, 1), 0.0, tk.f32)
         self._mixed = tk.alloc(tk.Workspace(), (self._height, job.value_depth), tk.f32)
 
     def run(self, first: tk.Int, count: tk.Int) -> None:
+        """Attends to `count` keys from `first` on. Two last turns let the later steps catch up."""
         cols, height = self._cols, self._height
         steps = tk.maximum(tk.ceil_div(count, cols), 1)
         blocks = steps * self._job.tiles
@@ -89,23 +92,27 @@ class OnlineSoftmax:
         with tk.when(block.is_first):
             self._job.load_queries(block.tile, tk.next_slot(self._queries))
         keys, _ = self._job.fetchers(block.tile)
-        for n in tk.loop(tk.ceil_div(block.width, SIDE)):
-            tile = keys(
-                block.start + n * SIDE, tk.minimum(block.width - n * SIDE, SIDE), slice(None)
-            )
-            self._cube.product_into(scores[:, n * SIDE :], self._queries, tile.T)
+        step = _keys_in_a_load(self._queries.dims[1] * self._queries.dtype.itemsize)
+        for n in tk.loop(tk.ceil_div(block.width, step)):
+            first = n * step
+            tile = keys(block.start + first, tk.minimum(block.width - first, step), slice(None))
+            self._cube.product_into(scores[:, first:], self._queries, tile.T)
 
     def _weigh(self, scores: tk.View, weights: tk.View, block: _Block) -> list[tk.View]:
         """Gives the factor by which the new peak shrinks all before it, the peak and the total."""
         with tk.when(block.is_first):
             tk.fill(self._peak, _LOWEST)
             tk.fill(self._total, 0.0)
-        peak, sums = tk.copy(self._peak, tk.UB(2)), tk.full(tk.UB(), self._total.shape, 0.0, tk.f32)
+        peak = tk.copy(self._peak, tk.UB(2))
+        sums = tk.full(tk.UB(), self._total.shape, 0.0, tk.f32)
         for first, rows in self._chunks(self._chunk, block.width > 0):
             s = _received(scores[rows, : block.width], tk.UB(2))
-            self._job.hide(block.tile, tk.mul(s, self._scale, out=s), first, block.start)
+            tk.mul(s, self._scale, out=s)
+            self._job.hide(block.tile, s, first, block.start)
             higher = tk.maximum(self._peak[rows], tk.reduce_max(s), out=peak[rows])
-            tk.reduce_sum(tk.exp(tk.sub(s, higher, out=s), out=s), out=sums[rows])
+            tk.sub(s, higher, out=s)
+            tk.exp(s, out=s)
+            tk.reduce_sum(s, out=sums[rows])
             tk.copy(tk.buffered(tk.cast(s, weights.dtype), 2), weights[rows, : block.width])
         fade = tk.exp(self._peak - peak, out=tk.UB(2))
         total = tk.add(self._total * fade, sums, out=tk.UB(2))
@@ -114,6 +121,7 @@ class OnlineSoftmax:
         return [fade, peak, total]
 
     def _mix(self, weights: tk.View, part: tk.View, block: _Block) -> None:
+        """`part = weights @ values`, SIDE keys by SIDE columns at a time."""
         _, values = self._job.fetchers(block.tile)
         in_l1 = _received(weights[:, : block.width], tk.L1())
         pieces = in_l1.tiles(in_l1.dims[0], SIDE)
@@ -146,3 +154,11 @@ class OnlineSoftmax:
 
 def _received(tile: tk.View, space: Space) -> tk.View:
     return tk.copy(tile, space) if tk.chip().is_split else tile
+
+
+def _keys_in_a_load(key_bytes: int) -> int:
+    """SIDE, unless two such loads would leave too little of L1 for queries, weights and values."""
+    keys = SIDE
+    while keys > FRACTAL_ROWS and 2 * keys * key_bytes > _KEYS_SHARE_OF_L1 * tk.chip().buffers.l1:
+        keys //= 2
+    return keys

@@ -9,12 +9,13 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
-from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div
 from opbase.ops.transformer.cube_unit import SIDE
 from opbase.ops.transformer.flash_kernel import FlashOperator
 from opbase.ops.transformer.online_softmax import Fetch
 from opbase.ops.transformer.semantics import softmax_mix
+from opbase.runtime.arguments import check_counts
 from opbase.runtime.examples import Example
 from opbase.runtime.registry import register_kernel
 
@@ -48,10 +49,8 @@ class _PagedCache:
         for n in tk.loop(pieces.rows):
             position, target = first + n * piece, pieces[n, 0]
             page = pages[tk.load(table[position // self._page])]
-            tk.copy(
-                page.window((position % self._page, target.shape[0], 1), (0, page.shape[1], 1)),
-                target,
-            )
+            rows = (position % self._page, target.shape[0], 1)
+            tk.copy(page.window(rows, (0, page.shape[1], 1)), target)
         return tile
 
 
@@ -77,9 +76,8 @@ class PagedAttention(FlashOperator):
         if not fits or block_table.dtype.is_float or lengths.dtype.is_float or not k_pages.shape[1]:
             raise invalid_tensor(
                 f"{self.name} needs an integer table of {batch[0]} rows and {batch[0]} integer "
-                f"lengths, "
-                f"not {list(block_table.shape)} {block_table.dtype} and {list(lengths.shape)} "
-                f"{lengths.dtype}"
+                f"lengths, not {list(block_table.shape)} {block_table.dtype} and "
+                f"{list(lengths.shape)} {lengths.dtype}"
             )
         return out
 
@@ -87,25 +85,16 @@ class PagedAttention(FlashOperator):
         return max(self._assumed(inputs[3].shape, inputs[1].shape[1]), default=0)
 
     def _assumed(self, table: Sequence[int], page: int) -> Sequence[int]:
-        lengths = table[1] * page if self.assumed_lengths is None else self.assumed_lengths
-        each = [lengths] * table[0] if isinstance(lengths, int) else lengths
-        if len(each) != table[0] or not all(0 <= length <= table[1] * page for length in each):
-            raise OpbaseError(
-                f"assumed_lengths needs {table[0]} lengths of up to {table[1] * page}, not "
-                f"{lengths!r}"
-            )
+        batch, most = table[0], table[1] * page
+        lengths = most if self.assumed_lengths is None else self.assumed_lengths
+        each = [lengths] * batch if isinstance(lengths, int) else lengths
+        check_counts("assumed_lengths", each, batch, most)
         return each
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         q, k, v, table, lengths, out = operands
         cache = _PagedCache(k, v, table, lengths, self._assumed(table.dims, k.dims[1]))
-        self.attend(
-            q,
-            cache,
-            None,
-            [out],
-            tiling,
-        )
+        self.attend(q, cache, None, [out], tiling)
 
     def reference(
         self, q: Array, k_pages: Array, v_pages: Array, block_table: Array, lengths: Array
@@ -139,11 +128,5 @@ def _example(
     batch, width = len(lengths), ceil_div(max(lengths), page)
     table = rng.permutation(batch * width).astype(np.int32).reshape(batch, width)
     pages = (batch * width, page, kv_heads, depth)
-    inputs: list[Any] = [
-        (batch, tokens, heads, depth),
-        pages,
-        pages,
-        table,
-        np.array(lengths, np.int32),
-    ]
-    return Example(inputs, {"assumed_lengths": lengths})
+    queries, counts = (batch, tokens, heads, depth), np.array(lengths, np.int32)
+    return Example([queries, pages, pages, table, counts], {"assumed_lengths": lengths})

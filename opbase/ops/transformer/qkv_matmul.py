@@ -42,11 +42,9 @@ class QkvMatmul(Product):
     def infer(self, x: Layout, weight: Layout, *optional: Layout) -> Sequence[Layout]:
         heads = sum(self.counts)
         fits = x.ndim == 3 and weight.ndim == 2 and x.shape[2] == weight.shape[1]
-        if (
-            not (fits and weight.shape[0] and x.dtype.is_float)
-            or weight.shape[0] % heads
-            or len(optional) > 3
-        ):
+        if len(optional) > 3:
+            raise invalid_tensor(f"{self.name} takes at most x, weight, cos, sin and a bias")
+        if not (fits and weight.shape[0] and x.dtype.is_float) or weight.shape[0] % heads:
             raise invalid_tensor(
                 f"{self.name} needs floats of [B, S, H] and [{heads}·D, H], not {list(x.shape)} "
                 f"and {list(weight.shape)}"
@@ -164,12 +162,8 @@ def _deliver(
         depth = tables[0].dims[-1]
         with tk.when(place.col < outputs[0].dims[-1] + outputs[1].dims[-1]):
             rows = place._replace(col=0, cols=depth)
-            cos, sin = (
-                tk.cast(tk.copy(rows.of(table), tk.UB()), tk.f32).reshape(
-                    place.rows, 1, 2, depth // 2
-                )
-                for table in tables
-            )
+            loaded = (tk.cast(tk.copy(rows.of(table), tk.UB()), tk.f32) for table in tables)
+            cos, sin = (each.reshape(place.rows, 1, 2, depth // 2) for each in loaded)
             heads = tile.reshape(place.rows, tile.dims[1] // depth, 2, depth // 2)
             rotate(heads, cos, sin)
     result, first = tk.buffered(tk.cast(tile, outputs[0].dtype), 2), 0

@@ -72,29 +72,25 @@ class Rope(Operator):
         cores: int | None = None,
     ) -> None:
         batch, length, heads, depth = x.dims
-        half = min(depth // 2, max(tile // 2, 1))
-        rows = max(tile // (2 * round_up(half, 16)), 1)
-        box = (max(rows // heads, 1), min(rows, heads), 2, half)
-        x, out = (view.reshape(batch, length, heads, 2, depth // 2) for view in (x, out))
-        tables = [
-            t.broadcast_to(batch, length, depth).reshape(batch, length, 1, 2, depth // 2)
-            for t in (cos, sin)
-        ]
-        counts = (
-            batch,
-            ceil_div(length, box[0]),
-            ceil_div(heads, box[1]),
-            ceil_div(depth // 2, half),
+        # A box is tokens × heads × the two halves × pairs. The tables have a single head.
+        pairs = min(depth // 2, max(tile // 2, 1))
+        rows = max(tile // (2 * round_up(pairs, 16)), 1)
+        box = (max(rows // heads, 1), min(rows, heads), 2, pairs)
+        x, out = (view.reshape(batch, length, heads, 2, -1) for view in (x, out))
+        cos, sin = (
+            table.broadcast_to(batch, length, depth).reshape(batch, length, 1, 2, -1)
+            for table in (cos, sin)
         )
-        for b, s, n, d in tk.grid(*counts, cores=cores):
-            parts = [x[b].tiles(*box)[s, n, 0, d], *[t[b].tiles(*box)[s, 0, 0, d] for t in tables]]
+        counts = ceil_div(length, box[0]), ceil_div(heads, box[1]), ceil_div(depth // 2, pairs)
+        for b, s, n, d in tk.grid(batch, *counts, cores=cores):
+            parts = [
+                view[b].tiles(*box)[s, head, 0, d] for view, head in ((x, n), (cos, 0), (sin, 0))
+            ]
             # Allocated tiles pad their rows, so each half starts a block whatever its size.
-            loaded = [tk.copy(p, tk.alloc(tk.UB(buffers), p.shape, p.dtype)) for p in parts]
-            wide, c, sine = (tk.cast(each, tk.f32) for each in loaded)
-            result = self.turn(wide, c, sine)
-            tk.copy(
-                tk.buffered(tk.cast(result, out.dtype), buffers), out[b].tiles(*box)[s, n, 0, d]
-            )
+            tiles = [tk.copy(p, tk.alloc(tk.UB(buffers), p.shape, p.dtype)) for p in parts]
+            result = self.turn(*[tk.cast(each, tk.f32) for each in tiles])
+            target = out[b].tiles(*box)[s, n, 0, d]
+            tk.copy(tk.buffered(tk.cast(result, out.dtype), buffers), target)
 
     def turn(self, x: tk.View, cos: tk.View, sin: tk.View) -> tk.View:
         return rotate(x, cos, sin)

@@ -21,9 +21,10 @@ def random_experts(rng: np.random.Generator, tokens: int, top_k: int, experts: i
 
 
 def check_choices(name: str, choices: Layout, tokens: int) -> None:
-    if choices.ndim != 2 or choices.shape[0] != tokens or choices.dtype is not tk.i32:
+    if choices.ndim != 2 or choices.shape[0] != tokens or choices.dtype not in (tk.i32, tk.i64):
         raise invalid_tensor(
-            f"{name} needs a row of int32 for each of {tokens} tokens, not {list(choices.shape)} "
+            f"{name} needs a row of int32 or int64 for each of {tokens} tokens, not "
+            f"{list(choices.shape)} "
             f"{choices.dtype}"
         )
 
@@ -60,14 +61,14 @@ class MoeRoute(Operator):
             chosen = tk.argsort(x, out=tk.UB(2))[:, : self.top_k]
             every = tk.exp(x - tk.reduce_max(x))
             picked = tk.take(every, chosen)
-            shares = tk.div(
-                picked, tk.reduce_sum(picked if self.normalize else every), out=tk.UB(2)
-            )
+            total = tk.reduce_sum(picked if self.normalize else every)
+            shares = tk.div(picked, total, out=tk.UB(2))
             tk.copy(shares, weights.tiles(rows, self.top_k)[i, 0])
             tk.copy(chosen, experts.tiles(rows, self.top_k)[i, 0])
 
     def reference(self, logits: Array) -> Sequence[Array]:
-        experts = np.argsort(-logits, kind="stable")[:, : self.top_k]
+        # NaN counts as the largest, as in PyTorch.
+        experts = np.lexsort((-logits, ~np.isnan(logits)))[:, : self.top_k]
         every = np.exp(logits - logits.max(-1, keepdims=True))
         picked = np.take_along_axis(every, experts, -1)
         return picked / (picked if self.normalize else every).sum(-1, keepdims=True), experts
@@ -154,16 +155,20 @@ def _dispatch_example(
 def _counting_sort(experts: tk.View, ends: tk.View, places: tk.View) -> None:
     """Each grid point is one expert: it counts the copies before its own, then numbers its own."""
     chunks = experts.tiles(_TILE)
+
+    def load(chunk: tk.Int) -> tk.View:
+        return tk.cast(tk.copy(chunks[chunk], tk.UB(2)), tk.i32)
+
     for expert in tk.grid(ends.size):
         end = tk.full(tk.UB(), (1,), 0, tk.i32)
         for c in tk.loop(chunks.count):
-            before = tk.cast(tk.copy(chunks[c], tk.UB(2)) < expert, tk.i32)
+            before = tk.cast(load(c) < expert, tk.i32)
             tk.add(end, tk.reduce_sum(before), out=end)
         for c in tk.loop(chunks.count):
-            own = tk.cast(tk.equal(tk.copy(chunks[c], tk.UB(2)), expert), tk.i32)
-            tk.copy(
-                tk.mul(tk.cumsum(own) + end, own, out=tk.UB(2)), places.tiles(_TILE)[c], atomic=True
-            )
+            own = tk.cast(tk.equal(load(c), expert), tk.i32)
+            # Counted from 1 and added to the -1 that `places` starts with; 0 for others' copies.
+            numbers = tk.mul(tk.cumsum(own) + end, own, out=tk.UB(2))
+            tk.copy(numbers, places.tiles(_TILE)[c], atomic=True)
             tk.add(end, tk.reduce_sum(own), out=end)
         tk.copy(end, ends.tiles(1)[expert])
     tk.barrier()

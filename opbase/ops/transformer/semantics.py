@@ -10,6 +10,9 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.runtime.operator import Operator
 
+# Below this, float32 keeps too little of a score that a mask was added to.
+_DROWNED = -1000
+
 
 class AttentionOperator(Operator):
     """Queries are B,S,N,D. Keys and values may have fewer heads, and another length."""
@@ -21,11 +24,12 @@ class AttentionOperator(Operator):
             raise OpbaseError(
                 f"window is a positive number of keys, and needs causal; got {window!r}"
             )
-        self.window = window
-        self.causal, self.scale = bool(causal), None if scale is None else float(scale)
+        if not isinstance(scale, int | float | None):
+            raise OpbaseError(f"{self.name}: scale must be a number, not {scale!r}")
+        self.causal, self.scale, self.window = bool(causal), scale, window
 
     def scale_for(self, depth: int) -> float:
-        return max(depth, 1) ** -0.5 if self.scale is None else self.scale
+        return max(depth, 1) ** -0.5 if self.scale is None else float(self.scale)
 
     def attended(self, q: Layout, k: Layout, v: Layout, paged: bool = False) -> Layout:
         """Checks the operands, and gives the result's layout."""
@@ -53,6 +57,15 @@ class AttentionOperator(Operator):
             raise invalid_tensor(
                 f"a mask is bool (true attends) or float (added), not {mask.dtype}"
             )
+
+    def unspecified(self, expected: Array, *inputs: Array) -> Array:
+        """What hidden values that are not finite may spoil, and rows that a mask drowns."""
+        q, k, v, *others = inputs
+        spoilt: Array = ~np.isfinite(expected) & ~np.isfinite(v).all()
+        if len(others) != 1 or others[0].dtype == bool:
+            return spoilt
+        peaks = self.scores(q, k, others[0]).max(-1, keepdims=True, initial=-np.inf)
+        return np.asarray(spoilt | (peaks.transpose(0, 2, 1, 3) < _DROWNED))
 
     def scores(
         self, q: Array, k: Array, mask: Array | None = None, lengths: Sequence[int] | None = None
@@ -103,7 +116,8 @@ def hide_causally(
     Token 0's own key is column `lead`.
     """
     rows, keys = scores.shape
-    cuts = keys > lead + first_row // rows_a_token + 1
+    # Capped, so that all blocks before the diagonal look alike and are timed once.
+    cuts = keys > tk.minimum(lead, keys) + first_row // rows_a_token + 1
     if window is not None:
         cuts = cuts | (lead + (first_row + rows - 1) // rows_a_token >= window)
     with tk.when(cuts):
