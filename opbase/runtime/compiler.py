@@ -22,6 +22,7 @@ from opbase.runtime.registry import Frozen, freeze
 from opbase.tile.capacity import BufferOverflow
 from opbase.tile.core_races import check_cores
 from opbase.tile.errors import KernelError
+from opbase.tile.guards import check_guards
 from opbase.tile.ir import TracedKernel
 from opbase.tile.lower import lower, steering_operands
 from opbase.tile.pipe_races import check_pipes
@@ -65,7 +66,7 @@ class Compiled:
         return timed
 
     def check_races(self) -> None:
-        """Raises if the kernel's cores, or the pipes of one, are not kept in order."""
+        """Raises if the kernel's cores, or the pipes of one, are out of order or out of bounds."""
         _check_races(self.kernel)
 
 
@@ -75,6 +76,7 @@ def _check_races(kernel: TracedKernel) -> None:
         plan = StagePlan(stage, kernel.chip)
         check_pipes(plan, kernel.manual_sync)
         check_cores(plan)
+        check_guards(stage)
 
 
 class _Keyed:

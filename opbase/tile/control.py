@@ -73,6 +73,7 @@ def grid(*counts: Int, cores: int | None = None) -> Iterator[Any]:
             f"tiles"
         )
     if cores is not None:
+        (cores,) = expr.integers((cores,), "the number of cores")
         _check_blocks(cores)
     for point in _traced_loop(points, is_grid=True, cores=cores):
         indices = unravel(point, counts)
@@ -141,7 +142,7 @@ def when(condition: Int) -> Iterator[None]:
 
 
 def require(condition: Int, message: str) -> None:
-    """Fails with the message where the condition does not hold, once values are computed."""
+    """Fails with the message where the condition does not hold. One on data needs values."""
     current().add(Guard(here(), expr.apply("==", condition, 0), 1, "", message))
 
 

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from opbase.core.dtypes import Array, DType
-from opbase.core.errors import Status
 from opbase.core.layout import Shape
 from opbase.tile import classes
-from opbase.tile.builder import KernelError
 from opbase.tile.expr import Expr, Int, outer_parts
+from opbase.tile.guards import check_guard
 from opbase.tile.ir import (
     Compute,
     Copy,
@@ -85,7 +84,7 @@ class _Evaluator:
                 if min(map(scope, statement.sizes), default=1) > 0:
                     self._execute(statement)
             elif isinstance(statement, Guard):
-                self._check(statement)
+                check_guard(statement, scope)
             elif isinstance(statement, NextSlot):
                 self._slots.advance(statement.storage)
             elif isinstance(statement, When):
@@ -204,18 +203,6 @@ class _Evaluator:
         if result.shape[1:] != shape:
             result = np.broadcast_to(result, (len(result), *shape))
         self._slots.write(view, shape, result)
-
-    def _check(self, guard: Guard) -> None:
-        index, size = np.broadcast_arrays(self._scope(guard.index), self._scope(guard.size))
-        outside = (index < 0) | (index >= size)
-        if outside.any():
-            raise KernelError(
-                guard.message
-                or f"index {index[outside][0]} is out of range for {guard.tensor}, whose axis has "
-                f"size {size[outside][0]}",
-                Status.INVALID_PARAM,
-                guard.source,
-            )
 
 
 def _buffers(grid: Loop) -> list[Any]:

@@ -65,29 +65,38 @@ class Boxes(NamedTuple):
         return Boxes(self.points[which], self.offsets[which], sizes, self.strides)
 
 
-def sites(
+def nested(
     body: Sequence[Statement], loops: tuple[Loop, ...] = (), conditions: tuple[Int, ...] = ()
-) -> Iterator[Site]:
+) -> Iterator[tuple[Statement, tuple[Loop, ...], tuple[Int, ...]]]:
+    """Each plain statement, with the loops and the conditions around it."""
     for statement in body:
+        if isinstance(statement, Loop):
+            yield from nested(statement.body, (*loops, statement), conditions)
+        elif isinstance(statement, When):
+            yield from nested(statement.body, loops, (*conditions, statement.condition))
+        else:
+            yield statement, loops, conditions
+
+
+def sites(body: Sequence[Statement]) -> Iterator[Site]:
+    for statement, loops, conditions in nested(body):
         if isinstance(statement, Instruction):
             for views, writes in ((statement.reads, False), (statement.writes, True)):
                 for view in views:
                     if view.storage.space == "GM":
                         yield Site(statement, view, writes, loops, conditions)
-        elif isinstance(statement, Loop):
-            yield from sites(statement.body, (*loops, statement), conditions)
-        elif isinstance(statement, When):
-            yield from sites(statement.body, loops, (*conditions, statement.condition))
 
 
-def boxes(site: Site, most: int = MOST_RUNS) -> Boxes:
-    """Runs that touch nothing are left out, and so are axes that never have two elements."""
-    view, levels = site.view, 0
-    for number in site.numbers:
+def all_runs(
+    loops: Sequence[Loop], numbers: Sequence[Int], most: int = MOST_RUNS
+) -> tuple[Scope, dict[Loop, Numbers], int]:
+    """A scope over the iterations that change the numbers, each loop's indices, and how many."""
+    levels = 0
+    for number in numbers:
         levels |= number.levels if isinstance(number, Expr) else 0
     indices: dict[Loop, Numbers] = {}
     runs, scope = 1, Scope({})
-    for loop in site.loops:
+    for loop in loops:
         counts = scope(loop.count)
         if not (loop.is_grid or levels >> loop.level & 1):
             if isinstance(counts, int) and counts > 0:
@@ -98,6 +107,13 @@ def boxes(site: Site, most: int = MOST_RUNS) -> Boxes:
         runs = len(iterations)
         for entered, index in indices.items():
             scope.enter(entered.level, entered.index, index)
+    return scope, indices, runs
+
+
+def boxes(site: Site, most: int = MOST_RUNS) -> Boxes:
+    """Runs that touch nothing are left out, and so are axes that never have two elements."""
+    view = site.view
+    scope, indices, runs = all_runs(site.loops, site.numbers, most)
     zeros = np.zeros(runs, np.int64)
     axes = [
         (size, stride)

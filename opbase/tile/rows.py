@@ -102,6 +102,6 @@ def argsort(tile: View, *, out: Target = None) -> View:
 
 
 def _axis(tile: View, axis: int) -> int:
-    if not -tile.ndim <= axis < tile.ndim:
+    if axis not in range(-tile.ndim, tile.ndim):
         raise KernelError(f"{tile} has no axis {axis}")
     return axis % tile.ndim

@@ -235,7 +235,7 @@ class View(Arithmetic):
         return start, expr.ceil_div(expr.maximum(length, 0), step), step
 
     def guard(self, index: Int, size: Int) -> None:
-        """Checks an index now if its range settles that, and else when values are computed."""
+        """Checks an index now if its range settles that, and else for each iteration later."""
         if expr.low(index) >= 0 and expr.high(index) < expr.low(size):
             return
         if not isinstance(index, Expr) and not 0 <= index < expr.high(size):

@@ -115,3 +115,9 @@ def test_a_users_kernel_is_not_fused_for_its_name(normal):
             ob.launch_kernel(relu, ob.ops.matmul(a, a), out=out)
         graph.replay()
         np.testing.assert_allclose(out, -(x @ x), atol=1e-4)
+
+
+def test_a_bad_index_in_the_data_names_the_launch():
+    with pytest.raises(ob.OpbaseError, match=r"launched at .*test_launching.py"), ob.Device():
+        ids = ob.from_numpy(np.array([9], np.int32))
+        ob.ops.gather(ob.from_numpy(np.ones((4, 8), np.float32)), ids, axis=0)

@@ -101,9 +101,10 @@ def ub(view):
         (too_few_slots, "needs 2 slots"),
         (nested_grid, "cannot be inside a loop"),
         (carried_by_assignment, "out=total"),
+        (lambda x, out: [x[i + 1] for i in tk.loop(64)], "index 64 is out of range"),
         (assignment, "use tk.copy"),
         (earlier_grid_point, "in a tk.loop instead"),
-        (fixed_shape_of_an_edge_tile, "launched at .* clips at an edge"),
+        (fixed_shape_of_an_edge_tile, "clips at an edge"),
         (flattened_with_gaps, "gaps between its rows"),
         (lambda x, out: ub(x) + 1.0, "tk.copy it to the output"),
         (lambda x, out: tk.copy(ub(out), x), "writes its input x"),
@@ -123,5 +124,5 @@ def ub(view):
 def test_the_message_gives_the_line_and_the_remedy(values_of, kernel, remedy):
     x = np.zeros(64, np.float32)
     with pytest.raises(ob.OpbaseError, match=remedy) as caught:
-        values_of(kernel, [x], x)
+        values_of(kernel, [x], x, values=False)
     assert "test_mistakes.py:" in str(caught.value)
