@@ -16,6 +16,7 @@ Frozen = tuple[tuple[str, Any], ...]
 OperatorClass = TypeVar("OperatorClass", bound=type[Operator])
 ENTRY_POINTS = "opbase.operators"
 _LIBRARY = "opbase.ops"
+_PLAIN = frozenset({int, float, bool, str})
 _operators: dict[str, type[Operator]] = {}
 
 
@@ -73,7 +74,7 @@ def freeze(settings: Mapping[str, Any]) -> Frozen:
     """Attributes or a tiling as a dictionary key. Lists become tuples."""
     if not isinstance(settings, Mapping) or not all(isinstance(key, str) for key in settings):
         raise OpbaseError(f"a tiling maps names to values, which {describe(settings)} does not")
-    return _Exact(sorted((key, _hashable(value)) for key, value in settings.items()))
+    return _Exact(sorted(zip(settings, map(_hashable, settings.values()), strict=True)))
 
 
 class _Exact(Frozen):
@@ -90,6 +91,8 @@ class _Exact(Frozen):
 
 
 def _hashable(value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):

@@ -2,10 +2,10 @@
 
 from opbase.core.dtypes import DType
 from opbase.tile.buffers import L0A, L0B, L0C, L1, UB, Space, Workspace, alloc, buffered, next_slot
-from opbase.tile.builder import KernelError
 from opbase.tile.control import barrier, blocks, grid, load, lookup, loop, require, unravel, when
 from opbase.tile.copies import copy
 from opbase.tile.cube import accumulator_dtype, mmad
+from opbase.tile.errors import KernelError
 from opbase.tile.expr import Int, bounded, ceil_div, select
 from opbase.tile.flags import pipe_barrier, set_flag, wait_flag
 from opbase.tile.rows import (

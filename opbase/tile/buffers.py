@@ -7,7 +7,8 @@ from typing import ClassVar
 from opbase.core.dtypes import DType, DTypeLike, as_dtype
 from opbase.core.layout import BLOCK_BYTES
 from opbase.tile import expr
-from opbase.tile.builder import KernelError, current, here
+from opbase.tile.builder import current
+from opbase.tile.errors import KernelError, here
 from opbase.tile.expr import Int
 from opbase.tile.ir import NextSlot, SpaceName, Storage
 from opbase.tile.view import View, whole

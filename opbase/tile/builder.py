@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from hwmodel.chip import Chip
 from opbase.core.errors import OpbaseError
-from opbase.tile.errors import KernelError as KernelError
-from opbase.tile.errors import here as here
+from opbase.tile.errors import KernelError, here
 from opbase.tile.ir import Instruction, Loop, Statement, TracedKernel
 
 if TYPE_CHECKING:

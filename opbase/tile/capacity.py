@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from hwmodel.units import format_size
 from opbase.core.layout import FRACTAL_ROWS, Shape, ceil_div
-from opbase.tile.builder import KernelError
+from opbase.tile.errors import KernelError
 from opbase.tile.ir import Compute, Instruction, Loop, Storage, instructions, walk
 from opbase.tile.plan import StagePlan
 

@@ -8,7 +8,8 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import Status
 from opbase.tile import expr
 from opbase.tile.buffers import UB, Space, check_alignment, common_shape, new_buffer
-from opbase.tile.builder import KernelError, current, here
+from opbase.tile.builder import current
+from opbase.tile.errors import KernelError, here
 from opbase.tile.expr import Int
 from opbase.tile.ir import Compute
 from opbase.tile.view import View, clipped

@@ -12,7 +12,8 @@ import numpy as np
 from hwmodel.program import Pipe
 from opbase.core.errors import Status
 from opbase.tile import expr
-from opbase.tile.builder import KernelError, current, here
+from opbase.tile.builder import current
+from opbase.tile.errors import KernelError, here
 from opbase.tile.expr import Expr, Int
 from opbase.tile.ir import Guard, Loop, ScalarLoad, Storage, Sync, When, instructions
 from opbase.tile.view import View

@@ -16,7 +16,8 @@ from opbase.tile.buffers import (
     common_shape,
     new_buffer,
 )
-from opbase.tile.builder import KernelError, current, here
+from opbase.tile.builder import current
+from opbase.tile.errors import KernelError, here
 from opbase.tile.ir import Copy, SpaceName
 from opbase.tile.view import View, clipped
 

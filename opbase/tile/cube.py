@@ -4,8 +4,8 @@ from hwmodel.program import Pipe
 from opbase.core.dtypes import DType
 from opbase.core.errors import Status
 from opbase.tile import expr
-from opbase.tile.builder import KernelError, current, here
-from opbase.tile.errors import CubeLacksDtype
+from opbase.tile.builder import current
+from opbase.tile.errors import CubeLacksDtype, KernelError, here
 from opbase.tile.expr import Int
 from opbase.tile.ir import Mmad
 from opbase.tile.view import View, clipped

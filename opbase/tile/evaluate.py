@@ -11,7 +11,7 @@ import numpy as np
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Shape
 from opbase.tile import classes
-from opbase.tile.expr import Expr, Int, outer_parts
+from opbase.tile.expr import Expr, Int
 from opbase.tile.guards import check_guard
 from opbase.tile.ir import (
     Compute,
@@ -30,6 +30,7 @@ from opbase.tile.ir import (
 from opbase.tile.products import Accumulator, Widener
 from opbase.tile.scope import Scope
 from opbase.tile.slots import Slots, as_array
+from opbase.tile.terms import outer_parts
 from opbase.tile.view import View
 from opbase.tile.windows import Window
 

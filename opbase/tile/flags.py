@@ -5,7 +5,8 @@ from typing import Literal
 from hwmodel.program import Pipe
 from opbase.core.errors import unknown
 from opbase.tile import expr
-from opbase.tile.builder import KernelError, current, here
+from opbase.tile.builder import current
+from opbase.tile.errors import KernelError, here
 from opbase.tile.expr import Int
 from opbase.tile.ir import Sync
 

@@ -15,6 +15,7 @@ from opbase.tile import expr
 from opbase.tile.expr import Expr, Int
 from opbase.tile.ir import Copy, Instruction, Loop, Statement, TracedKernel, When
 from opbase.tile.scope import Scope
+from opbase.tile.terms import loads_in
 from opbase.tile.view import View
 
 Numbers = NDArray[np.int64]
@@ -49,7 +50,7 @@ class Site(NamedTuple):
 
     @property
     def is_steered(self) -> bool:
-        return any(True for _ in expr.loads_in(self.numbers))
+        return bool(loads_in(self.numbers))
 
 
 class Boxes(NamedTuple):

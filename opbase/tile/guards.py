@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from opbase.tile.errors import KernelError
-from opbase.tile.expr import loads_in
 from opbase.tile.footprints import all_runs, nested
 from opbase.tile.ir import Guard, Loop
 from opbase.tile.scope import Scope
+from opbase.tile.terms import loads_in
 
 
 def check_guard(guard: Guard, scope: Scope, applies: Any = True) -> None:
@@ -28,7 +28,7 @@ def check_guards(stage: Loop) -> None:
         if not isinstance(guard, Guard):
             continue
         numbers = [guard.index, guard.size, *conditions, *[loop.count for loop in loops]]
-        if next(loads_in(numbers), None) is None:
+        if not loads_in(numbers):
             scope, _, runs = all_runs(loops, numbers)
             applies = np.ones(runs, bool)
             for condition in conditions:

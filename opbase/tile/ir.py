@@ -15,7 +15,8 @@ from hwmodel.program import Pipe
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Layout, Shape, dense_strides, round_up
 from opbase.core.source import Source
-from opbase.tile.expr import Expr, Int, high, outer_parts
+from opbase.tile.expr import Expr, Int, high
+from opbase.tile.terms import outer_parts
 
 if TYPE_CHECKING:
     from opbase.tile.view import View

@@ -27,6 +27,7 @@ from opbase.tile.ir import (
 )
 from opbase.tile.plan import StagePlan
 from opbase.tile.scope import Scope
+from opbase.tile.terms import loads_in
 from opbase.tile.view import View
 from opbase.tile.work import WorkDescriber
 
@@ -52,7 +53,7 @@ def lower(kernel: TracedKernel, data: Mapping[int, Array] | None = None) -> hw.P
 
 def steering_operands(kernel: TracedKernel) -> list[int]:
     """The inputs whose contents decide sizes, loop counts or conditions."""
-    loads = expr.loads_in(number for stage in kernel.stages for number in stage.control)
+    loads = loads_in(number for stage in kernel.stages for number in stage.control)
     return sorted({load.payload for load in loads} - kernel.written.keys())
 
 
@@ -175,7 +176,7 @@ class _StageLowering:
                     copies=prod(counts),
                     passes=prod(counts[n] for n in repeating),
                     pass_share=1 / prod(counts[: repeating[-1] + 1]) if repeating else 1.0,
-                    scattered=any(True for _ in expr.loads_in([view.offset])),
+                    scattered=bool(loads_in([view.offset])),
                 )
             )
 

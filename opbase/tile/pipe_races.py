@@ -19,7 +19,7 @@ from opbase.core.layout import Layout
 from opbase.core.region import Region
 from opbase.tile import classes
 from opbase.tile.errors import KernelError
-from opbase.tile.expr import Expr, outer_parts
+from opbase.tile.expr import Expr
 from opbase.tile.ir import (
     Instruction,
     Loop,
@@ -33,6 +33,7 @@ from opbase.tile.ir import (
 )
 from opbase.tile.plan import StagePlan
 from opbase.tile.scope import Scope
+from opbase.tile.terms import outer_parts
 from opbase.tile.view import View
 
 Flag = tuple[Pipe, Pipe, int]  # setter, waiter and id

@@ -9,7 +9,7 @@ from math import prod
 from hwmodel.chip import Chip
 from hwmodel.program import CoreKind, Pipe
 from opbase.core.layout import BLOCK_BYTES, ceil_div, round_up
-from opbase.tile.builder import KernelError
+from opbase.tile.errors import KernelError
 from opbase.tile.ir import Instruction, Loop, Storage, Sync, instructions
 
 

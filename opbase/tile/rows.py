@@ -8,8 +8,8 @@ import numpy as np
 
 from opbase.core.dtypes import Array, DType
 from opbase.tile import expr
-from opbase.tile.builder import KernelError
 from opbase.tile.compute import Target, check_dtype, emit
+from opbase.tile.errors import KernelError
 from opbase.tile.view import View
 
 

@@ -11,7 +11,8 @@ from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
-from opbase.tile.builder import Builder, KernelError, active, current, here
+from opbase.tile.builder import Builder, active, current
+from opbase.tile.errors import KernelError, here
 from opbase.tile.expr import integers
 from opbase.tile.ir import Storage, TracedKernel
 from opbase.tile.view import View

@@ -11,7 +11,8 @@ from hwmodel.program import route_pipe
 from opbase.core.dtypes import Array
 from opbase.tile import expr
 from opbase.tile.buffers import L0A, L0B, Space, new_buffer
-from opbase.tile.builder import KernelError, current, here
+from opbase.tile.builder import current
+from opbase.tile.errors import KernelError, here
 from opbase.tile.expr import Int
 from opbase.tile.ir import Compute
 from opbase.tile.view import View

@@ -15,8 +15,8 @@ from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import Status
 from opbase.tile import expr
 from opbase.tile.buffers import Space, new_buffer
-from opbase.tile.builder import KernelError
 from opbase.tile.compute import Operand, Target, check_dtype, elementwise, emit
+from opbase.tile.errors import KernelError
 from opbase.tile.expr import Int
 from opbase.tile.view import View
 

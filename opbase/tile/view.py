@@ -15,9 +15,11 @@ from opbase.core.errors import Status
 from opbase.core.layout import Shape, dense_strides, reshaped_strides
 from opbase.tile import expr
 from opbase.tile.arithmetic import Arithmetic
-from opbase.tile.builder import KernelError, current, here
+from opbase.tile.builder import current
+from opbase.tile.errors import KernelError, here
 from opbase.tile.expr import Expr, Int
 from opbase.tile.ir import Guard, SpaceName, Storage
+from opbase.tile.terms import cancelled, difference, substitute
 
 Index = Int | slice | EllipsisType | None
 
@@ -142,7 +144,7 @@ class View(Arithmetic):
 
     def reshape(self, *shape: Int) -> View:
         shape = expr.integers(shape, "a size")
-        old, new = _cancelled(self.shape, [s for s in shape if not expr.is_constant(s, -1)])
+        old, new = cancelled(self.shape, [s for s in shape if not expr.is_constant(s, -1)])
         if any(expr.is_constant(size, -1) for size in shape):
             rest = expr.apply("//", old, new)
             shape = tuple(rest if expr.is_constant(size, -1) else size for size in shape)
@@ -188,7 +190,7 @@ class View(Arithmetic):
         def then(value: Int) -> Int:
             index = owner.index
             return (
-                expr.substitute(value, index, expr.maximum(index - iterations, 0))
+                substitute(value, index, expr.maximum(index - iterations, 0))
                 if isinstance(index, Expr)
                 else value
             )
@@ -231,7 +233,7 @@ class View(Arithmetic):
             self.guard(expr.minimum(start, 0), 1)
         length = size - start
         if index.stop is not None:
-            length = expr.minimum(expr.difference(_from_end(index.stop, size), start), length)
+            length = expr.minimum(difference(_from_end(index.stop, size), start), length)
         return start, expr.ceil_div(expr.maximum(length, 0), step), step
 
     def guard(self, index: Int, size: Int) -> None:
@@ -254,18 +256,6 @@ def clipped(view: View, shape: Sequence[Int]) -> View:
 
 def _same(a: Int, b: Int) -> bool:
     return a is b or (not isinstance(b, Expr) and expr.is_constant(a, b))
-
-
-def _cancelled(old: Sequence[Int], new: Sequence[Int]) -> tuple[Int, Int]:
-    """The products of two lists of sizes, without the symbols that are in both."""
-    left, unmatched = list(old), []
-    for size in new:
-        at = next((n for n, own in enumerate(left) if own is size and isinstance(size, Expr)), None)
-        if at is None:
-            unmatched.append(size)
-        else:
-            del left[at]
-    return prod(left), prod(unmatched)
 
 
 def _leaves_gaps(shape: Sequence[Int], other: Shape) -> bool:

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 
 from opbase.tile import expr
 from opbase.tile.scope import Scope
+from opbase.tile.terms import difference
 
 ROWS, COLS = 7, 5
 BINARY = [
     (operator.add, operator.add),
     (operator.sub, operator.sub),
-    (expr.difference, operator.sub),
+    (difference, operator.sub),
     (operator.mul, operator.mul),
     (expr.minimum, min),
     (expr.maximum, max),
@@ -61,4 +62,4 @@ def test_values_ranges_and_steps_agree_with_plain_integers(formula):
 
 def test_the_length_of_a_sliding_slice_is_a_plain_number():
     i = expr.loop_index(1, 100)
-    assert expr.difference((i + 1) * 64, i * 64) == 64
+    assert difference((i + 1) * 64, i * 64) == 64
