@@ -32,7 +32,10 @@ def tune(
     out: options.OutOption = None,
     plugins: options.PluginOption = None,
 ) -> None:
-    """Search each step's tilings, and any varied params. --out gets tuned.yaml."""
+    """Search each step's tilings, and any varied params. --out gets tuned.yaml.
+
+    --vary tiling.KEY=A,B,... replaces the values that the operators offer for that key.
+    """
     from opbase.reporting import api
     from opbase.reporting.tunings import print_tuning, tuning_json
     from opbase.studies.grid import parse_axes

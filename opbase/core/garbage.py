@@ -15,3 +15,14 @@ def collection_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def collection_rare() -> Iterator[None]:
+    """For long work that leaves cycles behind: they are collected, but in large batches."""
+    before = gc.get_threshold()
+    gc.set_threshold(max(before[0], 200_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -80,9 +80,13 @@ def print_sweep(sweep: Sweep) -> None:
     if shown is not sweep.rows:
         out.print(f"These are the fastest {len(shown)}; --out or --json gives all.", style="dim")
     for status, style in ((FAILED, "red"), (INFEASIBLE, "dim")):
-        for row in by_status[status][:_MAX_REASONS]:
-            point = settings_text({key: row[key] for key in sweep.axes})
-            out.print(f"{status} at {point}: {row['reason']}", style=style, soft_wrap=True)
+        by_reason: dict[str, list[Row]] = {}
+        for row in by_status[status]:
+            by_reason.setdefault(row["reason"], []).append(row)
+        for reason, (first, *others) in list(by_reason.items())[:_MAX_REASONS]:
+            point = settings_text({key: first[key] for key in sweep.axes})
+            point += f" and {len(others):,} more" if others else ""
+            out.print(f"{status} at {point}: {reason}", style=style, soft_wrap=True)
 
 
 def _figures(row: Row) -> list[str]:

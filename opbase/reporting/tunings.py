@@ -39,6 +39,7 @@ def tuning_json(tuning: Tuning, top: int | None) -> dict[str, Any]:
         "tuned_us": tuning.after.time_us,
         "speedup": tuning.speedup,
         "verified": tuning.after.verified,
+        "notes": tuning.notes,
         "params": params and {"chosen": tuning.chosen_params, **_search_json(params, top)},
         "steps": [
             {

@@ -50,7 +50,6 @@ class Roofline(NamedTuple):
 @dataclass(frozen=True)
 class KernelBounds:
     bound: str
-    busy_us: dict[str, float]  # of each resource that could bound the kernel
     time_by_cause: dict[str, float]  # adds up to the kernel's duration
     roofline: Roofline
 
@@ -68,7 +67,9 @@ def kernel_bounds(timing: KernelTiming) -> KernelBounds:
 
 def _analyse(timing: KernelTiming) -> KernelBounds:
     chip = timing.source.chip
-    pipes = sum((_pipe_busy_us(stage, chip) for stage in timing.stages), np.zeros(PIPES))
+    pipes = np.zeros(PIPES)  # of the core that finishes last
+    for stage in timing.stages:
+        pipes += _pipe_busy_us(stage, chip) * stage.core_cycles.max() / stage.core_cycles.mean()
     loading = max((Pipe.MTE2, Pipe.VECTOR_MTE2), key=pipes.__getitem__)
     pipes[loading] += sum(stage.miss_us.sum() for stage in timing.stages)
     busy = {
@@ -79,21 +80,23 @@ def _analyse(timing: KernelTiming) -> KernelBounds:
     }
     causes = _time_by_cause(timing)
     bound = _bound(busy, causes, timing.duration_us - timing.launch_us)
-    return KernelBounds(bound, busy, causes, _roofline(timing))
+    return KernelBounds(bound, causes, _roofline(timing))
 
 
 def _bound(busy_us: dict[str, float], causes: dict[str, float], running_us: float) -> str:
     """What is nearly always busy, arithmetic first. Failing that, what is waited for longest."""
-    if busy_us["launch"] >= max(busy_us.values()):
+    busiest = max(busy_us, key=busy_us.__getitem__)
+    if busiest == "launch":
         return "launch"
     saturated = [name for name, time in busy_us.items() if time >= _SATURATED * running_us]
     if saturated:
         arithmetic = [name for name in saturated if name in ("cube", "vector")]
         return max(arithmetic or saturated, key=busy_us.__getitem__)
     waits = {name: causes.get(f"waiting for {name}", 0.0) for name in busy_us}
-    # With little waiting, it is idle cores that keep the busiest resource from its limit.
-    weights = waits if sum(waits.values()) >= (1 - _SATURATED) * running_us else busy_us
-    return max(weights, key=weights.__getitem__)
+    if sum(waits.values()) < (1 - _SATURATED) * running_us:
+        return busiest
+    # What is mostly idle is waited for only in bursts, such as a first wave of misses.
+    return max((n for n in waits if 2 * busy_us[n] >= busy_us[busiest]), key=waits.__getitem__)
 
 
 def _pipe_busy_us(stage: StageTiming, chip: Chip) -> np.typing.NDArray[np.float64]:

@@ -61,13 +61,21 @@ def check_size(points: int) -> None:
 
 def checked_axes(workload: Workload, vary: Mapping[str, Iterable[Any]]) -> Axes:
     """Drops repeated values. A key that takes none of its values is a mistake, not a result."""
+    axes = distinct_axes(vary)
+    for key, values in axes.items():
+        _check_key(workload, key, values)
+    return axes
+
+
+def distinct_axes(vary: Mapping[str, Iterable[Any]]) -> Axes:
     axes: Axes = {}
     for key, given in vary.items():
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise OpbaseError(f"{key} needs a list of values to vary over, not {given!r}")
         plain = [v.tolist() if isinstance(v, np.generic | np.ndarray) else v for v in given]
         axes[key] = list({repr(value): value for value in plain}.values())
-        _check_key(workload, key, axes[key])
+        if not axes[key]:
+            raise OpbaseError(f"{key} has no values to vary over")
     check_size(prod(map(len, axes.values())))
     return axes
 
@@ -80,7 +88,7 @@ def _check_key(workload: Workload, key: str, values: list[Any]) -> None:
             return
         except OpbaseError as error:
             errors.append(error)
-    raise errors[0] if errors else OpbaseError(f"{key} has no values to vary over")
+    raise errors[0]
 
 
 def points(axes: Mapping[str, Iterable[Any]]) -> list[Point]:

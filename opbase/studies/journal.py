@@ -13,12 +13,12 @@ from opbase.frontends.workload import Workload
 class Journal:
     """One line of JSON for each point. With no path it keeps nothing."""
 
-    def __init__(self, path: Path | None, workload: Workload, options: object) -> None:
+    def __init__(self, path: Path | None, options: object) -> None:
         self.path = path
-        self._study = _digest(workload, options) if path else ""
+        self._study = _hashed([options, *map(Path.read_bytes, loaded_plugins())]) if path else ""
 
     def read(self) -> dict[str, Any]:
-        """The results so far, by key. Those of another workload or other options do not count."""
+        """The results so far, by key. Those of other options or plugins do not count."""
         if self.path is None or not self.path.is_file():
             return {}
         found = {}
@@ -40,12 +40,17 @@ class Journal:
             self.path.unlink(missing_ok=True)
 
 
-def _digest(workload: Workload, options: object) -> str:
-    parts = [workload.document.data, workload.settings, workload.chip.fingerprint, options]
-    parts += [plugin.read_bytes() for plugin in loaded_plugins()]
+def digest(workload: Workload) -> str:
+    """Changes with the workload, its chip, and the data and model files that it reads."""
+    parts = [workload.document.data, sorted(workload.settings.items()), workload.chip.fingerprint]
     params = {**workload.spec.params, **workload.settings}
-    for tensor in workload.spec.tensors.values():
-        file = workload.document.path.parent / str(params.get(tensor.file or "", tensor.file))
-        if tensor.file is not None and file.is_file():
-            parts += [file.stat().st_size, file.stat().st_mtime_ns]
+    names = [tensor.file for tensor in workload.spec.tensors.values() if tensor.file]
+    for name in [*names, *workload.model_names().values()]:
+        with suppress(OSError, ValueError):  # a shipped model, or a point that cannot run
+            status = (workload.document.path.parent / str(params.get(name, name))).stat()
+            parts += [status.st_size, status.st_mtime_ns]
+    return _hashed(parts)
+
+
+def _hashed(parts: object) -> str:
     return hashlib.sha256(repr(parts).encode(errors="replace")).hexdigest()[:16]

@@ -14,7 +14,7 @@ from opbase.frontends.workload import Workload, run_variant
 from opbase.runtime.compiler import forget_compiled
 from opbase.studies.explain import explain
 from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
-from opbase.studies.journal import Journal
+from opbase.studies.journal import Journal, digest
 from opbase.studies.workers import Progress, Workers, portable, quiet
 
 if TYPE_CHECKING:
@@ -77,33 +77,35 @@ class Sweeper:
         self._cases = [(name, _located(point)) for name in alone for point in points(self.axes)]
         check_size(len(self._cases))
         self._measure = partial(measure, alone, values, exact)
-        self._variants = list(alone)
-        self.journal = Journal(journal, workload, (values, exact))
+        self._variants = alone
+        self.journal = Journal(journal, (values, exact))
 
     def run(self, workers: Workers, progress: Progress = quiet) -> Sweep:
-        done, total = self.journal.read(), len(self._cases)
-        left = [case for case in self._cases if self._key(case) not in done]
-        resumed = total - len(left)
-        progress("sweeping", resumed, total)
-        for count, (position, result) in enumerate(workers.each(self._measure, left), resumed + 1):
-            key = self._key(left[position])
-            self.journal.add(key, result)
-            done[key] = result
-            progress("sweeping", count, total)
-        return self._collected([done[self._key(case)] for case in self._cases], resumed)
+        saved, cases = self.journal.read(), self._cases
+        keys = enumerate(map(self._key, cases if saved else ()))
+        done = {number: saved[key] for number, key in keys if key in saved}
+        resumed, left = len(done), [n for n in range(len(cases)) if n not in done]
+        progress("sweeping", resumed, len(cases))
+        for position, result in workers.each(self._measure, [cases[n] for n in left]):
+            done[left[position]] = result
+            if self.journal.path:
+                self.journal.add(self._key(cases[left[position]]), result)
+            progress("sweeping", len(done), len(cases))
+        return self._collected([done[n] for n in range(len(cases))], resumed)
 
     def _key(self, case: Case) -> str:
         variant, point = case
-        # A chip file may have been edited since the interruption.
-        edited = isinstance(chip := point.get("chip"), Path) and chip.stat().st_mtime_ns
-        return repr((variant, sorted(point.items()), edited))
+        try:
+            return digest(self._variants[variant].with_settings(point))
+        except OpbaseError as error:
+            return str(error)
 
     def _collected(self, results: list[Row], resumed: int) -> Sweep:
         if all(result["status"] == INFEASIBLE for result in results):
             self.journal.discard()
             raise OpbaseError(f"no point of the sweep can run. The first: {results[0]['reason']}")
         names = [f"params.{key}" if key in ("variant", *RESULTS) else key for key in self.axes]
-        axes = {"variant": self._variants} if len(self._variants) > 1 else {}
+        axes = {"variant": list(self._variants)} if len(self._variants) > 1 else {}
         axes |= dict(zip(names, self.axes.values(), strict=True))
         rows = [point | result for point, result in zip(points(axes), results, strict=True)]
         return Sweep(self.workload.name, self.workload.chip.name, axes, rows, resumed)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from opbase.core.errors import OpbaseError
+from opbase.core.garbage import collection_rare
 from opbase.frontends.plugins import MODULE_PREFIX, load_plugins, loaded_plugins
 from opbase.frontends.workload import Workload
 from opbase.runtime.operator import Operator
@@ -60,7 +61,8 @@ def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[Workers]:
     if jobs != -1 and not 1 <= jobs <= MAX_JOBS:
         raise OpbaseError(f"jobs is {jobs}; give 1 to {MAX_JOBS}, or -1 for one on each CPU")
     if jobs == 1 and scheduler is None:
-        yield Workers()
+        with collection_rare():
+            yield Workers()
         return
     from joblib import Parallel, parallel_config
 
@@ -104,7 +106,7 @@ def _work(
     position: int,
     item: Item,
 ) -> tuple[int, Result]:
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, collection_rare():
         load_plugins(plugins)
         for name, operator in operators.items():
             if operator_classes().get(name) is not operator:

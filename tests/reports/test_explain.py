@@ -19,6 +19,7 @@ def kernel(op, *shapes, chip="ascend910b2", **options):
     [
         ("matmul", [(4096, 4096)] * 2, {}, "cube"),
         ("matmul", [(4096, 4096)] * 2, {"buffers": 1}, "MTE2"),
+        ("matmul", [(700, 3300), (3300, 2100)], {}, "MTE2"),  # DDR is idle four fifths of the time
         ("matmul", [(1, 8192), (8192, 16384)], {}, "DDR"),
         ("add", [(8192, 8192)] * 2, {}, "DDR"),
         ("add", [(8192, 8192)] * 2, {"cores": 1}, "vector MTE2"),
@@ -27,6 +28,12 @@ def kernel(op, *shapes, chip="ascend910b2", **options):
 )
 def test_names_what_bounds_a_kernel(op, shapes, tiling, bound):
     assert kernel(op, *shapes, tiling=tiling).bound == bound
+
+
+def test_a_kernel_with_uneven_cores_is_not_bound_by_launch():
+    group = kernel("sum", (1000, 1000), axis=0)
+    assert group.stalls_us["uneven cores"] > group.stalls_us["launch"]
+    assert group.bound == "vector MTE2"
 
 
 def test_roofline_of_a_matmul_by_hand():

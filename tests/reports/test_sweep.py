@@ -78,6 +78,18 @@ def test_points_of_another_workload_are_not_resumed(tmp_path):
     )
 
 
+def test_points_of_an_edited_base_chip_are_not_resumed(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml")
+
+    def resumed(cores):
+        (tmp_path / "base.yaml").write_text(f"{{extends: ascend910b4, cores: {cores}}}")
+        vary = {"n": [64], "chip": [str(tmp_path / "mine.yaml"), "ascend910b1"]}
+        sweeper = Sweeper(load_workload("gemm"), vary, journal=tmp_path / "journal")
+        return sweeper.run(Workers()).resumed
+
+    assert [resumed(7), resumed(7), resumed(5)] == [0, 2, 1]
+
+
 def test_processes_and_a_cluster_that_loses_a_worker_agree(tmp_path, monkeypatch):
     distributed = pytest.importorskip("distributed")
     start = os.getcwd()

@@ -107,6 +107,23 @@ def test_kept_keys_do_not_change():
     assert {trial.point["buffers"] for trial in tuning.steps[0].search.trials} == {1}
 
 
+def test_the_user_gives_values_for_a_tiling_key(opbase):
+    words = ["--vary", "tiling.l1=[128,128,64],[64,64,64]", "--vary", "tiling.buffers=1,2"]
+    opbase("tune", "gemm", "--set", "n=512", "--variant", "single", *words, "--out", "best")
+    best = json.loads(Path("best/tuning.json").read_text())["steps"][0]["best"]
+    assert {tuple(each["point"]["l1"]) for each in best} <= {(128, 128, 64), (64, 64, 64)}
+    assert "null" not in Path("best/tuned.yaml").read_text()
+
+
+def test_a_kernel_without_a_space_is_tuned_as_its_note_says(opbase, own_kernel):
+    words = ["tune", *own_kernel("x.tiles(tile).count"), "--json"]
+    Path("twice.py").write_text(Path("twice.py").read_text().replace("tiling_space", "unused"))
+    (note,) = json.loads(opbase(*words).stdout)["notes"]
+    tuning = json.loads(opbase(*words, *note.partition("as in ")[2].rstrip(".").split()).stdout)
+    assert tuning["steps"][0]["tiling"]["tile"] == 1024
+    assert tuning["speedup"] > 1.5 and tuning["verified"]
+
+
 def test_params_are_tuned():
     vary = {"chunks": [1, 2, 30], "depth": [0, 2]}
     tuning = ob.tune("async_pipeline", vary, budget=6, values=False)
@@ -150,6 +167,7 @@ def test_hardware_forms_of_the_catlass_default():
     ("words", "cause"),
     [
         (["--keep", "bufers"], "did you mean 'buffers'"),
+        (["--vary", "tiling.bufers=1,2"], "did you mean 'buffers'"),
         (["--budget", "0"], "at least 1"),
         (["--budget", "5", "--exhaustive"], "no budget"),
         (["--vary", "n=0,-1"], "none of the varied params can run"),

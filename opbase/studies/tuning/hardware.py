@@ -41,7 +41,8 @@ def _catlass(policy: Policy, problem: Problem) -> list[str]:
         lines.append(f"uint32_t splitkFactor = {policy.split_k};")
     if policy.buffers != _CATLASS_STAGES:
         lines.append(
-            f"// Needs a dispatch policy with {policy.buffers} L1 stages; ping-pong has 2."
+            f"// Needs a dispatch policy with {policy.buffers} L1 stages. For ping-pong, which "
+            "has 2, tune with --vary tiling.buffers=2."
         )
     if policy.depths != (policy.l1[2],) * 2:
         lines.append(

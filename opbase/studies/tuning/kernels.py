@@ -21,7 +21,7 @@ from opbase.runtime.launch import KernelDetail
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import Frozen, freeze, make_operator, operator_class
 from opbase.studies.explain import KernelGroup
-from opbase.studies.grid import MAX_POINTS, Point
+from opbase.studies.grid import MAX_POINTS, Axes, Point
 from opbase.studies.tuning.search import Outcome
 
 
@@ -48,10 +48,16 @@ class Subject:
     def operators(self) -> list[Operator]:
         return [make_operator(self.name, dict(case.attrs)) for case in self.cases]
 
-    def axes(self, chip: Chip, keep: Collection[str] = ()) -> dict[str, Sequence[Any]]:
-        """The operator's space. Settings that it neither offers nor derives stay as they are."""
+    def axes(
+        self, chip: Chip, keep: Collection[str] = (), varied: Axes | None = None
+    ) -> dict[str, Sequence[Any]]:
+        """The operator's space, with the user's `varied` values over it.
+
+        Settings that it neither offers nor derives stay as they are.
+        """
         operator, inputs = self.operators[0], self.cases[0].inputs
         space = {key: list(values) for key, values in operator.tiling_space(chip, inputs).items()}
+        space |= {k: list(v) for k, v in freeze(varied or {}) if k in dict(self.complete)}
         if not space:
             return {}
         if not 0 < prod(map(len, space.values())) <= MAX_POINTS:
@@ -62,6 +68,11 @@ class Subject:
         held = {key: [v] for key, v in self.given if key not in space and key not in derived}
         held |= {key: [value] for key, value in self.complete if key in keep}
         return {**space, **held}
+
+    def written(self, point: Point) -> Point:
+        """As a step would state it: without the keys that are unset anyway."""
+        defaults = self.operators[0].tiling_defaults
+        return {k: v for k, v in point.items() if v is not None or defaults.get(k) is not None}
 
     def compiled(self, chip: Chip, exact: bool, point: Point, case: int = 0) -> Compiled:
         attrs, inputs, outputs, _, _ = self.cases[case]

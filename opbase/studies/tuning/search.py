@@ -22,7 +22,7 @@ Outcome = float | str
 # A point is not worth simulating for a smaller gain than this.
 TOLERANCE = 0.005
 # With no budget, the search ends after this many simulations without such a gain.
-PATIENCE = 44
+PATIENCE = 36
 EXHAUSTIVE = float("inf")  # the budget that also simulates what the bounds rule out
 # The same however many workers there are, so that they all find the same point.
 _ROUND = 4
@@ -75,6 +75,9 @@ def search(
         count = int(min(_ROUND, limit - len(tried), untried))
         if count <= 0:
             break
+        if not len(tried):
+            # A space lists its usual values first, which is a better start than the least bound.
+            is_open[is_open.argmax() + 1 :], count = False, 1
         try_points(surrogate.choose(is_open, count))
         surrogate.learn(times)
     order = sorted(tried, key=times.__getitem__)

@@ -13,13 +13,14 @@ from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.result import VariantResult
 from opbase.frontends.workload import Workload, run_variant
 from opbase.runtime.compiler import Compiled
-from opbase.studies.grid import Point, checked_axes
+from opbase.studies.grid import Axes, Point, checked_axes, distinct_axes
 from opbase.studies.tuning.kernels import Step, steps_of, with_steps_apart
 from opbase.studies.tuning.search import PATIENCE, Outcome, Search, Trial, search
 from opbase.studies.workers import Progress, Workers, portable, quiet
 
 # A tiling that is fastest alone may lose beside other kernels, so a few get their chance.
 _FINALISTS = 3
+_TILING = "tiling."
 
 
 class StepTuning(NamedTuple):
@@ -71,17 +72,19 @@ class Tuner:
             tuning.notes.append(
                 "Steps share lines in the file, so line N here is the Nth `op` step."
             )
-        if vary:
-            self._tune_params(tuning, checked_axes(workload, vary))
+        axes = distinct_axes(vary or {})
+        varied = {k.removeprefix(_TILING): v for k, v in axes.items() if k.startswith(_TILING)}
+        if params := {k: v for k, v in axes.items() if not k.startswith(_TILING)}:
+            self._tune_params(tuning, checked_axes(workload, params))
         steps = steps_of(tuning.workload, tuning.after.trace)
-        self._check_kept(steps)
+        _check_keys(steps, [*self.keep, *varied])
         for step in steps:
-            self._tune_step(tuning, step)
-        tuned = {each.step.subject.name for each in tuning.steps}
-        if left := sorted({span.name for span in tuning.after.trace.kernels} - tuned):
+            self._tune_step(tuning, step, varied)
+        named = {step.subject.name for step in steps}
+        if left := sorted({span.name for span in tuning.after.trace.kernels} - named):
             tuning.notes.append(
-                f"Not tuned: {', '.join(left)}. They have no `tiling_space`, or no `op` step of "
-                "their own; tune their params with --vary."
+                f"Not tuned: {', '.join(left)}. Only a kernel that is a whole `op` step can be "
+                "given a tiling."
             )
         if values:
             self.progress("checking values", 0, 1)
@@ -97,37 +100,34 @@ class Tuner:
         bound = partial(subject.bound, chip)
         return self._search(subject.name, axes, simulate, bound)
 
-    def _check_kept(self, steps: list[Step]) -> None:
-        keys = {key for step in steps for key, _ in step.subject.complete}
-        for key in self.keep:
-            if key not in keys:
-                raise OpbaseError(f"cannot keep it: {unknown('tiling key', key, keys)}")
-
     def _tune_params(self, tuning: Tuning, axes: Mapping[str, Sequence[Any]]) -> None:
         simulate = partial(_time_at, portable(tuning.workload), self.exact)
         tuning.params = self._search("params", axes, simulate, None)
         if not tuning.params.trials:
             reason = simulate({key: values[0] for key, values in axes.items()})
             raise OpbaseError(f"none of the varied params can run. The first: {reason}")
-        tuning.written_params = tuning.workload.params_of()
+        tuning.written_params = dict.fromkeys(axes, "as it is") | tuning.workload.params_of()
         best = tuning.params.trials[0].point
         if self._adopts(tuning, partial(tuning.workload.with_settings, best)):
             tuning.chosen_params = best
 
-    def _tune_step(self, tuning: Tuning, step: Step) -> None:
+    def _tune_step(self, tuning: Tuning, step: Step, varied: Axes) -> None:
         subject, chip = step.subject, tuning.workload.chip
-        axes = subject.axes(chip, self.keep)
+        axes = subject.axes(chip, self.keep, varied)
         if not axes:
+            tuning.notes.append(_without_space(step))
             return
         found = self.search_step(step, chip, axes)
         if not found.trials:
             reason = subject.simulate(chip, self.exact, {key: v[0] for key, v in axes.items()})
             tuning.notes.append(f"No candidate for {step.title} can run. The first: {reason}")
-        finalists = (t for t in found.trials[:_FINALISTS] if t.time_us < step.time_us)
-        retiled = partial(tuning.workload.with_tiling, step.sources)
-        chosen = next(
-            (t for t in finalists if self._adopts(tuning, partial(retiled, t.point))), None
-        )
+        finalists = [t for t in found.trials[:_FINALISTS] if t.time_us < step.time_us]
+        chosen = next((t for t in finalists if self._retiles(tuning, step, t.point)), None)
+        if finalists and not chosen:
+            tuning.notes.append(
+                f"{step.title} keeps its tiling: those that are faster alone do not shorten the "
+                "whole workload."
+            )
         point = dict(subject.given) if chosen is None else chosen.point
         tuning.steps.append(
             StepTuning(step, found, chosen, subject.compiled(chip, self.exact, point))
@@ -152,6 +152,10 @@ class Tuner:
 
         return search(axes, simulate_all, bound, self.budget)
 
+    def _retiles(self, tuning: Tuning, step: Step, point: Point) -> bool:
+        tiling = step.subject.written(point)
+        return self._adopts(tuning, partial(tuning.workload.with_tiling, step.sources, tiling))
+
     def _adopts(self, tuning: Tuning, make: Callable[[], Workload]) -> bool:
         """Keeps a change only if the whole workload gains, or its kernels gain at no cost to it."""
         try:
@@ -166,6 +170,21 @@ class Tuner:
 
     def _timed(self, workload: Workload) -> VariantResult:
         return run_variant(workload, values=False, exact=self.exact)
+
+
+def _check_keys(steps: list[Step], keys: Iterable[str]) -> None:
+    known = {key for step in steps for key, _ in step.subject.complete}
+    for key in keys:
+        if key not in known:
+            raise OpbaseError(f"no step can be tuned so: {unknown('tiling key', key, known)}")
+
+
+def _without_space(step: Step) -> str:
+    defaults = step.subject.operators[0].tiling_defaults
+    counts = [(key, value) for key, value in defaults.items() if type(value) is int and value > 0]
+    examples = " ".join(f"--vary {_TILING}{key}={n}..{4 * n}:x2" for key, n in counts[:2])
+    remedy = f"; give it one, or values to try, as in {examples}" if examples else ""
+    return f"Not tuned: {step.title}. It declares no `tiling_space`{remedy}."
 
 
 def _cost(result: VariantResult) -> tuple[float, float]:
