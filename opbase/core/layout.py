@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
+from operator import index
 from typing import NamedTuple
 
 import numpy as np
 
-from opbase.core.dtypes import Array, DType, Format
+from opbase.core.dtypes import Array, DType, DTypeLike, Format, as_dtype
 
 Shape = tuple[int, ...]
 BLOCK_BYTES = 32
@@ -38,8 +40,9 @@ class Layout(NamedTuple):
     alignment: int = 512  # bytes that the first element's address is a multiple of
 
     @classmethod
-    def dense(cls, shape: Shape, dtype: DType, format: Format = Format.ND) -> Layout:
-        return cls(shape, dtype, dense_strides(shape), format)
+    def dense(cls, shape: Sequence[int], dtype: DTypeLike, format: Format = Format.ND) -> Layout:
+        dims = tuple(map(index, shape))
+        return cls(dims, as_dtype(dtype), dense_strides(dims), format)
 
     @property
     def ndim(self) -> int:

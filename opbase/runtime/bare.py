@@ -22,7 +22,7 @@ def launch_kernel(
     """Runs `kernel(*inputs, *outputs, **tiling)`, as `ob.ops` runs an operator."""
     if not callable(kernel) or isinstance(kernel, type):
         raise OpbaseError(f"launch_kernel takes a function of views, not {describe(kernel)}")
-    outputs = [as_tensor(each) for each in (out if isinstance(out, list | tuple) else [out])]
+    outputs = [as_tensor(each) for each in (out if isinstance(out, Sequence) else [out])]
     layouts = tuple(Layout.dense(output.shape, output.dtype) for output in outputs)
     call_operator(_operator(kernel, layouts), inputs, outputs, tiling, stream)
 

@@ -18,7 +18,7 @@ from opbase.runtime.launch import Launch, unplaced
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import Frozen, make_operator
 from opbase.runtime.tensor import Tensor
-from opbase.tile.view import NeedsContiguous
+from opbase.tile.view import NeedsContiguous, View
 
 Outputs = Sequence[Tensor | None]  # None, or a short list, leaves the rest to be made
 Planned = tuple[list[Launch], list[Tensor]]
@@ -113,9 +113,10 @@ class Planner:
             return unplaced(self.device, layout, self.source)
         output = self.usable(given.bind(layout.shape) if isinstance(given, Tensor) else given)
         if (output.shape, output.dtype) != (layout.shape, layout.dtype):
+            has_infer = type(self.operator).infer is not Operator.infer
             raise invalid_tensor(
                 f"{self.operator.name} gives {list(layout.shape)} {layout.dtype}, which does not "
-                f"go into {output}"
+                f"go into {output}" + ("" if has_infer else "; for another shape, write its infer")
             )
         return output
 
@@ -151,9 +152,13 @@ class Planner:
 
 
 def not_a_tensor(operator: Operator, value: object) -> OpbaseError:
-    remedy = "create_tensor(..., buffer=)" if isinstance(value, Buffer) else "from_numpy"
-    if isinstance(value, int | float):
+    remedy = "from_numpy"
+    if isinstance(value, Buffer):
+        remedy = "create_tensor(..., buffer=)"
+    elif isinstance(value, int | float):
         remedy = "a keyword for a number, such as scalar= or axis="
+    elif isinstance(value, View):
+        remedy = "the instructions of opbase.tile inside a kernel"
     return invalid_tensor(
         f"{operator.name} takes tensors, not {type(value).__name__}; use {remedy}"
     )

@@ -18,6 +18,7 @@ from opbase.tile.rows import (
     take,
     transpose,
 )
+from opbase.tile.tiles import Tiles
 from opbase.tile.tracing import (
     Kernel,
     bypass_l2,
@@ -69,7 +70,7 @@ from opbase.tile.vector import (
     tanh,
     where,
 )
-from opbase.tile.view import Tiles, View
+from opbase.tile.view import View
 
 f16, bf16, f32 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32
 i8, i32, i64 = DType.INT8, DType.INT32, DType.INT64

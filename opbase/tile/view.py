@@ -20,6 +20,7 @@ from opbase.tile.errors import KernelError, here
 from opbase.tile.expr import Expr, Int
 from opbase.tile.ir import Guard, SpaceName, Storage
 from opbase.tile.terms import cancelled, difference, substitute
+from opbase.tile.tiles import Tiles
 
 Index = Int | slice | EllipsisType | None
 
@@ -270,42 +271,3 @@ def _leaves_gaps(shape: Sequence[Int], other: Shape) -> bool:
 def _from_end(index: Int, size: Int) -> Int:
     index = expr.integer(index, "an index")
     return size + index if not isinstance(index, Expr) and index < 0 else index
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """A view cut into tiles: `tiles[i, j]` is one of them."""
-
-    view: View
-    tile_shape: Shape
-
-    @property
-    def counts(self) -> tuple[Int, ...]:
-        return tuple(map(expr.ceil_div, self.view.shape, self.tile_shape))
-
-    @property
-    def count(self) -> Int:
-        return prod(self.counts)
-
-    @property
-    def rows(self) -> Int:
-        return self.counts[0]
-
-    @property
-    def cols(self) -> Int:
-        return self.counts[-1]
-
-    def __iter__(self) -> NoReturn:
-        raise KernelError("Python cannot loop over tiles; write `for i in tk.grid(tiles.count):`")
-
-    def __getitem__(self, key: Int | tuple[Int, ...]) -> View:
-        indices = expr.integers((key,), "an index")
-        if len(indices) != self.view.ndim:
-            raise KernelError(f"a tile of {self.view} needs {self.view.ndim} indices")
-        axes = []
-        for index, tile, size in zip(indices, self.tile_shape, self.view.shape, strict=True):
-            if expr.low(index) < 0:
-                self.view.guard(expr.minimum(index, 0), 1)
-            start = index * tile
-            axes.append((start, expr.maximum(expr.minimum(size - start, tile), 0), 1))
-        return self.view.window(*axes)

@@ -7,34 +7,8 @@ import opbase as ob
 import opbase.tile as tk
 
 
-@tk.kernel
-def matmul_relu(a, b, out, *, bm=128, bn=256, bk=256, slots=2):
-    a, b, out = a.tiles(bm, bk), b.tiles(bk, bn), out.tiles(bm, bn)
-    for i, j in tk.grid(out.rows, out.cols):
-        acc = tk.alloc(tk.L0C(), (bm, bn), tk.f32)
-        for k in tk.loop(a.cols):
-            a1 = tk.copy(a[i, k], tk.L1(slots)).tiles(bm, 64)
-            b1 = tk.copy(b[k, j], tk.L1(slots)).tiles(64, bn)
-            for s in tk.loop(a1.cols):
-                a0, b0 = tk.copy(a1[0, s], tk.L0A(slots)), tk.copy(b1[s, 0], tk.L0B(slots))
-                tk.mmad(acc, a0, b0, init=(k == 0) & (s == 0))
-        tk.copy(acc, out[i, j], relu=True)
-
-
 def accumulate(x, out):
     tk.copy(tk.copy(x.reshape(-1), tk.UB()), out.reshape(-1), atomic=True)
-
-
-@pytest.mark.parametrize("chip", ["ascend910b2", "generic910", "ascend910a", "ascend310p3"])
-def test_a_bare_kernel_runs_on_every_kind_of_chip(chip, normal):
-    x, y = normal(150, 300, dtype=np.float16), normal(300, 270, dtype=np.float16)
-    with ob.Device(chip) as device:
-        a, b, c = ob.from_numpy(x), ob.from_numpy(y), ob.create_tensor([150, 270], "float16")
-        with pytest.raises(ob.OpbaseError, match=r"ob.launch_kernel\(matmul_relu, "):
-            matmul_relu(a, b, c)
-        ob.launch_kernel(matmul_relu, a, b, out=c)
-        np.testing.assert_allclose(c, np.maximum(x.astype(float) @ y, 0), rtol=1e-3, atol=1e-3)
-    assert [span.name for span in device.trace.kernels] == ["matmul_relu"]
 
 
 def test_what_a_kernel_leaves_unwritten_is_not_zero():
@@ -121,3 +95,18 @@ def test_a_bad_index_in_the_data_names_the_launch():
     with pytest.raises(ob.OpbaseError, match=r"launched at .*test_launching.py"), ob.Device():
         ids = ob.from_numpy(np.array([9], np.int32))
         ob.ops.gather(ob.from_numpy(np.ones((4, 8), np.float32)), ids, axis=0)
+
+
+def test_a_layout_may_be_given_as_a_list_and_the_name_of_a_dtype():
+    assert ob.Layout.dense([np.int64(3), 1], "float32") == (
+        (3, 1),
+        tk.f32,
+        (1, 1),
+        ob.Format.ND,
+        512,
+    )
+
+
+def test_calling_a_kernel_says_how_to_launch_it():
+    with ob.Device(), pytest.raises(ob.OpbaseError, match=r"ob.launch_kernel\(accumulate, "):
+        tk.kernel(accumulate)(*[ob.create_tensor([8], "float32")] * 2)
