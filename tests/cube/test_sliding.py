@@ -175,6 +175,14 @@ def test_patch_embeddings_too_large_for_l1(run, random, assert_close, chip, imag
     assert_close(grad, np.einsum("cipjq,fij->fcpq", patches, y[0].astype(float) / 64))
 
 
+def test_a_large_kernel_that_fits_is_loaded_whole(timed):
+    """Cut into rows, AlexNet's first layer would load its images eleven times."""
+    x, weight = (32, 8, 224, 224), (64, 8, 11, 11)
+    large = timed("conv2d", x, weight, stride=4, padding=2, dtype="float32", hf32=True)
+    small = timed("conv2d", x, (64, 8, 7, 7), stride=4, dtype="float32", hf32=True)
+    assert large.device_us < 1.5 * 11**2 / 7**2 * small.device_us
+
+
 def test_windows_too_large_for_ub(run, random, assert_close):
     kernel = (1, 3100)
     x, weight = (
