@@ -28,7 +28,7 @@ class Capture:
         self._is_written: dict[Buffer, bool] = {}
         device.scheduler, device.guard = self, self._guard
 
-    def schedule(self, device: Device, queue: deque[Launch]) -> None:
+    def schedule(self, device: Device, queue: deque[Launch], awaited: bool) -> None:
         for launch in queue:
             for tensor in launch.inputs:
                 self._is_written.setdefault(tensor.buffer, False)

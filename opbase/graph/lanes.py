@@ -119,5 +119,5 @@ class _Chart:
             return free.index(min(free))
         free.append(0.0)
         self._lane_follows.append([-1] * MOST_LANES)
-        self.host_us += 3 * self._host.event_us
+        self.host_us += 2 * self._host.event_us
         return len(free) - 1

@@ -32,6 +32,10 @@ class Merged(Operator):
         self.parts, self.name = parts, f"merged_{parts[0].operator.name}"
         self.ulps = parts[0].operator.ulps  # type: ignore[misc]
 
+    @property
+    def binary(self) -> str:
+        return self.parts[0].operator.binary
+
     def infer(self, *inputs: Layout) -> list[Layout]:
         return [layout for part in self.parts for layout in part.outputs]
 

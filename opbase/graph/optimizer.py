@@ -55,6 +55,13 @@ def optimize(
         lasting + memory.arena.size,
         lasting + memory.least_bytes,
     )
+    if flow.preparation and device.memory.live_bytes + figures.planned_bytes > device.chip.ddr.size:
+        program = optimize(device, captured, results, options._replace(fuse_qkv=False))
+        reason = "the device has no room for stacked copies of the weights"
+        program.report.decisions += [
+            each._replace(result=None, reason=reason) for each in decisions if each.kind == "qkv"
+        ]
+        return program
     read = {tensor.buffer for launch in captured for tensor in launch.inputs}
     unnamed = 0 if results.are_named else len(results.outputs & read)
     report = Report(

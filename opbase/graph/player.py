@@ -13,7 +13,7 @@ from opbase.graph.dependencies import is_barrier
 from opbase.graph.optimizer import Program
 from opbase.runtime import ordering
 from opbase.runtime.device import Device
-from opbase.runtime.launch import Launch, load_kernel, placed_range
+from opbase.runtime.launch import Launch, load_once, placed_range
 from opbase.runtime.stream import Stream
 from opbase.runtime.unwritten import check_operands
 
@@ -61,9 +61,8 @@ class Player:
             stream.submit(copy.copy(task), (), launch.source)
 
     def _task(self, launch: Launch) -> KernelTask:
-        device, name = self._device, launch.compiled.operator.name
-        if name not in device.loaded_kernels:
-            load_kernel(device, name)
+        device = self._device
+        load_once(device, launch.compiled.operator.binary)
         tensors = (*launch.inputs, *launch.outputs, *launch.scratch)
         return launch.task(device, [placed_range(t, device.default_stream) for t in tensors])
 

@@ -14,11 +14,13 @@ from opbase.graph.schedule import Schedule
 from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import Device
 from opbase.runtime.launch import Launch
-from opbase.runtime.stream import Stream
+from opbase.runtime.stream import Event, Stream
 from opbase.runtime.tensor import Tensor
 
 # Overlap may raise memory by this share of what one stream needs, or by this many bytes.
 _SPARE_SHARE, _SPARE_BYTES = 0.25, 64 << 20
+# A host that does not wait may have work of its own, which hides the queue and pays for its events.
+_HOST_SHARE = 0.01
 
 
 class Outcome(NamedTuple):
@@ -47,17 +49,20 @@ class Baseline:
         in_order = Schedule.in_order(len(launches))
         self._rehearsed = cache(lambda: rehearse(device, launches, in_order, dead, host_is_free))
 
-    def is_beaten_by(self, outcome: Outcome | None) -> bool:
+    def is_beaten_by(self, outcome: Outcome | None, awaited: bool = True) -> bool:
         """What beats the mere cost of launching needs no rehearsal to compare with."""
         if outcome is None:
             return False
-        return _beats(outcome, self._floor) or _beats(outcome, self._rehearsed())
+        return _beats(outcome, self._floor, awaited) or _beats(outcome, self._rehearsed(), awaited)
 
 
-def _beats(outcome: Outcome, other: Outcome | None) -> bool:
+def _beats(outcome: Outcome, other: Outcome | None, awaited: bool) -> bool:
+    if other is None:
+        return False
+    events_us = max(outcome.host_us - other.host_us, 0.0)
     return (
-        other is not None
-        and outcome.end_us + max(outcome.host_us - other.host_us, 0.0) < other.end_us
+        outcome.end_us + events_us < other.end_us
+        and (awaited or events_us <= _HOST_SHARE * other.end_us)
         and _within_memory(outcome.peak_bytes, other.peak_bytes)
         and _within_memory(outcome.reserved_bytes, other.reserved_bytes)
     )
@@ -80,6 +85,11 @@ def rehearse(
     stage.loaded_kernels = device.loaded_kernels.copy()
     if host_is_free:
         stage.spend = lambda name, duration_us: None
+    elif (lead_us := device.machine.env.now - device.machine.host.now_us) > 0:
+        stage.machine.env.run(lead_us)
+    if not device.host.is_after(device.default_stream.position()):
+        # Side lanes then have to fork from it.
+        stage.default_stream.record(Event(stage, "earlier work"), launches[0].source)
     props = _props(device, stage, buffers_of(launches))
     last_use = {
         tensor.buffer: step.launch

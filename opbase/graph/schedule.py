@@ -39,7 +39,7 @@ class Schedule:
         """Side lanes fork from `main` and join it, so others see the work of one stream."""
         sides = _side_streams(main.device, self.lanes)
         streams = [main, *sides]
-        if sides:
+        if sides and not main.device.host.is_after(main.position()):
             fork = _record(main, "fork", source)
             for stream in sides:
                 _wait(stream, fork, source)
@@ -59,13 +59,10 @@ class Schedule:
 
 
 def _side_streams(device: Device, lanes: int) -> list[Stream]:
-    streams = []
-    for name in (f"scheduler {lane}" for lane in range(1, lanes)):
-        stream = next((stream for stream in device.streams if stream.name == name), None)
-        if stream is None:
-            device.spend("create_stream", device.chip.host.call)
-        streams.append(stream or device.new_stream(name))
-    return streams
+    """They come with the device, as its default stream does, so making them takes no time."""
+    names = [f"scheduler {lane}" for lane in range(1, lanes)]
+    known = {stream.name: stream for stream in device.streams} if names else {}
+    return [known.get(name) or device.new_stream(name) for name in names]
 
 
 def _record(stream: Stream, name: str, source: Source) -> Event:

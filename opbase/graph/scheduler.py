@@ -42,25 +42,28 @@ class Automatic(InOrder):
     def __init__(self, streams: bool = True, merge: bool = True) -> None:
         self.streams, self.merge = streams, merge
 
-    def schedule(self, device: Device, queue: deque[Launch]) -> None:
+    def schedule(self, device: Device, queue: deque[Launch], awaited: bool) -> None:
         with collection_paused():
-            if not is_chain(queue) and _is_predictable(device, queue):
-                plan = self._faster_plan(device, queue)
+            if not is_chain(queue) and _is_predictable(device, queue, awaited):
+                plan = self._faster_plan(device, queue, awaited)
                 if plan is not None:
                     _carry_out(device, queue, plan)
-            super().schedule(device, queue)
+            super().schedule(device, queue, awaited)
 
-    def _faster_plan(self, device: Device, queue: deque[Launch]) -> Plan | None:
+    def _faster_plan(self, device: Device, queue: deque[Launch], awaited: bool) -> Plan | None:
         host = HostCosts(device.chip.host.launch, device.chip.host.call)
         plans = promising_plans([*queue], host, self.streams, self.merge)
         if not plans or plans[0].is_certain:
             return next(iter(plans), None)
+        if _is_busy(device):
+            # The queue starts after this work, whose end and whose effect on L2 it needs to know.
+            device.machine.clock.run_until(device.default_stream.queue, device.default_stream.tick)
         dead = find_dead(queue)
         launches = [*queue]
         baseline = Baseline(device, launches, dead)
         for plan in plans:
             outcome = rehearse(device, merged(launches, plan.groups), plan.schedule, dead)
-            if baseline.is_beaten_by(outcome):
+            if baseline.is_beaten_by(outcome, awaited):
                 return plan
         return None
 
@@ -123,8 +126,14 @@ def _carry_out(device: Device, queue: deque[Launch], plan: Plan) -> None:
         device.launched_before[stream, tick] = reached.copy()
 
 
-def _is_predictable(device: Device, queue: deque[Launch]) -> bool:
-    """A rehearsal is exact only if the chip is idle, and time depends on no data or other chip."""
-    return device.machine not in device.machine.clock.busy_streams.values() and not any(
-        is_barrier(launch) or launch.compiled.steering for launch in queue
-    )
+def _is_predictable(device: Device, queue: deque[Launch], awaited: bool) -> bool:
+    """A rehearsal is exact only if nothing runs beside it, and time depends on no data or rank."""
+    if _is_busy(device):
+        running = {s.number: s.tick for s in device.streams if s.queue.completed < s.tick}
+        if not (awaited and device.cluster is None and device.default_stream.is_after(running)):
+            return False
+    return not any(is_barrier(launch) or launch.compiled.steering for launch in queue)
+
+
+def _is_busy(device: Device) -> bool:
+    return device.machine in device.machine.clock.busy_streams.values()

@@ -88,16 +88,19 @@ class Cluster:
         return max(device.now_us for device in self.devices)
 
     def flush(self, besides: Device) -> None:
-        """Before one rank waits and time moves on, the others' queued launches have to start."""
+        """Before one rank waits and time moves on, the others' queued launches have to start.
+
+        They are scheduled as if each rank waited, so that ranks with one program keep in step.
+        """
         for device in self.devices:
             if device.queue and device is not besides:
-                device.flush()
+                device.flush(awaited=True)
 
     def synchronize(self) -> None:
         """Waits for all work on all ranks, whose hosts then go on from the same time."""
         with self.clock.lock:
             for device in self.devices:
-                device.flush()
+                device.flush(awaited=True)
                 device.drain()
             end_us = self.now_us
             for device in self.devices:

@@ -221,7 +221,8 @@ def to_numpy(tensor: Tensor) -> Array:
             "this device only times, so tensors have no values; make it with values=True"
         )
     with device.lock:
-        device.flush()
+        queue = device.queue
+        device.flush(awaited=bool(queue) and any(map(tensor.overlaps, queue[-1].outputs)))
         buffer, region, source = tensor.buffer, tensor.region, call_site()
         ordering.check_alive(buffer, "numpy()", source)
         if buffer.placement == "pinned":

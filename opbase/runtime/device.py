@@ -36,12 +36,12 @@ _DEADLOCK_REMEDY = "Call the collectives on every rank, in one order, before wai
 
 
 class Scheduler(Protocol):
-    def schedule(self, device: Device, queue: deque[Launch]) -> None:
+    def schedule(self, device: Device, queue: deque[Launch], awaited: bool) -> None:
         """Submits and removes the launches. To others they act as if on the default stream."""
 
 
 class InOrder:
-    def schedule(self, device: Device, queue: deque[Launch]) -> None:
+    def schedule(self, device: Device, queue: deque[Launch], awaited: bool) -> None:
         while queue:
             queue.popleft().submit(device.default_stream)
 
@@ -167,11 +167,14 @@ class Device:
         self.streams[number : number + 1] = [stream]
         return stream
 
-    def flush(self) -> None:
-        """Schedules the queued launches. Every call that could observe them starts with this."""
+    def flush(self, awaited: bool = False) -> None:
+        """Schedules the queued launches. Every call that could observe them starts with this.
+
+        `awaited` says that the host will now wait for them all.
+        """
         if self.queue:
             try:
-                self.scheduler.schedule(self, self.queue)
+                self.scheduler.schedule(self, self.queue, awaited)
             except OpbaseError:
                 self._drop_orphans()
                 raise
@@ -207,14 +210,14 @@ class Device:
     def synchronize(self) -> None:
         # With values, garbage may hold large arrays.
         with self.lock, nullcontext() if self.values else collection_paused():
-            self.flush()
+            self.flush(awaited=True)
             self.launched_before.clear()
             self.wait_until(self._everything())
             self.spend("synchronize", self.chip.host.synchronize)
 
     def finish(self) -> None:
         with self.lock:
-            self.flush()
+            self.flush(awaited=True)
             self.drain()
         log.info("%s finished at %.6g us", self.machine.name, self.machine.host.now_us)
         if self.memory.unfreed:

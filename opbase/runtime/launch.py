@@ -54,8 +54,7 @@ class Launch:
             touches += [(t.buffer, t.region, True) for t in scratch]
             tensors += scratch
         ranges = [placed_range(tensor, stream) for tensor in tensors]
-        if name not in device.loaded_kernels:
-            load_kernel(device, name)
+        load_once(device, compiled.operator.binary)
         if by_host:
             device.spend(f"launch {name}", device.chip.host.launch)
         stream.submit(self.task(device, ranges), touches, source)
@@ -75,10 +74,10 @@ class Launch:
         return task
 
 
-def load_kernel(device: Device, name: str) -> None:
-    device.loaded_kernels.add(name)
-    if not device.warm:
-        device.spend(f"load {name}", device.chip.host.kernel_load)
+def load_once(device: Device, binary: str) -> None:
+    if not device.warm and binary not in device.loaded_kernels:
+        device.loaded_kernels.add(binary)
+        device.spend(f"load {binary}", device.chip.host.kernel_load)
 
 
 def placed_range(tensor: Tensor, stream: Stream) -> Range:

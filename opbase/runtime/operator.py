@@ -41,6 +41,11 @@ class Operator:
         _check_switches(self, attrs)
         self.init(**attrs)
 
+    @property
+    def binary(self) -> str:
+        """The code that a device loads before the first launch."""
+        return self.name
+
     def init(self, *args: Any, **attrs: Any) -> None:
         """Takes the attributes, as keyword-only parameters."""
         if attrs:

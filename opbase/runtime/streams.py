@@ -39,7 +39,7 @@ def stream_synchronize(stream: Stream | None = None) -> None:
     stream = stream_or_default(stream)
     device = stream.device
     with device.lock:
-        device.flush()
+        device.flush(awaited=stream is device.default_stream)
         stream.prepare((), "stream_synchronize", call_site())
         device.wait_until(stream.position())
         device.spend("stream_synchronize", device.chip.host.synchronize)

@@ -212,6 +212,15 @@ def test_stacked_weights_follow_a_change_to_their_source():
         assert [result.numpy()[0, 0] for result in results] == [1, 2, 1]
 
 
+def test_weights_are_not_stacked_if_their_copies_would_not_fit():
+    with ob.Device(ob.load_chip("ascend910b2", {"ddr.size": "160 MiB"}), values=False):
+        x, *weights = (ob.create_tensor([rows, 4096], "float16") for rows in (16, *[4096] * 3))
+        with ob.Graph() as graph:
+            _results = [ops.linear(x, weight) for weight in weights]
+        graph.replay()
+    assert "not fused: the device has no room for stacked copies" in str(graph.report)
+
+
 def test_fusion_saves_the_traffic_of_the_intermediate():
     traffic = []
     for fuse in (False, True):

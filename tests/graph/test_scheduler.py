@@ -39,6 +39,37 @@ def test_kernels_on_few_cores_run_side_by_side():
     assert run(narrow_products, Automatic(streams=False))[0] == run(narrow_products, InOrder())[0]
 
 
+def test_a_queue_behind_running_work_is_spread_too():
+    def program():
+        earlier = narrow_products()
+        ob.record_event(ob.create_event())
+        return earlier, narrow_products()
+
+    time_us, kernels = run(program)
+    assert len({kernel.stream for kernel in kernels[6:]}) == 6
+    assert time_us < run(program, InOrder())[0] / 3
+
+
+def test_events_do_not_hold_up_a_host_that_has_work_of_its_own():
+    def program():
+        a = tensor(1024, 1024)
+        for _ in range(3):
+            _products = [ob.ops.matmul(a, a, tiling=NARROW) for _ in range(4)]
+            ob.host_work("prepare", 300)
+            ob.synchronize()
+
+    assert run(program)[0] <= 1.01 * run(program, InOrder())[0]
+
+
+def test_a_merged_kernel_loads_the_code_of_its_operator():
+    with ob.Device(values=False) as device:
+        for count in (4, 1):
+            _results = [ob.ops.relu(tensor(64)) for _ in range(count)]
+            ob.synchronize()
+    assert [kernel.name for kernel in device.trace.kernels] == ["merged_relu", "relu"]
+    assert [span.name for span in device.trace.spans if "load" in span.name] == ["load relu"]
+
+
 def test_vector_work_moves_under_cube_work():
     def program():
         a, x = tensor(4096, 4096), tensor(4096, 4096)
@@ -80,7 +111,7 @@ def test_to_other_calls_the_launches_are_on_the_default_stream():
 def test_waiting_for_a_result_waits_for_the_launches_before_it_and_no_others():
     with ob.Device() as device:
         a = ob.from_numpy(np.eye(512, dtype=np.float16))
-        big = ob.from_numpy(np.ones((2048, 512), np.float16))
+        big = ob.from_numpy(np.ones((8192, 512), np.float16))
         one_core = {"cores": 1}
         first, second, _third = (ob.ops.matmul(x, a, tiling=one_core) for x in (a, a[:16], big))
         second.numpy()

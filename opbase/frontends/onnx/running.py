@@ -61,7 +61,7 @@ def run_network(
         outputs, notes = launch_network(network, held, tensors, fused)
         if held.floats is not dtype:
             notes.insert(0, f"floats run in {held.floats}, since the cube has no float32")
-        device.flush()
+        device.flush(awaited=True)
         device.drain()
     arrays: dict[str, Array] = {
         name: network.as_declared(name, tensor.buffer.contents.read(*tensor.region))
