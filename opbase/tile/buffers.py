@@ -76,15 +76,12 @@ def check_alignment(view: View) -> None:
         return
     block = BLOCK_BYTES // view.dtype.itemsize
     if expr.step(view.offset) % block:
-        where = (
-            f"steps of {expr.step(view.offset)}"
-            if isinstance(view.offset, expr.Expr)
-            else view.offset
-        )
+        where = f"element offset {view.offset}, which is"
+        if isinstance(view.offset, expr.Expr):
+            where = f"element offsets in steps of {view.offset.step}, which are"
         raise KernelError(
-            f"{view} starts at element offset {where}, which is not aligned to {BLOCK_BYTES} "
-            f"bytes; "
-            f"start it at a multiple of {block} {view.dtype} elements"
+            f"{view} starts at {where} not aligned to {BLOCK_BYTES} bytes; start it at a multiple "
+            f"of {block} {view.dtype} elements"
         )
 
 
