@@ -53,6 +53,7 @@ class Expr:
 
     __slots__ = ("_derived", "args", "high", "level", "levels", "low", "op", "payload", "step")
     __array_ufunc__ = None
+    __hash__ = object.__hash__
 
     def __init__(
         self,
@@ -72,9 +73,6 @@ class Expr:
         self.level = max(self.levels.bit_length() - 1, 0)
         # Each result comes with its operands, which keeps their ids from being used again.
         self._derived: dict[tuple[Any, ...], tuple[Int, list[Int]]] = {}
-
-    def __hash__(self) -> int:
-        return id(self)
 
     def __bool__(self) -> bool:
         raise KernelError(
@@ -209,6 +207,8 @@ def apply(op: str, *operands: Any) -> Int:
         if isinstance(operand, Expr):
             owner = operand if owner is None else owner
             key.append((id(operand),))
+        elif type(operand) is int:
+            key.append(operand)
         elif isinstance(operand, int | np.integer | np.bool_):
             operand = int(operand)
             key.append(operand)

@@ -23,11 +23,12 @@ class Scope:
     def enter(
         self, level: int, index: Int, value: Any, known: Mapping[Expr, Any] | None = None
     ) -> None:
-        values = dict(known or {})
+        values = dict(known) if known else {}
         if isinstance(index, Expr):
             values.setdefault(index, value)
         del self._known[level:]
-        self._known += [{} for _ in range(level - len(self._known))]
+        while len(self._known) < level:
+            self._known.append({})
         self._known.append(values)
 
     def __call__(self, value: Int) -> Any:
@@ -51,15 +52,19 @@ class Scope:
         self(load)
 
     def _work_out(self, value: Expr) -> Any:
-        if value.op == "index":
-            raise _escaped()
+        if operation := OPERATIONS.get(value.op):
+            if len(value.args) != 2:
+                return operation(*map(self, value.args))
+            # Lowering spends much of its time here, and half the operands are plain numbers.
+            a, b = value.args
+            return operation(a if type(a) is int else self(a), b if type(b) is int else self(b))
         if value.op == "lookup":
             return _pick(value.payload, self(value.args[0]))
         if value.op == "load":
             offset, assumed = value.args
             contents = self._memory.get(value.payload)
             return self(assumed) if contents is None else _pick(contents, self(offset))
-        return OPERATIONS[value.op](*[self(arg) for arg in value.args])
+        raise _escaped()  # the index of a loop that is not running
 
 
 def _pick(table: Array, position: Any) -> Any:

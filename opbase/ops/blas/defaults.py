@@ -81,7 +81,8 @@ def search_space(problem: Problem, chip: Chip) -> dict[str, Sequence[Any]]:
         "l1": list(dict.fromkeys(tiles)),
         "buffers": [2, 3] if problem.k > default.l1[2] else [2, 1],
         "cores": [None, enough] if enough < chip.cores else [None],
-        "swizzle": [3, 1, 8] if tasks > chip.cores else [3],
+        # A plain band runs along the longer side of the output; the last runs across it.
+        "swizzle": [3, 1, 8, (1, int(problem.m > problem.n))] if tasks > chip.cores else [3],
         "split_k": sorted({1, default.split_k, *[n for n in splits if problem.k >= 512 * n]}),
     }
 
