@@ -40,6 +40,7 @@ _EXAMPLES: list[Case] = [
     ((1, 74, 11, 13), (10, 37, 3, 2), {"groups": 2, "dilation": 2, "padding": (1, 0, 2, 3)}),
     ((2, 19, 17, 13), (19, 1, 3, 3), {"groups": 19, "padding": "same", "stride": 2}),
     ((1, 2, 3, 701), (3, 2, 2, 5), {"padding": 2, "stride": (1, 2)}),
+    ((2, 6, 12, 15), (10, 3, 2, 3), {"stride": (2, 3), "groups": 2}),
     ((1, 2, 23, 29), (3, 2, 18, 21), {"padding": 1, "stride": (2, 3)}),
 ]
 _BENCHMARKS: dict[str, Case] = {

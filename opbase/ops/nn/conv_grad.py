@@ -1,6 +1,7 @@
 """The gradients of two-dimensional convolution."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape, round_up
 from opbase.ops.blas.epilogue import Output
-from opbase.ops.blas.gemm import Span
+from opbase.ops.blas.gemm import Span, gemm
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import as_multiplied
 from opbase.ops.compose import inline
@@ -24,6 +25,8 @@ from opbase.runtime.registry import register_kernel
 
 # The fewest parts are taken that keep the cores nearly as busy as any number does.
 _NEARLY = 0.8
+# Up to this many, multiplying zeros costs about as much as a stage that puts patches in place.
+_FEW_TAPS = 4
 
 
 class ConvolutionGrad(Convolution):
@@ -70,8 +73,20 @@ class Conv2dGradInput(ConvolutionGrad):
         self.check_grad(grad_out, shape, weight.shape)
         return Layout.dense(shape, self.result_dtype(grad_out, weight))
 
+    def is_mosaic(self, weight: Shape) -> bool:
+        """Whether strided windows cover the image exactly once, as in a patch embedding."""
+        return weight[2] * weight[3] > _FEW_TAPS and all(
+            a.kernel == a.stride == a.reach(1) and a.size == a.reach(a.windows) and not a.before
+            for a in self.sliding.axes(self.size, weight)
+        )
+
     def problem(self, grad_out: Layout, weight: Layout) -> Problem:
         features, channels, height, width = weight.shape
+        if self.is_mosaic(weight.shape):
+            return Problem(
+                channels * height * width, prod(grad_out.shape[2:]), features // self.groups,
+                weight.dtype, grad_out.shape[0] * self.groups, (True, False),
+            )  # fmt: skip
         return Problem(
             self.size[-2] * self.size[-1], channels, features // self.groups * height * width,
             weight.dtype, grad_out.shape[0] * self.groups, taps=height * width, width=self.size[-1],
@@ -79,6 +94,9 @@ class Conv2dGradInput(ConvolutionGrad):
 
     def compute(self, grad_out: tk.View, weight: tk.View, out: tk.View, **tiling: Any) -> None:
         tk.in_fractals(grad_out, weight, out)
+        if self.is_mosaic(weight.dims):
+            self._lay_patches(grad_out, weight, out, Policy(**tiling))
+            return
         down, across = self.sliding.axes(out.dims, weight.dims)
         taps = down.kernel * across.kernel
         matrices = weight.reshape(self.groups, weight.dims[0] // self.groups, -1)
@@ -99,6 +117,18 @@ class Conv2dGradInput(ConvolutionGrad):
             self.grouped(grad_out), weights, self.grouped(out), Output(None),
             (down.reversed(), across.reversed()), Policy(**tiling), flip=True, hf32=self.hf32,
         )  # fmt: skip
+
+    def _lay_patches(
+        self, grad_out: tk.View, weight: tk.View, out: tk.View, policy: Policy
+    ) -> None:
+        """One product gives every patch, with no zeros to multiply. A copy puts each in place."""
+        (batch, features, rows, cols), kernel = grad_out.dims, weight.dims[2:]
+        matrices = weight.reshape(self.groups, features // self.groups, -1).T
+        grads = grad_out.reshape(batch, self.groups, -1, rows * cols)
+        patches = tk.scratch((batch, self.groups, matrices.dims[1], rows * cols), out.dtype)
+        gemm(matrices, grads, Output(patches), policy, hf32=self.hf32)
+        source = patches.reshape(batch, -1, *kernel, rows, cols).permute(0, 1, 4, 2, 5, 3)
+        inline("copy", [source], [out.reshape(*source.dims)])
 
     def reference(self, grad_out: Array, weight: Array) -> Array:
         shape = self.input_shape(grad_out.shape, weight.shape)
