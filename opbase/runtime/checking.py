@@ -67,10 +67,14 @@ class Expectation:
     def _problem(self, number: int, got: Array, expected: Array) -> str | None:
         if got.shape != expected.shape:
             return f"shape {list(got.shape)} instead of {list(expected.shape)}"
-        ulps, dtype = self._operator.ulps, as_dtype(got.dtype)
+        dtype = as_dtype(got.dtype)
+        ulps = self._operator.ulps_in(dtype)
         wrong = _outliers(got, expected, ulps)
         if wrong.size and ulps and any(self._floats) and (dtype.is_float or dtype in _QUANTISED):
             wrong = self._unexplained(number, got, wrong)
+        if wrong.size and number == 0:
+            free = self._operator.unspecified(expected, *self._inputs)
+            wrong = wrong[~np.broadcast_to(free, got.shape).flat[wrong]]
         if not wrong.size:
             return None
         first = tuple(map(int, np.unravel_index(wrong[0], got.shape)))
@@ -81,7 +85,7 @@ class Expectation:
 
     def _unexplained(self, number: int, got: Array, wrong: Array) -> Array:
         """Those of the wrong values that rounding errors cannot have moved so far."""
-        rng, ulps = np.random.default_rng(_SEED), self._operator.ulps
+        rng, ulps = np.random.default_rng(_SEED), self._operator.ulps_in(as_dtype(got.dtype))
         error = _ACCUMULATOR_EPS * (1 + sqrt(self._operator.reduction_length(*self._inputs)))
         precise = self._scaled_output(number, [1] * len(self._inputs))
         spread, fruitless = np.zeros(precise.shape), 0

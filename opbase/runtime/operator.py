@@ -83,6 +83,14 @@ class Operator:
         """How far its method may put a result off: a number or an array, or a list by output."""
         return 0.0
 
+    def ulps_in(self, dtype: DType) -> float:
+        """For a tolerance that depends on the result's dtype."""
+        return self.ulps
+
+    def unspecified(self, expected: Array, *inputs: Array) -> Array | bool:
+        """Where in the first output any value is right, given the reference's."""
+        return False
+
     def view(self, *inputs: Layout) -> Layout | None:
         """The result's layout in the first input's memory, if no kernel has to run."""
         return None

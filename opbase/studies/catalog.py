@@ -16,7 +16,8 @@ _PAGE_START = """\
 Launch an operator with `ob.ops.NAME(*inputs, out=, tiling=, stream=, **attributes)`, or with an
 `op:` step of a [workload](workloads.md). In a signature, inputs come before the semicolon and
 attributes after it, and brackets mark an optional input. Every tiling also takes `bypass`. The
-keys are explained for [vector operators](vector.md#tiling) and for [products](matmul.md).
+keys are explained for [vector operators](vector.md#tiling), [products](matmul.md) and
+[attention](attention.md).
 The dtypes are those that `opbase opcheck` tries, on chips that have them.
 """
 

@@ -22,6 +22,11 @@ FLOATS = (tk.f16, tk.bf16, tk.f32)
 _HF32_STEPS = 2**11
 
 
+def ulps_of_long_sums(dtype: DType) -> float:
+    """They round many times in float32, but only once to 16 bits."""
+    return 2 if dtype.itemsize == 2 else 16
+
+
 def as_multiplied(values: Array, hf32: bool = False) -> Array:
     """An operand of a reference: integers as exact floats, and float32 rounded if to HF32."""
     if values.dtype.kind == "i":
@@ -36,9 +41,11 @@ def as_multiplied(values: Array, hf32: bool = False) -> Array:
 class CubeOperator(Operator):
     """A subclass gives `problem`, and gets the tiling keys of `Policy` with their defaults."""
 
-    ulps = 16
     # Keys of `Policy` that its kernel does not have.
     fixed_keys: tuple[str, ...] = ()
+
+    def ulps_in(self, dtype: DType) -> float:
+        return ulps_of_long_sums(dtype)
 
     def absolute_error(self, *inputs: Array) -> float:
         return GELU_ERROR if self.attrs.get("activation") == "gelu" else 0.0

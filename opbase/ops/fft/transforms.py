@@ -11,6 +11,7 @@ from hwmodel.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
+from opbase.ops.blas.template import ulps_of_long_sums
 from opbase.ops.fft.passes import transform
 from opbase.runtime.examples import Example
 from opbase.runtime.operator import Operator, Tiling
@@ -22,7 +23,6 @@ _LARGEST_RADIX = 1024
 
 
 class Fourier(Operator):
-    ulps = 16
     sign: ClassVar[int] = -1
     pair: ClassVar[Shape] = (2,)  # the trailing axes of one input number
 
@@ -53,6 +53,9 @@ class Fourier(Operator):
         source = x.reshape(count // inner, inner, n, prod(self.pair)).permute(3, 0, 2, 1)
         target = out.reshape(count // inner, inner, -1, 2).permute(3, 0, 2, 1)
         transform(source, target, self.sign, 1 / n if self.sign > 0 else 1, radix)
+
+    def ulps_in(self, dtype: DType) -> float:
+        return ulps_of_long_sums(dtype)
 
     def unspecified(self, expected: Array, *inputs: Array) -> Array:
         """Where an infinity turns into NaN depends on the order of the sums."""
