@@ -106,7 +106,8 @@ class _Touches:
         )
         share = waiting * np.add.reduceat(fetched, starts) / np.add.reduceat(self.distinct, starts)
         each = np.repeat(np.minimum(share, 1.0), np.diff(starts, append=len(fetched)))
-        return np.maximum(fetched, self.distinct * each)
+        awaited: Floats = np.maximum(fetched, self.distinct * each)
+        return awaited
 
 
 def analyse(stage: Stage, operands: list[Operand], cache: Cache) -> Reuse:
