@@ -1,6 +1,7 @@
 """Control of Python's cycle collector."""
 
 import gc
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,3 +27,29 @@ def collection_rare() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+class _FullCollections:
+    """Spaces out the collections that walk every object. Those of young objects go on as usual."""
+
+    _RARE = 100  # collections of the middle generation between two full ones
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._usual = threading.Lock(), 0, 0
+
+    def make_rare(self) -> None:
+        with self._lock:
+            self._holders += 1
+            if self._holders == 1:
+                young, middle, self._usual = gc.get_threshold()
+                gc.set_threshold(young, middle, max(self._usual, self._RARE))
+
+    def restore(self) -> None:
+        with self._lock:
+            self._holders -= 1
+            if not self._holders:
+                young, middle, _ = gc.get_threshold()
+                gc.set_threshold(young, middle, self._usual)
+
+
+full_collections = _FullCollections()

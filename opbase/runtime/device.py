@@ -14,7 +14,7 @@ from hwmodel.machine import Clock, Deadlock, Machine
 from hwmodel.trace import Trace
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError, Status
-from opbase.core.garbage import collection_paused
+from opbase.core.garbage import collection_paused, full_collections
 from opbase.core.log import log
 from opbase.core.source import Source, caller_outside
 from opbase.runtime import ordering
@@ -111,13 +111,20 @@ class Device:
 
     def __enter__(self) -> Self:
         active.devices.append(self)
+        if not self.values:
+            # A trace only grows, so walking it for garbage would make long programs cost more.
+            full_collections.make_rare()
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         active.devices.pop()
-        # One rank cannot finish before the others have made their calls, so its cluster sees to it.
-        if error is None and self.cluster is None and self not in active.devices:
-            self.finish()
+        try:
+            # A rank cannot finish before the others have made their calls; its cluster sees to it.
+            if error is None and self.cluster is None and self not in active.devices:
+                self.finish()
+        finally:
+            if not self.values:
+                full_collections.restore()
 
     @contextmanager
     def current(self) -> Iterator[Self]:

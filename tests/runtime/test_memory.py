@@ -130,3 +130,11 @@ def test_scratch_is_freed_with_its_operator():
 def test_a_view_cannot_be_freed_even_at_the_start_of_its_buffer():
     with ob.Device(values=False), pytest.raises(ob.OpbaseError, match="free the whole"):
         ob.free(ob.create_tensor([64], "float32")[:8])
+
+
+def test_devices_leave_the_collector_as_they_found_it():
+    usual = gc.get_threshold()
+    with pytest.raises(ob.OpbaseError), ob.Device(values=False), ob.Device(values=False):
+        assert gc.get_threshold()[2] > usual[2]
+        ob.malloc(0)
+    assert gc.get_threshold() == usual
