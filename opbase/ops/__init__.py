@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from importlib import import_module
 from inspect import signature
+from numbers import Real
 from pkgutil import walk_packages
 from typing import Any
 
@@ -24,6 +25,7 @@ def __getattr__(name: str) -> Callable[..., Any]:
     except OpbaseError as error:
         raise AttributeError(str(error)) from None
     optional = _optional_inputs(documented).keys()
+    takes_scalar = "scalar" in signature(documented.init).parameters
 
     def launch(
         *inputs: Any,
@@ -33,6 +35,10 @@ def __getattr__(name: str) -> Callable[..., Any]:
         **attrs: Any,
     ) -> Any:
         outputs = () if out is None else out if isinstance(out, list | tuple) else (out,)
+        if len(inputs) == 1 and isinstance(inputs[0], list | tuple):  # as in concat([a, b])
+            inputs = tuple(inputs[0])
+        if takes_scalar and len(inputs) == 2 and isinstance(inputs[1], Real):
+            inputs, attrs = inputs[:1], {**attrs, "scalar": inputs[1]}
         if not optional.isdisjoint(attrs) or (inputs and inputs[-1] is None):
             inputs = _with_optional(documented, inputs, attrs)
         results = call_operator(make_operator(name, attrs), inputs, outputs, tiling, stream)

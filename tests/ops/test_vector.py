@@ -193,3 +193,10 @@ def test_bypassing_l2_speeds_up_a_large_add():
     shapes, chip = [[8192, 8192]] * 2, "ascend910b1"
     bypassed = device_us("add", *shapes, chip=chip, tiling={"bypass": ["a", "b"]})
     assert bypassed < 0.8 * device_us("add", *shapes, chip=chip)
+
+
+def test_a_number_and_a_list_of_tensors_are_taken_as_in_numpy():
+    x = np.arange(6, dtype=np.float32)
+    with ob.Device():
+        joined = ob.ops.concat([ob.from_numpy(x), ob.ops.sub(ob.from_numpy(x), 2.5)])
+        np.testing.assert_array_equal(joined.numpy(), np.concatenate([x, x - 2.5]))
