@@ -21,6 +21,10 @@ _SLACK_US = 1e-6
 class HostCosts(NamedTuple):
     launch_us: float = 0.0
     event_us: float = 0.0
+    alloc_us: float = 0.0
+
+    def allocating_us(self, launch: Launch) -> float:
+        return self.alloc_us * sum([tensor.buffer.block is None for tensor in launch.outputs])
 
 
 class Proposal(NamedTuple):
@@ -29,9 +33,10 @@ class Proposal(NamedTuple):
 
 
 def one_lane(launches: Sequence[Launch], host: HostCosts) -> Proposal:
-    end = 0.0
-    for number, cost in enumerate(_costs(launches), 1):
-        end = max(end, number * host.launch_us) + cost.duration_us
+    end = issued = 0.0
+    for launch, cost in zip(launches, _costs(launches), strict=True):
+        issued += host.launch_us + host.allocating_us(launch)
+        end = max(end, issued) + cost.duration_us
     return Proposal(Schedule.in_order(len(launches)), end)
 
 
@@ -70,6 +75,7 @@ class _Chart:
 
     def __init__(self, launches: Sequence[Launch], after: Dependencies, host: HostCosts) -> None:
         self._after, self._host, self._costs = after, host, _costs(launches)
+        self._launches = launches
         self.steps: list[Step] = []
         self.host_us = host.launch_us
         self.ready_us = [0.0] * len(launches)
@@ -101,6 +107,7 @@ class _Chart:
         self._lane_follows[lane] = follows
         self.steps.append(Step(launch, lane, tuple(waits), follows))
         self.host_us += 2 * len(waits) * self._host.event_us
+        self.host_us += self._host.allocating_us(self._launches[launch])
         begin = max(self.ready_us[launch], self.host_us, self.lane_free_us[lane])
         for resource, time in busy:
             self._resource_free_us[resource] = max(self._resource_free_us[resource], begin) + time

@@ -22,7 +22,7 @@ from opbase.runtime.stream import Stream
 # A smaller estimated gain is not worth the rehearsals.
 _LEAST_GAIN = 0.02
 # Merging a long queue needs no rehearsal if the result, with L2 cold, takes under this share of the
-# time that the host needs just to launch the parts.
+# time that the host needs just to launch the parts. Allocating costs the same either way.
 _LONG_QUEUE, _CERTAIN_SHARE = 512, 1 / 3
 
 
@@ -51,7 +51,8 @@ class Automatic(InOrder):
             super().schedule(device, queue, awaited)
 
     def _faster_plan(self, device: Device, queue: deque[Launch], awaited: bool) -> Plan | None:
-        host = HostCosts(device.chip.host.launch, device.chip.host.call)
+        costs = device.chip.host
+        host = HostCosts(costs.launch, costs.call, costs.pool_alloc)
         plans = promising_plans([*queue], host, self.streams, self.merge)
         if not plans or plans[0].is_certain:
             return next(iter(plans), None)
@@ -74,7 +75,10 @@ def promising_plans(
     """Those that rough costs expect to beat one stream in order, best first."""
     if not (streams or merge) or is_chain(launches):
         return []
-    certain_us = len(launches) * host.launch_us * _CERTAIN_SHARE * (len(launches) >= _LONG_QUEUE)
+    certain_us = 0.0
+    if len(launches) >= _LONG_QUEUE:
+        allocating_us = sum(map(host.allocating_us, launches))
+        certain_us = allocating_us + len(launches) * host.launch_us * _CERTAIN_SHARE
     timed = []
     for groups, (schedule, time) in _proposals(launches, host, streams, merge):
         if schedule.lanes == 1 and time < certain_us:

@@ -177,3 +177,13 @@ def test_a_long_queue_merges_without_a_rehearsal_and_still_gains(chip, monkeypat
         times.append(device.now_us)
         assert device.memory.peak_bytes <= 9 * x.nbytes
     assert times[1] < 0.6 * times[0]
+
+
+def test_streams_are_not_chosen_where_allocating_makes_the_host_the_limit():
+    def program():
+        choose, live = random.Random(0), [tensor(256, 256) for _ in range(32)]
+        for _ in range(1000):
+            operator = choose.choice([ob.ops.add, ob.ops.mul, ob.ops.matmul])
+            live[choose.randrange(32)] = operator(choose.choice(live), choose.choice(live))
+
+    assert run(program)[0] <= run(program, Automatic(streams=False))[0]
