@@ -193,6 +193,8 @@ def _loaded_tiles(
         tk.require(is_valid, f"the ends of groups must never fall, and the last must be {m}")
         start, end = (tk.minimum(tk.maximum(edge, 0), m) for edge in (start, end))
         first = start + lane * height
-        for turn in tk.loop(tk.ceil_div(tk.maximum(end - first, 0), lanes * height)):
-            row = first + turn * lanes * height
-            yield group, row, tk.maximum(tk.minimum(end - row, height), 0), j
+        # Sizes depend on this alone, so that groups of one size are timed once.
+        left = tk.maximum(end - first, 0)
+        for turn in tk.loop(tk.ceil_div(left, lanes * height)):
+            done = turn * lanes * height
+            yield group, first + done, tk.maximum(tk.minimum(left - done, height), 0), j
