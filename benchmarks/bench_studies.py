@@ -13,16 +13,16 @@ from opbase.runtime.compiler import forget_compiled
 
 # None of these was used to choose the settings of the search.
 SHAPES = [
-    (6144, 6144, 6144, "float16"),
-    (1500, 1500, 1500, "float16"),
-    (8, 14336, 4096, "bfloat16"),
-    (12000, 384, 1536, "float16"),
-    (333, 2222, 1111, "float16"),
-    (64, 256, 32768, "float16"),
-    (2048, 5504, 2048, "int8"),
-    (900, 700, 5000, "float32"),
-    (4000, 4000, 128, "float16"),
-    (200, 200, 200, "float16"),
+    (5120, 5120, 5120, "float16"),
+    (1300, 1700, 900, "float16"),
+    (4, 12288, 5120, "bfloat16"),
+    (10000, 448, 1280, "float16"),
+    (555, 1999, 1234, "float16"),
+    (96, 192, 30000, "float16"),
+    (3072, 4608, 1536, "int8"),
+    (800, 1100, 3000, "float32"),
+    (3600, 4400, 96, "float16"),
+    (240, 180, 300, "float16"),
 ]
 
 
@@ -57,6 +57,7 @@ def report_size():
 
 def quality():
     for m, n, k, dtype in SHAPES:
+        forget_compiled()
         found, best = (
             ob.tune(gemm(m=m, n=n, k=k, dtype=dtype), values=False, exhaustive=everything)
             for everything in (False, True)

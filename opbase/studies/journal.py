@@ -42,7 +42,8 @@ class Journal:
 
 def digest(workload: Workload) -> str:
     """Changes with the workload, its chip, and the data and model files that it reads."""
-    parts = [workload.document.data, sorted(workload.settings.items()), workload.chip.fingerprint]
+    parts: list[object] = [workload.document.data, workload.chip.fingerprint]
+    parts += sorted(workload.settings.items())
     params = {**workload.spec.params, **workload.settings}
     names = [tensor.file for tensor in workload.spec.tensors.values() if tensor.file]
     for name in [*names, *workload.model_names().values()]:

@@ -21,8 +21,9 @@ Outcome = float | str
 
 # A point is not worth simulating for a smaller gain than this.
 TOLERANCE = 0.005
-# With no budget, the search ends after this many simulations without such a gain.
-PATIENCE = 36
+# With no budget, the search ends after this many simulations without twice that gain,
+# or after a share of the feasible points if that is more, up to a limit.
+PATIENCE, _POINTS_PER_TRY, _MOST_PATIENCE = 48, 13, 100
 EXHAUSTIVE = float("inf")  # the budget that also simulates what the bounds rule out
 # The same however many workers there are, so that they all find the same point.
 _ROUND = 4
@@ -64,12 +65,13 @@ def search(
 
     if budget == EXHAUSTIVE:
         try_points(np.flatnonzero(np.isnan(times)).tolist())
-    surrogate, limit, to_beat = Surrogate(grid, bounds), budget or PATIENCE, np.inf
+    patience = min(max(PATIENCE, int(np.isfinite(bounds).sum()) // _POINTS_PER_TRY), _MOST_PATIENCE)
+    surrogate, limit, to_beat = Surrogate(grid, bounds), budget or patience, np.inf
     while True:
         tried = np.flatnonzero(np.isfinite(times))
         best = times[tried].min(initial=np.inf)
         if budget is None and best < to_beat:
-            limit, to_beat = len(tried) + PATIENCE, best / (1 + TOLERANCE)
+            limit, to_beat = len(tried) + patience, best / (1 + 2 * TOLERANCE)
         is_open = np.isnan(times) & (bounds * (1 + TOLERANCE) < best)
         untried = int(is_open.sum())
         count = int(min(_ROUND, limit - len(tried), untried))
