@@ -69,6 +69,15 @@ def test_search_prunes_by_bounds_and_accounts_for_every_point():
     assert len(search({"x": range(1, 101)}, simulate, None, budget=5).trials) == 5
 
 
+def test_search_finds_one_good_value_among_smoothly_worse_ones():
+    def simulate(batch):
+        return [(5.0 if p["x"] == 37 else 10.0 + p["x"] / 10) + p["y"] for p in batch]
+
+    found = search({"x": range(1, 41), "y": range(1, 11)}, simulate, None)
+    assert found.trials[0].point == {"x": 37, "y": 1}
+    assert found.untried > 200
+
+
 @pytest.mark.parametrize("shape", [(130, 270, 500), (3, 2500, 1024)])
 def test_bounds_are_sound_and_the_search_matches_an_exhaustive_one(shape):
     workload = load_workload("gemm", settings=dict(zip("mnk", shape, strict=True)))

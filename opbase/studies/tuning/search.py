@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from opbase.studies.grid import Point, points
 from opbase.studies.tuning.surrogate import Surrogate
@@ -24,6 +25,8 @@ TOLERANCE = 0.005
 # With no budget, the search ends after this many simulations without twice that gain,
 # or after a share of the feasible points if that is more, up to a limit.
 PATIENCE, _POINTS_PER_TRY, _MOST_PATIENCE = 48, 13, 100
+# A neighbour is worth a last try only if its bound is this many times below the best time.
+_ROOM = 1.25
 EXHAUSTIVE = float("inf")  # the budget that also simulates what the bounds rule out
 # The same however many workers there are, so that they all find the same point.
 _ROUND = 4
@@ -75,6 +78,10 @@ def search(
         is_open = np.isnan(times) & (bounds * (1 + TOLERANCE) < best)
         untried = int(is_open.sum())
         count = int(min(_ROUND, limit - len(tried), untried))
+        if count <= 0 and budget is None and 0 < len(tried) < limit + patience:
+            # The regression can overlook one good value, so the best point's neighbours go last.
+            is_open &= _neighbours(axes, tried[times[tried].argmin()]) & (bounds * _ROOM < best)
+            count = min(_ROUND, int(is_open.sum()))
         if count <= 0:
             break
         if not len(tried):
@@ -86,3 +93,9 @@ def search(
     trials = [Trial(grid[n], float(times[n]), float(bounds[n])) for n in order]
     pruned = int(np.isnan(times).sum()) - untried
     return Search(axes, trials, int(np.isinf(times).sum()), pruned, untried)
+
+
+def _neighbours(axes: Mapping[str, Sequence[Any]], point: int) -> NDArray[np.bool_]:
+    """Which points of the grid differ from that one in a single key."""
+    places = np.indices([len(values) for values in axes.values()]).reshape(len(axes), -1)
+    return np.asarray((places != places[:, [point]]).sum(axis=0) == 1)
