@@ -38,7 +38,8 @@ def __getattr__(name: str) -> Callable[..., Any]:
         if len(inputs) == 1 and isinstance(inputs[0], list | tuple):  # as in concat([a, b])
             inputs = tuple(inputs[0])
         if takes_scalar and len(inputs) == 2 and isinstance(inputs[1], Real):
-            inputs, attrs = inputs[:1], {**attrs, "scalar": inputs[1]}
+            attrs["scalar"] = inputs[1]
+            inputs = inputs[:1]
         if not optional.isdisjoint(attrs) or (inputs and inputs[-1] is None):
             inputs = _with_optional(documented, inputs, attrs)
         results = call_operator(make_operator(name, attrs), inputs, outputs, tiling, stream)

@@ -110,6 +110,7 @@ class Compute(Instruction):
     reduces: int | None = None  # the axis of `sizes` that it reduces
     scratch_bytes: int = 0
     route: RouteName | None = None  # set if a copy pipe does the work, as for im2col
+    gap: int = 1  # how many bytes that pipe reads for each that it keeps
 
 
 @dataclass(eq=False, kw_only=True)

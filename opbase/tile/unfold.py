@@ -19,6 +19,9 @@ from opbase.tile.view import View
 
 Pair = tuple[Int, Int]
 
+# A read of L1 is a run of that many pixels of a row, of which a stride wastes some.
+_PIXELS_IN_A_READ = 8
+
 
 class Sweep(NamedTuple):
     """How windows move along one axis of a patch. Whatever lies outside the patch is zero."""
@@ -75,7 +78,7 @@ def im2col(
         Compute(
             here(), "im2col", route_pipe(current().chip, route), (source,), (out,), shape,
             function=unfold, operands=(source, *numbers), passes=(),
-            itemsize=patch.dtype.itemsize, route=route,
+            itemsize=patch.dtype.itemsize, route=route, gap=min(across.stride, _PIXELS_IN_A_READ),
         )
     )  # fmt: skip
     return out

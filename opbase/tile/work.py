@@ -32,7 +32,8 @@ class WorkDescriber:
             return self._transfer(instruction, sizes, access)
         if isinstance(instruction, Compute):
             if instruction.route is not None:
-                return Transfer(instruction.route, 1, _fractal_bytes(sizes, instruction.itemsize))
+                kept = _fractal_bytes(sizes, instruction.itemsize)
+                return Transfer(instruction.route, 1, kept * instruction.gap)
             return self._vector(instruction, self._one_lane(sizes))
         return ScalarWork(loads=1)
 

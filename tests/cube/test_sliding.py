@@ -183,6 +183,12 @@ def test_a_large_kernel_that_fits_is_loaded_whole(timed):
     assert large.device_us < 1.5 * 11**2 / 7**2 * small.device_us
 
 
+def test_the_default_tile_does_not_unfold_again_and_again(timed):
+    shapes = (32, 256, 13, 13), (256, 256, 3, 3)
+    wide = timed("conv2d", *shapes, padding=1, tiling={"l0": (176, 128, 64)})
+    assert timed("conv2d", *shapes, padding=1).device_us < 1.1 * wide.device_us
+
+
 def test_windows_too_large_for_ub(run, random, assert_close):
     kernel = (1, 3100)
     x, weight = (

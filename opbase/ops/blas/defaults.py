@@ -28,6 +28,9 @@ _MANY_WAVES = 6
 _WORTH_A_CORE = 16 * 1024
 # Above this many misaligned bytes for one core, a stage that copies them costs less than it saves.
 _WORTH_A_COPY = 384 * 1024
+# What moving a row to L0A and a column to L0B costs, as a share of loading it to L1. It matters
+# in a convolution, which unfolds many rows from each that it loads.
+_UNFOLDING = (3 / 8, 3 / 4)
 _USUAL_SIDES = (16, 32, 64, 96, 128, 192, 256, 512)
 _BALANCED_TILES = 12
 
@@ -136,6 +139,8 @@ def _best_first(
         height, width = tile
         tasks = problem.tiles(height, width) * policy.split_k
         each = max(heights[height] / problem.taps + widths[width], height * width / balance)
+        if problem.taps > 1:
+            each = max(each, height * _UNFOLDING[0] + width * _UNFOLDING[1])
         return ceil_div(tasks, cores) * each * depth + min(tasks, cores) * _WORTH_A_CORE
 
     fitting = (tile for tile in product(heights, widths) if prod(tile) <= prod(base))
