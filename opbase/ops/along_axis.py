@@ -14,7 +14,7 @@ from opbase.runtime.operator import Tiling
 
 
 class AlongAxis(RowOperator):
-    """Narrow integers give int32."""
+    """Narrow integers give int32. A tensor of rank 0 is a row of one, as in PyTorch."""
 
     in_place = True
 
@@ -22,11 +22,13 @@ class AlongAxis(RowOperator):
         self.axis = axis
 
     def infer(self, x: Layout) -> Layout:
-        self.axis_of(self.axis, x.ndim)
+        self.axis_of(self.axis, max(x.ndim, 1))
         dtype = self.input_dtype(x)
         return Layout.dense(x.shape, dtype if dtype.is_float else summing_dtype(dtype))
 
     def plan(self, x: tk.View, out: tk.View, tiling: Tiling) -> RowPlan:
+        if not x.ndim:
+            x, out = x[None], out[None]
         return RowPlan([x, out], x.dims, [self.axis % x.ndim], tiling)
 
     @classmethod

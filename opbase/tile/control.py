@@ -142,9 +142,12 @@ def when(condition: Int) -> Iterator[None]:
     builder.bodies.pop()
 
 
-def require(condition: Int, message: str) -> None:
-    """Fails with the message where the condition does not hold. One on data needs values."""
-    current().add(Guard(here(), expr.apply("==", condition, 0), 1, "", message))
+def require(condition: Int, message: str, quoted: Int = 0) -> None:
+    """Fails with the message where the condition does not hold. One on data needs values.
+
+    A `{}` in the message becomes the value that `quoted` has there.
+    """
+    current().add(Guard(here(), expr.apply("==", condition, 0), 1, "", message, quoted))
 
 
 def barrier() -> None:

@@ -138,6 +138,7 @@ class Guard:
     size: Int
     tensor: str
     message: str = ""  # in place of the usual one
+    quoted: Int = 0  # what `{}` in the message stands for
 
 
 @dataclass(eq=False)

@@ -133,8 +133,15 @@ def test_a_norm_can_overwrite_its_inputs(shape):
 @pytest.mark.parametrize(("shape", "axis"), [((5, 4), 0), ((40, 5), 1)])
 @pytest.mark.parametrize("index", [5, -6, 2**32])
 def test_an_index_out_of_range_is_an_error(shape, axis, index):
-    with pytest.raises(ob.OpbaseError, match=r"out of range .* size 5"):
+    with pytest.raises(ob.OpbaseError, match=f"index {index} is out of range .* size 5"):
         run("gather", normal(*shape), np.array([0, index]), axis=axis)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("softmax", 1), ("log_softmax", 0), ("cumsum", 3)])
+def test_a_tensor_of_rank_0_is_a_row_of_one(name, expected):
+    with ob.Device(check=True) as device:
+        result = getattr(ob.ops, name)(ob.from_numpy(np.array(3, np.float16))).numpy()
+    assert (result.shape, result, device.mismatches) == ((), expected, [])
 
 
 X, INTEGERS = normal(4, 6), np.ones((4, 6), np.int32)

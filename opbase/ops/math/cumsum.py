@@ -31,9 +31,9 @@ class Cumsum(AlongAxis):
                 box.store(sums, target)
 
     def reference(self, x: Array) -> Array:
-        return np.cumsum(x, self.axis)
+        return np.cumsum(x, self.axis).reshape(x.shape)
 
     def absolute_error(self, *inputs: Array) -> Any:
         """Within a tile the terms are added one by one, and all roundings may go the same way."""
-        terms = min(inputs[0].shape[self.axis], MOST_TILE)
+        terms = min(np.atleast_1d(inputs[0]).shape[self.axis], MOST_TILE)
         return terms * tk.f32.finfo.eps / 2 * np.abs(self.reference(*inputs))

@@ -20,7 +20,7 @@ class Softmax(RowNormaliser, AlongAxis):
     temporaries = 1
 
     def row_length(self, inputs: Sequence[Layout]) -> int:
-        return inputs[0].shape[self.axis]
+        return (inputs[0].shape or (1,))[self.axis]
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
         plan = self.plan(x, out, tiling)

@@ -34,12 +34,10 @@ _SIZED: dict[str, Case] = {
 }
 
 
-def _position(indices: tk.View, number: tk.Int, size: int, name: str) -> tk.Int:
+def _position(indices: tk.View, number: tk.Int, size: int) -> tk.Int:
     index = tk.load(indices[number], assume=number * _ASSUMED_STRIDE % size, most=2**62)
-    tk.require(
-        (index >= -size) & (index < size),
-        f"{name}: an index is out of range for an axis of size {size}",
-    )
+    is_inside = (index >= -size) & (index < size)
+    tk.require(is_inside, f"index {{}} is out of range for an axis of size {size}", index)
     return index % size
 
 
@@ -76,7 +74,7 @@ class _Indexed(Movement):
         shape, cores = picked.dims, tiling["cores"]
         sizes = grown((1, 1, 1), shape, (2, 0), tiling["tile"], block_of([x]))
         for box in self.walk(Box(sizes, (0, 0, 0), 1), shape, cores):
-            index = _position(flat, box.start(1), x.dims[1], self.name)
+            index = _position(flat, box.start(1), x.dims[1])
             yield box.of(x[:, index, None].broadcast_to(*shape)), box.of(picked)
 
     def walk(self, first: Box, shape: Shape, cores: int | None) -> Iterator[Box]:
@@ -126,7 +124,7 @@ class Gather(_Indexed):
         (count, size), width = x.dims, min(indices.size, max(tile // 8, 32))
         # The vector unit clips indices, so the scalar unit looks at each of them once.
         for number in tk.grid(indices.size, cores=cores):
-            _position(indices, number, size, self.name)
+            _position(indices, number, size)
         share = ceil_div(count, cores or tk.chip().vector_cores)
         height = max(min(tile // round_up(max(size, width), 32), share), 1)
         targets = out.tiles(height, width)
@@ -184,7 +182,7 @@ class Scatter(_Indexed):
         axis, flat = self.axis % x.ndim, indices.reshape(-1)
         for number in tk.grid(flat.size, cores=tiling["cores"]):
             at = tk.unravel(number, indices.dims)
-            index = _position(flat, number, x.dims[axis], self.name)
+            index = _position(flat, number, x.dims[axis])
             yield x[(*at[:axis], index, *at[axis + 1 :], None)], updates[(*at, None)]
 
     def reference(self, x: Array, indices: Array, updates: Array) -> Array:
