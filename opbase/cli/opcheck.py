@@ -40,7 +40,9 @@ def opcheck(
         failures = [f"{report.chip}: {failure}" for report in own for failure in report.failures]
         outcome = "FAILED" if failures else "ok" if cases else "skipped"
         dtypes = dict.fromkeys(dtype for report in own for dtype in report.dtypes)
-        print(f"{name:<24}{outcome:<8}{cases:>4} cases  {' '.join(dtypes)}", flush=True)
+        skipped = sorted({dtype for report in own for dtype in report.skipped} - {*dtypes})
+        note = f"; skipped {' '.join(skipped)}" if skipped else ""
+        print(f"{name:<24}{outcome:<8}{cases:>4} cases  {' '.join(dtypes)}{note}", flush=True)
         for failure in failures[:_FAILURES_SHOWN]:
             print(f"    {failure}")
         if len(failures) > _FAILURES_SHOWN:

@@ -21,7 +21,7 @@ from opbase.runtime.examples import RAGGED_SHAPES, Example
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import make_operator, operator_class
 from opbase.runtime.tensor import Tensor
-from opbase.tile.errors import CubeLacksDtype
+from opbase.tile.errors import CubeLacksDtype, VectorLacksDtype
 from opbase.tile.slots import garbage
 
 # A chip whose cores each have a cube and a vector unit, and one where those are apart.
@@ -32,11 +32,12 @@ _EASY_SHAPE = (2, 2, 64, 64)
 
 @dataclass
 class OperatorReport:
-    """`failures` names each case that failed, and what was wrong."""
+    """`failures` names each case that failed and what was wrong, and `skipped` has dtypes."""
 
     operator: str
     chip: str
     dtypes: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
     cases: int = 0
     failures: list[str] = field(default_factory=list)
 
@@ -54,20 +55,24 @@ def check_operator(name: str, chip: Chip, *, seed: int = 0, quick: bool = False)
     for dtype in [dtypes[n] for n in rng.permutation(len(dtypes))] if quick else dtypes:
         examples = [*operator.examples(rng, dtype)] or _general_examples(operator, chip, dtype)
         if not examples:
+            report.skipped.append(dtype.label)
             continue
         cases = [(example, False) for example in examples]
         cases += [(example, True) for example in examples[int(dtype) % 2 :: 2]]
         if quick:
             cases = [cases[n] for n in rng.permutation(len(cases))[:_QUICK_CASES]]
-        with suppress(CubeLacksDtype):
+        try:
             for example, is_strided in cases:
                 arrays = example.arrays(rng, dtype)
-                for problem in _problems(operator.name, chip, example, arrays, is_strided):
+                for problem in _problems(operator, chip, example, arrays, is_strided):
                     report.failures.append(f"{_describe(example, arrays, is_strided)}: {problem}")
                 report.cases += 1
-            report.dtypes.append(dtype.label)
-            if quick:
-                break
+        except (CubeLacksDtype, VectorLacksDtype):
+            report.skipped.append(dtype.label)
+            continue
+        report.dtypes.append(dtype.label)
+        if quick:
+            break
     return report
 
 
@@ -109,25 +114,34 @@ def _input_count(operator: type[Operator]) -> int:
 
 
 def _problems(
-    name: str, chip: Chip, example: Example, arrays: Sequence[Array], is_strided: bool
+    kind: type[Operator], chip: Chip, example: Example, arrays: Sequence[Array], is_strided: bool
 ) -> Iterator[str]:
     try:
-        operator = make_operator(name, example.attrs)
+        operator = make_operator(kind.name, example.attrs)
         with Device(chip):
             inputs = [_strided(x) if is_strided else from_numpy(x) for x in arrays]
             layouts = operator.outputs_for([tensor.layout for tensor in inputs])
             outputs = [_spoilt(layout, is_strided) for layout in layouts]
             call_operator(operator, inputs, outputs, example.tiling)
             results = [tensor.numpy() for tensor in outputs]
-    except CubeLacksDtype:
-        raise
     except OpbaseError as error:
+        if _is_excused(error, kind, arrays):
+            raise
         yield str(error)
         return
     expectation = Expectation(operator, arrays)
     if expectation.outputs is None:
-        raise OpbaseError(f"{name} has nothing to be checked against; give it a `reference` method")
+        raise OpbaseError(
+            f"{kind.name} has nothing to be checked against; give it a `reference` method"
+        )
     yield from expectation.problems(results)
+
+
+def _is_excused(error: OpbaseError, operator: type[Operator], arrays: Sequence[Array]) -> bool:
+    """No kernel can make up for the cube. For the vector unit, one that lists the dtype must."""
+    if isinstance(error, VectorLacksDtype) and operator.dtypes is Operator.dtypes:
+        return any(x.dtype == error.dtype.numpy for x in arrays)
+    return isinstance(error, CubeLacksDtype)
 
 
 def _spoilt(layout: Layout, is_strided: bool) -> Tensor:

@@ -9,7 +9,7 @@ from opbase.core.errors import Status
 from opbase.tile import expr
 from opbase.tile.buffers import UB, Space, check_alignment, common_shape, new_buffer
 from opbase.tile.builder import current
-from opbase.tile.errors import KernelError, here
+from opbase.tile.errors import KernelError, VectorLacksDtype, here
 from opbase.tile.expr import Int
 from opbase.tile.ir import Compute
 from opbase.tile.view import View, clipped
@@ -28,9 +28,9 @@ def check_dtype(name: str, dtype: DType, moves_only: bool = False) -> None:
             f"{chip.name} has no {dtype}; use float16 or float32", Status.INVALID_TENSOR
         )
     if not moves_only:
-        raise KernelError(
+        raise VectorLacksDtype(
             f"the vector unit of {chip.name} has no {name} for {dtype}; tk.cast to float32 first",
-            Status.INVALID_TENSOR,
+            dtype,
         )
 
 

@@ -2,6 +2,7 @@
 
 import os
 
+from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.source import Source, caller_outside
 
@@ -23,6 +24,14 @@ class KernelError(OpbaseError):
 
 class CubeLacksDtype(KernelError):
     """The kernel is sound, but this chip's cube unit cannot multiply that dtype."""
+
+
+class VectorLacksDtype(KernelError):
+    """The vector unit only converts this dtype, so the kernel would have to cast it first."""
+
+    def __init__(self, message: str, dtype: DType) -> None:
+        super().__init__(message, Status.INVALID_TENSOR)
+        self.dtype = dtype
 
 
 def here() -> Source:

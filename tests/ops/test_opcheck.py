@@ -87,6 +87,23 @@ def test_a_kernel_is_checked_only_in_the_ranks_and_dtypes_that_it_takes(plugin):
     result = opbase("opcheck", "twice_plus", "--plugin", path, "--chip", "ascend910b2", "--json")
     (report,) = json.loads(result.stdout)["results"]
     assert (report["dtypes"], report["failures"]) == (["float16", "float32"], [])
+    assert report["skipped"] == ["bfloat16"]
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "status", "text"),
+    [("", 0, "skipped bfloat16"), ("dtypes = (tk.bf16,)", 1, "tk.cast")],
+)
+def test_a_dtype_that_the_unit_lacks_fails_only_if_it_is_declared(plugin, dtypes, status, text):
+    path = plugin()
+    members = f"""
+    {dtypes}
+    examples = classmethod(lambda cls, rng, dtype: [Example([(9,), (9,)])])
+"""
+    source = path.read_text().replace("tk.f32", "x.dtype") + members
+    path.write_text("from opbase.runtime.examples import Example" + source)
+    result = opbase("opcheck", "twice_plus", "--plugin", path)
+    assert (result.exit_code, text in result.stdout) == (status, True)
 
 
 @pytest.mark.parametrize("bug", [{"count": "x.size // tile"}, {"factor": 2.0001}])
