@@ -64,5 +64,9 @@ def print_calibration(result: Calibration, written: Path | None) -> None:
     ]
     out.print(table(("", ">total", ">mean", ">time-weighted"), errors))
     if result.after.time_weighted > result.before.time_weighted:
-        out.print("\nThe held-out rows did not improve. More distinct kernels give a firmer fit.")
+        out.print(
+            "\nThe held-out rows did not improve. More distinct kernels give a firmer fit."
+            if any(origin == "fitted" for _, origin in result.changes.values())
+            else "\nNothing was fitted: the base's figures hid some error in the held-out rows."
+        )
     out.print(f"\nWrote {written}" if written else "\nAdd --out CHIP.yaml to keep the result.")

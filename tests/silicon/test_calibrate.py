@@ -1,4 +1,5 @@
 import json
+from itertools import cycle
 
 import pytest
 
@@ -38,6 +39,13 @@ def test_it_finds_a_known_card_despite_an_outlier(command, write_rows, measured_
     assert load_chip(out).clock == pytest.approx(1500, rel=0.05)
     unseen = write_rows(measured_on(CARD, (200, 1500, 4096)))
     assert replay(unseen, out).errors().mean < 0.06 < 0.2 < replay(unseen, BASE).errors().mean
+
+
+def test_noise_alone_moves_nothing(write_rows, measured_on):
+    rows = measured_on({})
+    factors = cycle((0.85, 1.0, 1.15))
+    rows = [row | {"Duration": row["Duration"] * next(factors)} for row in rows]
+    assert calibrate([write_rows(rows)], BASE).changes == {}
 
 
 def test_absurd_measurements_stop_at_the_bounds(write_rows, measured_on):

@@ -61,7 +61,7 @@ def calibrate(
     ]
     parameters = parameters_for(start, any(sample.event_timer for sample in samples))
     free = [parameter for parameter in parameters if parameter.path not in measured | given]
-    fitted = Fit(start, free, thinned(samples, _MAX_SAMPLES)).solve()
+    fitted = Fit(start, free, thinned(samples, _MAX_SAMPLES)).solve(sparing=True)
     result = load_chip(start, fitted)
     before, after = (_errors_on(read, held_out, each) for each in (base, result))
     changes = {

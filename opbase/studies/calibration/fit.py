@@ -29,6 +29,8 @@ _LEAST_NOISE = 0.005
 _LONGEST_STEP = 0.7
 _STEPS_PER_ROUND = 4
 _WORTH_ANOTHER_ROUND = 0.97
+# The log-likelihood that a parameter has to gain to be moved: about two standard errors.
+_EVIDENCE = 2.0
 
 
 class Fit:
@@ -52,8 +54,11 @@ class Fit:
         self._weights = np.array([sample.weight for sample in samples])
         self._weights /= self._weights.sum()
 
-    def solve(self, rounds: int = 4) -> Settings:
-        """The parameters that changed, as a chip file writes them."""
+    def solve(self, rounds: int = 4, sparing: bool = False) -> Settings:
+        """The parameters that changed, as a chip file writes them.
+
+        `sparing` puts back those whose gain could be chance.
+        """
         point = np.zeros(len(self._parameters))
         errors = self._errors(point)
         for _ in range(rounds):
@@ -62,7 +67,24 @@ class Fit:
             point, errors = self._descend(point, errors, slopes)
             if self._loss(point, errors) > before * _WORTH_ANOTHER_ROUND:
                 break
+        if sparing:
+            point = self._pruned(point, errors, slopes)
         return self._settings(np.where(abs(point) < 0.005, 0.0, point))
+
+    def _pruned(self, point: Floats, errors: Floats, slopes: Floats) -> Floats:
+        """Pins each parameter at its base, the least useful first, if the others can make up."""
+        # A kernel's launches share its modelling error, so together they are one observation.
+        by_chance = _EVIDENCE * self._noise * float((self._weights**2).sum())
+        for number in np.argsort(abs(point) * (self._weights @ abs(slopes))):
+            bounds = self._low[number], self._high[number]
+            self._low[number] = self._high[number] = 0.0
+            tried = self._best_if_linear(point, errors, slopes, np.inf)
+            tried_errors = self._errors(tried)
+            if self._loss(tried, tried_errors) < self._loss(point, errors) + by_chance:
+                point, errors = tried, tried_errors
+            else:
+                self._low[number], self._high[number] = bounds
+        return self._descend(point, errors, slopes)[0]
 
     def _median(self, values: Floats) -> float:
         return float(np.quantile(values, 0.5, weights=self._weights, method="inverted_cdf"))
@@ -82,12 +104,15 @@ class Fit:
         self, point: Floats, errors: Floats, slopes: Floats, reach: float
     ) -> Floats:
         low, high = np.maximum(self._low, point - reach), np.minimum(self._high, point + reach)
+        best, free = np.clip(point, low, high), low < high
 
-        def terms(other: Floats) -> Floats:
-            return self._terms(other, errors + slopes @ (other - point))
+        def terms(values: Floats) -> Floats:
+            best[free] = values
+            return self._terms(best, errors + slopes @ (best - point))
 
-        found = least_squares(terms, point, bounds=(low - 1e-9, high + 1e-9))
-        return np.clip(found.x, low, high)
+        if free.any():
+            best[free] = least_squares(terms, best[free], bounds=(low[free], high[free])).x
+        return best
 
     def _terms(self, point: Floats, errors: Floats) -> Floats:
         """Their squares add up to the loss."""
