@@ -40,7 +40,7 @@ vector:
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 2 cycles}  # measured width; the rest fitted to the matmul ladder
+  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 2 cycles}  # measured width; the rest fitted by hand to the matmul ladder
   gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 1.8 cycles}  # documented width, measured latency, fitted burst
   ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 1.7 cycles}  # documented width, measured latency, fitted burst
   l0c_to_gm: {width: 86 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width, measured setup; the rest assumed
@@ -60,19 +60,20 @@ ddr:
   core_width: 57 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
-  bandwidth: 7 TB/s              # documented: 5.2 to 7, by source
+  bandwidth: 7 TB/s              # documented as 5.2 to 7, by source; the top was chosen to fit
   line: 512 B                    # documented
   sector: 128 B                  # documented
-  interleave: 8 KiB              # fitted by eye: products slow down from a pitch of 16 KiB
+  interleave: 8 KiB              # fitted by hand: products slow down from a pitch of 16 KiB
   bank_wait: 4 cycles            # fitted
   realign: 1.4 cycles            # fitted
   cores_in_step: 1.95            # fitted
   conflict_free: 0.8             # assumed
   reformat_width: 98 B/cycle     # fitted
   shifted_width: 16 B/cycle      # measured
+# Three of these were adjusted by hand after the fit, so a refit does not reproduce them exactly.
 launch:
   cube: 0.64 us                  # fitted
-  vector: 1 us                   # measured: the shortest kernels in a profile
+  vector: 1 us                   # fitted by hand to the shortest kernels in the profiles
   mixed: 6.1 us                  # fitted
   per_cube_core: 0.052 us        # fitted
   per_vector_core: 0.018 us      # fitted

@@ -69,9 +69,9 @@ def plan_steps(profile: Profile, chip: Chip, exact: bool = False) -> list[Step]:
 
 
 def _with_cleared_tensors(rows: list[Row]) -> list[Row]:
-    """MemSet has no shapes. It clears the output that the next kernel adds to."""
+    """MemSet has no shapes. It clears what the next kernel adds to: its smallest output."""
     return [
-        row._replace(outputs=following.outputs[:1])
+        row._replace(outputs=tuple(sorted(following.outputs, key=lambda slot: slot.size)[:1]))
         if not row.outputs and family(row.op_type) in ("memset", "atomicaddrclean")
         else row
         for row, following in zip(rows, [*rows[1:], Row("")], strict=True)

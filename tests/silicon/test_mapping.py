@@ -79,6 +79,41 @@ def test_a_convolution_is_recovered_from_blocked_formats(mapped):
     assert found == ("conv2d", [(32, 8, 224, 224), (64, 8, 11, 11)], attrs)
 
 
+def test_values_may_have_smaller_heads_than_keys(mapped):
+    shapes = mapped("FlashAttentionScore", "512,1,3072;512,1,3072;512,1,2048", "1,16,512,8")[1]
+    assert shapes == [(1, 512, 16, 192), (1, 512, 16, 192), (1, 512, 16, 128)]
+
+
+def test_a_mask_for_each_sequence_is_not_the_causal_one(mapped):
+    inputs = "2,4,512,64;" * 3 + "2,1,512,512"
+    assert mapped("FlashAttentionScore", inputs, "2,4,512,8", MASKED)[2] == {}
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "output", "operator", "first"),
+    [
+        ("MatMul", "64;64,32", "32", "matmul", (1, 64)),
+        ("AllGatherMatmul", "8,64;64,32", "16,32", "matmul", (16, 64)),
+        ("MatmulReduceScatter", "16,64;64,32", "8,32", "matmul", (16, 64)),
+        ("LayerNormGradV3", "2,8,64;2,8,64;16;16;64", "2,8,64", "rms_norm_grad", (16, 64)),
+        ("BNTrainingReduce", "2,8,5,5", "8", "sum", (2, 8, 25)),
+        ("GeluGrad", "8,64;8,64;8,64", "8,64", "silu_grad", (8, 64)),
+        ("LogSoftmaxGrad", "8,64;8,64", "8,64", "log_softmax_grad", (8, 64)),
+        ("SplitVD", "8,64", "8,32;8,32", "copy", (8, 64)),
+        ("SwiGlu", "8,65", "", "swiglu", (8, 64)),
+    ],
+)
+def test_common_types_have_kernels(mapped, op_type, inputs, output, operator, first):
+    found, shapes, _ = mapped(op_type, inputs, output)
+    assert (found, shapes[0]) == (operator, first)
+
+
+def test_attributes_may_be_written_as_text(mapped):
+    assert mapped("SoftmaxV2", "4,8,16", Attributes='{"dim": "-2"}')[2] == {"axis": -2}
+    assert mapped("MatMul", "8,8;8,8", Attributes='{"transpose_b": "False"}')[2] == {}
+    assert mapped("Gelu", "8", Attributes='{"approximate": "erf"}')[2] == {"approximate": "none"}
+
+
 def test_shapes_that_fit_no_rule_are_estimates_that_say_why(write_rows, launch):
     rows = [launch("MatMul", "8,64;63,32", "8,32"), launch("Conv2D", "5"), launch("RmsNorm", "0;0")]
     result = replay(write_rows(rows), "ascend910b2")

@@ -6,6 +6,7 @@ from opbase.runtime.registry import make_operator, operator_class
 
 RNG = np.random.default_rng(0)
 NAMES = ["rms_norm_grad", "swiglu_grad", "rope_grad", "adamw", "accumulate_grad"]
+NAMES += ["silu_grad", "softmax_grad", "log_softmax_grad"]
 
 
 def run(name, *arrays, **attrs):
@@ -31,6 +32,9 @@ def test_kernels_match_their_references(name, chip, dtype):
     [
         ("rms_norm", [(5, 24), (24,)], slice(None)),
         ("swiglu", [(5, 24)], slice(None)),
+        ("silu", [(5, 24)], slice(None)),
+        ("softmax", [(5, 24)], None),
+        ("log_softmax", [(5, 24)], None),
         ("rope", [(2, 3, 4, 8), (3, 8), (3, 8)], slice(1, None)),
     ],
 )
@@ -38,7 +42,8 @@ def test_gradients_are_the_slopes_of_the_forward_operators(forward, shapes, save
     inputs = [RNG.standard_normal(shape) for shape in shapes]
     function = make_operator(forward, {}).reference
     grad_out = RNG.standard_normal(function(*inputs).shape)
-    for number, gradient in enumerate(run(f"{forward}_grad", grad_out, *inputs[saved])):
+    kept = inputs[saved] if saved else [function(*inputs)]
+    for number, gradient in enumerate(run(f"{forward}_grad", grad_out, *kept)):
         step = 1e-6 * RNG.standard_normal(shapes[number])
         moved = [x + step if n == number else x for n, x in enumerate(inputs)]
         change = ((function(*moved) - function(*inputs)) * grad_out).sum()

@@ -16,6 +16,7 @@ _LONG_LIVED = {
     "accumulate_grad": (0,), "adamw": (0, 2, 3), "conv2d": (1,), "conv2d_grad_input": (1,),
     "conv2d_grad_weight": (0,), "flash_attention_grad": (0, 1, 2, 4, 5), "grouped_matmul": (1,),
     "matmul": (1,), "quant_matmul": (1,), "rms_norm_grad": (1,), "swiglu_grad": (1,),
+    "log_softmax_grad": (1,), "silu_grad": (1,), "softmax_grad": (1,),
 }  # fmt: skip
 _CONVERSIONS = ("cast", "transpose")
 

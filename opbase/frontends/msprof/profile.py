@@ -116,10 +116,18 @@ def _attributes(text: str) -> Frozen:
     try:
         attrs = json.loads(text or "{}")
         if isinstance(attrs, dict):
-            return freeze(attrs)
+            return freeze({key: _unquoted(value) for key, value in attrs.items()})
     except (ValueError, RecursionError):
         pass
     raise OpbaseError(f'Attributes {text[:80]!r} is not a JSON object, such as {{"dim": -1}}')
+
+
+def _unquoted(value: object) -> object:
+    """Tables made from YAML have numbers, lists and booleans as text, such as "1e-5"."""
+    try:
+        return json.loads(value.lower()) if isinstance(value, str) else value
+    except ValueError:
+        return value
 
 
 def _protocol(rotation: str, timer: str) -> Protocol:

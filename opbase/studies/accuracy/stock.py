@@ -26,7 +26,7 @@ _OF_THE_DESIGN = (
     Parameter("launch.barrier", 0.5, 10, 0.7),
     Parameter("vector.repeat.transpose", 1, 16, 0.5),
 )
-# Documented or measured, so the shipped chips do not fit them.
+# Documented, measured or set by hand, so the refit leaves them alone.
 _KNOWN = (
     "clock", "routes.gm_to_ub.width", "routes.ub_to_gm.width", "routes.l0c_to_gm.width",
     "vector.startup", "launch.vector", "sram.bandwidth",

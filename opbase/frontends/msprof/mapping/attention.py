@@ -1,5 +1,6 @@
 """Attention and rotary embeddings, restated as B,S,N,D."""
 
+from math import prod
 from typing import NamedTuple
 
 from opbase.core.dtypes import DType
@@ -45,7 +46,7 @@ def _heads(row: Row, statistics: Shape = ()) -> _Heads:
     counts = [s.size for s in row.inputs[3:] if s.dtype is DType.INT64 and len(s.shape) == 1]
     sequences = max(counts, default=1)
 
-    def restated(slot: Slot) -> Layout:
+    def restated(slot: Slot, size: int) -> Layout:
         axes = dict(zip(order, slot.shape, strict=True))
         if "H" in axes:
             axes |= {"N": max(axes["H"] // size, 1), "D": size}
@@ -53,15 +54,18 @@ def _heads(row: Row, statistics: Shape = ()) -> _Heads:
             axes |= {"B": sequences, "S": ceil_div(axes["S"], sequences)}
         return query.shaped(*[axes.get(letter, 1) for letter in "BSND"])
 
-    return _Heads(restated(query), restated(key), restated(value))
+    # The values have as many heads as the keys, but theirs may be of another size.
+    value_size = size * value.shape[-1] // key.shape[-1]
+    return _Heads(restated(query, size), restated(key, size), restated(value, value_size))
 
 
 def _is_causal(row: Row, heads: _Heads) -> bool:
-    """A mask over queries and keys is taken to be the causal one."""
+    """One mask over queries and keys, for the whole batch, is taken to be the causal one."""
     sizes = (heads.query.shape[1], heads.key.shape[1])
     masked = sizes[0] > 1 and any(
         slot.dtype in (DType.BOOL, DType.UINT8, DType.INT8)
         and slot.shape[-2:] in (sizes, _COMPRESSED_MASK)
+        and prod(slot.shape[:-2]) == 1
         for slot in row.inputs[3:]
     )
     return bool(

@@ -45,14 +45,17 @@ def _resized(layout: Layout, rows: int, cols: int, flip: bool) -> Layout:
 
 
 def _operands(row: Row) -> tuple[Layout, Layout, bool, bool]:
-    return _oriented(row, matrix(row.input(0)), matrix(row.input(1)), matrix(row.output()))
+    first, second = row.input(0), row.input(1)
+    a = first.shaped(1, first.size) if len(first.shape) == 1 else matrix(first)
+    b = second.shaped(second.size, 1) if len(second.shape) == 1 else matrix(second)
+    return _oriented(row, a, b, matrix(row.output()))
 
 
 def _columns(b: Layout, flipped: bool) -> int:
     return b.shape[-2 if flipped else -1]
 
 
-@rule("MatMul BatchMatMul Gemm MatmulAllReduce AllGatherMatmul MatmulReduceScatter")
+@rule("MatMul BatchMatMul Gemm MatmulAllReduce")
 def _matmul(row: Row) -> Call:
     a, b, flip_a, flip_b = _operands(row)
     bias = [Layout.dense((_columns(b, flip_b),), a.dtype)] if row.input(2).shape else []
@@ -62,6 +65,15 @@ def _matmul(row: Row) -> Call:
         out_dtype=row.output().dtype.label if widened else None,
         hf32=a.dtype is DType.FLOAT32 and (row.hf32 or bool(row.attr("hf32", "enable_hf32"))),
     )  # fmt: skip
+
+
+@rule("AllGatherMatmul MatmulReduceScatter")
+def _matmul_of_all_ranks(row: Row) -> Call:
+    """The product has the rows of every rank. The exchange beside it is left out."""
+    a, out = row.input(0), row.output()
+    rows = max(a.shape[0], out.shape[0])
+    a, out = (slot._replace(shape=(rows, *slot.shape[1:])) for slot in (a, out))
+    return _matmul(row._replace(inputs=(a, row.input(1)), outputs=(out,)))
 
 
 @rule("QuantBatchMatmul QuantMatmul")

@@ -8,7 +8,7 @@ from opbase.frontends.msprof.mapping.rules import Call, call, rule
 from opbase.frontends.msprof.rows import Row
 
 
-@rule("TensorMove Identity Assign")
+@rule("TensorMove Identity Assign Split SplitV SplitVD Unpack")
 def _copy(row: Row) -> Call:
     return call("copy", row.input(0).layout)
 
@@ -33,8 +33,8 @@ def _slice(row: Row) -> Call:
     return call("copy", Layout(part.shape, whole.dtype, dense_strides(whole.shape)))
 
 
-@rule("AsStrided")
-def _strided_read(row: Row) -> Call:
+@rule("AsStrided Tile Pad StridedSliceGrad Reverse")
+def _rearranged(row: Row) -> Call:
     return call("copy", row.output().layout)
 
 

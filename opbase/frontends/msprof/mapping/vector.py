@@ -7,24 +7,27 @@ from math import prod
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout, Shape
 from opbase.frontends.msprof.mapping.rules import Call, call, family, rule
-from opbase.frontends.msprof.rows import Row
+from opbase.frontends.msprof.rows import Row, Slot
 
 # Each operator, with the CANN types that do the same work or near enough.
 _UNARY = {
     "abs": "Abs Sign", "cos": "Cos", "erf": "Erf", "exp": "Exp Expm1", "log": "Log Log1p",
     "mish": "Mish", "neg": "Neg Square", "relu": "Relu Relu6 LeakyRelu", "rsqrt": "Rsqrt",
     "sigmoid": "Sigmoid", "silu": "Swish Silu FastGelu", "sin": "Sin", "sqrt": "Sqrt Reciprocal",
-    "tanh": "Tanh",
+    "tanh": "Tanh", "floor": "Floor Ceil", "round": "Round", "logical_not": "LogicalNot",
 }  # fmt: skip
 _BINARY = {
     "add": "Add Adds Axpy AssignAdd BiasAdd", "div": "Div Divs RealDiv DivNoNan",
     "equal": "Equal", "greater": "Greater", "greater_equal": "GreaterEqual", "less": "Less",
     "less_equal": "LessEqual", "maximum": "Maximum Maxs", "minimum": "Minimum Mins",
-    "mul": "Mul Muls ReluGrad", "not_equal": "NotEqual", "pow": "Pow Pows Power", "sub": "Sub Subs",
+    "mul": "Mul Muls ReluGrad LeakyReluGrad SigmoidGrad TanhGrad", "not_equal": "NotEqual",
+    "pow": "Pow Pows Power", "sub": "Sub Subs", "logical_and": "LogicalAnd",
+    "logical_or": "LogicalOr", "silu_grad": "SiluGrad SwishGrad GeluGrad FastGeluGrad",
 }  # fmt: skip
 _REDUCTIONS = {
-    "argmax": "ArgMax ArgMin", "max": "ReduceMax ArgMaxWithValue", "mean": "ReduceMean",
-    "min": "ReduceMin ArgMinWithValue", "sum": "ReduceSum LpNorm LpNormReduce SquareSum",
+    "argmax": "ArgMax ArgMin", "max": "ReduceMax ReduceAny ArgMaxWithValue",
+    "mean": "ReduceMean", "min": "ReduceMin ReduceAll ArgMinWithValue",
+    "sum": "ReduceSum LpNorm LpNormReduce SquareSum",
 }  # fmt: skip
 _OPERATORS = {
     family(op_type): operator
@@ -44,7 +47,14 @@ def _unary(row: Row) -> Call:
 
 @rule("Gelu")
 def _gelu(row: Row) -> Call:
-    return call("gelu", row.input(0).layout, approximate=row.attr("approximate", default="tanh"))
+    is_tanh = str(row.attr("approximate", default="tanh")).lower() in ("tanh", "true")
+    return call("gelu", row.input(0).layout, approximate="tanh" if is_tanh else "none")
+
+
+@rule("DropOutDoMask")
+def _dropout(row: Row) -> Call:
+    """The mask has one bit for each element, so scaling the tensor is nearly all the work."""
+    return call("mul", row.input(0).layout, scalar=2)
 
 
 @rule(" ".join(_BINARY.values()))
@@ -114,6 +124,18 @@ def _along_axis(row: Row) -> Call:
     return call(operator, row.input(0).layout, axis=axis if isinstance(axis, int) else axis[0])
 
 
+@rule("SoftmaxGrad LogSoftmaxGrad ScaledMaskedSoftmaxGrad")
+def _softmax_grad(row: Row) -> Call:
+    operator = "log_softmax_grad" if family(row.op_type).startswith("log") else "softmax_grad"
+    return call(operator, *[row.input(0).layout] * 2)
+
+
+@rule("CrossEntropyLoss SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+def _cross_entropy(row: Row) -> Call:
+    """It saves a tensor as large as the scores for the backward pass."""
+    return call("log_softmax", row.input(0).layout)
+
+
 def _rows_and_weight(row: Row, weight: int) -> tuple[Layout, Layout]:
     """The first input as rows as long as a norm's weight, and that weight."""
     x = row.input(0)
@@ -132,6 +154,7 @@ def _norm_of_two(operator: str, weight_number: int, row: Row) -> Call:
 
 
 rule("RmsNormGrad")(partial(_norm_of_two, "rms_norm_grad", 3))
+rule("LayerNormGrad LayerNormXBackprop")(partial(_norm_of_two, "rms_norm_grad", 4))
 rule("AddRmsNormDynamicQuant AddRmsNormQuant")(partial(_norm_of_two, "add_rms_norm_quant", 2))
 rule("AddRmsNorm InplaceAddRmsNorm AddRmsNormCast AddRmsNormBias AddLayerNorm")(
     partial(_norm_of_two, "add_rms_norm", 2)
@@ -145,6 +168,12 @@ def _layer_norm(row: Row) -> Call:
     return call("layer_norm", x, *[weight] * len(weights[:2]))
 
 
+@rule("LayerNormBetaGammaBackprop")
+def _layer_norm_weight_grad(row: Row) -> Call:
+    x, width = row.input(0), row.output().size
+    return call("add_reduce", *[x.shaped(x.size // width, width)] * 2, axis=0)
+
+
 @rule("GroupNorm GroupNormSilu GroupNormSwish")
 def _group_norm(row: Row) -> Call:
     x = row.input(0)
@@ -152,11 +181,24 @@ def _group_norm(row: Row) -> Call:
     return call("group_norm", x.layout, *[x.shaped(x.shape[1])] * 2, num_groups=groups)
 
 
-@rule("BatchNorm BNInfer")
+def _by_channel(x: Slot, channels: int) -> Layout:
+    return x.shaped(x.shape[0], channels, prod(x.shape[1:]) // channels)
+
+
+@rule("BatchNorm BNInfer BNTrainingUpdate")
 def _batch_norm(row: Row) -> Call:
     x, channels = row.input(0), row.input(1).size
-    image = x.shaped(x.shape[0], channels, prod(x.shape[1:]) // channels)
-    return call("batch_norm", image, *[x.shaped(channels)] * 4)
+    return call("batch_norm", _by_channel(x, channels), *[x.shaped(channels)] * 4)
+
+
+@rule("BNTrainingReduce")
+def _channel_sums(row: Row) -> Call:
+    return call("sum", _by_channel(row.input(0), row.output().size), axis=(0, 2))
+
+
+@rule("BNTrainingUpdateGrad")
+def _channel_sums_of_two(row: Row) -> Call:
+    return call("add_reduce", *[_by_channel(row.input(0), row.output().size)] * 2, axis=(0, 2))
 
 
 @rule("DynamicQuant")
@@ -169,7 +211,7 @@ def _gated(row: Row, number: int, half: Shape) -> Layout:
     x = row.input(number)
     halved = [axis for axis, size in enumerate(half) if size != x.shape[axis]]
     width = prod(x.shape[row.attr("dim", default=halved[0] if halved else -1) :])
-    return x.shaped(x.size // width, width)
+    return x.shaped(x.size // width, max(width - width % 2, 2))
 
 
 @rule("SwiGlu GeGlu")
