@@ -111,7 +111,6 @@ def test_common_types_have_kernels(mapped, op_type, inputs, output, operator, fi
 def test_attributes_may_be_written_as_text(mapped):
     assert mapped("SoftmaxV2", "4,8,16", Attributes='{"dim": "-2"}')[2] == {"axis": -2}
     assert mapped("MatMul", "8,8;8,8", Attributes='{"transpose_b": "False"}')[2] == {}
-    assert mapped("Gelu", "8", Attributes='{"approximate": "erf"}')[2] == {"approximate": "none"}
 
 
 def test_shapes_that_fit_no_rule_are_estimates_that_say_why(write_rows, launch):

@@ -30,11 +30,11 @@ class Ranking(NamedTuple):
     regret: float  # how much slower than the best the simulator's choice really is
 
 
-def rank_tilings(path: Path, chip: Chip) -> Ranking:
+def rank_tilings(path: Path, chip: Chip, every: int = 1) -> Ranking:
     operator = make_operator("quant_matmul", {"transpose_b": True, "out_dtype": "float16"})
     outputs, times = infer(operator, _INPUTS), []
     with path.open(encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
+        rows = list(csv.DictReader(file))[::every]
     for row in rows:
         tiles = {key: tuple(map(int, row[f"{key}_tile"].split("x"))) for key in ("l1", "l0")}
         try:

@@ -47,8 +47,8 @@ def _unary(row: Row) -> Call:
 
 @rule("Gelu")
 def _gelu(row: Row) -> Call:
-    is_tanh = str(row.attr("approximate", default="tanh")).lower() in ("tanh", "true")
-    return call("gelu", row.input(0).layout, approximate="tanh" if is_tanh else "none")
+    """Measurements take the time of the tanh form, whichever form was asked for."""
+    return call("gelu", row.input(0).layout, approximate="tanh")
 
 
 @rule("DropOutDoMask")
