@@ -60,7 +60,7 @@ ddr:
   core_width: 57 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
-  bandwidth: 7 TB/s              # documented as 5.2 to 7, by source; the top was chosen to fit
+  bandwidth: 7 TB/s              # fitted by hand: sources give 5 to 5.2, and 7 for reads and writes together
   line: 512 B                    # documented
   sector: 128 B                  # documented
   interleave: 8 KiB              # fitted by hand: products slow down from a pitch of 16 KiB
