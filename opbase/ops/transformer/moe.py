@@ -84,7 +84,8 @@ class Moe(Operator):
         counts, rows = self.tokens_per_expert, tokens * top_k
         if counts is None:
             reached = max(round(experts * (1 - max(1 - top_k / experts, 0) ** tokens)), 1)
-            return [(e + 1) * reached // experts * rows // reached for e in range(experts)]
+            # They are neighbours: at an even stride, they could all fall to the same few cores.
+            return [min(e + 1, reached) * rows // reached for e in range(experts)]
         check_counts("tokens_per_expert", counts, experts, most=rows)
         if sum(counts) != rows:
             raise OpbaseError(f"tokens_per_expert must add up to {rows}, not {sum(counts)}")
