@@ -136,6 +136,8 @@ def _run_onnx(
 
     dtype = None if job.dtype is None else float_dtype(job.dtype, job.chip)
     network = load_network(job.path)
+    if len(network.inputs) == 1:
+        files = [each if "=" in each else f"{network.inputs[0].name}={each}" for each in files]
     inputs = Inputs(network, dict(map(_input, files)), job.settings, batch, prompt, seed)
     runs = [
         run_network(

@@ -8,12 +8,19 @@ from opbase import ops
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.runtime.tensor import Tensor
+from opbase.tile.errors import KernelError
 
 
 def launch(name: str, *inputs: Tensor | None, **attrs: object) -> Tensor:
     """`ob.ops.NAME`, for operators with one output. Optional inputs at the end may be None."""
     result: Tensor = getattr(ops, name)(*[each for each in inputs if each is not None], **attrs)
     return result
+
+
+def model_error(place: object, error: OpbaseError) -> OpbaseError:
+    """Without a kernel's own line or tiling advice, on which a model's user cannot act."""
+    kind = OpbaseError if isinstance(error, KernelError) else type(error)
+    return kind(f"{place}: {error.args[0]}", error.status)
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:

@@ -44,8 +44,9 @@ def test_a_config_gives_a_table():
         assert words in printed
 
 
-def test_an_onnx_file_gives_its_outputs(folder):
-    result = opbase("model", "m.onnx", "--input", "x=x.npy", "--json", "--out", "out")
+@pytest.mark.parametrize("given", ["x=x.npy", "x.npy"])
+def test_an_onnx_file_gives_its_outputs(folder, given):
+    result = opbase("model", "m.onnx", "--input", given, "--json", "--out", "out")
     assert json.loads(result.stdout)["variants"]["default"]["verified"] is True
     x, y = (np.load(f"out/default/{name}.npy") for name in "xy")
     np.testing.assert_allclose(y, np.maximum(x @ WEIGHT, 0), rtol=1e-5)

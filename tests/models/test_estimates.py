@@ -1,6 +1,7 @@
 import math
 import re
 
+import numpy as np
 import pytest
 
 import opbase as ob
@@ -32,6 +33,18 @@ def test_latency_is_near_the_limits_of_the_chip():
     assert cube_us < result.prefill.time_us < 1.6 * cube_us
     assert ddr_us < result.decode.time_us < 1.6 * ddr_us
     assert sum(result.decode.operators_us.values()) <= result.decode.time_us
+
+
+def test_a_larger_batch_reaches_more_experts_and_takes_longer():
+    model = load("qwen3-30b-a3b", num_hidden_layers=1)
+    times = [run(model, batch=n, prompt=1, decode=0).prefill.time_us for n in np.arange(1, 5)]
+    assert times == sorted(times)
+
+
+def test_a_kernel_that_does_not_fit_gives_no_tiling_advice():
+    with pytest.raises(ob.OpbaseError, match="llama model cannot run: L1 overflows") as caught:
+        run(load(head_dim=4096, num_hidden_layers=1), prompt=16, decode=0)
+    assert "smaller tiles" not in str(caught.value)
 
 
 def test_memory_by_hand():

@@ -232,6 +232,22 @@ def test_external_data_is_read_only_for_values(external):
     assert run_onnx(external, values=False).time_us == run.time_us
 
 
+def test_timing_needs_no_external_scalars_but_does_need_an_exponent(tmp_path):
+    def without_data(last):
+        b, path = Builder(), tmp_path / f"{last}.onnx"
+        clipped = b.Clip(b.input("x", ["rows", 8]), 0.0, 6.0)
+        model = b.model(y=getattr(b, last)(clipped, 3.0))
+        onnx.save(model, path, save_as_external_data=True, location="data", size_threshold=0)
+        whole = run_onnx(path, inputs={"x": [[1.0] * 8] * 2})
+        path.with_name("data").unlink()
+        return whole.time_us, run_onnx(path, sizes={"rows": np.int64(2)}, values=False).time_us
+
+    with_values, timed = without_data("Div")
+    assert timed == with_values
+    with pytest.raises(ob.OpbaseError, match="even timing may depend"):
+        without_data("Pow")
+
+
 @pytest.mark.parametrize("location", ["../weights", "{folder}/weights", "link"])
 def test_external_data_stays_in_the_models_folder(external, tmp_path, location):
     external.with_name("weights").rename(tmp_path / "weights")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from hwmodel.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, unknown
@@ -58,7 +60,11 @@ def deploy(
     """`sizes` are batch, prompt, decode and tp. What is left out or None takes its default."""
     for name in sizes.keys() - _LIMITS.keys():
         raise OpbaseError(unknown("option", name, [*_LIMITS, "dtype", "fused"]))
-    given: dict[str, Any] = {name: size for name, size in sizes.items() if size is not None}
+    given: dict[str, Any] = {
+        name: int(size) if isinstance(size, np.integer) else size
+        for name, size in sizes.items()
+        if size is not None
+    }
     activations, quantized = _precision(model, chip, dtype)
     plan = Deployment(**given, dtype=activations, quantized=quantized, fused=fused)
     longest = model.positions if model.classic else None
@@ -67,14 +73,12 @@ def deploy(
     if longest and plan.tokens > longest:
         raise OpbaseError(
             f"a prompt of {plan.prompt} and {plan.decode} decode steps need {plan.tokens} "
-            f"positions, "
-            f"and the model has learned {longest}; shorten them"
+            f"positions, and the model has learned {longest}; shorten them"
         )
     if not model.splits_over(plan.tp):
         raise OpbaseError(
             f"tp {plan.tp} does not split {model.heads} heads and {model.kv_heads} KV heads "
-            f"evenly; "
-            f"choose from {', '.join(map(str, model.rank_counts))}"
+            f"evenly; choose from {', '.join(map(str, model.rank_counts))}"
         )
     return plan
 

@@ -21,12 +21,13 @@ from opbase.frontends.huggingface.memory import (
 from opbase.frontends.huggingface.sampling import sample_weights
 from opbase.frontends.huggingface.server import Cost, Server
 from opbase.frontends.huggingface.weights import count_parameters
+from opbase.frontends.launching import model_error
 from opbase.frontends.model_files import model_file
 from opbase.frontends.result import VariantResult
 from opbase.runtime.device import DEFAULT_CHIP
 
 _US_PER_SECOND = 1e6
-_MANY_TOKENS = 1 << 20  # a prefill of more is slow to simulate, so it is sized first
+_MANY_TOKENS, _MANY_SCORES = 1 << 20, 1 << 32
 
 
 @dataclass
@@ -82,9 +83,8 @@ def estimate(
 ) -> Estimate:
     """Without `sampled`, every decode step is simulated."""
     resident = resident_memory(model, plan)
-    is_huge = plan.batch * plan.prompt > _MANY_TOKENS
     if resident.total > chip.ddr.size or (
-        is_huge and needed_memory(model, plan, chip).total > chip.ddr.size
+        _is_huge(model, plan) and needed_memory(model, plan, chip).total > chip.ddr.size
     ):
         raise does_not_fit(model, plan, chip)
     try:
@@ -93,7 +93,7 @@ def estimate(
     except OpbaseError as error:
         if error.status is Status.OUT_OF_MEMORY:
             raise does_not_fit(model, plan, chip) from None
-        raise
+        raise model_error(f"this {model.family} model cannot run", error) from None
     device = server.device
     peak = device.memory.peak_bytes
     run = VariantResult(plan.mode, device.now_us, device.trace, peak)
@@ -105,6 +105,13 @@ def estimate(
         run.notes.append(f"{len(steps)} sampled decode steps stand for all {plan.decode:,}")
     memory = resident._replace(activations=peak - resident.total)
     return Estimate(model, plan, prefill, _mean(steps), memory, len(steps), run)
+
+
+def _is_huge(model: Architecture, plan: Deployment) -> bool:
+    """Such a prefill is slow to simulate, so it is sized first."""
+    tokens = plan.batch * plan.prompt
+    stored_scores = 0 if plan.fused else tokens * plan.prompt * model.heads // plan.tp
+    return tokens > _MANY_TOKENS or stored_scores > _MANY_SCORES
 
 
 def _decode(server: Server, plan: Deployment, sampled: bool) -> list[tuple[Cost, float]]:

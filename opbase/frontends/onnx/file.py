@@ -19,6 +19,8 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import Shape
 
 OLDEST_OPSET = 7  # from which operators broadcast as NumPy does
+# Constants up to this size may steer the graph, as scales and exponents do. Others are weights.
+STEERING_ELEMENTS = 8
 _LARGEST_FILE = 2 << 30  # protobuf's own limit; larger models keep their weights beside the file
 
 
@@ -128,9 +130,12 @@ def _read_external(tensor: onnx.TensorProto, file: Path) -> Array:
     dtype, count = numpy_dtype(tensor.data_type), prod(tensor.dims)
     offset = _external_entry(tensor, "offset") or "0"
     if not file.is_file():
-        raise OpbaseError(
-            f"the weights file {file} is missing; put it beside the model, or use --timing-only"
+        remedy = (
+            ", or use --timing-only"
+            if count > STEERING_ELEMENTS
+            else f" (even timing may depend on a constant as small as {tensor.name!r})"
         )
+        raise OpbaseError(f"the weights file {file} is missing; put it beside the model{remedy}")
     if not offset.isdecimal() or int(offset) + count * dtype.itemsize > file.stat().st_size:
         raise OpbaseError(
             f"{file} is truncated: tensor {tensor.name!r} at offset {offset} reaches past its end; "

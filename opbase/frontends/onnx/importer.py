@@ -13,9 +13,15 @@ import onnx
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
-from opbase.frontends.launching import launch
+from opbase.frontends.launching import launch, model_error
 from opbase.frontends.onnx import converters as converters  # which register themselves
-from opbase.frontends.onnx.file import Constant, numpy_dtype, opset_of, read_model
+from opbase.frontends.onnx.file import (
+    STEERING_ELEMENTS,
+    Constant,
+    numpy_dtype,
+    opset_of,
+    read_model,
+)
 from opbase.frontends.onnx.flattening import FlatGraph
 from opbase.frontends.onnx.folding import fold, foldable
 from opbase.frontends.onnx.node import CONVERTERS, Node, Site
@@ -25,8 +31,8 @@ from opbase.frontends.onnx.values import Unsupported, Value, Values, cast
 from opbase.runtime.device import called_from, current_device
 from opbase.runtime.tensor import Tensor
 
-# Constants up to this size may steer the graph, as scales and exponents do. Others are weights.
-_STEERING_ELEMENTS = 8
+# The values of their float inputs decide a shape or a kernel.
+_STEERED_BY_FLOATS = ("Dropout", "Pow", "Resize", "Upsample")
 
 
 class Network:
@@ -67,10 +73,7 @@ class Network:
         values = Values(self.opset, floats, given)
         values.constants.update(self.constants)
         if not device.values:
-            for name, constant in self.constants.items():
-                if self._is_weight(name):
-                    blank = partial(np.zeros, constant.shape, constant.dtype)
-                    values.constants[name] = replace(constant, read=blank)
+            values.constants.update(self._stand_ins())
         return values
 
     def launch(self, values: Values, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -108,7 +111,7 @@ class Network:
             with called_from(Source(f"{self.path.name}: {node.name or node.outputs[0]}", 0)):
                 results = CONVERTERS[node.kind].convert(site)
         except OpbaseError as error:
-            raise type(error)(f"{node}: {error}", error.status) from None
+            raise model_error(node, error) from None
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
             shapes = [list(site.shape(n)) for n in range(len(node.inputs)) if site.has(n)]
             raise OpbaseError(
@@ -116,10 +119,17 @@ class Network:
             ) from None
         return [results] if isinstance(results, Tensor | Constant) else results
 
-    def _is_weight(self, name: str) -> bool:
-        constant = self.constants[name]
-        may_be_shape = constant.dtype == np.int64 and name not in self._external
-        return constant.size > _STEERING_ELEMENTS and not may_be_shape
+    def _stand_ins(self) -> Iterator[tuple[str, Constant]]:
+        """For the constants whose values timing does not depend on, so that none is read."""
+        steered = [n for n in self.nodes if n in self._folded or n.kind in _STEERED_BY_FLOATS]
+        steering = {name for node in steered for name in node.inputs}
+        for name, constant in self.constants.items():
+            shape, dtype, is_external = constant.shape, constant.dtype, name in self._external
+            if constant.size > STEERING_ELEMENTS and (is_external or dtype != np.int64):
+                yield name, replace(constant, read=partial(np.zeros, shape, dtype))
+            elif is_external and dtype.kind == "f" and name not in steering:
+                # It may be a divisor or a scale, which cannot be zero.
+                yield name, replace(constant, read=partial(np.full, shape, 0.5, dtype))
 
 
 def _own_memory(values: Values, name: str, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -146,7 +156,7 @@ def load_network(path: Path) -> Network:
     try:
         return Network(model, path).checked()
     except OpbaseError as error:
-        raise type(error)(f"{path}: {error}") from None
+        raise model_error(path, error) from None
 
 
 def unsupported(model: onnx.ModelProto) -> list[str]:

@@ -15,6 +15,7 @@ from opbase.frontends.onnx.importer import Network
 from opbase.frontends.onnx.seeding import drawn_input
 from opbase.runtime.tensor import Tensor
 
+_NUMBER = (int, float, np.integer)
 Dimensions = list[int | str]  # a size, or the name by which `--set` gives it
 
 
@@ -73,7 +74,7 @@ class Inputs:
         if name not in self._names:
             raise OpbaseError(unknown("dynamic dimension", name, self._names))
         least = 0 if "past" in name else 1
-        if isinstance(size, bool) or not isinstance(size, int | float) or size % 1 or size < least:
+        if isinstance(size, bool) or not isinstance(size, _NUMBER) or size % 1 or size < least:
             raise OpbaseError(f"{name} must be a whole number from {least} up, not {size!r}")
         return int(size)
 

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from hwmodel.chip import Chip
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
 from opbase.core.host_memory import require_host_memory
 from opbase.frontends.host_needs import working_bytes
-from opbase.frontends.launching import float_dtype
+from opbase.frontends.launching import float_dtype, model_error
 from opbase.frontends.onnx.importer import Network, load_network
 from opbase.frontends.onnx.inputs import Inputs
 from opbase.frontends.onnx.values import Values
@@ -34,7 +37,7 @@ def launch_network(
         graph.replay()
         return outputs, graph.report.lines()
     except OpbaseError as error:
-        raise OpbaseError(f"{network.path}: {error}", error.status) from None
+        raise model_error(network.path, error) from None
 
 
 def run_network(
@@ -83,7 +86,7 @@ def run_network(
 def run_onnx(
     file: str | Path,
     chip: ChipLike = DEFAULT_CHIP,
-    inputs: Mapping[str, Array] = {},
+    inputs: Mapping[str, ArrayLike] = {},
     sizes: Mapping[str, int] = {},
     *,
     dtype: str | None = None,
@@ -92,4 +95,5 @@ def run_onnx(
     """`opbase model` for an ONNX file. The options are fused, values, exact and check."""
     network, chip = load_network(Path(file)), load_chip(chip)
     floats = None if dtype is None else float_dtype(dtype, chip)
-    return run_network(network, Inputs(network, inputs, sizes), chip, dtype=floats, **options)
+    arrays = {name: np.asarray(each) for name, each in inputs.items()}
+    return run_network(network, Inputs(network, arrays, sizes), chip, dtype=floats, **options)

@@ -165,11 +165,30 @@ def prelu(site: Site) -> Tensor:
     return _by_sign(x, launch("mul", x, site.tensor(1)))
 
 
+def _elu(x: Tensor, alpha: float) -> Tensor:
+    return _by_sign(x, launch("mul", launch("sub", launch("exp", x), scalar=1), scalar=alpha))
+
+
 @converts("Elu")
 def elu(site: Site) -> Tensor:
+    return _elu(site.tensor(0), site.attrs.get("alpha", 1.0))
+
+
+@converts("Selu")
+def selu(site: Site) -> Tensor:
+    unscaled = _elu(site.tensor(0), site.attrs.get("alpha", 1.67326319))
+    return launch("mul", unscaled, scalar=site.attrs.get("gamma", 1.05070102))
+
+
+@converts("Softsign")
+def softsign(site: Site) -> Tensor:
     x = site.tensor(0)
-    below = launch("sub", launch("exp", x), scalar=1)
-    return _by_sign(x, launch("mul", below, scalar=site.attrs.get("alpha", 1.0)))
+    return launch("div", x, launch("add", launch("abs", x), scalar=1))
+
+
+@converts("Ceil")
+def ceil(site: Site) -> Tensor:
+    return launch("neg", launch("floor", launch("neg", site.tensor(0))))
 
 
 @converts("Softplus")
