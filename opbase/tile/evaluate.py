@@ -35,8 +35,8 @@ from opbase.tile.view import View
 from opbase.tile.windows import Window
 
 # A batch's largest tile. Vector work is quickest while it stays in the host's cache, and products
-# while BLAS sees many tiles at once.
-_BATCH_BYTES = {"vector": 1 << 19, "mixed": 1 << 22, "cube": 1 << 26}
+# while BLAS sees many tiles at once. Plain copies touch each byte once, so the cache is no help.
+_BATCH_BYTES = {"vector": 1 << 19, "mixed": 1 << 22, "cube": 1 << 26, "copies": 1 << 24}
 
 
 def evaluate(kernel: TracedKernel, memory: Sequence[Array]) -> None:
@@ -230,5 +230,5 @@ def _batch_size(grid: Loop) -> int:
     buffers = _buffers(grid)
     computes = any(isinstance(statement, Compute) for statement in walk(grid.body))
     multiplies = any(storage.space == "L0C" for storage in buffers)
-    kind = "vector" if not multiplies else "mixed" if computes else "cube"
+    kind = ("mixed" if computes else "cube") if multiplies else "vector" if computes else "copies"
     return max(_BATCH_BYTES[kind] // max([storage.slot_bytes for storage in buffers] + [1]), 1)
