@@ -69,4 +69,9 @@ def print_calibration(result: Calibration, written: Path | None) -> None:
             if any(origin == "fitted" for _, origin in result.changes.values())
             else "\nNothing was fitted: the base's figures hid some error in the held-out rows."
         )
+    if result.at_bounds:
+        out.print(
+            f"\nAt the limit of what is plausible: {', '.join(result.at_bounds)}. "
+            f"Check that the measurements come from a chip like {result.base.name}."
+        )
     out.print(f"\nWrote {written}" if written else "\nAdd --out CHIP.yaml to keep the result.")

@@ -50,7 +50,9 @@ def test_noise_alone_moves_nothing(write_rows, measured_on):
 
 def test_absurd_measurements_stop_at_the_bounds(write_rows, measured_on):
     rows = [row | {"Duration": row["Duration"] / 100} for row in measured_on({}, (512, 2048))]
-    base, fitted = load_chip(BASE), calibrate([write_rows(rows)], BASE).chip
+    result = calibrate([write_rows(rows)], BASE)
+    base, fitted = result.base, result.chip
+    assert "clock" in result.at_bounds
     assert fitted.clock == pytest.approx(1.3 * base.clock, rel=1e-3)
     for parameter in parameters_for(base, has_events=True):
         low, high = parameter.bounds(parameter.written(base)[0])

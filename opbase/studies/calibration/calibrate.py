@@ -31,11 +31,13 @@ class Calibration:
     fitted_rows: int
     before: Errors  # on the rows kept out of the fit
     after: Errors
+    at_bounds: list[str]  # fitted figures that the data would have taken further
 
     def to_json(self) -> dict[str, Any]:
         return {
             "chip": self.base.name,
             "parameters": {dotted: value for dotted, (value, _) in self.changes.items()},
+            "at_bounds": self.at_bounds,
             "fitted_rows": self.fitted_rows,
             "held_out": {"before": self.before.to_json(), "after": self.after.to_json()},
         }
@@ -69,7 +71,8 @@ def calibrate(
         for origin, settings in (("measured", measured), ("given", given), ("fitted", fitted))
         for dotted, value in settings.items()
     }
-    return Calibration(base, result, changes, sum(map(len, fitting)), before, after)
+    at_bounds = [p.path for p in free if p.path in fitted and p.is_at_bound(result, start)]
+    return Calibration(base, result, changes, sum(map(len, fitting)), before, after, at_bounds)
 
 
 def _check_enough(replays: Sequence[Replay]) -> None:

@@ -1,6 +1,7 @@
 """What calibration may change, and how far."""
 
 from functools import reduce
+from math import isclose
 from operator import getitem
 from typing import Any, NamedTuple
 
@@ -27,6 +28,10 @@ class Parameter(NamedTuple):
     def bounds(self, base: float) -> tuple[float, float]:
         scale = base if self.relative else 1.0
         return min(self.low * scale, base), max(self.high * scale, base)
+
+    def is_at_bound(self, chip: Chip, base: Chip) -> bool:
+        value, bounds = self.written(chip)[0], self.bounds(self.written(base)[0])
+        return any(isclose(value, bound, rel_tol=0.005) for bound in bounds)
 
 
 CLOCK = Parameter("clock", 0.4, 1.3, 0.3, relative=True)
