@@ -82,6 +82,14 @@ def test_a_config_step_takes_the_time_that_the_command_gives(folder):
     assert variant["verified"] is None
 
 
+def test_a_config_step_that_does_not_fit_says_what_would(folder):
+    Path("w.yaml").write_text("ranks: 2\nsteps: [{model: llama-3.1-70b, prompt: 8}]")
+    result = opbase("run", "w.yaml")
+    assert result.exit_code == 2
+    assert "more than its 64 GiB" in result.stderr
+    assert "--tp 4 would fit" in result.stderr
+
+
 def test_an_onnx_step_joins_the_other_steps_and_survives_a_move(folder):
     Path("w.yaml").write_text(
         "tensors: {a: {file: x.npy, dtype: float32}}\n"

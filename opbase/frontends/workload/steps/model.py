@@ -48,6 +48,7 @@ class ModelStep(Step):
         from opbase.frontends.huggingface.config import read_config
         from opbase.frontends.huggingface.decoder import Decoder
         from opbase.frontends.huggingface.deployment import deploy
+        from opbase.frontends.huggingface.memory import does_not_fit, resident_memory
         from opbase.frontends.huggingface.server import generate
 
         device = current_device()
@@ -63,6 +64,8 @@ class ModelStep(Step):
         scope.expect_steps(plan.decode * len(model.blocks) * _LAUNCHES_IN_A_LAYER, "decode")
         key = (model, plan)
         if key not in scope.models:
+            if resident_memory(model, plan).total > device.chip.ddr.size:
+                raise does_not_fit(model, plan, device.chip)
             scope.models[key] = Decoder(model, plan, device.rank)
         generate(scope.models[key], plan, prefill=scope.flag(self.prefill, "prefill"))
 
