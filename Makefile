@@ -34,4 +34,5 @@ EXTRAS_lint := [test,lint]
 .venv/.installed-%: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e ".$(EXTRAS_$*)"
+	$(BIN)/python -m compileall -q hwmodel opbase
 	touch $@
