@@ -97,3 +97,17 @@ def test_kernels_that_want_every_core_take_turns():
     call, chip = ("matmul", [(2048, 2048)] * 2, {}, {}), eager_host("ascend910b2")
     first, second = run([call] * 2, chip).kernels
     assert second.start_us >= first.end_us
+
+
+# Profiler times from hicann/cann-bench (the products) and Huawei's asc-devkit samples (the add).
+@pytest.mark.parametrize(
+    ("chip", "name", "side", "measured_us"),
+    [
+        ("ascend910b2", "matmul", 8192, 4038),
+        ("ascend910b2", "matmul", 2048, 81),
+        ("ascend910b1", "add", 8192, 264),
+    ],
+)
+def test_three_kernels_of_real_chips(chip, name, side, measured_us):
+    trace = run([(name, [(side, side)] * 2, {}, {})], chip)
+    assert trace.device_us == pytest.approx(measured_us, rel=0.1)
