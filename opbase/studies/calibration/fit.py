@@ -29,8 +29,9 @@ _LEAST_NOISE = 0.005
 _LONGEST_STEP = 0.7
 _STEPS_PER_ROUND = 4
 _WORTH_ANOTHER_ROUND = 0.97
-# The log-likelihood that a parameter has to gain to be moved: about two standard errors.
-_EVIDENCE = 2.0
+# The log-likelihood that a parameter has to gain to be moved: about one standard error. A few
+# long kernels carry most of a profile's weight, so a stricter test would let nearly nothing move.
+_EVIDENCE = 0.5
 
 
 class Fit:
