@@ -8,8 +8,7 @@ from opbase.core.layout import Layout
 from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import make_operator
 from opbase.tile.builder import current
-from opbase.tile.capacity import BufferOverflow, check_capacity
-from opbase.tile.plan import StagePlan
+from opbase.tile.capacity import BufferOverflow, check_stages
 
 
 def inline(
@@ -31,8 +30,7 @@ def inline(
         stages, operands = len(builder.kernel.stages) - 1, len(builder.kernel.operands)
         operator.compute(*inputs, *results, **chosen)
         try:
-            for stage in builder.kernel.stages[stages:]:
-                check_capacity(StagePlan(stage, builder.chip))
+            check_stages(builder.kernel, stages)
             break
         except BufferOverflow as overflow:
             smaller = operator.shrink_tiling(chosen, given, overflow)

@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from opbase.core.errors import OpbaseError
-from opbase.tile.capacity import BufferOverflow, check_capacity
+from opbase.tile.capacity import BufferOverflow, check_stages
 from opbase.tile.ir import TracedKernel
-from opbase.tile.plan import StagePlan
 
 # Settings below this count slots or splits, not elements; tiles are multiples of it.
 _STEP = 16
@@ -27,9 +26,7 @@ def largest_fitting(
 
     def overflows(largest: int) -> bool:
         try:
-            kernel = traced({**tiling, **shrunk(largest)})
-            for stage in kernel.stages:
-                check_capacity(StagePlan(stage, kernel.chip))
+            check_stages(traced({**tiling, **shrunk(largest)}))
         except OpbaseError as error:
             failures[largest] = error
         return isinstance(failures.get(largest), BufferOverflow)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from hwmodel.units import format_size
 from opbase.core.layout import FRACTAL_ROWS, Shape, ceil_div
 from opbase.tile.errors import KernelError
-from opbase.tile.ir import Compute, Instruction, Loop, Storage, instructions, walk
+from opbase.tile.ir import Compute, Instruction, Loop, Storage, TracedKernel, instructions, walk
 from opbase.tile.plan import StagePlan
 
 _SPACES = ("L1", "L0A", "L0B", "L0C", "UB")
@@ -48,6 +48,12 @@ class BufferOverflow(KernelError):
         if not self.fitting:
             largest = f"tile that fits is about {self.estimate}"
         return f"{self.args[0]}\nUse fewer buffers or smaller tiles: the largest {largest}"
+
+
+def check_stages(kernel: TracedKernel, first: int = 0) -> None:
+    """Checks that a kernel fits from that stage on, without lowering it."""
+    for stage in kernel.stages[first:]:
+        check_capacity(StagePlan(stage, kernel.chip))
 
 
 def check_capacity(plan: StagePlan) -> None:

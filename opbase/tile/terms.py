@@ -55,27 +55,22 @@ def substitute(value: Int, index: Expr, replacement: Int) -> Int:
 
 def outer_parts(values: Iterable[Int], level: int) -> dict[Expr, None]:
     """The largest parts of the values that no loop deeper than `level` changes, in order."""
-    parts: dict[Expr, None] = {}
-    seen: set[Expr] = set()
-    pending = list(values)
-    while pending:
-        value = pending.pop()
-        if isinstance(value, Expr) and value not in seen:
-            seen.add(value)
-            if value.level <= level:
-                parts[value] = None
-            else:
-                pending += value.args
-    return parts
+    return {part: None for part in _parts(values, level) if part.level <= level}
 
 
 def loads_in(values: Iterable[Int]) -> list[Expr]:
     """Every scalar read from a tensor that the values depend on."""
-    seen: set[Expr] = set()
+    return [part for part in _parts(values) if part.op == "load"]
+
+
+def _parts(values: Iterable[Int], whole_up_to: int = -1) -> dict[Expr, None]:
+    """Each expression in the values, once. Those of that level or less are not taken apart."""
+    seen: dict[Expr, None] = {}
     pending = list(values)
     while pending:
         value = pending.pop()
         if isinstance(value, Expr) and value not in seen:
-            seen.add(value)
-            pending += value.args
-    return [value for value in seen if value.op == "load"]
+            seen[value] = None
+            if value.level > whole_up_to:
+                pending += value.args
+    return seen

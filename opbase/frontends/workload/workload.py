@@ -88,9 +88,6 @@ class Workload:
         )
         return replace(self, chip=chip, settings={**self.settings, **params})
 
-    def with_chip(self, chip: ChipLike) -> Workload:
-        return replace(self, chip=load_chip(chip))
-
     def only(self, variant: str) -> Workload:
         """One variant as the default, without the other variants and the claims that need them."""
         data = {k: v for k, v in self.document.data.items() if k not in ("variants", "claims")}

@@ -11,7 +11,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.boxes import map_tiles
-from opbase.ops.nn.norms import affine, centring_error, mean_of, standardised
+from opbase.ops.nn.norms import affine, centring_error, mean_of, normalised_layout, standardised
 from opbase.ops.rows import RowNormaliser, RowPlan, as_float32
 from opbase.ops.vector import VectorOperator
 from opbase.runtime.arguments import whole_number
@@ -33,9 +33,7 @@ def _result(operator: VectorOperator, x: Layout, *parameters: Layout | None) -> 
                 f"{operator.name} needs parameters of [{x.shape[1]}], one for each channel of "
                 f"{list(x.shape)}, not {list(parameter.shape)}"
             )
-        if parameter.dtype is not tk.f32:
-            operator.check_same_dtype(x, parameter)
-    return Layout.dense(x.shape, operator.input_dtype(x))
+    return normalised_layout(operator, x, filter(None, parameters))
 
 
 def _by_channel(parameters: Sequence[Any], rank: int) -> list[Any]:

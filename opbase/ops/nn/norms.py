@@ -10,6 +10,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.rows import RowNormaliser, RowPlan, Rows, Value, as_float32
+from opbase.ops.vector import VectorOperator
 from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.registry import register_kernel
 
@@ -43,6 +44,12 @@ def centring_error(x: Array, axes: tuple[int, ...], eps: float, *parameters: Arr
     return np.broadcast_to(2 * tk.f32.finfo.eps * gain * np.abs(mean) / deviation, x.shape)
 
 
+def normalised_layout(operator: VectorOperator, x: Layout, parameters: Iterable[Layout]) -> Layout:
+    """A norm's result. Its parameters have the dtype of `x`, or float32."""
+    narrow = [parameter for parameter in parameters if parameter.dtype is not tk.f32]
+    return Layout.dense(x.shape, operator.input_dtype(x, *narrow))
+
+
 class Norm(RowNormaliser):
     """Normalises over as many last axes as the weight has, or over one if there is no weight."""
 
@@ -64,9 +71,7 @@ class Norm(RowNormaliser):
                     f"{self.name}: rows of {list(x.shape)} need a weight or bias of {list(row)}, "
                     f"not {list(parameter.shape)}"
                 )
-            if parameter.dtype is not tk.f32:
-                self.check_same_dtype(x, parameter)
-        return Layout.dense(x.shape, self.input_dtype(x))
+        return normalised_layout(self, x, given)
 
     def row_axes(self, x: Any, parameters: Sequence[Any]) -> tuple[int, ...]:
         return tuple(range(x.ndim - (parameters[0].ndim if parameters else 1), x.ndim))

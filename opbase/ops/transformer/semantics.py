@@ -8,6 +8,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
+from opbase.ops.boxes import without_repeats
 from opbase.runtime.operator import Operator
 
 # Below this, float32 keeps too little of a score that a mask was added to.
@@ -96,8 +97,7 @@ def softmax_mix(scores: Array, v: Array) -> tuple[Array, Array]:
 
 def apply_mask(scores: tk.View, mask: tk.View) -> None:
     """Masks a tile of scores in place by a view of a mask in global memory."""
-    rows = tuple(slice(None) if stride else slice(1) for stride in mask.strides)
-    tile = tk.copy(mask[rows], tk.UB())
+    tile = tk.copy(without_repeats(mask), tk.UB())
     if mask.dtype is tk.boolean:
         tk.where(tile, scores, -np.inf, out=scores)
     else:
