@@ -13,7 +13,7 @@ from opbase.core.errors import OpbaseError
 from opbase.core.files import write_text
 
 if TYPE_CHECKING:
-    from hwmodel.chip import Chip
+    from hwmodel.spec.chip import Chip
     from opbase.core.dtypes import Array
     from opbase.frontends.result import RunResult, VariantResult
 

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.documents import Document, Keys, PlacedError, read_document, value_at
 from opbase.core.errors import OpbaseError
 from opbase.core.forms import validated

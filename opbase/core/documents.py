@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from hwmodel.units import format_size
+from hwmodel.spec.units import format_size
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.source import Source
 

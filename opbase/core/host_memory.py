@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-from hwmodel.units import format_size
+from hwmodel.spec.units import format_size
 from opbase.core.errors import OpbaseError, Status
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")

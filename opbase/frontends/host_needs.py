@@ -1,6 +1,6 @@
 """What computing values takes of this computer's memory, beside the tensors themselves."""
 
-from hwmodel.trace import Trace
+from hwmodel.system.trace import Trace
 from opbase.runtime.launch import KernelDetail
 
 # A kernel's operands are widened to compute it, and again for its reference.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase import ops
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.errors import OpbaseError

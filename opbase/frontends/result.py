@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from hwmodel.chip import Chip
-from hwmodel.trace import Trace
+from hwmodel.spec.chip import Chip
+from hwmodel.system.trace import Trace
 from opbase.core.dtypes import Array
 from opbase.runtime.checking import Mismatch
 

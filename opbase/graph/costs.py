@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from hwmodel.l2 import L2, Range, Warmth
+from hwmodel.fast.l2 import L2, Range, Warmth
 from opbase.runtime.compiler import Compiled
 from opbase.runtime.launch import Launch
 

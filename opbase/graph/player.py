@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hwmodel.tasks import KernelTask
+from hwmodel.system.tasks import KernelTask
 from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.graph.dependencies import is_barrier

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hwmodel.units import format_size
+from hwmodel.spec.units import format_size
 from opbase.core.source import Source
 
 _MOST_PARTS_SHOWN = 8

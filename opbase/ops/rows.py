@@ -13,7 +13,7 @@ from math import inf, prod
 from typing import Any, ClassVar, NamedTuple
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout, Shape, ceil_div, round_up
 from opbase.ops.boxes import (

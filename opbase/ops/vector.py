@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
-from hwmodel.units import format_size
+from hwmodel.spec.chip import Chip
+from hwmodel.spec.units import format_size
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, Status, invalid_tensor, unknown
 from opbase.core.layout import Layout, ceil_div, round_up

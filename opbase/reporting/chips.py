@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hwmodel.chip import Chip
-from hwmodel.units import format_size
+from hwmodel.spec.chip import Chip
+from hwmodel.spec.units import format_size
 from opbase.reporting.terminal import console, table
 
 

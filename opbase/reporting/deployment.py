@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from hwmodel.units import format_size, format_time
+from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.huggingface.estimate import Estimate
 from opbase.frontends.huggingface.server import Cost
 from opbase.frontends.huggingface.weights import count_parameters

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from hwmodel.chip import Chip
-from hwmodel.program import Pipe
-from hwmodel.timing import KernelTiming
-from hwmodel.trace import Span, Trace
+from hwmodel.fast.timing import KernelTiming
+from hwmodel.program.instructions import Pipe
+from hwmodel.spec.chip import Chip
+from hwmodel.system.trace import Span, Trace
 from opbase.core.dtypes import Format
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.notation import cann_type, write_call

@@ -1,6 +1,6 @@
 """Colours and labels, the same in every picture."""
 
-from hwmodel.units import format_time
+from hwmodel.spec.units import format_time
 
 INK, MUTED, RULE, BAND = "#1f2937", "#6b7280", "#e5e7eb", "#f6f7f9"
 _BLUE, _GREEN, _AMBER, _ROSE = "#3566d6", "#17997a", "#e8a02c", "#d9567b"

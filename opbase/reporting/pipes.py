@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from hwmodel.program import Pipe
-from hwmodel.timing import KernelTiming
-from hwmodel.trace import Span
+from hwmodel.fast.timing import KernelTiming
+from hwmodel.program.instructions import Pipe
+from hwmodel.system.trace import Span
 from opbase.reporting.tracks import Slice, Track
 from opbase.studies.bounds import PIPE_NAMES
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hwmodel.units import format_size, format_time
+from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.result import RunResult
 from opbase.reporting.palette import percent_text
 from opbase.studies.explain import Explanation, KernelGroup, explain, shares_text

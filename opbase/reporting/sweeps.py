@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
-from hwmodel.units import format_size, format_time
+from hwmodel.spec.units import format_size, format_time
 from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.workload import Workload
 from opbase.reporting.folder import output_folder, staged

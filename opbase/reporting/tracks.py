@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hwmodel.trace import MemorySample, Span, Trace
+from hwmodel.system.trace import MemorySample, Span, Trace
 
 Floats = NDArray[np.float64]
 

@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from hwmodel.units import format_time
+from hwmodel.spec.units import format_time
 from opbase.core.files import write_text
 from opbase.reporting.folder import staged
 from opbase.reporting.summary import VERDICTS

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
-from hwmodel.trace import Trace
-from hwmodel.units import format_size
+from hwmodel.spec.units import format_size
+from hwmodel.system.trace import Trace
 from opbase.reporting import tracks
 from opbase.reporting.canvas import add_title, drawing
 from opbase.reporting.palette import BAND, INK, MUTED, color_of, time_text, time_unit

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from hwmodel.trace import MemorySample
-from hwmodel.units import format_size
+from hwmodel.spec.units import format_size
+from hwmodel.system.trace import MemorySample
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.log import log
 from opbase.core.source import Source

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from hwmodel.units import format_size
+from hwmodel.spec.units import format_size
 from opbase.core.dtypes import Array, DType, DTypeLike, Format, as_dtype
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.layout import Layout, from_nz, to_nz

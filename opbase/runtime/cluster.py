@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, Self
 
-from hwmodel.cluster import Fabric, Group
-from hwmodel.machine import Clock
+from hwmodel.system.fabric import Fabric, Group
+from hwmodel.system.machine import Clock
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError
 from opbase.runtime.arguments import describe, whole_number

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from hwmodel.cluster import Group
-from hwmodel.collective import CollectiveTask
+from hwmodel.system.collective import CollectiveTask
+from hwmodel.system.fabric import Group
 from opbase.core.dtypes import Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape

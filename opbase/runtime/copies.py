@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from hwmodel.l2 import Range
-from hwmodel.tasks import CopyTask, Direction
+from hwmodel.fast.l2 import Range
+from hwmodel.system.tasks import CopyTask, Direction
 from opbase.core.dtypes import Array, DType, Format, as_dtype
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout

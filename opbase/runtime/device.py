@@ -10,8 +10,8 @@ from itertools import count
 from typing import TYPE_CHECKING, ClassVar, Protocol, Self
 from weakref import WeakSet
 
-from hwmodel.machine import Clock, Deadlock, Machine
-from hwmodel.trace import Trace
+from hwmodel.system.machine import Clock, Deadlock, Machine
+from hwmodel.system.trace import Trace
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.garbage import collection_paused, full_collections

@@ -9,7 +9,7 @@ from numbers import Real
 
 import numpy as np
 
-from hwmodel.trace import Span
+from hwmodel.system.trace import Span
 from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.runtime.arguments import describe

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from hwmodel.l2 import Range
-from hwmodel.tasks import KernelTask
-from hwmodel.timing import TimedProgram
+from hwmodel.fast.l2 import Range
+from hwmodel.fast.timing import TimedProgram
+from hwmodel.system.tasks import KernelTask
 from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.buffer import Buffer, Placement

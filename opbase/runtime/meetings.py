@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import simpy
 
-from hwmodel.cluster import Fabric, Group, Round
-from hwmodel.collective import Meeting
+from hwmodel.system.collective import Meeting
+from hwmodel.system.fabric import Fabric, Group, Round
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.source import Source

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, cast
 
 import simpy
 
-from hwmodel import stream as hw
-from hwmodel.tasks import RecordTask, WaitTask
+from hwmodel.system import stream as hw
+from hwmodel.system.tasks import RecordTask, WaitTask
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
 from opbase.runtime import ordering

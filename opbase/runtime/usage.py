@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from hwmodel.units import format_size
+from hwmodel.spec.units import format_size
 from opbase.core.source import Source
 from opbase.runtime.buffer import Buffer
 

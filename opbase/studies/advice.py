@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from hwmodel.chip import Chip
-from hwmodel.trace import Trace
+from hwmodel.spec.chip import Chip
+from hwmodel.system.trace import Trace
 from opbase.core.errors import OpbaseError
 from opbase.frontends.workload import Workload, run_variant
 from opbase.studies.grid import Point, settings_text

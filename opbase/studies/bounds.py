@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from hwmodel.chip import Chip
-from hwmodel.pricing import OCCUPANCY, PIPES, SCALARS
-from hwmodel.program import Body, MatrixProduct, Pipe, Repeat, VectorWork
-from hwmodel.stage import StageTiming
-from hwmodel.timing import KernelTiming
+from hwmodel.fast.pricing import OCCUPANCY, PIPES, SCALARS
+from hwmodel.fast.stage import StageTiming
+from hwmodel.fast.timing import KernelTiming
+from hwmodel.program.instructions import Body, MatrixProduct, Pipe, Repeat, VectorWork
+from hwmodel.spec.chip import Chip
 
 PIPE_NAMES = {
     Pipe.SCALAR: "scalar",

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from typing import NamedTuple
 
-from hwmodel.trace import Span, Trace
+from hwmodel.system.trace import Span, Trace
 
 _SAME_TIME_US = 1e-6
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from hwmodel.timing import KernelTiming
-from hwmodel.trace import Span, Trace
+from hwmodel.fast.timing import KernelTiming
+from hwmodel.system.trace import Span, Trace
 from opbase.runtime.compiler import Compiled
 from opbase.runtime.device import Device
 from opbase.runtime.launch import KernelDetail

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwmodel import units
+from hwmodel.spec import units
 from opbase.frontends.result import VariantResult
 from opbase.frontends.workload.claims import JSON_KEYS
 

@@ -8,7 +8,7 @@ from zlib import crc32
 
 import numpy as np
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape

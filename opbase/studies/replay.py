@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hwmodel.chip import Chip
-from hwmodel.l2 import L2, Warmth
-from hwmodel.timing import KernelTiming
+from hwmodel.fast.l2 import L2, Warmth
+from hwmodel.fast.timing import KernelTiming
+from hwmodel.spec.chip import Chip
 from opbase.core.chips import ChipLike, load_chip
 from opbase.frontends.msprof.dataflow import Dataflow
 from opbase.frontends.msprof.kernels import Model, RowKernel, kernel_for

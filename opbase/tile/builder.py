@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from math import prod
 from typing import TYPE_CHECKING
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.errors import OpbaseError
 from opbase.tile.errors import KernelError, here
 from opbase.tile.ir import Instruction, Loop, Statement, TracedKernel

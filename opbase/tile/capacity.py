@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hwmodel.units import format_size
+from hwmodel.spec.units import format_size
 from opbase.core.layout import FRACTAL_ROWS, Shape, ceil_div
 from opbase.tile.errors import KernelError
 from opbase.tile.ir import Compute, Instruction, Loop, Storage, TracedKernel, instructions, walk

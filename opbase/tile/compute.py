@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from operator import gt
 
-from hwmodel.program import Pipe
+from hwmodel.program.instructions import Pipe
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import Status
 from opbase.tile import expr

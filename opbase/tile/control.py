@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hwmodel.program import Pipe
+from hwmodel.program.instructions import Pipe
 from opbase.core.errors import Status
 from opbase.tile import expr
 from opbase.tile.builder import current

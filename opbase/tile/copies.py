@@ -3,8 +3,8 @@
 from itertools import pairwise
 from typing import cast
 
-from hwmodel.chip import RouteName
-from hwmodel.program import route_pipe
+from hwmodel.program.instructions import route_pipe
+from hwmodel.spec.chip import RouteName
 from opbase.core.dtypes import DType, DTypeLike, as_dtype
 from opbase.tile.buffers import (
     L1,

@@ -1,6 +1,6 @@
 """The cube unit's instruction."""
 
-from hwmodel.program import Pipe
+from hwmodel.program.instructions import Pipe
 from opbase.core.dtypes import DType
 from opbase.core.errors import Status
 from opbase.tile import expr

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from hwmodel.program import Pipe
+from hwmodel.program.instructions import Pipe
 from opbase.core.errors import unknown
 from opbase.tile import expr
 from opbase.tile.builder import current

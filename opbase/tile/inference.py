@@ -4,7 +4,7 @@ Each slot has two flags: `filled`, which writers raise and readers wait for, and
 readers raise and writers wait for.
 """
 
-from hwmodel.program import FIRST_FLAG, SLOT_FLAGS, Pipe, Rotation
+from hwmodel.program.instructions import FIRST_FLAG, SLOT_FLAGS, Pipe, Rotation
 from opbase.tile.ir import Instruction, Storage, Sync, instructions
 from opbase.tile.plan import StagePlan
 

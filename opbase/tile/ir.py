@@ -10,8 +10,8 @@ from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Literal
 
-from hwmodel.chip import Chip, RouteName
-from hwmodel.program import Pipe
+from hwmodel.program.instructions import Pipe
+from hwmodel.spec.chip import Chip, RouteName
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Layout, Shape, dense_strides, round_up
 from opbase.core.source import Source

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwmodel import program as hw
+from hwmodel.program import instructions as hw
 from opbase.core.dtypes import Array
 from opbase.core.layout import ceil_div
 from opbase.tile import classes, expr

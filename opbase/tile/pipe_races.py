@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwmodel.program import Pipe
+from hwmodel.program.instructions import Pipe
 from opbase.core.errors import Status
 from opbase.core.layout import Layout
 from opbase.core.region import Region

@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from math import prod
 
-from hwmodel.chip import Chip
-from hwmodel.program import CoreKind, Pipe
+from hwmodel.program.instructions import CoreKind, Pipe
+from hwmodel.spec.chip import Chip
 from opbase.core.layout import BLOCK_BYTES, ceil_div, round_up
 from opbase.tile.errors import KernelError
 from opbase.tile.ir import Instruction, Loop, Storage, Sync, instructions

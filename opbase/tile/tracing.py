@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any, Literal, overload
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from hwmodel.chip import RouteName
-from hwmodel.program import route_pipe
+from hwmodel.program.instructions import route_pipe
+from hwmodel.spec.chip import RouteName
 from opbase.core.dtypes import Array
 from opbase.tile import expr
 from opbase.tile.buffers import L0A, L0B, Space, new_buffer

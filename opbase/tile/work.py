@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import gcd, prod
 
-from hwmodel.program import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
+from hwmodel.program.instructions import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
 from opbase.core.dtypes import DType, Format
 from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, ceil_div, round_up
 from opbase.tile import expr

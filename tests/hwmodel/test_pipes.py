@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from hwmodel.core import Core, FastCore
-from hwmodel.pricing import Pricer
-from hwmodel.program import (
+from hwmodel.fast.core import Core, FastCore
+from hwmodel.fast.pricing import Pricer
+from hwmodel.program.instructions import (
     FIRST_FLAG,
     Body,
     Instruction,

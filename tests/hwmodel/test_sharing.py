@@ -3,8 +3,8 @@
 import pytest
 import simpy
 
-from hwmodel.dispatch import Dispatcher
-from hwmodel.fluid import Link, Network
+from hwmodel.system.dispatch import Dispatcher
+from hwmodel.system.links import Link, Network
 from opbase import load_chip
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opbase as ob
-from hwmodel.trace import Span, Trace
+from hwmodel.system.trace import Span, Trace
 from opbase.studies.bounds import kernel_bounds
 
 

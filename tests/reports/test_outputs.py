@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import opbase as ob
-from hwmodel.trace import Span, Trace
+from hwmodel.system.trace import Span, Trace
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting import outputs, tracks
 from opbase.reporting.page.render import write_page

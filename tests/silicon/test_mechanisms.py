@@ -5,8 +5,8 @@ import re
 import pytest
 
 import opbase as ob
-from hwmodel.costs import cost_of
-from hwmodel.program import Transfer
+from hwmodel.program.costs import cost_of
+from hwmodel.program.instructions import Transfer
 from opbase.core.chips import load_chip
 from opbase.core.shipped import shipped_files
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hwmodel import units
+from hwmodel.spec import units
 from opbase import OpbaseError
 from opbase.frontends.workload.expressions import evaluate, resolve
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.huggingface.architecture import Architecture, Block

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError, Status
 from opbase.frontends.huggingface.architecture import Architecture

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
-from hwmodel.chip import Chip
-from hwmodel.units import format_size
+from hwmodel.spec.chip import Chip
+from hwmodel.spec.units import format_size
 from opbase.core.chips import load_chip
 from opbase.core.errors import OpbaseError, Status
 from opbase.frontends.huggingface.architecture import Architecture

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase import ops
 from opbase.frontends.huggingface.architecture import Architecture
 from opbase.frontends.huggingface.decoder import Decoder, Tokens

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from hwmodel.l2 import Range
+from hwmodel.fast.l2 import Range
 from opbase.core.layout import Layout
 from opbase.runtime.compiler import Compiled
 

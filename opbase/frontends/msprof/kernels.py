@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout

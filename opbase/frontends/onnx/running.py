@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError

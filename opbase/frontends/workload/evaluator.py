@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hwmodel.units import SIZE, TIME, Dimension
+from hwmodel.spec.units import SIZE, TIME, Dimension
 from opbase.core.documents import Document, Keys, PlacedError
 from opbase.core.errors import OpbaseError
 from opbase.core.forms import quoted

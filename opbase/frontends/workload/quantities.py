@@ -4,7 +4,7 @@ from collections.abc import Callable
 from operator import add, mul, sub, truediv
 from typing import Any, NamedTuple
 
-from hwmodel import units
+from hwmodel.spec import units
 from opbase.core.errors import OpbaseError
 
 _DIMENSIONS = (units.SIZE, units.TIME, units.BANDWIDTH, units.FREQUENCY)

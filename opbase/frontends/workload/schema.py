@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.forms import Form
 from opbase.frontends.workload.spec import WorkloadSpec
 from opbase.frontends.workload.steps.base import STEP_KINDS, STEP_SCHEMA_MARK

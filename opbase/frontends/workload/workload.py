@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.chips import ChipLike, chip_in, load_chip
 from opbase.core.documents import Document, Keys, read_document, value_at
 from opbase.core.errors import OpbaseError, unknown

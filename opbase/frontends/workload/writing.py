@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.chips import chip_in, load_chip
 from opbase.core.documents import Keys, dump_yaml
 from opbase.core.shipped import shipped_files

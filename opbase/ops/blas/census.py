@@ -3,8 +3,8 @@
 from functools import lru_cache
 from itertools import product
 
-from hwmodel.bounds import Tasks
-from hwmodel.program import MatrixProduct, Transfer
+from hwmodel.fast.lower_bound import Tasks
+from hwmodel.program.instructions import MatrixProduct, Transfer
 from opbase.ops.blas.policy import Policy, Problem
 
 

@@ -5,7 +5,7 @@ from itertools import product
 from math import isqrt, prod
 from typing import Any
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.layout import FRACTAL_ROWS, ceil_div, round_up
 from opbase.ops.blas.policy import (
     ACCUMULATOR_BYTES,

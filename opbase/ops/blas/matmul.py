@@ -7,8 +7,8 @@ from typing import ClassVar
 import numpy as np
 
 import opbase.tile as tk
-from hwmodel.bounds import least_time_us
-from hwmodel.chip import Chip
+from hwmodel.fast.lower_bound import least_time_us
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType, DTypeLike
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape

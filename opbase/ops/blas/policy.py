@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from math import gcd
 from typing import Any, NamedTuple
 
-from hwmodel.chip import Chip
-from hwmodel.units import format_size
+from hwmodel.spec.chip import Chip
+from hwmodel.spec.units import format_size
 from opbase.core.dtypes import DType, Format
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Layout, ceil_div, round_up

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hwmodel.cluster import Round
+from hwmodel.system.fabric import Round
 from opbase.core.dtypes import Array, as_dtype
 from opbase.core.errors import OpbaseError, unknown
 from opbase.runtime.meetings import Exchange

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.layout import ceil_div
 from opbase.ops.blas.gemm import Span, span, steps
 from opbase.ops.nn.sliding import Axes, Box, Boxes

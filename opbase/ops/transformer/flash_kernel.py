@@ -6,7 +6,7 @@ from math import gcd, prod
 from typing import Any
 
 import opbase.tile as tk
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.transformer.cube_unit import SIDE

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hwmodel.chip import Chip
-from hwmodel.l2 import Warmth
-from hwmodel.program import Pipe
-from hwmodel.timing import KernelTiming
+from hwmodel.fast.l2 import Warmth
+from hwmodel.fast.timing import KernelTiming
+from hwmodel.program.instructions import Pipe
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.rows import Protocol

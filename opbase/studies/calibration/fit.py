@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import least_squares
 
-from hwmodel.chip import Chip
-from hwmodel.reuse import Floats
+from hwmodel.fast.reuse import Floats
+from hwmodel.spec.chip import Chip
 from opbase.core.chips import load_chip
 from opbase.studies.calibration.parameters import Parameter
 from opbase.studies.calibration.samples import Sample

@@ -5,7 +5,7 @@ from math import isclose
 from operator import getitem
 from typing import Any, NamedTuple
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 
 
 def written_value(chip: Chip, dotted: str) -> str:

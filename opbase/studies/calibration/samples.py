@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwmodel.l2 import Warmth
-from hwmodel.timing import TimedProgram
+from hwmodel.fast.l2 import Warmth
+from hwmodel.fast.timing import TimedProgram
 from opbase.studies.replay import Replay
 
 # A profile is judged by its total time, but its short kernels are what show the launch costs.

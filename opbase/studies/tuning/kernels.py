@@ -10,9 +10,9 @@ from math import prod
 from operator import getitem
 from typing import Any, NamedTuple
 
-from hwmodel.chip import Chip
-from hwmodel.l2 import Warmth
-from hwmodel.trace import Span, Trace
+from hwmodel.fast.l2 import Warmth
+from hwmodel.spec.chip import Chip
+from hwmodel.system.trace import Span, Trace
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
 from opbase.frontends.workload import Workload

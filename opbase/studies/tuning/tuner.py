@@ -8,7 +8,7 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
-from hwmodel.chip import Chip
+from hwmodel.spec.chip import Chip
 from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.result import VariantResult
 from opbase.frontends.workload import Workload, run_variant

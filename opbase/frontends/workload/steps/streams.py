@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from hwmodel.units import format_time
+from hwmodel.spec.units import format_time
 from opbase.frontends.workload.fields import Reference
 from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.steps.base import Step

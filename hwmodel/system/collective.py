@@ -6,11 +6,11 @@ from collections.abc import Callable, Collection
 
 import simpy
 
-from hwmodel.cluster import Transfer
-from hwmodel.l2 import Range
-from hwmodel.machine import Machine
-from hwmodel.stream import Steps, Stream, Task
-from hwmodel.trace import Span
+from hwmodel.fast.l2 import Range
+from hwmodel.system.fabric import Transfer
+from hwmodel.system.machine import Machine
+from hwmodel.system.stream import Steps, Stream, Task
+from hwmodel.system.trace import Span
 
 
 class Meeting:

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from hwmodel.chip import ClusterSpec, Enclosure, Mover, Port
-from hwmodel.fluid import Link, Usage
-from hwmodel.machine import Machine
+from hwmodel.spec.chip import ClusterSpec, Enclosure, Mover, Port
+from hwmodel.system.links import Link, Usage
+from hwmodel.system.machine import Machine
 
 Group = tuple[int, ...]
 Load = dict[Link, float]  # bytes on each link

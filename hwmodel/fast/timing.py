@@ -9,13 +9,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwmodel import reuse
-from hwmodel.chip import Chip
-from hwmodel.core import Core
-from hwmodel.l2 import PINNED, Use, Warmth
-from hwmodel.pricing import ACCESS_BYTES, INSTRUCTIONS, MACS, OCCUPANCY, PIPE_BYTES, PIPES, SCALARS
-from hwmodel.program import Instruction, Pipe, Program, Stage
-from hwmodel.stage import DdrTraffic, StageTiming, time_stage
+from hwmodel.fast import reuse
+from hwmodel.fast.core import Core
+from hwmodel.fast.l2 import PINNED, Use, Warmth
+from hwmodel.fast.pricing import (
+    ACCESS_BYTES,
+    INSTRUCTIONS,
+    MACS,
+    OCCUPANCY,
+    PIPE_BYTES,
+    PIPES,
+    SCALARS,
+)
+from hwmodel.fast.stage import DdrTraffic, StageTiming, time_stage
+from hwmodel.program.instructions import Instruction, Pipe, Program, Stage
+from hwmodel.spec.chip import Chip
 
 # Unless exact, stretches merge into at most this many segments, of at least this length.
 _MAX_SEGMENTS = 8

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple
 
-from hwmodel.chip import Chip
-from hwmodel.costs import cost_of
-from hwmodel.program import MatrixProduct, Pipe, Transfer, route_pipe
+from hwmodel.program.costs import cost_of
+from hwmodel.program.instructions import MatrixProduct, Pipe, Transfer, route_pipe
+from hwmodel.spec.chip import Chip
 
 
 class Tasks(NamedTuple):

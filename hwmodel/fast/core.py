@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hwmodel.chip import Chip
-from hwmodel.pricing import PIPES, SCALARS, PricedBody, Step
-from hwmodel.program import SLOT_FLAGS, Instruction, Pipe
+from hwmodel.fast.pricing import PIPES, SCALARS, PricedBody, Step
+from hwmodel.program.instructions import SLOT_FLAGS, Instruction, Pipe
+from hwmodel.spec.chip import Chip
 
 # A tally holds each pipe's busy cycles, then its idle cycles by the pipe that it waited for.
 TALLY_SIZE = PIPES + PIPES * PIPES

@@ -7,11 +7,11 @@ from typing import Literal
 
 import simpy
 
-from hwmodel.l2 import Range
-from hwmodel.machine import Machine
-from hwmodel.stream import Steps, Stream, Task
-from hwmodel.timing import TimedProgram
-from hwmodel.trace import Span
+from hwmodel.fast.l2 import Range
+from hwmodel.fast.timing import TimedProgram
+from hwmodel.system.machine import Machine
+from hwmodel.system.stream import Steps, Stream, Task
+from hwmodel.system.trace import Span
 
 Direction = Literal["h2d", "d2h", "d2d"]
 

@@ -7,12 +7,12 @@ import threading
 import simpy
 from simpy.core import EmptySchedule
 
-from hwmodel.chip import Chip
-from hwmodel.dispatch import Dispatcher
-from hwmodel.fluid import Link, Network
-from hwmodel.l2 import L2
-from hwmodel.stream import Stream
-from hwmodel.trace import Span, Trace
+from hwmodel.fast.l2 import L2
+from hwmodel.spec.chip import Chip
+from hwmodel.system.dispatch import Dispatcher
+from hwmodel.system.links import Link, Network
+from hwmodel.system.stream import Stream
+from hwmodel.system.trace import Span, Trace
 
 
 class Deadlock(Exception):

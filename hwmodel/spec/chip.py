@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 
-from hwmodel import units
+from hwmodel.spec import units
 
 
 def _with_unit(unit: str, scale: float, value: float) -> str:

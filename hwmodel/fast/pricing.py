@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hwmodel.chip import Chip
-from hwmodel.costs import cost_of
-from hwmodel.program import (
+from hwmodel.program.costs import cost_of
+from hwmodel.program.instructions import (
     FIRST_FLAG,
     SLOT_FLAGS,
     Body,
@@ -20,6 +19,7 @@ from hwmodel.program import (
     Transfer,
     issuing_pipe,
 )
+from hwmodel.spec.chip import Chip
 
 # A core's state is a list of times: when each pipe is free, then when each flag was raised.
 PIPES = len(Pipe)

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hwmodel.chip import Chip, RouteName
+from hwmodel.spec.chip import Chip, RouteName
 
 CoreKind = Literal["cube", "vector", "mixed"]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import simpy
 
 if TYPE_CHECKING:
-    from hwmodel.machine import Machine
+    from hwmodel.system.machine import Machine
 
 Steps = Generator[simpy.Event, object, None]
 

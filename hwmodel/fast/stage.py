@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hwmodel.chip import Chip
-from hwmodel.core import Core, FastCore
-from hwmodel.pricing import (
+from hwmodel.fast.core import Core, FastCore
+from hwmodel.fast.pricing import (
     ACCESS_BYTES,
     OCCUPANCY,
     PIPE_BYTES,
@@ -21,8 +20,9 @@ from hwmodel.pricing import (
     Pricer,
     totals_table,
 )
-from hwmodel.program import Pipe, Stage
-from hwmodel.reuse import Floats
+from hwmodel.fast.reuse import Floats
+from hwmodel.program.instructions import Pipe, Stage
+from hwmodel.spec.chip import Chip
 
 _LOAD_PIPES = [Pipe.MTE2, Pipe.VECTOR_MTE2]
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hwmodel.program import Access, Operand, Stage
+from hwmodel.program.instructions import Access, Operand, Stage
 
 Floats = NDArray[np.float64]
 

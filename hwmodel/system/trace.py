@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from hwmodel.chip import Chip
-from hwmodel.program import Pipe
-from hwmodel.timing import KernelTiming
+from hwmodel.fast.timing import KernelTiming
+from hwmodel.program.instructions import Pipe
+from hwmodel.spec.chip import Chip
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -4,8 +4,8 @@ from math import ceil
 
 import simpy
 
-from hwmodel.chip import Chip
-from hwmodel.fluid import Flow, Network
+from hwmodel.spec.chip import Chip
+from hwmodel.system.links import Flow, Network
 
 
 class Claim:

@@ -3,8 +3,8 @@
 from math import ceil, gcd
 from typing import NamedTuple
 
-from hwmodel.chip import Chip
-from hwmodel.program import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
+from hwmodel.program.instructions import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
+from hwmodel.spec.chip import Chip
 
 FRACTAL = 16
 _BLOCK_BYTES = 32

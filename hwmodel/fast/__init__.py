@@ -1,0 +1,1 @@
+"""The default engine: recurrences, periods and closed forms."""

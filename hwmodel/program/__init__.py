@@ -1,0 +1,1 @@
+"""Instructions with addresses, flags and source lines, and their prices."""

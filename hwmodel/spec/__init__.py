@@ -1,0 +1,1 @@
+"""A chip as data: units, buffers, routes, types and speeds."""

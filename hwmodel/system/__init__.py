@@ -1,0 +1,1 @@
+"""The host, streams, DMA, dispatch, the fabric between chips, and the trace."""
