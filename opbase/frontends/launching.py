@@ -8,7 +8,7 @@ from opbase import ops
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.runtime.tensor import Tensor
-from opbase.tile.errors import KernelError
+from opbase.tile.ir.errors import KernelError
 
 
 def launch(name: str, *inputs: Tensor | None, **attrs: object) -> Tensor:

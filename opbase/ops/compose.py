@@ -7,8 +7,8 @@ import opbase.tile as tk
 from opbase.core.layout import Layout
 from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import make_operator
-from opbase.tile.builder import current
-from opbase.tile.capacity import BufferOverflow, check_stages
+from opbase.tile.checks.capacity import BufferOverflow, check_stages
+from opbase.tile.language.builder import current
 
 
 def inline(

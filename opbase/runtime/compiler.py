@@ -19,15 +19,15 @@ from opbase.runtime.arguments import whole_number
 from opbase.runtime.fitting import largest_fitting
 from opbase.runtime.operator import Operator, Tiling
 from opbase.runtime.registry import Frozen, freeze
-from opbase.tile.capacity import BufferOverflow
-from opbase.tile.core_races import check_cores
-from opbase.tile.errors import KernelError
-from opbase.tile.guards import check_guards
-from opbase.tile.ir import TracedKernel
-from opbase.tile.lower import lower, steering_operands
-from opbase.tile.pipe_races import check_pipes
-from opbase.tile.plan import StagePlan
-from opbase.tile.tracing import trace
+from opbase.tile.checks.capacity import BufferOverflow
+from opbase.tile.checks.core_races import check_cores
+from opbase.tile.checks.guards import check_guards
+from opbase.tile.checks.pipe_races import check_pipes
+from opbase.tile.ir.errors import KernelError
+from opbase.tile.ir.nodes import TracedKernel
+from opbase.tile.ir.plan import StagePlan
+from opbase.tile.language.tracing import trace
+from opbase.tile.lower.lowering import lower, steering_operands
 
 Layouts = tuple[Layout, ...]
 _REMEMBERED = 2048

@@ -11,8 +11,8 @@ from opbase.core.source import Source
 from opbase.runtime.buffer import Contents
 from opbase.runtime.checking import Expectation, Mismatch
 from opbase.runtime.compiler import Compiled
-from opbase.tile.evaluate import evaluate
-from opbase.tile.slots import garbage
+from opbase.tile.evaluate.evaluator import evaluate
+from opbase.tile.evaluate.slots import garbage
 
 Bound = tuple[Contents, Region]
 

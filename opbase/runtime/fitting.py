@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from opbase.core.errors import OpbaseError
-from opbase.tile.capacity import BufferOverflow, check_stages
-from opbase.tile.ir import TracedKernel
+from opbase.tile.checks.capacity import BufferOverflow, check_stages
+from opbase.tile.ir.nodes import TracedKernel
 
 # Settings below this count slots or splits, not elements; tiles are multiples of it.
 _STEP = 16

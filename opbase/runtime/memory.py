@@ -19,7 +19,8 @@ from opbase.runtime.pool import GRANULE, SEGMENT_ALIGNMENT
 from opbase.runtime.stream import Stream
 from opbase.runtime.streams import stream_or_default
 from opbase.runtime.tensor import Tensor, as_tensor
-from opbase.tile import builder, scratch
+from opbase.tile import scratch
+from opbase.tile.language import builder
 
 
 def malloc(size: int, *, memory: Placement = "ddr", pooled: bool = True) -> Buffer:

@@ -15,7 +15,7 @@ from opbase.core.errors import OpbaseError, invalid_tensor, unknown
 from opbase.core.layout import Layout
 from opbase.runtime.arguments import describe
 from opbase.runtime.examples import Example
-from opbase.tile.capacity import BufferOverflow
+from opbase.tile.checks.capacity import BufferOverflow
 
 Tiling = Mapping[str, Any]
 

@@ -18,7 +18,7 @@ from opbase.runtime.launch import Launch, unplaced
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import Frozen, make_operator
 from opbase.runtime.tensor import Tensor
-from opbase.tile.view import NeedsContiguous, View
+from opbase.tile.language.view import NeedsContiguous, View
 
 Outputs = Sequence[Tensor | None]  # None, or a short list, leaves the rest to be made
 Planned = tuple[list[Launch], list[Tensor]]

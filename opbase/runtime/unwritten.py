@@ -6,9 +6,9 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.tensor import Tensor
-from opbase.tile.footprints import regions_read
-from opbase.tile.ir import TracedKernel
-from opbase.tile.slots import garbage
+from opbase.tile.evaluate.slots import garbage
+from opbase.tile.ir.footprints import regions_read
+from opbase.tile.ir.nodes import TracedKernel
 
 
 def check_written(

@@ -21,8 +21,8 @@ from opbase.runtime.examples import RAGGED_SHAPES, Example
 from opbase.runtime.operator import Operator
 from opbase.runtime.registry import make_operator, operator_class
 from opbase.runtime.tensor import Tensor
-from opbase.tile.errors import CubeLacksDtype, VectorLacksDtype
-from opbase.tile.slots import garbage
+from opbase.tile.evaluate.slots import garbage
+from opbase.tile.ir.errors import CubeLacksDtype, VectorLacksDtype
 
 # A chip whose cores each have a cube and a vector unit, and one where those are apart.
 DEFAULT_CHIPS = ("ascend910a", "ascend910b2")

@@ -1,14 +1,36 @@
 """The tile language: `import opbase.tile as tk`. A kernel is traced once, for values and time."""
 
 from opbase.core.dtypes import DType
-from opbase.tile.buffers import L0A, L0B, L0C, L1, UB, Space, Workspace, alloc, buffered, next_slot
-from opbase.tile.control import barrier, blocks, grid, load, lookup, loop, require, unravel, when
-from opbase.tile.copies import copy
-from opbase.tile.cube import accumulator_dtype, mmad
-from opbase.tile.errors import KernelError
-from opbase.tile.expr import Int, bounded, ceil_div, select
-from opbase.tile.flags import pipe_barrier, set_flag, wait_flag
-from opbase.tile.rows import (
+from opbase.tile.ir.errors import KernelError
+from opbase.tile.ir.expr import Int, bounded, ceil_div, select
+from opbase.tile.language.buffers import (
+    L0A,
+    L0B,
+    L0C,
+    L1,
+    UB,
+    Space,
+    Workspace,
+    alloc,
+    buffered,
+    next_slot,
+)
+from opbase.tile.language.control import (
+    barrier,
+    blocks,
+    grid,
+    load,
+    lookup,
+    loop,
+    require,
+    unravel,
+    when,
+)
+from opbase.tile.language.copies import copy
+from opbase.tile.language.cube import accumulator_dtype, mmad
+from opbase.tile.language.flags import pipe_barrier, set_flag, wait_flag
+from opbase.tile.language.im2col import Sweep, im2col
+from opbase.tile.language.rows import (
     argmax,
     argsort,
     cumsum,
@@ -18,8 +40,8 @@ from opbase.tile.rows import (
     take,
     transpose,
 )
-from opbase.tile.tiles import Tiles
-from opbase.tile.tracing import (
+from opbase.tile.language.tiles import Tiles
+from opbase.tile.language.tracing import (
     Kernel,
     bypass_l2,
     chip,
@@ -30,8 +52,7 @@ from opbase.tile.tracing import (
     launch_mixed,
     scratch,
 )
-from opbase.tile.unfold import Sweep, im2col
-from opbase.tile.vector import (
+from opbase.tile.language.vector import (
     absolute,
     add,
     arange,
@@ -70,7 +91,7 @@ from opbase.tile.vector import (
     tanh,
     where,
 )
-from opbase.tile.view import View
+from opbase.tile.language.view import View
 
 f16, bf16, f32 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32
 i8, i32, i64 = DType.INT8, DType.INT32, DType.INT64

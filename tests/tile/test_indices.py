@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opbase.tile import expr
-from opbase.tile.scope import Scope
-from opbase.tile.terms import difference
+from opbase.tile.ir import expr
+from opbase.tile.ir.scope import Scope
+from opbase.tile.ir.terms import difference
 
 ROWS, COLS = 7, 5
 BINARY = [

@@ -7,8 +7,8 @@ import pytest
 
 import opbase as ob
 import opbase.tile as tk
-from opbase.tile.footprints import Boxes
-from opbase.tile.overlap import cells
+from opbase.tile.checks.overlap import cells
+from opbase.tile.ir.footprints import Boxes
 
 X = np.arange(96 * 64, dtype=np.float32).reshape(96, 64)
 

@@ -13,7 +13,7 @@ from opbase.frontends.msprof.notation import is_written_call, read_call
 from opbase.frontends.msprof.rows import Row, Slot
 from opbase.runtime.compiler import Compiled, compile_kernel, infer
 from opbase.runtime.registry import make_operator
-from opbase.tile.view import NeedsContiguous
+from opbase.tile.language.view import NeedsContiguous
 
 Model = Literal["kernel", "estimate", "skipped"]
 # What a rule raises when it takes apart shapes that are not those of its operator.

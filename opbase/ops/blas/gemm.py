@@ -12,7 +12,7 @@ from opbase.ops.blas.epilogue import Output, Place, lies_by_columns
 from opbase.ops.blas.order import output_tiles
 from opbase.ops.blas.policy import ACCUMULATOR_BYTES, Policy, accumulator_room, is_misaligned
 from opbase.ops.compose import inline
-from opbase.tile.expr import high
+from opbase.tile.ir.expr import high
 
 _SHORT_ROW = 512
 

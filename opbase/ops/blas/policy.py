@@ -9,7 +9,7 @@ from hwmodel.spec.units import format_size
 from opbase.core.dtypes import DType, Format
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Layout, ceil_div, round_up
-from opbase.tile.buffers import MAX_SLOTS
+from opbase.tile.language.buffers import MAX_SLOTS
 
 ACCUMULATOR_BYTES = 4
 _LARGEST_SIDE = 1 << 14

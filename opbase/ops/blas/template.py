@@ -16,7 +16,7 @@ from opbase.ops.blas.epilogue import Activation, Epilogue
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.nn.activations import GELU_ERROR
 from opbase.runtime.operator import Operator, Tiling
-from opbase.tile.capacity import BufferOverflow
+from opbase.tile.checks.capacity import BufferOverflow
 
 FLOATS = (tk.f16, tk.bf16, tk.f32)
 _HF32_STEPS = 2**11

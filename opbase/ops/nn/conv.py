@@ -28,7 +28,7 @@ from opbase.ops.nn.sliding import (
 from opbase.runtime.examples import Example
 from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import register_kernel
-from opbase.tile.capacity import BufferOverflow
+from opbase.tile.checks.capacity import BufferOverflow
 
 # The shapes of the input and the weight, and the attributes.
 Case = tuple[Shape, Shape, Mapping[str, Any]]

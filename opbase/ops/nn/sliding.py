@@ -13,7 +13,7 @@ from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div
 from opbase.ops.boxes import even_part
-from opbase.tile.expr import high
+from opbase.tile.ir.expr import high
 
 Sizes = int | Sequence[int]
 Padding = Sizes | str

@@ -15,7 +15,7 @@ from opbase.ops.transformer.semantics import AttentionOperator, hide_causally, s
 from opbase.runtime.examples import Example, random_array
 from opbase.runtime.operator import Tiling
 from opbase.runtime.registry import register_kernel
-from opbase.tile.capacity import BufferOverflow
+from opbase.tile.checks.capacity import BufferOverflow
 
 
 @register_kernel("flash_attention_grad")

@@ -13,7 +13,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.layout import FRACTAL_ROWS
 from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
-from opbase.tile.buffers import Space
+from opbase.tile.language.buffers import Space
 
 # Brings keys or values into L1, given the first one, how many (SIDE at most) and their columns.
 Fetch = Callable[[tk.Int, tk.Int, slice], tk.View]

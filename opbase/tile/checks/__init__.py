@@ -1,0 +1,1 @@
+"""The sanitiser of kernels: capacity, bounds, flags and races."""

@@ -1,0 +1,138 @@
+"""Checks that a stage's buffers fit the core."""
+
+from dataclasses import dataclass
+
+from hwmodel.spec.units import format_size
+from opbase.core.layout import FRACTAL_ROWS, Shape, ceil_div
+from opbase.tile.ir.errors import KernelError
+from opbase.tile.ir.nodes import (
+    Compute,
+    Instruction,
+    Loop,
+    Storage,
+    TracedKernel,
+    instructions,
+    walk,
+)
+from opbase.tile.ir.plan import StagePlan
+
+_SPACES = ("L1", "L0A", "L0B", "L0C", "UB")
+
+
+@dataclass
+class Tenant:
+    """Something that takes room from instruction `first` to instruction `last`."""
+
+    space: str
+    holds: Storage | Compute  # a buffer, or an instruction with scratch of its own
+    slots: int
+    slot_bytes: int
+    first: float
+    last: float
+
+    @property
+    def size(self) -> int:
+        return self.slots * self.slot_bytes
+
+    def __str__(self) -> str:
+        holds = self.holds
+        name = f"scratch of {holds.name}"
+        if isinstance(holds, Storage):
+            name = f"{holds.label} {_spelled(holds.capacity)} {holds.dtype}"
+        slots = f"{self.slots} slot{'s' * (self.slots > 1)}"
+        return f"{name}: {slots} of {format_size(self.slot_bytes)} ({holds.source})"
+
+
+class BufferOverflow(KernelError):
+    """`excess` is the room needed over the room there is."""
+
+    space = ""
+    excess = 1.0
+    fitting = ""  # the largest tiling that does fit, where one has been found
+    estimate = ""  # otherwise, the largest tile if all buffers shrink in proportion
+
+    def __str__(self) -> str:
+        largest = f"tiling that fits is {self.fitting}"
+        if not self.fitting:
+            largest = f"tile that fits is about {self.estimate}"
+        return f"{self.args[0]}\nUse fewer buffers or smaller tiles: the largest {largest}"
+
+
+def check_stages(kernel: TracedKernel, first: int = 0) -> None:
+    """Checks that a kernel fits from that stage on, without lowering it."""
+    for stage in kernel.stages[first:]:
+        check_capacity(StagePlan(stage, kernel.chip))
+
+
+def check_capacity(plan: StagePlan) -> None:
+    tenants = _tenants(plan)
+    for space in _SPACES:
+        room: int = getattr(plan.chip.buffers, space.lower())
+        own = [tenant for tenant in tenants if tenant.space == space]
+        if sum(tenant.size for tenant in own) <= room:
+            continue
+        crowds = ([t for t in own if t.first <= newcomer.first <= t.last] for newcomer in own)
+        crowd = max(crowds, key=lambda tenants: sum(tenant.size for tenant in tenants))
+        if sum(tenant.size for tenant in crowd) > room:
+            raise _overflow(space, room, crowd, plan.chip.name)
+
+
+def _tenants(plan: StagePlan) -> list[Tenant]:
+    position = {instruction: number for number, instruction in enumerate(plan.instructions)}
+    used: dict[Storage, list[float]] = {storage: [] for storage in plan.users}
+    for instruction, number in position.items():
+        for view in instruction.reads:
+            used[view.storage].append(number)
+        for view in instruction.writes:
+            # A result may overwrite an operand that nothing needs afterwards.
+            used[view.storage].append(number + 0.5 * isinstance(instruction, Compute))
+    loops = [plan.stage, *[s for s in walk(plan.stage.body) if isinstance(s, Loop)]]
+    extents = {loop: _extent(loop, position) for loop in loops}
+    tenants = []
+    for storage, uses in used.items():
+        if storage.owner is None:
+            continue
+        first, last = min(uses), max(uses)
+        # Other pipes, or later iterations, use it while any instruction of the grid runs.
+        overlaps = plan.users[storage].is_shared or storage.slots > 1
+        for loop, (start, end) in extents.items():
+            spans = loop.level > storage.owner.level or (overlaps and loop.level == 1)
+            if spans and any(start <= use <= end for use in uses):
+                first, last = min(first, start), max(last, end)
+        size = plan.slot_bytes(storage)
+        tenants.append(Tenant(storage.space, storage, storage.slots, size, first, last))
+    for instruction, number in position.items():
+        if isinstance(instruction, Compute) and instruction.scratch_bytes:
+            size = ceil_div(instruction.scratch_bytes, plan.lanes)
+            tenants.append(Tenant("UB", instruction, 1, size, number, number + 0.5))
+    return tenants
+
+
+def _extent(loop: Loop, position: dict[Instruction, int]) -> tuple[float, float]:
+    inside = instructions(loop.body)
+    return (position[inside[0]], position[inside[-1]] + 0.5) if inside else (-1, -1)
+
+
+def _overflow(space: str, room: int, crowd: list[Tenant], chip: str) -> BufferOverflow:
+    needed = sum(tenant.size for tenant in crowd)
+    heading = (
+        f"{space} overflows on {chip}: the kernel needs {format_size(needed)} of "
+        f"{format_size(room)}"
+    )
+    buffers = [tenant.holds for tenant in crowd if isinstance(tenant.holds, Storage)]
+    largest = max(buffers, key=lambda storage: storage.slot_bytes)
+    error = BufferOverflow("\n  ".join([heading, *map(str, crowd)]), source=largest.source)
+    error.space, error.excess = space, needed / room
+    error.estimate = _spelled(_shrunk(largest.capacity, room, needed))
+    return error
+
+
+def _shrunk(shape: Shape, room: int, needed: int) -> Shape:
+    """Its longest axis cut in proportion, in whole fractals."""
+    axis = shape.index(max(shape))
+    size = max(shape[axis] * room // needed // FRACTAL_ROWS * FRACTAL_ROWS, 1)
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _spelled(shape: Shape) -> str:
+    return "x".join(map(str, shape))

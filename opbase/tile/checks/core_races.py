@@ -1,0 +1,119 @@
+"""Races between cores: global memory that one writes and another touches, with no barrier."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from opbase.core.errors import Status
+from opbase.tile.checks.overlap import Cells, cells
+from opbase.tile.ir.errors import KernelError
+from opbase.tile.ir.footprints import Boxes, Numbers, Site, boxes, sites
+from opbase.tile.ir.nodes import Copy, Loop
+from opbase.tile.ir.plan import StagePlan
+
+
+def check_cores(plan: StagePlan) -> None:
+    """Addresses that come from data are not known here, and are not checked."""
+    if sum(int(grid.count) for grid in plan.grids) <= 1:
+        return
+    by_operand: dict[int, list[Site]] = defaultdict(list)
+    for site in sites(plan.stage.body):
+        by_operand[site.view.storage.operand].append(site)
+    for uses in by_operand.values():
+        if any(site.writes for site in uses) and not all(map(_is_atomic, uses)):
+            _check_operand([site for site in uses if not site.is_steered], plan.cores)
+
+
+def _check_operand(uses: list[Site], cores: int) -> None:
+    found = [(site, _per_core(site, cores)) for site in uses]
+    uses = [site for site, each in found if len(each.offsets)]
+    sets = [each for _, each in found if len(each.offsets)]
+    if not sets or _lie_apart(sets):
+        return
+    shared = _shared(cells(sets))
+    for one, other in combinations_with_replacement(np.unique(shared.sets).tolist(), 2):
+        first, second = uses[one], uses[other]
+        if (first.writes or second.writes) and not (_is_atomic(first) and _is_atomic(second)):
+            # The points of one grid run in any order; those of two are in order on one core.
+            modulus = None if first.grid is second.grid else cores
+            if points := _clash(shared, one, other, modulus):
+                raise _race(first, second, *(sorted(points) if one == other else points))
+
+
+def _per_core(site: Site, cores: int) -> Boxes:
+    """What stands outside a grid runs on every core. Two of them are enough to show a race."""
+    found = boxes(site)
+    if site.grid is not None or cores == 1:
+        return found
+    twice = found.taken(np.tile(np.arange(len(found.offsets)), 2))
+    return twice._replace(points=np.arange(2).repeat(len(found.offsets)))
+
+
+def _is_atomic(site: Site) -> bool:
+    return site.writes and isinstance(site.instruction, Copy) and site.instruction.atomic
+
+
+def _lie_apart(sets: list[Boxes]) -> bool:
+    """The quick answer for most vector kernels: no box starts before another ends."""
+    starts = np.concatenate([each.offsets for each in sets])
+    lasts = np.concatenate(
+        [
+            sum(((n - 1) * s for n, s in zip(each.sizes, each.strides, strict=True)), each.offsets)
+            for each in sets
+        ]
+    )
+    starts.sort()
+    lasts.sort()
+    return bool((lasts[:-1] < starts[1:]).all())
+
+
+def _shared(found: Cells) -> Cells:
+    """The cells that several points have, in order."""
+    order = found.numbers.argsort()
+    numbers, points = found.numbers[order], found.points[order]
+    contested = numbers[1:][(numbers[1:] == numbers[:-1]) & (points[1:] != points[:-1])]
+    kept = order[np.isin(numbers, contested)] if len(contested) else order[:0]
+    return Cells(*[column[kept] for column in found])
+
+
+def _clash(shared: Cells, one: int, other: int, modulus: int | None) -> tuple[int, int] | None:
+    """A point of each of the two sets that have a cell in common, and are not in order."""
+    mine, theirs = shared.sets == one, shared.sets == other
+    numbers, points = shared.numbers[theirs], shared.points[theirs]
+    parties: Numbers = shared.points if modulus is None else shared.points % modulus
+    # If a cell has any party but mine, then its lowest or its highest is not mine.
+    order = np.lexsort((parties[theirs], numbers))
+    for side, back in (("left", 0), ("right", 1)):
+        at = numbers.searchsorted(shared.numbers[mine], side) - back
+        at = order[at.clip(0, len(order) - 1)]
+        clashes = (numbers[at] == shared.numbers[mine]) & (parties[theirs][at] != parties[mine])
+        if clashes.any():
+            first = clashes.argmax()
+            return int(shared.points[mine][first]), int(points[at[first]])
+    return None
+
+
+def _race(first: Site, second: Site, first_point: int, second_point: int) -> KernelError:
+    name = first.view.storage.name
+    if first.writes and second.writes:
+        fix = "give each its own part, add with tk.copy(..., atomic=True), or put a tk.barrier()"
+    else:
+        fix = "write in one grid and read in the next, with a tk.barrier()"
+    return KernelError(
+        f"race between cores on '{name}': {_who(first.grid, first_point)} {_does(first)} at "
+        f"{first.instruction.source} what {_who(second.grid, second_point)} {_does(second)} at "
+        f"{second.instruction.source}; {fix} between them",
+        Status.RACE,
+        second.instruction.source,
+    )
+
+
+def _who(grid: Loop | None, point: int) -> str:
+    return f"core {point}" if grid is None else f"grid point {point}"
+
+
+def _does(site: Site) -> str:
+    return "adds to" if _is_atomic(site) else "writes" if site.writes else "reads"

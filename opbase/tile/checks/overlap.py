@@ -1,0 +1,97 @@
+"""Finds which of many strided boxes share elements, without visiting the elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opbase.tile.ir.footprints import Boxes, Numbers, unrolled
+
+# Past this many, only the first and last of each box's rows or cells are compared.
+_MOST_CELLS = 1 << 18
+
+
+class Cells(NamedTuple):
+    """Each box cut at the edges of all others: two boxes overlap if they have a cell in common."""
+
+    numbers: Numbers
+    sets: Numbers  # which of the sets of boxes each came from
+    points: Numbers  # and which point of that set
+
+
+def cells(sets: Sequence[Boxes]) -> Cells:
+    sets, frame = _in_one_frame(sets)
+    lows, highs = zip(*[_corners(each, frame) for each in sets], strict=True)
+    total = sum(len(each.offsets) for each in sets)
+    box, numbers = np.arange(total), np.zeros(total, np.int64)
+    for axis in range(len(frame)):
+        low, high = (np.concatenate([each[axis] for each in ends]) for ends in (lows, highs))
+        edges = np.unique(np.concatenate([low, high]))
+        first = edges.searchsorted(low)
+        counts = (edges.searchsorted(high) - first)[box]
+        steps: Numbers | int = 0
+        if counts.max() > 1:
+            parents, steps = unrolled(counts, _MOST_CELLS)
+            box, numbers = box[parents], numbers[parents]
+        numbers = numbers * (len(edges) - 1) + first[box] + steps
+    origins = np.arange(len(sets)).repeat([len(each.offsets) for each in sets])
+    return Cells(numbers, origins[box], np.concatenate([each.points for each in sets])[box])
+
+
+def _in_one_frame(sets: Sequence[Boxes]) -> tuple[list[Boxes], list[int]]:
+    """Strides, largest first, by which every box is a plain range on each axis.
+
+    A box that wraps around an axis is not, and then that axis is cut into its separate rows.
+    """
+    flat = [_without_repeated_strides(each) for each in sets]
+    while True:
+        frame = sorted({1, *[stride for each in flat for stride in each.strides]}, reverse=True)
+        wrapped = max(_wrapped_stride(each, frame) for each in flat)
+        if not wrapped:
+            return flat, frame
+        flat = [
+            _in_rows(each, each.strides.index(wrapped)) if wrapped in each.strides else each
+            for each in flat
+        ]
+
+
+def _without_repeated_strides(boxes: Boxes) -> Boxes:
+    for axis, stride in enumerate(boxes.strides):
+        if stride in boxes.strides[:axis]:
+            return _without_repeated_strides(_in_rows(boxes, axis))
+    return boxes
+
+
+def _wrapped_stride(boxes: Boxes, frame: list[int]) -> int:
+    """A stride of the frame whose next step some box reaches with its smaller ones; else 0."""
+    rest = boxes.offsets
+    for stride in frame[:-1]:
+        rest = last = rest % stride
+        for size, inner in zip(boxes.sizes, boxes.strides, strict=True):
+            if inner < stride:
+                last = last + (size - 1) * inner
+        if last.max() >= stride:
+            return stride
+    return 0
+
+
+def _in_rows(boxes: Boxes, axis: int) -> Boxes:
+    parents, rows = unrolled(boxes.sizes[axis], _MOST_CELLS)
+    points, offsets, sizes, strides = boxes.taken(parents)
+    del sizes[axis]
+    return Boxes(
+        points, offsets + rows * strides[axis], sizes, strides[:axis] + strides[axis + 1 :]
+    )
+
+
+def _corners(boxes: Boxes, frame: list[int]) -> tuple[list[Numbers], list[Numbers]]:
+    sizes, rest = dict(zip(boxes.strides, boxes.sizes, strict=True)), boxes.offsets
+    lows: list[Numbers] = []
+    highs: list[Numbers] = []
+    for stride in frame:
+        low, rest = np.divmod(rest, stride)
+        lows.append(low)
+        highs.append(low + sizes[stride] if stride in sizes else low + 1)
+    return lows, highs

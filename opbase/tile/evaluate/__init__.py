@@ -1,0 +1,1 @@
+"""Computes a kernel's values with NumPy."""

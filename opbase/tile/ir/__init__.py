@@ -1,0 +1,1 @@
+"""A kernel as plain data, and the one walker that interprets it."""

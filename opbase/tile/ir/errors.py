@@ -1,0 +1,38 @@
+"""Faults in kernels, each with the line that has it."""
+
+import os
+
+from opbase.core.dtypes import DType
+from opbase.core.errors import OpbaseError, Status
+from opbase.core.source import Source, caller_outside
+
+_LANGUAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+class KernelError(OpbaseError):
+    """A fault in a kernel or its tiling, with the line that has it."""
+
+    def __init__(
+        self, message: str, status: Status = Status.INVALID_PARAM, source: Source | None = None
+    ) -> None:
+        super().__init__(message, status)
+        self.source = source or here()
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} (at {self.source})"
+
+
+class CubeLacksDtype(KernelError):
+    """The kernel is sound, but this chip's cube unit cannot multiply that dtype."""
+
+
+class VectorLacksDtype(KernelError):
+    """The vector unit only converts this dtype, so the kernel would have to cast it first."""
+
+    def __init__(self, message: str, dtype: DType) -> None:
+        super().__init__(message, Status.INVALID_TENSOR)
+        self.dtype = dtype
+
+
+def here() -> Source:
+    return caller_outside(_LANGUAGE_FOLDER)

@@ -1,0 +1,1 @@
+"""The calls that a kernel is written in. Tracing them builds the IR."""

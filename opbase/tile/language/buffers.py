@@ -1,0 +1,129 @@
+"""On-chip buffers: where a tile lives, and in how many slots."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from opbase.core.dtypes import DType, DTypeLike, as_dtype
+from opbase.core.layout import BLOCK_BYTES
+from opbase.tile.ir import expr
+from opbase.tile.ir.errors import KernelError, here
+from opbase.tile.ir.expr import Int
+from opbase.tile.ir.nodes import NextSlot, SpaceName, Storage
+from opbase.tile.language.builder import current
+from opbase.tile.language.view import View, whole
+
+MAX_SLOTS = 8
+
+
+@dataclass(frozen=True)
+class Space:
+    """Asks for a new buffer. It takes its next slot in each iteration of the loop around it."""
+
+    slots: int = 1
+    name: ClassVar[SpaceName]
+
+
+class L1(Space):
+    name = "L1"
+
+
+class L0A(Space):
+    name = "L0A"
+
+
+class L0B(Space):
+    name = "L0B"
+
+
+class L0C(Space):
+    name = "L0C"
+
+
+class UB(Space):
+    name = "UB"
+
+
+class Workspace(Space):
+    """A core's own piece of global memory, for tiles too large for its buffers. It stays in L2."""
+
+    name = "workspace"
+
+
+def alloc(space: Space, shape: Sequence[Int], dtype: DTypeLike) -> View:
+    """A tile that holds garbage until it is written."""
+    return new_buffer(space, shape, as_dtype(dtype), "alloc", allocated=True)
+
+
+def new_buffer(
+    space: Space, shape: Sequence[Int], dtype: DType, name: str, allocated: bool = False
+) -> View:
+    if not isinstance(space, Space):
+        raise KernelError(f"expected a tile or a space such as tk.UB(2), not {space!r}")
+    if not isinstance(space.slots, int) or not 1 <= space.slots <= MAX_SLOTS:
+        raise KernelError(f"a buffer has from 1 to {MAX_SLOTS} slots, not {space.slots!r}")
+    owner, sizes = current().loops[-1], expr.integers((shape,), "a size")
+    storage = Storage(
+        name, space.name, dtype, sizes, here(), space.slots, owner, allocated=allocated
+    )
+    owner.buffers.append(storage)
+    return whole(storage)
+
+
+def check_alignment(view: View) -> None:
+    """On-chip addresses and rows start on 32-byte blocks."""
+    if view.space in ("GM", "workspace"):
+        return
+    block = BLOCK_BYTES // view.dtype.itemsize
+    if expr.step(view.offset) % block:
+        where = f"element offset {view.offset}, which is"
+        if isinstance(view.offset, expr.Expr):
+            where = f"element offsets in steps of {view.offset.step}, which are"
+        raise KernelError(
+            f"{view} starts at {where} not aligned to {BLOCK_BYTES} bytes; start it at a multiple "
+            f"of {block} {view.dtype} elements"
+        )
+
+
+def common_shape(views: Sequence[View], what: str, broadcast: bool = False) -> tuple[Int, ...]:
+    """The sizes that an instruction works on. Where one operand is clipped, all are."""
+    rank = max(view.ndim for view in views)
+    if not broadcast and any(view.ndim != rank for view in views):
+        raise _mismatch(views, what)
+    shape = []
+    for axis in range(-rank, 0):
+        having = [view for view in views if view.ndim >= -axis]
+        sized = [v for v in having if not (broadcast and expr.high(v.shape[axis]) == 1)] or having
+        least = sized[0].shape[axis]
+        for view in sized[1:]:
+            least = expr.minimum(least, view.shape[axis])
+        for view in sized:
+            size = view.shape[axis]
+            fixed = all(isinstance(v.shape[axis], int) for v in sized)
+            if fixed and not view.storage.allocated and expr.high(size) != expr.high(least):
+                raise _mismatch(views, what)
+        shape.append(least)
+    return tuple(shape)
+
+
+def _mismatch(views: Sequence[View], what: str) -> KernelError:
+    return KernelError(f"{what}: the shapes of {' and '.join(map(str, views))} do not match")
+
+
+def buffered(tile: View, slots: int) -> View:
+    """Gives the buffer of a tile at least that many slots, as for a result that is copied out."""
+    if tile.storage.owner is None or not 1 <= slots <= MAX_SLOTS:
+        raise KernelError(
+            f"a tile on chip can have from 1 to {MAX_SLOTS} slots; {tile} cannot have {slots}"
+        )
+    tile.storage.slots = max(tile.storage.slots, slots)
+    return tile
+
+
+def next_slot(tile: View) -> View:
+    """Moves a buffer on to its next slot now, so that several statements can take turns in it."""
+    owner = tile.storage.owner
+    if owner is None or not owner.is_open or (owner.level == 0 and current().grid is not None):
+        raise KernelError(f"{tile} is not a buffer of this grid point, so it has no next slot")
+    current().add(NextSlot(tile.storage))
+    return tile

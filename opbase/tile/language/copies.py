@@ -1,0 +1,116 @@
+"""Copies. The chip chooses the engine, and any buffers on the way, from source and destination."""
+
+from itertools import pairwise
+from typing import cast
+
+from hwmodel.program.instructions import route_pipe
+from hwmodel.spec.chip import RouteName
+from opbase.core.dtypes import DType, DTypeLike, as_dtype
+from opbase.tile.ir.errors import KernelError, here
+from opbase.tile.ir.nodes import Copy, SpaceName
+from opbase.tile.language.buffers import (
+    L1,
+    MAX_SLOTS,
+    UB,
+    Space,
+    Workspace,
+    check_alignment,
+    common_shape,
+    new_buffer,
+)
+from opbase.tile.language.builder import current
+from opbase.tile.language.view import View, clipped
+
+_ATOMIC_DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.INT8, DType.INT32)
+
+
+def copy(
+    source: View,
+    target: View | Space,
+    *,
+    dtype: DTypeLike | None = None,
+    relu: bool = False,
+    scale: View | float | None = None,
+    atomic: bool = False,
+) -> View:
+    """Copies a tile to a view or to a new buffer, and returns the destination.
+
+    On its way out of L0C a tile can be scaled (by a number, or by a row in L1), passed through
+    ReLU and converted. `atomic` adds to global memory instead of overwriting it.
+    """
+    if not isinstance(source, View):
+        raise KernelError(f"tk.copy copies from a view, not from {source!r}")
+    if not isinstance(target, View):
+        new_dtype = source.dtype if dtype is None else as_dtype(dtype)
+        target = new_buffer(
+            target, source.shape, new_dtype, source.storage.name, source.storage.allocated
+        )
+    if source.space != "L0C" and (relu or scale is not None or source.dtype != target.dtype):
+        raise KernelError(
+            f"cannot copy {source} to {target}: only a copy out of L0C converts, scales or applies "
+            "ReLU; use tk.cast or another vector instruction in UB"
+        )
+    if atomic and (target.space != "GM" or target.dtype not in _ATOMIC_DTYPES):
+        raise KernelError(
+            f"atomic adds go to global memory, in {', '.join(map(str, _ATOMIC_DTYPES))}"
+        )
+    shape = common_shape([source, target], "copy")
+    check_alignment(source)
+    check_alignment(target)
+    start = clipped(source, shape)
+    stops = [
+        new_buffer(
+            space(_stop_slots(space, source, target)), shape, target.dtype, source.storage.name
+        )
+        for space in _stops(source.space, target.space)
+    ]
+    for stop in stops:
+        stop.storage.scratch_of = "copy"
+    for end in [*stops, clipped(target, shape)]:
+        route = _route(start.space, end.space)
+        reads = (start, scale) if isinstance(scale, View) else (start,)
+        name, pipe = f"{start.space}→{end.space}", route_pipe(current().chip, route)
+        current().add(
+            Copy(
+                here(),
+                name,
+                pipe,
+                reads,
+                (end,),
+                shape,
+                route=route,
+                relu=relu,
+                scale=scale,
+                atomic=atomic and end.space == "GM",
+            )
+        )
+        start, relu, scale = end, False, None
+    return target
+
+
+def _stop_slots(space: type[Space], source: View, target: View) -> int:
+    slots = max(end.storage.slots if end.space != "workspace" else 1 for end in (source, target))
+    return min(slots + 1, MAX_SLOTS) if space is Workspace else slots
+
+
+def _route(start: SpaceName, end: SpaceName) -> RouteName:
+    return cast(RouteName, f"{start}_to_{end}".lower().replace("workspace", "gm"))
+
+
+def _stops(start: SpaceName, end: SpaceName) -> list[type[Space]]:
+    """The fewest buffers that connect two spaces on this chip."""
+    routes = current().chip.routes
+    ways: list[list[type[Space]]] = [
+        [],
+        [UB],
+        [L1],
+        [Workspace],
+        [UB, L1],
+        [Workspace, L1],
+        [UB, Workspace],
+    ]
+    for way in ways:
+        names = [start, *[space.name for space in way], end]
+        if all(_route(*hop) in routes for hop in pairwise(names)):
+            return way
+    raise KernelError(f"{current().chip.name} has no route from {start} to {end}")

@@ -1,0 +1,66 @@
+"""The cube unit's instruction."""
+
+from hwmodel.program.instructions import Pipe
+from opbase.core.dtypes import DType
+from opbase.core.errors import Status
+from opbase.tile.ir import expr
+from opbase.tile.ir.errors import CubeLacksDtype, KernelError, here
+from opbase.tile.ir.expr import Int
+from opbase.tile.ir.nodes import Mmad
+from opbase.tile.language.builder import current
+from opbase.tile.language.view import View, clipped
+
+_MAX_SIZE = 4095
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    return DType.FLOAT32 if dtype.is_float else DType.INT32
+
+
+def mmad(
+    acc: View, a: View, b: View, *, init: Int = False, bias: View | None = None, hf32: bool = False
+) -> None:
+    """`acc += a @ b`. Where `init` holds, `acc` starts from zero, or from a row of bias in L1."""
+    chip = current().chip
+    for view, space in ((acc, "L0C"), (a, "L0A"), (b, "L0B")):
+        if view.space != space or view.ndim != 2:
+            raise KernelError(f"mmad needs a matrix in {space}, not {view}")
+    mode = "hf32" if hf32 and a.dtype is DType.FLOAT32 else a.dtype.label
+    if mode not in chip.cube.depth:
+        raise CubeLacksDtype(
+            f"the cube unit of {chip.name} has no {mode}; cast to one of "
+            f"{', '.join(chip.cube.depth)}",
+            Status.INVALID_TENSOR,
+        )
+    if b.dtype != a.dtype or acc.dtype != accumulator_dtype(a.dtype):
+        raise KernelError(
+            f"mmad of {a} needs the same dtype in {b}, and {accumulator_dtype(a.dtype)} in L0C"
+        )
+    if bias is not None and (bias.space != "L1" or bias.ndim != 1):
+        raise KernelError(f"a bias is one row in L1, not {bias}")
+    (m, k), (other_k, n) = a.shape, b.shape
+    fixed = isinstance(k, int) and isinstance(other_k, int)
+    uneven = fixed and a.dims[1] != b.dims[0] and not (a.storage.allocated or b.storage.allocated)
+    if uneven or a.dims[0] > acc.dims[0] or b.dims[1] > acc.dims[1]:
+        raise KernelError(f"cannot multiply {a} by {b} into {acc}")
+    if max(*a.dims, *b.dims) > _MAX_SIZE:
+        raise KernelError(f"mmad takes sizes up to {_MAX_SIZE}, not {a} by {b}")
+    m, n, k = expr.minimum(m, acc.shape[0]), expr.minimum(n, acc.shape[1]), expr.minimum(k, other_k)
+    reads = (
+        clipped(a, (m, k)),
+        clipped(b, (k, n)),
+        *([] if bias is None else [clipped(bias, (n,))]),
+    )
+    start = init if isinstance(init, expr.Expr) else int(init)
+    current().add(
+        Mmad(
+            here(),
+            "mmad",
+            Pipe.CUBE,
+            reads,
+            (clipped(acc, (m, n)),),
+            (m, n, k),
+            init=start,
+            mode=mode,
+        )
+    )

@@ -1,0 +1,127 @@
+"""Tracing: runs a kernel's Python once, and keeps the instructions that it gave."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
+from typing import Any, Literal, overload
+
+from hwmodel.spec.chip import Chip
+from opbase.core.dtypes import Array, DTypeLike, as_dtype
+from opbase.core.errors import OpbaseError
+from opbase.core.layout import Layout
+from opbase.tile.ir.errors import KernelError, here
+from opbase.tile.ir.expr import integers
+from opbase.tile.ir.nodes import Storage, TracedKernel
+from opbase.tile.language.builder import Builder, active, current
+from opbase.tile.language.view import View
+
+
+class Kernel:
+    """A function of views. Calling it from another kernel inlines it."""
+
+    def __init__(self, function: Callable[..., None], manual_sync: bool) -> None:
+        self.__wrapped__, self.__name__ = function, function.__name__
+        self.__doc__, self.manual_sync = function.__doc__, manual_sync
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., None]:
+        """In a class, it is a method if its first parameter is `self`."""
+        is_method = next(iter(inspect.signature(self.__wrapped__).parameters), "") == "self"
+        return MethodType(self, instance) if is_method and instance is not None else self
+
+    def __call__(self, *operands: Any, **tiling: Any) -> None:
+        if active.get() is None:
+            raise OpbaseError(
+                f"{self.__name__} is a kernel; launch it with "
+                f"ob.launch_kernel({self.__name__}, *inputs, out=output)"
+            )
+        current().kernel.manual_sync |= self.manual_sync
+        self.__wrapped__(*operands, **tiling)
+
+
+@overload
+def kernel(function: Callable[..., None], /) -> Kernel: ...
+@overload
+def kernel(*, sync: Literal["auto", "manual"]) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, sync: str = "auto"
+) -> Kernel | Callable[[Callable[..., None]], Kernel]:
+    """Marks a tile kernel. With `sync="manual"` no flags are inferred; the kernel sets its own."""
+    if sync not in ("auto", "manual"):
+        raise KernelError(f"sync is 'auto' or 'manual', not {sync!r}")
+    if function is None:
+        return lambda decorated: Kernel(decorated, sync == "manual")
+    return Kernel(function, False)
+
+
+def trace(
+    name: str,
+    function: Callable[..., object],
+    chip: Chip,
+    operands: Mapping[str, Layout],
+    tiling: Mapping[str, Any],
+) -> TracedKernel:
+    traced = TracedKernel(name, chip, [], arguments=len(operands))
+    builder = Builder(traced)
+    token = active.set(builder)
+    try:
+        returned = function(*[_operand(*operand) for operand in operands.items()], **tiling)
+    finally:
+        active.reset(token)
+    if len(builder.loops) > 1:
+        raise KernelError(
+            "a traced loop cannot end early; use tk.when", source=builder.loops[-1].source
+        )
+    if isinstance(returned, View) and returned.space == "UB" and not traced.written:
+        raise KernelError(
+            f"{name} returns a tile, which goes nowhere; tk.copy it to the output",
+            source=returned.storage.source,
+        )
+    return traced
+
+
+def chip() -> Chip:
+    """The chip that the kernel is being traced for."""
+    return current().chip
+
+
+def scratch(shape: Sequence[int], dtype: DTypeLike) -> View:
+    """A tensor in global memory that all cores share, and that is freed when the kernel ends."""
+    return _operand("scratch", Layout.dense(integers((shape,), "a size"), as_dtype(dtype)))
+
+
+def constant(shape: Sequence[int], dtype: DTypeLike, make: Callable[[], Array]) -> View:
+    """A table in global memory that the host prepares. `make` runs only if values are computed."""
+    table = scratch(shape, dtype)
+    current().kernel.constants[table.storage.operand] = make
+    return table
+
+
+def in_fractals(*views: View) -> None:
+    """Times the cube's copies of these tensors as if they lay in its own blocked format."""
+    current().kernel.in_fractals.update(v.storage.operand for v in views if v.space == "GM")
+
+
+def launch_mixed() -> None:
+    """Starts each cube core together with its vector cores, even if the kernel leaves them idle."""
+    current().loops[0].holds_vector_cores = chip().is_split
+
+
+def fetch_tiling() -> None:
+    """Each core starts by fetching its tiling, as in an Ascend C kernel that serves any shape."""
+    current().kernel.fetches_tiling = True
+
+
+def bypass_l2(view: View) -> None:
+    """Sends all of the kernel's traffic for this tensor straight to DDR."""
+    if view.space != "GM":
+        raise KernelError(f"only tensors in global memory can bypass L2, not {view}")
+    current().kernel.bypass.add(view.storage.operand)
+
+
+def _operand(name: str, layout: Layout) -> View:
+    operands = current().kernel.operands
+    storage = Storage(name, "GM", layout.dtype, layout.shape, here(), operand=len(operands))
+    operands.append(layout)
+    return View(storage, layout.shape, layout.strides)

@@ -1,0 +1,273 @@
+"""Views: parts of an operand or of an on-chip buffer. Making one moves no data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from math import prod
+from operator import mul
+from types import EllipsisType
+from typing import Any, NamedTuple, NoReturn
+
+from opbase.core.dtypes import DType, Format
+from opbase.core.errors import Status
+from opbase.core.layout import Shape, dense_strides, reshaped_strides
+from opbase.tile.ir import expr
+from opbase.tile.ir.errors import KernelError, here
+from opbase.tile.ir.expr import Expr, Int
+from opbase.tile.ir.nodes import Guard, SpaceName, Storage
+from opbase.tile.ir.terms import cancelled, difference, substitute
+from opbase.tile.language.arithmetic import Arithmetic
+from opbase.tile.language.builder import current
+from opbase.tile.language.tiles import Tiles
+
+Index = Int | slice | EllipsisType | None
+
+
+class NeedsContiguous(KernelError):
+    """A kernel reshaped a strided operand. The runtime answers with a contiguous copy."""
+
+    operand = -1
+
+
+class Step(NamedTuple):
+    """How an on-chip view follows from the one before it."""
+
+    kind: str  # window (start, size and step of each axis), permute, reshape or broadcast
+    numbers: tuple[Int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class View(Arithmetic):
+    """Sizes are symbolic where edge tiles clip. Offset and strides count elements."""
+
+    storage: Storage
+    shape: tuple[Int, ...]
+    strides: Shape
+    offset: Int = 0
+    steps: tuple[Step, ...] = ()
+    age: int = 0  # how many iterations ago its slot was the current one
+
+    @property
+    def dtype(self) -> DType:
+        return self.storage.dtype
+
+    @property
+    def space(self) -> SpaceName:
+        return self.storage.space
+
+    @property
+    def format(self) -> Format:
+        operand = self.storage.operand
+        return Format.ND if operand < 0 else current().kernel.operands[operand].format
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dims(self) -> Shape:
+        """The shape as plain numbers: the largest that each size gets."""
+        return tuple(expr.high(size) for size in self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.dims)
+
+    @property
+    def T(self) -> View:
+        return self.permute(*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
+
+    def __repr__(self) -> str:
+        return f"{self.storage.name}{list(self.dims)} {self.dtype} in {self.space}"
+
+    def tiles(self, *tile_shape: int) -> Tiles:
+        """Cuts the view into tiles. Those at the far edges are smaller."""
+        tile_shape = expr.integers(tile_shape, "a tile size")
+        if len(tile_shape) != self.ndim or min(tile_shape, default=1) < 1:
+            raise KernelError(
+                f"{self} needs {self.ndim} positive tile sizes, not {list(tile_shape)}"
+            )
+        return Tiles(self, tile_shape)
+
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> View:
+        """As in NumPy. Slices clip at the far end; an index out of range is an error."""
+        indices = self._spelled_out(key if isinstance(key, tuple) else (key,))
+        axes = zip(self.shape, [index for index in indices if index is not None], strict=True)
+        window = self.window(*[self._bounds(size, index) for size, index in axes])
+        if all(isinstance(index, slice) for index in indices):
+            return window
+        pairs = iter(zip(window.shape, window.strides, strict=True))
+        spelled = [(1, 1) if index is None else next(pairs) for index in indices]
+        kept = [
+            pair
+            for pair, i in zip(spelled, indices, strict=True)
+            if i is None or isinstance(i, slice)
+        ]
+        shape = tuple(size for size, _ in kept)
+        return window._then("reshape", shape, shape, tuple(stride for _, stride in kept))
+
+    def __setitem__(self, key: object, value: object) -> NoReturn:
+        raise KernelError("a view takes no assignment; use tk.copy(tile, view[...]), or out=")
+
+    def __iter__(self) -> NoReturn:
+        raise KernelError(f"Python cannot loop over {self}; index it in a tk.loop or a tk.grid")
+
+    def __bool__(self) -> bool:
+        if self.dtype is DType.BOOL and self.space == "UB":
+            raise KernelError(
+                "a kernel is traced once, so Python cannot branch on the values in a tile; use "
+                "tk.where, tk.maximum or tk.minimum"
+            )
+        return True
+
+    def window(self, *axes: tuple[Int, Int, int]) -> View:
+        """The view with each axis cut to (start, size, step), unchecked."""
+        if all(
+            expr.is_constant(start, 0) and _same(size, whole) and step == 1
+            for (start, size, step), whole in zip(axes, self.shape, strict=True)
+        ):
+            return self
+        offset = self.offset
+        for (start, _, _), stride in zip(axes, self.strides, strict=True):
+            offset = offset + start * stride
+        strides = tuple(stride * axis[2] for stride, axis in zip(self.strides, axes, strict=True))
+        numbers = tuple(number for axis in axes for number in axis)
+        return self._then("window", numbers, tuple(size for _, size, _ in axes), strides, offset)
+
+    def permute(self, *axes: int) -> View:
+        axes = expr.integers(axes, "an axis")
+        if sorted(axes) != list(range(self.ndim)):
+            raise KernelError(f"{list(axes)} is not an order of the axes of {self}")
+        shape = tuple(self.shape[axis] for axis in axes)
+        return self._then("permute", axes, shape, tuple(self.strides[axis] for axis in axes))
+
+    def reshape(self, *shape: Int) -> View:
+        shape = expr.integers(shape, "a size")
+        old, new = cancelled(self.shape, [s for s in shape if not expr.is_constant(s, -1)])
+        if any(expr.is_constant(size, -1) for size in shape):
+            rest = expr.apply("//", old, new)
+            shape = tuple(rest if expr.is_constant(size, -1) else size for size in shape)
+            new = new * rest
+        dims = tuple(expr.high(size) for size in shape)
+        failure = f"cannot reshape {self} to {list(dims)}"
+        if prod(dims) != self.size:
+            raise KernelError(failure, Status.INVALID_TENSOR)
+        if self.size and not _same(old, new):
+            remedy = "where it clips at an edge; use -1 or its own sizes, or tiles that divide it"
+            current().add(Guard(here(), old - new, 1, "", f"{failure} {remedy}"))
+        if self.space == "GM" and (
+            _leaves_gaps(self.shape, dims) or _leaves_gaps(shape, self.dims)
+        ):
+            raise KernelError(f"{failure}: clipping leaves gaps between its rows; tk.copy it first")
+        strides = reshaped_strides(self.dims, self.strides, dims)
+        if strides is None and self.space == "GM":
+            error = NeedsContiguous(f"{self} is too strided to reshape to {list(dims)}")
+            error.operand = self.storage.operand
+            raise error
+        return self._then("reshape", shape, shape, strides or dense_strides(dims))
+
+    def broadcast_to(self, *shape: Int) -> View:
+        """Repeats axes of size 1, and adds leading ones, with a stride of 0."""
+        shape = expr.integers(shape, "a size")
+        view = self[(None,) * (len(shape) - self.ndim)]
+        pairs = list(zip(view.shape, shape, strict=True))
+        if any(expr.high(old) not in (1, expr.high(new)) for old, new in pairs):
+            raise KernelError(f"cannot broadcast {self} to {list(shape)}", Status.INVALID_TENSOR)
+        strides = tuple(
+            0 if size == 1 else s for size, s in zip(view.dims, view.strides, strict=True)
+        )
+        return view._then("broadcast", shape, shape, strides)
+
+    def earlier(self, iterations: int = 1) -> View:
+        """The tile as it was that many iterations ago, so that a loop can run one step ahead."""
+        owner, age = self.storage.owner, self.age + iterations
+        if owner is None or not 0 <= age < self.storage.slots:
+            raise KernelError(f"{self} needs {age + 1} slots to keep a tile for {age} iterations")
+        if owner.is_grid and age:
+            raise KernelError(f"grid points run in any order, so make {self} in a tk.loop instead")
+
+        def then(value: Int) -> Int:
+            index = owner.index
+            return (
+                substitute(value, index, expr.maximum(index - iterations, 0))
+                if isinstance(index, Expr)
+                else value
+            )
+
+        steps = tuple(Step(kind, tuple(map(then, numbers))) for kind, numbers in self.steps)
+        return View(
+            self.storage, tuple(map(then, self.shape)), self.strides, then(self.offset), steps, age
+        )
+
+    def _then(
+        self,
+        kind: str,
+        numbers: Sequence[Int],
+        shape: tuple[Int, ...],
+        strides: Shape,
+        offset: Int | None = None,
+    ) -> View:
+        steps = () if self.space == "GM" else (*self.steps, Step(kind, tuple(numbers)))
+        return View(
+            self.storage, shape, strides, self.offset if offset is None else offset, steps, self.age
+        )
+
+    def _spelled_out(self, key: tuple[Index, ...]) -> list[Any]:
+        given = sum(index is not None and index is not Ellipsis for index in key)
+        if given > self.ndim:
+            raise KernelError(f"{given} indices are too many for {self}")
+        at = next((n for n, index in enumerate(key) if index is Ellipsis), len(key))
+        return [*key[:at], *[slice(None)] * (self.ndim - given), *key[at + 1 :]]
+
+    def _bounds(self, size: Int, index: Int | slice) -> tuple[Int, Int, int]:
+        if not isinstance(index, slice):
+            index = _from_end(index, size)
+            self.guard(index, size)
+            return index, 1, 1
+        step = 1 if index.step is None else index.step
+        if isinstance(step, Expr) or step < 1:
+            raise KernelError(f"a slice needs a plain positive step, not {step}")
+        start = 0 if index.start is None else _from_end(index.start, size)
+        if expr.low(start) < 0:
+            self.guard(expr.minimum(start, 0), 1)
+        length = size - start
+        if index.stop is not None:
+            length = expr.minimum(difference(_from_end(index.stop, size), start), length)
+        return start, expr.ceil_div(expr.maximum(length, 0), step), step
+
+    def guard(self, index: Int, size: Int) -> None:
+        """Checks an index now if its range settles that, and else for each iteration later."""
+        if expr.low(index) >= 0 and expr.high(index) < expr.low(size):
+            return
+        if not isinstance(index, Expr) and not 0 <= index < expr.high(size):
+            raise KernelError(f"index {index} is out of range for {self}")
+        current().add(Guard(here(), index, size, self.storage.name))
+
+
+def whole(storage: Storage) -> View:
+    return View(storage, storage.shape, storage.strides)
+
+
+def clipped(view: View, shape: Sequence[Int]) -> View:
+    """The corner of a view, for instructions that use less than all of it."""
+    return replace(view, shape=tuple(shape))
+
+
+def _same(a: Int, b: Int) -> bool:
+    return a is b or (not isinstance(b, Expr) and expr.is_constant(a, b))
+
+
+def _leaves_gaps(shape: Sequence[Int], other: Shape) -> bool:
+    """Whether an axis clips that, in the other shape, is joined to the one before it."""
+    return any(
+        isinstance(size, Expr)
+        and prod(map(expr.high, shape[:axis])) not in accumulate(other, mul, initial=1)
+        for axis, size in enumerate(shape)
+    )
+
+
+def _from_end(index: Int, size: Int) -> Int:
+    index = expr.integer(index, "an index")
+    return size + index if not isinstance(index, Expr) and index < 0 else index

@@ -1,0 +1,1 @@
+"""Turns a kernel into a hardware program, for its time."""

@@ -1,0 +1,196 @@
+"""Lowers a traced kernel to a hardware program, for time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from hwmodel.program import instructions as hw
+from opbase.core.dtypes import Array
+from opbase.core.layout import ceil_div
+from opbase.tile.checks.capacity import check_capacity
+from opbase.tile.ir import classes, expr
+from opbase.tile.ir.nodes import (
+    Copy,
+    Instruction,
+    Loop,
+    NextSlot,
+    ScalarLoad,
+    Statement,
+    Sync,
+    TracedKernel,
+    When,
+)
+from opbase.tile.ir.plan import StagePlan
+from opbase.tile.ir.scope import Scope
+from opbase.tile.ir.terms import loads_in
+from opbase.tile.language.view import View
+from opbase.tile.lower.work import WorkDescriber
+from opbase.tile.passes.flag_inference import Flags
+
+
+class Origin(NamedTuple):
+    """What a hardware instruction came from."""
+
+    instruction: Instruction
+    flag: int = 0
+
+
+def lower(kernel: TracedKernel, data: Mapping[int, Array] | None = None) -> hw.Program:
+    """`data` has the contents of operands that steer the kernel; without it they are assumed."""
+    plans = [StagePlan(stage, kernel.chip) for stage in kernel.stages]
+    for plan in plans:
+        check_capacity(plan)
+    stages = [_StageLowering(kernel, plan, data or {}).run() for plan in plans if plan.instructions]
+    operands = [
+        hw.Operand(layout.nbytes, n in kernel.bypass) for n, layout in enumerate(kernel.operands)
+    ]
+    return hw.Program(stages, operands, kernel.fetches_tiling)
+
+
+def steering_operands(kernel: TracedKernel) -> list[int]:
+    """The inputs whose contents decide sizes, loop counts or conditions."""
+    loads = loads_in(number for stage in kernel.stages for number in stage.control)
+    return sorted({load.payload for load in loads} - kernel.written.keys())
+
+
+class _StageLowering:
+    def __init__(self, kernel: TracedKernel, plan: StagePlan, data: Mapping[int, Array]) -> None:
+        self._plan, self._scope = plan, Scope(data)
+        self._flags = Flags(plan, kernel.manual_sync)
+        self._describer = WorkDescriber(plan, kernel)
+        self._accesses: list[hw.Access] = []
+        self._access_numbers: dict[Instruction, int] = {}
+        self._bodies: dict[tuple[Loop, tuple[int, ...]], hw.Body] = {}
+        self._lowered: dict[tuple[Instruction, tuple[int, ...]], hw.Instruction] = {}
+        self._task_bodies: dict[hw.Body, int] = {hw.Body(): 0}
+
+    def run(self) -> hw.Stage:
+        cores = self._plan.cores
+        rows: list[classes.Indices] = []
+        for grid in self._grids():
+            points = int(grid.count)
+            self._note_accesses(grid, sum(map(len, rows)))
+            firsts, point_classes = classes.classify(grid, grid.signature, self._scope)
+            bodies = [self._body(grid, first) for first in firsts]
+            numbers = [
+                self._task_bodies.setdefault(body, len(self._task_bodies)) for body in bodies
+            ]
+            tasks = np.zeros(ceil_div(points, cores) * cores, np.intp)
+            tasks[:points] = np.array(numbers)[point_classes]
+            rows.append(tasks)
+        schedule = np.concatenate(rows).reshape(-1, cores)
+        return hw.Stage(
+            self._plan.kind, list(self._task_bodies), schedule, self._accesses, self._flags.count
+        )
+
+    def _grids(self) -> Iterator[Loop]:
+        """The stage's grids. Statements between them become a grid with one point for each core."""
+        between: list[Statement] = []
+        for statement in [*self._plan.stage.body, None]:
+            if statement is not None and statement not in self._plan.grids:
+                between.append(statement)
+                continue
+            if between:
+                yield Loop(self._plan.stage.source, 0, count=self._plan.cores, body=between)
+                between = []
+            if isinstance(statement, Loop):
+                yield statement
+
+    def _body(self, loop: Loop, iteration: int) -> hw.Body:
+        scope = self._scope
+        scope.enter(loop.level, loop.index, iteration)
+        key = (loop, tuple(map(scope, loop.signature)))
+        if key not in self._bodies:
+            items: list[hw.Item] = [*self._flags.rotations(loop.buffers)]
+            self._lower_into(items, loop.body)
+            self._bodies[key] = hw.Body(tuple(items))
+        return self._bodies[key]
+
+    def _lower_into(self, items: list[hw.Item], body: list[Statement]) -> None:
+        scope = self._scope
+        for statement in body:
+            if isinstance(statement, Sync):
+                self._lower_sync(items, statement)
+            elif isinstance(statement, Instruction):
+                sizes = tuple(map(scope, statement.sizes))
+                if min(sizes, default=1) > 0:
+                    items.append(
+                        self._lowered.get((statement, sizes)) or self._lower_one(statement, sizes)
+                    )
+            elif isinstance(statement, NextSlot):
+                items += self._flags.rotations([statement.storage])
+            elif isinstance(statement, When):
+                if scope(statement.condition):
+                    self._lower_into(items, statement.body)
+            elif isinstance(statement, Loop) and (count := scope(statement.count)) > 0:
+                for first, length in classes.runs(statement, count, scope):
+                    inner = self._body(statement, first)
+                    if items and isinstance(last := items[-1], hw.Repeat) and last.body is inner:
+                        items[-1] = hw.Repeat(inner, last.times + length)
+                    else:
+                        items.append(hw.Repeat(inner, length))
+
+    def _lower_sync(self, items: list[hw.Item], sync: Sync) -> None:
+        if sync.kind != "barrier" or sync.pipe in self._plan.pipes:
+            flag = self._scope(sync.flag)
+            waits, signals = self._flags.explicit(sync, flag)
+            items.append(
+                hw.Instruction(sync.pipe, None, waits, signals, sync.name, Origin(sync, flag))
+            )
+
+    def _lower_one(self, instruction: Instruction, sizes: tuple[int, ...]) -> hw.Instruction:
+        work = self._describer.describe(
+            instruction, list(sizes), self._access_numbers.get(instruction)
+        )
+        pipe, (waits, signals) = instruction.pipe, self._flags.of(instruction)
+        if isinstance(instruction, ScalarLoad) and self._plan.kind == "vector":
+            pipe = hw.issuing_pipe(self._plan.chip, hw.Pipe.VECTOR)
+        lowered = hw.Instruction(pipe, work, waits, signals, instruction.name, Origin(instruction))
+        self._lowered[instruction, sizes] = lowered
+        return lowered
+
+    def _note_accesses(self, grid: Loop, first_task: int) -> None:
+        """Names the region that each task covers by where its first copy starts."""
+        points, scope = int(grid.count), Scope({})
+        scope.enter(grid.level, grid.index, np.arange(points))
+        for copy, view, loops in tensor_copies(grid.body, ()):
+            counts = []
+            for loop in loops:
+                counts.append(max(float(np.mean(scope(loop.count))), 1.0))
+                scope.enter(loop.level, loop.index, 0)
+            levels = view.offset.levels if isinstance(view.offset, expr.Expr) else 0
+            repeating = [
+                n for n, loop in enumerate(loops) if not levels >> loop.level & 1 and counts[n] > 1
+            ]
+            self._access_numbers[copy] = len(self._accesses)
+            self._accesses.append(
+                hw.Access(
+                    view.storage.operand,
+                    is_write=view is copy.writes[0],
+                    first_task=first_task,
+                    regions=np.zeros(points, np.int64) + scope(view.offset),
+                    copies=prod(counts),
+                    passes=prod(counts[n] for n in repeating),
+                    pass_share=1 / prod(counts[: repeating[-1] + 1]) if repeating else 1.0,
+                    scattered=bool(loads_in([view.offset])),
+                )
+            )
+
+
+def tensor_copies(
+    body: list[Statement], loops: tuple[Loop, ...]
+) -> Iterator[tuple[Copy, View, tuple[Loop, ...]]]:
+    """Each copy to or from an operand, with the operand's view and the loops around it."""
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from tensor_copies(statement.body, (*loops, statement))
+        elif isinstance(statement, When):
+            yield from tensor_copies(statement.body, loops)
+        elif isinstance(statement, Copy):
+            for view in (statement.reads[0], statement.writes[0]):
+                if view.space == "GM":
+                    yield statement, view, loops

@@ -1,0 +1,143 @@
+"""Describes one instruction, at known sizes, in the hardware's terms."""
+
+from collections.abc import Sequence
+from math import gcd, prod
+
+from hwmodel.program.instructions import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
+from opbase.core.dtypes import DType, Format
+from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, ceil_div, round_up
+from opbase.tile.ir import expr
+from opbase.tile.ir.nodes import Compute, Copy, Instruction, Mmad, Storage, TracedKernel
+from opbase.tile.ir.plan import StagePlan
+from opbase.tile.language.view import View
+
+# UB's 16 bank groups of 32 bytes. A repeat reads half of them.
+_BANK_SPAN = 512
+
+
+class WorkDescriber:
+    def __init__(self, plan: StagePlan, kernel: TracedKernel) -> None:
+        self._plan, self._operands, self._in_fractals = plan, kernel.operands, kernel.in_fractals
+        self._addresses: dict[Storage, int] = {}
+        address = 0
+        for storage in plan.users:
+            if storage.space == "UB":
+                self._addresses[storage] = address
+                address += plan.slot_bytes(storage)
+
+    def describe(self, instruction: Instruction, sizes: list[int], access: int | None) -> Work:
+        if isinstance(instruction, Mmad):
+            return MatrixProduct(sizes[0], sizes[1], sizes[2], instruction.mode)
+        if isinstance(instruction, Copy):
+            return self._transfer(instruction, sizes, access)
+        if isinstance(instruction, Compute):
+            if instruction.route is not None:
+                kept = _fractal_bytes(sizes, instruction.itemsize)
+                return Transfer(instruction.route, 1, kept * instruction.gap)
+            return self._vector(instruction, self._one_lane(sizes))
+        return ScalarWork(loads=1)
+
+    def _one_lane(self, sizes: list[int]) -> list[int]:
+        return [ceil_div(sizes[0], self._plan.lanes), *sizes[1:]] if len(sizes) > 1 else sizes
+
+    def _transfer(self, copy: Copy, sizes: list[int], access: int | None) -> Transfer:
+        source, target = copy.reads[0], copy.writes[0]
+        far, near = (source, target) if source.space in ("GM", "workspace") else (target, source)
+        lanes = 1
+        if near.space == "UB":
+            lanes = min(self._plan.lanes, sizes[0]) if len(sizes) > 1 else 1
+            sizes = self._one_lane(sizes)
+        itemsize = far.dtype.itemsize
+        if far.space not in ("GM", "workspace"):
+            if copy.route == "ub_to_ub":
+                return Transfer(copy.route, *_bursts(sizes, source.strides, itemsize, False)[:2])
+            return Transfer(copy.route, 1, _fractal_bytes(sizes, source.dtype.itemsize))
+        for_cube = near.space != "UB"
+        layout = self._operands[far.storage.operand] if far.space == "GM" else None
+        is_nz = layout is not None and layout.format is Format.NZ
+        if is_nz or (for_cube and far.storage.operand in self._in_fractals):
+            total = _fractal_bytes(sizes, itemsize)
+            column = (
+                round_up(sizes[-2], FRACTAL_ROWS) * BLOCK_BYTES if len(sizes) > 1 else BLOCK_BYTES
+            )
+            return Transfer(copy.route, max(total // column, 1), column, 512, access, False, lanes)
+        bursts, burst_bytes, step = _bursts(sizes, far.strides, itemsize, for_cube)
+        alignment = gcd(
+            512 if layout is None else layout.alignment, step, expr.step(far.offset) * itemsize
+        )
+        handover = layout is None and far is target and self._plan.kind == "mixed"
+        reformat = for_cube and far is source and len(sizes) > 1
+        return Transfer(
+            copy.route,
+            bursts,
+            burst_bytes,
+            alignment,
+            access,
+            reformat,
+            lanes,
+            handover,
+            step & -step,
+        )
+
+    def _vector(self, compute: Compute, sizes: list[int]) -> Work:
+        tiles = (*compute.reads, *compute.writes)
+        if compute.name not in _MOVES and any(tile.dtype is DType.INT64 for tile in tiles):
+            return ScalarWork(elements=prod(sizes) * len(compute.passes))
+        itemsize, width = compute.itemsize, self._plan.chip.vector.width
+        # A column of values, one for each row, is packed like a row.
+        axis = max((n for n, size in enumerate(compute.sizes) if expr.high(size) > 1), default=-1)
+        row_bytes = round_up((sizes[axis] if sizes else 1) * itemsize, BLOCK_BYTES)
+        rows = prod(sizes[:axis]) if axis > 0 else 1
+        per_row = ceil_div(row_bytes, width)
+        if compute.reduces == axis:
+            folds = [("basic", rows * (per_row - 1))] if per_row > 1 else []
+            return VectorWork(tuple([*folds, ("reduce", rows)] * len(compute.passes)), itemsize)
+        spread = [t for t in compute.reads if t.size < prod(map(expr.high, compute.sizes))]
+        by_rows = spread or any(tile.steps and not _is_dense(tile) for tile in tiles)
+        repeats = rows * per_row if by_rows else ceil_div(rows * row_bytes, width)
+        passes = [(kind, repeats) for kind in compute.passes]
+        if any(tile.ndim > axis >= 0 and tile.dims[axis] == 1 and tile.size > 1 for tile in spread):
+            passes.append(("basic", ceil_div(rows * BLOCK_BYTES, width)))  # each value to a block
+        return VectorWork(tuple(passes), itemsize, self._share_banks(compute, spread))
+
+    def _share_banks(self, compute: Compute, spread: list[View]) -> bool:
+        streams = {tile.storage for tile in compute.reads if tile not in spread}
+        if len(streams) != 2:
+            return False
+        first, second = (self._addresses[storage] for storage in streams)
+        return (first - second) % _BANK_SPAN != _BANK_SPAN // 2
+
+
+_MOVES = frozenset({"cast", "fill", "transpose", "take", "where"})
+
+
+def _is_dense(tile: View) -> bool:
+    block = BLOCK_BYTES // tile.dtype.itemsize
+    return tile.ndim < 2 or tile.strides[-2] <= round_up(tile.dims[-1], block)
+
+
+def _fractal_bytes(sizes: list[int], itemsize: int) -> int:
+    rows = round_up(sizes[-2], FRACTAL_ROWS) * prod(sizes[:-2]) if len(sizes) > 1 else 1
+    return rows * round_up((sizes[-1] if sizes else 1) * itemsize, BLOCK_BYTES)
+
+
+def _bursts(
+    sizes: Sequence[int], strides: Sequence[int], itemsize: int, for_cube: bool
+) -> tuple[int, int, int]:
+    """The number and bytes of a view's contiguous runs, and what divides the steps between them.
+
+    Rows join into one run only if they fill whole blocks, since each starts a block on chip. The
+    cube's fractals are filled a row at a time, so there they never join.
+    """
+    axes = [(size, stride) for size, stride in zip(sizes, strides, strict=True) if size > 1]
+    if for_cube:
+        axes.sort(key=lambda axis: axis[1] == 1)
+    run = 1
+    while (
+        axes
+        and axes[-1][1] == run
+        and (run == 1 or (not for_cube and run * itemsize % BLOCK_BYTES == 0))
+    ):
+        run *= axes.pop()[0]
+    step = gcd(*[stride * itemsize for _, stride in axes])
+    return prod(size for size, _ in axes), run * itemsize, step

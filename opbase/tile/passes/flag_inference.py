@@ -1,0 +1,78 @@
+"""Infers the flags between pipes from the buffers that they share.
+
+Each slot has two flags: `filled`, which writers raise and readers wait for, and `released`, which
+readers raise and writers wait for.
+"""
+
+from hwmodel.program.instructions import FIRST_FLAG, SLOT_FLAGS, Pipe, Rotation
+from opbase.tile.ir.nodes import Instruction, Storage, Sync, instructions
+from opbase.tile.ir.plan import StagePlan
+
+Waits = tuple[tuple[int, Pipe], ...]
+_FILLED, _RELEASED = 0, 1
+
+
+class Flags:
+    def __init__(self, plan: StagePlan, manual: bool) -> None:
+        self._plan, self._manual = plan, manual
+        self.count = FIRST_FLAG
+        self._first: dict[Storage, int] = {}
+        self._explicit: dict[tuple[Pipe, Pipe], int] = {}
+        for storage, users in plan.users.items():
+            if users.is_shared and not manual:
+                self._first[storage] = self._reserve(SLOT_FLAGS * storage.slots)
+        self._read_back = self._reads_of_own_writes()
+
+    def rotations(self, buffers: list[Storage]) -> tuple[Rotation, ...]:
+        rotating = [s for s in buffers if s.slots > 1 and s in self._first]
+        return tuple(Rotation(self._first[storage], storage.slots) for storage in rotating)
+
+    def of(self, instruction: Instruction) -> tuple[Waits, tuple[int, ...]]:
+        """The flags that an instruction waits for, and those that it raises."""
+        waits: dict[int, Pipe] = {}
+        signals: dict[int, None] = {}
+        pipe = instruction.pipe
+        for views, writing in ((instruction.reads, False), (instruction.writes, True)):
+            for view in views:
+                if view.storage not in self._first:
+                    continue
+                slot = self._first[view.storage] + SLOT_FLAGS * view.age
+                users = self._plan.users[view.storage]
+                writer = next((other for other in users.writers if other is not pipe), None)
+                reader = next((other for other in users.readers if other is not pipe), None)
+                if view.space == "GM":
+                    if writing and self._read_back:
+                        signals[slot + _FILLED] = None
+                    elif not writing and writer is not None and instruction in self._read_back:
+                        waits[slot + _FILLED] = writer
+                    continue
+                if writer is not None:
+                    waits[slot + _FILLED] = writer
+                if writing and reader is not None:
+                    waits[slot + _RELEASED] = reader
+                signals[slot + (_FILLED if writing else _RELEASED)] = None
+        return tuple(waits.items()), tuple(signals)
+
+    def explicit(self, sync: Sync, flag: int) -> tuple[Waits, tuple[int, ...]]:
+        if sync.kind == "barrier":
+            return tuple((int(pipe), pipe) for pipe in sync.drains if pipe in self._plan.pipes), ()
+        pair = (sync.setter, sync.waiter)
+        if pair not in self._explicit:
+            self._explicit[pair] = self._reserve(self._plan.chip.limits.flag_ids)
+        number = self._explicit[pair] + flag
+        return ((), (number,)) if sync.kind == "set" else (((number, sync.setter),), ())
+
+    def _reserve(self, count: int) -> int:
+        self.count += count
+        return self.count - count
+
+    def _reads_of_own_writes(self) -> set[Instruction]:
+        """Reads of a tensor that follow a write to it in the same grid point."""
+        found = set()
+        for statement in self._plan.stage.body:
+            written: set[Storage] = set()
+            for instruction in instructions([statement]):
+                if any(view.storage in written for view in instruction.reads):
+                    found.add(instruction)
+                written.update(view.storage for view in instruction.writes if view.space == "GM")
+        return found
