@@ -8,7 +8,7 @@ import numpy as np
 from yardstick import best_of, report, timeout_seconds
 
 import opbase as ob
-from opbase.runtime.compiler import forget_compiled
+from opbase.runtime.launch.compiler import forget_compiled
 
 CHIP = "ascend910b2"
 

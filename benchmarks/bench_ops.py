@@ -12,9 +12,9 @@ from yardstick import best_of, report, timeout_seconds
 import opbase as ob
 from opbase.core.dtypes import as_dtype
 from opbase.core.layout import to_nz
-from opbase.runtime.checking import Expectation
-from opbase.runtime.compiler import forget_compiled
-from opbase.runtime.registry import make_operator, operator_classes
+from opbase.runtime.launch.compiler import forget_compiled
+from opbase.runtime.operators.checking import Expectation
+from opbase.runtime.operators.registry import make_operator, operator_classes
 
 TIMEOUTS = 20_000
 TIMEOUTS_WHEN_NESTED = 100_000

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from yardstick import best_of, report, timeout_seconds
 
-from opbase.runtime.compiler import forget_compiled
+from opbase.runtime.launch.compiler import forget_compiled
 from opbase.studies.calibration.calibrate import calibrate
 from opbase.studies.replay import replay
 

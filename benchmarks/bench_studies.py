@@ -9,7 +9,7 @@ from yardstick import best_of, report, timeout_seconds
 import opbase as ob
 from opbase.frontends.workload import load_workload, run_workload
 from opbase.reporting.outputs import write_run
-from opbase.runtime.compiler import forget_compiled
+from opbase.runtime.launch.compiler import forget_compiled
 
 # None of these was used to choose the settings of the search.
 SHAPES = [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opbase as ob
-from opbase.runtime.compiler import forget_compiled
+from opbase.runtime.launch.compiler import forget_compiled
 
 CHIPS = ["ascend910b2", "ascend910b4", "generic910", "ascend310p3"]
 

@@ -24,7 +24,7 @@ def opcheck(
     """Check operators against their references, on a coupled and a split chip."""
     from opbase.core.chips import load_chip
     from opbase.frontends.plugins import load_plugins
-    from opbase.runtime.registry import operator_class, operator_classes
+    from opbase.runtime.operators.registry import operator_class, operator_classes
     from opbase.studies.opcheck import DEFAULT_CHIPS, check_operator
 
     load_plugins(plugins or ())

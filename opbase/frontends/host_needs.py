@@ -1,7 +1,7 @@
 """What computing values takes of this computer's memory, beside the tensors themselves."""
 
 from hwmodel.system.trace import Trace
-from opbase.runtime.launch import KernelDetail
+from opbase.runtime.launch.launch import KernelDetail
 
 # A kernel's operands are widened to compute it, and again for its reference.
 _WORKING_BYTES_PER_ELEMENT = 8

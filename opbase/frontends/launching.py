@@ -7,7 +7,7 @@ from hwmodel.spec.chip import Chip
 from opbase import ops
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.errors import OpbaseError
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 from opbase.tile.ir.errors import KernelError
 
 

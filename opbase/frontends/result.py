@@ -6,7 +6,7 @@ from typing import Any
 from hwmodel.spec.chip import Chip
 from hwmodel.system.trace import Trace
 from opbase.core.dtypes import Array
-from opbase.runtime.checking import Mismatch
+from opbase.runtime.operators.checking import Mismatch
 
 
 @dataclass

@@ -9,10 +9,10 @@ from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
 from opbase.graph.liveness import find_dead, is_whole
 from opbase.graph.optimizer import Results
-from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import Device
-from opbase.runtime.launch import Launch
-from opbase.runtime.ordering import Touch
+from opbase.runtime.hazards.ordering import Touch
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.stream import Stream
 
 

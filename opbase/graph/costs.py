@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from hwmodel.fast.l2 import L2, Range, Warmth
-from opbase.runtime.compiler import Compiled
-from opbase.runtime.launch import Launch
+from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.launch.launch import Launch
 
 
 class Cost(NamedTuple):

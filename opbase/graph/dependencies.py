@@ -11,8 +11,8 @@ from operator import attrgetter
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
 from opbase.core.region import Region
-from opbase.runtime.buffer import Buffer
-from opbase.runtime.launch import Launch
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.buffer import Buffer
 
 Dependencies = list[set[int]]
 # An access near more regions than this counts as a write to them all, which keeps the cost linear.

@@ -1,7 +1,8 @@
 """The public device: the runtime's, with the automatic scheduler behind `launch_op`."""
 
 from opbase.graph.scheduler import Automatic
-from opbase.runtime import cluster, device
+from opbase.runtime import device
+from opbase.runtime.distributed import cluster
 
 
 class Device(device.Device):

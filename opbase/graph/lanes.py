@@ -9,7 +9,7 @@ from typing import NamedTuple
 from opbase.graph.costs import RESOURCES, Cost, cost_of
 from opbase.graph.dependencies import Dependencies, is_barrier
 from opbase.graph.schedule import Schedule, Step
-from opbase.runtime.launch import Launch
+from opbase.runtime.launch.launch import Launch
 
 MOST_LANES = 8
 # Only the oldest few ready launches compete, so that few results are alive ahead of their turn.

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, MutableSequence
 from dataclasses import replace
 
 from opbase.graph.dependencies import is_barrier
-from opbase.runtime.buffer import Buffer
-from opbase.runtime.launch import Launch
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.tensor import Tensor
 
 _BUFFER_FIELDS = [name for name in Buffer.__slots__ if name != "__weakref__"]
 

@@ -12,11 +12,11 @@ from opbase.graph.dependencies import is_barrier
 from opbase.graph.liveness import moved
 from opbase.graph.packing import Lifetime, extent, most_alive, pack
 from opbase.graph.schedule import Schedule
-from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import Device
-from opbase.runtime.launch import Launch
-from opbase.runtime.pool import GRANULE
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.pool import GRANULE
+from opbase.runtime.memory.tensor import Tensor
 
 # What needs memory: a buffer, or the number of a launch and of one of its scratch tensors.
 Tenant = Buffer | tuple[int, int]

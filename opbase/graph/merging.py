@@ -11,9 +11,9 @@ from opbase.core.dtypes import Array
 from opbase.core.layout import Layout
 from opbase.graph.costs import cost_of
 from opbase.graph.dependencies import Dependencies, is_barrier
-from opbase.runtime.compiler import Compiled, compile_kernel
-from opbase.runtime.launch import Launch
-from opbase.runtime.operator import Operator
+from opbase.runtime.launch.compiler import Compiled, compile_kernel
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.operators.operator import Operator
 
 Groups = list[list[int]]
 _MOST_PARTS = 8

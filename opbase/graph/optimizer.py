@@ -15,9 +15,9 @@ from opbase.graph.rehearsal import Baseline, rehearse
 from opbase.graph.report import Decision, MemoryFigures, Report
 from opbase.graph.schedule import Schedule
 from opbase.graph.scheduler import Plan, promising_plans
-from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import Device
-from opbase.runtime.launch import Launch
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.buffer import Buffer
 
 
 class Results(NamedTuple):

@@ -11,11 +11,11 @@ from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.graph.dependencies import is_barrier
 from opbase.graph.optimizer import Program
-from opbase.runtime import ordering
 from opbase.runtime.device import Device
-from opbase.runtime.launch import Launch, load_once, placed_range
+from opbase.runtime.hazards import ordering
+from opbase.runtime.hazards.unwritten import check_operands
+from opbase.runtime.launch.launch import Launch, load_once, placed_range
 from opbase.runtime.stream import Stream
-from opbase.runtime.unwritten import check_operands
 
 
 class Player:

@@ -11,11 +11,11 @@ from opbase.core.errors import OpbaseError, Status
 from opbase.graph.dependencies import is_barrier
 from opbase.graph.liveness import buffers_of
 from opbase.graph.schedule import Schedule
-from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import Device
-from opbase.runtime.launch import Launch
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.stream import Event, Stream
-from opbase.runtime.tensor import Tensor
 
 # Overlap may raise memory by this share of what one stream needs, or by this many bytes.
 _SPARE_SHARE, _SPARE_BYTES = 0.25, 64 << 20

@@ -16,7 +16,7 @@ from opbase.graph.merging import Groups, merge_groups, merged
 from opbase.graph.rehearsal import Baseline, rehearse
 from opbase.graph.schedule import Schedule
 from opbase.runtime.device import Device, InOrder
-from opbase.runtime.launch import Launch
+from opbase.runtime.launch.launch import Launch
 from opbase.runtime.stream import Stream
 
 # A smaller estimated gain is not worth the rehearsals.

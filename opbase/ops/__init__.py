@@ -8,9 +8,9 @@ from pkgutil import walk_packages
 from typing import Any
 
 from opbase.core.errors import OpbaseError
-from opbase.runtime.calls import call_operator
-from opbase.runtime.operator import Operator, Tiling
-from opbase.runtime.registry import make_operator, operator_class
+from opbase.runtime.calls.operators import call_operator
+from opbase.runtime.operators.operator import Operator, Tiling
+from opbase.runtime.operators.registry import make_operator, operator_class
 from opbase.runtime.stream import Stream
 
 for _module in walk_packages(__path__, f"{__name__}."):

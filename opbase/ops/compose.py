@@ -5,8 +5,8 @@ from typing import Any
 
 import opbase.tile as tk
 from opbase.core.layout import Layout
-from opbase.runtime.operator import Tiling
-from opbase.runtime.registry import make_operator
+from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.registry import make_operator
 from opbase.tile.checks.capacity import BufferOverflow, check_stages
 from opbase.tile.language.builder import current
 

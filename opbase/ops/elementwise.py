@@ -13,7 +13,12 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.boxes import map_tiles
 from opbase.ops.vector import VectorOperator, working_dtype
-from opbase.runtime.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example, extreme_array
+from opbase.runtime.operators.examples import (
+    BENCHMARK_SHAPES,
+    RAGGED_SHAPES,
+    Example,
+    extreme_array,
+)
 
 _BROADCASTS: list[tuple[Shape, Shape]] = [
     ((67, 1), (1, 131)),

@@ -13,7 +13,7 @@ from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Broadcasting
 from opbase.ops.rows import SUM, Fold, RowOperator, RowPlan
 from opbase.ops.vector import summing_dtype
-from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 
 Axes = int | Sequence[int] | None
 # Cores share a row only if each gets this many tiles, which pays for the barrier.

@@ -27,7 +27,7 @@ from opbase.ops.boxes import (
     without_repeats,
 )
 from opbase.ops.vector import VectorOperator, integer_range
-from opbase.runtime.operator import Tiling
+from opbase.runtime.operators.operator import Tiling
 
 # Rows that run down a tensor are taken in strips of at least one vector of float32.
 _LEAST_STRIP = 64

@@ -11,7 +11,7 @@ from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, Status, invalid_tensor, unknown
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.runtime.arguments import describe, whole_number
-from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.operators.operator import Operator, Tiling
 
 FLOATS: tuple[DType, ...] = (tk.f16, tk.bf16, tk.f32)
 NUMBERS: tuple[DType, ...] = (*FLOATS, tk.i32, tk.i8, tk.u8, tk.u32, tk.i64)

@@ -13,8 +13,8 @@ from opbase.core.layout import Layout
 from opbase.frontends.msprof.notation import cann_type, write_call
 from opbase.frontends.msprof.rows import CANN_DTYPES
 from opbase.reporting.sheets import write_csv
-from opbase.runtime.compiler import Compiled
-from opbase.runtime.launch import KernelDetail
+from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.launch.launch import KernelDetail
 
 Cells = dict[str, object]
 

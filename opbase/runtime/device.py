@@ -17,19 +17,19 @@ from opbase.core.errors import OpbaseError, Status
 from opbase.core.garbage import collection_paused, full_collections
 from opbase.core.log import log
 from opbase.core.source import Source, caller_outside
-from opbase.runtime import ordering
-from opbase.runtime.allocator import Allocator
-from opbase.runtime.buffer import Buffer
-from opbase.runtime.ordering import HOST, Timeline, Touch
-from opbase.runtime.pool import Ticks
+from opbase.runtime.hazards import ordering
+from opbase.runtime.hazards.ordering import HOST, Timeline, Touch
+from opbase.runtime.memory.allocator import Allocator
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.pool import Ticks
+from opbase.runtime.memory.usage import MemoryStats, leak_report
 from opbase.runtime.stream import Event, Stream
-from opbase.runtime.usage import MemoryStats, leak_report
 
 if TYPE_CHECKING:
-    from opbase.runtime.checking import Mismatch
-    from opbase.runtime.cluster import Cluster
-    from opbase.runtime.compiler import Compiled
-    from opbase.runtime.launch import Launch
+    from opbase.runtime.distributed.cluster import Cluster
+    from opbase.runtime.launch.compiler import Compiled
+    from opbase.runtime.launch.launch import Launch
+    from opbase.runtime.operators.checking import Mismatch
 
 DEFAULT_CHIP = "ascend910b2"
 _DEADLOCK_REMEDY = "Call the collectives on every rank, in one order, before waiting on any rank"

@@ -11,8 +11,8 @@ from hwmodel.system import stream as hw
 from hwmodel.system.tasks import RecordTask, WaitTask
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
-from opbase.runtime import ordering
-from opbase.runtime.pool import Ticks
+from opbase.runtime.hazards import ordering
+from opbase.runtime.memory.pool import Ticks
 
 if TYPE_CHECKING:
     from opbase.runtime.device import Device

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import NamedTuple
 
-from opbase.runtime.operator import Operator
+from opbase.runtime.operators.operator import Operator
 
 _BUILT_IN = "opbase.ops."
 _PAGE_START = """\

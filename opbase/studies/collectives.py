@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from opbase import ops
 from opbase.core.chips import ChipLike
-from opbase.runtime.cluster import Cluster
-from opbase.runtime.memory import create_tensor
+from opbase.runtime.calls.memory import create_tensor
+from opbase.runtime.distributed.cluster import Cluster
 
 # Each band of message sizes: its name, and its least and greatest size in bytes.
 BANDS = (

@@ -10,10 +10,10 @@ from typing import Any
 
 from hwmodel.fast.timing import KernelTiming
 from hwmodel.system.trace import Span, Trace
-from opbase.runtime.compiler import Compiled
 from opbase.runtime.device import Device
-from opbase.runtime.launch import KernelDetail
-from opbase.runtime.registry import freeze
+from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.launch.launch import KernelDetail
+from opbase.runtime.operators.registry import freeze
 from opbase.studies.bounds import WORKING, Roofline, kernel_bounds
 from opbase.studies.critical_path import Link, critical_path
 

@@ -12,15 +12,15 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape
-from opbase.runtime.calls import call_operator
-from opbase.runtime.checking import Expectation
-from opbase.runtime.compiler import compile_kernel
-from opbase.runtime.copies import from_numpy
+from opbase.runtime.calls.copies import from_numpy
+from opbase.runtime.calls.operators import call_operator
 from opbase.runtime.device import Device
-from opbase.runtime.examples import RAGGED_SHAPES, Example
-from opbase.runtime.operator import Operator
-from opbase.runtime.registry import make_operator, operator_class
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.launch.compiler import compile_kernel
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.checking import Expectation
+from opbase.runtime.operators.examples import RAGGED_SHAPES, Example
+from opbase.runtime.operators.operator import Operator
+from opbase.runtime.operators.registry import make_operator, operator_class
 from opbase.tile.evaluate.slots import garbage
 from opbase.tile.ir.errors import CubeLacksDtype, VectorLacksDtype
 

@@ -19,7 +19,7 @@ from opbase.frontends.msprof.mapping.rules import family
 from opbase.frontends.msprof.notation import is_written_call
 from opbase.frontends.msprof.profile import Profile, read_profile
 from opbase.frontends.msprof.rows import Protocol, Row
-from opbase.runtime.compiler import Compiled
+from opbase.runtime.launch.compiler import Compiled
 
 _ALWAYS_IN_PLACE = ("adamw", "accumulate_grad")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from opbase.core.errors import OpbaseError, Status
 from opbase.frontends.workload import Workload, run_variant
-from opbase.runtime.compiler import forget_compiled
+from opbase.runtime.launch.compiler import forget_compiled
 from opbase.studies.explain import explain
 from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
 from opbase.studies.journal import Journal, digest

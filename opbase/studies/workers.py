@@ -14,8 +14,8 @@ from opbase.core.errors import OpbaseError
 from opbase.core.garbage import collection_rare
 from opbase.frontends.plugins import MODULE_PREFIX, load_plugins, loaded_plugins
 from opbase.frontends.workload import Workload
-from opbase.runtime.operator import Operator
-from opbase.runtime.registry import operator_classes, register_kernel
+from opbase.runtime.operators.operator import Operator
+from opbase.runtime.operators.registry import operator_classes, register_kernel
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -8,8 +8,8 @@ import opbase.tile as tk
 from opbase import ops
 from opbase.graph.fusion.chains import Chain
 from opbase.ops.elementwise import Elementwise
-from opbase.runtime.calls import call_operator
-from opbase.runtime.compiler import forget_compiled
+from opbase.runtime.calls.operators import call_operator
+from opbase.runtime.launch.compiler import forget_compiled
 
 
 def chain(x, b):

@@ -11,7 +11,7 @@ from opbase.graph.rehearsal import rehearse
 from opbase.graph.schedule import Schedule
 from opbase.graph.scheduler import Automatic
 from opbase.runtime.device import InOrder
-from opbase.runtime.launch import Launch
+from opbase.runtime.launch.launch import Launch
 
 NARROW = {"cores": 4}
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import opbase as ob
-from opbase.runtime.checking import Expectation
-from opbase.runtime.registry import make_operator
+from opbase.runtime.operators.checking import Expectation
+from opbase.runtime.operators.registry import make_operator
 
 
 def normal(*shape, spoilt=None):

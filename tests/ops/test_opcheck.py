@@ -9,9 +9,9 @@ from typer.testing import CliRunner
 
 import opbase as ob
 from opbase.cli.main import app
-from opbase.runtime import registry
-from opbase.runtime.checking import Expectation
-from opbase.runtime.registry import make_operator, operator_classes
+from opbase.runtime.operators import registry
+from opbase.runtime.operators.checking import Expectation
+from opbase.runtime.operators.registry import make_operator, operator_classes
 from opbase.studies.catalog import catalog, markdown
 from opbase.studies.opcheck import DEFAULT_CHIPS, check_operator
 
@@ -101,7 +101,7 @@ def test_a_dtype_that_the_unit_lacks_fails_only_if_it_is_declared(plugin, dtypes
     examples = classmethod(lambda cls, rng, dtype: [Example([(9,), (9,)])])
 """
     source = path.read_text().replace("tk.f32", "x.dtype") + members
-    path.write_text("from opbase.runtime.examples import Example" + source)
+    path.write_text("from opbase.runtime.operators.examples import Example" + source)
     result = opbase("opcheck", "twice_plus", "--plugin", path)
     assert (result.exit_code, text in result.stdout) == (status, True)
 

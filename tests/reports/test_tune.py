@@ -6,7 +6,7 @@ import pytest
 
 import opbase as ob
 from opbase.frontends.workload import load_workload
-from opbase.runtime import registry
+from opbase.runtime.operators import registry
 from opbase.studies.tuning.hardware import hardware_forms
 from opbase.studies.tuning.search import search
 

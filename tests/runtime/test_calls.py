@@ -10,7 +10,7 @@ import pytest
 
 import opbase as ob
 import opbase.tile as tk
-from opbase.runtime.calls import call_operator
+from opbase.runtime.calls.operators import call_operator
 
 ONES = np.ones(8, np.float32)
 
@@ -97,7 +97,7 @@ def test_a_kernel_is_loaded_once_on_each_device(caplog):
 
 def test_installed_packages_add_operators(tmp_path):
     (tmp_path / "extra.py").write_text(
-        "from opbase.runtime.registry import operator_class\n"
+        "from opbase.runtime.operators.registry import operator_class\n"
         "class Ramp(operator_class('relu')): pass\n"
     )
     (info := tmp_path / "extra-1.dist-info").mkdir()

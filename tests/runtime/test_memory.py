@@ -6,7 +6,7 @@ import pytest
 
 import opbase as ob
 import opbase.tile as tk
-from opbase.runtime.calls import call_operator
+from opbase.runtime.calls.operators import call_operator
 
 MIB = 1 << 20
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import opbase as ob
-from opbase.runtime.registry import make_operator, operator_class
+from opbase.runtime.operators.registry import make_operator, operator_class
 
 RNG = np.random.default_rng(0)
 NAMES = ["rms_norm_grad", "swiglu_grad", "rope_grad", "adamw", "accumulate_grad"]

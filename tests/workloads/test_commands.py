@@ -9,7 +9,7 @@ import pytest
 from opbase import load_chip
 from opbase.core.documents import read_document
 from opbase.core.shipped import shipped_files
-from opbase.runtime import registry
+from opbase.runtime.operators import registry
 
 SCHEMAS = Path(__file__).parents[2] / "schemas"
 

@@ -12,8 +12,8 @@ from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.huggingface.shard import Shard, Tensors
 from opbase.frontends.huggingface.weights import Checkpoint
 from opbase.frontends.launching import launch, reshaped
-from opbase.runtime.copies import from_numpy
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.calls.copies import from_numpy
+from opbase.runtime.memory.tensor import Tensor
 
 
 class Tokens(NamedTuple):

@@ -12,8 +12,8 @@ from opbase.frontends.huggingface.decoder import Decoder, Tokens
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.graph.device import Cluster, Device
 from opbase.graph.graph import Graph
+from opbase.runtime.calls.host import profile_range
 from opbase.runtime.device import current_device
-from opbase.runtime.host import profile_range
 
 
 class Cost(NamedTuple):

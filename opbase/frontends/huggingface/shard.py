@@ -10,10 +10,10 @@ from opbase.core.layout import Layout, ceil_div
 from opbase.frontends.huggingface.architecture import Architecture, Block
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.huggingface.weights import Checkpoint, Weight, layer_weights, outer_weights
-from opbase.runtime.copies import initialize
+from opbase.runtime.calls.copies import initialize
+from opbase.runtime.calls.memory import create_tensor
 from opbase.runtime.device import current_device
-from opbase.runtime.memory import create_tensor
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 Tensors = dict[str, Tensor]
 

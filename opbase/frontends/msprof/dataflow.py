@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from hwmodel.fast.l2 import Range
 from opbase.core.layout import Layout
-from opbase.runtime.compiler import Compiled
+from opbase.runtime.launch.compiler import Compiled
 
 # A result is mostly read soon, or else so much later that the cache has lost it.
 _REACH_ROWS = 24

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import opbase.tile as tk
 from opbase.core.layout import Layout, ceil_div, round_up
-from opbase.runtime.operator import Operator
+from opbase.runtime.operators.operator import Operator
 
 _LEAST_TASK_BYTES = 8192
 

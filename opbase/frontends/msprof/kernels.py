@@ -11,8 +11,8 @@ from opbase.frontends.msprof.estimate import Streaming
 from opbase.frontends.msprof.mapping import Call, call_for
 from opbase.frontends.msprof.notation import is_written_call, read_call
 from opbase.frontends.msprof.rows import Row, Slot
-from opbase.runtime.compiler import Compiled, compile_kernel, infer
-from opbase.runtime.registry import make_operator
+from opbase.runtime.launch.compiler import Compiled, compile_kernel, infer
+from opbase.runtime.operators.registry import make_operator
 from opbase.tile.language.view import NeedsContiguous
 
 Model = Literal["kernel", "estimate", "skipped"]

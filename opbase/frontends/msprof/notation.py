@@ -12,8 +12,8 @@ from opbase.core.layout import Layout
 from opbase.frontends.msprof.mapping import Call
 from opbase.frontends.msprof.mapping.matmul import matrix
 from opbase.frontends.msprof.rows import Row
-from opbase.runtime.compiler import Compiled
-from opbase.runtime.registry import freeze
+from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.operators.registry import freeze
 
 _CANN_TYPES = {
     "adamw": "ApplyAdamWV2", "concat": "ConcatD", "conv2d": "Conv2D", "copy": "TensorMove",

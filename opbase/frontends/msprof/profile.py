@@ -12,7 +12,7 @@ from opbase.core.errors import OpbaseError, unknown
 from opbase.core.layout import Shape
 from opbase.frontends.msprof.rows import Protocol, Row, Slot
 from opbase.frontends.msprof.table import Table, read_table
-from opbase.runtime.registry import Frozen, freeze
+from opbase.runtime.operators.registry import Frozen, freeze
 
 DURATION = "Task Duration(us)"
 MAX_ELEMENTS = 1 << 36

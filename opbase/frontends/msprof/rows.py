@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout, Shape
-from opbase.runtime.registry import Frozen
+from opbase.runtime.operators.registry import Frozen
 
 CANN_DTYPES = {
     DType.FLOAT16: "FLOAT16",

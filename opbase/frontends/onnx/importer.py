@@ -29,7 +29,7 @@ from opbase.frontends.onnx.patterns import recompose
 from opbase.frontends.onnx.precision import device_dtype
 from opbase.frontends.onnx.values import Unsupported, Value, Values, cast
 from opbase.runtime.device import called_from, current_device
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 # The values of their float inputs decide a shape or a kernel.
 _STEERED_BY_FLOATS = ("Dropout", "Pow", "Resize", "Upsample")

@@ -13,7 +13,7 @@ from opbase.core.layout import Shape
 from opbase.frontends.onnx.file import Constant, numpy_dtype
 from opbase.frontends.onnx.importer import Network
 from opbase.frontends.onnx.seeding import drawn_input
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 _NUMBER = (int, float, np.integer)
 Dimensions = list[int | str]  # a size, or the name by which `--set` gives it

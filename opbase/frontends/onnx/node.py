@@ -14,7 +14,7 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import Shape
 from opbase.frontends.onnx.file import Constant
 from opbase.frontends.onnx.values import Value, Values
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 
 class Guard(NamedTuple):

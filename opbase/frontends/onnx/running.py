@@ -20,7 +20,7 @@ from opbase.frontends.result import VariantResult
 from opbase.graph.device import Device
 from opbase.graph.graph import Graph
 from opbase.runtime.device import DEFAULT_CHIP, current_device
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 
 def launch_network(

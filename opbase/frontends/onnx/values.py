@@ -7,10 +7,10 @@ from opbase.core.errors import OpbaseError
 from opbase.frontends.launching import launch
 from opbase.frontends.onnx.file import Constant
 from opbase.frontends.onnx.precision import device_dtype, narrowed
-from opbase.runtime.copies import initialize
+from opbase.runtime.calls.copies import initialize
+from opbase.runtime.calls.memory import create_tensor
 from opbase.runtime.device import current_device
-from opbase.runtime.memory import create_tensor
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 Value = Constant | Tensor
 

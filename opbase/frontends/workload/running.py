@@ -19,10 +19,10 @@ from opbase.frontends.workload.spec import DEFAULT_VARIANT
 from opbase.frontends.workload.workload import Workload
 from opbase.graph.device import Cluster, Device
 from opbase.runtime import device as runtime
-from opbase.runtime import ordering
-from opbase.runtime.streams import create_stream
-from opbase.runtime.tensor import as_tensor
-from opbase.runtime.unwritten import check_written
+from opbase.runtime.calls.streams import create_stream
+from opbase.runtime.hazards import ordering
+from opbase.runtime.hazards.unwritten import check_written
+from opbase.runtime.memory.tensor import as_tensor
 
 
 def run_workload(

@@ -16,10 +16,10 @@ from opbase.core.forms import quoted
 from opbase.core.source import Source
 from opbase.frontends.workload import expressions
 from opbase.frontends.workload.evaluator import Evaluator
-from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import called_from
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.tensor import Tensor, as_tensor
 from opbase.runtime.stream import Event, Stream
-from opbase.runtime.tensor import Tensor, as_tensor
 
 if TYPE_CHECKING:
     from opbase.frontends.workload.steps.base import Step

@@ -15,11 +15,11 @@ from opbase.core.forms import Fault, Form
 from opbase.frontends.workload.arrays import open_array
 from opbase.frontends.workload.fields import Formula, Formulas
 from opbase.frontends.workload.scope import Memory, Scope
-from opbase.runtime.buffer import Buffer, Placement
-from opbase.runtime.copies import initialize
-from opbase.runtime.descriptions import Ranges, TensorDesc
+from opbase.runtime.calls.copies import initialize
+from opbase.runtime.calls.memory import create_tensor
 from opbase.runtime.device import current_device
-from opbase.runtime.memory import create_tensor
+from opbase.runtime.memory.buffer import Buffer, Placement
+from opbase.runtime.memory.descriptions import Ranges, TensorDesc
 
 MAX_AXES = 16
 _INITS = ("normal", "uniform", "zeros", "ones", "arange", "eye")

@@ -13,9 +13,9 @@ from opbase.graph.fusion.dispatch import dispatch
 from opbase.graph.fusion.views import all_or_none, broadcast
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.tensor.shapes import Transpose
-from opbase.runtime.launch import Launch
-from opbase.runtime.registry import make_operator
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.registry import make_operator
 
 
 def fuse_attention(flow: Dataflow) -> None:

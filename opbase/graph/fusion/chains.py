@@ -13,9 +13,9 @@ from opbase.graph.fusion.dataflow import Dataflow
 from opbase.graph.fusion.expectation import trusted_result
 from opbase.graph.fusion.views import reshaped_with
 from opbase.ops.elementwise import Elementwise
-from opbase.runtime.compiler import Compiled
-from opbase.runtime.launch import Launch
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.tensor import Tensor
 
 # A longer chain leaves too little of UB for each of its tiles.
 _MOST_LINKS = 16

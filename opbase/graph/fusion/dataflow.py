@@ -12,13 +12,13 @@ from opbase.graph.dependencies import is_barrier
 from opbase.graph.fusion.renaming import renamed
 from opbase.graph.liveness import buffers_of
 from opbase.graph.report import Decision
-from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import Device
-from opbase.runtime.launch import Launch
-from opbase.runtime.operator import Operator
-from opbase.runtime.planning import plan_launches
-from opbase.runtime.registry import Frozen, is_built_in
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.launch.planning import plan_launches
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.operator import Operator
+from opbase.runtime.operators.registry import Frozen, is_built_in
 
 # Launches that replace one take its position with one more number, and so sort where it stood.
 Position = tuple[int, ...]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opbase.core.dtypes import DType
 from opbase.core.layout import BLOCK_BYTES
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 HALF_PRECISION = (DType.FLOAT16, DType.BFLOAT16)
 

@@ -16,10 +16,10 @@ from opbase.graph.fusion.views import reshaped_with
 from opbase.ops.blas.epilogue import Epilogue
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import Product
-from opbase.runtime.compiler import Compiled
-from opbase.runtime.launch import Launch
-from opbase.runtime.registry import make_operator
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.registry import make_operator
 
 
 class FusedProduct(Product):

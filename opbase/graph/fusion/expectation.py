@@ -6,10 +6,10 @@ from opbase.core.dtypes import Array, as_dtype
 from opbase.core.layout import Layout
 from opbase.core.region import Region
 from opbase.core.source import Source
-from opbase.runtime.buffer import Contents
-from opbase.runtime.checking import Expectation
-from opbase.runtime.compiler import Compiled, compile_kernel, infer
-from opbase.runtime.execution import execute
+from opbase.runtime.launch.compiler import Compiled, compile_kernel, infer
+from opbase.runtime.launch.execution import execute
+from opbase.runtime.memory.buffer import Contents
+from opbase.runtime.operators.checking import Expectation
 
 
 def trusted_result(part: Compiled, inputs: Sequence[Array]) -> Array:

@@ -3,7 +3,7 @@
 from opbase.core.dtypes import DType
 from opbase.graph.fusion.dataflow import Dataflow, name_of
 from opbase.graph.fusion.dispatch import HALF_PRECISION, dispatch
-from opbase.runtime.registry import make_operator
+from opbase.runtime.operators.registry import make_operator
 
 
 def fuse_add_norm(flow: Dataflow) -> None:

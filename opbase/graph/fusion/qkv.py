@@ -11,10 +11,10 @@ from opbase.core.source import Source
 from opbase.graph.fusion.dataflow import Dataflow, name_of
 from opbase.graph.fusion.dispatch import dispatch
 from opbase.graph.fusion.views import all_or_none
-from opbase.runtime.launch import Launch, unplaced
-from opbase.runtime.planning import plan_launches
-from opbase.runtime.registry import make_operator
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.launch.launch import Launch, unplaced
+from opbase.runtime.launch.planning import plan_launches
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.registry import make_operator
 
 # With no RoPE to tell the head size, any common divisor of the widths gives the same values.
 _USUAL_HEAD_SIZE = 128

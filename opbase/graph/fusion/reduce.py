@@ -9,9 +9,9 @@ from opbase.core.layout import Layout
 from opbase.graph.fusion.chains import Chain, Growth
 from opbase.graph.fusion.dataflow import Dataflow
 from opbase.ops.reduction import Reduction
-from opbase.runtime.checking import Expectation
-from opbase.runtime.compiler import Compiled
-from opbase.runtime.launch import Launch
+from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.operators.checking import Expectation
 
 
 class FusedReduction(Reduction):

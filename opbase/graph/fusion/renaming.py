@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opbase.graph.liveness import is_whole
-from opbase.runtime.buffer import Buffer
-from opbase.runtime.launch import Launch
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.tensor import Tensor
 
 
 def renamed(launches: Sequence[Launch], made: set[Buffer]) -> tuple[list[Launch], set[Buffer]]:

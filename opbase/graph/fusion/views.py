@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opbase.core.layout import Shape
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 
 def broadcast(tensor: Tensor, shape: Shape) -> Tensor:

@@ -13,7 +13,7 @@ from opbase.core.errors import OpbaseError, unknown
 from opbase.ops.blas.policy import Policy
 from opbase.ops.boxes import without_repeats
 from opbase.ops.elementwise import Elementwise
-from opbase.runtime.registry import make_operator
+from opbase.runtime.operators.registry import make_operator
 
 _ACTIVATIONS = {
     **{name: (name, {}) for name in ("relu", "gelu", "silu", "sigmoid", "tanh", "mish")},

@@ -15,8 +15,8 @@ from opbase.ops.blas.gemm import accumulate, with_depth
 from opbase.ops.blas.order import output_tiles
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import FLOATS, Product, as_multiplied
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 # A group, the first of its rows in a tile, how many there are, and the tile's column.
 GroupTile = tuple[tk.Int, tk.Int, tk.Int, tk.Int]

@@ -18,9 +18,9 @@ from opbase.ops.blas.epilogue import Activation, Epilogue, Output
 from opbase.ops.blas.gemm import gemm
 from opbase.ops.blas.policy import Policy, Problem, is_misaligned
 from opbase.ops.blas.template import FLOATS, Product, as_multiplied
-from opbase.runtime.examples import Example
-from opbase.runtime.operator import Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("matmul")

@@ -13,8 +13,8 @@ from opbase.ops.blas.epilogue import Epilogue, Output, Place
 from opbase.ops.blas.grouped_matmul import GroupedMatmul
 from opbase.ops.blas.matmul import Matmul
 from opbase.ops.blas.policy import Policy, Problem
-from opbase.runtime.examples import Example, random_array
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example, random_array
+from opbase.runtime.operators.registry import register_kernel
 
 Operand = TypeVar("Operand", Layout, tk.View, Array)
 

@@ -15,7 +15,7 @@ from opbase.ops.blas.defaults import complete, search_space
 from opbase.ops.blas.epilogue import Activation, Epilogue
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.nn.activations import GELU_ERROR
-from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.tile.checks.capacity import BufferOverflow
 
 FLOATS = (tk.f16, tk.bf16, tk.f32)

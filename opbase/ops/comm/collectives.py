@@ -7,9 +7,9 @@ from opbase.core.layout import Layout, Shape
 from opbase.ops.comm import exchanges
 from opbase.ops.tensor.convert import Copy
 from opbase.runtime.arguments import whole_number
-from opbase.runtime.collective import Collective, Steps
-from opbase.runtime.registry import register_kernel
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.distributed.collective import Collective, Steps
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.registry import register_kernel
 
 Members = Sequence[int] | None
 

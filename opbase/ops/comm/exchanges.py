@@ -7,7 +7,7 @@ import numpy as np
 from hwmodel.system.fabric import Round
 from opbase.core.dtypes import Array, as_dtype
 from opbase.core.errors import OpbaseError, unknown
-from opbase.runtime.meetings import Exchange
+from opbase.runtime.distributed.rendezvous import Exchange
 
 _REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 

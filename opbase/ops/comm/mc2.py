@@ -9,11 +9,11 @@ from opbase.ops.blas.matmul import Matmul
 from opbase.ops.comm import exchanges
 from opbase.ops.comm.collectives import Members, by_rank, share
 from opbase.runtime.arguments import whole_number
-from opbase.runtime.collective import Collective, Steps
-from opbase.runtime.examples import Example
-from opbase.runtime.meetings import Exchange
-from opbase.runtime.registry import register_kernel
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.distributed.collective import Collective, Steps
+from opbase.runtime.distributed.rendezvous import Exchange
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 _TILE_ROWS, _TILE_COLS = 128, 256
 _MOST_CHUNKS = 8

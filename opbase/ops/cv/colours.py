@@ -13,8 +13,8 @@ from opbase.core.layout import Layout
 from opbase.ops.boxes import map_tiles
 from opbase.ops.cv.images import ImageOperator, table, to_pixels
 from opbase.ops.vector import FLOATS
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 # ITU-R BT.601 at full range, as JPEG uses it.
 _LUMA = np.array([0.299, 0.587, 0.114])

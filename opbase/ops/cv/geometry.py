@@ -13,8 +13,8 @@ from opbase.ops.boxes import move
 from opbase.ops.cv.images import ImageOperator, table, to_pixels
 from opbase.ops.nn.sliding import pair
 from opbase.runtime.arguments import whole_number
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 
 class _Taps(NamedTuple):

@@ -13,9 +13,9 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.blas.template import ulps_of_long_sums
 from opbase.ops.fft.passes import transform
-from opbase.runtime.examples import Example
-from opbase.runtime.operator import Operator, Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Operator, Tiling
+from opbase.runtime.operators.registry import register_kernel
 
 # From this many transforms on, they lie side by side, as the columns of one product.
 _LEAST_COLUMNS = 32

@@ -5,7 +5,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.ops.math.binary import Binary
 from opbase.ops.vector import FLOATS
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("add")

@@ -11,7 +11,7 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.vector import NUMBERS
-from opbase.runtime.examples import Example
+from opbase.runtime.operators.examples import Example
 
 
 class Binary(Elementwise):

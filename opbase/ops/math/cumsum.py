@@ -8,7 +8,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.ops.along_axis import AlongAxis
 from opbase.ops.vector import EVERY_DTYPE, MOST_TILE, summing_dtype
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("cumsum")

@@ -8,7 +8,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.vector import NUMBERS
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("abs")

@@ -12,8 +12,8 @@ from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.math.binary import Binary
 from opbase.ops.vector import EVERY_DTYPE, NUMBERS, working_dtype
-from opbase.runtime.examples import Example, random_array
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example, random_array
+from opbase.runtime.operators.registry import register_kernel
 
 
 class _Comparison(Binary):

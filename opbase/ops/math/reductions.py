@@ -12,7 +12,7 @@ from opbase.ops.boxes import Box, spread
 from opbase.ops.reduction import Reduction
 from opbase.ops.rows import MAX, MIN, RowPlan, Rows, Value
 from opbase.ops.vector import EVERY_DTYPE, NUMBERS, integer_range, summing_dtype
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("sum")

@@ -13,8 +13,8 @@ from opbase.core.layout import Layout
 from opbase.ops.boxes import along, map_tiles
 from opbase.ops.elementwise import Elementwise, broadcast_shape
 from opbase.ops.vector import NUMBERS, VectorOperator
-from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
+from opbase.runtime.operators.registry import register_kernel
 
 _CUBIC = 0.044715
 _TANH_SCALE = sqrt(2 / pi)

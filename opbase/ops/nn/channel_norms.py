@@ -15,8 +15,8 @@ from opbase.ops.nn.norms import affine, centring_error, mean_of, normalised_layo
 from opbase.ops.rows import RowNormaliser, RowPlan, as_float32
 from opbase.ops.vector import VectorOperator
 from opbase.runtime.arguments import whole_number
-from opbase.runtime.examples import Example, extreme_array, random_array
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example, extreme_array, random_array
+from opbase.runtime.operators.registry import register_kernel
 
 _EXAMPLES: list[Shape] = [(2, 6, 7, 11), (1, 3), (0, 3, 5), (1, 6, 20011), (1009, 6), (2, 3, 0)]
 _BENCHMARKS = {"small": (1, 32, 8, 8), "large": (8, 128, 64, 64), "ragged": (3, 96, 53, 59)}

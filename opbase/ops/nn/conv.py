@@ -25,9 +25,9 @@ from opbase.ops.nn.sliding import (
     padded,
     windows_of,
 )
-from opbase.runtime.examples import Example
-from opbase.runtime.operator import Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.registry import register_kernel
 from opbase.tile.checks.capacity import BufferOverflow
 
 # The shapes of the input and the weight, and the attributes.

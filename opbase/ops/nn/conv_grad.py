@@ -19,9 +19,9 @@ from opbase.ops.compose import inline
 from opbase.ops.nn.conv import Conv2d, Convolution
 from opbase.ops.nn.conv_kernels import convolve, correlate
 from opbase.ops.nn.sliding import Padding, Sizes, check_images, padded, pair, unpadded, windows_of
-from opbase.runtime.examples import Example
-from opbase.runtime.operator import Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.registry import register_kernel
 
 # The fewest parts are taken that keep the cores nearly as busy as any number does.
 _NEARLY = 0.8

@@ -5,8 +5,8 @@ import numpy as np
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.tensor.indexing import Case, Gather
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("embedding")

@@ -9,8 +9,8 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.blas.matmul import Matmul
 from opbase.ops.blas.template import FLOATS
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("linear")

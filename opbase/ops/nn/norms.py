@@ -11,8 +11,8 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.rows import RowNormaliser, RowPlan, Rows, Value, as_float32
 from opbase.ops.vector import VectorOperator
-from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
+from opbase.runtime.operators.registry import register_kernel
 
 
 def rms_normalised(rows: Rows, x: Value, eps: float) -> Value:

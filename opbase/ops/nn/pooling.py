@@ -24,9 +24,9 @@ from opbase.ops.nn.sliding import (
     unpadded,
     windows_of,
 )
-from opbase.runtime.examples import Example
-from opbase.runtime.operator import Operator
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Operator
+from opbase.runtime.operators.registry import register_kernel
 
 _HALVING = {"kernel_size": 3, "stride": 2, "padding": 1}
 _EXAMPLES: list[tuple[Shape, dict[str, Any]]] = [

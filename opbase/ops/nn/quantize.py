@@ -11,8 +11,8 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.nn.norms import AddRmsNorm, Norm, affine, rms_normalised
 from opbase.ops.rows import MAX, Rows, Value, as_float32
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 _LEVELS = 127
 

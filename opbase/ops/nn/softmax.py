@@ -10,7 +10,7 @@ from opbase.core.dtypes import Array
 from opbase.core.layout import Layout
 from opbase.ops.along_axis import AlongAxis
 from opbase.ops.rows import MAX, SUM, RowNormaliser, Rows, Value, as_float32
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("softmax")

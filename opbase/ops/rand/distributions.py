@@ -14,8 +14,8 @@ from opbase.ops.boxes import Box, boxes, move
 from opbase.ops.rand.threefry import WORD, random_tiles, random_words
 from opbase.ops.vector import FLOATS, VectorOperator
 from opbase.runtime.arguments import as_shape, whole_number
-from opbase.runtime.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example
+from opbase.runtime.operators.registry import register_kernel
 
 # A float32 holds this many random bits exactly.
 _BITS = 24

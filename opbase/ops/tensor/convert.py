@@ -13,8 +13,8 @@ from opbase.ops.boxes import move
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.tensor.movement import Movement
 from opbase.ops.vector import EVERY_DTYPE
-from opbase.runtime.examples import BENCHMARK_SHAPES, Example, random_array
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example, random_array
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("copy")

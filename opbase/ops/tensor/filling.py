@@ -12,8 +12,8 @@ from opbase.core.layout import Layout
 from opbase.ops.boxes import along, fill, move
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape
-from opbase.runtime.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("fill")

@@ -12,8 +12,8 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, ceil_div, round_up
 from opbase.ops.boxes import Box, block_of, box_grid, grown, move
 from opbase.ops.tensor.movement import Movement
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 _INDEX_DTYPES = (tk.i32, tk.i64)
 # Timing without data takes the indices to be this prime apart: spread out, and all different.

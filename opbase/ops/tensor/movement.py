@@ -8,7 +8,7 @@ import numpy as np
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
 from opbase.ops.vector import EVERY_DTYPE, VectorOperator
-from opbase.runtime.examples import BENCHMARK_SHAPES, Example
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example
 
 
 class Movement(VectorOperator):

@@ -13,8 +13,8 @@ from opbase.core.layout import Layout, Shape
 from opbase.ops.boxes import along, move, replaced
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import whole_number
-from opbase.runtime.examples import BENCHMARK_SHAPES, Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example
+from opbase.runtime.operators.registry import register_kernel
 
 _MOST_PARTS = 4096
 

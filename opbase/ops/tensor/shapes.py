@@ -14,9 +14,9 @@ from opbase.core.layout import BLOCK_BYTES, Layout, dense_strides, reshaped_stri
 from opbase.ops.boxes import move
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape
-from opbase.runtime.examples import BENCHMARK_SHAPES, Example
-from opbase.runtime.operator import Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example
+from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.registry import register_kernel
 
 _SHORT_ROW = 32
 

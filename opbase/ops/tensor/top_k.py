@@ -13,9 +13,9 @@ from opbase.core.layout import Layout, ceil_div
 from opbase.ops.boxes import Box, block_of, box_grid, grown
 from opbase.ops.vector import NUMBERS, VectorOperator, working_dtype
 from opbase.runtime.arguments import whole_number
-from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
-from opbase.runtime.operator import Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
+from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("top_k")

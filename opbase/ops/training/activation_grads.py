@@ -12,8 +12,8 @@ from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.nn.activations import sigmoid
 from opbase.ops.rows import SUM, RowOperator, RowPlan, Rows, Value, as_float32
-from opbase.runtime.examples import BENCHMARK_SHAPES, ROW_CASES, Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("silu_grad")

@@ -9,8 +9,8 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
-from opbase.runtime.examples import RAGGED_SHAPES, Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import RAGGED_SHAPES, Example
+from opbase.runtime.operators.registry import register_kernel
 
 
 def _as_float32(rng: np.random.Generator, given: Array | Shape) -> Array:

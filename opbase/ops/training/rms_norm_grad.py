@@ -12,9 +12,9 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.vector import VectorOperator
-from opbase.runtime.examples import Example
-from opbase.runtime.operator import Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.registry import register_kernel
 
 _LEAST_TILE = 1024
 

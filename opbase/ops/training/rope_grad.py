@@ -5,7 +5,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.ops.transformer.rope import Rope
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("rope_grad")

@@ -11,8 +11,8 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.boxes import map_tiles
 from opbase.ops.vector import VectorOperator
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("swiglu_grad")

@@ -15,8 +15,8 @@ from opbase.ops.transformer.semantics import (
     hide_causally,
     softmax_mix,
 )
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("attention")

@@ -12,9 +12,9 @@ from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.compose import inline
 from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
 from opbase.ops.transformer.semantics import AttentionOperator, hide_causally, softmax_mix
-from opbase.runtime.examples import Example, random_array
-from opbase.runtime.operator import Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example, random_array
+from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.registry import register_kernel
 from opbase.tile.checks.capacity import BufferOverflow
 
 

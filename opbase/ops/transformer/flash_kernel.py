@@ -13,7 +13,7 @@ from opbase.ops.transformer.cube_unit import SIDE
 from opbase.ops.transformer.flash_job import Cache, Cut, FlashJob, Operands, Shares
 from opbase.ops.transformer.online_softmax import OnlineSoftmax
 from opbase.ops.transformer.semantics import AttentionOperator
-from opbase.runtime.operator import Tiling
+from opbase.runtime.operators.operator import Tiling
 from opbase.tile.checks.capacity import BufferOverflow
 
 # Fewer keys than this are not worth a share of their own, since shares must be merged.

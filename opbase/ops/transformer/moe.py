@@ -13,9 +13,9 @@ from opbase.core.layout import Layout
 from opbase.ops.compose import inline
 from opbase.ops.transformer.routing import check_choices, random_experts
 from opbase.runtime.arguments import check_counts
-from opbase.runtime.examples import Example, random_array
-from opbase.runtime.operator import Operator
-from opbase.runtime.registry import make_operator, register_kernel
+from opbase.runtime.operators.examples import Example, random_array
+from opbase.runtime.operators.operator import Operator
+from opbase.runtime.operators.registry import make_operator, register_kernel
 
 
 @register_kernel("moe")

@@ -16,8 +16,8 @@ from opbase.ops.transformer.flash_kernel import FlashOperator
 from opbase.ops.transformer.online_softmax import Fetch
 from opbase.ops.transformer.semantics import softmax_mix
 from opbase.runtime.arguments import check_counts
-from opbase.runtime.examples import Example
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
 
 
 class _PagedCache:

@@ -17,9 +17,9 @@ from opbase.ops.blas.policy import Policy, Problem, accumulator_room
 from opbase.ops.blas.template import Product
 from opbase.ops.compose import inline
 from opbase.ops.transformer.rope import check_tables, rotate, rotated
-from opbase.runtime.examples import Example
-from opbase.runtime.operator import Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.registry import register_kernel
 
 # With this many elements to a head, each half of one starts a block of UB.
 HEAD_MULTIPLE = 16

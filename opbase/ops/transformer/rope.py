@@ -10,9 +10,9 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
-from opbase.runtime.examples import Example
-from opbase.runtime.operator import Operator, Tiling
-from opbase.runtime.registry import register_kernel
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Operator, Tiling
+from opbase.runtime.operators.registry import register_kernel
 
 
 def rotate(x: tk.View, cos: tk.View, sin: tk.View) -> tk.View:

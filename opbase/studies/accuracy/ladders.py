@@ -12,8 +12,8 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.rows import Protocol
-from opbase.runtime.compiler import Compiled, compile_kernel
-from opbase.runtime.registry import freeze, make_operator
+from opbase.runtime.launch.compiler import Compiled, compile_kernel
+from opbase.runtime.operators.registry import freeze, make_operator
 from opbase.studies.replay import benchmarked
 
 _SQUARE = Layout.dense((8192, 8192), DType.FLOAT16)

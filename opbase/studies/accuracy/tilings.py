@@ -11,8 +11,8 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
-from opbase.runtime.compiler import compile_kernel, infer
-from opbase.runtime.registry import freeze, make_operator
+from opbase.runtime.launch.compiler import compile_kernel, infer
+from opbase.runtime.operators.registry import freeze, make_operator
 from opbase.studies.accuracy.ladders import cold_timing
 
 _M, _N, _K = 256, 512, 1024

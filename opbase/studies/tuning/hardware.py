@@ -5,7 +5,7 @@ from typing import Any
 from opbase.core.layout import ceil_div
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import Product
-from opbase.runtime.compiler import Compiled
+from opbase.runtime.launch.compiler import Compiled
 
 _CATLASS_STAGES = 2
 

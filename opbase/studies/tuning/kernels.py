@@ -16,10 +16,10 @@ from hwmodel.system.trace import Span, Trace
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
 from opbase.frontends.workload import Workload
-from opbase.runtime.compiler import Compiled, Layouts, compile_kernel
-from opbase.runtime.launch import KernelDetail
-from opbase.runtime.operator import Operator
-from opbase.runtime.registry import Frozen, freeze, make_operator, operator_class
+from opbase.runtime.launch.compiler import Compiled, Layouts, compile_kernel
+from opbase.runtime.launch.launch import KernelDetail
+from opbase.runtime.operators.operator import Operator
+from opbase.runtime.operators.registry import Frozen, freeze, make_operator, operator_class
 from opbase.studies.explain import KernelGroup
 from opbase.studies.grid import MAX_POINTS, Axes, Point
 from opbase.studies.tuning.search import Outcome

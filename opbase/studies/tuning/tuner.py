@@ -12,7 +12,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.result import VariantResult
 from opbase.frontends.workload import Workload, run_variant
-from opbase.runtime.compiler import Compiled
+from opbase.runtime.launch.compiler import Compiled
 from opbase.studies.grid import Axes, Point, checked_axes, distinct_axes
 from opbase.studies.tuning.kernels import Step, steps_of, with_steps_apart
 from opbase.studies.tuning.search import PATIENCE, Outcome, Search, Trial, search

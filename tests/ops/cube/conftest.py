@@ -3,7 +3,7 @@ import pytest
 
 import opbase as ob
 from opbase.core.dtypes import as_dtype
-from opbase.runtime.examples import random_array
+from opbase.runtime.operators.examples import random_array
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 import opbase as ob
 from opbase.core.chips import load_chip
 from opbase.core.layout import Layout
-from opbase.runtime.registry import make_operator
+from opbase.runtime.operators.registry import make_operator
 
 SQUARE = ((4096, 4096), (4096, 4096))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.rows import Row
-from opbase.runtime.registry import Frozen, freeze
+from opbase.runtime.operators.registry import Frozen, freeze
 
 
 class Call(NamedTuple):

@@ -10,7 +10,7 @@ from opbase.frontends.onnx.file import Constant, numpy_dtype
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import device_dtype, narrowed
 from opbase.frontends.onnx.values import Unsupported, Value, cast
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 _UNARY = {
     **{kind: kind.lower() for kind in ("Abs", "Cos", "Erf", "Exp", "Log", "Mish", "Neg")},

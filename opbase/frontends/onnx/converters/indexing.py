@@ -11,7 +11,7 @@ from opbase.frontends.onnx.converters.shapes import along, listed_axes
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import narrowed
 from opbase.frontends.onnx.values import Unsupported
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 
 def _take(site: Site, x: Tensor, indices: Array, axis: int) -> Tensor:

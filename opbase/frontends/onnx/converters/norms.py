@@ -7,7 +7,7 @@ from opbase.core.dtypes import DType
 from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.values import cast
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 
 def _epsilon(site: Site) -> float:

@@ -5,7 +5,7 @@ from math import prod
 from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.values import Unsupported
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 
 @converts("MatMul")

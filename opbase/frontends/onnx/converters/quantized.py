@@ -9,7 +9,7 @@ from opbase.frontends.onnx.file import Constant, numpy_dtype
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import device_dtype
 from opbase.frontends.onnx.values import Unsupported, cast
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 _BYTES = (DType.INT8, DType.UINT8)
 

@@ -8,7 +8,7 @@ from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.converters.elementwise import held_dtype, keep_wide
 from opbase.frontends.onnx.node import Site, converts, normalized_axis
 from opbase.frontends.onnx.values import cast
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 _REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
 

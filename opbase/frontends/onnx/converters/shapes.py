@@ -11,7 +11,7 @@ from opbase.core.layout import ceil_div
 from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.folding import taken_results
 from opbase.frontends.onnx.node import Site, converts, normalized_axis
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 
 def along(x: Tensor, axis: int, part: slice) -> Tensor:

@@ -7,7 +7,7 @@ from opbase.core.layout import Shape, ceil_div
 from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.values import Unsupported
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 
 def _planar(x: Tensor) -> Tensor:

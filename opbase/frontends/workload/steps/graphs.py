@@ -12,7 +12,7 @@ from pydantic import Field
 from opbase.frontends.workload.fields import Formula, Name, Reference
 from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.steps.base import Step, Steps
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 
 
 class GraphStep(Step):

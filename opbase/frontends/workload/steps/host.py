@@ -10,8 +10,8 @@ from opbase.core.forms import Fault
 from opbase.frontends.workload.fields import Formula, References
 from opbase.frontends.workload.scope import Memory, Scope, size_of
 from opbase.frontends.workload.steps.base import Block, Step
+from opbase.runtime.calls.host import host_work, profile_range
 from opbase.runtime.device import current_device
-from opbase.runtime.host import host_work, profile_range
 
 
 class Host(Step):

@@ -10,11 +10,11 @@ from opbase.frontends.workload.fields import Formula, Formulas, Reference, Refer
 from opbase.frontends.workload.scope import Memory, Scope, size_of
 from opbase.frontends.workload.steps.base import Step
 from opbase.frontends.workload.tensors import Allocation, as_place, stand_in
-from opbase.runtime import copies, memory
-from opbase.runtime.buffer import Buffer, Placement
-from opbase.runtime.descriptions import DYNAMIC, ShapeRange
+from opbase.runtime.calls import copies, memory
 from opbase.runtime.device import active, current_device
-from opbase.runtime.dynamic import DynamicTensor
+from opbase.runtime.memory.buffer import Buffer, Placement
+from opbase.runtime.memory.descriptions import DYNAMIC, ShapeRange
+from opbase.runtime.memory.dynamic import DynamicTensor
 
 
 class Malloc(Step):

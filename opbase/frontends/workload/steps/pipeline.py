@@ -9,7 +9,7 @@ from opbase.core.forms import Form
 from opbase.frontends.workload.fields import Formula, References
 from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.steps.base import Step, Steps
-from opbase.runtime import pipelines
+from opbase.runtime.calls import pipelines
 
 
 class Stage(Form):

@@ -6,7 +6,7 @@ from hwmodel.spec.units import format_time
 from opbase.frontends.workload.fields import Reference
 from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.steps.base import Step
-from opbase.runtime import streams
+from opbase.runtime.calls import streams
 
 
 class CreateStream(Step):

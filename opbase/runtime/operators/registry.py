@@ -10,7 +10,7 @@ import numpy as np
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.log import log
 from opbase.runtime.arguments import describe
-from opbase.runtime.operator import Operator
+from opbase.runtime.operators.operator import Operator
 
 Frozen = tuple[tuple[str, Any], ...]
 OperatorClass = TypeVar("OperatorClass", bound=type[Operator])

@@ -8,12 +8,12 @@ from typing import Self
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.core.region import Region
-from opbase.runtime import ordering
 from opbase.runtime.arguments import as_shape
-from opbase.runtime.buffer import Buffer
-from opbase.runtime.descriptions import TensorDesc
 from opbase.runtime.device import call_site
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.hazards import ordering
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.descriptions import TensorDesc
+from opbase.runtime.memory.tensor import Tensor
 
 
 class DynamicTensor(Tensor):

@@ -11,15 +11,15 @@ from hwmodel.system.tasks import CopyTask, Direction
 from opbase.core.dtypes import Array, DType, Format, as_dtype
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
-from opbase.runtime import ordering
 from opbase.runtime.arguments import describe, whole_number
-from opbase.runtime.buffer import Buffer, Placement
+from opbase.runtime.calls.memory import create_tensor
+from opbase.runtime.calls.streams import stream_or_default
 from opbase.runtime.device import Device, active, call_site, current_device
-from opbase.runtime.memory import create_tensor
+from opbase.runtime.hazards import ordering
+from opbase.runtime.hazards.unwritten import check_written
+from opbase.runtime.memory.buffer import Buffer, Placement
+from opbase.runtime.memory.tensor import Tensor, as_tensor
 from opbase.runtime.stream import Stream
-from opbase.runtime.streams import stream_or_default
-from opbase.runtime.tensor import Tensor, as_tensor
-from opbase.runtime.unwritten import check_written
 
 Memory = Buffer | Tensor | Array
 

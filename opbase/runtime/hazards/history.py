@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from opbase.core.region import Region, RegionIndex
 from opbase.core.source import Source
-from opbase.runtime.pool import Ticks
+from opbase.runtime.memory.pool import Ticks
 
 if TYPE_CHECKING:
-    from opbase.runtime.ordering import Timeline
+    from opbase.runtime.hazards.ordering import Timeline
 
 _FEW_REGIONS = 8
 

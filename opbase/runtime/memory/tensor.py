@@ -11,8 +11,8 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, dense_strides, reshaped_strides
 from opbase.core.region import Region
 from opbase.runtime.arguments import as_indices, expect
-from opbase.runtime.buffer import Buffer
-from opbase.runtime.descriptions import TensorDesc
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.descriptions import TensorDesc
 
 if TYPE_CHECKING:
     from opbase.runtime.device import Device
@@ -84,7 +84,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """Waits for the work that writes this tensor, and copies it to a new array."""
-        from opbase.runtime.copies import to_numpy  # which is built on tensors
+        from opbase.runtime.calls.copies import to_numpy  # which is built on tensors
 
         return to_numpy(self)
 

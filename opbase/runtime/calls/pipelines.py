@@ -8,9 +8,9 @@ from contextlib import closing
 from graphlib import CycleError, TopologicalSorter
 
 from opbase.core.errors import OpbaseError, Status
-from opbase.runtime import streams
 from opbase.runtime.arguments import describe, expect, whole_number
-from opbase.runtime.calls import Op, launch_op
+from opbase.runtime.calls import streams
+from opbase.runtime.calls.operators import Op, launch_op
 from opbase.runtime.device import Device, call_site, current_device
 from opbase.runtime.stream import Event
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hwmodel.spec.units import format_size
 from opbase.core.source import Source
-from opbase.runtime.buffer import Buffer
+from opbase.runtime.memory.buffer import Buffer
 
 
 class MemoryStats(NamedTuple):

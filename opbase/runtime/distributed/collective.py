@@ -15,14 +15,14 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.core.source import Source
 from opbase.runtime.arguments import describe, whole_number
-from opbase.runtime.launch import placed_range, unplaced
-from opbase.runtime.meetings import Call, Exchange
-from opbase.runtime.operator import Operator, Tiling
-from opbase.runtime.planning import Outputs, Planner, plan_launches
-from opbase.runtime.registry import Frozen, freeze, make_operator
+from opbase.runtime.distributed.rendezvous import Call, Exchange
+from opbase.runtime.hazards.unwritten import check_written
+from opbase.runtime.launch.launch import placed_range, unplaced
+from opbase.runtime.launch.planning import Outputs, Planner, plan_launches
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.operator import Operator, Tiling
+from opbase.runtime.operators.registry import Frozen, freeze, make_operator
 from opbase.runtime.stream import Event, Stream
-from opbase.runtime.tensor import Tensor
-from opbase.runtime.unwritten import check_written
 
 
 class Collective(Operator):

@@ -6,10 +6,10 @@ from functools import lru_cache
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.runtime.arguments import describe
-from opbase.runtime.calls import call_operator
-from opbase.runtime.operator import Operator, Tiling
+from opbase.runtime.calls.operators import call_operator
+from opbase.runtime.memory.tensor import Tensor, as_tensor
+from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.stream import Stream
-from opbase.runtime.tensor import Tensor, as_tensor
 
 
 def launch_kernel(

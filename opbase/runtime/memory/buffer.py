@@ -13,8 +13,8 @@ from opbase.core.errors import OpbaseError, Status
 from opbase.core.layout import Layout, from_nz, to_nz
 from opbase.core.region import Region
 from opbase.core.source import Source
-from opbase.runtime.history import UNUSED
-from opbase.runtime.pool import Block
+from opbase.runtime.hazards.history import UNUSED
+from opbase.runtime.memory.pool import Block
 
 if TYPE_CHECKING:
     from opbase.runtime.device import Device
@@ -136,7 +136,7 @@ class Buffer:
 
     def numpy(self, dtype: DTypeLike = "uint8") -> Array:
         """As a tensor's, with the bytes taken as a flat array of `dtype`."""
-        from opbase.runtime.tensor import Tensor  # which is built on buffers
+        from opbase.runtime.memory.tensor import Tensor  # which is built on buffers
 
         dtype = as_dtype(dtype)
         return Tensor(self, Layout.dense((self.size // dtype.itemsize,), dtype)).numpy()

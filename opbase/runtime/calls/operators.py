@@ -8,14 +8,14 @@ from typing import Any, cast
 import numpy as np
 
 from opbase.core.errors import OpbaseError
-from opbase.runtime.collective import Collective
+from opbase.runtime.calls.streams import stream_or_default
 from opbase.runtime.device import Device, active, call_site, current_device
-from opbase.runtime.operator import Operator, Tiling
-from opbase.runtime.planning import Planner, not_a_tensor, plan_launches
-from opbase.runtime.registry import freeze, make_operator
+from opbase.runtime.distributed.collective import Collective
+from opbase.runtime.launch.planning import Planner, not_a_tensor, plan_launches
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.operator import Operator, Tiling
+from opbase.runtime.operators.registry import freeze, make_operator
 from opbase.runtime.stream import Stream
-from opbase.runtime.streams import stream_or_default
-from opbase.runtime.tensor import Tensor
 
 _WHOLE_NUMBERS = (int, np.integer)
 _MOST_OPERANDS = 4096

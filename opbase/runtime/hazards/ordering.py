@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.region import Region
 from opbase.core.source import Source
-from opbase.runtime.buffer import Buffer
-from opbase.runtime.history import UNUSED, Access, History
-from opbase.runtime.pool import Ticks
+from opbase.runtime.hazards.history import UNUSED, Access, History
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.pool import Ticks
 
 if TYPE_CHECKING:
     from opbase.runtime.device import Device

@@ -14,7 +14,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor, unknown
 from opbase.core.layout import Layout
 from opbase.runtime.arguments import describe
-from opbase.runtime.examples import Example
+from opbase.runtime.operators.examples import Example
 from opbase.tile.checks.capacity import BufferOverflow
 
 Tiling = Mapping[str, Any]

@@ -8,9 +8,9 @@ from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError
 from opbase.core.region import Region
 from opbase.core.source import Source
-from opbase.runtime.buffer import Contents
-from opbase.runtime.checking import Expectation, Mismatch
-from opbase.runtime.compiler import Compiled
+from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.memory.buffer import Contents
+from opbase.runtime.operators.checking import Expectation, Mismatch
 from opbase.tile.evaluate.evaluator import evaluate
 from opbase.tile.evaluate.slots import garbage
 

@@ -16,9 +16,9 @@ from opbase.core.layout import Layout
 from opbase.core.log import log
 from opbase.core.region import Region
 from opbase.runtime.arguments import whole_number
-from opbase.runtime.fitting import largest_fitting
-from opbase.runtime.operator import Operator, Tiling
-from opbase.runtime.registry import Frozen, freeze
+from opbase.runtime.launch.fitting import largest_fitting
+from opbase.runtime.operators.operator import Operator, Tiling
+from opbase.runtime.operators.registry import Frozen, freeze
 from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.checks.core_races import check_cores
 from opbase.tile.checks.guards import check_guards

@@ -12,14 +12,14 @@ from hwmodel.fast.timing import TimedProgram
 from hwmodel.system.tasks import KernelTask
 from opbase.core.layout import Layout
 from opbase.core.source import Source
-from opbase.runtime.buffer import Buffer, Placement
-from opbase.runtime.compiler import Compiled
 from opbase.runtime.device import Device
-from opbase.runtime.execution import Bound, execute
-from opbase.runtime.registry import is_built_in
+from opbase.runtime.hazards.unwritten import check_operands, spoil
+from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.launch.execution import Bound, execute
+from opbase.runtime.memory.buffer import Buffer, Placement
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.registry import is_built_in
 from opbase.runtime.stream import Stream
-from opbase.runtime.tensor import Tensor
-from opbase.runtime.unwritten import check_operands, spoil
 
 _NO_BYTES = Range(0, 0)
 

@@ -10,14 +10,14 @@ from typing import cast
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.core.source import Source
-from opbase.runtime import ordering
-from opbase.runtime.buffer import Buffer
-from opbase.runtime.compiler import compile_kernel, infer
 from opbase.runtime.device import Device
-from opbase.runtime.launch import Launch, unplaced
-from opbase.runtime.operator import Operator
-from opbase.runtime.registry import Frozen, make_operator
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.hazards import ordering
+from opbase.runtime.launch.compiler import compile_kernel, infer
+from opbase.runtime.launch.launch import Launch, unplaced
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.operator import Operator
+from opbase.runtime.operators.registry import Frozen, make_operator
 from opbase.tile.language.view import NeedsContiguous, View
 
 Outputs = Sequence[Tensor | None]  # None, or a short list, leaves the rest to be made

@@ -14,7 +14,7 @@ from hwmodel.system.fabric import Fabric, Group, Round
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.source import Source
-from opbase.runtime.execution import Bound
+from opbase.runtime.launch.execution import Bound
 
 
 class Exchange(NamedTuple):

@@ -15,7 +15,7 @@ import numpy as np
 from opbase.core.dtypes import Array, DType, as_dtype
 from opbase.core.layout import Layout
 from opbase.core.source import Source
-from opbase.runtime.operator import Operator
+from opbase.runtime.operators.operator import Operator
 
 _ACCUMULATOR_EPS = float(np.finfo(np.float32).eps)
 # A factor of a smaller result may have underflowed in float32.

@@ -12,7 +12,7 @@ from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError
 from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.device import DEFAULT_CHIP, Device
-from opbase.runtime.meetings import Meetings
+from opbase.runtime.distributed.rendezvous import Meetings
 
 MAX_RANKS = 1 << 16
 MAX_SIMULATED_RANKS = 512

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from opbase.core.errors import invalid_tensor
 from opbase.core.region import Region
 from opbase.core.source import Source
-from opbase.runtime.tensor import Tensor
+from opbase.runtime.memory.tensor import Tensor
 from opbase.tile.evaluate.slots import garbage
 from opbase.tile.ir.footprints import regions_read
 from opbase.tile.ir.nodes import TracedKernel

@@ -11,10 +11,10 @@ from hwmodel.system.trace import MemorySample
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.log import log
 from opbase.core.source import Source
-from opbase.runtime.buffer import Buffer, Placement
-from opbase.runtime.ordering import HOST, Timeline
-from opbase.runtime.pool import Block, Pool, Ticks
-from opbase.runtime.usage import MemoryStats
+from opbase.runtime.hazards.ordering import HOST, Timeline
+from opbase.runtime.memory.buffer import Buffer, Placement
+from opbase.runtime.memory.pool import Block, Pool, Ticks
+from opbase.runtime.memory.usage import MemoryStats
 
 if TYPE_CHECKING:
     from opbase.runtime.device import Device

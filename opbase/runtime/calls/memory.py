@@ -11,14 +11,14 @@ from opbase.core.errors import OpbaseError, Status, invalid_tensor, unknown
 from opbase.core.layout import Layout, ceil_div, dense_strides
 from opbase.core.region import Region
 from opbase.runtime.arguments import as_indices, as_shape, expect, whole_number
-from opbase.runtime.buffer import Buffer, Placement
-from opbase.runtime.descriptions import Ranges, TensorDesc
+from opbase.runtime.calls.streams import stream_or_default
 from opbase.runtime.device import active, call_site, current_device
-from opbase.runtime.dynamic import DynamicTensor
-from opbase.runtime.pool import GRANULE, SEGMENT_ALIGNMENT
+from opbase.runtime.memory.buffer import Buffer, Placement
+from opbase.runtime.memory.descriptions import Ranges, TensorDesc
+from opbase.runtime.memory.dynamic import DynamicTensor
+from opbase.runtime.memory.pool import GRANULE, SEGMENT_ALIGNMENT
+from opbase.runtime.memory.tensor import Tensor, as_tensor
 from opbase.runtime.stream import Stream
-from opbase.runtime.streams import stream_or_default
-from opbase.runtime.tensor import Tensor, as_tensor
 from opbase.tile import scratch
 from opbase.tile.language import builder
 

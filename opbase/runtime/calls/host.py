@@ -13,9 +13,9 @@ from hwmodel.system.trace import Span
 from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.runtime.arguments import describe
-from opbase.runtime.buffer import Buffer
 from opbase.runtime.device import call_site, current_device
-from opbase.runtime.tensor import Tensor, as_tensor
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.tensor import Tensor, as_tensor
 
 Pinned = Tensor | Buffer
 

@@ -1,0 +1,1 @@
+"""Several devices on one clock, and the collectives among them."""

@@ -1,0 +1,1 @@
+"""Happens-before order, and the races and stale reads that it reveals."""

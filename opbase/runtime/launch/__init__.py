@@ -1,0 +1,1 @@
+"""From an operator's call to a task on a stream."""

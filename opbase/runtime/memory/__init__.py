@@ -1,0 +1,1 @@
+"""Buffers, tensors, and the allocator behind them."""

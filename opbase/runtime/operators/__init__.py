@@ -1,0 +1,1 @@
+"""What an operator is, where it is registered, and how its results are checked."""
