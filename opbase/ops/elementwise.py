@@ -11,8 +11,8 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.boxes import map_tiles
-from opbase.ops.vector import VectorOperator, working_dtype
+from opbase.ops.templates.boxes import map_tiles
+from opbase.ops.templates.vector import VectorOperator, working_dtype
 from opbase.runtime.operators.examples import (
     BENCHMARK_SHAPES,
     RAGGED_SHAPES,

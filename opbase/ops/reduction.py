@@ -12,7 +12,7 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Broadcasting
 from opbase.ops.rows import SUM, Fold, RowOperator, RowPlan
-from opbase.ops.vector import summing_dtype
+from opbase.ops.templates.vector import summing_dtype
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 
 Axes = int | Sequence[int] | None

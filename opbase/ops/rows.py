@@ -16,7 +16,7 @@ import opbase.tile as tk
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout, Shape, ceil_div, round_up
-from opbase.ops.boxes import (
+from opbase.ops.templates.boxes import (
     Box,
     axis_runs,
     block_of,
@@ -26,7 +26,7 @@ from opbase.ops.boxes import (
     spread,
     without_repeats,
 )
-from opbase.ops.vector import VectorOperator, integer_range
+from opbase.ops.templates.vector import VectorOperator, integer_range
 from opbase.runtime.operators.operator import Tiling
 
 # Rows that run down a tensor are taken in strips of at least one vector of float32.

@@ -11,8 +11,8 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, unknown
 from opbase.ops.blas.policy import Policy
-from opbase.ops.boxes import without_repeats
 from opbase.ops.elementwise import Elementwise
+from opbase.ops.templates.boxes import without_repeats
 from opbase.runtime.operators.registry import make_operator
 
 _ACTIVATIONS = {

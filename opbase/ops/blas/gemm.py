@@ -11,7 +11,7 @@ from opbase.core.layout import BLOCK_BYTES, Layout, Shape, ceil_div, reshaped_st
 from opbase.ops.blas.epilogue import Output, Place, lies_by_columns
 from opbase.ops.blas.order import output_tiles
 from opbase.ops.blas.policy import ACCUMULATOR_BYTES, Policy, accumulator_room, is_misaligned
-from opbase.ops.compose import inline
+from opbase.ops.templates.compose import inline
 from opbase.tile.ir.expr import high
 
 _SHORT_ROW = 512

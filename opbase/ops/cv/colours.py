@@ -10,9 +10,9 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.boxes import map_tiles
 from opbase.ops.cv.images import ImageOperator, table, to_pixels
-from opbase.ops.vector import FLOATS
+from opbase.ops.templates.boxes import map_tiles
+from opbase.ops.templates.vector import FLOATS
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
 

@@ -9,7 +9,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.vector import FLOATS, VectorOperator
+from opbase.ops.templates.vector import FLOATS, VectorOperator
 from opbase.runtime.operators.examples import Example
 
 _SIZES = {"small": (1, 3, 32, 32), "large": (8, 3, 512, 512), "ragged": (3, 3, 331, 499)}

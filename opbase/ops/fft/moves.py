@@ -10,7 +10,7 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.core.layout import Shape, ceil_div
-from opbase.ops.boxes import without_repeats
+from opbase.ops.templates.boxes import without_repeats
 
 _ELEMENTS = 2048
 _LEAST_RUN = 32

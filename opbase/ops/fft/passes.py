@@ -16,8 +16,8 @@ from opbase.ops.blas.defaults import complete
 from opbase.ops.blas.epilogue import Output
 from opbase.ops.blas.gemm import gemm
 from opbase.ops.blas.policy import Problem
-from opbase.ops.compose import inline
 from opbase.ops.fft.moves import move
+from opbase.ops.templates.compose import inline
 
 # Up to this size, a prime's dense matrix costs less than two transforms of twice the length.
 _LARGEST_PRIME = 521

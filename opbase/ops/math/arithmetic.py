@@ -4,7 +4,7 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.ops.math.binary import Binary
-from opbase.ops.vector import FLOATS
+from opbase.ops.templates.vector import FLOATS
 from opbase.runtime.operators.registry import register_kernel
 
 

@@ -10,7 +10,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise
-from opbase.ops.vector import NUMBERS
+from opbase.ops.templates.vector import NUMBERS
 from opbase.runtime.operators.examples import Example
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.core.dtypes import Array
-from opbase.ops.along_axis import AlongAxis
-from opbase.ops.vector import EVERY_DTYPE, MOST_TILE, summing_dtype
+from opbase.ops.templates.along_axis import AlongAxis
+from opbase.ops.templates.vector import EVERY_DTYPE, MOST_TILE, summing_dtype
 from opbase.runtime.operators.registry import register_kernel
 
 

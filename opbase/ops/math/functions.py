@@ -7,7 +7,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.ops.elementwise import Elementwise
-from opbase.ops.vector import NUMBERS
+from opbase.ops.templates.vector import NUMBERS
 from opbase.runtime.operators.registry import register_kernel
 
 

@@ -11,7 +11,7 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.math.binary import Binary
-from opbase.ops.vector import EVERY_DTYPE, NUMBERS, working_dtype
+from opbase.ops.templates.vector import EVERY_DTYPE, NUMBERS, working_dtype
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.registry import register_kernel
 

@@ -8,10 +8,10 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout, dense_strides
-from opbase.ops.boxes import Box, spread
 from opbase.ops.reduction import Reduction
 from opbase.ops.rows import MAX, MIN, RowPlan, Rows, Value
-from opbase.ops.vector import EVERY_DTYPE, NUMBERS, integer_range, summing_dtype
+from opbase.ops.templates.boxes import Box, spread
+from opbase.ops.templates.vector import EVERY_DTYPE, NUMBERS, integer_range, summing_dtype
 from opbase.runtime.operators.registry import register_kernel
 
 

@@ -10,9 +10,9 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.boxes import along, map_tiles
 from opbase.ops.elementwise import Elementwise, broadcast_shape
-from opbase.ops.vector import NUMBERS, VectorOperator
+from opbase.ops.templates.boxes import along, map_tiles
+from opbase.ops.templates.vector import NUMBERS, VectorOperator
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.registry import register_kernel
 

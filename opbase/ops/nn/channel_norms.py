@@ -10,10 +10,10 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.boxes import map_tiles
 from opbase.ops.nn.norms import affine, centring_error, mean_of, normalised_layout, standardised
 from opbase.ops.rows import RowNormaliser, RowPlan, as_float32
-from opbase.ops.vector import VectorOperator
+from opbase.ops.templates.boxes import map_tiles
+from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example, extreme_array, random_array
 from opbase.runtime.operators.registry import register_kernel

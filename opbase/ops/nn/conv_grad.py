@@ -15,10 +15,10 @@ from opbase.ops.blas.epilogue import Output
 from opbase.ops.blas.gemm import Span, gemm
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import as_multiplied
-from opbase.ops.compose import inline
 from opbase.ops.nn.conv import Conv2d, Convolution
 from opbase.ops.nn.conv_kernels import convolve, correlate
 from opbase.ops.nn.sliding import Padding, Sizes, check_images, padded, pair, unpadded, windows_of
+from opbase.ops.templates.compose import inline
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel

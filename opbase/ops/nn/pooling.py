@@ -10,7 +10,6 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.compose import inline
 from opbase.ops.nn.planes import Block, blocks, inside, tap, taps_in
 from opbase.ops.nn.sliding import (
     Axes,
@@ -24,6 +23,7 @@ from opbase.ops.nn.sliding import (
     unpadded,
     windows_of,
 )
+from opbase.ops.templates.compose import inline
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import register_kernel

@@ -12,7 +12,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div
-from opbase.ops.boxes import even_part
+from opbase.ops.templates.boxes import even_part
 from opbase.tile.ir.expr import high
 
 Sizes = int | Sequence[int]

@@ -10,9 +10,9 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape
-from opbase.ops.boxes import Box, boxes, move
 from opbase.ops.rand.threefry import WORD, random_tiles, random_words
-from opbase.ops.vector import FLOATS, VectorOperator
+from opbase.ops.templates.boxes import Box, boxes, move
+from opbase.ops.templates.vector import FLOATS, VectorOperator
 from opbase.runtime.arguments import as_shape, whole_number
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example
 from opbase.runtime.operators.registry import register_kernel

@@ -9,10 +9,10 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, DTypeLike, Format, as_dtype, as_format
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.boxes import move
 from opbase.ops.elementwise import Elementwise
+from opbase.ops.templates.boxes import move
+from opbase.ops.templates.vector import EVERY_DTYPE
 from opbase.ops.tensor.movement import Movement
-from opbase.ops.vector import EVERY_DTYPE
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example, random_array
 from opbase.runtime.operators.registry import register_kernel
 

@@ -9,7 +9,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
-from opbase.ops.boxes import along, fill, move
+from opbase.ops.templates.boxes import along, fill, move
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example

@@ -10,7 +10,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, ceil_div, round_up
-from opbase.ops.boxes import Box, block_of, box_grid, grown, move
+from opbase.ops.templates.boxes import Box, block_of, box_grid, grown, move
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel

@@ -7,7 +7,7 @@ import numpy as np
 
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
-from opbase.ops.vector import EVERY_DTYPE, VectorOperator
+from opbase.ops.templates.vector import EVERY_DTYPE, VectorOperator
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example
 
 

@@ -10,7 +10,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.boxes import along, move, replaced
+from opbase.ops.templates.boxes import along, move, replaced
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example

@@ -11,7 +11,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import BLOCK_BYTES, Layout, dense_strides, reshaped_strides, round_up
-from opbase.ops.boxes import move
+from opbase.ops.templates.boxes import move
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example

@@ -10,8 +10,8 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div
-from opbase.ops.boxes import Box, block_of, box_grid, grown
-from opbase.ops.vector import NUMBERS, VectorOperator, working_dtype
+from opbase.ops.templates.boxes import Box, block_of, box_grid, grown
+from opbase.ops.templates.vector import NUMBERS, VectorOperator, working_dtype
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.operator import Tiling

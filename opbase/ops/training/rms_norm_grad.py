@@ -11,7 +11,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
-from opbase.ops.vector import VectorOperator
+from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel

@@ -9,8 +9,8 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.boxes import map_tiles
-from opbase.ops.vector import VectorOperator
+from opbase.ops.templates.boxes import map_tiles
+from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
 

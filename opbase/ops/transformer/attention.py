@@ -7,7 +7,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout, ceil_div, round_up
-from opbase.ops.compose import inline
+from opbase.ops.templates.compose import inline
 from opbase.ops.transformer.flash_attention import attention_benchmarks, attention_examples
 from opbase.ops.transformer.semantics import (
     AttentionOperator,

@@ -9,7 +9,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
-from opbase.ops.compose import inline
+from opbase.ops.templates.compose import inline
 from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
 from opbase.ops.transformer.semantics import AttentionOperator, hide_causally, softmax_mix
 from opbase.runtime.operators.examples import Example, random_array

@@ -15,7 +15,7 @@ from opbase.ops.blas.epilogue import Epilogue, Output, Place
 from opbase.ops.blas.gemm import gemm
 from opbase.ops.blas.policy import Policy, Problem, accumulator_room
 from opbase.ops.blas.template import Product
-from opbase.ops.compose import inline
+from opbase.ops.templates.compose import inline
 from opbase.ops.transformer.rope import check_tables, rotate, rotated
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Tiling

@@ -8,7 +8,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
-from opbase.ops.compose import inline
+from opbase.ops.templates.compose import inline
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import register_kernel

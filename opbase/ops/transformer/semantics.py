@@ -8,7 +8,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.boxes import without_repeats
+from opbase.ops.templates.boxes import without_repeats
 from opbase.runtime.operators.operator import Operator
 
 # Below this, float32 keeps too little of a score that a mask was added to.

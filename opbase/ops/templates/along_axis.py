@@ -8,7 +8,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
 from opbase.ops.rows import RowOperator, RowPlan
-from opbase.ops.vector import summing_dtype
+from opbase.ops.templates.vector import summing_dtype
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.operator import Tiling
 
