@@ -11,7 +11,7 @@ from opbase.core.documents import read_document
 from opbase.core.shipped import shipped_files
 from opbase.runtime.operators import registry
 
-SCHEMAS = Path(__file__).parents[2] / "schemas"
+SCHEMAS = Path(__file__).parents[3] / "schemas"
 
 
 def test_run_prints_only_json_and_writes_the_outputs(opbase, save):

@@ -119,5 +119,5 @@ def test_a_repeated_onnx_step_holds_its_weights_and_inputs_once(folder):
 
 
 def test_the_manual_lists_every_onnx_operator():
-    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "models.md").read_text()
     assert set(CONVERTERS) <= set(manual.replace(",", " ").split())
