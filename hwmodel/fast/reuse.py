@@ -57,8 +57,16 @@ class _Touches:
         tasks = np.concatenate([a.first_task + np.arange(len(a.regions)) for a in accesses])
         regions = np.concatenate([a.regions for a in accesses])
         which = np.repeat(np.arange(len(accesses)), [len(a.regions) for a in accesses])
-        moved = np.array([[body.access_bytes.get(n, 0) for n in numbers] for body in stage.bodies])
-        total = moved[stage.schedule.ravel()[tasks], which]
+        # Only the bodies that these tasks run: a stage may have as many bodies as operands.
+        run = stage.schedule.ravel()[tasks]
+        total = np.zeros(len(tasks))
+        end = 0
+        for number, access in zip(numbers, accesses, strict=True):
+            start, end = end, end + len(access.regions)
+            bodies = np.flatnonzero(np.bincount(run[start:end]))
+            moved = np.zeros(len(stage.bodies))
+            moved[bodies] = [stage.bodies[n].access_bytes.get(number, 0) for n in bodies.tolist()]
+            total[start:end] = moved[run[start:end]]
         order = np.lexsort((tasks, regions))
         order = order[total[order] > 0]
         self.accesses, self.which = accesses, which[order]

@@ -11,6 +11,7 @@ from opbase.core.source import Source
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.memory.buffer import Contents
 from opbase.runtime.operators.checking import Expectation, Mismatch
+from opbase.runtime.operators.operator import Operator
 from opbase.tile.evaluate.evaluator import evaluate
 from opbase.tile.evaluate.slots import garbage
 
@@ -29,6 +30,8 @@ def execute(
     memory = [_flat(*operand) for operand in operands]
     memory += [garbage((layout.size,), layout.dtype) for layout in compiled.scratch]
     try:
+        if type(operator).check_values is not Operator.check_values:
+            operator.check_values(*[data.read(*region) for data, region in operands[:count]])
         evaluate(compiled.kernel, memory)
     except OpbaseError as error:
         # It surfaces at some later wait, whose traceback does not show the launch.

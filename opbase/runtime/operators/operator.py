@@ -67,6 +67,9 @@ class Operator:
         """The tile kernel. It gets a view of each input and output; the tiling is keyword-only."""
         raise OpbaseError(f"{type(self).__name__} has no kernel; give it a compute method")
 
+    def check_values(self, *inputs: Array) -> None:
+        """Raises for values that the kernel would get wrong. It is called with values only."""
+
     def reference(self, *inputs: Any, **_: Any) -> Any:
         """The outputs in plain NumPy, for checking only. Float inputs arrive widened."""
         return NotImplemented

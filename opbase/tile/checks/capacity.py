@@ -1,6 +1,7 @@
 """Checks that a stage's buffers fit the core."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from hwmodel.spec.units import format_size
 from opbase.core.layout import FRACTAL_ROWS, Shape, ceil_div
@@ -71,10 +72,18 @@ def check_capacity(plan: StagePlan) -> None:
         own = [tenant for tenant in tenants if tenant.space == space]
         if sum(tenant.size for tenant in own) <= room:
             continue
-        crowds = ([t for t in own if t.first <= newcomer.first <= t.last] for newcomer in own)
-        crowd = max(crowds, key=lambda tenants: sum(tenant.size for tenant in tenants))
+        crowd = _largest_crowd(own)
         if sum(tenant.size for tenant in crowd) > room:
             raise _overflow(space, room, crowd, plan.chip.name)
+
+
+def _largest_crowd(tenants: list[Tenant]) -> list[Tenant]:
+    """Those that are live when the most bytes are."""
+    arrivals = [(tenant.first, False, tenant.size) for tenant in tenants]
+    events = sorted(arrivals + [(tenant.last, True, -tenant.size) for tenant in tenants])
+    totals = list(accumulate(change for *_, change in events))
+    peak = events[totals.index(max(totals))][0]
+    return [tenant for tenant in tenants if tenant.first <= peak <= tenant.last]
 
 
 def _tenants(plan: StagePlan) -> list[Tenant]:
@@ -88,6 +97,10 @@ def _tenants(plan: StagePlan) -> list[Tenant]:
             used[view.storage].append(number + 0.5 * isinstance(instruction, Compute))
     loops = [plan.stage, *[s for s in walk(plan.stage.body) if isinstance(s, Loop)]]
     extents = {loop: _extent(loop, position) for loop in loops}
+    around: list[list[Loop]] = [[] for _ in position]
+    for loop in loops:
+        for instruction in instructions(loop.body):
+            around[position[instruction]].append(loop)
     tenants = []
     for storage, uses in used.items():
         if storage.owner is None:
@@ -95,10 +108,9 @@ def _tenants(plan: StagePlan) -> list[Tenant]:
         first, last = min(uses), max(uses)
         # Other pipes, or later iterations, use it while any instruction of the grid runs.
         overlaps = plan.users[storage].is_shared or storage.slots > 1
-        for loop, (start, end) in extents.items():
-            spans = loop.level > storage.owner.level or (overlaps and loop.level == 1)
-            if spans and any(start <= use <= end for use in uses):
-                first, last = min(first, start), max(last, end)
+        for loop in {loop for use in uses for loop in around[int(use)]}:
+            if loop.level > storage.owner.level or (overlaps and loop.level == 1):
+                first, last = min(first, extents[loop][0]), max(last, extents[loop][1])
         size = plan.slot_bytes(storage)
         tenants.append(Tenant(storage.space, storage, storage.slots, size, first, last))
     for instruction, number in position.items():
