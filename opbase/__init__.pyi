@@ -70,4 +70,4 @@ from .runtime.operators.operator import Operator as Operator
 from .runtime.operators.registry import register_kernel as register_kernel
 from .runtime.stream import Event as Event
 from .runtime.stream import Stream as Stream
-from .studies.explain import explain as explain
+from .studies.explanation.explain import explain as explain

@@ -16,7 +16,7 @@ from opbase.core.errors import OpbaseError
 from opbase.core.shipped import looks_like_workload
 
 if TYPE_CHECKING:
-    from opbase.studies.claims import Verdict
+    from opbase.studies.gates.claims import Verdict
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -34,8 +34,8 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> WorkloadFi
 class WorkloadFile(pytest.File):
     def collect(self) -> Iterator[ClaimItem]:
         from opbase.frontends.workload import load_workload
-        from opbase.studies.checks import CORRECTNESS
-        from opbase.studies.claims import bounds_of
+        from opbase.studies.gates.checks import CORRECTNESS
+        from opbase.studies.gates.claims import bounds_of
 
         try:
             self.workload = load_workload(self.path, self.config.getoption("opbase_chip"))
@@ -51,7 +51,7 @@ class WorkloadFile(pytest.File):
     @cached_property
     def verdicts(self) -> list[Verdict] | OpbaseError:
         """From the one run that all of the file's tests share."""
-        from opbase.studies.checks import check_workload
+        from opbase.studies.gates.checks import check_workload
 
         values = not self.config.getoption("opbase_timing_only")
         try:

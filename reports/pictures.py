@@ -4,13 +4,13 @@ from pathlib import Path
 
 import opbase as ob
 from opbase.frontends.workload import load_workload, run_workload
-from opbase.reporting import tracks
-from opbase.reporting.landscape import draw_landscape
+from opbase.reporting.activity import tracks
 from opbase.reporting.palette import time_text
+from opbase.reporting.pictures.landscape import draw_landscape
+from opbase.reporting.pictures.sweep_plot import draw_sweep
+from opbase.reporting.pictures.timeline import Panel, draw_panels, pipe_panel
 from opbase.reporting.summary import explanations
-from opbase.reporting.sweep_plot import draw_sweep
 from opbase.reporting.sweeps import run_sweep
-from opbase.reporting.timeline import Panel, draw_panels, pipe_panel
 
 FOLDER = Path(__file__).parent
 

@@ -10,7 +10,7 @@ from opbase.cli.exits import fail_if
 from opbase.core.errors import OpbaseError
 
 if TYPE_CHECKING:
-    from opbase.studies.checks import Checked
+    from opbase.studies.gates.checks import Checked
 
 
 def check(
@@ -40,8 +40,8 @@ def check(
 ) -> None:
     """Run workloads, and check their values and their claims."""
     from opbase.reporting.claims import print_checked, print_failures
-    from opbase.studies.baselines import open_baseline, parse_threshold
-    from opbase.studies.checks import (
+    from opbase.studies.gates.baselines import open_baseline, parse_threshold
+    from opbase.studies.gates.checks import (
         check_workload,
         checks_json,
         find_workloads,

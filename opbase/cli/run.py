@@ -31,7 +31,7 @@ def run(
 ) -> None:
     """Run every variant of a workload: time, utilisation and the value check."""
     from opbase.frontends.workload import run_workload
-    from opbase.studies.claims import bounds_of
+    from opbase.studies.gates.claims import bounds_of
 
     loaded = options.open_workload(workload, chip, settings, plugins)
     claims = bounds_of(loaded)

@@ -31,7 +31,7 @@ def sweep(
     """Run a grid of params or chip settings. With --out, an interrupted sweep resumes."""
     from opbase.reporting.sweeps import print_sweep, run_sweep
     from opbase.studies.grid import parse_axes
-    from opbase.studies.sweep import FAILED
+    from opbase.studies.sweeps.sweep import FAILED
 
     axes = parse_axes(vary or ())
     loaded = options.open_workload(workload, chip, settings, plugins)

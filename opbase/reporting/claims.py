@@ -8,8 +8,8 @@ from rich.padding import Padding
 from rich.text import Text
 
 from opbase.reporting.terminal import console, table
-from opbase.studies.checks import Checked
-from opbase.studies.claims import Verdict
+from opbase.studies.gates.checks import Checked
+from opbase.studies.gates.claims import Verdict
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 _WORDS = {"passed": "passed", "failed": "FAILED", "skipped": "skipped"}

@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from opbase.frontends.result import RunResult, VariantResult
+from opbase.reporting.exports.op_summary import write_op_summary
+from opbase.reporting.exports.perfetto import write_trace
 from opbase.reporting.folder import file_names, staged
-from opbase.reporting.op_summary import write_op_summary
 from opbase.reporting.page.render import write_page
-from opbase.reporting.perfetto import write_trace
+from opbase.reporting.pictures.timeline import draw_timeline
+from opbase.reporting.pictures.utilization import draw_utilization
 from opbase.reporting.summary import AdviceByVariant, explanations
-from opbase.reporting.timeline import draw_timeline
-from opbase.reporting.utilization import draw_utilization
-from opbase.studies.claims import Verdict
-from opbase.studies.explain import Explanation
+from opbase.studies.explanation.explain import Explanation
+from opbase.studies.gates.claims import Verdict
 
 
 def write_run(

@@ -6,8 +6,8 @@ from pathlib import Path
 from rich.console import Console
 
 from opbase.frontends.msprof.table import column_key
+from opbase.reporting.exports.sheets import write_csv
 from opbase.reporting.palette import shortened, time_text
-from opbase.reporting.sheets import write_csv
 from opbase.reporting.terminal import console, table
 from opbase.studies.replay import Replay
 
@@ -31,7 +31,7 @@ def write_replay(result: Replay, path: Path) -> list[Path]:
     )
     if not has_measurements or path.suffix == ".png":
         return [path]
-    from opbase.reporting.agreement import draw_agreement
+    from opbase.reporting.pictures.agreement import draw_agreement
 
     draw_agreement(path.with_suffix(".png"), result)
     return [path, path.with_suffix(".png")]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.result import RunResult
 from opbase.reporting.palette import percent_text
-from opbase.studies.explain import Explanation, KernelGroup, explain, shares_text
+from opbase.studies.explanation.explain import Explanation, KernelGroup, explain, shares_text
 
 if TYPE_CHECKING:
     from opbase.studies.advice import Advice

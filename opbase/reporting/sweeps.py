@@ -10,13 +10,13 @@ from rich.text import Text
 from hwmodel.spec.units import format_size, format_time
 from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.workload import Workload
+from opbase.reporting.exports.sheets import write_csv
 from opbase.reporting.folder import output_folder, staged
 from opbase.reporting.palette import percent_text
 from opbase.reporting.progress import showing_progress
-from opbase.reporting.sheets import write_csv
 from opbase.reporting.terminal import console, table
 from opbase.studies.grid import settings_text, value_text
-from opbase.studies.sweep import FAILED, INFEASIBLE, METRICS, OK, Row, Sweep, Sweeper
+from opbase.studies.sweeps.sweep import FAILED, INFEASIBLE, METRICS, OK, Row, Sweep, Sweeper
 from opbase.studies.workers import workers
 
 JOURNAL = "sweep.unfinished.jsonl"
@@ -56,7 +56,7 @@ def run_sweep(
 
 
 def _write_sweep(sweep: Sweep, folder: Path, metric: str) -> None:
-    from opbase.reporting.sweep_plot import draw_sweep
+    from opbase.reporting.pictures.sweep_plot import draw_sweep
 
     rows = ([row[column] for column in sweep.columns] for row in sweep.rows)
     with staged(folder) as draft:

@@ -14,7 +14,7 @@ from opbase.reporting.summary import (
     variant_rows,
 )
 from opbase.reporting.terminal import console, table
-from opbase.studies.explain import Explanation
+from opbase.studies.explanation.explain import Explanation
 
 _STYLES = {VERDICTS[True]: "green", VERDICTS[False]: "bold red", VERDICTS[None]: "dim"}
 _MAX_KERNELS = 8

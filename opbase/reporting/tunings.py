@@ -12,7 +12,7 @@ from opbase.core.files import write_text
 from opbase.reporting.folder import staged
 from opbase.reporting.summary import VERDICTS
 from opbase.reporting.terminal import console, table
-from opbase.studies.explain import explain
+from opbase.studies.explanation.explain import explain
 from opbase.studies.grid import Point, value_text
 from opbase.studies.tuning.hardware import hardware_forms
 from opbase.studies.tuning.search import Search
@@ -22,7 +22,7 @@ _MAX_STEPS = 12
 
 
 def write_tuning(tuning: Tuning, folder: Path) -> None:
-    from opbase.reporting.landscape import draw_landscape
+    from opbase.reporting.pictures.landscape import draw_landscape
 
     with staged(folder) as draft:
         write_text(draft / "tuned.yaml", tuning.workload.to_yaml(folder))

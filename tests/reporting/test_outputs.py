@@ -12,9 +12,10 @@ import pytest
 import opbase as ob
 from hwmodel.system.trace import Span, Trace
 from opbase.frontends.result import RunResult, VariantResult
-from opbase.reporting import outputs, tracks
+from opbase.reporting import outputs
+from opbase.reporting.activity import tracks
+from opbase.reporting.exports.perfetto import write_trace
 from opbase.reporting.page.render import write_page
-from opbase.reporting.perfetto import write_trace
 from opbase.reporting.summary import explanations
 from opbase.reporting.tables import print_run
 

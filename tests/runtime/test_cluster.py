@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opbase as ob
-from opbase.studies.collectives import collective_us, compare_collectives, mean_errors
+from opbase.studies.accuracy.collectives import collective_us, compare_collectives, mean_errors
 
 MEASURED = Path(__file__).parents[3] / "shared" / "silicon" / "collectives-a3.csv"
 MIB = 1 << 20

@@ -5,7 +5,7 @@ import pytest
 
 import opbase as ob
 from hwmodel.system.trace import Span, Trace
-from opbase.studies.bounds import kernel_bounds
+from opbase.studies.explanation.bounds import kernel_bounds
 
 
 def kernel(op, *shapes, chip="ascend910b2", **options):

@@ -5,7 +5,7 @@ import pytest
 
 import opbase as ob
 from opbase.core.chips import load_chip
-from opbase.reporting.op_summary import write_op_summary
+from opbase.reporting.exports.op_summary import write_op_summary
 from opbase.studies.replay import errors_of, replay
 
 CHIP = "ascend910b2"

@@ -9,7 +9,7 @@ import pytest
 import opbase as ob
 from opbase.frontends.workload import load_workload
 from opbase.studies.grid import parse_axes
-from opbase.studies.sweep import Sweeper
+from opbase.studies.sweeps.sweep import Sweeper
 from opbase.studies.workers import Workers, workers
 
 GRID = {"n": range(64, 64 * 13, 64), "buffers": [1, 2, 99]}

@@ -1,4 +1,4 @@
-"""How a workload states its claims. `opbase.studies.claims` judges them."""
+"""How a workload states its claims. `opbase.studies.gates.claims` judges them."""
 
 from typing import Annotated, Any, Self
 

@@ -8,12 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from opbase.reporting import tracks
+from opbase.reporting.activity import tracks
+from opbase.reporting.activity.pipes import PIPE_ORDER, coverage_note, pipes_within
+from opbase.reporting.activity.tracks import Slice, Track
 from opbase.reporting.palette import shortened
-from opbase.reporting.pipes import PIPE_ORDER, coverage_note, pipes_within
 from opbase.reporting.summary import RESOURCE_NAMES
-from opbase.reporting.tracks import Slice, Track
-from opbase.studies.explain import Explanation, KernelGroup, bound_of, compiled_of, shapes_text
+from opbase.studies.explanation.explain import (
+    Explanation,
+    KernelGroup,
+    bound_of,
+    compiled_of,
+    shapes_text,
+)
 
 Json = dict[str, Any]
 _MAX_TRACKS = 40

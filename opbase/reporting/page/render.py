@@ -11,8 +11,8 @@ from opbase.frontends.result import RunResult
 from opbase.reporting import palette
 from opbase.reporting.page.data import Labels, variant_data
 from opbase.reporting.summary import AdviceByVariant, Rows, advice_rows, kernel_rows, variant_rows
-from opbase.studies.claims import Verdict
-from opbase.studies.explain import Explanation
+from opbase.studies.explanation.explain import Explanation
+from opbase.studies.gates.claims import Verdict
 from opbase.studies.grid import tiling_text
 
 # For the whole file, whatever the number of variants. Plotly takes half of the 10 MB allowed.

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from opbase.core.chips import load_chip
 from opbase.core.errors import OpbaseError
+from opbase.studies.accuracy.collectives import compare_collectives, mean_errors
 from opbase.studies.accuracy.ladders import Rung, rungs
 from opbase.studies.accuracy.sources import COLLECTIVES, LADDERS, PROFILES, TABLES, TILINGS
 from opbase.studies.accuracy.tilings import Ranking, rank_tilings
 from opbase.studies.calibration.calibrate import Calibration, calibrate
-from opbase.studies.collectives import compare_collectives, mean_errors
 from opbase.studies.replay import Replay
 
 

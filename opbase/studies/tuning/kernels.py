@@ -20,7 +20,7 @@ from opbase.runtime.launch.compiler import Compiled, Layouts, compile_kernel
 from opbase.runtime.launch.launch import KernelDetail
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import Frozen, freeze, make_operator, operator_class
-from opbase.studies.explain import KernelGroup
+from opbase.studies.explanation.explain import KernelGroup
 from opbase.studies.grid import MAX_POINTS, Axes, Point
 from opbase.studies.tuning.search import Outcome
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from opbase import OpbaseError, load_chip
 from opbase.core.documents import read_document
 from opbase.frontends.workload import load_workload, run_workload
-from opbase.studies.claims import bounds_of
+from opbase.studies.gates.claims import bounds_of
 
 CLEAN = """\
 chip: ascend910b3

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from opbase.reporting.canvas import add_title, drawing
 from opbase.reporting.palette import BAND, MUTED, SERIES, shortened
+from opbase.reporting.pictures.canvas import add_title, drawing
 from opbase.studies.replay import Replay
 
 _BAND = 0.15

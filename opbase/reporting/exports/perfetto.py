@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from opbase.core.files import write_text
-from opbase.reporting import tracks
-from opbase.reporting.pipes import PIPE_ORDER, coverage_note, pipes_within
-from opbase.reporting.tracks import Slice, Track
+from opbase.reporting.activity import tracks
+from opbase.reporting.activity.pipes import PIPE_ORDER, coverage_note, pipes_within
+from opbase.reporting.activity.tracks import Slice, Track
 from opbase.runtime.launch.launch import KernelDetail
-from opbase.studies.explain import Explanation, KernelGroup, bound_of, shapes_text
+from opbase.studies.explanation.explain import Explanation, KernelGroup, bound_of, shapes_text
 from opbase.studies.grid import tiling_text
 
 Event = dict[str, Any]

@@ -14,8 +14,8 @@ from opbase.runtime.device import Device
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.launch.launch import KernelDetail
 from opbase.runtime.operators.registry import freeze
-from opbase.studies.bounds import WORKING, Roofline, kernel_bounds
-from opbase.studies.critical_path import Link, critical_path
+from opbase.studies.explanation.bounds import WORKING, Roofline, kernel_bounds
+from opbase.studies.explanation.critical_path import Link, critical_path
 
 _ENGINE_BOUNDS = {"h2d": "H2D copy", "d2h": "D2H copy", "d2d": "D2D copy", "link": "chip link"}
 _MAX_JSON_LINKS = 1000

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 
 from hwmodel.spec.units import format_size
 from hwmodel.system.trace import Trace
-from opbase.reporting import tracks
-from opbase.reporting.canvas import add_title, drawing
+from opbase.reporting.activity import tracks
 from opbase.reporting.palette import BAND, INK, MUTED, color_of, time_text, time_unit
+from opbase.reporting.pictures.canvas import add_title, drawing
 from opbase.reporting.summary import RESOURCE_NAMES
 
 _BINS = 600

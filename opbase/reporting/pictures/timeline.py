@@ -8,8 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from opbase.reporting import tracks
-from opbase.reporting.canvas import DPI, add_title, drawing
+from opbase.reporting.activity import tracks
+from opbase.reporting.activity.pipes import pipes_of
+from opbase.reporting.activity.tracks import ENGINE_NAMES, Slice, Track
 from opbase.reporting.palette import (
     BAND,
     INK,
@@ -20,9 +21,8 @@ from opbase.reporting.palette import (
     time_text,
     time_unit,
 )
-from opbase.reporting.pipes import pipes_of
-from opbase.reporting.tracks import ENGINE_NAMES, Slice, Track
-from opbase.studies.explain import Explanation, KernelGroup
+from opbase.reporting.pictures.canvas import DPI, add_title, drawing
+from opbase.studies.explanation.explain import Explanation, KernelGroup
 
 # Inches.
 _WIDTH, _LEFT, _RIGHT, _HEADER, _ROW, _ABOVE, _BELOW = 11.0, 1.45, 0.6, 0.75, 0.27, 0.32, 0.36

@@ -18,8 +18,8 @@ from opbase.core.source import Source
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.frontends.workload import Workload
 from opbase.frontends.workload.claims import JSON_KEYS
-from opbase.studies.claims import Verdict, bottleneck
-from opbase.studies.metrics import UNITS, measure
+from opbase.studies.gates.claims import Verdict, bottleneck
+from opbase.studies.gates.metrics import UNITS, measure
 
 _VERSION = 1
 _GUARDED = ("time", "device_time", "memory")

@@ -12,7 +12,7 @@ from opbase.core.dtypes import Format
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.notation import cann_type, write_call
 from opbase.frontends.msprof.rows import CANN_DTYPES
-from opbase.reporting.sheets import write_csv
+from opbase.reporting.exports.sheets import write_csv
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.launch.launch import KernelDetail
 

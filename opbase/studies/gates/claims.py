@@ -10,8 +10,8 @@ from opbase.frontends.result import RunResult, VariantResult
 from opbase.frontends.workload import Workload
 from opbase.frontends.workload.claims import Claim
 from opbase.frontends.workload.evaluator import Evaluator
-from opbase.studies.explain import explain
-from opbase.studies.metrics import UNITS, compare, measure
+from opbase.studies.explanation.explain import explain
+from opbase.studies.gates.metrics import UNITS, compare, measure
 
 Outcome = Literal["passed", "failed", "skipped"]
 # A bound that is met exactly must not fail on the last bit of a sum of floats.

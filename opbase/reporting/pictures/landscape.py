@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.gridspec import SubplotSpec
 
-from opbase.reporting.canvas import add_title, drawing, label_log_axis
 from opbase.reporting.palette import COLORS, MUTED, shortened, time_text, time_unit
+from opbase.reporting.pictures.canvas import add_title, drawing, label_log_axis
 from opbase.studies.grid import value_text
 from opbase.studies.tuning.search import Search
 from opbase.studies.tuning.tuner import Tuning

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from hwmodel.fast.timing import KernelTiming
 from hwmodel.program.instructions import Pipe
 from hwmodel.system.trace import Span
-from opbase.reporting.tracks import Slice, Track
-from opbase.studies.bounds import PIPE_NAMES
+from opbase.reporting.activity.tracks import Slice, Track
+from opbase.studies.explanation.bounds import PIPE_NAMES
 
 # The colour of each pipe, in the order in which data flows through a core.
 _CATEGORIES = {

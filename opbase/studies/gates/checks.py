@@ -12,8 +12,8 @@ from opbase.core.shipped import find_file, looks_like_workload, shipped_folder
 from opbase.core.source import Source
 from opbase.frontends.result import RunResult
 from opbase.frontends.workload import Workload, run_workload
-from opbase.studies.baselines import Baseline
-from opbase.studies.claims import Verdict, bounds_of
+from opbase.studies.gates.baselines import Baseline
+from opbase.studies.gates.claims import Verdict, bounds_of
 
 CORRECTNESS = "runs correctly"
 _VERSION = 1

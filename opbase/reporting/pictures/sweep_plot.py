@@ -10,11 +10,11 @@ from matplotlib.axis import Axis
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
-from opbase.reporting.canvas import add_title, drawing, label_log_axis
+from opbase.reporting.activity.tracks import Floats
 from opbase.reporting.palette import BAND, INK, MUTED, SERIES, shortened, time_unit
-from opbase.reporting.tracks import Floats
+from opbase.reporting.pictures.canvas import add_title, drawing, label_log_axis
 from opbase.studies.grid import value_text
-from opbase.studies.sweep import OK, Sweep
+from opbase.studies.sweeps.sweep import OK, Sweep
 
 _MAX_LINES, _MAX_TICKS, _MAX_LABELLED_CELLS = 4, 16, 200
 _LETTERS_ACROSS = 84

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from opbase.core.errors import OpbaseError, Status
 from opbase.frontends.workload import Workload, run_variant
 from opbase.runtime.launch.compiler import forget_compiled
-from opbase.studies.explain import explain
+from opbase.studies.explanation.explain import explain
 from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
-from opbase.studies.journal import Journal, digest
+from opbase.studies.sweeps.journal import Journal, digest
 from opbase.studies.workers import Progress, Workers, portable, quiet
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""What each stream, engine and pipe did over time, for every picture of it."""

@@ -1,0 +1,1 @@
+"""Why a run took the time that it did."""

@@ -1,0 +1,1 @@
+"""What CI judges: values, claims and baselines."""

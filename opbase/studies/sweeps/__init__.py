@@ -1,0 +1,1 @@
+"""Runs over a grid of settings, which resume after an interruption."""
