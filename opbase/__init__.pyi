@@ -12,8 +12,6 @@ from .frontends.onnx.running import run_onnx as run_onnx
 from .frontends.workload import Workload as Workload
 from .frontends.workload import load_workload as load_workload
 from .frontends.workload import run_workload as run_workload
-from .graph.device import Cluster as Cluster
-from .graph.device import Device as Device
 from .graph.graph import Graph as Graph
 from .reporting.api import report as report
 from .reporting.api import sweep as sweep
@@ -60,7 +58,9 @@ from .runtime.calls.streams import record_event as record_event
 from .runtime.calls.streams import stream_synchronize as stream_synchronize
 from .runtime.calls.streams import stream_wait_event as stream_wait_event
 from .runtime.calls.streams import synchronize as synchronize
+from .runtime.device import Device as Device
 from .runtime.device import current_device as current_device
+from .runtime.distributed.cluster import Cluster as Cluster
 from .runtime.memory.buffer import Buffer as Buffer
 from .runtime.memory.descriptions import ShapeRange as ShapeRange
 from .runtime.memory.descriptions import TensorDesc as TensorDesc

@@ -10,9 +10,8 @@ from opbase.core.source import Source
 from opbase.graph.liveness import find_dead, is_whole
 from opbase.graph.optimizer import Results
 from opbase.runtime.device import Device
-from opbase.runtime.hazards.ordering import Touch
 from opbase.runtime.launch.launch import Launch
-from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.buffer import Buffer, Touch
 from opbase.runtime.stream import Stream
 
 
@@ -20,13 +19,13 @@ class Capture:
     """Stands in for the device's scheduler until `stop`."""
 
     def __init__(self, device: Device, source: Source) -> None:
-        if device.guard is not None:
+        if device.streams.guard is not None:
             raise OpbaseError(f"the graph at {source} is inside another; graphs do not nest")
         device.flush()
         self.launches: list[Launch] = []
         self._device, self._source, self._scheduler = device, source, device.scheduler
         self._is_written: dict[Buffer, bool] = {}
-        device.scheduler, device.guard = self, self._guard
+        device.scheduler, device.streams.guard = self, self._guard
 
     def schedule(self, device: Device, queue: deque[Launch], awaited: bool) -> None:
         for launch in queue:
@@ -39,7 +38,7 @@ class Capture:
 
     def stop(self) -> None:
         self._device.flush()
-        self._device.scheduler, self._device.guard = self._scheduler, None
+        self._device.scheduler, self._device.streams.guard = self._scheduler, None
         self._is_written.clear()
 
     def results(self, kept: set[Buffer] | None) -> Results:
@@ -67,7 +66,7 @@ class Capture:
             buffer in self._is_written and (writes or self._is_written[buffer])
             for buffer, _, writes in touches
         )
-        if is_captured or stream is not self._device.copy_stream:
+        if is_captured or stream is not self._device.streams.blocking_copies:
             raise OpbaseError(
                 f"{what} at {source} cannot be part of the graph at {self._source}, which takes "
                 "only operators that name no stream; move it before or after the graph"

@@ -13,8 +13,9 @@ from opbase.graph.optimizer import optimize
 from opbase.graph.options import Optimizations
 from opbase.graph.player import Player
 from opbase.graph.report import Report
+from opbase.runtime.caller import call_site
 from opbase.runtime.calls.streams import stream_or_default
-from opbase.runtime.device import call_site, current_device
+from opbase.runtime.device import current_device
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.stream import Stream

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from hwmodel.system.tasks import KernelTask
 from opbase.core.region import Region
@@ -12,9 +10,10 @@ from opbase.core.source import Source
 from opbase.graph.dependencies import is_barrier
 from opbase.graph.optimizer import Program
 from opbase.runtime.device import Device
-from opbase.runtime.hazards import ordering
-from opbase.runtime.hazards.unwritten import check_operands
+from opbase.runtime.hazards import races
 from opbase.runtime.launch.launch import Launch, load_once, placed_range
+from opbase.runtime.memory.buffer import Touch
+from opbase.runtime.memory.unwritten import check_operands, note_writes
 from opbase.runtime.stream import Stream
 
 
@@ -25,7 +24,7 @@ class Player:
         self._touches = _touches(program)
         for buffer, _, writes in self._touches:
             if writes and buffer.block is None:
-                device.memory.place(buffer, device.host)
+                device.memory.place(buffer)
         for launch in program.preparation:
             self._task(launch)
         self._tasks = [None if is_barrier(each) else self._task(each) for each in program.launches]
@@ -37,11 +36,11 @@ class Player:
         stream.prepare(self._touches, "replay", source)
         if device.values:
             self._check_written()
-        device.spend("launch graph", device.chip.host.launch)
-        with _free_host(device):
+        device.host.spend("launch graph", device.chip.host.launch)
+        with device.host.at_no_cost():
             self._prepare(stream)
             self.program.schedule.issue(stream, self._submit, source)
-        ordering.record(stream, self._touches, "replay", source)
+        races.record(stream, self._touches, "replay", source)
 
     def _check_written(self) -> None:
         """Every launch reads only what an earlier one, or the program, has written."""
@@ -50,7 +49,7 @@ class Player:
                 check_operands(
                     launch.compiled.kernel, [*launch.inputs, *launch.outputs], launch.source
                 )
-            ordering.note_writes([(t.buffer, t.region, True) for t in launch.outputs])
+            note_writes([(t.buffer, t.region, True) for t in launch.outputs])
 
     def _submit(self, number: int, stream: Stream) -> None:
         """A device that checks values also has the sanitiser check the schedule and the arena."""
@@ -83,7 +82,7 @@ class Player:
         return [{**each.inputs[0].buffer.history.last_writes} for each in self.program.preparation]
 
 
-def _touches(program: Program) -> list[ordering.Touch]:
+def _touches(program: Program) -> list[Touch]:
     arena = program.arena
     touches = {(arena, Region(0, arena.layout), True): None}
     for launch in (*program.preparation, *program.launches):
@@ -92,13 +91,3 @@ def _touches(program: Program) -> list[ordering.Touch]:
                 (t.buffer, t.region, writes): None for t in tensors if t.buffer is not arena
             }
     return list(touches)
-
-
-@contextmanager
-def _free_host(device: Device) -> Iterator[None]:
-    """A graph's tasks are on the device already, so the host does not issue them one by one."""
-    spend, device.spend = device.spend, lambda name, duration_us: None
-    try:
-        yield
-    finally:
-        device.spend = spend

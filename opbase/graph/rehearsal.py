@@ -82,9 +82,9 @@ def rehearse(
     """None if memory runs out. Buffers in `dead` are freed after their last use."""
     stage = Device(device.chip, values=False, exact=device.exact, sanitize=False, warm=device.warm)
     stage.machine.l2 = copy.deepcopy(device.machine.l2)
-    stage.loaded_kernels = device.loaded_kernels.copy()
+    stage.launches.loaded_kernels = device.launches.loaded_kernels.copy()
     if host_is_free:
-        stage.spend = lambda name, duration_us: None
+        stage.host.spend = lambda name, duration_us: None
     elif (lead_us := device.machine.env.now - device.machine.host.now_us) > 0:
         stage.machine.env.run(lead_us)
     if not device.host.is_after(device.default_stream.position()):
@@ -126,7 +126,7 @@ def rehearse(
 
 def _props(device: Device, stage: Device, buffers: Sequence[Buffer]) -> dict[Buffer, Buffer]:
     """The stage's own buffers, at the real ones' addresses."""
-    blocks = stage.memory.imitate(device.memory, buffers)
+    blocks = stage.memory.imitate(device.memory, device.default_stream, buffers)
     props = {}
     for buffer in buffers:
         prop = props[buffer] = Buffer(stage, buffer.size, buffer.placement, buffer.source)

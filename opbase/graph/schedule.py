@@ -8,7 +8,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from opbase.core.source import Source
-from opbase.runtime.device import Device
 from opbase.runtime.stream import Event, Stream
 
 
@@ -37,9 +36,9 @@ class Schedule:
 
     def issue(self, main: Stream, submit: Callable[[int, Stream], None], source: Source) -> None:
         """Side lanes fork from `main` and join it, so others see the work of one stream."""
-        sides = _side_streams(main.device, self.lanes)
+        sides = [main.table.built_in(f"scheduler {lane}") for lane in range(1, self.lanes)]
         streams = [main, *sides]
-        if sides and not main.device.host.is_after(main.position()):
+        if sides and not main.table.host.is_after(main.position()):
             fork = _record(main, "fork", source)
             for stream in sides:
                 _wait(stream, fork, source)
@@ -58,20 +57,13 @@ class Schedule:
                     _wait(main, _record(stream, "join", source), source)
 
 
-def _side_streams(device: Device, lanes: int) -> list[Stream]:
-    """They come with the device, as its default stream does, so making them takes no time."""
-    names = [f"scheduler {lane}" for lane in range(1, lanes)]
-    known = {stream.name: stream for stream in device.streams} if names else {}
-    return [known.get(name) or device.new_stream(name) for name in names]
-
-
 def _record(stream: Stream, name: str, source: Source) -> Event:
     event = Event(stream.device, name)
-    stream.device.spend("record_event", stream.device.chip.host.call)
+    stream.table.host.spend("record_event", stream.device.chip.host.call)
     stream.record(event, source)
     return event
 
 
 def _wait(stream: Stream, event: Event, source: Source) -> None:
-    stream.device.spend("stream_wait_event", stream.device.chip.host.call)
+    stream.table.host.spend("stream_wait_event", stream.device.chip.host.call)
     stream.wait_for(event, source)

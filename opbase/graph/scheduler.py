@@ -127,7 +127,7 @@ def _carry_out(device: Device, queue: deque[Launch], plan: Plan) -> None:
     reached: dict[int, int] = {}
     for stream, tick in tasks:
         reached[stream] = max(reached.get(stream, 0), tick)
-        device.launched_before[stream, tick] = reached.copy()
+        device.streams.launched_before[stream, tick] = reached.copy()
 
 
 def _is_predictable(device: Device, queue: deque[Launch], awaited: bool) -> bool:

@@ -4,52 +4,58 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import count
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self
-from weakref import WeakSet
+from pkgutil import resolve_name
+from typing import Any, Protocol, Self
 
-from hwmodel.system.machine import Clock, Deadlock, Machine
+from hwmodel.system.machine import Clock, Machine
 from hwmodel.system.trace import Trace
 from opbase.core.chips import ChipLike, load_chip
-from opbase.core.errors import OpbaseError, Status
+from opbase.core.dtypes import Array
+from opbase.core.errors import OpbaseError
 from opbase.core.garbage import collection_paused, full_collections
 from opbase.core.log import log
-from opbase.core.source import Source, caller_outside
-from opbase.runtime.hazards import ordering
-from opbase.runtime.hazards.ordering import HOST, Timeline, Touch
+from opbase.core.region import Region
+from opbase.runtime.caller import call_site
+from opbase.runtime.host import Host
 from opbase.runtime.memory.allocator import Allocator
 from opbase.runtime.memory.buffer import Buffer
-from opbase.runtime.memory.pool import Ticks
+from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.usage import MemoryStats, leak_report
-from opbase.runtime.stream import Event, Stream
-
-if TYPE_CHECKING:
-    from opbase.runtime.distributed.cluster import Cluster
-    from opbase.runtime.launch.compiler import Compiled
-    from opbase.runtime.launch.launch import Launch
-    from opbase.runtime.operators.checking import Mismatch
+from opbase.runtime.operators.checking import Mismatch
+from opbase.runtime.queue import LaunchQueue
+from opbase.runtime.stream import Event, Stream, StreamTable
+from opbase.runtime.transfer import pageable_like, transfer
 
 DEFAULT_CHIP = "ascend910b2"
-_DEADLOCK_REMEDY = "Call the collectives on every rank, in one order, before waiting on any rank"
+# It plugs in by name, as the operator library does, since it is built on the runtime.
+_DEFAULT_SCHEDULER = "opbase.graph.scheduler:Automatic"
 
 
 class Scheduler(Protocol):
-    def schedule(self, device: Device, queue: deque[Launch], awaited: bool) -> None:
+    def schedule(self, device: Device, queue: deque[Any], awaited: bool) -> None:
         """Submits and removes the launches. To others they act as if on the default stream."""
 
 
 class InOrder:
-    def schedule(self, device: Device, queue: deque[Launch], awaited: bool) -> None:
+    def schedule(self, device: Device, queue: deque[Any], awaited: bool) -> None:
         while queue:
             queue.popleft().submit(device.default_stream)
+
+
+class Peers(Protocol):
+    """A cluster, as each of its devices sees it."""
+
+    size: int
+
+    @property
+    def devices(self) -> Sequence[Device]: ...
 
 
 class _Active(threading.local):
     def __init__(self) -> None:
         self.devices: list[Device] = []
-        self.source: Source | None = None
         self.stream: Stream | None = None
 
 
@@ -63,9 +69,9 @@ class Device:
     compares every result with its operator's reference, and collects `mismatches`.
     `warm=True` starts as a program is after its first iteration: kernels are loaded and the pool
     is grown, so neither takes time.
-    """
 
-    default_scheduler: ClassVar[Callable[[], Scheduler]] = InOrder
+    Its state is in four parts: `host`, `memory`, `streams` and `launches`.
+    """
 
     def __init__(
         self,
@@ -83,31 +89,16 @@ class Device:
         self.chip = load_chip(chip)
         self.values, self.exact, self.sanitize, self.check = values, exact, sanitize, check
         self.warm = warm
-        self.scheduler = scheduler or type(self).default_scheduler()
+        self.scheduler: Scheduler = scheduler or resolve_name(_DEFAULT_SCHEDULER)()
         self.machine = Machine(self.chip, clock, name)
         self.lock = self.machine.clock.lock
-        self.spend = self.machine.host.spend
-        self.host = Timeline(HOST, "the host")
-        self.memory = Allocator(self)
-        self.streams: list[Stream] = []
-        self.open_streams: set[Stream] = set()  # from create_stream
-        self.retired_streams: list[Stream] = []  # destroyed, so that their numbers are free
-        self.open_events: WeakSet[Event] = WeakSet()
-        self.event_numbers = count(1)
-        self.default_stream = self.new_stream("default")
-        self.copy_stream = self.new_stream("blocking copies")
-        self.queue: deque[Launch] = deque()
-        self.pending_scratch: list[Buffer] = []  # from alloc_buffer, for the next launch
-        self.cluster: Cluster | None = None
-        self.rank = 0
-        self.compiled: dict[Hashable, Compiled] = {}  # for the quick look-up of a repeated call
-        self.loaded_kernels: set[str] = set()
+        self.host = Host(self.machine)
+        self.memory = Allocator(self.machine, self.host, warm, self.drain)
+        self.streams = StreamTable(self, self.machine, self.host, self.memory)
+        self.launches = LaunchQueue()
         self.mismatches: list[Mismatch] = []
-        # Waiting for a task that the scheduler moved (its stream and tick) also waits for those
-        # that were launched before it, as it would on one stream.
-        self.launched_before: dict[tuple[int, int], Ticks] = {}
-        # While a graph is captured, it sees each task that goes to a stream, and may refuse it.
-        self.guard: Callable[[Stream, Sequence[Touch], str, Source], None] | None = None
+        self.cluster: Peers | None = None
+        self.rank = 0
 
     def __enter__(self) -> Self:
         active.devices.append(self)
@@ -164,63 +155,48 @@ class Device:
     def leak_report(self) -> str:
         return leak_report(self.leaks)
 
-    def new_stream(self, name: str | None = None) -> Stream:
-        if self.retired_streams:
-            retired = self.retired_streams.pop()
-            number, tick = retired.number, retired.tick
-        else:
-            number, tick = len(self.streams), 0
-        stream = Stream(self, number, name or f"stream {number - 1}", tick)
-        self.streams[number : number + 1] = [stream]
-        return stream
+    @property
+    def default_stream(self) -> Stream:
+        return self.streams.default
 
     def flush(self, awaited: bool = False) -> None:
         """Schedules the queued launches. Every call that could observe them starts with this.
 
         `awaited` says that the host will now wait for them all.
         """
-        if self.queue:
+        if queue := self.launches.pending:
             try:
-                self.scheduler.schedule(self, self.queue, awaited)
+                self.scheduler.schedule(self, queue, awaited)
             except OpbaseError:
-                self._drop_orphans()
+                self.launches.drop_orphans()
                 raise
 
-    def _drop_orphans(self) -> None:
-        """After a launch has failed, the others still run, unless they need what it would make."""
-        coming: set[Buffer] = set()
-        for _ in range(len(self.queue)):
-            launch = self.queue.popleft()
-            needed = [tensor.buffer for tensor in launch.inputs]
-            if all(buffer.block or not buffer.size or buffer in coming for buffer in needed):
-                coming.update(tensor.buffer for tensor in launch.outputs)
-                self.queue.append(launch)
-
-    def check_access(
-        self, timeline: Timeline, touches: Sequence[Touch], what: str, source: Source
-    ) -> None:
-        """Raises unless these accesses may come next on a stream, or on the host."""
-        for buffer, _, _ in touches:
-            if buffer.freed_at is not None or buffer.device is not self:
-                ordering.check_usable(buffer, self, what, source)
-        if self.sanitize:
-            ordering.check(timeline, touches, what, source)
-
-    def wait_until(self, position: Ticks) -> None:
-        """Blocks the host until each stream has got that far, and orders it after them."""
-        implied = [self.launched_before.pop(task, {}) for task in position.items()]
-        for ticks in (position, *filter(None, implied)):
-            self._block(ticks)
-            self.host.follow(ticks)
-        self.memory.collect(fully=len(position) == len(self.streams))
+    def download(self, buffer: Buffer, region: Region) -> Array:
+        """Waits for the work that writes these bytes, and copies them to a new array."""
+        if not self.values:
+            raise OpbaseError(
+                "this device only times, so tensors have no values; make it with values=True"
+            )
+        tensor, source = Tensor(buffer, region.layout, region.offset), call_site()
+        with self.lock:
+            queue, streams = self.launches.pending, self.streams
+            self.flush(awaited=bool(queue) and any(map(tensor.overlaps, queue[-1].outputs)))
+            buffer.check_usable(self, "numpy()", source)
+            if buffer.placement == "pinned":
+                streams.check_access(self.host, [(buffer, region, False)], "numpy()", source)
+            else:
+                for producer, _ in [*buffer.history.conflicts(self.host, region, False)]:
+                    streams.wait_until(producer.position())
+                array = pageable_like(tensor)
+                transfer("d2h", array, tensor, None, streams.blocking_copies, True, moves=False)
+            return buffer.contents.read(*region).copy()
 
     def synchronize(self) -> None:
         # With values, garbage may hold large arrays.
         with self.lock, nullcontext() if self.values else collection_paused():
             self.flush(awaited=True)
-            self.launched_before.clear()
-            self.wait_until(self._everything())
-            self.spend("synchronize", self.chip.host.synchronize)
+            self.streams.wait_for_all()
+            self.host.spend("synchronize", self.chip.host.synchronize)
 
     def finish(self) -> None:
         with self.lock:
@@ -231,8 +207,7 @@ class Device:
             log.warning("%s leaks memory:\n%s", self.machine.name, self.leak_report())
 
     def drain(self) -> None:
-        """Lets all work finish. The program did not ask for it, so it orders nothing."""
-        self._block(self._everything())
+        self.streams.drain()
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
@@ -246,22 +221,6 @@ class Device:
         del spans[recorded:]
         samples[sampled:] = [sample._replace(time_us=start) for sample in samples[sampled:][-1:]]
 
-    def _everything(self) -> Ticks:
-        return {stream.number: stream.tick for stream in self.streams}
-
-    def _block(self, position: Ticks) -> None:
-        if self.cluster is not None:
-            self.cluster.flush(besides=self)
-        seen = self.host.seen
-        try:
-            for number, tick in position.items():
-                if tick > seen.get(number, 0):
-                    self.machine.host.wait(self.streams[number].queue, tick)
-        except Deadlock as deadlock:
-            raise OpbaseError(
-                f"{deadlock}\n{_DEADLOCK_REMEDY}, as at {call_site()}", Status.DEADLOCK
-            ) from None
-
 
 def current_device() -> Device:
     if not active.devices:
@@ -271,16 +230,5 @@ def current_device() -> Device:
     return active.devices[-1]
 
 
-def call_site() -> Source:
-    """Where the user's program, or the file that stands for it, made the current call."""
-    return active.source or caller_outside()
-
-
-@contextmanager
-def called_from(source: Source) -> Iterator[None]:
-    """Blames the calls in the block on a line of a file, such as a workload's step."""
-    before, active.source = active.source, source
-    try:
-        yield
-    finally:
-        active.source = before
+def device_of(owned: Tensor | Buffer | Stream | Event) -> Device:
+    return owned.device  # type: ignore[return-value]

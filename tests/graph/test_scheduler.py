@@ -128,7 +128,7 @@ def test_a_rehearsal_takes_exactly_as_long_as_the_real_run():
         x = ob.ops.exp(ob.ops.exp(tensor(2048, 2048)))
         ob.synchronize()
         _held = [ob.ops.relu(x), ob.ops.matmul(x, x), ob.ops.exp(x[:100])]
-        outcome = rehearse(device, [*device.queue], Schedule.in_order(3))
+        outcome = rehearse(device, [*device.launches.pending], Schedule.in_order(3))
         start = device.machine.host.now_us
         device.flush()
         device.drain()

@@ -10,10 +10,10 @@ from opbase import ops
 from opbase.frontends.huggingface.architecture import Architecture
 from opbase.frontends.huggingface.decoder import Decoder, Tokens
 from opbase.frontends.huggingface.deployment import Deployment
-from opbase.graph.device import Cluster, Device
 from opbase.graph.graph import Graph
 from opbase.runtime.calls.host import profile_range
-from opbase.runtime.device import current_device
+from opbase.runtime.device import Device, current_device
+from opbase.runtime.distributed.cluster import Cluster
 
 
 class Cost(NamedTuple):

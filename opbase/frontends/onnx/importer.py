@@ -28,7 +28,8 @@ from opbase.frontends.onnx.node import CONVERTERS, Node, Site
 from opbase.frontends.onnx.patterns import recompose
 from opbase.frontends.onnx.precision import device_dtype
 from opbase.frontends.onnx.values import Unsupported, Value, Values, cast
-from opbase.runtime.device import called_from, current_device
+from opbase.runtime.caller import called_from
+from opbase.runtime.device import current_device
 from opbase.runtime.memory.tensor import Tensor
 
 # The values of their float inputs decide a shape or a kernel.

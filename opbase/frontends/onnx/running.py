@@ -17,9 +17,8 @@ from opbase.frontends.onnx.importer import Network, load_network
 from opbase.frontends.onnx.inputs import Inputs
 from opbase.frontends.onnx.values import Values
 from opbase.frontends.result import VariantResult
-from opbase.graph.device import Device
 from opbase.graph.graph import Graph
-from opbase.runtime.device import DEFAULT_CHIP, current_device
+from opbase.runtime.device import DEFAULT_CHIP, Device, current_device
 from opbase.runtime.memory.tensor import Tensor
 
 

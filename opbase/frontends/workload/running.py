@@ -17,12 +17,12 @@ from opbase.frontends.workload.ranks import run_in_lockstep
 from opbase.frontends.workload.scope import Scope, size_of
 from opbase.frontends.workload.spec import DEFAULT_VARIANT
 from opbase.frontends.workload.workload import Workload
-from opbase.graph.device import Cluster, Device
-from opbase.runtime import device as runtime
+from opbase.runtime.caller import call_site
 from opbase.runtime.calls.streams import create_stream
-from opbase.runtime.hazards import ordering
-from opbase.runtime.hazards.unwritten import check_written
+from opbase.runtime.device import Device
+from opbase.runtime.distributed.cluster import Cluster
 from opbase.runtime.memory.tensor import as_tensor
+from opbase.runtime.memory.unwritten import check_written
 
 
 def run_workload(
@@ -127,7 +127,7 @@ class _Run:
         held = self._device.memory.peak_bytes + self._scope.host_bytes
         return ranks * held + working_bytes(self._device.trace)
 
-    def _open_ranks(self, exact: bool) -> dict[Scope, runtime.Device]:
+    def _open_ranks(self, exact: bool) -> dict[Scope, Device]:
         workload, spec = self._workload, self._spec
         params, chip = workload.params_of(self._variant), workload.chip_of(self._variant)
         scope = Scope(workload.document, params, spec.outputs)
@@ -145,7 +145,7 @@ class _Run:
             for d in cluster.devices
         }
 
-    def _declare(self, scope: Scope, device: runtime.Device) -> None:
+    def _declare(self, scope: Scope, device: Device) -> None:
         seed = scope.integer(self._spec.seed, "seed")
         for name, tensor in self._spec.tensors.items():
             with scope.inside("tensors", name):
@@ -167,8 +167,8 @@ class _Run:
                 continue
             with scope.inside("outputs"):
                 tensor = as_tensor(memory)
-                ordering.check_alive(tensor.buffer, f"the output '{name}'", runtime.call_site())
-                check_written(tensor, f"the output '{name}'", runtime.call_site())
+                tensor.buffer.check_usable(self._device, f"the output '{name}'", call_site())
+                check_written(tensor, f"the output '{name}'", call_site())
             if self._values:
                 outputs[name] = tensor.buffer.contents.read(*tensor.region)
         return outputs if self._values else {}

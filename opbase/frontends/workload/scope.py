@@ -16,7 +16,7 @@ from opbase.core.forms import quoted
 from opbase.core.source import Source
 from opbase.frontends.workload import expressions
 from opbase.frontends.workload.evaluator import Evaluator
-from opbase.runtime.device import called_from
+from opbase.runtime.caller import called_from
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor, as_tensor
 from opbase.runtime.stream import Event, Stream

@@ -8,7 +8,7 @@ from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.launch.compiler import Compiled, compile_kernel, infer
 from opbase.runtime.launch.execution import execute
-from opbase.runtime.memory.buffer import Contents
+from opbase.runtime.memory.contents import Contents
 from opbase.runtime.operators.checking import Expectation
 
 

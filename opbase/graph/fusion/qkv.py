@@ -11,6 +11,7 @@ from opbase.core.source import Source
 from opbase.graph.fusion.dataflow import Dataflow, name_of
 from opbase.graph.fusion.dispatch import dispatch
 from opbase.graph.fusion.views import all_or_none
+from opbase.runtime.device import device_of
 from opbase.runtime.launch.launch import Launch, unplaced
 from opbase.runtime.launch.planning import plan_launches
 from opbase.runtime.memory.tensor import Tensor
@@ -119,13 +120,13 @@ def _stacked(pieces: Sequence[Tensor], copies: list[Launch], source: Source) -> 
         return first.strided(shape, first.strides)
     axes: tuple[int, ...]
     if first.strides[0] < first.strides[-1]:
-        stack = unplaced(first.device, Layout.dense(shape[::-1], first.dtype), source)
+        stack = unplaced(device_of(first), Layout.dense(shape[::-1], first.dtype), source)
         stack, axes = stack.permute(1, 0), (1, 0)
     else:
-        stack = unplaced(first.device, Layout.dense(shape, first.dtype), source)
+        stack = unplaced(device_of(first), Layout.dense(shape, first.dtype), source)
         axes = tuple(range(first.ndim))
     for piece, start in zip(pieces, starts, strict=True):
         rows, target = (t.permute(*axes) for t in (piece, stack[start : start + piece.shape[0]]))
         copy = make_operator("copy", {})
-        copies += plan_launches(first.device, copy, [rows], [target], (), source)[0]
+        copies += plan_launches(device_of(first), copy, [rows], [target], (), source)[0]
     return stack

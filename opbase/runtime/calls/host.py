@@ -13,7 +13,8 @@ from hwmodel.system.trace import Span
 from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.runtime.arguments import describe
-from opbase.runtime.device import call_site, current_device
+from opbase.runtime.caller import call_site
+from opbase.runtime.device import current_device
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor, as_tensor
 
@@ -43,10 +44,10 @@ def host_work(
     touches += [(t.buffer, t.region, True) for t in written]
     with device.lock:
         device.flush()
-        device.check_access(device.host, touches, name, source)
+        device.streams.check_access(device.host, touches, name, source)
         if function is not None and device.values:
             _call(function, read, written)
-        device.spend(str(name), float(duration_us))
+        device.host.spend(str(name), float(duration_us))
 
 
 def host_write(target: Pinned, array: Array) -> None:

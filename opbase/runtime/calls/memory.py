@@ -11,8 +11,9 @@ from opbase.core.errors import OpbaseError, Status, invalid_tensor, unknown
 from opbase.core.layout import Layout, ceil_div, dense_strides
 from opbase.core.region import Region
 from opbase.runtime.arguments import as_indices, as_shape, expect, whole_number
+from opbase.runtime.caller import call_site
 from opbase.runtime.calls.streams import stream_or_default
-from opbase.runtime.device import active, call_site, current_device
+from opbase.runtime.device import active, current_device, device_of
 from opbase.runtime.memory.buffer import Buffer, Placement
 from opbase.runtime.memory.descriptions import Ranges, TensorDesc
 from opbase.runtime.memory.dynamic import DynamicTensor
@@ -26,7 +27,7 @@ from opbase.tile.language import builder
 def malloc(size: int, *, memory: Placement = "ddr", pooled: bool = True) -> Buffer:
     """A buffer that stays until it is freed. `pooled=False` goes straight to the driver."""
     buffer = _allocate(whole_number(size, "the size of an allocation", 1), memory, pooled)
-    buffer.device.memory.unfreed[buffer] = None
+    device_of(buffer).memory.unfreed[buffer] = None
     return buffer
 
 
@@ -51,7 +52,7 @@ def alloc_buffer(size: int, dtype: DTypeLike = "uint8") -> Any:
     if builder.active.get() is not None:
         return scratch([ceil_div(size, as_dtype(dtype).itemsize)], dtype)
     buffer = malloc(size)
-    buffer.device.pending_scratch.append(buffer)
+    device_of(buffer).launches.scratch.append(buffer)
     return buffer
 
 
@@ -68,7 +69,7 @@ def free(memory: Buffer | Tensor, stream: Stream | None = None) -> None:
     if type(memory) is Tensor and memory.layout.span_bytes < memory.buffer.size:
         raise invalid_tensor(f"{memory} is a view into {memory.buffer}; free the whole instead")
     buffer = memory.buffer if isinstance(memory, Tensor) else memory
-    device, source = expect(buffer, Buffer, "a buffer or a tensor to free").device, call_site()
+    device, source = device_of(expect(buffer, Buffer, "a buffer or a tensor to free")), call_site()
     stream = stream_or_default(stream or active.stream or device.default_stream)
     with device.lock:
         if buffer.freed_at is not None:
@@ -141,12 +142,12 @@ def _allocate(size: int, memory: Placement, pooled: bool) -> Buffer:
         buffer = Buffer(device, size, memory, call_site())
         buffer.pooled = pooled
         try:
-            device.memory.place(buffer, device.host)
+            device.memory.place(buffer)
         except OpbaseError as error:
             if error.status is not Status.OUT_OF_MEMORY:
                 raise
             # Queued launches and cycles of garbage may hold tensors that the program has dropped.
             device.flush()
             gc.collect()
-            device.memory.place(buffer, device.host)
+            device.memory.place(buffer)
         return buffer

@@ -8,8 +8,9 @@ from typing import Any, cast
 import numpy as np
 
 from opbase.core.errors import OpbaseError
+from opbase.runtime.caller import call_site
 from opbase.runtime.calls.streams import stream_or_default
-from opbase.runtime.device import Device, active, call_site, current_device
+from opbase.runtime.device import Device, active, current_device, device_of
 from opbase.runtime.distributed.collective import Collective
 from opbase.runtime.launch.planning import Planner, not_a_tensor, plan_launches
 from opbase.runtime.memory.tensor import Tensor
@@ -68,7 +69,7 @@ def call_operator(
 ) -> list[Tensor]:
     """One launch: through the scheduler, or by hand on `stream`."""
     stream = active.stream if stream is None else stream_or_default(stream)
-    device = _device_of(inputs) if stream is None else stream.device
+    device = _device_of(inputs) if stream is None else device_of(stream)
     with device.lock:
         frozen = freeze(tiling) if tiling else ()
         if isinstance(operator, Collective):
@@ -80,14 +81,14 @@ def call_operator(
                 device, operator, inputs, outputs, frozen, call_site()
             )
         if stream is None:
-            device.queue.extend(launches)
+            device.launches.pending.extend(launches)
             if isinstance(operator, Collective):
                 device.flush()  # so that a mismatch between ranks surfaces at the call
         else:
             device.flush()
             for launch in launches:
                 launch.submit(stream)
-        if device.pending_scratch:
+        if device.launches.scratch:
             _free_scratch(device)
         return results
 
@@ -95,14 +96,14 @@ def call_operator(
 def _free_scratch(device: Device) -> None:
     """The pool keeps the memory from other streams until the launches that use it are over."""
     device.flush()
-    while device.pending_scratch:
-        buffer = device.pending_scratch.pop()
+    while device.launches.scratch:
+        buffer = device.launches.scratch.pop()
         if buffer.freed_at is None:
             device.memory.release(buffer, call_site())
 
 
 def _device_of(inputs: Sequence[Tensor]) -> Device:
-    return inputs[0].buffer.device if inputs and isinstance(inputs[0], Tensor) else current_device()
+    return device_of(inputs[0]) if inputs and isinstance(inputs[0], Tensor) else current_device()
 
 
 def _launch(op: Op, stream: Stream | None) -> list[Tensor]:

@@ -9,9 +9,10 @@ from graphlib import CycleError, TopologicalSorter
 
 from opbase.core.errors import OpbaseError, Status
 from opbase.runtime.arguments import describe, expect, whole_number
+from opbase.runtime.caller import call_site
 from opbase.runtime.calls import streams
 from opbase.runtime.calls.operators import Op, launch_op
-from opbase.runtime.device import Device, call_site, current_device
+from opbase.runtime.device import Device, current_device
 from opbase.runtime.stream import Event
 
 Work = Callable[..., object]  # of as many of the chunk, its slot and the stream as it takes

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, Self
+from functools import partial
+from typing import Any, Self, cast
 
 from hwmodel.system.fabric import Fabric, Group
 from hwmodel.system.machine import Clock
@@ -24,8 +25,6 @@ class Cluster:
     `identical=True` promises that all ranks make the same calls on the same shapes. When timing
     only, rank 0 then stands for them all. Other options are those of Device.
     """
-
-    device_class: ClassVar[type[Device]] = Device
 
     def __init__(
         self,
@@ -50,13 +49,12 @@ class Cluster:
             )
         self.clock = Clock()
         self.devices = [
-            self.device_class(
-                self.chip, values, exact, clock=self.clock, name=f"rank {rank}", **options
-            )
+            Device(self.chip, values, exact, clock=self.clock, name=f"rank {rank}", **options)
             for rank in range(simulated)
         ]
         for rank, device in enumerate(self.devices):
             device.cluster, device.rank = self, rank
+            device.streams.before_wait = partial(self.flush, besides=device)
         machines = {device.rank: device.machine for device in self.devices}
         self.meetings = Meetings(self.clock.env, Fabric(self.chip.cluster, machines), simulated)
         self._everyone = tuple(range(self.size))
@@ -93,7 +91,7 @@ class Cluster:
         They are scheduled as if each rank waited, so that ranks with one program keep in step.
         """
         for device in self.devices:
-            if device.queue and device is not besides:
+            if device.launches.pending and device is not besides:
                 device.flush(awaited=True)
 
     def synchronize(self) -> None:
@@ -117,3 +115,7 @@ class Cluster:
                 f"{self.size}"
             )
         return tuple(members)
+
+
+def cluster_of(device: Device) -> Cluster | None:
+    return cast("Cluster | None", device.cluster)

@@ -15,11 +15,13 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.core.source import Source
 from opbase.runtime.arguments import describe, whole_number
+from opbase.runtime.device import device_of
+from opbase.runtime.distributed.cluster import cluster_of
 from opbase.runtime.distributed.rendezvous import Call, Exchange
-from opbase.runtime.hazards.unwritten import check_written
 from opbase.runtime.launch.launch import placed_range, unplaced
 from opbase.runtime.launch.planning import Outputs, Planner, plan_launches
 from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.memory.unwritten import check_written
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import Frozen, freeze, make_operator
 from opbase.runtime.stream import Event, Stream
@@ -58,12 +60,12 @@ class Collective(Operator):
     ) -> tuple[list[Any], list[Tensor]]:
         """As `plan_launches`."""
         device, tiling, source = planner.device, planner.tiling, planner.source
-        if device.cluster is None:
+        if (cluster := cluster_of(device)) is None:
             if self.group not in (None, (0,)):
                 raise OpbaseError(f"{self.name} in a group needs the devices of an ob.Cluster")
             group: Group = (0,)
         else:
-            group = device.cluster.group(self.group, device.rank)
+            group = cluster.group(self.group, device.rank)
         if len(group) == 1:
             tiling = tuple(setting for setting in tiling if setting[0] != "chunks")
             return plan_launches(device, self, inputs, outputs, tiling, source)
@@ -92,12 +94,12 @@ class CollectiveLaunch:
     source: Source
 
     def submit(self, stream: Stream) -> None:
-        operator, device = self.operator, stream.device
+        operator, device = self.operator, device_of(stream)
         touches = [(t.buffer, t.region, False) for t in self.inputs]
         touches += [(t.buffer, t.region, True) for t in self.outputs]
         stream.prepare(touches, operator.name, self.source)
         steps = Steps(self, stream)
-        device.spend(f"launch {operator.name}", device.chip.host.launch)
+        device.host.spend(f"launch {operator.name}", device.chip.host.launch)
         operator.issue(steps, *self.inputs, *self.outputs)
 
 
@@ -106,7 +108,7 @@ class Steps:
 
     def __init__(self, launch: CollectiveLaunch, stream: Stream) -> None:
         self.stream, self.ranks = stream, len(launch.group)
-        self.group, self._source, self._device = launch.group, launch.source, stream.device
+        self.group, self._source, self._device = launch.group, launch.source, device_of(stream)
         self.tiling = dict(launch.tiling)
         self._is_started = False
         operator = launch.operator
@@ -116,16 +118,15 @@ class Steps:
         if operator.group and list(operator.group) != sorted(operator.group):
             parts.append(f"group={list(operator.group)}")
         self._call = Call(self._device.rank, f"{operator.name}({', '.join(parts)})", self._source)
-        assert self._device.cluster is not None
-        self._meetings = self._device.cluster.meetings
+        cluster = cluster_of(self._device)
+        assert cluster is not None
+        self._meetings = cluster.meetings
         self._meetings.check(self.group, self._call)
 
     @cached_property
     def side_stream(self) -> Stream:
         """For exchanges that overlap the kernels of `stream`."""
-        name = f"{self.stream.name}, links"
-        known = (stream for stream in self._device.streams if stream.name == name)
-        return next(known, None) or self._device.new_stream(name)
+        return self._device.streams.built_in(f"{self.stream.name}, links")
 
     def temporary(self, shape: Shape, like: Tensor) -> Tensor:
         return unplaced(self._device, Layout.dense(shape, like.dtype), self._source)

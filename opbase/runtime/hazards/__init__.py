@@ -1,1 +1,1 @@
-"""Happens-before order, and the races and stale reads that it reveals."""
+"""Happens-before order, the accesses that depend on each other, and races."""

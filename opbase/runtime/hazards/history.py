@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from opbase.core.region import Region, RegionIndex
 from opbase.core.source import Source
-from opbase.runtime.memory.pool import Ticks
-
-if TYPE_CHECKING:
-    from opbase.runtime.hazards.ordering import Timeline
+from opbase.runtime.hazards.timeline import Ticks, Timeline
 
 _FEW_REGIONS = 8
 

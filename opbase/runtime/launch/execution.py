@@ -9,7 +9,7 @@ from opbase.core.errors import OpbaseError
 from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.launch.compiler import Compiled
-from opbase.runtime.memory.buffer import Contents
+from opbase.runtime.memory.contents import Contents
 from opbase.runtime.operators.checking import Expectation, Mismatch
 from opbase.runtime.operators.operator import Operator
 from opbase.tile.evaluate.evaluator import evaluate

@@ -12,12 +12,12 @@ from hwmodel.fast.timing import TimedProgram
 from hwmodel.system.tasks import KernelTask
 from opbase.core.layout import Layout
 from opbase.core.source import Source
-from opbase.runtime.device import Device
-from opbase.runtime.hazards.unwritten import check_operands, spoil
+from opbase.runtime.device import Device, device_of
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.launch.execution import Bound, execute
 from opbase.runtime.memory.buffer import Buffer, Placement
 from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.memory.unwritten import check_operands, spoil
 from opbase.runtime.operators.registry import is_built_in
 from opbase.runtime.stream import Stream
 
@@ -40,7 +40,7 @@ class Launch:
     scratch: Sequence[Tensor] = ()  # from the pool, unless a graph has planned it
 
     def submit(self, stream: Stream, by_host: bool = True) -> None:
-        device, compiled, source = stream.device, self.compiled, self.source
+        device, compiled, source = device_of(stream), self.compiled, self.source
         name, reads = compiled.operator.name, len(self.inputs)
         tensors = [*self.inputs, *self.outputs]
         touches = [(t.buffer, t.region, n >= reads) for n, t in enumerate(tensors)]
@@ -56,7 +56,7 @@ class Launch:
         ranges = [placed_range(tensor, stream) for tensor in tensors]
         load_once(device, compiled.operator.binary)
         if by_host:
-            device.spend(f"launch {name}", device.chip.host.launch)
+            device.host.spend(f"launch {name}", device.chip.host.launch)
         stream.submit(self.task(device, ranges), touches, source)
 
     def task(self, device: Device, ranges: Sequence[Range]) -> KernelTask:
@@ -75,9 +75,9 @@ class Launch:
 
 
 def load_once(device: Device, binary: str) -> None:
-    if not device.warm and binary not in device.loaded_kernels:
-        device.loaded_kernels.add(binary)
-        device.spend(f"load {binary}", device.chip.host.kernel_load)
+    if not device.warm and binary not in device.launches.loaded_kernels:
+        device.launches.loaded_kernels.add(binary)
+        device.host.spend(f"load {binary}", device.chip.host.kernel_load)
 
 
 def placed_range(tensor: Tensor, stream: Stream) -> Range:

@@ -11,7 +11,6 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.device import Device
-from opbase.runtime.hazards import ordering
 from opbase.runtime.launch.compiler import compile_kernel, infer
 from opbase.runtime.launch.launch import Launch, unplaced
 from opbase.runtime.memory.buffer import Buffer
@@ -34,7 +33,7 @@ def plan_launches(
 ) -> Planned:
     """A call's launches and its outputs. One that repeats an earlier call skips the planner."""
     key = _key(device, inputs, outputs, operator, tiling)
-    compiled = device.compiled.get(key)
+    compiled = device.launches.compiled.get(key)
     given = cast("Sequence[Tensor]", outputs)  # or else there is no key
     if compiled is not None and not (given and _clobbers(operator, given[0], inputs)):
         results = [*given] or [
@@ -44,7 +43,7 @@ def plan_launches(
         return [Launch(compiled, (*inputs,), (*results,), source)], results
     launches, results = Planner(device, operator, tiling, source).plan(inputs, outputs)
     if key is not None and len(launches) == 1 and (not outputs or len(results) == 1):
-        device.compiled[key] = launches[0].compiled
+        device.launches.compiled[key] = launches[0].compiled
     return launches, results
 
 
@@ -86,7 +85,7 @@ class Planner:
         name = self.operator.name
         if not isinstance(tensor, Tensor):
             raise not_a_tensor(self.operator, tensor)
-        ordering.check_usable(tensor.buffer, self.device, name, self.source)
+        tensor.buffer.check_usable(self.device, name, self.source)
         if tensor.buffer.placement == "pinned":
             raise invalid_tensor(
                 f"{name} cannot use {tensor} in host memory; copy it to the device"

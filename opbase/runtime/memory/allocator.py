@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from hwmodel.spec.units import format_size
+from hwmodel.system.machine import Machine
 from hwmodel.system.trace import MemorySample
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.log import log
 from opbase.core.source import Source
-from opbase.runtime.hazards.ordering import HOST, Timeline
+from opbase.runtime.hazards.timeline import HOST, Ticks, Timeline
+from opbase.runtime.host import Host
 from opbase.runtime.memory.buffer import Buffer, Placement
-from opbase.runtime.memory.pool import Block, Pool, Ticks
+from opbase.runtime.memory.pool import Block, Pool
 from opbase.runtime.memory.usage import MemoryStats
-
-if TYPE_CHECKING:
-    from opbase.runtime.device import Device
 
 _PINNED_CAPACITY = 1 << 40
 _BLOCKS_A_WAIT = 32
 
 
 class Allocator:
-    def __init__(self, device: Device) -> None:
-        self._device, chip = device, device.chip
+    def __init__(self, machine: Machine, host: Host, warm: bool, drain: Callable[[], None]) -> None:
+        """`drain` lets all work finish. A `warm` pool grows in no time."""
+        self._machine, self._host, self._warm, self._drain = machine, host, warm, drain
+        chip = machine.chip
         self.live_bytes = self.peak_bytes = self._waits = 0
         capacities = {"ddr": chip.ddr.size, "sram": chip.sram.size, "pinned": _PINNED_CAPACITY}
         self._pools = {
@@ -45,8 +45,9 @@ class Allocator:
         largest = max(self._pools["ddr"].largest_free, self._pools["sram"].largest_free)
         return MemoryStats(self.live_bytes, self.peak_bytes, self.reserved_bytes, largest)
 
-    def place(self, buffer: Buffer, owner: Timeline) -> None:
-        """Gives a buffer memory that nothing unordered with `owner` still uses."""
+    def place(self, buffer: Buffer, owner: Timeline | None = None) -> None:
+        """Gives a buffer memory that nothing unordered with `owner`, or the host, still uses."""
+        owner = owner or self._host
         if self._abandoned:
             self.reclaim()
         if not buffer.size:
@@ -79,7 +80,7 @@ class Allocator:
             # A block grows when it joins a free neighbour.
             pool, size = self._pools[placement], block.size
             if pooled:
-                pool.give_back(block, {} if self._device.host.is_after(uses) else uses)
+                pool.give_back(block, {} if self._host.is_after(uses) else uses)
             else:
                 pool.to_driver(block)
             self._count(placement, -size)
@@ -93,18 +94,19 @@ class Allocator:
         if fully or self._waits * _BLOCKS_A_WAIT >= self._pools["ddr"].blocks_in_flight:
             self._waits = 0
             for pool in self._pools.values():
-                pool.collect(self._device.host.is_after)
+                pool.collect(self._host.is_after)
 
-    def imitate(self, other: Allocator, buffers: Sequence[Buffer]) -> dict[Block, Block]:
-        """Takes on another device's state, for a rehearsal. Returns its blocks for the buffers."""
+    def imitate(
+        self, other: Allocator, stream: Timeline, buffers: Sequence[Buffer]
+    ) -> dict[Block, Block]:
+        """Takes on another device's state, for a dry run. Returns its blocks for the buffers."""
         other.reclaim()
         self.live_bytes = self.peak_bytes = other.live_bytes
-        real = other._device
 
         def translate(uses: Ticks) -> Ticks:
-            """Only whether the default stream comes after them matters."""
-            unseen = {n: tick for n, tick in uses.items() if not real.host.is_after({n: tick})}
-            return {0: 0} if real.default_stream.is_after(unseen) else {HOST: 1}
+            """Only whether `stream` comes after them matters."""
+            unseen = {n: tick for n, tick in uses.items() if not other._host.is_after({n: tick})}
+            return {0: 0} if stream.is_after(unseen) else {HOST: 1}
 
         blocks: dict[Block, Block] = {}
         for placement, pool in self._pools.items():
@@ -126,7 +128,7 @@ class Allocator:
         """Memory that was freed under running work is usable once that work is over."""
         log.info("waiting for the device, to find memory for %s", buffer)
         try:
-            self._device.drain()
+            self._drain()
         except OpbaseError as error:
             # The work may be a collective that other ranks have yet to call.
             raise self.out_of_memory(buffer) if error.status is Status.DEADLOCK else error from None
@@ -137,21 +139,21 @@ class Allocator:
             if segment := pool.from_driver(buffer.size):
                 self._call_driver()
             return segment
-        self._device.spend("alloc", self._device.chip.host.pool_alloc)
+        self._host.spend("alloc", self._machine.chip.host.pool_alloc)
         return pool.take(buffer.size, owner.is_after)
 
     def _grow(self) -> None:
-        if not self._device.warm:
+        if not self._warm:
             self._call_driver()
 
     def _call_driver(self) -> None:
         log.debug("the driver allocates a segment")
-        self._device.spend("driver alloc", self._device.chip.host.driver_alloc)
+        self._host.spend("driver alloc", self._machine.chip.host.driver_alloc)
 
     def _count(self, placement: Placement, change: int) -> None:
         if placement == "pinned":
             return
-        machine = self._device.machine
+        machine = self._machine
         if placement == "sram":
             machine.l2.size -= change
         self.live_bytes += change

@@ -2,97 +2,45 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+import threading
+from typing import Literal, Protocol
 
-import numpy as np
-
-from hwmodel.spec.units import format_size
-from opbase.core.dtypes import Array, DType, DTypeLike, Format, as_dtype
+from hwmodel.spec.chip import Chip
+from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError, Status
-from opbase.core.layout import Layout, from_nz, to_nz
+from opbase.core.layout import Layout
 from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.runtime.hazards.history import UNUSED
+from opbase.runtime.hazards.timeline import Timeline
+from opbase.runtime.memory.contents import Contents
 from opbase.runtime.memory.pool import Block
-
-if TYPE_CHECKING:
-    from opbase.runtime.device import Device
 
 Placement = Literal["ddr", "sram", "pinned"]
 
 
-class Contents:
-    """A buffer's values. The host pays for them only once they are touched."""
+class Heap(Protocol):
+    def place(self, buffer: Buffer, owner: Timeline | None = None) -> None: ...
+    def abandon(self, buffer: Buffer) -> None: ...
 
-    # Whether all bytes have been written, or none; in between, a flag for each.
-    _written: bool | Array = False
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+class Owner(Protocol):
+    """A device, as its buffers and streams see it. `device_of` gives the whole of it."""
+
+    chip: Chip
+    values: bool
+    sanitize: bool
+    lock: threading.RLock
 
     @property
-    def is_blank(self) -> bool:
-        return self._written is False
-
-    def mark_written(self, region: Region) -> None:
-        if self._written is True:
-            return
-        if region.layout.nbytes == self._size and region.layout.is_contiguous:
-            self._written = True
-            return
-        if self._written is False:
-            self._written = np.zeros(self._size, bool)
-        _flags_of(self._written, region)[...] = True
-
-    def first_unwritten(self, region: Region) -> int | None:
-        """The offset of a byte of the region that nothing has written, if there is one."""
-        if self._written is True or not region.layout.size:
-            return None
-        if self._written is False:
-            return region.offset
-        flags = _flags_of(self._written, region)
-        if flags.all():
-            return None
-        first = np.unravel_index(flags.argmin(), flags.shape)
-        return region.offset + int(np.dot(first, flags.strides))
-
-    @cached_property
-    def raw(self) -> Array:
-        try:
-            return np.zeros(self._size, np.uint8)
-        except MemoryError:
-            raise OpbaseError(
-                f"this computer has no room for the values of {format_size(self._size)}; "
-                "use values=False or --timing-only",
-                Status.OUT_OF_MEMORY,
-            ) from None
-
-    def flat(self, offset: int, layout: Layout) -> Array:
-        """Every element from a tensor's first to its last, as stored."""
-        return self.raw[offset : offset + layout.span_bytes].view(layout.dtype.numpy)
-
-    def read(self, offset: int, layout: Layout) -> Array:
-        """The tensor's values. They may share memory with the buffer."""
-        flat = self.flat(offset, layout)
-        if layout.format is Format.NZ:
-            return from_nz(flat, layout)
-        strides = [stride * flat.itemsize for stride in layout.strides]
-        return np.ndarray(layout.shape, flat.dtype, flat.view(np.uint8), 0, strides)
-
-    def write(self, offset: int, layout: Layout, values: Array) -> None:
-        if layout.format is Format.NZ:
-            self.flat(offset, layout)[:] = to_nz(values, layout).ravel()
-        else:
-            self.read(offset, layout)[...] = values
+    def memory(self) -> Heap: ...
+    @property
+    def now_us(self) -> float: ...
+    def flush(self, awaited: bool = False) -> None: ...
+    def download(self, buffer: Buffer, region: Region) -> Array: ...
 
 
 _NO_CONTENTS = Contents(0)
-
-
-def _flags_of(written: Array, region: Region) -> Array:
-    shape, strides = region.byte_axes()
-    return np.ndarray(shape, bool, written, region.offset, strides)
 
 
 class Buffer:
@@ -111,7 +59,7 @@ class Buffer:
         "source",
     )
 
-    def __init__(self, device: Device, size: int, placement: Placement, source: Source) -> None:
+    def __init__(self, device: Owner, size: int, placement: Placement, source: Source) -> None:
         self.device, self.size, self.placement, self.source = device, size, placement, source
         self.block: Block | None = None
         self.pooled = True
@@ -136,11 +84,26 @@ class Buffer:
 
     def numpy(self, dtype: DTypeLike = "uint8") -> Array:
         """As a tensor's, with the bytes taken as a flat array of `dtype`."""
-        from opbase.runtime.memory.tensor import Tensor  # which is built on buffers
-
         dtype = as_dtype(dtype)
-        return Tensor(self, Layout.dense((self.size // dtype.itemsize,), dtype)).numpy()
+        layout = Layout.dense((self.size // dtype.itemsize,), dtype)
+        return self.device.download(self, Region(0, layout))
 
     @property
     def layout(self) -> Layout:
         return Layout.dense((self.size,), DType.UINT8)
+
+    def check_usable(self, device: Owner, what: str, source: Source) -> None:
+        if self.freed_at is not None:
+            raise OpbaseError(
+                f"use after free: {what} at {source} uses {self}, which was freed at "
+                f"{self.freed_at}; free it after its last use",
+                Status.RACE,
+            )
+        if self.device is not device:
+            raise OpbaseError(
+                f"{what} at {source} uses {self}, which is on another device; copy it through the "
+                "host, or use a collective"
+            )
+
+
+Touch = tuple[Buffer, Region, bool]  # the flag says whether it writes

@@ -9,8 +9,7 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.core.region import Region
 from opbase.runtime.arguments import as_shape
-from opbase.runtime.device import call_site
-from opbase.runtime.hazards import ordering
+from opbase.runtime.caller import call_site
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.descriptions import TensorDesc
 from opbase.runtime.memory.tensor import Tensor
@@ -40,10 +39,10 @@ class DynamicTensor(Tensor):
         """Gives the dynamic dimensions sizes. Launches that were already made keep theirs."""
         layout, old = self._desc.layout(as_shape(shape)), self.buffer
         if layout.nbytes > old.size:
-            ordering.check_alive(old, "bind", call_site())
+            old.check_usable(old.device, "bind", call_site())
             grown = Buffer(old.device, layout.nbytes, old.placement, call_site())
             with old.device.lock:
-                old.device.memory.place(grown, old.device.host)
+                old.device.memory.place(grown)
             self.buffer = grown
         self.layout, self.region, self._is_bound = layout, Region(0, layout), True
         return self

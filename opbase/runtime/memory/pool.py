@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from opbase.core.layout import round_up
+from opbase.runtime.hazards.timeline import Ticks
 
 MIB = 1 << 20
 GRANULE = 512
 SEGMENT_ALIGNMENT = 2 * MIB
 _MOST_TRIED = 8  # of the freed blocks that some stream may still be using
-Ticks = Mapping[int, int]  # for each stream, a count of its tasks
 
 
 @dataclass(eq=False, slots=True)

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from math import gcd, prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, dense_strides, reshaped_strides
 from opbase.core.region import Region
 from opbase.runtime.arguments import as_indices, expect
-from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.buffer import Buffer, Owner
 from opbase.runtime.memory.descriptions import TensorDesc
-
-if TYPE_CHECKING:
-    from opbase.runtime.device import Device
 
 
 class Tensor:
@@ -29,7 +26,7 @@ class Tensor:
         self.region = region or Region(offset, layout)
 
     @property
-    def device(self) -> Device:
+    def device(self) -> Owner:
         return self.buffer.device
 
     @property
@@ -84,9 +81,7 @@ class Tensor:
 
     def numpy(self) -> Array:
         """Waits for the work that writes this tensor, and copies it to a new array."""
-        from opbase.runtime.calls.copies import to_numpy  # which is built on tensors
-
-        return to_numpy(self)
+        return self.device.download(self.buffer, self.fixed().region)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)

@@ -14,8 +14,8 @@ from opbase.frontends.workload.fields import Reference, References
 from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.signatures import conformed
 from opbase.frontends.workload.steps.base import Step
+from opbase.runtime.caller import call_site
 from opbase.runtime.calls.operators import call_operator
-from opbase.runtime.device import call_site
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.operators.registry import make_operator, operator_class
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from opbase.core.errors import invalid_tensor
 from opbase.core.region import Region
 from opbase.core.source import Source
+from opbase.runtime.memory.buffer import Touch
 from opbase.runtime.memory.tensor import Tensor
 from opbase.tile.evaluate.slots import garbage
 from opbase.tile.ir.footprints import regions_read
@@ -46,3 +47,10 @@ def spoil(outputs: Sequence[Tensor]) -> None:
     for tensor in outputs:
         if tensor.device.sanitize and tensor.buffer.contents.is_blank:
             tensor.buffer.contents.write(*tensor.region, garbage(tensor.shape, tensor.dtype))
+
+
+def note_writes(touches: Sequence[Touch]) -> None:
+    """Later reads of these bytes find values there."""
+    for buffer, region, writes in touches:
+        if writes and buffer.device.sanitize:
+            buffer.contents.mark_written(region)
