@@ -40,7 +40,6 @@ from opbase.tile.language.rows import (
     take,
     transpose,
 )
-from opbase.tile.language.tiles import Tiles
 from opbase.tile.language.tracing import (
     Kernel,
     bypass_l2,
@@ -91,7 +90,7 @@ from opbase.tile.language.vector import (
     tanh,
     where,
 )
-from opbase.tile.language.view import View
+from opbase.tile.language.view import Tiles, View
 
 f16, bf16, f32 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32
 i8, i32, i64 = DType.INT8, DType.INT32, DType.INT64

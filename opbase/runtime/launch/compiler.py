@@ -27,7 +27,8 @@ from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.nodes import TracedKernel
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.language.tracing import trace
-from opbase.tile.lower.lowering import lower, steering_operands
+from opbase.tile.lower.lowering import lower
+from opbase.tile.passes.steering import steering_operands
 
 Layouts = tuple[Layout, ...]
 _REMEMBERED = 2048

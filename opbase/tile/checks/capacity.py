@@ -6,15 +6,8 @@ from itertools import accumulate
 from hwmodel.spec.units import format_size
 from opbase.core.layout import FRACTAL_ROWS, Shape, ceil_div
 from opbase.tile.ir.errors import KernelError
-from opbase.tile.ir.nodes import (
-    Compute,
-    Instruction,
-    Loop,
-    Storage,
-    TracedKernel,
-    instructions,
-    walk,
-)
+from opbase.tile.ir.memory import Storage
+from opbase.tile.ir.nodes import Compute, Instruction, Loop, TracedKernel, instructions, walk
 from opbase.tile.ir.plan import StagePlan
 
 _SPACES = ("L1", "L0A", "L0B", "L0C", "UB")

@@ -6,7 +6,7 @@ an iteration that it has seen before, from the same state, costs one look-up.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import repeat
 from typing import NamedTuple
@@ -20,21 +20,18 @@ from opbase.core.region import Region
 from opbase.tile.ir import classes
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Expr
+from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import (
     Instruction,
     Loop,
-    NextSlot,
     ScalarLoad,
-    Statement,
-    Storage,
     Sync,
-    When,
     instructions,
 )
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.scope import Scope
 from opbase.tile.ir.terms import outer_parts
-from opbase.tile.language.view import View
+from opbase.tile.ir.walker import Walker
 
 Flag = tuple[Pipe, Pipe, int]  # setter, waiter and id
 Key = tuple[int, ...]
@@ -60,12 +57,13 @@ class _State(NamedTuple):
 def check_pipes(plan: StagePlan, manual: bool) -> None:
     """Unless `manual`, inferred flags order the buffers, and explicit ones need only pair up."""
     if manual or any(isinstance(i, Sync) and i.kind != "barrier" for i in plan.instructions):
-        _Walk(plan, manual).run()
+        _Walk(plan, manual).check()
 
 
-class _Walk:
+class _Walk(Walker):
     def __init__(self, plan: StagePlan, manual: bool) -> None:
-        self._plan, self._scope = plan, Scope({})
+        super().__init__(Scope({}))
+        self._plan, self._state = plan, _State()
         # A kernel cannot put flags around the buffers that a copy passes through on its way.
         self._users = {
             storage: frozenset(users.readers + users.writers) - {Pipe.SCALAR}
@@ -77,20 +75,18 @@ class _Walk:
         self._numbers = {_State(): 0}
         self._known: dict[tuple[Loop, Key, int], int] = {}
 
-    def run(self) -> None:
+    def check(self) -> None:
         plan = self._plan
         keys = {grid: list(self._keys(grid, int(grid.count))) for grid in plan.grids}
         for core in range(plan.cores):
-            state = _State()
+            self._state = _State()
             for statement in plan.stage.body:
                 if isinstance(statement, Loop) and statement.is_grid:
                     points = range(core, int(statement.count), plan.cores)
-                    state = self._repeat(
-                        statement, ((p, keys[statement][p]) for p in points), state
-                    )
+                    self._repeat(statement, ((p, keys[statement][p]) for p in points))
                 else:
-                    state = self._run([statement], state)
-            for flag, sync in state.raised:
+                    self.run([statement])
+            for flag, sync in self._state.raised:
                 raise KernelError(
                     f"unmatched flag: {_name(flag)} is set at {sync.source} and never waited for, "
                     "so it would leak into the next kernel; add a wait_flag before the end",
@@ -106,22 +102,22 @@ class _Walk:
 
     def _keys(self, loop: Loop, count: int) -> Iterator[Key]:
         signature = self._signature(loop)
-        columns = classes.columns(loop, count, signature, self._scope)
-        values = map(self._scope, signature)
+        columns = classes.columns(loop, count, signature, self.scope)
+        values = map(self.scope, signature)
         fixed = tuple(value for value in values if not isinstance(value, np.ndarray))
         rows = zip(*[column.tolist() for column in columns], strict=True)
         return (fixed + row for row in rows) if columns else repeat(fixed, count)
 
-    def _repeat(self, loop: Loop, iterations: Iterable[tuple[int, Key]], state: _State) -> _State:
-        number = self._number(state)
+    def _repeat(self, loop: Loop, iterations: Iterable[tuple[int, Key]]) -> None:
+        number = self._number(self._state)
         for iteration, key in iterations:
             after = self._known.get((loop, key, number))
             if after is None:
-                self._scope.enter(loop.level, loop.index, iteration)
-                state = self._run(loop.body, _rotated(self._states[number], loop.buffers))
-                after = self._known[loop, key, number] = self._number(state)
+                self._state = self._states[number]
+                self.iterate(loop, iteration)
+                after = self._known[loop, key, number] = self._number(self._state)
             number = after
-        return self._states[number]
+        self._state = self._states[number]
 
     def _number(self, state: _State) -> int:
         number = self._numbers.setdefault(state, len(self._states))
@@ -129,21 +125,17 @@ class _Walk:
             self._states.append(state)
         return number
 
-    def _run(self, body: list[Statement], state: _State) -> _State:
-        scope = self._scope
-        for statement in body:
-            if isinstance(statement, Sync):
-                state = self._synchronize(statement, state)
-            elif isinstance(statement, Instruction) and not isinstance(statement, ScalarLoad):
-                if min(map(scope, statement.sizes), default=1) > 0:
-                    state = self._execute(statement, state)
-            elif isinstance(statement, NextSlot):
-                state = _rotated(state, [statement.storage])
-            elif isinstance(statement, When) and scope(statement.condition):
-                state = self._run(statement.body, state)
-            elif isinstance(statement, Loop) and (count := scope(statement.count)) > 0:
-                state = self._repeat(statement, enumerate(self._keys(statement, count)), state)
-        return state
+    def on_loop(self, loop: Loop, count: int) -> None:
+        self._repeat(loop, enumerate(self._keys(loop, count)))
+
+    def on_next_slots(self, buffers: Sequence[Storage]) -> None:
+        self._state = _rotated(self._state, buffers)
+
+    def on_instruction(self, instruction: Instruction, sizes: tuple[int, ...]) -> None:
+        if isinstance(instruction, Sync):
+            self._state = self._synchronize(instruction, self._state)
+        elif not isinstance(instruction, ScalarLoad):
+            self._state = self._execute(instruction, self._state)
 
     def _execute(self, instruction: Instruction, state: _State) -> _State:
         uses, pipe = dict(state.uses), instruction.pipe
@@ -159,12 +151,12 @@ class _Walk:
                 uses[use] = frozenset([pipe])
         return _State(tuple(uses.items())[-_MOST_USES:], state.raised)
 
-    def _region(self, view: View) -> Region:
-        layout = Layout(tuple(map(self._scope, view.shape)), view.dtype, view.strides)
-        return Region(self._scope(view.offset) * view.dtype.itemsize, layout)
+    def _region(self, view: Ref) -> Region:
+        layout = Layout(tuple(map(self.scope, view.shape)), view.dtype, view.strides)
+        return Region(self.scope(view.offset) * view.dtype.itemsize, layout)
 
     def _synchronize(self, sync: Sync, state: _State) -> _State:
-        flag, raised = (sync.setter, sync.waiter, self._scope(sync.flag)), dict(state.raised)
+        flag, raised = (sync.setter, sync.waiter, self.scope(sync.flag)), dict(state.raised)
         if sync.kind == "barrier":
             uses = [(use, after | {sync.pipe}) for use, after in state.uses]
         elif sync.kind == "set":
@@ -185,7 +177,7 @@ class _Walk:
         return _State(tuple(pending), frozenset(raised.items()))
 
 
-def _rotated(state: _State, buffers: list[Storage]) -> _State:
+def _rotated(state: _State, buffers: Sequence[Storage]) -> _State:
     def aged(use: _Use) -> _Use:
         return use._replace(age=(use.age + 1) % use.storage.slots)
 

@@ -11,11 +11,13 @@ import numpy as np
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Shape
 from opbase.tile.checks.guards import check_guard
+from opbase.tile.evaluate import opcodes
 from opbase.tile.evaluate.accumulators import Accumulator, Widener
 from opbase.tile.evaluate.slots import Slots, as_array
 from opbase.tile.evaluate.windows import Window
 from opbase.tile.ir import classes
 from opbase.tile.ir.expr import Expr, Int
+from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import (
     Compute,
     Copy,
@@ -23,16 +25,13 @@ from opbase.tile.ir.nodes import (
     Instruction,
     Loop,
     Mmad,
-    NextSlot,
     ScalarLoad,
-    Statement,
     TracedKernel,
-    When,
     walk,
 )
 from opbase.tile.ir.scope import Scope
 from opbase.tile.ir.terms import outer_parts
-from opbase.tile.language.view import View
+from opbase.tile.ir.walker import Walker
 
 # A batch's largest tile. Vector work is quickest while it stays in the host's cache, and products
 # while BLAS sees many tiles at once. Plain copies touch each byte once, so the cache is no help.
@@ -45,14 +44,14 @@ def evaluate(kernel: TracedKernel, memory: Sequence[Array]) -> None:
         memory[operand][...] = make().ravel()
     with np.errstate(all="ignore"):
         for stage in kernel.stages:
-            _Evaluator(stage, memory).run()
+            _Evaluator(stage, memory).iterate(stage, 0)
 
 
-class _Evaluator:
+class _Evaluator(Walker):
     def __init__(self, stage: Loop, memory: Sequence[Array]) -> None:
-        self._stage, self._memory = stage, memory
-        self._scope = Scope(dict(enumerate(memory)))
-        self._slots, self._widen = Slots(self._scope), Widener()
+        super().__init__(Scope(dict(enumerate(memory))))
+        self._memory = memory
+        self._slots, self._widen = Slots(self.scope), Widener()
         self._tasks = 1
         written = [
             memory[view.storage.operand]
@@ -69,36 +68,21 @@ class _Evaluator:
             for statement in walk(stage.body)
         )
 
-    def run(self) -> None:
-        self._run_iteration(self._stage, 0)
-
-    def _run_iteration(self, loop: Loop, index: Any, known: dict[Any, int] | None = None) -> None:
-        self._scope.enter(loop.level, loop.index, index, known)
-        for storage in loop.buffers:
+    def on_next_slots(self, buffers: Sequence[Storage]) -> None:
+        for storage in buffers:
             self._slots.advance(storage)
-        self._run(loop.body)
 
-    def _run(self, body: list[Statement]) -> None:
-        scope = self._scope
-        for statement in body:
-            if isinstance(statement, Instruction):
-                if min(map(scope, statement.sizes), default=1) > 0:
-                    self._execute(statement)
-            elif isinstance(statement, Guard):
-                check_guard(statement, scope)
-            elif isinstance(statement, NextSlot):
-                self._slots.advance(statement.storage)
-            elif isinstance(statement, When):
-                if scope(statement.condition):
-                    self._run(statement.body)
-            elif statement.is_grid and not self._loads_own_writes:
-                self._run_grid(statement)
-            else:
-                for iteration in range(scope(statement.count)):
-                    self._run_iteration(statement, iteration)
+    def on_guard(self, guard: Guard) -> None:
+        check_guard(guard, self.scope)
+
+    def on_loop(self, loop: Loop, count: int) -> None:
+        if loop.is_grid and not self._loads_own_writes:
+            self._run_grid(loop)
+        else:
+            super().on_loop(loop, count)
 
     def _run_grid(self, grid: Loop) -> None:
-        scope = self._scope
+        scope = self.scope
         signature = list(outer_parts([*grid.control, *_tile_geometry(grid)], grid.level))
         firsts, point_classes = classes.classify(grid, signature, scope)
         by_class = np.argsort(point_classes, kind="stable")
@@ -110,12 +94,12 @@ class _Evaluator:
             for start in range(0, len(points), limit):
                 batch = points[start : start + limit]
                 self._tasks = len(batch)
-                self._run_iteration(grid, batch, shared)
+                self.iterate(grid, batch, shared)
                 for storage in _buffers(grid):
                     self._slots.forget(storage)
         self._tasks = 1
 
-    def _execute(self, instruction: Instruction) -> None:
+    def on_instruction(self, instruction: Instruction, sizes: tuple[int, ...]) -> None:
         if isinstance(instruction, Copy):
             self._copy(instruction)
         elif isinstance(instruction, Mmad):
@@ -123,16 +107,16 @@ class _Evaluator:
         elif isinstance(instruction, Compute):
             self._compute(instruction)
         elif isinstance(instruction, ScalarLoad) and self._loads_own_writes:
-            self._scope.reload(instruction.value)
+            self.scope.reload(instruction.value)
 
-    def _shape(self, view: View) -> Shape:
-        return tuple(map(self._scope, view.shape))
+    def _shape(self, view: Ref) -> Shape:
+        return tuple(map(self.scope, view.shape))
 
-    def _window(self, view: View) -> Window:
-        offsets = np.zeros(self._tasks, np.int64) + self._scope(view.offset)
+    def _window(self, view: Ref) -> Window:
+        offsets = np.zeros(self._tasks, np.int64) + self.scope(view.offset)
         return Window(self._memory[view.storage.operand], offsets, self._shape(view), view.strides)
 
-    def _read(self, view: View) -> Array | Window:
+    def _read(self, view: Ref) -> Array | Window:
         if view.space != "GM":
             contents = self._slots.read(view, self._shape(view))
             if isinstance(contents, Window) and len(contents.offsets) != self._tasks:
@@ -154,13 +138,13 @@ class _Evaluator:
         accumulator = self._slots.accumulator(source, self._shape(source))
         if accumulator is not None and copy.writes[0].space == "GM":
             sums = accumulator.result()
-            if isinstance(sums, Window) and not isinstance(copy.scale, View):
+            if isinstance(sums, Window) and not isinstance(copy.scale, Ref):
                 return replace(sums, flat=self._drained(sums.flat, copy))
         return self._drained(as_array(self._read(source)), copy)
 
     def _drained(self, values: Array, copy: Copy) -> Array:
         dtype, scale = copy.writes[0].dtype, copy.scale
-        if isinstance(scale, View):
+        if isinstance(scale, Ref):
             values = (
                 values.astype(np.float32) * as_array(self._read(scale))[:, None, : values.shape[-1]]
             )
@@ -174,7 +158,7 @@ class _Evaluator:
 
     def _mmad(self, mmad: Mmad) -> None:
         view = mmad.writes[0]
-        shape, starts = self._shape(view), self._scope(mmad.init)
+        shape, starts = self._shape(view), self.scope(mmad.init)
         accumulator = None if starts else self._slots.accumulator(view, shape)
         if accumulator is None:
             total = None
@@ -192,13 +176,13 @@ class _Evaluator:
         # What a copy pipe rearranges goes to the cube, which wants it wide: convert it only once.
         feeds_cube = compute.route is not None
         for operand in compute.operands:
-            if isinstance(operand, View):
+            if isinstance(operand, Ref):
                 contents = self._read(operand)
                 operands.append(as_array(self._widen(contents, "") if feeds_cube else contents))
             else:
-                number = operand if isinstance(operand, float) else self._scope(operand)
+                number = operand if isinstance(operand, float) else self.scope(operand)
                 operands.append(np.asarray(number).reshape((-1,) + (1,) * len(shape)))
-        result = compute.function(*operands)
+        result = opcodes.compute(compute, operands)
         if not feeds_cube:
             result = result.astype(view.dtype.numpy, copy=False)
         if result.shape[1:] != shape:

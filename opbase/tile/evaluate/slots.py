@@ -10,9 +10,8 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Shape
 from opbase.tile.evaluate.accumulators import Accumulator
 from opbase.tile.evaluate.windows import Window
-from opbase.tile.ir.nodes import Storage
+from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.scope import Scope
-from opbase.tile.language.view import View
 
 # An array's first axis runs over the tasks, or has size 1 if they all hold the same.
 Contents = Array | Window | Accumulator | None
@@ -50,7 +49,7 @@ class Slots:
     def forget(self, storage: Storage) -> None:
         self._slots.pop(storage, None)
 
-    def accumulator(self, view: View, shape: Shape) -> Accumulator | None:
+    def accumulator(self, view: Ref, shape: Shape) -> Accumulator | None:
         """The unfinished sum in the view, if that is exactly what it holds."""
         held = self._slots[view.storage][view.age]
         return (
@@ -59,7 +58,7 @@ class Slots:
             else None
         )
 
-    def read(self, view: View, shape: Shape) -> Array | Window:
+    def read(self, view: Ref, shape: Shape) -> Array | Window:
         held = self._slots[view.storage][view.age]
         if isinstance(held, _Private):
             held = self._slots[view.storage][view.age] = held.values
@@ -71,7 +70,7 @@ class Slots:
             held = self._slots[view.storage][view.age] = held.read()
         return _corner(as_array(held), shape)
 
-    def write(self, view: View, shape: Shape, contents: Array | Window | Accumulator) -> None:
+    def write(self, view: Ref, shape: Shape, contents: Array | Window | Accumulator) -> None:
         slots = self._slots[view.storage]
         held = slots[view.age]
         if not view.steps and (held is None or _covers(shape, _shape_of(held))):
@@ -93,7 +92,7 @@ class Slots:
                 values, (len(positions), *shape)
             )
 
-    def _whole(self, view: View, held: Contents) -> Array:
+    def _whole(self, view: Ref, held: Contents) -> Array:
         shape = self._shapes[view.storage][view.age]
         if held is None:
             return garbage((1, *shape), view.dtype)
@@ -104,7 +103,7 @@ class Slots:
         _corner(whole, values.shape[1:])[...] = values
         return whole
 
-    def _follow(self, values: Array, view: View) -> Array:
+    def _follow(self, values: Array, view: Ref) -> Array:
         for kind, symbols in view.steps:
             numbers = [self._scope(symbol) for symbol in symbols]
             if kind == "window":
@@ -120,7 +119,7 @@ class Slots:
                 values = np.broadcast_to(values, (len(values), *numbers))
         return values
 
-    def _window_part(self, window: Window, view: View, shape: Shape) -> Window | None:
+    def _window_part(self, window: Window, view: Ref, shape: Shape) -> Window | None:
         """The view as a window on the same tensor, unless it reaches beyond what was copied."""
         offsets, sizes, strides = window.offsets, window.shape, window.strides
         if not view.steps and view.space == "UB":

@@ -13,10 +13,10 @@ from opbase.core.layout import Layout, Shape
 from opbase.core.region import Region
 from opbase.tile.ir import expr
 from opbase.tile.ir.expr import Expr, Int
+from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Copy, Instruction, Loop, Statement, TracedKernel, When
 from opbase.tile.ir.scope import Scope
 from opbase.tile.ir.terms import loads_in
-from opbase.tile.language.view import View
 
 Numbers = NDArray[np.int64]
 # Of a statement that runs more often, only the first and last iterations of each loop are taken.
@@ -27,7 +27,7 @@ class Site(NamedTuple):
     """An instruction's use of an operand, with the loops and conditions around it."""
 
     instruction: Instruction
-    view: View
+    view: Ref
     writes: bool
     loops: tuple[Loop, ...]
     conditions: tuple[Int, ...]

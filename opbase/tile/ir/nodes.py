@@ -1,76 +1,20 @@
-"""A traced kernel: buffers, and instructions in loops."""
+"""A traced kernel: instructions in loops and branches."""
 
 from __future__ import annotations
 
-import linecache
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from math import prod
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from hwmodel.program.instructions import Pipe
 from hwmodel.spec.chip import Chip, RouteName
-from opbase.core.dtypes import Array, DType
-from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Layout, Shape, dense_strides, round_up
+from opbase.core.dtypes import Array
+from opbase.core.layout import Layout
 from opbase.core.source import Source
-from opbase.tile.ir.expr import Expr, Int, high
+from opbase.tile.ir.expr import Expr, Int
+from opbase.tile.ir.memory import LoopHeader, Ref, Storage
 from opbase.tile.ir.terms import outer_parts
-
-if TYPE_CHECKING:
-    from opbase.tile.language.view import View
-
-# "GM" is an operand; "workspace" is one core's own piece of global memory.
-SpaceName = Literal["GM", "workspace", "L1", "L0A", "L0B", "L0C", "UB"]
-
-
-@dataclass(eq=False)
-class Storage:
-    """An operand in global memory, or a buffer with its slots."""
-
-    name: str
-    space: SpaceName
-    dtype: DType
-    shape: tuple[Int, ...]
-    source: Source
-    slots: int = 1
-    owner: Loop | None = None  # a buffer moves to its next slot in each iteration of this loop
-    operand: int = -1
-    allocated: bool = False  # by tk.alloc, and so perhaps larger than what it holds
-    scratch_of: str = ""  # the instruction that needs it, if the kernel never names it
-
-    @property
-    def label(self) -> str:
-        """What the kernel's author calls it, for messages."""
-        if self.scratch_of:
-            return f"scratch of {self.scratch_of}"
-        assigned = re.match(r"\s*(\w+) = ", linecache.getline(*self.source))
-        return assigned[1] if assigned and self.name == "alloc" else self.name
-
-    @cached_property
-    def capacity(self) -> Shape:
-        """The largest shape, with rows padded as the hardware pads them."""
-        shape = [max(high(size), 0) for size in self.shape]
-        block = BLOCK_BYTES // self.dtype.itemsize
-        if self.space in ("L1", "L0A", "L0B", "L0C") and len(shape) > 1:
-            height = 1 if self.space == "L1" and shape[-2] == 1 else FRACTAL_ROWS
-            width = FRACTAL_ROWS if self.space == "L0C" else block
-            return (*shape[:-2], round_up(shape[-2], height), round_up(shape[-1], width))
-        # One value for each row, such as the result of a reduction, is stored as a single row.
-        rows = [axis for axis, size in enumerate(shape) if size > 1 or self.allocated]
-        if shape:
-            axis = rows[-1] if rows else -1
-            shape[axis] = round_up(shape[axis], block)
-        return tuple(shape)
-
-    @cached_property
-    def strides(self) -> Shape:
-        return dense_strides(self.capacity)
-
-    @cached_property
-    def slot_bytes(self) -> int:
-        return round_up(prod(self.capacity) * self.dtype.itemsize, BLOCK_BYTES)
 
 
 @dataclass(eq=False)
@@ -78,8 +22,8 @@ class Instruction:
     source: Source
     name: str
     pipe: Pipe
-    reads: tuple[View, ...] = ()
-    writes: tuple[View, ...] = ()
+    reads: tuple[Ref, ...] = ()
+    writes: tuple[Ref, ...] = ()
     sizes: tuple[Int, ...] = ()  # all that its cost depends on; it is skipped if one is 0
 
 
@@ -87,7 +31,7 @@ class Instruction:
 class Copy(Instruction):
     route: RouteName
     relu: bool = False
-    scale: View | float | None = None
+    scale: Ref | float | None = None
     atomic: bool = False
 
 
@@ -101,10 +45,10 @@ class Mmad(Instruction):
 
 @dataclass(eq=False, kw_only=True)
 class Compute(Instruction):
-    """`function` gets each operand as an array whose first axis runs over a batch of tasks."""
+    """`name` is its opcode, whose meaning is in `evaluate/opcodes.py`."""
 
-    function: Callable[..., Array]
-    operands: tuple[View | Int | float, ...]
+    operands: tuple[Ref | Int | float, ...]
+    attrs: tuple[int, ...] = ()  # what the opcode needs besides, such as an axis
     passes: tuple[str, ...]  # the class of each vector instruction that it stands for
     itemsize: int
     reduces: int | None = None  # the axis of `sizes` that it reduces
@@ -116,6 +60,7 @@ class Compute(Instruction):
 @dataclass(eq=False, kw_only=True)
 class ScalarLoad(Instruction):
     value: Expr
+    has_assumption: bool = False  # whether the kernel says what to take it for, without data
 
 
 @dataclass(eq=False, kw_only=True)
@@ -153,18 +98,10 @@ class When:
 
 
 @dataclass(eq=False)
-class Loop:
-    """Level 0 is a stage, which every core runs once; level 1 is a grid or a plain loop."""
-
-    source: Source
-    level: int
-    index: Int = 0
-    count: Int = 1
-    is_grid: bool = False
+class Loop(LoopHeader):
     cores: int | None = None
     body: list[Statement] = field(default_factory=list)
     buffers: list[Storage] = field(default_factory=list)
-    is_open: bool = True
     holds_vector_cores: bool = False  # a stage that takes them without using them
 
     @cached_property

@@ -10,7 +10,8 @@ from hwmodel.program.instructions import CoreKind, Pipe
 from hwmodel.spec.chip import Chip
 from opbase.core.layout import BLOCK_BYTES, ceil_div, round_up
 from opbase.tile.ir.errors import KernelError
-from opbase.tile.ir.nodes import Instruction, Loop, Storage, Sync, instructions
+from opbase.tile.ir.memory import Storage
+from opbase.tile.ir.nodes import Instruction, Loop, Sync, instructions
 
 
 @dataclass

@@ -9,7 +9,8 @@ from opbase.core.layout import BLOCK_BYTES
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Int
-from opbase.tile.ir.nodes import NextSlot, SpaceName, Storage
+from opbase.tile.ir.memory import SpaceName, Storage
+from opbase.tile.ir.nodes import NextSlot
 from opbase.tile.language.builder import current
 from opbase.tile.language.view import View, whole
 

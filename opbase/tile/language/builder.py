@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from contextvars import ContextVar
 from math import prod
-from typing import TYPE_CHECKING
 
 from hwmodel.spec.chip import Chip
 from opbase.core.errors import OpbaseError
 from opbase.tile.ir.errors import KernelError, here
+from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Instruction, Loop, Statement, TracedKernel
-
-if TYPE_CHECKING:
-    from opbase.tile.language.view import View
 
 active: ContextVar[Builder | None] = ContextVar("kernel being traced", default=None)
 
@@ -73,7 +70,7 @@ class Builder:
                 )
 
 
-def _distinct_elements(view: View) -> int:
+def _distinct_elements(view: Ref) -> int:
     return prod(size for size, stride in zip(view.dims, view.strides, strict=True) if stride)
 
 

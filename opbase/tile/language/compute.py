@@ -1,10 +1,10 @@
 """What all vector instructions share: checking operands, and making room for the result."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import gt
 
 from hwmodel.program.instructions import Pipe
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import DType
 from opbase.core.errors import Status
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, VectorLacksDtype, here
@@ -36,7 +36,6 @@ def check_dtype(name: str, dtype: DType, moves_only: bool = False) -> None:
 
 def emit(
     name: str,
-    function: Callable[..., Array],
     operands: Sequence[Operand],
     out: Target,
     *,
@@ -46,6 +45,7 @@ def emit(
     sizes: Sequence[Int] | None = None,
     reduces: int | None = None,
     scratch_tiles: int = 0,
+    attrs: tuple[int, ...] = (),
 ) -> View:
     """Adds one vector instruction. `sizes` is what it sweeps, by default the result's shape."""
     tiles = tuple(operand for operand in operands if isinstance(operand, View))
@@ -69,7 +69,7 @@ def emit(
     current().add(
         Compute(
             here(), name, Pipe.VECTOR, tiles, (clipped(out, shape),), swept,
-            function=function, operands=tuple(operands), passes=tuple(passes), itemsize=itemsize,
+            operands=tuple(operands), attrs=attrs, passes=tuple(passes), itemsize=itemsize,
             reduces=reduces, scratch_bytes=scratch,
         )
     )  # fmt: skip
@@ -78,7 +78,6 @@ def emit(
 
 def elementwise(
     name: str,
-    function: Callable[..., Array],
     operands: Sequence[Operand],
     out: Target,
     *,
@@ -94,7 +93,6 @@ def elementwise(
     fitted = [_fitted(operand, shape) for operand in operands]
     return emit(
         name,
-        function,
         fitted,
         out,
         shape=shape,

@@ -14,7 +14,8 @@ from opbase.core.errors import Status
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Expr, Int
-from opbase.tile.ir.nodes import Guard, Loop, ScalarLoad, Storage, Sync, When, instructions
+from opbase.tile.ir.memory import Storage
+from opbase.tile.ir.nodes import Guard, Loop, ScalarLoad, Sync, When, instructions
 from opbase.tile.language.builder import current
 from opbase.tile.language.view import View
 
@@ -116,7 +117,7 @@ def _traced_loop(count: Int, is_grid: bool, cores: int | None = None) -> Iterato
         return
     builder = current()
     level = len(builder.loops)
-    traced = Loop(here(), level, expr.loop_index(level, count), count, is_grid, cores)
+    traced = Loop(here(), level, expr.loop_index(level, count), count, is_grid, cores=cores)
     builder.add(traced)
     builder.loops.append(traced)
     builder.bodies.append(traced.body)
@@ -172,7 +173,11 @@ def load(element: View, *, assume: Int | None = None, most: int = 2**31 - 1) -> 
         raise KernelError(f"tk.load reads one integer from global memory, not {element}")
     assumed = expr.minimum(element.offset if assume is None else assume, most)
     value = Expr("load", (element.offset, assumed), -(2**31), most, payload=element.storage.operand)
-    current().add(ScalarLoad(here(), "load", Pipe.SCALAR, reads=(element,), value=value))
+    current().add(
+        ScalarLoad(
+            here(), "load", Pipe.SCALAR, (element,), value=value, has_assumption=assume is not None
+        )
+    )
     return value
 
 

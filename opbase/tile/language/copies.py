@@ -7,7 +7,8 @@ from hwmodel.program.instructions import route_pipe
 from hwmodel.spec.chip import RouteName
 from opbase.core.dtypes import DType, DTypeLike, as_dtype
 from opbase.tile.ir.errors import KernelError, here
-from opbase.tile.ir.nodes import Copy, SpaceName
+from opbase.tile.ir.memory import SpaceName
+from opbase.tile.ir.nodes import Copy
 from opbase.tile.language.buffers import (
     L1,
     MAX_SLOTS,

@@ -1,14 +1,9 @@
 """im2col: the windows of an image become the rows of a matrix, on the way from L1 to L0."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
-
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from hwmodel.program.instructions import route_pipe
 from hwmodel.spec.chip import RouteName
-from opbase.core.dtypes import Array
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Int
@@ -63,49 +58,13 @@ def im2col(
     channels = expr.ceil_div(first_term + terms[1], taps)
     source = patch.window(*[(0, size, 1) for size in patch.shape[:-1]], (channel, channels, 1))
     numbers = (*down, *across, *windows, first_term, terms[1])
-
-    def unfold(values: Array, *arrays: Array) -> Array:
-        known = [int(array.flat[0]) for array in arrays]
-        *axes, first, count, term, width = known
-        fields = len(Sweep._fields)
-        return _unfolded(values, axes[:fields], axes[fields:], first, count, flip)[
-            ..., term : term + width
-        ]
-
     shape = (windows[1], terms[1])
     out = new_buffer(target, shape, patch.dtype, "im2col")
     current().add(
         Compute(
             here(), "im2col", route_pipe(current().chip, route), (source,), (out,), shape,
-            function=unfold, operands=(source, *numbers), passes=(),
+            operands=(source, *numbers), attrs=(flip,), passes=(),
             itemsize=patch.dtype.itemsize, route=route, gap=min(across.stride, _PIXELS_IN_A_READ),
         )
     )  # fmt: skip
     return out
-
-
-def _unfolded(
-    values: Array, down: Sequence[int], across: Sequence[int], first: int, count: int, flip: bool
-) -> Array:
-    """Works channels first, so that NumPy copies whole rows of the image."""
-    height, rows, kernel_h, stride_h, dilation_h, top, spacing_h = down
-    width, cols, kernel_w, stride_w, dilation_w, left, spacing_w = across
-    tasks, channels = len(values), values.shape[-1]
-    image = np.moveaxis(values, -1, 1).reshape(tasks, channels, height, width)
-    reach = (
-        (rows - 1) * stride_h + (kernel_h - 1) * dilation_h + 1,
-        (cols - 1) * stride_w + (kernel_w - 1) * dilation_w + 1,
-    )
-    padded = np.zeros((tasks, channels, *reach), values.dtype)
-    inside = padded[:, :, top::spacing_h, left::spacing_w][:, :, :height, :width]
-    if image.size:
-        inside[...] = image[:, :, : inside.shape[2], : inside.shape[3]]
-    first_row, end_row = first // cols, -(-(first + count) // cols)
-    *outer, row, col = padded.strides
-    taps = as_strided(
-        padded[:, :, first_row * stride_h :],
-        (tasks, channels, kernel_h, kernel_w, end_row - first_row, cols),
-        (*outer, row * dilation_h, col * dilation_w, row * stride_h, col * stride_w),
-    )
-    matrix = (taps[:, :, ::-1, ::-1] if flip else taps).reshape(tasks, -1, taps.shape[4] * cols)
-    return matrix[:, :, first % cols :][:, :, :count].mT

@@ -1,12 +1,8 @@
 """Vector instructions that combine or move the elements along an axis."""
 
-from collections.abc import Callable
 from math import log2
-from typing import Any
 
-import numpy as np
-
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import DType
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.language.compute import Target, check_dtype, emit
@@ -16,30 +12,24 @@ from opbase.tile.language.view import View
 class Reduction:
     """Reduces one axis of a tile to size 1."""
 
-    def __init__(
-        self, name: str, function: Callable[..., Any], result: DType | None = None
-    ) -> None:
-        self.name, self.function, self.result = name, function, result
+    def __init__(self, name: str, result: DType | None = None) -> None:
+        self.name, self.result = name, result
 
     def __call__(self, tile: View, axis: int = -1, *, out: Target = None) -> View:
         check_dtype(self.name, tile.dtype)
         axis = _axis(tile, axis)
         return emit(
-            self.name, lambda x: self.function(x, axis=axis + 1, keepdims=True), (tile,), out,
+            self.name, (tile,), out, attrs=(axis,),
             shape=[1 if n == axis else size for n, size in enumerate(tile.shape)],
             dtype=tile.dtype if self.result is None else self.result,
             passes=["basic"] * (1 if self.result is None else 3), sizes=tile.shape, reduces=axis,
         )  # fmt: skip
 
 
-def _sum(x: Array, **where: Any) -> Any:
-    return np.sum(x, dtype=x.dtype, **where)
-
-
-reduce_sum = Reduction("reduce_sum", _sum)
-reduce_max = Reduction("reduce_max", np.max)
-reduce_min = Reduction("reduce_min", np.min)
-argmax = Reduction("argmax", np.argmax, DType.INT32)
+reduce_sum = Reduction("reduce_sum")
+reduce_max = Reduction("reduce_max")
+reduce_min = Reduction("reduce_min")
+argmax = Reduction("argmax", DType.INT32)
 
 
 def cumsum(tile: View, axis: int = -1, *, out: Target = None) -> View:
@@ -48,7 +38,7 @@ def cumsum(tile: View, axis: int = -1, *, out: Target = None) -> View:
     # Along a row the tile is transposed, summed row by row, and transposed back.
     passes = ["transpose", "basic", "transpose"] if axis == tile.ndim - 1 else ["basic"]
     return emit(
-        "cumsum", lambda x: np.cumsum(x, axis + 1, x.dtype), (tile,), out,
+        "cumsum", (tile,), out, attrs=(axis,),
         shape=tile.shape, dtype=tile.dtype, passes=passes,
     )  # fmt: skip
 
@@ -59,7 +49,7 @@ def transpose(tile: View, *axes: int, out: Target = None) -> View:
     turned = tile.permute(*axes) if axes else tile.T
     keeps_rows = bool(axes) and axes[-1] == tile.ndim - 1
     return emit(
-        "transpose", lambda x: x, (turned,), out,
+        "transpose", (turned,), out,
         shape=turned.shape, dtype=tile.dtype, passes=["basic" if keeps_rows else "transpose"],
     )  # fmt: skip
 
@@ -70,33 +60,21 @@ def take(tile: View, indices: View, *, out: Target = None) -> View:
     if indices.dtype.is_float or indices.ndim not in (1, tile.ndim):
         raise KernelError(f"take needs integer positions for the rows of {tile}, not {indices}")
     indices = indices[(None,) * (tile.ndim - indices.ndim)]
-
-    def pick(values: Array, positions: Array) -> Array:
-        return np.take_along_axis(values, np.clip(positions, 0, values.shape[-1] - 1), -1)
-
     leading = [
         other if expr.is_constant(own, 1) else own
         for own, other in zip(tile.shape[:-1], indices.shape[:-1], strict=True)
     ]
     shape = (*leading, indices.shape[-1])
-    return emit(
-        "take", pick, (tile, indices), out, shape=shape, dtype=tile.dtype, passes=["gather"]
-    )
+    return emit("take", (tile, indices), out, shape=shape, dtype=tile.dtype, passes=["gather"])
 
 
 def argsort(tile: View, *, out: Target = None) -> View:
     """The positions that put each row in falling order, NaN first. Ties keep their order."""
     check_dtype("argsort", tile.dtype)
-
-    def order(values: Array) -> Array:
-        rising = np.argsort(values[..., ::-1], axis=-1, kind="stable")
-        falling: Array = values.shape[-1] - 1 - rising[..., ::-1]
-        return falling
-
     # Runs of 32 are sorted, and then merged four at a time.
     merges = int(max(log2(max(tile.dims[-1], 1)) - 4, 0) // 2)
     return emit(
-        "argsort", order, (tile,), out,
+        "argsort", (tile,), out,
         shape=tile.shape, dtype=DType.INT32, passes=["sort"] * (1 + merges), scratch_tiles=2,
     )  # fmt: skip
 

@@ -13,7 +13,8 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import integers
-from opbase.tile.ir.nodes import Storage, TracedKernel
+from opbase.tile.ir.memory import Storage
+from opbase.tile.ir.nodes import TracedKernel
 from opbase.tile.language.builder import Builder, active, current
 from opbase.tile.language.view import View
 

@@ -6,16 +6,17 @@ a space such as `tk.UB(2)` for a result that needs more than one slot.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
+from opbase.core.dtypes import DType, DTypeLike, as_dtype
 from opbase.core.errors import Status
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Int
+from opbase.tile.language.arithmetic import INSTRUCTIONS
 from opbase.tile.language.buffers import Space, new_buffer
 from opbase.tile.language.compute import Operand, Target, check_dtype, elementwise, emit
 from opbase.tile.language.view import View
@@ -30,13 +31,14 @@ class Elementwise:
     def __init__(
         self,
         name: str,
-        function: Callable[..., Array],
+        arity: int,
         passes: str = "basic",
         kinds: str = "fi",  # of float, integer and bool
         result: DType | None = None,
     ) -> None:
-        self.name, self.function, self.kinds, self.result = name, function, kinds, result
-        self.passes, self.arity = passes.split(), getattr(function, "nin", 1)
+        self.name, self.kinds, self.result = name, kinds, result
+        self.passes, self.arity = passes.split(), arity
+        INSTRUCTIONS[name] = self
 
     def __call__(self, *operands: Operand, out: Target = None) -> View:
         if len(operands) != self.arity:
@@ -51,7 +53,7 @@ class Elementwise:
                 f"there is no {self.name} for {dtype}; tk.cast first", Status.INVALID_TENSOR
             )
         return elementwise(
-            self.name, _on(dtype, self.function), operands, out,
+            self.name, operands, out,
             dtype=dtype if self.result is None else self.result,
             passes=self.passes, scratch_tiles=int(len(self.passes) > 2),
         )  # fmt: skip
@@ -83,60 +85,46 @@ def _check_number(name: str, number: object, dtype: DType) -> None:
         )
 
 
-def _on(dtype: DType, function: Callable[..., Array]) -> Callable[..., Array]:
-    """Numbers among the operands take the tiles' dtype, as in a hardware register."""
-    return lambda *values: function(
-        *[np.asarray(v).astype(dtype.numpy, copy=False) for v in values]
-    )
-
-
-def _erf(x: Array) -> Array:
-    from scipy.special import erf
-
-    result: Array = erf(x)
-    return result
-
-
 def _polynomial(terms: int) -> str:
     return " basic" * (2 * terms)
 
 
-add = Elementwise("add", np.add)
-sub = Elementwise("sub", np.subtract)
-mul = Elementwise("mul", np.multiply)
-div = Elementwise("div", np.divide, "div", "f")
-neg = Elementwise("neg", np.negative)
-absolute = Elementwise("abs", np.abs)
-relu = Elementwise("relu", lambda x: np.maximum(x, x.dtype.type(0)))
-exp = Elementwise("exp", np.exp, "exp", "f")
-log = Elementwise("log", np.log, "exp", "f")
-sqrt = Elementwise("sqrt", np.sqrt, "exp", "f")
-rsqrt = Elementwise("rsqrt", lambda x: 1 / np.sqrt(x), "exp div", "f")
-floor = Elementwise("floor", np.floor, "cast", "f")
-rint = Elementwise("rint", np.rint, "cast", "f")
-bitwise_and = Elementwise("and", np.bitwise_and, kinds="ib")
-bitwise_or = Elementwise("or", np.bitwise_or, kinds="ib")
-bitwise_xor = Elementwise("xor", np.bitwise_xor, kinds="ib")
-bitwise_not = Elementwise("not", np.invert, kinds="ib")
-shift_left = Elementwise("shift_left", np.left_shift, kinds="i")
-shift_right = Elementwise("shift_right", np.right_shift, kinds="i")
-equal = Elementwise("equal", np.equal, kinds="fib", result=DType.BOOL)
-not_equal = Elementwise("not_equal", np.not_equal, kinds="fib", result=DType.BOOL)
-less = Elementwise("less", np.less, result=DType.BOOL)
-less_equal = Elementwise("less_equal", np.less_equal, result=DType.BOOL)
-greater = Elementwise("greater", np.greater, result=DType.BOOL)
-greater_equal = Elementwise("greater_equal", np.greater_equal, result=DType.BOOL)
+add = Elementwise("add", 2)
+sub = Elementwise("sub", 2)
+mul = Elementwise("mul", 2)
+div = Elementwise("div", 2, "div", "f")
+neg = Elementwise("neg", 1)
+absolute = Elementwise("abs", 1)
+relu = Elementwise("relu", 1)
+exp = Elementwise("exp", 1, "exp", "f")
+log = Elementwise("log", 1, "exp", "f")
+sqrt = Elementwise("sqrt", 1, "exp", "f")
+rsqrt = Elementwise("rsqrt", 1, "exp div", "f")
+floor = Elementwise("floor", 1, "cast", "f")
+rint = Elementwise("rint", 1, "cast", "f")
+bitwise_and = Elementwise("and", 2, kinds="ib")
+bitwise_or = Elementwise("or", 2, kinds="ib")
+bitwise_xor = Elementwise("xor", 2, kinds="ib")
+bitwise_not = Elementwise("not", 1, kinds="ib")
+shift_left = Elementwise("shift_left", 2, kinds="i")
+shift_right = Elementwise("shift_right", 2, kinds="i")
+equal = Elementwise("equal", 2, kinds="fib", result=DType.BOOL)
+not_equal = Elementwise("not_equal", 2, kinds="fib", result=DType.BOOL)
+less = Elementwise("less", 2, result=DType.BOOL)
+less_equal = Elementwise("less_equal", 2, result=DType.BOOL)
+greater = Elementwise("greater", 2, result=DType.BOOL)
+greater_equal = Elementwise("greater_equal", 2, result=DType.BOOL)
 
 # Near zero the quotient of exponentials cancels, so a polynomial is chosen there.
 _TANH = "basic basic basic exp basic basic div" + _polynomial(4) + " basic basic select"
-tanh = Elementwise("tanh", np.tanh, _TANH, "f")
-erf = Elementwise("erf", _erf, "basic basic" + _polynomial(8) + " div", "f")
-sin = Elementwise("sin", np.sin, "basic cast" + _polynomial(7), "f")
-cos = Elementwise("cos", np.cos, "basic cast" + _polynomial(7), "f")
-power = Elementwise("power", np.power, "basic exp basic exp cast basic select select", "f")
+tanh = Elementwise("tanh", 1, _TANH, "f")
+erf = Elementwise("erf", 1, "basic basic" + _polynomial(8) + " div", "f")
+sin = Elementwise("sin", 1, "basic cast" + _polynomial(7), "f")
+cos = Elementwise("cos", 1, "basic cast" + _polynomial(7), "f")
+power = Elementwise("power", 2, "basic exp basic exp cast basic select select", "f")
 
-_maximum = Elementwise("maximum", np.maximum, kinds="fib")
-_minimum = Elementwise("minimum", np.minimum, kinds="fib")
+_maximum = Elementwise("maximum", 2, kinds="fib")
+_minimum = Elementwise("minimum", 2, kinds="fib")
 
 
 def maximum(a: Any, b: Any, *, out: Target = None) -> Any:
@@ -156,14 +144,7 @@ def where(mask: View, if_true: Operand, if_false: Operand, *, out: Target = None
     check_dtype("where", dtype, moves_only=True)
     if not isinstance(mask, View) or mask.dtype is not DType.BOOL:
         raise KernelError(f"where needs a bool tile, as from < or tk.equal, not {mask}")
-
-    def choose(chosen: Array, *values: Array) -> Array:
-        first, second = (np.asarray(value).astype(dtype.numpy, copy=False) for value in values)
-        return np.where(chosen, first, second)
-
-    return elementwise(
-        "where", choose, (mask, if_true, if_false), out, dtype=dtype, passes=["select"]
-    )
+    return elementwise("where", (mask, if_true, if_false), out, dtype=dtype, passes=["select"])
 
 
 def cast(tile: View, dtype: DTypeLike, *, out: Target = None) -> View:
@@ -173,18 +154,13 @@ def cast(tile: View, dtype: DTypeLike, *, out: Target = None) -> View:
         return tile
     for each in (tile.dtype, target):
         check_dtype("cast", each, moves_only=True)
-    return elementwise(
-        "cast", lambda x: x.astype(target.numpy), (tile,), out, dtype=target, passes=["cast"]
-    )
+    return elementwise("cast", (tile,), out, dtype=target, passes=["cast"])
 
 
 def fill(tile: View, value: Int | float) -> View:
     check_dtype("fill", tile.dtype, moves_only=True)
     _check_number("fill", value, tile.dtype)
-    function = _on(tile.dtype, lambda x: x)
-    return emit(
-        "fill", function, (value,), tile, shape=tile.shape, dtype=tile.dtype, passes=["basic"]
-    )
+    return emit("fill", (value,), tile, shape=tile.shape, dtype=tile.dtype, passes=["basic"])
 
 
 def full(space: Space, shape: Sequence[Int], value: Int | float, dtype: DTypeLike) -> View:
@@ -196,11 +172,4 @@ def arange(length: Int, dtype: DTypeLike, start: Int = 0, *, out: Target = None)
     """The row `start, start + 1, ...`."""
     target = as_dtype(dtype)
     check_dtype("arange", target)
-
-    def count(first: Array, size: Array) -> Array:
-        values: Array = (first + np.arange(size.flat[0])).astype(target.numpy)
-        return values
-
-    return emit(
-        "arange", count, (start, length), out, shape=(length,), dtype=target, passes=["basic"] * 2
-    )
+    return emit("arange", (start, length), out, shape=(length,), dtype=target, passes=["basic"] * 2)

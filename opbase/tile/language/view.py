@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from math import prod
 from operator import mul
 from types import EllipsisType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from opbase.core.dtypes import DType, Format
 from opbase.core.errors import Status
@@ -16,11 +16,11 @@ from opbase.core.layout import Shape, dense_strides, reshaped_strides
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Expr, Int
-from opbase.tile.ir.nodes import Guard, SpaceName, Storage
+from opbase.tile.ir.memory import Ref, Reindexing, Storage
+from opbase.tile.ir.nodes import Guard
 from opbase.tile.ir.terms import cancelled, difference, substitute
 from opbase.tile.language.arithmetic import Arithmetic
 from opbase.tile.language.builder import current
-from opbase.tile.language.tiles import Tiles
 
 Index = Int | slice | EllipsisType | None
 
@@ -31,31 +31,8 @@ class NeedsContiguous(KernelError):
     operand = -1
 
 
-class Step(NamedTuple):
-    """How an on-chip view follows from the one before it."""
-
-    kind: str  # window (start, size and step of each axis), permute, reshape or broadcast
-    numbers: tuple[Int, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class View(Arithmetic):
-    """Sizes are symbolic where edge tiles clip. Offset and strides count elements."""
-
-    storage: Storage
-    shape: tuple[Int, ...]
-    strides: Shape
-    offset: Int = 0
-    steps: tuple[Step, ...] = ()
-    age: int = 0  # how many iterations ago its slot was the current one
-
-    @property
-    def dtype(self) -> DType:
-        return self.storage.dtype
-
-    @property
-    def space(self) -> SpaceName:
-        return self.storage.space
+class View(Ref, Arithmetic):
+    """A reference as a kernel's author holds it, with NumPy's indexing and arithmetic."""
 
     @property
     def format(self) -> Format:
@@ -63,24 +40,8 @@ class View(Arithmetic):
         return Format.ND if operand < 0 else current().kernel.operands[operand].format
 
     @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def dims(self) -> Shape:
-        """The shape as plain numbers: the largest that each size gets."""
-        return tuple(expr.high(size) for size in self.shape)
-
-    @property
-    def size(self) -> int:
-        return prod(self.dims)
-
-    @property
     def T(self) -> View:
         return self.permute(*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)
-
-    def __repr__(self) -> str:
-        return f"{self.storage.name}{list(self.dims)} {self.dtype} in {self.space}"
 
     def tiles(self, *tile_shape: int) -> Tiles:
         """Cuts the view into tiles. Those at the far edges are smaller."""
@@ -196,7 +157,7 @@ class View(Arithmetic):
                 else value
             )
 
-        steps = tuple(Step(kind, tuple(map(then, numbers))) for kind, numbers in self.steps)
+        steps = tuple(Reindexing(kind, tuple(map(then, numbers))) for kind, numbers in self.steps)
         return View(
             self.storage, tuple(map(then, self.shape)), self.strides, then(self.offset), steps, age
         )
@@ -209,7 +170,7 @@ class View(Arithmetic):
         strides: Shape,
         offset: Int | None = None,
     ) -> View:
-        steps = () if self.space == "GM" else (*self.steps, Step(kind, tuple(numbers)))
+        steps = () if self.space == "GM" else (*self.steps, Reindexing(kind, tuple(numbers)))
         return View(
             self.storage, shape, strides, self.offset if offset is None else offset, steps, self.age
         )
@@ -246,13 +207,52 @@ class View(Arithmetic):
         current().add(Guard(here(), index, size, self.storage.name))
 
 
+@dataclass(frozen=True)
+class Tiles:
+    """`tiles[i, j]` is one of them."""
+
+    view: View
+    tile_shape: Shape
+
+    @property
+    def counts(self) -> tuple[Int, ...]:
+        return tuple(map(expr.ceil_div, self.view.shape, self.tile_shape))
+
+    @property
+    def count(self) -> Int:
+        return prod(self.counts)
+
+    @property
+    def rows(self) -> Int:
+        return self.counts[0]
+
+    @property
+    def cols(self) -> Int:
+        return self.counts[-1]
+
+    def __iter__(self) -> NoReturn:
+        raise KernelError("Python cannot loop over tiles; write `for i in tk.grid(tiles.count):`")
+
+    def __getitem__(self, key: Int | tuple[Int, ...]) -> View:
+        indices = expr.integers((key,), "an index")
+        if len(indices) != self.view.ndim:
+            raise KernelError(f"a tile of {self.view} needs {self.view.ndim} indices")
+        axes = []
+        for index, tile, size in zip(indices, self.tile_shape, self.view.shape, strict=True):
+            if expr.low(index) < 0:
+                self.view.guard(expr.minimum(index, 0), 1)
+            start = index * tile
+            axes.append((start, expr.maximum(expr.minimum(size - start, tile), 0), 1))
+        return self.view.window(*axes)
+
+
 def whole(storage: Storage) -> View:
     return View(storage, storage.shape, storage.strides)
 
 
 def clipped(view: View, shape: Sequence[Int]) -> View:
     """The corner of a view, for instructions that use less than all of it."""
-    return replace(view, shape=tuple(shape))
+    return View(view.storage, tuple(shape), view.strides, view.offset, view.steps, view.age)
 
 
 def _same(a: Int, b: Int) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -13,11 +13,11 @@ from opbase.core.dtypes import Array
 from opbase.core.layout import ceil_div
 from opbase.tile.checks.capacity import check_capacity
 from opbase.tile.ir import classes, expr
+from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import (
     Copy,
     Instruction,
     Loop,
-    NextSlot,
     ScalarLoad,
     Statement,
     Sync,
@@ -27,7 +27,7 @@ from opbase.tile.ir.nodes import (
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.scope import Scope
 from opbase.tile.ir.terms import loads_in
-from opbase.tile.language.view import View
+from opbase.tile.ir.walker import Walker
 from opbase.tile.lower.work import WorkDescriber
 from opbase.tile.passes.flag_inference import Flags
 
@@ -44,22 +44,20 @@ def lower(kernel: TracedKernel, data: Mapping[int, Array] | None = None) -> hw.P
     plans = [StagePlan(stage, kernel.chip) for stage in kernel.stages]
     for plan in plans:
         check_capacity(plan)
-    stages = [_StageLowering(kernel, plan, data or {}).run() for plan in plans if plan.instructions]
+    stages = [
+        _StageLowering(kernel, plan, data or {}).stage() for plan in plans if plan.instructions
+    ]
     operands = [
         hw.Operand(layout.nbytes, n in kernel.bypass) for n, layout in enumerate(kernel.operands)
     ]
     return hw.Program(stages, operands, kernel.fetches_tiling)
 
 
-def steering_operands(kernel: TracedKernel) -> list[int]:
-    """The inputs whose contents decide sizes, loop counts or conditions."""
-    loads = loads_in(number for stage in kernel.stages for number in stage.control)
-    return sorted({load.payload for load in loads} - kernel.written.keys())
-
-
-class _StageLowering:
+class _StageLowering(Walker):
     def __init__(self, kernel: TracedKernel, plan: StagePlan, data: Mapping[int, Array]) -> None:
-        self._plan, self._scope = plan, Scope(data)
+        super().__init__(Scope(data))
+        self._plan = plan
+        self._items: list[hw.Item] = []  # of the body that is being lowered
         self._flags = Flags(plan, kernel.manual_sync)
         self._describer = WorkDescriber(plan, kernel)
         self._accesses: list[hw.Access] = []
@@ -68,13 +66,13 @@ class _StageLowering:
         self._lowered: dict[tuple[Instruction, tuple[int, ...]], hw.Instruction] = {}
         self._task_bodies: dict[hw.Body, int] = {hw.Body(): 0}
 
-    def run(self) -> hw.Stage:
+    def stage(self) -> hw.Stage:
         cores = self._plan.cores
         rows: list[classes.Indices] = []
         for grid in self._grids():
             points = int(grid.count)
             self._note_accesses(grid, sum(map(len, rows)))
-            firsts, point_classes = classes.classify(grid, grid.signature, self._scope)
+            firsts, point_classes = classes.classify(grid, grid.signature, self.scope)
             bodies = [self._body(grid, first) for first in firsts]
             numbers = [
                 self._task_bodies.setdefault(body, len(self._task_bodies)) for body in bodies
@@ -101,44 +99,40 @@ class _StageLowering:
                 yield statement
 
     def _body(self, loop: Loop, iteration: int) -> hw.Body:
-        scope = self._scope
+        scope = self.scope
         scope.enter(loop.level, loop.index, iteration)
         key = (loop, tuple(map(scope, loop.signature)))
         if key not in self._bodies:
-            items: list[hw.Item] = [*self._flags.rotations(loop.buffers)]
-            self._lower_into(items, loop.body)
-            self._bodies[key] = hw.Body(tuple(items))
+            outer, self._items = self._items, []
+            self.on_next_slots(loop.buffers)
+            self.run(loop.body)
+            self._bodies[key], self._items = hw.Body(tuple(self._items)), outer
         return self._bodies[key]
 
-    def _lower_into(self, items: list[hw.Item], body: list[Statement]) -> None:
-        scope = self._scope
-        for statement in body:
-            if isinstance(statement, Sync):
-                self._lower_sync(items, statement)
-            elif isinstance(statement, Instruction):
-                sizes = tuple(map(scope, statement.sizes))
-                if min(sizes, default=1) > 0:
-                    items.append(
-                        self._lowered.get((statement, sizes)) or self._lower_one(statement, sizes)
-                    )
-            elif isinstance(statement, NextSlot):
-                items += self._flags.rotations([statement.storage])
-            elif isinstance(statement, When):
-                if scope(statement.condition):
-                    self._lower_into(items, statement.body)
-            elif isinstance(statement, Loop) and (count := scope(statement.count)) > 0:
-                for first, length in classes.runs(statement, count, scope):
-                    inner = self._body(statement, first)
-                    if items and isinstance(last := items[-1], hw.Repeat) and last.body is inner:
-                        items[-1] = hw.Repeat(inner, last.times + length)
-                    else:
-                        items.append(hw.Repeat(inner, length))
+    def on_instruction(self, instruction: Instruction, sizes: tuple[int, ...]) -> None:
+        if isinstance(instruction, Sync):
+            self._lower_sync(instruction)
+        else:
+            lowered = self._lowered.get((instruction, sizes))
+            self._items.append(lowered or self._lower_one(instruction, sizes))
 
-    def _lower_sync(self, items: list[hw.Item], sync: Sync) -> None:
+    def on_next_slots(self, buffers: Sequence[Storage]) -> None:
+        self._items += self._flags.rotations(buffers)
+
+    def on_loop(self, loop: Loop, count: int) -> None:
+        items = self._items
+        for first, length in classes.runs(loop, count, self.scope):
+            inner = self._body(loop, first)
+            if items and isinstance(last := items[-1], hw.Repeat) and last.body is inner:
+                items[-1] = hw.Repeat(inner, last.times + length)
+            else:
+                items.append(hw.Repeat(inner, length))
+
+    def _lower_sync(self, sync: Sync) -> None:
         if sync.kind != "barrier" or sync.pipe in self._plan.pipes:
-            flag = self._scope(sync.flag)
+            flag = self.scope(sync.flag)
             waits, signals = self._flags.explicit(sync, flag)
-            items.append(
+            self._items.append(
                 hw.Instruction(sync.pipe, None, waits, signals, sync.name, Origin(sync, flag))
             )
 
@@ -183,7 +177,7 @@ class _StageLowering:
 
 def tensor_copies(
     body: list[Statement], loops: tuple[Loop, ...]
-) -> Iterator[tuple[Copy, View, tuple[Loop, ...]]]:
+) -> Iterator[tuple[Copy, Ref, tuple[Loop, ...]]]:
     """Each copy to or from an operand, with the operand's view and the loops around it."""
     for statement in body:
         if isinstance(statement, Loop):

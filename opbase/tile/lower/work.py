@@ -7,9 +7,9 @@ from hwmodel.program.instructions import MatrixProduct, ScalarWork, Transfer, Ve
 from opbase.core.dtypes import DType, Format
 from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, ceil_div, round_up
 from opbase.tile.ir import expr
-from opbase.tile.ir.nodes import Compute, Copy, Instruction, Mmad, Storage, TracedKernel
+from opbase.tile.ir.memory import Ref, Storage
+from opbase.tile.ir.nodes import Compute, Copy, Instruction, Mmad, TracedKernel
 from opbase.tile.ir.plan import StagePlan
-from opbase.tile.language.view import View
 
 # UB's 16 bank groups of 32 bytes. A repeat reads half of them.
 _BANK_SPAN = 512
@@ -100,7 +100,7 @@ class WorkDescriber:
             passes.append(("basic", ceil_div(rows * BLOCK_BYTES, width)))  # each value to a block
         return VectorWork(tuple(passes), itemsize, self._share_banks(compute, spread))
 
-    def _share_banks(self, compute: Compute, spread: list[View]) -> bool:
+    def _share_banks(self, compute: Compute, spread: list[Ref]) -> bool:
         streams = {tile.storage for tile in compute.reads if tile not in spread}
         if len(streams) != 2:
             return False
@@ -111,7 +111,7 @@ class WorkDescriber:
 _MOVES = frozenset({"cast", "fill", "transpose", "take", "where"})
 
 
-def _is_dense(tile: View) -> bool:
+def _is_dense(tile: Ref) -> bool:
     block = BLOCK_BYTES // tile.dtype.itemsize
     return tile.ndim < 2 or tile.strides[-2] <= round_up(tile.dims[-1], block)
 

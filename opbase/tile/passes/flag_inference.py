@@ -4,8 +4,11 @@ Each slot has two flags: `filled`, which writers raise and readers wait for, and
 readers raise and writers wait for.
 """
 
+from collections.abc import Sequence
+
 from hwmodel.program.instructions import FIRST_FLAG, SLOT_FLAGS, Pipe, Rotation
-from opbase.tile.ir.nodes import Instruction, Storage, Sync, instructions
+from opbase.tile.ir.memory import Storage
+from opbase.tile.ir.nodes import Instruction, Sync, instructions
 from opbase.tile.ir.plan import StagePlan
 
 Waits = tuple[tuple[int, Pipe], ...]
@@ -23,7 +26,7 @@ class Flags:
                 self._first[storage] = self._reserve(SLOT_FLAGS * storage.slots)
         self._read_back = self._reads_of_own_writes()
 
-    def rotations(self, buffers: list[Storage]) -> tuple[Rotation, ...]:
+    def rotations(self, buffers: Sequence[Storage]) -> tuple[Rotation, ...]:
         rotating = [s for s in buffers if s.slots > 1 and s in self._first]
         return tuple(Rotation(self._first[storage], storage.slots) for storage in rotating)
 

@@ -1,0 +1,107 @@
+"""What each opcode computes. The first axis of every array runs over a batch of tasks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opbase.core.dtypes import Array
+from opbase.tile.evaluate.im2col import im2col
+from opbase.tile.ir.nodes import Compute
+
+
+def _relu(x: Array) -> Any:
+    return np.maximum(x, x.dtype.type(0))
+
+
+def _rsqrt(x: Array) -> Any:
+    return 1 / np.sqrt(x)
+
+
+def _erf(x: Array) -> Any:
+    from scipy.special import erf
+
+    return erf(x)
+
+
+def _sum(x: Array, **where: Any) -> Any:
+    return np.sum(x, dtype=x.dtype, **where)
+
+
+def _take(_: Compute, values: Array, positions: Array) -> Any:
+    return np.take_along_axis(values, np.clip(positions, 0, values.shape[-1] - 1), -1)
+
+
+def _argsort(_: Compute, values: Array) -> Any:
+    rising = np.argsort(values[..., ::-1], axis=-1, kind="stable")
+    return values.shape[-1] - 1 - rising[..., ::-1]
+
+
+def _where(op: Compute, mask: Array, *values: Array) -> Any:
+    dtype = op.writes[0].dtype.numpy
+    first, second = (value.astype(dtype, copy=False) for value in values)
+    return np.where(mask, first, second)
+
+
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "abs": np.abs,
+    "relu": _relu,
+    "exp": np.exp,
+    "log": np.log,
+    "sqrt": np.sqrt,
+    "rsqrt": _rsqrt,
+    "floor": np.floor,
+    "rint": np.rint,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+    "equal": np.equal,
+    "not_equal": np.not_equal,
+    "less": np.less,
+    "less_equal": np.less_equal,
+    "greater": np.greater,
+    "greater_equal": np.greater_equal,
+    "tanh": np.tanh,
+    "erf": _erf,
+    "sin": np.sin,
+    "cos": np.cos,
+    "power": np.power,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+}
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "reduce_sum": _sum,
+    "reduce_max": np.max,
+    "reduce_min": np.min,
+    "argmax": np.argmax,
+}
+# These take the instruction first. The result is converted to its destination's dtype.
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "where": _where,
+    "cast": lambda _, x: x,
+    "fill": lambda _, x: x,
+    "transpose": lambda _, x: x,
+    "arange": lambda _, start, length: start + np.arange(length.flat[0]),
+    "cumsum": lambda op, x: np.cumsum(x, op.attrs[0] + 1, x.dtype),
+    "take": _take,
+    "argsort": _argsort,
+    "im2col": lambda op, *operands: im2col(*operands, flip=bool(op.attrs[0])),
+}
+
+
+def compute(op: Compute, operands: list[Array]) -> Any:
+    if function := ELEMENTWISE.get(op.name):
+        # Numbers among the operands take the tiles' dtype, as in a hardware register.
+        dtype = op.reads[0].dtype.numpy
+        return function(*[operand.astype(dtype, copy=False) for operand in operands])
+    if function := REDUCTIONS.get(op.name):
+        return function(operands[0], axis=op.attrs[0] + 1, keepdims=True)
+    return _OTHERS[op.name](op, *operands)
