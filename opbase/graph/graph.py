@@ -8,10 +8,10 @@ from typing import Self
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.garbage import collection_paused
 from opbase.core.source import Source
-from opbase.graph.capture import Capture
-from opbase.graph.optimizer import optimize
+from opbase.graph.capture.optimizer import optimize
+from opbase.graph.capture.player import Player
+from opbase.graph.capture.recorder import Recorder
 from opbase.graph.options import Optimizations
-from opbase.graph.player import Player
 from opbase.graph.report import Report
 from opbase.runtime.caller import call_site
 from opbase.runtime.calls.streams import stream_or_default
@@ -29,7 +29,7 @@ class Graph:
 
     def __init__(self, **switches: bool) -> None:
         self.optimizations = Optimizations.checked(switches)
-        self._capture: Capture | None = None
+        self._capture: Recorder | None = None
         self._kept: set[Buffer] | None = None
         self._player: Player | None = None
 
@@ -38,7 +38,7 @@ class Graph:
             raise OpbaseError("this graph has been captured already; make a new one")
         self._device, self._source = current_device(), call_site()
         with self._device.lock:
-            self._capture = Capture(self._device, self._source)
+            self._capture = Recorder(self._device, self._source)
         return self
 
     def __exit__(
@@ -83,7 +83,7 @@ class Graph:
             raise OpbaseError("this graph is not captured yet; its `with` block must end first")
         return self._player
 
-    def _build(self, capture: Capture) -> None:
+    def _build(self, capture: Recorder) -> None:
         if not capture.launches:
             raise OpbaseError(f"the graph at {self._source} has no operators; launch some in it")
         results = capture.results(self._kept)

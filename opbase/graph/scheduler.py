@@ -9,19 +9,19 @@ from typing import NamedTuple
 
 from opbase.core.errors import OpbaseError
 from opbase.core.garbage import collection_paused
-from opbase.graph.dependencies import dependencies, is_barrier, is_chain
-from opbase.graph.lanes import HostCosts, Proposal, one_lane, spread
-from opbase.graph.liveness import find_dead
-from opbase.graph.merging import Groups, merge_groups, merged
-from opbase.graph.rehearsal import Baseline, rehearse
-from opbase.graph.schedule import Schedule
+from opbase.graph.scheduling.dependencies import dependencies, is_barrier, is_chain
+from opbase.graph.scheduling.dry_run import Baseline, dry_run
+from opbase.graph.scheduling.lanes import HostCosts, Proposal, one_lane, spread
+from opbase.graph.scheduling.liveness import find_dead
+from opbase.graph.scheduling.merging import Groups, merge_groups, merged
+from opbase.graph.scheduling.schedule import Schedule
 from opbase.runtime.device import Device, InOrder
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.stream import Stream
 
-# A smaller estimated gain is not worth the rehearsals.
+# A smaller estimated gain is not worth the dry runs.
 _LEAST_GAIN = 0.02
-# Merging a long queue needs no rehearsal if the result, with L2 cold, takes under this share of the
+# Merging a long queue needs no dry run if the result, with L2 cold, takes under this share of the
 # time that the host needs just to launch the parts. Allocating costs the same either way.
 _LONG_QUEUE, _CERTAIN_SHARE = 512, 1 / 3
 
@@ -63,7 +63,7 @@ class Automatic(InOrder):
         launches = [*queue]
         baseline = Baseline(device, launches, dead)
         for plan in plans:
-            outcome = rehearse(device, merged(launches, plan.groups), plan.schedule, dead)
+            outcome = dry_run(device, merged(launches, plan.groups), plan.schedule, dead)
             if baseline.is_beaten_by(outcome, awaited):
                 return plan
         return None
@@ -131,7 +131,7 @@ def _carry_out(device: Device, queue: deque[Launch], plan: Plan) -> None:
 
 
 def _is_predictable(device: Device, queue: deque[Launch], awaited: bool) -> bool:
-    """A rehearsal is exact only if nothing runs beside it, and time depends on no data or rank."""
+    """A dry run is exact only if nothing runs beside it, and time depends on no data or rank."""
     if _is_busy(device):
         running = {s.number: s.tick for s in device.streams if s.queue.completed < s.tick}
         if not (awaited and device.cluster is None and device.default_stream.is_after(running)):

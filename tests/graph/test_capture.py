@@ -8,7 +8,7 @@ import pytest
 
 import opbase as ob
 from opbase.frontends.workload import load_workload, run_workload
-from opbase.graph.packing import Lifetime, extent, most_alive, pack
+from opbase.graph.memory.packing import LiveRange, extent, most_alive, pack
 
 MIB = 1 << 20
 X = np.linspace(-1, 1, 256, dtype=np.float32)
@@ -123,7 +123,7 @@ def test_a_chain_needs_two_intermediates_and_its_output(plan_memory, planned):
 @pytest.mark.parametrize("seed", range(10))
 def test_packed_blocks_never_share_bytes_while_alive(seed):
     choose = random.Random(seed)
-    blocks = [Lifetime(choose.randint(1, 99), n, n + choose.randint(1, 12)) for n in range(100)]
+    blocks = [LiveRange(choose.randint(1, 99), n, n + choose.randint(1, 12)) for n in range(100)]
     offsets = pack(blocks)
     for step in range(100):
         alive = sorted(

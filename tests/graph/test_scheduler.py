@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import opbase as ob
-from opbase.graph.dependencies import dependencies
-from opbase.graph.rehearsal import rehearse
-from opbase.graph.schedule import Schedule
 from opbase.graph.scheduler import Automatic
+from opbase.graph.scheduling.dependencies import dependencies
+from opbase.graph.scheduling.dry_run import dry_run
+from opbase.graph.scheduling.schedule import Schedule
 from opbase.runtime.device import InOrder
 from opbase.runtime.launch.launch import Launch
 
@@ -123,12 +123,12 @@ def test_waiting_for_a_result_waits_for_the_launches_before_it_and_no_others():
         ob.memcpy_d2h(np.empty((512, 512), np.float16), first)
 
 
-def test_a_rehearsal_takes_exactly_as_long_as_the_real_run():
+def test_a_dry_run_takes_exactly_as_long_as_the_real_run():
     with ob.Device(values=False, scheduler=InOrder()) as device:
         x = ob.ops.exp(ob.ops.exp(tensor(2048, 2048)))
         ob.synchronize()
         _held = [ob.ops.relu(x), ob.ops.matmul(x, x), ob.ops.exp(x[:100])]
-        outcome = rehearse(device, [*device.launches.pending], Schedule.in_order(3))
+        outcome = dry_run(device, [*device.launches.pending], Schedule.in_order(3))
         start = device.machine.host.now_us
         device.flush()
         device.drain()
@@ -166,8 +166,8 @@ def test_interleaved_views_are_independent():
 
 
 @pytest.mark.parametrize("chip", ["ascend910b2", "generic910"])
-def test_a_long_queue_merges_without_a_rehearsal_and_still_gains(chip, monkeypatch):
-    monkeypatch.setattr("opbase.graph.scheduler.rehearse", None)
+def test_a_long_queue_merges_without_a_dry_run_and_still_gains(chip, monkeypatch):
+    monkeypatch.setattr("opbase.graph.scheduler.dry_run", None)
     times = []
     for scheduler in (InOrder(), None):
         with ob.Device(chip, values=False, scheduler=scheduler) as device:

@@ -40,9 +40,9 @@ def run_workload(
     kept = 0
     for name in with_values:
         with _naming(name):
-            rehearsal = _Run(workload, name, values=False, exact=False, check=False)
-            kept += rehearsal.output_bytes()
-        require_host_memory(kept + rehearsal.working_bytes(), f"'{workload.document.path}'")
+            dry_run = _Run(workload, name, values=False, exact=False, check=False)
+            kept += dry_run.output_bytes()
+        require_host_memory(kept + dry_run.working_bytes(), f"'{workload.document.path}'")
     results = {}
     for name in names:
         with _naming(name):

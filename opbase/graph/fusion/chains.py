@@ -8,10 +8,10 @@ from typing import NamedTuple
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.layout import Shape
-from opbase.graph.dependencies import is_barrier
 from opbase.graph.fusion.dataflow import Dataflow
 from opbase.graph.fusion.expectation import trusted_result
 from opbase.graph.fusion.views import reshaped_with
+from opbase.graph.scheduling.dependencies import is_barrier
 from opbase.ops.elementwise import Elementwise
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.launch.launch import Launch

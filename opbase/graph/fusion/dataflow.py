@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
 from opbase.core.errors import OpbaseError
-from opbase.graph.costs import sequence_us
-from opbase.graph.dependencies import is_barrier
 from opbase.graph.fusion.renaming import renamed
-from opbase.graph.liveness import buffers_of
 from opbase.graph.report import Decision
+from opbase.graph.scheduling.costs import sequence_us
+from opbase.graph.scheduling.dependencies import is_barrier
+from opbase.graph.scheduling.liveness import buffers_of
 from opbase.runtime.device import Device
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.launch.planning import plan_launches

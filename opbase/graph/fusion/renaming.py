@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from opbase.graph.liveness import is_whole
+from opbase.graph.scheduling.liveness import is_whole
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor

@@ -33,8 +33,8 @@ class Call(NamedTuple):
 
 
 @dataclass
-class Party:
-    """A meeting with its first call, and the input and output of each rank that has called."""
+class Rendezvous:
+    """A collective with its first call, and the input and output of each rank that has called."""
 
     meeting: Meeting
     first: Call
@@ -45,12 +45,12 @@ class Meetings:
     def __init__(self, env: simpy.Environment, fabric: Fabric, simulated: int) -> None:
         self._env, self._fabric, self._simulated = env, fabric, simulated
         self._calls: Counter[tuple[int, Group]] = Counter()
-        self._open: dict[tuple[Group, int], Party] = {}
+        self._open: dict[tuple[Group, int], Rendezvous] = {}
 
     def check(self, group: Group, call: Call) -> None:
-        party = self._open.get(self._next(group, call.rank))
-        if party is not None and party.first.text != call.text:
-            first = party.first
+        rendezvous = self._open.get(self._next(group, call.rank))
+        if rendezvous is not None and rendezvous.first.text != call.text:
+            first = rendezvous.first
             raise OpbaseError(
                 f"mismatched collectives, which would hang: rank {call.rank} calls {call.text} at "
                 f"{call.source}, where rank {first.rank} calls {first.text} at {first.source}; "
@@ -72,15 +72,15 @@ class Meetings:
         if key not in self._open:
             ranks = group if self._simulated > 1 else [call.rank]
             transfer = self._fabric.transfer(group, exchange.rounds, is_started)
-            self._open[key] = Party(Meeting(self._env, ranks, transfer), call)
-        party = self._open[key]
-        party.operands[call.rank] = operands
-        if len(party.operands) == min(len(group), self._simulated):
+            self._open[key] = Rendezvous(Meeting(self._env, ranks, transfer), call)
+        rendezvous = self._open[key]
+        rendezvous.operands[call.rank] = operands
+        if len(rendezvous.operands) == min(len(group), self._simulated):
             del self._open[key]
             if values:
-                ordered = [party.operands[rank] for rank in group]
-                party.meeting.effect = lambda: _move(exchange, ordered)
-        return party.meeting
+                ordered = [rendezvous.operands[rank] for rank in group]
+                rendezvous.meeting.effect = lambda: _move(exchange, ordered)
+        return rendezvous.meeting
 
     def _next(self, group: Group, rank: int) -> tuple[Group, int]:
         """The same ranks in another order meet too, and so show up as a mismatch."""

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from opbase.graph.fusion import fuse
 from opbase.graph.fusion.dataflow import Dataflow
-from opbase.graph.lanes import HostCosts
-from opbase.graph.memory import MemoryPlan, eager_peak, footprint, plan_memory
-from opbase.graph.merging import merged
+from opbase.graph.memory.planning import MemoryPlan, eager_peak, footprint, plan_memory
 from opbase.graph.options import Optimizations
-from opbase.graph.rehearsal import Baseline, rehearse
 from opbase.graph.report import Decision, MemoryFigures, Report
-from opbase.graph.schedule import Schedule
 from opbase.graph.scheduler import Plan, promising_plans
+from opbase.graph.scheduling.dry_run import Baseline, dry_run
+from opbase.graph.scheduling.lanes import HostCosts
+from opbase.graph.scheduling.merging import merged
+from opbase.graph.scheduling.schedule import Schedule
 from opbase.runtime.device import Device
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.memory.buffer import Buffer
@@ -83,7 +83,7 @@ def _fastest(
     for plan in promising_plans(launches, HostCosts(), options.streams, options.merge):
         memory = planned(plan)
         if baseline.is_beaten_by(
-            rehearse(device, memory.launches, plan.schedule, host_is_free=True)
+            dry_run(device, memory.launches, plan.schedule, host_is_free=True)
         ):
             return plan, memory
     return in_order, plain

@@ -8,9 +8,9 @@ from functools import cache
 from typing import NamedTuple
 
 from opbase.core.errors import OpbaseError, Status
-from opbase.graph.dependencies import is_barrier
-from opbase.graph.liveness import buffers_of
-from opbase.graph.schedule import Schedule
+from opbase.graph.scheduling.dependencies import is_barrier
+from opbase.graph.scheduling.liveness import buffers_of
+from opbase.graph.scheduling.schedule import Schedule
 from opbase.runtime.device import Device
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.memory.buffer import Buffer
@@ -47,13 +47,13 @@ class Baseline:
             host_us, least_us, device.memory.live_bytes, device.memory.reserved_bytes
         )
         in_order = Schedule.in_order(len(launches))
-        self._rehearsed = cache(lambda: rehearse(device, launches, in_order, dead, host_is_free))
+        self._in_order = cache(lambda: dry_run(device, launches, in_order, dead, host_is_free))
 
     def is_beaten_by(self, outcome: Outcome | None, awaited: bool = True) -> bool:
-        """What beats the mere cost of launching needs no rehearsal to compare with."""
+        """What beats the mere cost of launching needs no dry run to compare with."""
         if outcome is None:
             return False
-        return _beats(outcome, self._floor, awaited) or _beats(outcome, self._rehearsed(), awaited)
+        return _beats(outcome, self._floor, awaited) or _beats(outcome, self._in_order(), awaited)
 
 
 def _beats(outcome: Outcome, other: Outcome | None, awaited: bool) -> bool:
@@ -72,7 +72,7 @@ def _within_memory(needed: int, in_order: int) -> bool:
     return needed <= in_order + max(in_order * _SPARE_SHARE, _SPARE_BYTES)
 
 
-def rehearse(
+def dry_run(
     device: Device,
     launches: Sequence[Launch],
     schedule: Schedule,
@@ -80,17 +80,17 @@ def rehearse(
     host_is_free: bool = False,
 ) -> Outcome | None:
     """None if memory runs out. Buffers in `dead` are freed after their last use."""
-    stage = Device(device.chip, values=False, exact=device.exact, sanitize=False, warm=device.warm)
-    stage.machine.l2 = copy.deepcopy(device.machine.l2)
-    stage.launches.loaded_kernels = device.launches.loaded_kernels.copy()
+    shadow = Device(device.chip, values=False, exact=device.exact, sanitize=False, warm=device.warm)
+    shadow.machine.l2 = copy.deepcopy(device.machine.l2)
+    shadow.launches.loaded_kernels = device.launches.loaded_kernels.copy()
     if host_is_free:
-        stage.host.spend = lambda name, duration_us: None
+        shadow.host.spend = lambda name, duration_us: None
     elif (lead_us := device.machine.env.now - device.machine.host.now_us) > 0:
-        stage.machine.env.run(lead_us)
+        shadow.machine.env.run(lead_us)
     if not device.host.is_after(device.default_stream.position()):
         # Side lanes then have to fork from it.
-        stage.default_stream.record(Event(stage, "earlier work"), launches[0].source)
-    props = _props(device, stage, buffers_of(launches))
+        shadow.default_stream.record(Event(shadow, "earlier work"), launches[0].source)
+    twins = _shadow_buffers(device, shadow, buffers_of(launches))
     last_use = {
         tensor.buffer: step.launch
         for step in schedule.steps
@@ -98,37 +98,39 @@ def rehearse(
         if tensor.buffer in dead
     }
 
-    def on_stage(tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [Tensor(props[tensor.buffer], tensor.layout, tensor.offset) for tensor in tensors]
+    def shadowed(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [Tensor(twins[tensor.buffer], tensor.layout, tensor.offset) for tensor in tensors]
 
     def submit(number: int, stream: Stream) -> None:
         launch = launches[number]
         if not is_barrier(launch):
-            inputs, outputs = on_stage(launch.inputs), on_stage(launch.outputs)
+            inputs, outputs = shadowed(launch.inputs), shadowed(launch.outputs)
             Launch(
-                launch.compiled, inputs, outputs, launch.source, on_stage(launch.scratch)
+                launch.compiled, inputs, outputs, launch.source, shadowed(launch.scratch)
             ).submit(stream)
         for tensor in (*launch.inputs, *launch.outputs):
             if last_use.get(tensor.buffer) == number:
-                props.pop(tensor.buffer, None)
+                twins.pop(tensor.buffer, None)
 
     try:
-        schedule.issue(stage.default_stream, submit, launches[0].source)
+        schedule.issue(shadow.default_stream, submit, launches[0].source)
     except OpbaseError as error:
         if error.status is Status.OUT_OF_MEMORY:
             return None
         raise
-    host_us = stage.machine.host.now_us
-    stage.drain()
-    memory = stage.memory
-    return Outcome(host_us, stage.machine.host.now_us, memory.peak_bytes, memory.reserved_bytes)
+    host_us = shadow.machine.host.now_us
+    shadow.drain()
+    memory = shadow.memory
+    return Outcome(host_us, shadow.machine.host.now_us, memory.peak_bytes, memory.reserved_bytes)
 
 
-def _props(device: Device, stage: Device, buffers: Sequence[Buffer]) -> dict[Buffer, Buffer]:
-    """The stage's own buffers, at the real ones' addresses."""
-    blocks = stage.memory.imitate(device.memory, device.default_stream, buffers)
-    props = {}
+def _shadow_buffers(
+    device: Device, shadow: Device, buffers: Sequence[Buffer]
+) -> dict[Buffer, Buffer]:
+    """The shadow's own buffers, at the real ones' addresses."""
+    blocks = shadow.memory.imitate(device.memory, device.default_stream, buffers)
+    twins = {}
     for buffer in buffers:
-        prop = props[buffer] = Buffer(stage, buffer.size, buffer.placement, buffer.source)
-        prop.block, prop.pooled = buffer.block and blocks[buffer.block], buffer.pooled
-    return props
+        twin = twins[buffer] = Buffer(shadow, buffer.size, buffer.placement, buffer.source)
+        twin.block, twin.pooled = buffer.block and blocks[buffer.block], buffer.pooled
+    return twins

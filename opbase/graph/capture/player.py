@@ -7,8 +7,8 @@ import copy
 from hwmodel.system.tasks import KernelTask
 from opbase.core.region import Region
 from opbase.core.source import Source
-from opbase.graph.dependencies import is_barrier
-from opbase.graph.optimizer import Program
+from opbase.graph.capture.optimizer import Program
+from opbase.graph.scheduling.dependencies import is_barrier
 from opbase.runtime.device import Device
 from opbase.runtime.hazards import races
 from opbase.runtime.launch.launch import Launch, load_once, placed_range

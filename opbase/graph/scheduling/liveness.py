@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable, MutableSequence
 from dataclasses import replace
 
-from opbase.graph.dependencies import is_barrier
+from opbase.graph.scheduling.dependencies import is_barrier
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor

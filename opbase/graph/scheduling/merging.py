@@ -9,8 +9,8 @@ from typing import Any
 import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.layout import Layout
-from opbase.graph.costs import cost_of
-from opbase.graph.dependencies import Dependencies, is_barrier
+from opbase.graph.scheduling.costs import cost_of
+from opbase.graph.scheduling.dependencies import Dependencies, is_barrier
 from opbase.runtime.launch.compiler import Compiled, compile_kernel
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.operators.operator import Operator

@@ -1,4 +1,4 @@
-"""Packs blocks with known lifetimes into as few bytes as it can."""
+"""Packs blocks with known live ranges into as few bytes as it can."""
 
 from __future__ import annotations
 
@@ -13,23 +13,23 @@ import numpy as np
 _MOST_BLOCKS_BY_SIZE = 3000
 
 
-class Lifetime(NamedTuple):
+class LiveRange(NamedTuple):
     size: int
     start: int
     end: int  # the first step at which another block may have its bytes
 
 
-def most_alive(blocks: Sequence[Lifetime]) -> int:
+def most_alive(blocks: Sequence[LiveRange]) -> int:
     """No packing can be smaller."""
     changes = (blocks[n].size if begins else -blocks[n].size for _, begins, n in _events(blocks))
     return max(accumulate(changes), default=0)
 
 
-def extent(blocks: Sequence[Lifetime], offsets: Sequence[int]) -> int:
+def extent(blocks: Sequence[LiveRange], offsets: Sequence[int]) -> int:
     return max((o + block.size for o, block in zip(offsets, blocks, strict=True)), default=0)
 
 
-def pack(blocks: Sequence[Lifetime]) -> list[int]:
+def pack(blocks: Sequence[LiveRange]) -> list[int]:
     """An offset for each block."""
     offsets = _in_time_order(blocks)
     if len(blocks) <= _MOST_BLOCKS_BY_SIZE and extent(blocks, offsets) > most_alive(blocks):
@@ -37,13 +37,13 @@ def pack(blocks: Sequence[Lifetime]) -> list[int]:
     return offsets
 
 
-def _events(blocks: Sequence[Lifetime]) -> Iterator[tuple[int, bool, int]]:
+def _events(blocks: Sequence[LiveRange]) -> Iterator[tuple[int, bool, int]]:
     starts = [(block.start, True, number) for number, block in enumerate(blocks)]
     ends = [(block.end, False, number) for number, block in enumerate(blocks)]
     return iter(sorted(starts + ends))
 
 
-def _in_time_order(blocks: Sequence[Lifetime]) -> list[int]:
+def _in_time_order(blocks: Sequence[LiveRange]) -> list[int]:
     """Best fit, as an allocator would do it. The last gap has no end."""
     gaps = [(0, sum(block.size for block in blocks) * 2)]
     offsets = [0] * len(blocks)
@@ -65,7 +65,7 @@ def _in_time_order(blocks: Sequence[Lifetime]) -> list[int]:
     return offsets
 
 
-def _largest_first(blocks: Sequence[Lifetime]) -> list[int]:
+def _largest_first(blocks: Sequence[LiveRange]) -> list[int]:
     """Each block goes at the lowest offset that the larger ones alive with it leave free."""
     sizes, starts, ends = np.array(blocks, np.int64).T
     offsets = np.full(len(blocks), -1, np.int64)

@@ -6,9 +6,9 @@ from bisect import insort
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opbase.graph.costs import RESOURCES, Cost, cost_of
-from opbase.graph.dependencies import Dependencies, is_barrier
-from opbase.graph.schedule import Schedule, Step
+from opbase.graph.scheduling.costs import RESOURCES, Cost, cost_of
+from opbase.graph.scheduling.dependencies import Dependencies, is_barrier
+from opbase.graph.scheduling.schedule import Placement, Schedule
 from opbase.runtime.launch.launch import Launch
 
 MOST_LANES = 8
@@ -76,7 +76,7 @@ class _Chart:
     def __init__(self, launches: Sequence[Launch], after: Dependencies, host: HostCosts) -> None:
         self._after, self._host, self._costs = after, host, _costs(launches)
         self._launches = launches
-        self.steps: list[Step] = []
+        self.steps: list[Placement] = []
         self.host_us = host.launch_us
         self.ready_us = [0.0] * len(launches)
         self.lane_free_us = [0.0]
@@ -105,7 +105,7 @@ class _Chart:
                 follows = [*map(max, follows, step.follows)]
         follows[lane] = self._position[launch] = len(self.steps)
         self._lane_follows[lane] = follows
-        self.steps.append(Step(launch, lane, tuple(waits), follows))
+        self.steps.append(Placement(launch, lane, tuple(waits), follows))
         self.host_us += 2 * len(waits) * self._host.event_us
         self.host_us += self._host.allocating_us(self._launches[launch])
         begin = max(self.ready_us[launch], self.host_us, self.lane_free_us[lane])

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
-from opbase.graph.liveness import find_dead, is_whole
-from opbase.graph.optimizer import Results
+from opbase.graph.capture.optimizer import Results
+from opbase.graph.scheduling.liveness import find_dead, is_whole
 from opbase.runtime.device import Device
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.memory.buffer import Buffer, Touch
 from opbase.runtime.stream import Stream
 
 
-class Capture:
+class Recorder:
     """Stands in for the device's scheduler until `stop`."""
 
     def __init__(self, device: Device, source: Source) -> None:

@@ -1,0 +1,1 @@
+"""Graph mode, step by step: record the launches, optimise them, and play them."""

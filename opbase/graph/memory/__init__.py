@@ -1,0 +1,1 @@
+"""Memory planning: live ranges, and their packing into one arena."""
