@@ -8,6 +8,7 @@ from pkgutil import walk_packages
 from typing import Any
 
 from opbase.core.errors import OpbaseError
+from opbase.ops.templates.optional import OptionalInputs, without_gaps
 from opbase.runtime.calls.operators import call_operator
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import make_operator, operator_class
@@ -26,6 +27,7 @@ def __getattr__(name: str) -> Callable[..., Any]:
         raise AttributeError(str(error)) from None
     optional = _optional_inputs(documented).keys()
     takes_scalar = "scalar" in signature(documented.init).parameters
+    has_gaps = issubclass(documented, OptionalInputs)
 
     def launch(
         *inputs: Any,
@@ -40,7 +42,9 @@ def __getattr__(name: str) -> Callable[..., Any]:
         if takes_scalar and len(inputs) == 2 and isinstance(inputs[1], Real):
             attrs["scalar"] = inputs[1]
             inputs = inputs[:1]
-        if not optional.isdisjoint(attrs) or (inputs and inputs[-1] is None):
+        if has_gaps:
+            inputs = without_gaps(documented, inputs, attrs)
+        elif not optional.isdisjoint(attrs) or (inputs and inputs[-1] is None):
             inputs = _with_optional(documented, inputs, attrs)
         results = call_operator(make_operator(name, attrs), inputs, outputs, tiling, stream)
         return results[0] if len(results) == 1 else tuple(results)

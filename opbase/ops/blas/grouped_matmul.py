@@ -2,19 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, DTypeLike
-from opbase.core.errors import OpbaseError, invalid_tensor
+from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div
 from opbase.ops.blas.epilogue import Activation, Epilogue, Output, Place
 from opbase.ops.blas.gemm import accumulate, with_depth
 from opbase.ops.blas.order import output_tiles
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import FLOATS, Product, as_multiplied
+from opbase.ops.templates.groups import Groups, check_ends, check_rising, typical_group
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
 
@@ -28,7 +29,8 @@ class GroupedMatmul(Product):
 
     `group_list` gives the end of each group; the last is the number of rows. Without it the third
     input is an integer tensor of ends, and `bias` comes fourth. Timing without values then takes
-    the ends to be `assumed_ends`, or else the groups to be equal.
+    the ends to be `assumed_ends`, or else the groups to be equal. With `padded`, rows past the last
+    end are spare capacity: they cost nothing, and their results are undefined.
     """
 
     dtypes: ClassVar[tuple[DType, ...]] = (*FLOATS, tk.i8)
@@ -39,17 +41,15 @@ class GroupedMatmul(Product):
         *,
         group_list: Sequence[int] | None = None,
         assumed_ends: Sequence[int] | None = None,
+        padded: bool = False,
         transpose_b: bool = False,
         activation: str | None = None,
         out_dtype: DTypeLike | None = None,
     ) -> None:
         for key, ends in (("group_list", group_list), ("assumed_ends", assumed_ends)):
-            if ends is not None and not _is_rising(ends):
-                raise OpbaseError(
-                    f"{self.name}: {key} must hold the end of each group, as whole numbers that "
-                    f"never fall, not {ends!r}"
-                )
-        self.group_list, self.assumed_ends, self.transpose_b = group_list, assumed_ends, transpose_b
+            check_rising(self.name, key, ends)
+        self.group_list, self.assumed_ends, self.padded = group_list, assumed_ends, padded
+        self.transpose_b = transpose_b
         self.activation, self.out_dtype = Activation(activation), out_dtype
 
     def infer(self, x: Layout, weight: Layout, *optional: Layout) -> Layout:
@@ -69,11 +69,7 @@ class GroupedMatmul(Product):
 
     def _check_ends(self, tensors: Sequence[Layout], groups: int, m: int) -> None:
         for listed in (self.group_list, self.assumed_ends):
-            if listed is not None and (len(listed) != groups or (0, *listed)[-1] != m):
-                raise invalid_tensor(
-                    f"{self.name}: {list(listed)} must be {groups} ends, one for each weight, of "
-                    f"which the last is {m}, the number of rows"
-                )
+            check_ends(self.name, listed, groups, m, self.padded)
         has_tensor = any(x.shape == (groups,) and not x.dtype.is_float for x in tensors)
         if self.group_list is None and not (groups and has_tensor):
             raise invalid_tensor(
@@ -83,10 +79,10 @@ class GroupedMatmul(Product):
 
     def problem(self, x: Layout, weight: Layout, *optional: Layout) -> Problem:
         (m, k), n = x.shape, weight.shape[2 - self.transpose_b]
-        groups = max(min(weight.shape[0], m), 1)
+        groups, height = typical_group(self.group_list or self.assumed_ends, weight.shape[0], m)
         has_bias = len(optional) > (self.group_list is None)
         transposed = (False, self.transpose_b)
-        return Problem(ceil_div(m, groups), n, k, x.dtype, groups, transposed, has_bias)
+        return Problem(height, n, k, x.dtype, groups, transposed, has_bias)
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
@@ -109,20 +105,31 @@ class GroupedMatmul(Product):
         x, weight = with_depth(x, weight.T if self.transpose_b else weight)
         # The vendor's kernel takes as long to start as a mixed one, however small the groups.
         tk.launch_mixed()
-        m, n, width = x.dims[0], weight.dims[2], policy.l1[1]
+        m, n = x.dims[0], weight.dims[2]
         output = output.mapped(lambda view: view.broadcast_to(m, n))
-        if ends is None:
-            tiles = _listed_tiles(self.group_list or (), n, policy)
-        else:
-            tiles = _loaded_tiles(ends, self.assumed_ends, m, n, policy)
-        for group, row, rows, j in tiles:
-            place = Place((), row, j * width, rows, tk.minimum(n - j * width, width))
+        for group, place in self.places(ends, m, n, policy):
             own_bias, own_scale = (
                 None if view is None else view.reshape(-1, n)[group]
                 for view in (bias, output.scale)
             )
             sums = accumulate(x, weight[group], place, policy, own_bias)
             output._replace(scale=own_scale).drain(sums, place, policy)
+
+    def places(
+        self, ends: tk.View | None, m: int, n: int, policy: Policy
+    ) -> Iterator[tuple[tk.Int, Place]]:
+        """The grid over the tiles of the output, each with its group."""
+        if ends is None:
+            tiles = _listed_tiles(self.group_list or (), n, policy)
+        else:
+            tiles = _loaded_tiles(Groups(ends, self.assumed_ends, m, self.padded), n, policy)
+        width = policy.l1[1]
+        for group, row, rows, j in tiles:
+            yield group, Place((), row, j * width, rows, tk.minimum(n - j * width, width))
+
+    def rows_in_use(self, *inputs: Array) -> int:
+        ends = inputs[2] if self.group_list is None else self.group_list
+        return int((0, *ends)[-1])
 
     def reference(self, x: Array, weight: Array, *optional: Array) -> Array:
         ends, *bias = (
@@ -145,6 +152,7 @@ class GroupedMatmul(Product):
         yield Example([(0, 5), (2, 5, 3)], {"group_list": (0, 0)})
         yield Example([(307, 131), (4, 131, 67), bias], {"group_list": ends})
         yield Example([(307, 37), (4, 67, 37), np.array(ends), bias], {"transpose_b": True})
+        yield Example([(400, 37), (4, 37, 67), np.array(ends)], {"padded": True})
 
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
@@ -154,11 +162,6 @@ class GroupedMatmul(Product):
             "large": Example([(4096, 1024), (8, 1024, 2048), np.arange(1, 9) * 512]),
             "ragged": Example([(1009, 523), (5, 523, 1511)], {"group_list": uneven}),
         }
-
-
-def _is_rising(ends: Any) -> bool:
-    is_whole = isinstance(ends, tuple | list) and all(isinstance(end, int) for end in ends)
-    return is_whole and all(start <= end for start, end in pairwise([0, *ends]))
 
 
 def _listed_tiles(ends: Sequence[int], n: int, policy: Policy) -> Iterator[GroupTile]:
@@ -176,25 +179,10 @@ def _listed_tiles(ends: Sequence[int], n: int, policy: Policy) -> Iterator[Group
         yield group, row, rows, j
 
 
-def _loaded_tiles(
-    ends: tk.View, assumed: Sequence[int] | None, m: int, n: int, policy: Policy
-) -> Iterator[GroupTile]:
-    """The grid suits equal groups. A point takes further turns in a group that is larger."""
-    groups, height = ends.dims[0], policy.l1[0]
-    lanes = ceil_div(ceil_div(m, groups), height)
-
-    def end_of(group: tk.Int) -> tk.Int:
-        guess = (group + 1) * m // groups if assumed is None else tk.lookup(assumed, group)
-        return tk.load(ends[group], assume=guess)
-
-    for group, lane, j in output_tiles(groups, lanes * height, n, policy):
-        start, end = tk.select(group > 0, end_of(tk.maximum(group - 1, 0)), 0), end_of(group)
-        is_valid = (start <= end) & (end <= m) & ((group < groups - 1) | (end == m))
-        tk.require(is_valid, f"the ends of groups must never fall, and the last must be {m}")
-        start, end = (tk.minimum(tk.maximum(edge, 0), m) for edge in (start, end))
-        first = start + lane * height
-        # Sizes depend on this alone, so that groups of one size are timed once.
-        left = tk.maximum(end - first, 0)
-        for turn in tk.loop(tk.ceil_div(left, lanes * height)):
-            done = turn * lanes * height
-            yield group, first + done, tk.maximum(tk.minimum(left - done, height), 0), j
+def _loaded_tiles(groups: Groups, n: int, policy: Policy) -> Iterator[GroupTile]:
+    """The grid suits the typical group. A point takes further turns in a group that is larger."""
+    height = policy.l1[0]
+    lanes = ceil_div(groups.typical_rows, height)
+    for group, lane, j in output_tiles(groups.count, lanes * height, n, policy):
+        for row, rows in groups.bands(group, lane, lanes, height):
+            yield group, row, rows, j

@@ -13,6 +13,7 @@ from opbase.ops.blas.epilogue import Epilogue, Output, Place
 from opbase.ops.blas.grouped_matmul import GroupedMatmul
 from opbase.ops.blas.matmul import Matmul
 from opbase.ops.blas.policy import Policy, Problem
+from opbase.ops.templates.groups import group_of_rows
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.registry import register_kernel
 
@@ -113,10 +114,13 @@ class QuantGroupedMatmul(GroupedMatmul):
         self,
         *,
         assumed_ends: Sequence[int] | None = None,
+        padded: bool = False,
         transpose_b: bool = False,
         out_dtype: DTypeLike = "float16",
     ) -> None:
-        super().init(assumed_ends=assumed_ends, transpose_b=transpose_b, out_dtype=out_dtype)
+        super().init(
+            assumed_ends=assumed_ends, padded=padded, transpose_b=transpose_b, out_dtype=out_dtype
+        )
 
     def infer(  # type: ignore[override]
         self, x: Layout, weight: Layout, ends: Layout, scale: Layout, row_scale: Layout
@@ -137,7 +141,7 @@ class QuantGroupedMatmul(GroupedMatmul):
 
     def reference(self, x: Array, weight: Array, *others: Array) -> Array:
         ends, scale, row_scale = others
-        by_row = np.repeat(scale, np.diff(ends, prepend=0), axis=0)
+        by_row = scale[group_of_rows(ends, len(x))]
         return np.asarray(super().reference(x, weight, ends) * by_row * row_scale.reshape(-1, 1))
 
     @classmethod

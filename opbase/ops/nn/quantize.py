@@ -14,23 +14,23 @@ from opbase.ops.rows import MAX, Rows, Value, as_float32
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
 
-_LEVELS = 127
+LEVELS = 127
 
 
 def _quantised(rows: Rows, x: Value, scales: tk.View) -> Value:
     """Stores the scales. A row that is all zeros, or not finite, becomes zeros."""
-    scale = tk.maximum(rows.fold(MAX, rows.map(tk.absolute, x)), 0.0) / _LEVELS
+    scale = tk.maximum(rows.fold(MAX, rows.map(tk.absolute, x)), 0.0) / LEVELS
     rows.store_per_row(scale, scales)
-
-    def levels(tile: tk.View) -> tk.View:
-        steps = tile / scale
-        return tk.rint(tk.where(tk.less(tk.absolute(steps), _LEVELS + 0.5), steps, 0.0))
-
-    return rows.map(levels, x)
+    return rows.map(quantization_levels, x, scale)
 
 
-def _unrounded(x: Array) -> tuple[Array, Array]:
-    scale = np.abs(x).max(-1, keepdims=True, initial=0) / _LEVELS
+def quantization_levels(tile: tk.View, scale: tk.View) -> tk.View:
+    steps = tile / scale
+    return tk.rint(tk.where(tk.less(tk.absolute(steps), LEVELS + 0.5), steps, 0.0))
+
+
+def unrounded(x: Array) -> tuple[Array, Array]:
+    scale = np.abs(x).max(-1, keepdims=True, initial=0) / LEVELS
     return np.nan_to_num(x / scale, posinf=0, neginf=0), scale[..., 0]
 
 
@@ -57,7 +57,7 @@ class DynamicQuant(Norm):
             rows.store((_quantised(rows, values, scales), target))
 
     def reference(self, x: Array) -> Sequence[Array]:
-        return _unrounded(x)
+        return unrounded(x)
 
 
 @register_kernel("add_rms_norm_quant")
@@ -84,7 +84,7 @@ class AddRmsNormQuant(AddRmsNorm):
 
     def reference(self, x: Array, residual: Array, *weight: Array) -> Sequence[Any]:
         normed, total = super().reference(x, residual, *weight)
-        return *_unrounded(normed), total
+        return *unrounded(normed), total
 
     @classmethod
     def example(cls, shape: Shape, axes: int = 1) -> Example:

@@ -32,6 +32,8 @@ def plan_launches(
     source: Source,
 ) -> Planned:
     """A call's launches and its outputs. One that repeats an earlier call skips the planner."""
+    if operator.updates(len(inputs)):
+        return Planner(device, operator, tiling, source).plan_update(inputs, outputs)
     key = _key(device, inputs, outputs, operator, tiling)
     compiled = device.launches.compiled.get(key)
     given = cast("Sequence[Tensor]", outputs)  # or else there is no key
@@ -79,6 +81,22 @@ class Planner:
             if _clobbers(self.operator, output, inputs)
         ]
         return self._launches([*inputs, *results], len(inputs), staged), results
+
+    def plan_update(self, inputs: Sequence[Tensor], outputs: Outputs) -> Planned:
+        """An updated output is its input, or else starts as a copy of it."""
+        inputs, updates = [*map(self.usable, inputs)], self.operator.updates(len(inputs))
+        layouts = infer(self.operator, tuple(tensor.layout for tensor in inputs))
+        given = [*outputs, *[None] * (len(layouts) - len(outputs))]
+        for output, number in updates.items():
+            given[output] = inputs[number] if given[output] is None else given[output]
+        results, copies = self.outputs(layouts, given), []
+        for output, number in updates.items():
+            old, new = inputs[number], results[output]
+            if old.buffer is not new.buffer or old.region != new.region:
+                copier = Planner(self.device, make_operator("copy", {}), (), self.source)
+                copies += copier.plan([old], [new])[0]
+                inputs[number] = new
+        return copies + self.plan(inputs, results)[0], results
 
     def usable(self, tensor: Tensor) -> Tensor:
         """The tensor at its present shape, if an operator on this device can use it."""
@@ -138,8 +156,9 @@ class Planner:
         if device.sanitize:
             compiled.check_races()
         launches = [Launch(compiled, used[:inputs], used[inputs:], self.source)]
+        updated = compiled.kernel.updated | {inputs + n for n in self.operator.updates(inputs)}
         for number in staged:
-            if number < inputs or number in compiled.kernel.updated:
+            if number < inputs or number in updated:
                 launches[:0] = self._copy(operands[number], used[number])
             if number >= inputs:
                 launches += self._copy(used[number], operands[number])

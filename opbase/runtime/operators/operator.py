@@ -94,6 +94,17 @@ class Operator:
         """Where in the first output any value is right, given the reference's."""
         return False
 
+    def rows_in_use(self, *inputs: Array) -> int | None:
+        """How many rows of each output have a meaning, if the others are spare capacity."""
+        return None
+
+    def updates(self, inputs: int) -> Mapping[int, int]:
+        """For each output that the kernel writes only in part, the input that has the rest.
+
+        Such an output is that input itself, like a KV cache, unless the caller gives another.
+        """
+        return {}
+
     def view(self, *inputs: Layout) -> Layout | None:
         """The result's layout in the first input's memory, if no kernel has to run."""
         return None

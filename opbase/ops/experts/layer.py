@@ -10,8 +10,8 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
+from opbase.ops.experts.routing import check_choices, random_experts
 from opbase.ops.templates.compose import inline
-from opbase.ops.transformer.routing import check_choices, random_experts
 from opbase.runtime.arguments import check_counts
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.operator import Operator

@@ -1,0 +1,1 @@
+"""What serving a language model adds: KV caches, latent attention and quantised weights."""
