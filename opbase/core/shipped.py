@@ -1,4 +1,4 @@
-"""Finding chips and workloads: the user's files, and those that come with the package."""
+"""Finding chips, frameworks and workloads: the user's files, and those in the package."""
 
 import os
 import re
@@ -7,7 +7,8 @@ from typing import Literal
 
 from opbase.core.errors import OpbaseError, unknown
 
-Kind = Literal["configs", "workloads"]
+Kind = Literal["configs", "frameworks", "workloads"]
+_NOUNS = {"configs": "chip", "frameworks": "engine", "workloads": "workload"}
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -22,7 +23,7 @@ def shipped_files(kind: Kind) -> dict[str, Path]:
 
 def find_file(kind: Kind, name: str | Path, relative_to: Path = Path()) -> Path:
     """The file at a path, or else the shipped one of that bare name."""
-    path, noun = relative_to / name, "chip" if kind == "configs" else "workload"
+    path, noun = relative_to / name, _NOUNS[kind]
     # Unlike Path.is_file, this does not raise on a name that is too long for a path.
     if os.path.isfile(path):
         return path

@@ -1,0 +1,1 @@
+description: The device alone. All of its memory is usable, and a batch is prefilled in one pass

@@ -1,0 +1,12 @@
+# docs/serving.md has the sources, and the command that fits the times.
+description: vLLM with vllm-ascend, which replays decode steps as graphs
+graphs: decode
+call: 58 us                # fitted
+collective: 900 us         # fitted
+step: 1000 us              # fitted
+sequence: 30 us            # fitted
+reserved_memory: 3 GiB     # measured: torch_npu reports 60.97 GiB on a 64 GiB card
+memory_utilization: 0.9    # documented
+batch_tokens: 4096         # as in the measured runs
+batch_sequences: 256       # assumed
+page: 128                  # documented
