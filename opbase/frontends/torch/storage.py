@@ -1,0 +1,115 @@
+"""The operators that only allocate memory, or change how a tensor views it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from opbase.core.layout import dense_strides
+from opbase.frontends.torch.context import npu, script_line, stream_of
+from opbase.frontends.torch.tensors import CPU_KERNELS, owner_of, storage_for, tensor_on
+from opbase.runtime.device import Device
+from opbase.runtime.memory.buffer import Buffer
+
+aten = torch.ops.aten
+# The CPU's kernels for these read no data.
+_VIEWS = (
+    aten.as_strided.default,
+    aten.view.default,
+    aten._reshape_alias.default,
+    aten.unfold.default,
+    aten.view_as_real.default,
+    aten.view_as_complex.default,
+    aten.is_set_to.default,
+)
+
+
+def allocate(size: int, device: Device | None = None) -> torch.UntypedStorage:
+    device = device or npu()
+    buffer = Buffer(device, size, "ddr", script_line())
+    if device.streams.guard is None:  # a graph plans its own memory
+        with device.lock:
+            device.memory.place(buffer, stream_of(device))
+    return storage_for(buffer)
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"Trying to create tensor with negative dimension: {list(shape)}")
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
+def _strides(shape: Sequence[int], memory_format: torch.memory_format | None) -> Sequence[int]:
+    if memory_format in (None, torch.contiguous_format) and 0 not in shape:
+        return dense_strides(tuple(shape))
+    return torch.empty(shape, device="meta", memory_format=memory_format).stride()
+
+
+def empty_strided(
+    shape: Sequence[int], strides: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any
+) -> torch.Tensor:
+    dtype = dtype or torch.get_default_dtype()
+    return tensor_on(allocate(_span(shape, strides) * dtype.itemsize), dtype, shape, strides)
+
+
+def empty(
+    shape: Sequence[int], *, memory_format: torch.memory_format | None = None, **options: Any
+) -> torch.Tensor:
+    return empty_strided(shape, _strides(shape, memory_format), **options)
+
+
+def set_storage(
+    tensor: torch.Tensor,
+    storage: torch.UntypedStorage,
+    start: int = 0,
+    shape: Sequence[int] | None = None,
+    strides: Sequence[int] = (),
+) -> torch.Tensor:
+    shape = (storage.nbytes() // tensor.element_size(),) if shape is None else shape
+    strides = strides or _strides(shape, None)
+    span = _span(shape, strides)
+    if span and (start + span) * tensor.element_size() > storage.nbytes():
+        storage = _grown(storage, (start + span) * tensor.element_size())
+    set_ = aten.set_.source_Storage_storage_offset
+    return set_.redispatch(CPU_KERNELS, tensor, storage, start, shape, strides)
+
+
+def _grown(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+    larger = allocate(size, storage.buffer.device)
+    if kept := storage.nbytes():
+        as_bytes(larger)[:kept].copy_(as_bytes(storage))
+    return larger
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return tensor_on(storage, torch.uint8, (storage.nbytes(),), (1,))
+
+
+def resize(
+    tensor: torch.Tensor, shape: Sequence[int], *, memory_format: torch.memory_format | None = None
+) -> torch.Tensor:
+    if tuple(shape) == tensor.shape and memory_format is None:
+        return tensor
+    strides = _strides(shape, memory_format)
+    return set_storage(tensor, tensor.untyped_storage(), tensor.storage_offset(), shape, strides)
+
+
+def _set_to(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
+    storage = other.untyped_storage()
+    return set_storage(tensor, storage, other.storage_offset(), other.shape, other.stride())
+
+
+KERNELS: dict[Any, Callable[..., Any]] = {
+    **{view: partial(view._handle.redispatch_boxed, CPU_KERNELS) for view in _VIEWS},
+    aten.empty.memory_format: empty,
+    aten.empty_strided.default: empty_strided,
+    aten.resize_.default: resize,
+    aten.set_.default: lambda tensor: set_storage(tensor, allocate(0, owner_of(tensor))),
+    aten.set_.source_Storage: set_storage,
+    aten.set_.source_Storage_storage_offset: set_storage,
+    aten.set_.source_Tensor: _set_to,
+    # The pool knows every stream that used a block.
+    aten.record_stream.default: lambda tensor, stream: None,
+}
