@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 import simpy
 
@@ -14,16 +14,21 @@ from hwmodel.system.trace import Span
 
 
 class Meeting:
-    """One collective of some ranks. `effect` changes the values of them all, when it ends."""
+    """One collective of some ranks. `effect` changes the values of them all, when it ends.
 
-    def __init__(self, env: simpy.Environment, ranks: Collection[int], transfer: Transfer) -> None:
+    `transfer` is called when the last rank comes, since the sizes may depend on the data.
+    """
+
+    def __init__(
+        self, env: simpy.Environment, ranks: Collection[int], transfer: Callable[[], Transfer]
+    ) -> None:
         self.absent, self.transfer = set(ranks), transfer
         self.effect: Callable[[], None] | None = None
         self.over = env.event()
         self.start_us = 0.0  # when the last rank came
 
     def hold(self, machine: Machine) -> Steps:
-        env, transfer = machine.env, self.transfer
+        env, transfer = machine.env, self.transfer()
         self.start_us = env.now
         yield env.timeout(transfer.startup_us + transfer.handshakes_us)
         yield machine.network.start(transfer.duration_us, transfer.usage)
@@ -33,7 +38,9 @@ class Meeting:
 
 
 class CollectiveTask(Task):
-    def __init__(self, name: str, meeting: Meeting, rank: int, size: int, written: Range) -> None:
+    def __init__(
+        self, name: str, meeting: Meeting, rank: int, size: int, written: Sequence[Range]
+    ) -> None:
         self.name, self.meeting, self.rank = name, meeting, rank
         self.size, self.written = size, written
 
@@ -45,7 +52,8 @@ class CollectiveTask(Task):
             yield meeting.over
         else:
             yield from meeting.hold(machine)
-        machine.l2.invalidate(self.written.start, self.written.end)
+        for written in self.written:
+            machine.l2.invalidate(written.start, written.end)
         start, issued, detail = meeting.start_us, self.issued_us, self.detail
         if start > arrived:
             spans.append(

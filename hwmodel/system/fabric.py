@@ -13,6 +13,7 @@ from hwmodel.system.machine import Machine
 
 Group = tuple[int, ...]
 Load = dict[Link, float]  # bytes on each link
+Sizes = Sequence[Sequence[float]]  # the bytes that each rank of a group sends to each
 
 
 class Round(NamedTuple):
@@ -33,8 +34,12 @@ class Transfer(NamedTuple):
     usage: Usage
 
 
+def _total_us(transfer: Transfer) -> float:
+    return transfer.startup_us + transfer.handshakes_us + transfer.duration_us
+
+
 class Fabric:
-    """Ranks fill modules, then servers. Each rank has one outgoing port for each distance.
+    """Ranks fill modules, then servers. Each rank has one full-duplex port for each distance.
 
     `machines` has the ranks that are simulated; any others are taken to behave like them.
     """
@@ -44,6 +49,35 @@ class Fabric:
         self._link = cache(self._new_link)
         self.transfer = cache(self._quickest)
 
+    def uneven_transfer(self, group: Group, sizes: Sizes, agreed: bool) -> Transfer:
+        """Blocks of any size go straight to their peers, so the busiest port decides, in or out.
+
+        Unless the ranks have `agreed` on the sizes, they first meet to tell each other.
+        """
+        load: Counter[Link] = Counter()
+        largest = 0.0
+        ranks = [rank for rank in group if rank in self._machines]
+        position = {rank: n for n, rank in enumerate(group)}
+        for rank in ranks:
+            for peer, port in self._peers(rank, group):
+                sent = sizes[position[rank]][position[peer]]
+                received = sizes[position[peer]][position[rank]]
+                load.update({self._route(rank, peer, port): sent})
+                load.update({self._route(rank, peer, port, inward=True): received})
+                load.update({self._machines[rank].ddr: sent + received})
+                largest = max(largest, sent, received)
+        busy_us = max(size / link.bandwidth for link, size in load.items())
+        meetings = 1 if agreed else 2
+        handshakes_us = meetings * max(self._handshakes_us(rank, group, False) for rank in ranks)
+
+        def by(mover: Mover) -> Transfer:
+            duration_us = max(busy_us, largest / mover.peer_bandwidth)
+            usage = [(link, n / link.bandwidth / duration_us) for link, n in load.items() if n]
+            startups = 1 if mover is self._spec.engines else meetings
+            return Transfer(startups * mover.startup, handshakes_us, duration_us, usage)
+
+        return min(map(by, (self._spec.direct, self._spec.engines)), key=_total_us)
+
     def _quickest(self, group: Group, rounds: tuple[Round, ...], is_started: bool) -> Transfer:
         """`is_started` says that an earlier part of the same operator has paid the start-up."""
         return min(
@@ -51,7 +85,7 @@ class Fabric:
                 self._by(mover, group, rounds, is_started)
                 for mover in (self._spec.direct, self._spec.engines)
             ),
-            key=lambda way: way.startup_us + way.handshakes_us + way.duration_us,
+            key=_total_us,
         )
 
     def _by(self, mover: Mover, group: Group, rounds: Sequence[Round], started: bool) -> Transfer:
@@ -93,7 +127,7 @@ class Fabric:
         links = dict.fromkeys(near)
         bandwidth = sum(link.bandwidth for link in links)
         shares = {link: (len(peers) - crossing) * link.bandwidth / bandwidth for link in links}
-        return shares | {self._link(rank, self._spec.network, None): crossing}
+        return shares | {self._link(rank, self._spec.network, None, False): crossing}
 
     def _handshakes_us(self, rank: int, group: Group, in_rings: bool) -> float:
         """One with each peer; rings need only one with each other server."""
@@ -112,9 +146,10 @@ class Fabric:
                 shared = (each for each in enclosures if rank // each.chips == peer // each.chips)
                 yield peer, next(shared, spec.network)
 
-    def _route(self, rank: int, peer: int, port: Port) -> Link:
-        return self._link(rank, port, peer if isinstance(port, Enclosure) and port.mesh else None)
+    def _route(self, rank: int, peer: int, port: Port, inward: bool = False) -> Link:
+        is_mesh = isinstance(port, Enclosure) and port.mesh
+        return self._link(rank, port, peer if is_mesh else None, inward)
 
-    def _new_link(self, rank: int, port: Port, peer: int | None) -> Link:
+    def _new_link(self, rank: int, port: Port, peer: int | None, inward: bool) -> Link:
         parts = port.chips - 1 if isinstance(port, Enclosure) and peer is not None else 1
         return Link(f"rank {rank}", port.bandwidth * port.efficiency / parts)

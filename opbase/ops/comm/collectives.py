@@ -14,14 +14,14 @@ from opbase.runtime.operators.registry import register_kernel
 Members = Sequence[int] | None
 
 
-class _Plain(Collective, Copy):
+class Plain(Collective, Copy):
     """Alone, a rank only copies."""
 
     def infer(self, x: Layout) -> Layout:  # type: ignore[override]
         return Layout.dense(x.shape, x.dtype)
 
 
-class _AlongAxis(_Plain):
+class _AlongAxis(Plain):
     def init(self, *, axis: int = 0, group: Members = None) -> None:
         self.axis = axis
         self.set_group(group)
@@ -46,7 +46,7 @@ def by_rank(tensor: Tensor, axis: int, ranks: int) -> Tensor:
 
 
 @register_kernel("all_reduce")
-class AllReduce(_Plain):
+class AllReduce(Plain):
     """Every rank gets the `op` (sum, max, min or prod) of all ranks' tensors."""
 
     def init(self, *, op: str = "sum", group: Members = None) -> None:
@@ -100,7 +100,7 @@ class AllToAll(_AlongAxis):
 
 
 @register_kernel("broadcast")
-class Broadcast(_Plain):
+class Broadcast(Plain):
     """Every rank gets the tensor of rank `root`. The others' tensors only give the shape."""
 
     def init(self, *, root: int = 0, group: Members = None) -> None:

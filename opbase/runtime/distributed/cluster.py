@@ -23,7 +23,7 @@ class Cluster:
     """`for rank in cluster:` runs its body once for each rank, with that rank's device current.
 
     `identical=True` promises that all ranks make the same calls on the same shapes. When timing
-    only, rank 0 then stands for them all. Other options are those of Device.
+    only, rank `representative` then stands for them all. Other options are those of Device.
     """
 
     def __init__(
@@ -34,6 +34,7 @@ class Cluster:
         exact: bool = False,
         *,
         identical: bool = False,
+        representative: int = 0,
         **options: Any,
     ) -> None:
         self.chip, self.size = load_chip(chip), whole_number(ranks, "the number of ranks", 1)
@@ -48,11 +49,12 @@ class Cluster:
                 f"{MAX_RANKS:,} with identical=True and values=False"
             )
         self.clock = Clock()
+        numbers = range(self.size) if simulated > 1 else [self._checked(representative)]
         self.devices = [
             Device(self.chip, values, exact, clock=self.clock, name=f"rank {rank}", **options)
-            for rank in range(simulated)
+            for rank in numbers
         ]
-        for rank, device in enumerate(self.devices):
+        for rank, device in zip(numbers, self.devices, strict=True):
             device.cluster, device.rank = self, rank
             device.streams.before_wait = partial(self.flush, besides=device)
         machines = {device.rank: device.machine for device in self.devices}
@@ -74,11 +76,15 @@ class Cluster:
 
     def rank(self, number: int) -> AbstractContextManager[Device]:
         """`with cluster.rank(1):` makes that rank's device the current one."""
-        if number not in range(self.size):
-            raise OpbaseError(f"there is no rank {describe(number)} among {self.size} ranks")
-        if number >= len(self.devices):
-            raise OpbaseError(f"rank 0 stands for rank {number}; leave out identical=True")
-        return self.devices[number].current()
+        first = self.devices[0].rank
+        if self._checked(number) - first not in range(len(self.devices)):
+            raise OpbaseError(f"rank {first} stands for rank {number}; leave out identical=True")
+        return self.devices[number - first].current()
+
+    def _checked(self, rank: int) -> int:
+        if rank not in range(self.size):
+            raise OpbaseError(f"there is no rank {describe(rank)} among {self.size} ranks")
+        return rank
 
     @property
     def now_us(self) -> float:

@@ -17,7 +17,7 @@ from opbase.core.source import Source
 from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.device import device_of
 from opbase.runtime.distributed.cluster import cluster_of
-from opbase.runtime.distributed.rendezvous import Call, Exchange
+from opbase.runtime.distributed.rendezvous import Call, Exchange, Share
 from opbase.runtime.launch.launch import placed_range, unplaced
 from opbase.runtime.launch.planning import Outputs, Planner, plan_launches
 from opbase.runtime.memory.tensor import Tensor
@@ -25,6 +25,8 @@ from opbase.runtime.memory.unwritten import check_written
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import Frozen, freeze, make_operator
 from opbase.runtime.stream import Event, Stream
+
+Tensors = Sequence[Tensor]
 
 
 class Collective(Operator):
@@ -44,6 +46,14 @@ class Collective(Operator):
     def shape_among(self, ranks: int, alone: Shape) -> Shape:
         """The output's shape, from the one that it has on a rank alone."""
         return alone
+
+    def outputs_among(self, ranks: int, inputs: Sequence[Layout]) -> Sequence[Layout]:
+        alone = self.outputs_for(inputs)[0]
+        return [Layout.dense(self.shape_among(ranks, alone.shape), alone.dtype)]
+
+    def agreed_inputs(self, inputs: Sequence[Tensor]) -> list[str]:
+        """What must be the same on all ranks about the inputs."""
+        return [f"{list(tensor.shape)} {tensor.dtype}" for tensor in inputs]
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -72,9 +82,8 @@ class Collective(Operator):
         if tiling and not self.multiplies:
             raise OpbaseError(f"{self.name} runs on the links, and takes no tiling")
         inputs = [planner.usable(tensor) for tensor in inputs]
-        alone = self.outputs_for([tensor.layout for tensor in inputs])[0]
-        layout = Layout.dense(self.shape_among(len(group), alone.shape), alone.dtype)
-        results = planner.outputs([layout], outputs)
+        layouts = self.outputs_among(len(group), [tensor.layout for tensor in inputs])
+        results = planner.outputs(layouts, outputs)
         if self.multiplies and any(results[0].overlaps(tensor) for tensor in inputs):
             raise invalid_tensor(
                 f"the output of {self.name} overlaps an input; give it its own memory"
@@ -107,12 +116,12 @@ class Steps:
     """Issues the parts of one launch. The device runs them by itself, at no cost to the host."""
 
     def __init__(self, launch: CollectiveLaunch, stream: Stream) -> None:
-        self.stream, self.ranks = stream, len(launch.group)
+        self.stream, self.ranks, self.rank = stream, len(launch.group), device_of(stream).rank
         self.group, self._source, self._device = launch.group, launch.source, device_of(stream)
         self.tiling = dict(launch.tiling)
         self._is_started = False
         operator = launch.operator
-        parts = [f"{list(tensor.shape)} {tensor.dtype}" for tensor in launch.inputs]
+        parts = operator.agreed_inputs(launch.inputs)
         settings = operator.settings | self.tiling
         parts += [f"{key}={value}" for key, value in settings.items()]
         if operator.group and list(operator.group) != sorted(operator.group):
@@ -148,17 +157,23 @@ class Steps:
     def exchange(
         self, exchange: Exchange, source: Tensor, target: Tensor, stream: Stream | None = None
     ) -> None:
+        self.exchange_all(exchange, [source], [target], stream or self.stream)
+
+    def exchange_all(
+        self, exchange: Exchange, sources: Tensors, targets: Tensors, stream: Stream
+    ) -> None:
         """The links move contiguous memory, so anything else goes through a copy."""
-        stream = stream or self.stream
         sent, received = (
-            tensor if _is_flat(tensor.layout) else self.temporary(tensor.shape, tensor)
-            for tensor in (source, target)
+            [t if _is_flat(t.layout) else self.temporary(t.shape, t) for t in tensors]
+            for tensors in (sources, targets)
         )
-        if sent is not source:
-            self.kernel("copy", [source], sent, stream=stream)
+        for source, staged in zip(sources, sent, strict=True):
+            if staged is not source and self._sends(exchange):
+                self.kernel("copy", [source], staged, stream=stream)
         self._meet(exchange, sent, received, stream)
-        if received is not target:
-            self.kernel("copy", [received], target, stream=stream)
+        for staged, target in zip(received, targets, strict=True):
+            if staged is not target:
+                self.kernel("copy", [staged], target, stream=stream)
 
     def order(self, before: Stream, after: Stream) -> None:
         """What `after` gets from now on follows all that `before` has got so far."""
@@ -166,19 +181,25 @@ class Steps:
         before.record(event, self._source)
         after.wait_for(event, self._source)
 
-    def _meet(self, exchange: Exchange, sent: Tensor, received: Tensor, stream: Stream) -> None:
-        touches = [(sent.buffer, sent.region, False), (received.buffer, received.region, True)]
+    def _sends(self, exchange: Exchange) -> bool:
+        return exchange.senders is None or self.group.index(self.rank) in exchange.senders
+
+    def _meet(self, exchange: Exchange, sent: Tensors, received: Tensors, stream: Stream) -> None:
+        touches = [(t.buffer, t.region, False) for t in sent]
+        touches += [(t.buffer, t.region, True) for t in received]
         stream.prepare(touches, exchange.name, self._source)
-        if exchange.senders is None or self.group.index(self._call.rank) in exchange.senders:
-            check_written(sent, exchange.name, self._source)
-        written = placed_range(received, stream)
-        operands = (sent.buffer.contents, sent.region), (received.buffer.contents, received.region)
+        if self._sends(exchange):
+            # Where a second input says which rows of the first are sent, the rest may be unwritten.
+            check_written(sent[-1], exchange.name, self._source)
+        written = [placed_range(tensor, stream) for tensor in received]
+        inputs, outputs = ([(t.buffer.contents, t.region) for t in ts] for ts in (sent, received))
+        share = Share(exchange, inputs, outputs)
         meeting = self._meetings.join(
-            self.group, self._call, exchange, operands, self._device.values, self._is_started
+            self.group, self._call, share, self._device.values, self._is_started
         )
         self._is_started = True
-        size = max(sent.nbytes, received.nbytes)
-        task = CollectiveTask(exchange.name, meeting, self._call.rank, size, written)
+        size = max(sent[0].nbytes, received[0].nbytes)
+        task = CollectiveTask(exchange.name, meeting, self.rank, size, written)
         task.detail = self._source
         stream.submit(task, touches, self._source)
 

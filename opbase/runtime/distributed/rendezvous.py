@@ -4,26 +4,41 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import simpy
 
 from hwmodel.system.collective import Meeting
-from hwmodel.system.fabric import Fabric, Group, Round
+from hwmodel.system.fabric import Fabric, Group, Round, Transfer
 from opbase.core.dtypes import Array
-from opbase.core.errors import OpbaseError, Status
+from opbase.core.errors import OpbaseError, Status, invalid_tensor
 from opbase.core.source import Source
 from opbase.runtime.launch.execution import Bound
 
 
 class Exchange(NamedTuple):
-    """What the ranks of a group do together. `values` turns their flat inputs into outputs."""
+    """What the ranks of a group do together.
+
+    For each input, `values` gets a list of every rank's, flat. It returns every rank's first
+    output, and then every rank's second if there is one.
+    """
 
     name: str
     rounds: tuple[Round, ...]
-    values: Callable[[Sequence[Array]], Sequence[Array]]
+    values: Callable[..., Sequence[Array]]
     senders: tuple[int, ...] | None = None  # the positions whose inputs count, if not all
+    # In place of rounds: the bytes that this rank sends to each, from its inputs if it has values.
+    sizes: Callable[..., Sequence[float]] | None = None
+
+
+class Share(NamedTuple):
+    """One rank's side of a collective."""
+
+    exchange: Exchange
+    inputs: Sequence[Bound]
+    outputs: Sequence[Bound]
 
 
 class Call(NamedTuple):
@@ -34,11 +49,11 @@ class Call(NamedTuple):
 
 @dataclass
 class Rendezvous:
-    """A collective with its first call, and the input and output of each rank that has called."""
+    """A collective with its first call, and the share of each rank that has called."""
 
     meeting: Meeting
     first: Call
-    operands: dict[int, tuple[Bound, Bound]] = field(default_factory=dict)
+    shares: dict[int, Share]
 
 
 class Meetings:
@@ -59,28 +74,39 @@ class Meetings:
             )
 
     def join(
-        self,
-        group: Group,
-        call: Call,
-        exchange: Exchange,
-        operands: tuple[Bound, Bound],
-        values: bool,
-        is_started: bool,
+        self, group: Group, call: Call, share: Share, values: bool, is_started: bool
     ) -> Meeting:
         key = self._next(group, call.rank)
         self._calls[call.rank, key[0]] += 1
         if key not in self._open:
             ranks = group if self._simulated > 1 else [call.rank]
-            transfer = self._fabric.transfer(group, exchange.rounds, is_started)
-            self._open[key] = Rendezvous(Meeting(self._env, ranks, transfer), call)
+            shares: dict[int, Share] = {}
+            transfer = (
+                partial(self._uneven, group, shares, values)
+                if share.exchange.sizes
+                else partial(self._fabric.transfer, group, share.exchange.rounds, is_started)
+            )
+            self._open[key] = Rendezvous(Meeting(self._env, ranks, transfer), call, shares)
         rendezvous = self._open[key]
-        rendezvous.operands[call.rank] = operands
-        if len(rendezvous.operands) == min(len(group), self._simulated):
+        rendezvous.shares[call.rank] = share
+        if len(rendezvous.shares) == min(len(group), self._simulated):
             del self._open[key]
             if values:
-                ordered = [rendezvous.operands[rank] for rank in group]
-                rendezvous.meeting.effect = lambda: _move(exchange, ordered)
+                rendezvous.meeting.effect = partial(_move, [rendezvous.shares[r] for r in group])
         return rendezvous.meeting
+
+    def _uneven(self, group: Group, shares: dict[int, Share], values: bool) -> Transfer:
+        """A rank that is not simulated sends what the one that stands for it does."""
+        rows = {}
+        for rank, (exchange, inputs, _) in shares.items():
+            assert exchange.sizes is not None
+            rows[rank] = exchange.sizes(*map(_flat, inputs if values else ()))
+        senders, like = exchange.senders or range(len(group)), rows[rank]
+        sizes = [
+            rows.get(each, like) if position in senders else [0] * len(group)
+            for position, each in enumerate(group)
+        ]
+        return self._fabric.uneven_transfer(group, sizes, agreed=len(inputs) == 1)
 
     def _next(self, group: Group, rank: int) -> tuple[Group, int]:
         """The same ranks in another order meet too, and so show up as a mismatch."""
@@ -88,8 +114,22 @@ class Meetings:
         return members, self._calls[rank, members]
 
 
-def _move(exchange: Exchange, operands: list[tuple[Bound, Bound]]) -> None:
+def _flat(operand: Bound) -> Array:
+    contents, region = operand
+    return contents.flat(*region)
+
+
+def _move(shares: list[Share]) -> None:
     # The inputs are copied, since an output may be the same memory.
-    inputs = [contents.flat(*region).copy() for (contents, region), _ in operands]
-    for (_, (contents, region)), result in zip(operands, exchange.values(inputs), strict=True):
-        contents.flat(*region)[:] = result
+    by_operand = zip(*(share.inputs for share in shares), strict=True)
+    inputs = [[_flat(each).copy() for each in operand] for operand in by_operand]
+    outputs = [
+        each for operand in zip(*(s.outputs for s in shares), strict=True) for each in operand
+    ]
+    for output, result in zip(outputs, shares[0].exchange.values(*inputs), strict=True):
+        if result.size > (target := _flat(output)).size:
+            raise invalid_tensor(
+                f"{shares[0].exchange.name} brings a rank {result.size:,} elements, and its output "
+                f"holds {target.size:,}; raise the capacity"
+            )
+        target[: result.size] = result
