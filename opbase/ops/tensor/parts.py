@@ -17,6 +17,8 @@ from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example
 from opbase.runtime.operators.registry import register_kernel
 
 _MOST_PARTS = 4096
+# Each part is a grid of its own, and timing a stage compares all of its grids.
+_PARTS_IN_A_STAGE = 64
 
 
 def _whole_numbers(key: str, given: Sequence[int] | int) -> Shape:
@@ -28,6 +30,13 @@ def _parts(whole: tk.View, axis: int, likes: Sequence[tk.View]) -> list[tk.View]
     sizes = [view.dims[axis] for view in likes]
     starts = accumulate(sizes[:-1], initial=0)
     return [along(whole, axis % whole.ndim, *part) for part in zip(starts, sizes, strict=True)]
+
+
+def _move_all(sources: Sequence[tk.View], targets: Sequence[tk.View], **tiling: Any) -> None:
+    for number, (source, target) in enumerate(zip(sources, targets, strict=True)):
+        if number and not number % _PARTS_IN_A_STAGE:
+            tk.barrier()
+        move(source, target, **tiling)
 
 
 @register_kernel("slice")
@@ -110,8 +119,7 @@ class Concat(Movement):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         *inputs, out = operands
-        for x, target in zip(inputs, _parts(out, self.axis, inputs), strict=True):
-            move(x, target, **tiling)
+        _move_all(inputs, _parts(out, self.axis, inputs), **tiling)
 
     def reference(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)
@@ -158,8 +166,7 @@ class Split(Movement):
         ]
 
     def compute(self, x: tk.View, *outputs: tk.View, **tiling: Any) -> None:
-        for source, out in zip(_parts(x, self.axis, outputs), outputs, strict=True):
-            move(source, out, **tiling)
+        _move_all(_parts(x, self.axis, outputs), outputs, **tiling)
 
     def reference(self, x: Array) -> Sequence[Array]:
         parts = self.sections
