@@ -1,10 +1,13 @@
 """Arithmetic on two tensors, which broadcast, or on a tensor and the attribute `scalar`."""
 
+from typing import Any
+
 import numpy as np
 
 import opbase.tile as tk
-from opbase.ops.math.binary import Binary
-from opbase.ops.templates.vector import FLOATS
+from opbase.core.dtypes import Array
+from opbase.ops.math.binary import Binary, as_tiles
+from opbase.ops.templates.vector import FLOATS, NUMBERS
 from opbase.runtime.operators.registry import register_kernel
 
 
@@ -51,12 +54,35 @@ class Minimum(Binary):
     instruction, function = tk.minimum, np.minimum
 
 
+def _power(a: Any, b: Any) -> tk.View:
+    like = a if isinstance(a, tk.View) else b
+    if like.dtype.is_float:
+        return tk.power(a, b)
+    # By squaring, with one step for each bit of the exponent.
+    bits = 8 * like.dtype.itemsize if isinstance(b, tk.View) else abs(int(b)).bit_length()
+    base, exponent = as_tiles(a, b)
+    square = base | (exponent & 0)  # in the shape of the result
+    result = (square & 0) + 1
+    for bit in tk.loop(bits):
+        tk.where(tk.equal((exponent >> bit) & 1, 1), result * square, result, out=result)
+        tk.mul(square, square, out=square)
+    return tk.where((exponent < 0) & tk.not_equal(tk.absolute(base), 1), 0, result)
+
+
+def _power_reference(a: Array, b: Array) -> Any:
+    if a.dtype.kind not in "iu":
+        return np.power(a, b)
+    return np.where((b < 0) & (np.abs(a) != 1), 0, np.power(a, np.where(b < 0, b & 1, b)))
+
+
 @register_kernel("pow")
 class Pow(Binary):
-    """`a ** b`."""
+    """`a ** b`. An integer to a negative power is 0, unless it is 1 or -1."""
 
-    dtypes, temporaries = FLOATS, 3
-    instruction, function = tk.power, np.power
+    dtypes, temporaries = NUMBERS, 3
+    instruction, function = _power, _power_reference
 
     def apply(self, a: tk.View, b: tk.View | None = None) -> tk.View:
-        return a * a if self.scalar == 2 else super().apply(a, b)
+        if self.scalar_first or self.scalar not in (2, 3):
+            return super().apply(a, b)
+        return a * a if self.scalar == 2 else a * a * a

@@ -7,7 +7,7 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
-from opbase.core.errors import invalid_tensor
+from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.templates.vector import NUMBERS
@@ -15,14 +15,20 @@ from opbase.runtime.operators.examples import Example
 
 
 class Binary(Elementwise):
-    """With the attribute `scalar`, that number takes the place of the second input."""
+    """With the attribute `scalar`, that number takes the place of the second input.
+
+    With `scalar_first` as well, it takes that of the first.
+    """
 
     arity = 2
     dtypes = NUMBERS
     instruction: ClassVar[Callable[..., tk.View]]
-    function: ClassVar[np.ufunc]
+    function: ClassVar[Callable[..., Any]]
 
-    def init(self, *, scalar: float | None = None) -> None:
+    def init(self, *, scalar: float | None = None, scalar_first: bool = False) -> None:
+        if scalar_first and scalar is None:
+            raise OpbaseError(f"{self.name}: scalar_first needs the attribute scalar")
+        self.scalar_first = scalar_first
         self.scalar = None if scalar is None else self.number("scalar", scalar)
         self.arity = 2 if scalar is None else 1
 
@@ -32,7 +38,8 @@ class Binary(Elementwise):
                 f"{self.name} takes two inputs, or one and the attribute scalar; it got "
                 f"{len(inputs)} and {'no' if self.scalar is None else 'a'} scalar"
             )
-        self.check_holds(inputs[0].dtype, "scalar", self.scalar)
+        dtype = inputs[0].dtype
+        self.check_holds(tk.f32 if dtype.is_float else dtype, "scalar", self.scalar)
         return super().infer(*inputs)
 
     def widen(self, tile: tk.View) -> tk.View:
@@ -43,14 +50,25 @@ class Binary(Elementwise):
                     return tk.cast(tile, tk.f32)
         return super().widen(tile)
 
+    def operands(self, a: Any, b: Any, scalar: Any) -> tuple[Any, Any]:
+        return (a, b) if b is not None else (scalar, a) if self.scalar_first else (a, scalar)
+
     def apply(self, a: tk.View, b: tk.View | None = None) -> tk.View:
-        return type(self).instruction(a, self.scalar if b is None else b)
+        return type(self).instruction(*self.operands(a, b, self.scalar))
 
     def reference(self, a: Array, b: Array | None = None) -> Any:
-        return self.function(a, np.array(self.scalar).astype(a.dtype) if b is None else b)
+        scalar = np.array(self.scalar or 0).astype(a.dtype)
+        return type(self).function(*self.operands(a, b, scalar))
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         yield from super().examples(rng, dtype)
         for scalar in (2, 0.3) if dtype.is_float else (1,):
             yield Example([(13, 101)], {"scalar": scalar})
+            yield Example([(13, 101)], {"scalar": scalar, "scalar_first": True})
+
+
+def as_tiles(*operands: Any) -> list[tk.View]:
+    """A number among them becomes a tile of one element."""
+    dtype = next(each.dtype for each in operands if isinstance(each, tk.View))
+    return [x if isinstance(x, tk.View) else tk.full(tk.UB(), (1,), x, dtype) for x in operands]

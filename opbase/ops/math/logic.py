@@ -1,23 +1,24 @@
 """Comparisons, logic, and choices between values."""
 
 from collections.abc import Iterable
+from math import inf
 from typing import Any
 
 import numpy as np
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import Array, DType, as_dtype
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.math.binary import Binary
-from opbase.ops.templates.vector import EVERY_DTYPE, NUMBERS, working_dtype
+from opbase.ops.templates.vector import EVERY_DTYPE, NUMBERS, holds, working_dtype
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.registry import register_kernel
 
 
 class _Comparison(Binary):
-    """As in NumPy, a scalar is rounded to the tensor's dtype first."""
+    """As in NumPy, a scalar is rounded to the tensor's dtype first, if that can hold it."""
 
     ulps = 0
 
@@ -32,9 +33,18 @@ class _Comparison(Binary):
         dtype = working_dtype(a.dtype)
         if b is not None:
             return type(self).instruction(tk.cast(a, dtype), tk.cast(b, dtype))
-        with np.errstate(over="ignore"):
-            rounded = np.array(self.scalar).astype(a.dtype.numpy).item()
-        return type(self).instruction(tk.cast(a, dtype), rounded)
+        scalar = self.rounded(a.dtype)
+        wide = tk.cast(a, dtype if holds(a.dtype, scalar) else tk.f32)
+        return type(self).instruction(*self.operands(wide, None, scalar))
+
+    def rounded(self, dtype: DType) -> Any:
+        scalar = self.scalar or 0
+        return np.array(scalar).astype(dtype.numpy).item() if holds(dtype, scalar) else scalar
+
+    def reference(self, a: Array, b: Array | None = None) -> Any:
+        dtype = as_dtype(a.dtype)
+        wide = a.astype(float) if dtype.is_float and b is None else a
+        return type(self).function(*self.operands(wide, b, self.rounded(dtype)))
 
 
 @register_kernel("equal")
@@ -114,7 +124,9 @@ class Where(Elementwise):
 
     def output_dtype(self, *inputs: Layout) -> DType:
         if inputs[0].dtype is not tk.boolean:
-            raise invalid_tensor(f"where needs a bool condition, not {inputs[0].dtype}; add a cast")
+            raise invalid_tensor(
+                f"{self.name} needs a bool condition, not {inputs[0].dtype}; add a cast"
+            )
         return self.input_dtype(*inputs[1:])
 
     def widen(self, tile: tk.View) -> tk.View:
@@ -132,6 +144,30 @@ class Where(Elementwise):
         return Example([random_array(rng, shape, tk.boolean), *inputs[1:]])
 
 
+@register_kernel("masked_fill")
+class MaskedFill(Where):
+    """`value` where `condition` is true, and `x` elsewhere."""
+
+    arity, input_names = 2, ("condition", "x")  # type: ignore[assignment]
+
+    def init(self, *, value: float) -> None:
+        self.value = self.number("value", value)
+
+    def output_dtype(self, *inputs: Layout) -> DType:
+        self.check_holds(inputs[1].dtype, "value", self.value)
+        return super().output_dtype(*inputs)
+
+    def apply(self, condition: tk.View, x: tk.View) -> tk.View:  # type: ignore[override]
+        return tk.where(condition, self.value, x)
+
+    def reference(self, condition: Array, x: Array) -> Array:  # type: ignore[override]
+        return np.where(condition, np.array(self.value).astype(x.dtype), x)
+
+    @classmethod
+    def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:
+        return super().example(rng, *inputs)._replace(attrs={"value": 1})
+
+
 @register_kernel("clip")
 class Clip(Elementwise):
     """`x`, raised to `min` and then lowered to `max`. Either may be left out."""
@@ -145,13 +181,24 @@ class Clip(Elementwise):
         self.max = None if max is None else self.number("max", max)
 
     def output_dtype(self, *inputs: Layout) -> DType:
-        self.check_holds(inputs[0].dtype, "min", self.min)
-        self.check_holds(inputs[0].dtype, "max", self.max)
-        return self.input_dtype(*inputs)
+        dtype = self.input_dtype(*inputs)
+        for key, bound in zip(("min", "max"), self.bounds(dtype), strict=True):
+            self.check_holds(dtype, key, bound)
+        return dtype
+
+    def bounds(self, dtype: DType) -> tuple[float | None, float | None]:
+        """A float bound that lies beyond every finite value of the dtype changes none of them."""
+        low, high = self.min, self.max
+        if dtype.is_float and low is not None and low < 0 and not holds(dtype, low):
+            low = -inf
+        if dtype.is_float and high is not None and high > 0 and not holds(dtype, high):
+            high = inf
+        return low, high
 
     def apply(self, x: tk.View) -> tk.View:
-        x = x if self.min is None else tk.maximum(x, self.min)
-        return x if self.max is None else tk.minimum(x, self.max)
+        low, high = self.bounds(x.dtype)
+        x = x if low is None else tk.maximum(x, low)
+        return x if high is None else tk.minimum(x, high)
 
     def reference(self, x: Array) -> Any:
         return np.clip(x, self.min, self.max)

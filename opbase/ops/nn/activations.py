@@ -16,8 +16,8 @@ from opbase.ops.templates.vector import NUMBERS, VectorOperator
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.registry import register_kernel
 
-_CUBIC = 0.044715
-_TANH_SCALE = sqrt(2 / pi)
+GELU_CUBIC = 0.044715
+GELU_TANH_SCALE = sqrt(2 / pi)
 # log(1 / Φ(x) - 1) / x in falling powers of x². These minimax fits leave GELU within 7e-8, and
 # within 3e-5, which is enough for 16 bits but turns round beyond x² = 50.
 _LOG_ODDS = (
@@ -44,7 +44,7 @@ def softplus(x: tk.View) -> tk.View:
     return tk.relu(x) + log1p
 
 
-def _logistic(x: Array) -> Any:
+def logistic(x: Array) -> Any:
     return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
 
 
@@ -64,7 +64,7 @@ class Sigmoid(Elementwise):
     """`1 / (1 + e ** -x)`."""
 
     temporaries = 1
-    apply, reference = staticmethod(sigmoid), staticmethod(_logistic)
+    apply, reference = staticmethod(sigmoid), staticmethod(logistic)
 
 
 @register_kernel("silu")
@@ -75,7 +75,7 @@ class Silu(Elementwise):
     apply = staticmethod(silu)
 
     def reference(self, x: Array) -> Any:
-        return x * _logistic(x)
+        return x * logistic(x)
 
 
 @register_kernel("mish")
@@ -114,11 +114,11 @@ class Gelu(Elementwise):
                 odds = (odds + coefficient) * square
             return x / (tk.exp((odds + last) * x) + 1.0)
         # (1 + tanh(u)) / 2 is the sigmoid of 2u.
-        return x / (tk.exp((x * x * x * _CUBIC + x) * (-2 * _TANH_SCALE)) + 1.0)
+        return x / (tk.exp((x * x * x * GELU_CUBIC + x) * (-2 * GELU_TANH_SCALE)) + 1.0)
 
     def reference(self, x: Array) -> Any:
         if not self.is_exact:
-            return 0.5 * x * (1 + np.tanh(_TANH_SCALE * (x + _CUBIC * x * x * x)))
+            return 0.5 * x * (1 + np.tanh(GELU_TANH_SCALE * (x + GELU_CUBIC * x * x * x)))
         from scipy.special import ndtr
 
         return x * ndtr(x)
@@ -165,7 +165,7 @@ class SwiGlu(VectorOperator):
 
     def reference(self, gate: Array, up: Array | None = None) -> Any:
         gate, up = np.split(gate, 2, self.axis) if up is None else (gate, up)
-        return gate * _logistic(gate) * up
+        return gate * logistic(gate) * up
 
     def reduction_length(self, *inputs: Array) -> int:
         return 1

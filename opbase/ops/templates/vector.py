@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from math import isfinite
 from typing import Any, ClassVar
+
+import numpy as np
 
 import opbase.tile as tk
 from hwmodel.spec.chip import Chip
@@ -129,14 +132,20 @@ class VectorOperator(Operator):
         return str(value)
 
     def check_holds(self, dtype: DType, key: str, value: float | None) -> None:
-        """Refuses a number that a tensor of integers cannot hold."""
-        if value is None or dtype.is_float:
-            return
-        least, most = integer_range(dtype)
-        if not least <= value <= most or value % 1:
+        """Refuses a number that the dtype would clip, wrap round or make infinite."""
+        if value is not None and not holds(dtype, value):
             raise invalid_tensor(
                 f"{self.name}: {dtype} cannot hold the {key} {value}; cast to a dtype that can"
             )
+
+
+def holds(dtype: DType, value: float) -> bool:
+    """A float may be rounded, but has to stay finite."""
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return not isfinite(value) or isfinite(np.float64(value).astype(dtype.numpy))
+    least, most = integer_range(dtype)
+    return least <= value <= most and not value % 1
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.templates.boxes import move
-from opbase.ops.templates.vector import EVERY_DTYPE
+from opbase.ops.templates.vector import EVERY_DTYPE, FLOATS, holds
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example, random_array
 from opbase.runtime.operators.registry import register_kernel
@@ -57,6 +57,48 @@ class Cast(Copy):
         values = np.abs(random_array(rng, (7, 131), dtype))
         for target in ("float16", "int8", "uint8", "int32", "int64", "bool"):
             yield Example([values], {"dtype": target})
+
+
+@register_kernel("checked_cast")
+class CheckedCast(Movement):
+    """`cast`, which is an error where the narrower of the two dtypes cannot hold the values.
+
+    An infinity in a narrow float counts as a result that has overflowed.
+    """
+
+    dtypes = FLOATS
+    cases = (Example([(7, 131)], {"dtype": "float16"}), Example([()], {"dtype": "float32"}))
+    sized = tuple(Example([shape], {"dtype": "float32"}) for shape in BENCHMARK_SHAPES.values())
+
+    def init(self, *, dtype: DTypeLike) -> None:
+        self.dtype = as_dtype(dtype)
+
+    def infer(self, x: Layout) -> Layout:
+        return Layout.dense(x.shape, self.dtype)
+
+    def check_values(self, *inputs: Array) -> None:
+        (x,) = inputs
+        if x.itemsize >= self.dtype.itemsize:
+            check_fits(x, self.dtype)
+        elif np.isinf(x).any():
+            raise invalid_tensor(f"a result has overflowed {x.dtype}; scale its operands down")
+
+    def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
+        move(x, out, **tiling)
+
+    def reference(self, x: Array) -> Array:
+        return x.astype(self.dtype.numpy)
+
+
+def check_fits(values: Array, dtype: DType) -> None:
+    """Refuses finite values beyond the dtype's range, and floats that all lie beneath it."""
+    finite = values[np.isfinite(values)]
+    ends = finite.min(initial=0).item(), finite.max(initial=0).item()
+    for end in ends:
+        if not holds(dtype, end):
+            raise invalid_tensor(f"{dtype} cannot hold the value {end:.9g}")
+    if dtype.is_float and 0 < (largest := max(map(abs, ends))) < dtype.finfo.smallest_normal:
+        raise invalid_tensor(f"{dtype} cannot hold values that are all within {largest:.3g} of 0")
 
 
 @register_kernel("format_cast")

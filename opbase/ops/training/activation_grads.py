@@ -1,6 +1,7 @@
 """The gradients of activations and of softmax."""
 
 from collections.abc import Iterable, Mapping
+from math import pi, sqrt
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise
-from opbase.ops.nn.activations import sigmoid
+from opbase.ops.nn.activations import GELU_CUBIC, GELU_TANH_SCALE, logistic, sigmoid, softplus
 from opbase.ops.rows import SUM, RowOperator, RowPlan, Rows, Value, as_float32
+from opbase.ops.templates.formula import formula
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example
 from opbase.runtime.operators.registry import register_kernel
 
@@ -31,6 +33,105 @@ class SiluGrad(Elementwise):
     def reference(self, grad_out: Array, x: Array) -> Any:
         opened = 1 / (1 + np.exp(-x))
         return grad_out * opened * (1 + x * (1 - opened))
+
+
+@formula(lambda g, x, threshold: np.where(x <= threshold, 0, g), temporaries=0)
+def relu_grad(grad_out: tk.View, x: tk.View, *, threshold: float = 0) -> tk.View:
+    """The gradient of `relu(x)` or `threshold(x)` for `x`."""
+    return tk.where(x <= threshold, 0.0, grad_out)
+
+
+@formula(lambda g, x, slope: np.where(x > 0, g, g * slope))
+def leaky_relu_grad(grad_out: tk.View, x: tk.View, *, slope: float = 0.01) -> tk.View:
+    """The gradient of `leaky_relu(x)` for `x`."""
+    return tk.where(x > 0.0, grad_out, grad_out * slope)
+
+
+@formula(
+    lambda g, x, min, max: np.where((x <= min) | (x >= max), 0, g), example={"min": -1, "max": 0.5}
+)
+def clip_grad(grad_out: tk.View, x: tk.View, *, min: float, max: float) -> tk.View:
+    """The gradient of `clip(x)` for `x`, which is 0 at the bounds."""
+    return tk.where((x <= min) | (x >= max), 0.0, grad_out)
+
+
+@formula(lambda g, y: g * (1 - y) * y)
+def sigmoid_grad(grad_out: tk.View, y: tk.View) -> tk.View:
+    """The gradient of `y = sigmoid(x)` for `x`."""
+    return grad_out * (1.0 - y) * y
+
+
+@formula(lambda g, y: g * (1 - y * y))
+def tanh_grad(grad_out: tk.View, y: tk.View) -> tk.View:
+    """The gradient of `y = tanh(x)` for `x`."""
+    return grad_out * (1.0 - y * y)
+
+
+@formula(lambda g, x: np.where(x <= -3, 0, np.where(x >= 3, g, g * (x / 3 + 0.5))))
+def hardswish_grad(grad_out: tk.View, x: tk.View) -> tk.View:
+    """The gradient of `hardswish(x)` for `x`."""
+    return tk.where(x <= -3.0, 0.0, tk.where(x >= 3.0, grad_out, grad_out * (x / 3.0 + 0.5)))
+
+
+def _elu_slope(x: Array, alpha: float, scale: float, input_scale: float) -> Any:
+    return scale * np.where(x > 0, 1, alpha * input_scale * np.exp(x * input_scale))
+
+
+@formula(lambda g, x, **attrs: g * _elu_slope(x, **attrs), example={"alpha": 1.7, "scale": 2})
+def elu_grad(
+    grad_out: tk.View, x: tk.View, *, alpha: float = 1, scale: float = 1, input_scale: float = 1
+) -> tk.View:
+    """The gradient of `elu(x)` for `x`."""
+    slope = tk.exp(x * input_scale) * (scale * alpha * input_scale)
+    return grad_out * tk.where(x > 0.0, scale, slope)
+
+
+@formula(lambda g, x, beta, threshold: g * np.where(x * beta > threshold, 1, logistic(x * beta)))
+def softplus_grad(
+    grad_out: tk.View, x: tk.View, *, beta: float = 1, threshold: float = 20
+) -> tk.View:
+    """The gradient of `softplus(x)` for `x`."""
+    scaled = x * beta
+    return tk.where(scaled > threshold, grad_out, grad_out * sigmoid(scaled))
+
+
+def _mish_slope(x: Array) -> Any:
+    gate = np.tanh(np.logaddexp(x, 0))
+    return gate + x * logistic(x) * (1 - gate * gate)
+
+
+@formula(lambda g, x: g * _mish_slope(x), temporaries=6, ulps=32)
+def mish_grad(grad_out: tk.View, x: tk.View) -> tk.View:
+    """The gradient of `mish(x)` for `x`."""
+    gate = tk.tanh(softplus(x))
+    return grad_out * (gate + x * sigmoid(x) * (1.0 - gate * gate))
+
+
+def _gelu_slope(x: Array) -> Any:
+    from scipy.special import ndtr
+
+    return ndtr(x) + x * np.exp(-x * x / 2) / sqrt(2 * pi)
+
+
+@formula(lambda g, x: g * _gelu_slope(x), temporaries=4)
+def gelu_grad(grad_out: tk.View, x: tk.View) -> tk.View:
+    """The gradient of `gelu(x)` for `x`."""
+    density = tk.exp(x * x * -0.5) * (1 / sqrt(2 * pi))
+    return grad_out * (tk.erf(x * sqrt(0.5)) * 0.5 + 0.5 + x * density)
+
+
+def _gelu_tanh_slope(x: Array) -> Any:
+    t = np.tanh(GELU_TANH_SCALE * (x + GELU_CUBIC * x**3))
+    return (1 + t + x * (1 - t * t) * GELU_TANH_SCALE * (1 + 3 * GELU_CUBIC * x * x)) / 2
+
+
+@formula(lambda g, x: g * _gelu_tanh_slope(x), temporaries=5, ulps=32)
+def gelu_tanh_grad(grad_out: tk.View, x: tk.View) -> tk.View:
+    """The gradient of `gelu(x, approximate="tanh")` for `x`."""
+    # y = x σ(u), with u = 2s (x + c x³), so y' = σ + x σ (1 - σ) u'.
+    cubic = x * x * (2 * GELU_TANH_SCALE * GELU_CUBIC)
+    gate = sigmoid((cubic + 2 * GELU_TANH_SCALE) * x)
+    return grad_out * (gate + x * gate * (1.0 - gate) * (cubic * 3.0 + 2 * GELU_TANH_SCALE))
 
 
 @register_kernel("softmax_grad")
