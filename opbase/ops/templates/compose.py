@@ -5,7 +5,7 @@ from typing import Any
 
 import opbase.tile as tk
 from opbase.core.layout import Layout
-from opbase.runtime.operators.operator import Tiling
+from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import make_operator
 from opbase.tile.checks.capacity import BufferOverflow, check_stages
 from opbase.tile.language.builder import current
@@ -19,12 +19,8 @@ def inline(
     **attrs: Any,
 ) -> Sequence[tk.View]:
     """Traces an operator in place, as a stage of its own. Outputs not given are scratch tensors."""
-    operator = make_operator(name, attrs)
-    layouts = [Layout(view.dims, view.dtype, view.strides, view.format) for view in inputs]
-    missing = operator.outputs_for(layouts)[len(outputs) :]
-    results = [*outputs, *[tk.scratch(layout.shape, layout.dtype) for layout in missing]]
-    given, builder = tiling or {}, current()
-    chosen = operator.choose_tiling(builder.chip, layouts, given)
+    operator, given, builder = make_operator(name, attrs), tiling or {}, current()
+    results, chosen = _prepared(operator, inputs, outputs, given)
     tk.barrier()
     while any(view.size for view in results):
         stages, operands = len(builder.kernel.stages) - 1, len(builder.kernel.operands)
@@ -40,3 +36,22 @@ def inline(
             builder.rewind(stages, operands)
     tk.barrier()
     return results
+
+
+def alongside(
+    name: str, inputs: Sequence[tk.View], outputs: Sequence[tk.View] = (), **attrs: Any
+) -> Sequence[tk.View]:
+    """As `inline`, but in the stage at hand, for work that is independent of the rest of that."""
+    operator = make_operator(name, attrs)
+    results, tiling = _prepared(operator, inputs, outputs, {})
+    operator.compute(*inputs, *results, **tiling)
+    return results
+
+
+def _prepared(
+    operator: Operator, inputs: Sequence[tk.View], outputs: Sequence[tk.View], given: Tiling
+) -> tuple[list[tk.View], Tiling]:
+    layouts = [Layout(view.dims, view.dtype, view.strides, view.format) for view in inputs]
+    missing = operator.outputs_for(layouts)[len(outputs) :]
+    results = [*outputs, *[tk.scratch(layout.shape, layout.dtype) for layout in missing]]
+    return results, operator.choose_tiling(tk.chip(), layouts, given)

@@ -43,6 +43,7 @@ class Operands:
     mask: tk.View | None
     results: Sequence[tk.View]
     cut: Cut
+    q_rope: tk.View | None = None  # continues the last axis of `q`
 
 
 class FlashJob:
@@ -75,15 +76,19 @@ class FlashJob:
         return self._start + share * each, tk.maximum(tk.minimum(visible - share * each, each), 0)
 
     def new_queries(self) -> tk.View:
-        q = self._operands.q
-        return tk.alloc(tk.L1(2), (self._tokens * self._operands.cut.heads, q.dims[3]), q.dtype)
+        q, q_rope = self._operands.q, self._operands.q_rope
+        depth = q.dims[3] + (0 if q_rope is None else q_rope.dims[3])
+        return tk.alloc(tk.L1(2), (self._tokens * self._operands.cut.heads, depth), q.dtype)
 
     def load_queries(self, tile: tk.Int, into: tk.View) -> None:
-        source = self._part(self._operands.q, tile)
-        if source.dims[1] == 1:
-            tk.copy(source[:, 0], into)
-        else:
-            tk.copy(source, into.reshape(*source.shape))
+        q, first = self._operands.q, 0
+        for part in filter(None, (q, self._operands.q_rope)):
+            source, end = self._part(part, tile), first + part.dims[3]
+            if source.dims[1] == 1:
+                tk.copy(source[:, 0], into[:, first:end])
+            else:
+                tk.copy(source, into.reshape(*source.shape[:2], into.shape[1])[..., first:end])
+            first = end
 
     def fetchers(self, tile: tk.Int) -> tuple[Fetch, Fetch]:
         cache, head = self._operands.cache, (self._first_heads + tile) * self._operands.cut.heads

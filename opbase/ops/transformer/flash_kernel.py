@@ -90,9 +90,11 @@ class FlashOperator(AttentionOperator):
         mask: tk.View | None,
         outputs: Sequence[tk.View],
         tiling: Tiling,
+        q_rope: tk.View | None = None,
     ) -> None:
         """`outputs` is the result, and perhaps the log-sum-exp of each row as B,N,S."""
-        batch, length, heads, _ = q.dims
+        batch, length, heads, depth = q.dims
+        scale = self.scale_for(depth + (0 if q_rope is None else q_rope.dims[3]))
         out, split, group = outputs[0], tiling["split"], heads // cache.heads
         lse = [rows.permute(0, 2, 1)[..., None] for rows in outputs[1:]]
         cut = Cut.fitting(length, 1 if mask is not None else group, tiling["rows"])
@@ -105,9 +107,9 @@ class FlashOperator(AttentionOperator):
                 # Tiles grow with their row, so each head starts elsewhere to even out the cores.
                 i = (i + point // (counts[2] * split)) % counts[2]
             results = [out, *lse] if shares is None else [part[share] for part in shares.parts]
-            operands = Operands(self, q, cache, mask, results, cut)
+            operands = Operands(self, q, cache, mask, results, cut, q_rope)
             job = FlashJob(operands, (b, h * in_flight, i), in_flight, tiling["chunk"] * 2 * SIDE)
-            stream = OnlineSoftmax(job, self.scale_for(q.dims[3]), tiling["cols"], tiling["chunk"])
+            stream = OnlineSoftmax(job, scale, tiling["cols"], tiling["chunk"])
             stream.run(*job.keys(share, split))
         if shares is not None:
             tk.barrier()

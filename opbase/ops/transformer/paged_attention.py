@@ -20,12 +20,21 @@ from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
 
 
-class _PagedCache:
+class PagedCache:
+    """Keys and values are each one tensor of pages, or several whose last axes are joined."""
+
     def __init__(
-        self, k: tk.View, v: tk.View, table: tk.View, lengths: tk.View, assumed: Sequence[int]
+        self,
+        keys: Sequence[tk.View],
+        values: Sequence[tk.View],
+        table: tk.View,
+        lengths: tk.View,
+        assumed: Sequence[int],
+        has_window: bool = False,
     ) -> None:
-        self._k, self._v, self._table, self._lengths, self._assumed = k, v, table, lengths, assumed
-        self._page, self.heads = k.dims[1:3]
+        self._keys, self._values, self._has_window = keys, values, has_window
+        self._table, self._lengths, self._assumed = table, lengths, assumed
+        self._page, self.heads = keys[0].dims[1:3]
 
     def length(self, batch: tk.Int) -> tk.Int:
         most = self._table.dims[1] * self._page
@@ -36,64 +45,95 @@ class _PagedCache:
 
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
         keys, values = (
-            partial(self._fetch, x[:, :, head], self._table[batch]) for x in (self._k, self._v)
+            partial(self._fetch, [x[:, :, head] for x in parts], self._table[batch])
+            for parts in (self._keys, self._values)
         )
         return keys, values
 
     def _fetch(
-        self, pages: tk.View, table: tk.View, first: tk.Int, count: tk.Int, columns: slice
+        self, parts: list[tk.View], table: tk.View, first: tk.Int, count: tk.Int, columns: slice
     ) -> tk.View:
-        pages, piece = pages[..., columns], gcd(self._page, SIDE)
-        tile = tk.alloc(tk.L1(2), (count, pages.shape[2]), pages.dtype)
-        pieces = tile.tiles(piece, tile.dims[1])
-        for n in tk.loop(pieces.rows):
-            position, target = first + n * piece, pieces[n, 0]
-            page = pages[tk.load(table[position // self._page])]
-            rows = (position % self._page, target.shape[0], 1)
-            tk.copy(page.window(rows, (0, page.shape[1], 1)), target)
+        """A piece never crosses the end of a page, wherever a window starts."""
+        parts, piece = [pages[..., columns] for pages in parts], gcd(self._page, SIDE)
+        tile = joined_tile(parts, count)
+        lead = first % piece if self._has_window else 0
+        for n in tk.loop(tk.select(count > 0, tk.ceil_div(lead + count, piece), 0)):
+            row = tk.maximum(n * piece - lead, 0)
+            rows = tk.bounded(tk.minimum((n + 1) * piece - lead, count) - row, 0, piece)
+            position = first + row
+            page = tk.load(table[position // self._page])
+            join([pages[page] for pages in parts], position % self._page, rows, tile, row)
         return tile
 
 
-@register_kernel("paged_attention")
-class PagedAttention(FlashOperator):
-    """Causal attention of new tokens (B,S,N,D) against pages of keys and values (pages,size,N,D).
+def joined_tile(parts: Sequence[tk.View], rows: tk.Int) -> tk.View:
+    return tk.alloc(tk.L1(2), (rows, sum(part.shape[-1] for part in parts)), parts[0].dtype)
 
-    Row b of `block_table` lists the pages of sequence b, which has `lengths[b]` keys, the new ones
-    included. Timing without values takes the lengths to be `assumed_lengths`, by default full.
-    """
 
-    def init(  # type: ignore[override]
-        self, *, scale: float | None = None, assumed_lengths: Sequence[int] | int | None = None
-    ) -> None:
-        super().init(causal=True, scale=scale)
-        self.assumed_lengths = assumed_lengths
+def join(parts: Sequence[tk.View], first: tk.Int, rows: tk.Int, tile: tk.View, row: tk.Int) -> None:
+    """Copies the same rows of each matrix side by side into the tile."""
+    column: tk.Int = 0
+    for part in parts:
+        source = part.window((first, rows, 1), (0, part.shape[1], 1))
+        tk.copy(source, tile.window((row, rows, 1), (column, part.shape[1], 1)))
+        column = column + part.shape[1]
 
-    def infer(
-        self, q: Layout, k_pages: Layout, v_pages: Layout, block_table: Layout, lengths: Layout
-    ) -> Layout:
-        out, batch = self.attended(q, k_pages, v_pages, paged=True), q.shape[:1]
-        fits = block_table.ndim == 2 and block_table.shape[:1] == lengths.shape == batch
-        if not fits or block_table.dtype.is_float or lengths.dtype.is_float or not k_pages.shape[1]:
+
+class PagedOperator(FlashOperator):
+    """Its last two inputs are the block table and the lengths."""
+
+    assumed_lengths: Sequence[int] | int | None
+
+    def check_table(self, batch: int, page: int, block_table: Layout, lengths: Layout) -> None:
+        fits = block_table.ndim == 2 and block_table.shape[:1] == lengths.shape == (batch,)
+        if not fits or block_table.dtype.is_float or lengths.dtype.is_float or not page:
             raise invalid_tensor(
-                f"{self.name} needs an integer table of {batch[0]} rows and {batch[0]} integer "
+                f"{self.name} needs an integer table of {batch} rows and {batch} integer "
                 f"lengths, not {list(block_table.shape)} {block_table.dtype} and "
                 f"{list(lengths.shape)} {lengths.dtype}"
             )
-        return out
 
     def longest(self, inputs: Sequence[Layout]) -> int:
-        return max(self._assumed(inputs[3].shape, inputs[1].shape[1]), default=0)
+        return max(self.assumed(inputs[-2].shape, inputs[1].shape[1]), default=0)
 
-    def _assumed(self, table: Sequence[int], page: int) -> Sequence[int]:
+    def assumed(self, table: Sequence[int], page: int) -> Sequence[int]:
         batch, most = table[0], table[1] * page
         lengths = most if self.assumed_lengths is None else self.assumed_lengths
         each = [lengths] * batch if isinstance(lengths, int) else lengths
         check_counts("assumed_lengths", each, batch, most)
         return each
 
+
+@register_kernel("paged_attention")
+class PagedAttention(PagedOperator):
+    """Causal attention of new tokens (B,S,N,D) against pages of keys and values (pages,size,N,D).
+
+    Row b of `block_table` lists the pages of sequence b, which has `lengths[b]` keys, the new ones
+    included. Timing without values takes the lengths to be `assumed_lengths`, by default full.
+    `window` limits each query to that many keys.
+    """
+
+    def init(  # type: ignore[override]
+        self,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        assumed_lengths: Sequence[int] | int | None = None,
+    ) -> None:
+        super().init(causal=True, scale=scale, window=window)
+        self.assumed_lengths = assumed_lengths
+
+    def infer(
+        self, q: Layout, k_pages: Layout, v_pages: Layout, block_table: Layout, lengths: Layout
+    ) -> Layout:
+        out = self.attended(q, k_pages, v_pages, paged=True)
+        self.check_table(q.shape[0], k_pages.shape[1], block_table, lengths)
+        return out
+
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         q, k, v, table, lengths, out = operands
-        cache = _PagedCache(k, v, table, lengths, self._assumed(table.dims, k.dims[1]))
+        assumed = self.assumed(table.dims, k.dims[1])
+        cache = PagedCache([k], [v], table, lengths, assumed, self.window is not None)
         self.attend(q, cache, None, [out], tiling)
 
     def reference(
@@ -108,25 +148,26 @@ class PagedAttention(FlashOperator):
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        yield _example(rng, (1, 4, 2, 32), 128, [700, 1, 129])
-        yield _example(rng, (3, 3, 1, 19), 24, [53, 211])
-        yield _example(rng, (1, 2, 2, 8), 256, [2300])
+        yield paged_example(rng, (1, 4, 2, 32), 128, [700, 1, 129])
+        yield paged_example(rng, (3, 3, 1, 19), 24, [53, 211])
+        yield paged_example(rng, (1, 2, 2, 8), 256, [2300])
+        yield paged_example(rng, (3, 4, 2, 16), 32, [701, 20, 333], window=150)
 
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
         return {
-            "small": _example(rng, (1, 8, 2, 64), 128, [256]),
-            "large": _example(rng, (1, 32, 8, 128), 128, [2048] * 16),
-            "ragged": _example(rng, (1, 28, 4, 128), 16, [37, 1999, 1013, 512, 701]),
+            "small": paged_example(rng, (1, 8, 2, 64), 128, [256]),
+            "large": paged_example(rng, (1, 32, 8, 128), 128, [2048] * 16),
+            "ragged": paged_example(rng, (1, 28, 4, 128), 16, [37, 1999, 1013, 512, 701]),
         }
 
 
-def _example(
-    rng: np.random.Generator, query: Sequence[int], page: int, lengths: list[int]
+def paged_example(
+    rng: np.random.Generator, query: Sequence[int], page: int, lengths: list[int], **attrs: int
 ) -> Example:
     tokens, heads, kv_heads, depth = query
     batch, width = len(lengths), ceil_div(max(lengths), page)
     table = rng.permutation(batch * width).astype(np.int32).reshape(batch, width)
     pages = (batch * width, page, kv_heads, depth)
     queries, counts = (batch, tokens, heads, depth), np.array(lengths, np.int32)
-    return Example([queries, pages, pages, table, counts], {"assumed_lengths": lengths})
+    return Example([queries, pages, pages, table, counts], {"assumed_lengths": lengths, **attrs})
