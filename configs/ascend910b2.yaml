@@ -18,14 +18,14 @@ scalar:
   fetch: 0.024 us                # fitted
   queue_depth: 32                # documented
 cube:
-  depth: {float16: 16, bfloat16: 16, int8: 32, float32: 4, hf32: 8}  # documented
+  depth: {float16: 16, bfloat16: 16, int8: 32, int4: 64, float32: 4, hf32: 8}  # documented
   latency: 52 cycles             # measured
   drain_overlap: 1000 cycles     # assumed: about two products, as with unit flags
   startup: 9 cycles              # measured
 vector:
   width: 256 B                   # documented
-  dtypes: [float16, float32, int32, uint32, bool]  # documented
-  cast_dtypes: [bfloat16, int8, uint8, int64]  # documented
+  dtypes: [float16, float32, int16, uint16, int32, uint32, bool]  # documented
+  cast_dtypes: [bfloat16, int4, int8, uint8, int64]  # documented
   startup: 24 cycles             # measured
   padding: 55 cycles             # fitted
   bank_conflict: 1 cycle         # measured

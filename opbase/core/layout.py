@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opbase.core.dtypes import Array, DType, DTypeLike, Format, as_dtype
+from opbase.core.dtypes import DType, DTypeLike, Format, as_dtype
 
 Shape = tuple[int, ...]
 BLOCK_BYTES = 32
@@ -23,6 +23,10 @@ def ceil_div(size: int, part: int) -> int:
 
 def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
+
+
+def block_elements(dtype: DType) -> int:
+    return dtype.elements_in(BLOCK_BYTES)
 
 
 @lru_cache(maxsize=4096)
@@ -53,29 +57,50 @@ class Layout(NamedTuple):
         return prod(self.shape)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether NumPy can show its elements where they lie."""
+        return not (self.format.is_blocked or self.dtype.is_packed)
+
+    @property
     def storage_shape(self) -> Shape:
-        """The shape in memory: (..., N1, M1, 16, C0) for NZ, and the plain shape otherwise."""
-        if self.format is not Format.NZ:
-            return self.shape
-        *batch, rows, cols = self.shape
-        c0 = BLOCK_BYTES // self.dtype.itemsize
-        return (*batch, ceil_div(cols, c0), ceil_div(rows, FRACTAL_ROWS), FRACTAL_ROWS, c0)
+        """The shape in memory. C0 is the number of elements in 32 bytes."""
+        c0 = block_elements(self.dtype)
+        match self.format, self.shape:
+            case Format.NZ, (*batch, m, n):
+                return (*batch, ceil_div(n, c0), ceil_div(m, FRACTAL_ROWS), FRACTAL_ROWS, c0)
+            case Format.NC1HWC0, (n, c, h, w):
+                return n, ceil_div(c, c0), h, w, c0
+            case Format.FRACTAL_Z, (n, c, h, w):
+                return ceil_div(c, c0) * h * w, ceil_div(n, FRACTAL_ROWS), FRACTAL_ROWS, c0
+        return self.shape
+
+    def stored_stride(self, stride: int) -> int:
+        """How far a logical step through an image or a filter goes in memory, inside one block."""
+        if self.format not in (Format.NC1HWC0, Format.FRACTAL_Z) or not self.size:
+            return stride
+        (n, c, h, w), c0 = self.shape, block_elements(self.dtype)
+        is_filter = self.format is Format.FRACTAL_Z
+        if stride >= c * h * w:
+            return stride // (c * h * w) * (c0 if is_filter else round_up(c, c0) * h * w)
+        if stride >= h * w:
+            return stride // (h * w)
+        return stride * c0 * (round_up(n, FRACTAL_ROWS) if is_filter else 1)
 
     @property
     @lru_cache(maxsize=4096)  # noqa: B019
     def nbytes(self) -> int:
-        return prod(self.storage_shape) * self.dtype.itemsize
+        return self.dtype.nbytes(prod(self.storage_shape))
 
     @property
     @lru_cache(maxsize=4096)  # noqa: B019
     def span_bytes(self) -> int:
         """From the first element to the end of the last."""
-        if self.format is Format.NZ or not self.size:
+        if self.format.is_blocked or not self.size:
             return self.nbytes
         last = sum(
             (size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)
         )
-        return (last + 1) * self.dtype.itemsize
+        return self.dtype.nbytes(last + 1)
 
     @property
     @lru_cache(maxsize=4096)  # noqa: B019
@@ -94,17 +119,3 @@ def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | 
         return np.reshape(ghost, new_shape, copy=False).strides
     except ValueError:
         return None
-
-
-def to_nz(values: Array, layout: Layout) -> Array:
-    *batch, n1, m1, _, c0 = layout.storage_shape
-    padded = np.zeros((*batch, m1 * FRACTAL_ROWS, n1 * c0), values.dtype)
-    padded[..., : layout.shape[-2], : layout.shape[-1]] = values
-    return np.moveaxis(padded.reshape(*batch, m1, FRACTAL_ROWS, n1, c0), -2, -4)
-
-
-def from_nz(stored: Array, layout: Layout) -> Array:
-    *batch, n1, m1, _, c0 = layout.storage_shape
-    rows = np.moveaxis(stored.reshape(layout.storage_shape), -4, -2)
-    padded = rows.reshape(*batch, m1 * FRACTAL_ROWS, n1 * c0)
-    return padded[..., : layout.shape[-2], : layout.shape[-1]].copy()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opbase.core.dtypes import Array, Format
+from opbase.core.dtypes import Array
 from opbase.core.layout import Layout, Shape
 
 
@@ -28,10 +28,13 @@ class Region(NamedTuple):
 
     def byte_axes(self) -> tuple[Shape, Shape]:
         """Its shape and strides as an array of bytes."""
-        layout, size = self.layout, self.layout.dtype.itemsize
-        if layout.format is Format.NZ or layout.is_contiguous:
+        layout, dtype = self.layout, self.layout.dtype
+        if layout.format.is_blocked or layout.is_contiguous:
             return (layout.nbytes,), (1,)
-        return (*layout.shape, size), (*[stride * size for stride in layout.strides], 1)
+        # Packed elements share their bytes along the axis with a stride of 1.
+        axes = zip(layout.shape, layout.strides, strict=True)
+        shape = [dtype.nbytes(n) if dtype.is_packed and step == 1 else n for n, step in axes]
+        return (*shape, dtype.nbytes(1)), (*map(dtype.nbytes, layout.strides), 1)
 
     def _ghost(self) -> Array:
         """An array at these addresses, for NumPy's exact overlap test. It is never read."""

@@ -30,7 +30,7 @@ def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def float_dtype(name: str, chip: Chip, also: str | None = None) -> DType:
     """The dtype that a model is asked to run in. `also` is another choice, for the message."""
-    choices = [dtype for dtype in DType if dtype.is_float and dtype.label in chip.cube.depth]
+    choices = [d for d in DType if d.is_float and d.bits >= 16 and d.label in chip.cube.depth]
     with suppress(OpbaseError):
         if as_dtype(name) in choices:
             return as_dtype(name)

@@ -19,6 +19,7 @@ from opbase.runtime.memory.unwritten import check_written
 from opbase.runtime.stream import Stream
 
 Memory = Buffer | Tensor | Array
+_PACKED = {dtype.label for dtype in DType if dtype.is_packed}
 
 
 class _Side:
@@ -78,6 +79,19 @@ def _check_array(array: Array, role: str, name: str) -> None:
         )
 
 
+def _check_packing(memory: Memory, name: str) -> None:
+    """NumPy gives a byte to each element, where the chip packs two into one."""
+    if isinstance(memory, np.ndarray) and memory.dtype.name in _PACKED:
+        raise OpbaseError(
+            f"{name} copies bytes, and an array of {memory.dtype} is not packed; use from_numpy, "
+            "numpy() or host_write"
+        )
+    if not (isinstance(memory, Tensor) and memory.dtype.is_packed):
+        return
+    if not memory.layout.is_contiguous or memory.size % 2:
+        raise OpbaseError(f"{name} copies whole bytes, which {memory} is not; use ops.copy")
+
+
 def _sides(
     direction: Direction, dst: Memory, src: Memory, size: int | None, name: str
 ) -> tuple[_Side, _Side]:
@@ -110,6 +124,8 @@ def transfer(
     name = f"memcpy_{direction}" + ("" if blocks else "_async")
     with device.lock:
         device.flush()
+        for side in (dst, src) if moves else ():
+            _check_packing(side, name)
         source, target = _sides(direction, dst, src, size, name)
         touches = [
             (s.tensor.buffer, s.tensor.region, s is target)

@@ -55,6 +55,7 @@ from opbase.tile.language.vector import (
     absolute,
     add,
     arange,
+    bitcast,
     bitwise_and,
     bitwise_not,
     bitwise_or,
@@ -67,6 +68,7 @@ from opbase.tile.language.vector import (
     exp,
     fill,
     floor,
+    floor_divide,
     full,
     greater,
     greater_equal,
@@ -80,6 +82,7 @@ from opbase.tile.language.vector import (
     not_equal,
     power,
     relu,
+    remainder,
     rint,
     rsqrt,
     shift_left,
@@ -93,8 +96,10 @@ from opbase.tile.language.vector import (
 from opbase.tile.language.view import Tiles, View
 
 f16, bf16, f32 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32
-i8, i32, i64 = DType.INT8, DType.INT32, DType.INT64
-u8, u32, boolean = DType.UINT8, DType.UINT32, DType.BOOL
+i4, i8, i16, i32, i64 = DType.INT4, DType.INT8, DType.INT16, DType.INT32, DType.INT64
+u8, u16, u32, boolean = DType.UINT8, DType.UINT16, DType.UINT32, DType.BOOL
+f8e4m3, f8e5m2 = DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2
+f4e2m1, e8m0 = DType.FLOAT4_E2M1FN, DType.FLOAT8_E8M0FNU
 
 __all__ = [
     "L0A",
@@ -119,6 +124,7 @@ __all__ = [
     "argsort",
     "barrier",
     "bf16",
+    "bitcast",
     "bitwise_and",
     "bitwise_not",
     "bitwise_or",
@@ -136,19 +142,26 @@ __all__ = [
     "cos",
     "cumsum",
     "div",
+    "e8m0",
     "equal",
     "erf",
     "exp",
+    "f4e2m1",
+    "f8e4m3",
+    "f8e5m2",
     "f16",
     "f32",
     "fetch_tiling",
     "fill",
     "floor",
+    "floor_divide",
     "full",
     "greater",
     "greater_equal",
     "grid",
+    "i4",
     "i8",
+    "i16",
     "i32",
     "i64",
     "im2col",
@@ -165,7 +178,8 @@ __all__ = [
     "minimum",
     "mmad",
     "mul",
-    "neg", "next_slot",
+    "neg",
+    "next_slot",
     "not_equal",
     "pipe_barrier",
     "power",
@@ -173,6 +187,7 @@ __all__ = [
     "reduce_min",
     "reduce_sum",
     "relu",
+    "remainder",
     "require",
     "rint",
     "rsqrt",
@@ -188,6 +203,7 @@ __all__ = [
     "tanh",
     "transpose",
     "u8",
+    "u16",
     "u32",
     "unravel",
     "wait_flag",

@@ -29,7 +29,7 @@ class Allocation(Form):
     """The keys that a declared tensor shares with a `create_tensor` step."""
 
     dtype: str | None = Field(None, description="float16 if left out")
-    format: str = Field("ND", description="ND, NZ, NCHW or NHWC")
+    format: str = Field("ND", description="ND, NZ, NCHW, NHWC, NC1HWC0 or FRACTAL_Z")
     memory: str = Field("device", description="device, sram, pinned or host")
 
     def allocate(
@@ -46,7 +46,7 @@ class Allocation(Form):
         place = scope.choice(self.memory, "memory", as_place)
         desc = TensorDesc(shape, dtype, scope.choice(self.format, "format", as_format), ranges)
         if place in ("host", "pinned"):
-            scope.host_bytes += prod(desc.largest) * dtype.itemsize
+            scope.host_bytes += dtype.nbytes(prod(desc.largest))
         if place == "host" and buffer is None:
             if desc.is_dynamic:
                 raise scope.error("memory", f"{shape} is dynamic, so use pinned in place of host")
@@ -141,7 +141,7 @@ class TensorSpec(Allocation):
 
 def stand_in(shape: list[int], dtype: DType) -> Array:
     """A host array for a run that only times. It takes no memory, whatever its shape."""
-    return np.ndarray(shape, dtype.numpy, bytearray(dtype.itemsize), strides=[0] * len(shape))
+    return np.ndarray(shape, dtype.numpy, bytearray(dtype.nbytes(1)), strides=[0] * len(shape))
 
 
 def as_place(word: Any) -> str:
@@ -172,6 +172,8 @@ def _generate(
             values = np.asarray(rng.standard_normal(shape, np.float32))
             if dtype.is_float:
                 return values
+            if dtype.is_packed:
+                return np.asarray(np.rint(2 * values).clip(dtype.iinfo.min, dtype.iinfo.max))
             return np.rint(8 * (values if dtype.numpy.kind == "i" else np.abs(values)))
         case "uniform" if dtype.is_float:
             return np.asarray(low + (high - low) * rng.random(shape, np.float32))

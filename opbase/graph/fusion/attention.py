@@ -7,7 +7,6 @@ from itertools import pairwise
 from math import inf, prod
 from typing import Any
 
-from opbase.core.dtypes import Format
 from opbase.graph.fusion.dataflow import Dataflow, name_of
 from opbase.graph.fusion.dispatch import dispatch
 from opbase.graph.fusion.views import all_or_none, broadcast
@@ -166,7 +165,7 @@ def _order(launch: Launch) -> list[int]:
     operator, tensors = launch.compiled.operator, (*launch.inputs, *launch.outputs)
     if not isinstance(operator, Transpose) or launch.compiled.given_tiling:
         return []
-    is_plain = all(tensor.ndim <= 4 and tensor.format is not Format.NZ for tensor in tensors)
+    is_plain = all(tensor.ndim <= 4 and not tensor.format.is_blocked for tensor in tensors)
     return operator.order(tensors[0].ndim) if is_plain else []
 
 
@@ -182,7 +181,7 @@ def _is_plain_product(launch: Launch) -> bool:
         name_of(launch) == "matmul"
         and len(launch.inputs) == 2
         and _attr(launch, "activation") is None
-        and all(t.ndim > 1 and t.size and t.format is not Format.NZ for t in launch.inputs)
+        and all(t.ndim > 1 and t.size and not t.format.is_blocked for t in launch.inputs)
     )
 
 

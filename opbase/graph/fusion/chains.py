@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array, DType, Format
+from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Shape
 from opbase.graph.fusion.dataflow import Dataflow
 from opbase.graph.fusion.expectation import trusted_result
@@ -66,7 +66,7 @@ def is_elementwise(launch: Launch) -> bool:
         return False
     tensors = (*launch.inputs, *launch.outputs)
     is_plain = type(operator).compute is Elementwise.compute and len(launch.outputs) == 1
-    return is_plain and all(tensor.size and tensor.format is not Format.NZ for tensor in tensors)
+    return is_plain and all(tensor.size and not tensor.format.is_blocked for tensor in tensors)
 
 
 class Growth:

@@ -35,7 +35,8 @@ def same_elements(first: Tensor, second: Tensor) -> bool:
     if first.buffer is not second.buffer or first.offset != second.offset:
         return False
     one, other = first.layout, second.layout
-    is_reshape = (one.size, one.dtype, one.format) == (other.size, other.dtype, other.format)
+    is_blocked = one.format.is_blocked or other.format.is_blocked
+    is_reshape = (one.size, one.dtype) == (other.size, other.dtype) and not is_blocked
     return one == other or (is_reshape and one.is_contiguous and other.is_contiguous)
 
 

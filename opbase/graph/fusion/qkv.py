@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import gcd
 
-from opbase.core.dtypes import Format
 from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.graph.fusion.dataflow import Dataflow, name_of
@@ -83,7 +82,7 @@ def _is_projection(flow: Dataflow, launch: Launch) -> bool:
     return (
         not any(value for key, value in attrs.items() if key != "transpose_b")
         and weights[0].ndim == 2
-        and all(t.size and t.format is not Format.NZ for t in (x, *weights))
+        and all(t.size and not t.format.is_blocked for t in (x, *weights))
         and all(map(flow.is_constant, weights))
     )
 

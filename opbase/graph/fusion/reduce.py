@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array, DType, Format
+from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
 from opbase.graph.fusion.chains import Chain, Growth
 from opbase.graph.fusion.dataflow import Dataflow
@@ -56,5 +56,5 @@ def _is_plain_reduction(launch: Launch) -> bool:
         isinstance(operator, Reduction)
         and type(operator).compute is Reduction.compute
         and len(launch.inputs) == 1
-        and launch.outputs[0].format is not Format.NZ
+        and not launch.outputs[0].format.is_blocked
     )

@@ -23,7 +23,7 @@ def least_work(problem: Problem, policy: Policy, mode: str, line: int) -> list[T
         ]
         for side, deepest in zip((m, n), policy.depths, strict=True):
             for depth, times in _pieces(k, deepest):
-                if size := side * depth * problem.dtype.itemsize // line * line:
+                if size := problem.dtype.nbytes(side * depth) // line * line:
                     work.append((Transfer("gm_to_l1", 1, size, line), times))
         kinds.append(Tasks(problem.batch * down * across * parts, work))
     return kinds

@@ -102,7 +102,7 @@ def _realigning_pays(problem: Problem, policy: Policy, chip: Chip) -> bool:
         problem.tiles(rows or 1, cols or 1) * policy.split_k, policy.cores or chip.cores
     )
     sides = rows * problem.misaligned[0] + cols * problem.misaligned[1]
-    return waves * sides * policy.part_depth(problem.k) * problem.dtype.itemsize > _WORTH_A_COPY
+    return problem.dtype.nbytes(waves * sides * policy.part_depth(problem.k)) > _WORTH_A_COPY
 
 
 def _base_tile(problem: Problem, chip: Chip) -> tuple[int, int]:
@@ -132,7 +132,7 @@ def _best_first(
 ) -> list[tuple[int, int]]:
     """The tiles that fit L0C, by how much they give the busiest core to do."""
     base, cores = _base_tile(problem, chip), policy.cores or chip.cores
-    balance, depth = prod(base) / sum(base), problem.k * problem.dtype.itemsize / policy.split_k
+    balance, depth = prod(base) / sum(base), problem.dtype.nbytes(problem.k) / policy.split_k
 
     def burden(tile: tuple[int, int]) -> float:
         """In bytes loaded. At the base tile, the cube takes as long as the loads."""
@@ -152,7 +152,7 @@ def _sides(most: int, is_contiguous: bool, problem: Problem, chip: Chip) -> Side
     if not is_contiguous:
         return {side: side for side in range(most, 0, -FRACTAL_ROWS)}
     aligned = [most, *[side for side in (128, 64, 32, 16) if side < most]]
-    return {side: max(side, chip.sram.sector // problem.dtype.itemsize) for side in aligned}
+    return {side: max(side, problem.dtype.elements_in(chip.sram.sector)) for side in aligned}
 
 
 def _padded(size: int) -> int:
@@ -163,8 +163,8 @@ def _l0_tile(
     rows: int, cols: int, most: int, problem: Problem, chip: Chip, policy: Policy
 ) -> tuple[int, int, int]:
     """As deep as L0A and L0B allow."""
-    per_element = policy.l0_slots * problem.dtype.itemsize
-    room_a, room_b = chip.buffers.l0a // per_element, chip.buffers.l0b // per_element
+    sizes = chip.buffers.l0a, chip.buffers.l0b
+    room_a, room_b = (problem.dtype.elements_in(size // policy.l0_slots) for size in sizes)
     unit = problem.k_unit
     rows = min(rows, max(_power_of_two(room_a // unit), FRACTAL_ROWS))
     cols = min(cols, max(_power_of_two(room_b // unit), FRACTAL_ROWS))
@@ -176,7 +176,7 @@ def _l0_tile(
 def _fitting_depth(rows: int, cols: int, problem: Problem, chip: Chip, policy: Policy) -> int:
     """The most K that L1 holds of the operands whose depth is still open."""
     room = chip.buffers.l1 - row_bytes(problem, cols, policy.buffers)
-    elements = room // (policy.buffers * problem.dtype.itemsize)
+    elements = problem.dtype.elements_in(room // policy.buffers)
     elements -= rows * (policy.depth_a or 0) + cols * (policy.depth_b or 0)
     open_sides = rows * (not policy.depth_a) + cols * (not policy.depth_b)
     return elements // open_sides if open_sides else min(policy.depths)

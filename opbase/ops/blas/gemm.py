@@ -6,7 +6,6 @@ from math import prod
 import numpy as np
 
 import opbase.tile as tk
-from opbase.core.dtypes import Format
 from opbase.core.layout import BLOCK_BYTES, Layout, Shape, ceil_div, reshaped_strides, round_up
 from opbase.ops.blas.epilogue import Output, Place, lies_by_columns
 from opbase.ops.blas.order import output_tiles
@@ -176,7 +175,7 @@ def _realigned(matrix: tk.View) -> tk.View:
     rows = matrix.T if is_turned else matrix
     *leading, width = rows.dims
     line = tk.chip().sram.line if width > _SHORT_ROW else BLOCK_BYTES
-    padded = tk.scratch((*leading, round_up(width, line // matrix.dtype.itemsize)), matrix.dtype)
+    padded = tk.scratch((*leading, round_up(width, matrix.dtype.elements_in(line))), matrix.dtype)
     (copy,) = inline("copy", [rows], [padded[..., :width]])
     return copy.T if is_turned else copy
 
@@ -187,7 +186,7 @@ def _is_shared(b: tk.View) -> bool:
 
 def _rows_join(view: tk.View) -> bool:
     joined = (prod(view.dims[:-1]), view.dims[-1])
-    is_plain = view.format is not Format.NZ
+    is_plain = not view.format.is_blocked
     return is_plain and reshaped_strides(view.dims, view.strides, joined) is not None
 
 

@@ -25,11 +25,11 @@ from opbase.runtime.operators.registry import register_kernel
 
 @register_kernel("matmul")
 class Matmul(Product):
-    """`activation(a @ b + bias)`, accumulated in float32, or in int32 for int8.
+    """`activation(a @ b + bias)`, accumulated in float32, or in int32 for integers.
 
     Leading axes broadcast and 1-D operands work as in NumPy. `bias` has one value for each column.
-    int8 gives int32 unless `out_dtype` says otherwise. `hf32` rounds float32 operands to 11 bits,
-    which doubles the cube's speed.
+    Unless `out_dtype` says otherwise, int8 and int4 give int32, and fp8 and fp4 give float32.
+    `hf32` rounds float32 operands to 11 bits, which doubles the cube's speed.
     """
 
     dtypes: ClassVar[tuple[DType, ...]] = (*FLOATS, tk.i8)

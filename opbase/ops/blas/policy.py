@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from hwmodel.spec.chip import Chip
 from hwmodel.spec.units import format_size
-from opbase.core.dtypes import DType, Format
+from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
-from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Layout, ceil_div, round_up
+from opbase.core.layout import FRACTAL_ROWS, Layout, block_elements, ceil_div, round_up
 from opbase.tile.language.buffers import MAX_SLOTS
 
 ACCUMULATOR_BYTES = 4
@@ -31,7 +31,7 @@ class Problem(NamedTuple):
 
     @property
     def k_unit(self) -> int:
-        return BLOCK_BYTES // self.dtype.itemsize
+        return block_elements(self.dtype)
 
     def tiles(self, rows: int, cols: int) -> int:
         whole_rows = rows // self.width * self.width or ceil_div(
@@ -71,8 +71,8 @@ class Policy(NamedTuple):
 def is_misaligned(matrix: Layout) -> bool:
     """Rows that start inside a block are slow to load into the cube's fractals."""
     steps = [step for size, step in zip(matrix.shape, matrix.strides, strict=True) if size > 1]
-    pitch = gcd(*[step * matrix.dtype.itemsize for step in steps if step > 1])
-    return matrix.format is not Format.NZ and matrix.ndim > 1 and pitch % BLOCK_BYTES != 0
+    pitch = gcd(*[step for step in steps if step > 1]) % block_elements(matrix.dtype)
+    return not matrix.format.is_blocked and matrix.ndim > 1 and pitch != 0
 
 
 def accumulator_room(chip: Chip) -> int:
@@ -146,10 +146,10 @@ def _overflow(
     key: str, policy: Policy, problem: Problem, chip: Chip
 ) -> tuple[str, str, int, int] | None:
     """The first space that the tile overflows, what it holds, and the bytes needed and there."""
-    size, room, dtype = problem.dtype.itemsize, chip.buffers, problem.dtype
+    room, dtype = chip.buffers, problem.dtype
     if key == "l1":
         (m, n, _), (depth_a, depth_b), slots = policy.l1, policy.depths, policy.buffers
-        operands = slots * (m * depth_a + depth_b * n) * size + row_bytes(problem, n, slots)
+        operands = slots * dtype.nbytes(m * depth_a + depth_b * n) + row_bytes(problem, n, slots)
         if operands > room.l1:
             holds = f"{slots} slots of A {m}x{depth_a} and B {depth_b}x{n} {dtype}"
             return "L1", holds, operands, room.l1
@@ -158,7 +158,7 @@ def _overflow(
         return None
     (m, n, k), slots = policy.l0, policy.l0_slots
     for space, rows, cols, available in (("L0A", m, k, room.l0a), ("L0B", k, n, room.l0b)):
-        if (needed := slots * rows * cols * size) > available:
+        if (needed := slots * dtype.nbytes(rows * cols)) > available:
             return space, f"{slots} slots of {rows}x{cols} {dtype}", needed, available
     return None
 

@@ -24,12 +24,12 @@ _HF32_STEPS = 2**11
 
 def ulps_of_long_sums(dtype: DType) -> float:
     """They round many times in float32, but only once to 16 bits."""
-    return 2 if dtype.itemsize == 2 else 16
+    return 2 if dtype.bits <= 16 else 16
 
 
 def as_multiplied(values: Array, hf32: bool = False) -> Array:
     """An operand of a reference: integers as exact floats, and float32 rounded if to HF32."""
-    if values.dtype.kind == "i":
+    if values.dtype.kind != "f":
         return values.astype(np.float64)
     if not hf32 or values.dtype != np.float64:
         return values
@@ -80,11 +80,11 @@ class CubeOperator(Operator):
         activation: Activation | None = None,
     ) -> DType:
         self.check_same_dtype(a, b)
-        if a.dtype not in (*FLOATS, tk.i8):
+        if not a.dtype.is_float and a.dtype not in (tk.i8, tk.i4):
             raise invalid_tensor(
-                f"{self.name} multiplies floats or int8, not {a.dtype}; add a cast to float32"
+                f"{self.name} multiplies floats, int8 or int4, not {a.dtype}; add a cast to float32"
             )
-        natural = a.dtype if a.dtype.is_float else tk.i32
+        natural = a.dtype if a.dtype in FLOATS else tk.accumulator_dtype(a.dtype)
         dtype = natural if wanted is None else as_dtype(wanted)
         if dtype not in (*FLOATS, natural):
             raise invalid_tensor(f"{self.name} of {a.dtype} cannot give {dtype}; add a cast")
@@ -101,7 +101,7 @@ class CubeOperator(Operator):
                 f"{self.name} needs a bias of shape {list(shape)}, not {list(bias.shape)}; "
                 "use add for any other"
             )
-        allowed = (dtype, tk.f32) if dtype.is_float else (tk.i32,)
+        allowed = (dtype, tk.f32) if dtype in FLOATS else (tk.accumulator_dtype(dtype),)
         if bias.dtype not in allowed:
             raise invalid_tensor(
                 f"{self.name} of {dtype} got a {bias.dtype} bias; add a cast of it to {allowed[0]}"

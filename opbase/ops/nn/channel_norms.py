@@ -46,6 +46,7 @@ class GroupNorm(RowNormaliser):
     """A layer norm over each of `num_groups` runs of channels; `weight` and `bias` are [C]."""
 
     default_buffers, batch_elements = 2, 1
+    channels_first = True
 
     def init(self, *, num_groups: int, eps: float = 1e-5) -> None:
         self.groups = whole_number(num_groups, "group_norm: num_groups", least=1)
@@ -105,6 +106,7 @@ class BatchNorm(VectorOperator):
     """`(x - mean) / sqrt(var + eps) * weight + bias` with statistics of [C], for inference."""
 
     in_place, temporaries = True, 2
+    channels_first = True
 
     def init(self, *, eps: float = 1e-5) -> None:
         self.eps = float(self.number("eps", eps, least=0))

@@ -1,13 +1,13 @@
 """Two-dimensional convolution."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import FRACTAL_ROWS, Layout, Shape, round_up
 from opbase.ops.blas.epilogue import Activation, Output
@@ -57,6 +57,7 @@ class Convolution(CubeOperator):
     compiled network keeps them from layer to layer.
     """
 
+    channels_first = True
     fixed_keys: tuple[str, ...] = ("depth_a", "depth_b", "split", "swizzle", "realign", "split_k")
 
     def set_up(
@@ -76,6 +77,9 @@ class Convolution(CubeOperator):
             )
         down, across = self.sliding.axes(x, weight)
         return x[0], weight[0], down.windows, across.windows
+
+    def image_format(self, inputs: Sequence[Layout]) -> Format:
+        return inputs[0].format
 
     def grouped(self, images: Any) -> Any:
         """A view or an array, with its channels split into groups."""

@@ -8,7 +8,7 @@ import numpy as np
 
 import opbase.tile as tk
 from hwmodel.spec.chip import Chip
-from opbase.core.dtypes import Array
+from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape, round_up
 from opbase.ops.blas.epilogue import Output
@@ -172,6 +172,9 @@ class Conv2dGradWeight(ConvolutionGrad):
     ) -> None:
         self.set_up(stride, padding, dilation, groups, hf32)
         self.kernel = pair(self.name, "kernel_size", kernel_size)
+
+    def image_format(self, inputs: Sequence[Layout]) -> Format:
+        return Format.FRACTAL_Z if inputs[0].format is Format.NC1HWC0 else Format.ND
 
     def weight_shape(self, x: Shape, grad_out: Shape) -> Shape:
         return grad_out[1], x[1] // self.groups, *self.kernel

@@ -41,6 +41,8 @@ _BENCHMARKS = {"small": (1, 16, 16, 16), "large": (8, 64, 112, 112), "ragged": (
 
 
 class Pooling(Operator):
+    channels_first = True
+
     def init(
         self,
         *,

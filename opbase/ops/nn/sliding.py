@@ -197,9 +197,9 @@ def pair(operator: str, key: str, value: Any, least: int = 1) -> tuple[int, int]
 
 def check_images(operator: str, **tensors: Layout) -> None:
     for name, layout in tensors.items():
-        if layout.ndim != 4 or layout.format in (Format.NHWC, Format.NZ):
+        if layout.ndim != 4 or layout.format is Format.NZ:
             raise invalid_tensor(
-                f"{operator} needs {name} with 4 axes in NCHW order, not {list(layout.shape)} in "
+                f"{operator} needs {name} with the 4 axes of an image, not {list(layout.shape)} in "
                 f"{layout.format}; use reshape or format_cast"
             )
 

@@ -5,7 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import opbase.tile as tk
-from opbase.core.layout import BLOCK_BYTES, Shape, ceil_div, round_up
+from opbase.core.layout import Shape, block_elements, ceil_div, round_up
 
 # Timing looks at every point of a grid but skips through loops, so larger grids become loops.
 _MOST_POINTS = 8192
@@ -40,7 +40,7 @@ def joined(views: Sequence[tk.View], runs: Sequence[Sequence[int]]) -> list[tk.V
 
 def block_of(views: Iterable[tk.View]) -> int:
     """The number of elements to which a tile's rows pad, in the narrowest dtype."""
-    return BLOCK_BYTES // min(view.dtype.itemsize for view in views)
+    return max(block_elements(view.dtype) for view in views)
 
 
 def grown(box: Shape, shape: Shape, axes: Iterable[int], elements: int, block: int) -> Shape:

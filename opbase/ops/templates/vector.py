@@ -17,7 +17,8 @@ from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.operators.operator import Operator, Tiling
 
 FLOATS: tuple[DType, ...] = (tk.f16, tk.bf16, tk.f32)
-NUMBERS: tuple[DType, ...] = (*FLOATS, tk.i32, tk.i8, tk.u8, tk.u32, tk.i64)
+NUMBERS: tuple[DType, ...] = (*FLOATS, tk.i32, tk.i8, tk.u8, tk.u32, tk.i64, tk.i16)
+# What `opcheck` tries. An operator that names these takes the rarer dtypes too.
 EVERY_DTYPE: tuple[DType, ...] = (*NUMBERS, tk.boolean)
 
 # Smaller copies spend their time starting up.
@@ -28,11 +29,12 @@ _HOPELESS_BYTES = 1 << 40
 
 def working_dtype(dtype: DType) -> DType:
     """The narrowest dtype that holds these values and that the vector unit computes in."""
-    return {tk.bf16: tk.f32, tk.i8: tk.i32, tk.u8: tk.i32}.get(dtype, dtype)
+    is_narrow = dtype is tk.bf16 or (dtype.bits <= 8 and dtype is not tk.boolean)
+    return summing_dtype(dtype) if is_narrow else dtype
 
 
 def summing_dtype(dtype: DType) -> DType:
-    return tk.f32 if dtype.is_float else dtype if dtype.itemsize > 1 else tk.i32
+    return tk.f32 if dtype.is_float else dtype if dtype.bits > 16 else tk.i32
 
 
 class VectorOperator(Operator):
@@ -69,7 +71,7 @@ class VectorOperator(Operator):
         streamed = self.streamed(inputs, outputs)
         elements = max(layout.size for layout in outputs)
         per_core = round_up(ceil_div(elements, tiling["cores"] or chip.vector_cores), 256)
-        least = _LEAST_TILE_BYTES // max(layout.dtype.itemsize for layout in streamed)
+        least = min(layout.dtype.elements_in(_LEAST_TILE_BYTES) for layout in streamed)
         return min(max(per_core, least), self.fitting_tile(chip, streamed, tiling["buffers"]))
 
     def streamed(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Sequence[Layout]:
@@ -79,7 +81,7 @@ class VectorOperator(Operator):
     def fitting_tile(self, chip: Chip, streamed: Sequence[Layout], buffers: int) -> int:
         is_widened = any(working_dtype(x.dtype) is not x.dtype for x in streamed)
         wide = max(self.temporaries, 2 * (is_widened and self.ulps > 0))
-        each = buffers * sum(x.dtype.itemsize for x in streamed) + 4 * wide
+        each = buffers * sum(x.dtype.nbytes(1) for x in streamed) + 4 * wide
         return max(min(chip.buffers.ub // each // 256 * 256, MOST_TILE), 32)
 
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
@@ -88,7 +90,7 @@ class VectorOperator(Operator):
     def input_dtype(self, *inputs: Layout) -> DType:
         """The one dtype of the inputs, which must be among `dtypes`."""
         self.check_same_dtype(*inputs)
-        if inputs[0].dtype not in self.dtypes:
+        if inputs[0].dtype not in self.dtypes and self.dtypes is not EVERY_DTYPE:
             raise invalid_tensor(
                 f"{self.name} takes {', '.join(map(str, self.dtypes))}, not {inputs[0].dtype}; "
                 "add a cast"
@@ -149,6 +151,4 @@ def holds(dtype: DType, value: float) -> bool:
 
 
 def integer_range(dtype: DType) -> tuple[int, int]:
-    bits = 1 if dtype is tk.boolean else 8 * dtype.itemsize
-    least = -(1 << bits - 1) if dtype.numpy.kind == "i" else 0
-    return least, least + (1 << bits) - 1
+    return (0, 1) if dtype is tk.boolean else (int(dtype.iinfo.min), int(dtype.iinfo.max))

@@ -103,14 +103,20 @@ def check_fits(values: Array, dtype: DType) -> None:
 
 @register_kernel("format_cast")
 class FormatCast(Movement):
-    """Converts to `format`. To and from NHWC the axes move, and otherwise the shape stays."""
+    """Converts to `format`. Between NHWC and the other formats of images the axes move.
 
+    Otherwise the shape stays. A plain tensor with four axes is taken to be NCHW.
+    """
+
+    keeps_axes = False
     cases = (
         Example([(3, 37, 131)], {"format": "NZ"}),
         Example([(1, 1)], {"format": "NZ"}),
         Example([(0, 5)], {"format": "NZ"}),
         Example([(2, 3, 37, 41)], {"format": "NHWC"}),
         Example([(2, 3, 5, 7)], {"format": "NCHW"}),
+        Example([(2, 37, 29, 31)], {"format": "NC1HWC0"}),
+        Example([(19, 37, 3, 2)], {"format": "FRACTAL_Z"}),
     )
     sized = tuple(Example([shape], {"format": "NZ"}) for shape in BENCHMARK_SHAPES.values())
 
@@ -118,18 +124,14 @@ class FormatCast(Movement):
         self.format = as_format(format)
 
     def order(self, x: Layout | tk.View) -> Shape:
-        """A plain tensor that becomes NHWC is taken to be NCHW."""
         if self.format is Format.NHWC and x.format is not Format.NHWC:
             return 0, 2, 3, 1
-        if self.format is Format.NCHW and x.format is Format.NHWC:
+        if self.format.channel_axis == 1 and x.format is Format.NHWC:
             return 0, 3, 1, 2
         return tuple(range(x.ndim))
 
     def infer(self, x: Layout) -> Layout:
-        is_image = self.format in (Format.NCHW, Format.NHWC)
-        if (is_image and x.ndim != 4) or (self.format is Format.NZ and x.ndim < 2):
-            needed = "4 axes" if is_image else "2 axes or more"
-            raise invalid_tensor(f"format_cast: {self.format} needs {needed}, not {list(x.shape)}")
+        self.format.check_shape(x.shape)
         return Layout.dense(tuple(x.shape[axis] for axis in self.order(x)), x.dtype, self.format)
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:

@@ -10,7 +10,14 @@ import opbase.tile as tk
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import BLOCK_BYTES, Layout, dense_strides, reshaped_strides, round_up
+from opbase.core.layout import (
+    BLOCK_BYTES,
+    Layout,
+    block_elements,
+    dense_strides,
+    reshaped_strides,
+    round_up,
+)
 from opbase.ops.templates.boxes import move
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape
@@ -25,6 +32,7 @@ _SHORT_ROW = 32
 class Reshape(Movement):
     """A view in `shape`, where one size may be -1. It copies only if it must, or into `out`."""
 
+    keeps_axes = False
     cases = (
         Example([(6, 37, 11)], {"shape": (-1, 33)}),
         Example([(1, 1)], {"shape": ()}),
@@ -41,16 +49,17 @@ class Reshape(Movement):
         shape = tuple(x.size // max(known, 1) if size == -1 else size for size in self.shape)
         if prod(shape) != x.size or self.shape.count(-1) > 1:
             raise invalid_tensor(f"cannot reshape {list(x.shape)} to {list(self.shape)}")
-        return Layout.dense(shape, x.dtype)
+        is_same_image = shape == x.shape and x.format is not Format.NZ
+        return Layout.dense(shape, x.dtype, x.format if is_same_image else Format.ND)
 
     def view(self, *inputs: Layout) -> Layout | None:
-        x, shape = inputs[0], self.infer(*inputs).shape
+        x, (shape, _, _, format, _) = inputs[0], self.infer(*inputs)
         strides = (
             dense_strides(shape) if x.is_contiguous else reshaped_strides(x.shape, x.strides, shape)
         )
-        if strides is None or x.format is Format.NZ:
+        if strides is None or x.format.is_blocked:
             return None
-        return Layout(shape, x.dtype, strides, alignment=x.alignment)
+        return Layout(shape, x.dtype, strides, format, x.alignment)
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
         move(x, out.reshape(*x.dims), **tiling)
@@ -63,6 +72,7 @@ class Reshape(Movement):
 class Transpose(Movement):
     """A copy whose axis `n` is the input's axis `perm[n]`. By default the axes are reversed."""
 
+    keeps_axes = False
     cases = (
         Example([(131, 257)]),
         Example([()]),
@@ -85,7 +95,8 @@ class Transpose(Movement):
         return [axis % rank for axis in self.perm]
 
     def infer(self, x: Layout) -> Layout:
-        return Layout.dense(tuple(x.shape[axis] for axis in self.order(x.ndim)), x.dtype)
+        order = self.order(x.ndim)
+        return Layout.dense([x.shape[axis] for axis in order], x.dtype, x.format.permuted(order))
 
     def streamed(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Sequence[Layout]:
         return [*inputs, *outputs, *outputs]
@@ -97,7 +108,7 @@ class Transpose(Movement):
         if order == sorted(order) or order[-1] != max(order) or x.shape[order[-1]] < _SHORT_ROW:
             return super().choose_tiling(chip, inputs, given)
         row = x.shape[order[-1]]
-        is_ragged = row * x.dtype.itemsize % BLOCK_BYTES > 0
+        is_ragged = row % block_elements(x.dtype) > 0
         tile = min(max(round_up(row, BLOCK_BYTES), 128 if is_ragged else 1024), 8192)
         return super().choose_tiling(chip, inputs, {"tile": tile, "buffers": 1, **given})
 

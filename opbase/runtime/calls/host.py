@@ -10,7 +10,7 @@ from numbers import Real
 import numpy as np
 
 from hwmodel.system.trace import Span
-from opbase.core.dtypes import Array, Format
+from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.runtime.arguments import describe
 from opbase.runtime.caller import call_site
@@ -95,5 +95,5 @@ def _call(function: Callable[..., object], read: list[Tensor], written: list[Ten
         array.flags.writeable = False
     function(*inputs, *outputs)
     for tensor, array in zip(written, outputs, strict=True):
-        if tensor.format is Format.NZ:
+        if not tensor.layout.is_plain:
             tensor.buffer.contents.write(*tensor.region, array)

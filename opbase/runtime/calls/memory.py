@@ -50,7 +50,7 @@ def alloc_buffer(size: int, dtype: DTypeLike = "uint8") -> Any:
     """
     size = whole_number(size, "the size of an allocation", 1)
     if builder.active.get() is not None:
-        return scratch([ceil_div(size, as_dtype(dtype).itemsize)], dtype)
+        return scratch([ceil_div(8 * size, as_dtype(dtype).bits)], dtype)
     buffer = malloc(size)
     device_of(buffer).launches.scratch.append(buffer)
     return buffer

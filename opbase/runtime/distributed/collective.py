@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 from hwmodel.system.collective import CollectiveTask
 from hwmodel.system.fabric import Group
-from opbase.core.dtypes import Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.core.source import Source
@@ -49,7 +48,7 @@ class Collective(Operator):
 
     def outputs_among(self, ranks: int, inputs: Sequence[Layout]) -> Sequence[Layout]:
         alone = self.outputs_for(inputs)[0]
-        return [Layout.dense(self.shape_among(ranks, alone.shape), alone.dtype)]
+        return [Layout.dense(self.shape_among(ranks, alone.shape), alone.dtype, alone.format)]
 
     def agreed_inputs(self, inputs: Sequence[Tensor]) -> list[str]:
         """What must be the same on all ranks about the inputs."""
@@ -205,4 +204,4 @@ class Steps:
 
 
 def _is_flat(layout: Layout) -> bool:
-    return layout.is_contiguous and layout.format is not Format.NZ
+    return layout.is_contiguous and not layout.format.is_blocked

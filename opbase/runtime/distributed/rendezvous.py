@@ -133,3 +133,6 @@ def _move(shares: list[Share]) -> None:
                 f"holds {target.size:,}; raise the capacity"
             )
         target[: result.size] = result
+        contents, region = output
+        if not region.layout.is_plain:
+            contents.write(*region, target.reshape(region.layout.shape))

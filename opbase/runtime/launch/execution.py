@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError
 from opbase.core.region import Region
 from opbase.core.source import Source
+from opbase.core.storage import strided
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.memory.contents import Contents
 from opbase.runtime.operators.checking import Expectation, Mismatch
@@ -27,7 +25,7 @@ def execute(
     if mismatches is not None:
         inputs = [contents.read(*region) for contents, region in operands[:count]]
         expected = Expectation(operator, inputs, compiled.inputs)
-    memory = [_flat(*operand) for operand in operands]
+    memory = [contents.flat(*region) for contents, region in operands]
     memory += [garbage((layout.size,), layout.dtype) for layout in compiled.scratch]
     try:
         if type(operator).check_values is not Operator.check_values:
@@ -37,15 +35,8 @@ def execute(
         # It surfaces at some later wait, whose traceback does not show the launch.
         raise OpbaseError(f"{operator.name} launched at {source}: {error}", error.status) from None
     for (contents, region), flat in zip(operands[count:], memory[count:], strict=False):
-        if region.layout.format is Format.NZ:
-            contents.write(*region, flat.reshape(region.layout.shape))
+        if not region.layout.is_plain:
+            contents.write(*region, strided(flat, region.layout))
     if expected is not None and mismatches is not None:
         results = [contents.read(*region) for contents, region in operands[count:]]
         mismatches += [Mismatch(operator.name, source, each) for each in expected.problems(results)]
-
-
-def _flat(contents: Contents, region: Region) -> Array:
-    """Kernels index NZ tensors by row and column, and the copy engines find the fractals."""
-    if region.layout.format is Format.NZ:
-        return np.ravel(contents.read(*region))
-    return contents.flat(*region)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import cast
 
+from opbase.core.dtypes import Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.core.source import Source
@@ -44,7 +45,8 @@ def plan_launches(
         ]
         return [Launch(compiled, (*inputs,), (*results,), source)], results
     launches, results = Planner(device, operator, tiling, source).plan(inputs, outputs)
-    if key is not None and len(launches) == 1 and (not outputs or len(results) == 1):
+    is_direct = len(launches) == 1 and [*launches[0].inputs] == [*inputs]
+    if key is not None and is_direct and (not outputs or len(results) == 1):
         device.launches.compiled[key] = launches[0].compiled
     return launches, results
 
@@ -71,6 +73,8 @@ class Planner:
 
     def plan(self, inputs: Sequence[Tensor], outputs: Outputs) -> Planned:
         inputs = [self.usable(tensor) for tensor in inputs]
+        if self.operator.channels_first and any(x.format is Format.NHWC for x in inputs):
+            return self._plan_channels_last(inputs, outputs)
         layouts = tuple(tensor.layout for tensor in inputs)
         results = self.outputs(infer(self.operator, layouts), outputs)
         if not outputs and (view := self.operator.view(*layouts)):
@@ -97,6 +101,21 @@ class Planner:
                 copies += copier.plan([old], [new])[0]
                 inputs[number] = new
         return copies + self.plan(inputs, results)[0], results
+
+    def _plan_channels_last(self, inputs: Sequence[Tensor], outputs: Outputs) -> Planned:
+        """The operator sees NHWC images as NCHW views. Its own follow the first input."""
+        seen = [x.permute(0, 3, 1, 2) if x.format is Format.NHWC else x for x in inputs]
+        layouts = infer(self.operator, tuple(x.layout for x in seen))
+        turns = [inputs[0].format is Format.NHWC and x.format is Format.NCHW for x in layouts]
+        stored = [
+            Layout.dense([x.shape[axis] for axis in (0, 2, 3, 1)], x.dtype, Format.NHWC)
+            if is_turned
+            else x
+            for x, is_turned in zip(layouts, turns, strict=True)
+        ]
+        results = self.outputs(stored, outputs)
+        views = [x.permute(0, 3, 1, 2) if t else x for x, t in zip(results, turns, strict=True)]
+        return self.plan(seen, views)[0], results
 
     def usable(self, tensor: Tensor) -> Tensor:
         """The tensor at its present shape, if an operator on this device can use it."""
@@ -135,13 +154,19 @@ class Planner:
                 f"{self.operator.name} gives {list(layout.shape)} {layout.dtype}, which does not "
                 f"go into {output}" + ("" if has_infer else "; for another shape, write its infer")
             )
+        if len({output.format.channel_axis, layout.format.channel_axis} - {None}) > 1:
+            raise invalid_tensor(
+                f"{self.operator.name} gives {layout.format}, which does not go into {output}; "
+                "add a format_cast"
+            )
         return output
 
     def _launches(self, operands: list[Tensor], inputs: int, staged: list[int]) -> list[Launch]:
         """Operands that the kernel cannot use where they lie go through contiguous temporaries."""
         device, used = self.device, operands.copy()
         for number in staged:
-            layout = Layout.dense(used[number].shape, used[number].dtype)
+            shape, dtype, _, format, _ = used[number].layout
+            layout = Layout.dense(shape, dtype, Format.ND if format.is_blocked else format)
             used[number] = unplaced(device, layout, self.source)
         layouts = tuple(tensor.layout for tensor in used)
         ins, outs = layouts[:inputs], layouts[inputs:]
@@ -150,7 +175,7 @@ class Planner:
                 self.operator, device.chip, ins, outs, self.tiling, device.exact
             )
         except NeedsContiguous as error:
-            if error.operand >= len(used) or used[error.operand].layout.is_contiguous:
+            if error.operand >= len(used) or error.operand in staged:
                 raise
             return self._launches(operands, inputs, [*staged, error.operand])
         if device.sanitize:

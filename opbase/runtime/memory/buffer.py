@@ -85,7 +85,7 @@ class Buffer:
     def numpy(self, dtype: DTypeLike = "uint8") -> Array:
         """As a tensor's, with the bytes taken as a flat array of `dtype`."""
         dtype = as_dtype(dtype)
-        layout = Layout.dense((self.size // dtype.itemsize,), dtype)
+        layout = Layout.dense((dtype.elements_in(self.size),), dtype)
         return self.device.download(self, Region(0, layout))
 
     @property

@@ -5,9 +5,10 @@ from functools import cached_property
 import numpy as np
 
 from hwmodel.spec.units import format_size
-from opbase.core.dtypes import Array, Format
+from opbase.core import storage
+from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, Status
-from opbase.core.layout import Layout, from_nz, to_nz
+from opbase.core.layout import Layout
 from opbase.core.region import Region
 
 
@@ -58,22 +59,20 @@ class Contents:
             ) from None
 
     def flat(self, offset: int, layout: Layout) -> Array:
-        """Every element from a tensor's first to its last, as stored."""
-        return self.raw[offset : offset + layout.span_bytes].view(layout.dtype.numpy)
+        """What a kernel indexes by the layout's strides: a copy, unless the layout is plain."""
+        if layout.format.is_blocked:
+            return self.read(offset, layout).ravel()
+        return storage.elements(self._span(offset, layout), layout)
 
     def read(self, offset: int, layout: Layout) -> Array:
-        """The tensor's values. They may share memory with the buffer."""
-        flat = self.flat(offset, layout)
-        if layout.format is Format.NZ:
-            return from_nz(flat, layout)
-        strides = [stride * flat.itemsize for stride in layout.strides]
-        return np.ndarray(layout.shape, flat.dtype, flat.view(np.uint8), 0, strides)
+        """The tensor's values. If its layout is plain, they share memory with the buffer."""
+        return storage.read(self._span(offset, layout), layout)
 
     def write(self, offset: int, layout: Layout, values: Array) -> None:
-        if layout.format is Format.NZ:
-            self.flat(offset, layout)[:] = to_nz(values, layout).ravel()
-        else:
-            self.read(offset, layout)[...] = values
+        storage.write(self._span(offset, layout), layout, values)
+
+    def _span(self, offset: int, layout: Layout) -> Array:
+        return self.raw[offset : offset + layout.span_bytes]
 
 
 def _flags_of(written: Array, region: Region) -> Array:

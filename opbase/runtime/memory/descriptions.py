@@ -47,10 +47,7 @@ class TensorDesc:
     ) -> None:
         self.shape = as_shape(shape, least=DYNAMIC)
         self.dtype, self.format = as_dtype(dtype), as_format(format)
-        if self.format is Format.NZ and len(self.shape) < 2:
-            raise invalid_tensor(f"NZ needs two or more axes, not shape {list(self.shape)}")
-        if self.format in (Format.NCHW, Format.NHWC) and len(self.shape) != 4:
-            raise invalid_tensor(f"{self.format} needs four axes, not shape {list(self.shape)}")
+        self.format.check_shape(self.shape)
         self.ranges = _one_for_each(ranges, self.shape)
 
     def __repr__(self) -> str:

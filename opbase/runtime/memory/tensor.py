@@ -86,17 +86,24 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 
-    def strided(self, shape: Shape, strides: Shape, start: int = 0) -> Tensor:
+    def strided(
+        self, shape: Shape, strides: Shape, start: int = 0, format: Format = Format.ND
+    ) -> Tensor:
         """A view whose first element lies `start` elements after this tensor's."""
-        if self.format is Format.NZ:
+        if self.format.is_blocked:
             raise invalid_tensor(
                 f"{self} is stored in fractals, so it has no views; convert it to ND"
             )
-        offset = self.offset + start * self.dtype.itemsize
-        format = self.format if len(shape) == self.ndim else Format.ND
-        return Tensor(
-            self.buffer, Layout(shape, self.dtype, strides, format, gcd(offset, 512)), offset
-        )
+        offset = self.offset + self.dtype.nbytes(start)
+        layout = Layout(shape, self.dtype, strides, format, gcd(offset, 512))
+        if self.dtype.is_packed and not layout.is_contiguous:
+            start |= gcd(*[step for step in strides if step > 1])
+        if self.dtype.is_packed and start % 2:
+            raise invalid_tensor(
+                f"this view of {self} has rows that start inside a byte, which holds two elements; "
+                "start at an even one, and keep the rows even"
+            )
+        return Tensor(self.buffer, layout, offset)
 
     def view(self, shape: Sequence[int]) -> Tensor | None:
         """The same elements in another shape, or None if that needs a copy. One size may be -1."""
@@ -105,6 +112,8 @@ class Tensor:
         dims = tuple(self.size // max(known, 1) if size == -1 else size for size in shape)
         if prod(dims) != self.size or min(dims, default=0) < 0 or list(shape).count(-1) > 1:
             raise invalid_tensor(f"cannot reshape {self} to {list(shape)}")
+        if dims == self.shape and not self.format.is_blocked:
+            return self.strided(dims, self.strides, format=self.format)
         if self.layout.is_contiguous:
             return self.strided(dims, dense_strides(dims))
         strides = reshaped_strides(self.shape, self.strides, dims)
@@ -114,9 +123,8 @@ class Tensor:
         """A view with the axes in another order."""
         if sorted(axes) != list(range(self.ndim)):
             raise invalid_tensor(f"{list(axes)} is not an order of the axes of {self}")
-        return self.strided(
-            tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes)
-        )
+        shape, strides = (tuple(each[a] for a in axes) for each in (self.shape, self.strides))
+        return self.strided(shape, strides, format=self.format.permuted(axes))
 
     def __getitem__(self, key: Any) -> Tensor:
         """A view, by integers and slices with positive steps."""
@@ -142,7 +150,8 @@ class Tensor:
                 start += picked.start * stride
                 shape.append(len(picked))
                 strides.append(stride * picked.step)
-        return self.strided(tuple(shape), tuple(strides), start if all(shape) else 0)
+        format = self.format if len(shape) == self.ndim else Format.ND
+        return self.strided(tuple(shape), tuple(strides), start if all(shape) else 0, format)
 
 
 def as_tensor(memory: Tensor | Buffer, shape: Shape | None = None) -> Tensor:

@@ -39,7 +39,8 @@ class Example(NamedTuple):
 def random_array(rng: np.random.Generator, shape: Shape, dtype: DType) -> Array:
     if dtype.is_float:
         return np.asarray(rng.standard_normal(shape, np.float32)).astype(dtype.numpy)
-    low, high = (0, 2) if dtype is DType.BOOL else (0 if dtype.numpy.kind == "u" else -100, 100)
+    limits = (0, 1) if dtype is DType.BOOL else (dtype.iinfo.min, dtype.iinfo.max)
+    low, high = max(limits[0], -100), min(limits[1] + 1, 100)
     return np.asarray(rng.integers(low, high, shape)).astype(dtype.numpy)
 
 
@@ -52,7 +53,7 @@ def extreme_array(
         return values
     awkward: list[float] = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-6, 30, -30, largest, -largest]
     if not dtype.is_float:
-        awkward = [0, np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max]
+        awkward = [0, dtype.iinfo.min, dtype.iinfo.max]
     chosen = rng.random(shape) < 0.15
     values[chosen] = rng.choice(np.array(awkward, dtype.numpy), chosen.sum())
     return values

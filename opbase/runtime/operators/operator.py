@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hwmodel.spec.chip import Chip
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import OpbaseError, invalid_tensor, unknown
 from opbase.core.layout import Layout
 from opbase.runtime.arguments import describe
@@ -34,6 +34,10 @@ class Operator:
     # How many units in the last place of the result's dtype it may be from the reference.
     # With 0 it must be exact, and the reference gets the inputs in their own dtypes.
     ulps: ClassVar[float] = 4
+    # Whether it is written for NCHW images. Those in NHWC then reach it as permuted views.
+    channels_first: ClassVar[bool] = False
+    # Whether the four axes of a result mean what those of an image among the inputs do.
+    keeps_axes: ClassVar[bool] = True
 
     def __init__(self, **attrs: Any) -> None:
         self.attrs = attrs
@@ -181,7 +185,22 @@ class Operator:
                 f"the infer of {self.name} must give ob.Layout.dense(shape, dtype) for each "
                 f"output, not {describe(outputs)}"
             )
-        return layouts
+        format = self.image_format(inputs)
+        return tuple(
+            each._replace(format=format) if (each.ndim, each.format) == (4, Format.ND) else each
+            for each in layouts
+        )
+
+    def image_format(self, inputs: Sequence[Layout]) -> Format:
+        """The format of the results with four axes, where `infer` names none."""
+        images = [x for x in inputs if x and x.format.channel_axis and self.keeps_axes]
+        for other in images[1:]:
+            if other.format.channel_axis != images[0].format.channel_axis:
+                raise invalid_tensor(
+                    f"{self.name} got {images[0].format} and {other.format}, whose axes mean "
+                    f"different things; add a format_cast to {images[0].format}"
+                )
+        return images[0].format if images else Format.ND
 
     def check_operands(self, inputs: int, outputs: int, tiling: Tiling) -> None:
         """Explains why `compute` does not take these, if it does not."""

@@ -153,7 +153,7 @@ class _Walk(Walker):
 
     def _region(self, view: Ref) -> Region:
         layout = Layout(tuple(map(self.scope, view.shape)), view.dtype, view.strides)
-        return Region(self.scope(view.offset) * view.dtype.itemsize, layout)
+        return Region(view.dtype.nbytes(self.scope(view.offset)), layout)
 
     def _synchronize(self, sync: Sync, state: _State) -> _State:
         flag, raised = (sync.setter, sync.waiter, self.scope(sync.flag)), dict(state.raised)

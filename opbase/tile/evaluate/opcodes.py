@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opbase.core.dtypes import Array
+from opbase.core.storage import pack, unpack
 from opbase.tile.evaluate.im2col import im2col
 from opbase.tile.ir.nodes import Compute
 
@@ -43,11 +44,26 @@ def _where(op: Compute, mask: Array, *values: Array) -> Any:
     return np.where(mask, first, second)
 
 
+def _cast(op: Compute, x: Array) -> Any:
+    """ml_dtypes does not convert between all of its own types."""
+    return x if x.dtype.isbuiltin == 1 or op.writes[0].dtype.numpy.isbuiltin == 1 else np.float32(x)
+
+
+def _bitcast(op: Compute, x: Array) -> Any:
+    raw = np.ascontiguousarray(x).view(np.uint8)
+    source, target = op.reads[0].dtype, op.writes[0].dtype
+    if source.bits != target.bits:
+        raw = pack(raw) if source.is_packed else unpack(raw) if target.is_packed else raw
+    return raw.view(target.numpy)
+
+
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
+    "floor_div": np.floor_divide,
+    "remainder": np.remainder,
     "neg": np.negative,
     "abs": np.abs,
     "relu": _relu,
@@ -86,7 +102,8 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
 # These take the instruction first. The result is converted to its destination's dtype.
 _OTHERS: dict[str, Callable[..., Any]] = {
     "where": _where,
-    "cast": lambda _, x: x,
+    "cast": _cast,
+    "bitcast": _bitcast,
     "fill": lambda _, x: x,
     "transpose": lambda _, x: x,
     "arange": lambda _, start, length: start + np.arange(length.flat[0]),

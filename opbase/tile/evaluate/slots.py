@@ -26,7 +26,8 @@ class _Private:
 
 def garbage(shape: Shape, dtype: DType) -> Array:
     """What memory holds before it is written: values that spoil any result that uses them."""
-    return np.full(shape, np.nan if dtype.is_float else 0x5A, dtype.numpy)
+    value = 6 if dtype.is_packed else np.nan if dtype.is_float else 0x5A
+    return np.full(shape, value, dtype.numpy)
 
 
 def as_array(contents: Array | Window | Accumulator) -> Array:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from opbase.core.dtypes import Format
 from opbase.core.layout import Layout, Shape
 from opbase.core.region import Region
 from opbase.tile.ir import expr
@@ -157,11 +156,11 @@ def regions_read(
             adds = isinstance(site.instruction, Copy) and site.instruction.atomic
             if site.view.storage.operand != operand or (site.writes and not adds):
                 continue
-            if site.is_steered or layout.format is Format.NZ:
+            if site.is_steered or layout.format.is_blocked:
                 if generously or not site.is_steered:
                     yield region
                 continue
             found = boxes(site)
             for offset, *shape in np.unique([found.offsets, *found.sizes], axis=1).T.tolist():
-                start = region.offset + offset * layout.dtype.itemsize
+                start = region.offset + layout.dtype.nbytes(offset)
                 yield Region(start, Layout(tuple(shape), layout.dtype, found.strides))

@@ -10,7 +10,14 @@ from math import prod
 from typing import Literal, NamedTuple
 
 from opbase.core.dtypes import DType
-from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Shape, dense_strides, round_up
+from opbase.core.layout import (
+    BLOCK_BYTES,
+    FRACTAL_ROWS,
+    Shape,
+    block_elements,
+    dense_strides,
+    round_up,
+)
 from opbase.core.source import Source
 from opbase.tile.ir.expr import Int, high
 
@@ -57,7 +64,7 @@ class Storage:
     def capacity(self) -> Shape:
         """The largest shape, with rows padded as the hardware pads them."""
         shape = [max(high(size), 0) for size in self.shape]
-        block = BLOCK_BYTES // self.dtype.itemsize
+        block = block_elements(self.dtype)
         if self.space in ("L1", "L0A", "L0B", "L0C") and len(shape) > 1:
             height = 1 if self.space == "L1" and shape[-2] == 1 else FRACTAL_ROWS
             width = FRACTAL_ROWS if self.space == "L0C" else block
@@ -75,7 +82,7 @@ class Storage:
 
     @cached_property
     def slot_bytes(self) -> int:
-        return round_up(prod(self.capacity) * self.dtype.itemsize, BLOCK_BYTES)
+        return round_up(self.dtype.nbytes(prod(self.capacity)), BLOCK_BYTES)
 
 
 class Reindexing(NamedTuple):

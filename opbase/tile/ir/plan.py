@@ -46,9 +46,7 @@ class StagePlan:
         if storage.space != "UB" or self.lanes == 1 or len(storage.shape) < 2:
             return storage.slot_bytes
         rows, *rest = storage.capacity
-        return round_up(
-            ceil_div(rows, self.lanes) * prod(rest) * storage.dtype.itemsize, BLOCK_BYTES
-        )
+        return round_up(storage.dtype.nbytes(ceil_div(rows, self.lanes) * prod(rest)), BLOCK_BYTES)
 
     def _kind(self) -> CoreKind:
         uses_cube = any(storage.space in ("L1", "L0A", "L0B", "L0C") for storage in self.users)

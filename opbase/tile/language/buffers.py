@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from opbase.core.dtypes import DType, DTypeLike, as_dtype
-from opbase.core.layout import BLOCK_BYTES
+from opbase.core.layout import BLOCK_BYTES, block_elements
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Int
@@ -75,7 +75,7 @@ def check_alignment(view: View) -> None:
     """On-chip addresses and rows start on 32-byte blocks."""
     if view.space in ("GM", "workspace"):
         return
-    block = BLOCK_BYTES // view.dtype.itemsize
+    block = block_elements(view.dtype)
     if expr.step(view.offset) % block:
         where = f"element offset {view.offset}, which is"
         if isinstance(view.offset, expr.Expr):

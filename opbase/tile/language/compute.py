@@ -63,7 +63,7 @@ def emit(
         if tile.space != "UB":
             raise KernelError(f"{name} works on tiles in UB, not on {tile}; tk.copy it there first")
         check_alignment(tile)
-    itemsize = max(tile.dtype.itemsize for tile in (*tiles, out))
+    itemsize = max(tile.dtype.nbytes(1) for tile in (*tiles, out))
     swept = tuple(shape if sizes is None else sizes)
     scratch = scratch_tiles * max(tile.size for tile in (*tiles, out)) * itemsize
     current().add(

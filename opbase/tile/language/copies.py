@@ -1,11 +1,14 @@
 """Copies. The chip chooses the engine, and any buffers on the way, from source and destination."""
 
 from itertools import pairwise
+from math import gcd
 from typing import cast
 
 from hwmodel.program.instructions import route_pipe
 from hwmodel.spec.chip import RouteName
-from opbase.core.dtypes import DType, DTypeLike, as_dtype
+from opbase.core.dtypes import DTypeLike, as_dtype
+from opbase.core.errors import Status
+from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.memory import SpaceName
 from opbase.tile.ir.nodes import Copy
@@ -22,7 +25,7 @@ from opbase.tile.language.buffers import (
 from opbase.tile.language.builder import current
 from opbase.tile.language.view import View, clipped
 
-_ATOMIC_DTYPES = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.INT8, DType.INT32)
+_ATOMIC_DTYPES = tuple(map(as_dtype, ("f16", "bf16", "f32", "int8", "int16", "int32")))
 
 
 def copy(
@@ -56,8 +59,9 @@ def copy(
             f"atomic adds go to global memory, in {', '.join(map(str, _ATOMIC_DTYPES))}"
         )
     shape = common_shape([source, target], "copy")
-    check_alignment(source)
-    check_alignment(target)
+    for end in (source, target):
+        check_alignment(end)
+        _check_whole_bytes(end)
     start = clipped(source, shape)
     stops = [
         new_buffer(
@@ -87,6 +91,16 @@ def copy(
         )
         start, relu, scale = end, False, None
     return target
+
+
+def _check_whole_bytes(view: View) -> None:
+    steps = [step for size, step in zip(view.dims, view.strides, strict=True) if size > 1]
+    if view.dtype.is_packed and gcd(expr.step(view.offset), *[s for s in steps if s > 1]) % 2:
+        raise KernelError(
+            f"{view} has rows that start inside a byte, which holds two elements; make the rows' "
+            "length and start even",
+            Status.INVALID_TENSOR,
+        )
 
 
 def _stop_slots(space: type[Space], source: View, target: View) -> int:

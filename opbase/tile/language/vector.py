@@ -83,6 +83,15 @@ def _check_number(name: str, number: object, dtype: DType) -> None:
         raise KernelError(
             f"{name}: {number} is no {dtype} value; tk.cast the tile to a float first"
         )
+    if not isinstance(number, expr.Expr) and not _holds(dtype, number):
+        raise KernelError(f"{name}: {dtype} cannot hold {number}; tk.cast to a dtype that can")
+
+
+def _holds(dtype: DType, number: Any) -> bool:
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            return not np.isfinite(float(number)) or np.isfinite(dtype.numpy.type(float(number)))
+    return dtype is DType.BOOL or bool(dtype.iinfo.min <= number <= dtype.iinfo.max)
 
 
 def _polynomial(terms: int) -> str:
@@ -93,6 +102,9 @@ add = Elementwise("add", 2)
 sub = Elementwise("sub", 2)
 mul = Elementwise("mul", 2)
 div = Elementwise("div", 2, "div", "f")
+# As in NumPy, the quotient rounds down. No vector instruction divides integers.
+floor_divide = Elementwise("floor_div", 2, "scalar", "i")
+remainder = Elementwise("remainder", 2, "scalar", "i")
 neg = Elementwise("neg", 1)
 absolute = Elementwise("abs", 1)
 relu = Elementwise("relu", 1)
@@ -155,6 +167,18 @@ def cast(tile: View, dtype: DTypeLike, *, out: Target = None) -> View:
     for each in (tile.dtype, target):
         check_dtype("cast", each, moves_only=True)
     return elementwise("cast", (tile,), out, dtype=target, passes=["cast"])
+
+
+def bitcast(tile: View, dtype: DTypeLike) -> View:
+    """A new tile with the same bits. If the widths differ, the rows' length changes to match."""
+    target, width = as_dtype(dtype), tile.shape[-1] if tile.ndim else 1
+    bits = width * tile.dtype.bits
+    if DType.BOOL in (tile.dtype, target) or expr.high(bits) % target.bits:
+        raise KernelError(f"the rows of {tile} are no whole number of {target} values")
+    shape = (
+        tile.shape if target.bits == tile.dtype.bits else (*tile.shape[:-1], bits // target.bits)
+    )
+    return emit("bitcast", (tile,), None, shape=shape, dtype=target, passes=[])
 
 
 def fill(tile: View, value: Int | float) -> View:

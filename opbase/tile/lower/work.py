@@ -5,7 +5,7 @@ from math import gcd, prod
 
 from hwmodel.program.instructions import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
 from opbase.core.dtypes import DType, Format
-from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, ceil_div, round_up
+from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, block_elements, ceil_div, round_up
 from opbase.tile.ir import expr
 from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import Compute, Copy, Instruction, Mmad, TracedKernel
@@ -32,7 +32,7 @@ class WorkDescriber:
             return self._transfer(instruction, sizes, access)
         if isinstance(instruction, Compute):
             if instruction.route is not None:
-                kept = _fractal_bytes(sizes, instruction.itemsize)
+                kept = _fractal_bytes(sizes, instruction.reads[0].dtype)
                 return Transfer(instruction.route, 1, kept * instruction.gap)
             return self._vector(instruction, self._one_lane(sizes))
         return ScalarWork(loads=1)
@@ -47,23 +47,23 @@ class WorkDescriber:
         if near.space == "UB":
             lanes = min(self._plan.lanes, sizes[0]) if len(sizes) > 1 else 1
             sizes = self._one_lane(sizes)
-        itemsize = far.dtype.itemsize
+        dtype = far.dtype
         if far.space not in ("GM", "workspace"):
             if copy.route == "ub_to_ub":
-                return Transfer(copy.route, *_bursts(sizes, source.strides, itemsize, False)[:2])
-            return Transfer(copy.route, 1, _fractal_bytes(sizes, source.dtype.itemsize))
+                return Transfer(copy.route, *_bursts(sizes, source.strides, dtype, False)[:2])
+            return Transfer(copy.route, 1, _fractal_bytes(sizes, source.dtype))
         for_cube = near.space != "UB"
         layout = self._operands[far.storage.operand] if far.space == "GM" else None
         is_nz = layout is not None and layout.format is Format.NZ
         if is_nz or (for_cube and far.storage.operand in self._in_fractals):
-            total = _fractal_bytes(sizes, itemsize)
+            total = _fractal_bytes(sizes, dtype)
             column = (
                 round_up(sizes[-2], FRACTAL_ROWS) * BLOCK_BYTES if len(sizes) > 1 else BLOCK_BYTES
             )
             return Transfer(copy.route, max(total // column, 1), column, 512, access, False, lanes)
-        bursts, burst_bytes, step = _bursts(sizes, far.strides, itemsize, for_cube)
+        bursts, burst_bytes, step = _bursts(sizes, far.strides, dtype, for_cube)
         alignment = gcd(
-            512 if layout is None else layout.alignment, step, expr.step(far.offset) * itemsize
+            512 if layout is None else layout.alignment, step, dtype.nbytes(expr.step(far.offset))
         )
         handover = layout is None and far is target and self._plan.kind == "mixed"
         reformat = for_cube and far is source and len(sizes) > 1
@@ -81,7 +81,8 @@ class WorkDescriber:
 
     def _vector(self, compute: Compute, sizes: list[int]) -> Work:
         tiles = (*compute.reads, *compute.writes)
-        if compute.name not in _MOVES and any(tile.dtype is DType.INT64 for tile in tiles):
+        is_wide = compute.name not in _MOVES and any(tile.dtype is DType.INT64 for tile in tiles)
+        if is_wide or "scalar" in compute.passes:
             return ScalarWork(elements=prod(sizes) * len(compute.passes))
         itemsize, width = compute.itemsize, self._plan.chip.vector.width
         # A column of values, one for each row, is packed like a row.
@@ -98,7 +99,9 @@ class WorkDescriber:
         passes = [(kind, repeats) for kind in compute.passes]
         if any(tile.ndim > axis >= 0 and tile.dims[axis] == 1 and tile.size > 1 for tile in spread):
             passes.append(("basic", ceil_div(rows * BLOCK_BYTES, width)))  # each value to a block
-        return VectorWork(tuple(passes), itemsize, self._share_banks(compute, spread))
+        return VectorWork(
+            tuple(passes), itemsize, bool(passes) and self._share_banks(compute, spread)
+        )
 
     def _share_banks(self, compute: Compute, spread: list[Ref]) -> bool:
         streams = {tile.storage for tile in compute.reads if tile not in spread}
@@ -108,21 +111,21 @@ class WorkDescriber:
         return (first - second) % _BANK_SPAN != _BANK_SPAN // 2
 
 
-_MOVES = frozenset({"cast", "fill", "transpose", "take", "where"})
+_MOVES = frozenset({"cast", "fill", "transpose", "take", "where", "bitcast"})
 
 
 def _is_dense(tile: Ref) -> bool:
-    block = BLOCK_BYTES // tile.dtype.itemsize
+    block = block_elements(tile.dtype)
     return tile.ndim < 2 or tile.strides[-2] <= round_up(tile.dims[-1], block)
 
 
-def _fractal_bytes(sizes: list[int], itemsize: int) -> int:
+def _fractal_bytes(sizes: list[int], dtype: DType) -> int:
     rows = round_up(sizes[-2], FRACTAL_ROWS) * prod(sizes[:-2]) if len(sizes) > 1 else 1
-    return rows * round_up((sizes[-1] if sizes else 1) * itemsize, BLOCK_BYTES)
+    return rows * round_up(dtype.nbytes(sizes[-1] if sizes else 1), BLOCK_BYTES)
 
 
 def _bursts(
-    sizes: Sequence[int], strides: Sequence[int], itemsize: int, for_cube: bool
+    sizes: Sequence[int], strides: Sequence[int], dtype: DType, for_cube: bool
 ) -> tuple[int, int, int]:
     """The number and bytes of a view's contiguous runs, and what divides the steps between them.
 
@@ -136,8 +139,8 @@ def _bursts(
     while (
         axes
         and axes[-1][1] == run
-        and (run == 1 or (not for_cube and run * itemsize % BLOCK_BYTES == 0))
+        and (run == 1 or (not for_cube and run % block_elements(dtype) == 0))
     ):
         run *= axes.pop()[0]
-    step = gcd(*[stride * itemsize for _, stride in axes])
-    return prod(size for size, _ in axes), run * itemsize, step
+    step = gcd(*[dtype.nbytes(stride) for _, stride in axes])
+    return prod(size for size, _ in axes), dtype.nbytes(run), step
