@@ -161,10 +161,19 @@ class SwiGlu(VectorOperator):
         if len(inputs) == 1:
             axis, half = self.axis % out.ndim, out.dims[self.axis]
             inputs = [along(inputs[0], axis, start, half) for start in (0, half)]
-        map_tiles(_gated, inputs, [out], **tiling)
+        map_tiles(self._widened, inputs, [out], **tiling)
+
+    def _widened(self, gate: tk.View, up: tk.View) -> tk.View:
+        return self.gated(tk.cast(gate, tk.f32), tk.cast(up, tk.f32))
+
+    def gated(self, gate: tk.View, up: tk.View) -> tk.View:
+        return silu(gate) * up
 
     def reference(self, gate: Array, up: Array | None = None) -> Any:
         gate, up = np.split(gate, 2, self.axis) if up is None else (gate, up)
+        return self.gated_reference(gate, up)
+
+    def gated_reference(self, gate: Array, up: Array) -> Any:
         return gate * logistic(gate) * up
 
     def reduction_length(self, *inputs: Array) -> int:
@@ -181,7 +190,3 @@ class SwiGlu(VectorOperator):
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
         shapes = BENCHMARK_SHAPES.items()
         return {label: Example([(*shape[:-1], 2 * shape[-1])]) for label, shape in shapes}
-
-
-def _gated(gate: tk.View, up: tk.View) -> tk.View:
-    return silu(tk.cast(gate, tk.f32)) * tk.cast(up, tk.f32)
