@@ -6,7 +6,7 @@ from math import log
 from pathlib import Path
 from typing import NamedTuple
 
-from opbase.core.files import write_text
+from opbase.core.files import update_text
 from opbase.frontends.workload import load_workload, run_workload
 
 REPORT = Path(__file__).with_name("claims.md")
@@ -253,4 +253,4 @@ def table_row(*cells):
 
 
 if __name__ == "__main__":
-    write_text(REPORT, report())
+    update_text(REPORT, report())

@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 from opbase.cli import options
 from opbase.cli.replay import ChipSettings, RequiredChip, chip_settings
-from opbase.core.errors import OpbaseError
+from opbase.core.files import check_output
+from opbase.core.inputs import note_input
 
 
 def calibrate(
@@ -24,12 +25,14 @@ def calibrate(
 ) -> None:
     """Fit a chip's physical parameters to measurements, and check on rows kept out of the fit."""
     from opbase.core.shipped import find_file
-    from opbase.reporting.calibration import print_calibration, write_chip_file
+    from opbase.reporting.calibration import CALIBRATED_CHIP, print_calibration, write_chip_file
     from opbase.studies.calibration.calibrate import calibrate as fit
 
     base = find_file("configs", chip)
-    if out is not None and out.resolve() in [path.resolve() for path in (base, *profiles)]:
-        raise OpbaseError(f"--out {out} would overwrite an input; name a new file")
+    for path in (base, *profiles):
+        note_input(path)
+    if out is not None:
+        check_output(out, CALIBRATED_CHIP)
     result = fit(profiles, base, chip_settings(settings))
     if out is not None:
         write_chip_file(result, base, out)

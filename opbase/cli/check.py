@@ -1,16 +1,14 @@
 """`opbase check`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from opbase.cli import options
 from opbase.cli.exits import fail_if
 from opbase.core.errors import OpbaseError
-
-if TYPE_CHECKING:
-    from opbase.studies.gates.checks import Checked
+from opbase.core.files import Kind, check_output, write_text
 
 
 def check(
@@ -39,7 +37,7 @@ def check(
     plugins: options.PluginOption = None,
 ) -> None:
     """Run workloads, and check their values and their claims."""
-    from opbase.reporting.claims import print_checked, print_failures
+    from opbase.reporting.claims import RENDERERS, print_checked, print_failures
     from opbase.studies.gates.baselines import open_baseline, parse_threshold
     from opbase.studies.gates.checks import (
         check_workload,
@@ -56,7 +54,7 @@ def check(
     ]
     workloads = with_shared_settings(found, options.parse_settings(settings))
     saved = open_baseline(baseline, allowed, workloads, update) if baseline else None
-    checks = []
+    reports, checks = _reports(junit, markdown, out, baseline), []
     for workload in workloads:
         checks.append(
             check_workload(
@@ -67,20 +65,26 @@ def check(
             print_checked(checks[-1])
     if saved is not None and update:
         saved.save()
-    _write_reports(checks, junit, markdown, out)
+    for path, kind in reports.items():
+        write_text(path, RENDERERS[kind](checks), kind)
     options.print_json(checks_json(checks)) if as_json else print_failures(checks)
     fail_if(any(checked.count("failed") for checked in checks))
 
 
-def _write_reports(
-    checks: list["Checked"], junit: Path | None, markdown: Path | None, out: Path | None
-) -> None:
-    from opbase.core.files import write_text
-    from opbase.reporting import claims
+def _reports(
+    junit: Path | None, markdown: Path | None, out: Path | None, baseline: Path | None
+) -> dict[Path, Kind]:
+    """The files to write, checked before anything runs."""
+    from opbase.reporting.kinds import CLAIMS, JUNIT
 
-    for render, path, name in (
-        (claims.junit, junit, "junit.xml"),
-        (claims.markdown, markdown, "claims.md"),
-    ):
-        for target in filter(None, (path, out and out / name)):
-            write_text(target, render(checks))
+    wanted = [(junit, JUNIT), (markdown, CLAIMS)]
+    wanted += [(out / "junit.xml", JUNIT), (out / "claims.md", CLAIMS)] if out else []
+    reports = {path: kind for path, kind in wanted if path}
+    taken = {baseline.resolve(): "the baseline"} if baseline else {}
+    for path, kind in wanted:
+        if path is None:
+            continue
+        check_output(path, kind)
+        if (other := taken.setdefault(path.resolve(), kind.noun)) != kind.noun:
+            raise OpbaseError(f"'{path}' cannot be both {other} and {kind.noun}; name two files")
+    return reports

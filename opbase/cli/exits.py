@@ -10,6 +10,7 @@ import typer
 
 from opbase.cli.options import only_json_on_stdout
 from opbase.core.errors import OpbaseError, Status
+from opbase.core.inputs import recording_inputs
 
 FAILED, BAD_INPUT = 1, 2
 
@@ -20,7 +21,8 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
-            with only_json_on_stdout() if kwargs.get("as_json") else nullcontext():
+            stdout = only_json_on_stdout() if kwargs.get("as_json") else nullcontext()
+            with stdout, recording_inputs():
                 command(*args, **kwargs)
         except OpbaseError as error:
             is_finding = error.status in (Status.RACE, Status.DEADLOCK)

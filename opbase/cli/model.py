@@ -1,6 +1,5 @@
 """`opbase model`."""
 
-import json
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -10,7 +9,6 @@ from typer import Argument, Option
 from opbase.cli import options
 from opbase.cli.run import show_run
 from opbase.core.errors import OpbaseError
-from opbase.core.files import write_text
 
 if TYPE_CHECKING:
     from hwmodel.spec.chip import Chip
@@ -47,11 +45,11 @@ class _Job(NamedTuple):
         name = self.path.absolute().parent.name if self.path.stem == "config" else ""
         return RunResult(name or self.path.stem, self.chip, {run.name: run for run in runs})
 
-    def write(self, result: "RunResult") -> None:
+    def write(self, result: "RunResult", **more: Any) -> None:
         if self.out is not None:
             from opbase.reporting.outputs import write_run
 
-            write_run(result, self.out)
+            write_run(result, self.out, **more)
 
 
 def _count(name: str, meaning: str) -> Any:
@@ -177,9 +175,7 @@ def _time_config(job: _Job, sizes: dict[str, int | None], *, sampled: bool) -> N
     result = job.result([each.run for each in estimates])
     first, *others = (each.to_json() for each in estimates)
     data = first | {each["mode"]: each for each in others}
-    job.write(result)
-    if job.out is not None:
-        write_text(job.out / "estimate.json", json.dumps(data, indent=2))
+    job.write(result, data={"estimate.json": data})
     if job.as_json:
         options.print_json(data)
     else:

@@ -12,8 +12,8 @@ from typing import Any
 
 import yaml
 
-from hwmodel.spec.units import format_size
 from opbase.core.errors import OpbaseError, Status
+from opbase.core.inputs import read_text
 from opbase.core.source import Source
 
 Keys = tuple[str | int, ...]
@@ -67,17 +67,8 @@ def _replaced(data: Any, keys: Keys, value: Any) -> Any:
 
 
 def read_document(path: Path) -> Document:
-    try:
-        with path.open("rb") as file:
-            content = file.read(min(path.stat().st_size, MAX_FILE_BYTES) + 1)
-    except OSError as error:
-        raise OpbaseError(f"cannot read '{path}': {error.strerror}") from None
-    if len(content) > MAX_FILE_BYTES:
-        raise PlacedError(
-            f"{path}: the file is over the limit of {format_size(MAX_FILE_BYTES)}; "
-            "keep data in .npy files, and loops in `repeat` steps"
-        )
-    reader = _Reader(content, str(path))
+    text = read_text(path, MAX_FILE_BYTES, "keep data in .npy files, and loops in `repeat` steps")
+    reader = _Reader(text.encode(), str(path))
     data = reader.read()
     if not isinstance(data, dict):
         raise PlacedError(f"{path}:1: expected keys and values, such as 'chip: ascend910b2'")
@@ -98,6 +89,14 @@ def dump_yaml(data: Any, inline: bool = True) -> str:
         data, sort_keys=False, allow_unicode=True, default_flow_style=style, width=100
     )
     return text
+
+
+def is_dumped(text: str) -> bool:
+    """Whether it is just as `dump_yaml` would write it, with no comment or layout of a user's."""
+    try:
+        return dump_yaml(yaml.load(text, yaml.CSafeLoader)) == text
+    except yaml.YAMLError:
+        return False
 
 
 def _plain(text: str) -> Any:
@@ -141,7 +140,9 @@ class _Reader:
             raise self._syntax_error(error) from None
         except yaml.reader.ReaderError as error:
             line = self._content.count(b"\n", 0, error.position) + 1
-            raise PlacedError(f"{self._name}:{line}: {error.reason}; save it as UTF-8") from None
+            raise PlacedError(
+                f"{self._name}:{line}: {error.reason}; save it as plain text in UTF-8"
+            ) from None
         return documents[0] if documents else None
 
     def _value(self, event: Any, keys: Keys) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from opbase.core.errors import OpbaseError, unknown
+from opbase.core.inputs import read_text
 
 Kind = Literal["configs", "frameworks", "workloads"]
 _NOUNS = {"configs": "chip", "frameworks": "engine", "workloads": "workload"}
@@ -48,7 +49,9 @@ def looks_like_workload(path: Path) -> bool:
     """Tells workloads, even faulty ones, from chip files and from other tools' YAML in a folder."""
     if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
         return False
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        text = file.read(1 << 24).replace("\0", "")
+    try:
+        text = read_text(path)
+    except OpbaseError:
+        return True  # opening it says what is wrong, where skipping it would pass a gate
     keys = set(re.findall(r"""(?m)(?:^|[{,])[ \t-]*["']?(\w+)["']? *:""", text))
     return len(keys & {"steps", "tensors", "op", "chip", "claims", "variants"}) >= 2

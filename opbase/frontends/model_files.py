@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from opbase.core.errors import OpbaseError
+from opbase.core.inputs import note_input
 from opbase.core.shipped import shipped_folder
 
 
@@ -14,9 +15,9 @@ def shipped_models() -> dict[str, Path]:
 def model_file(name: object, folder: Path = Path()) -> Path:
     """`name` is a file, a folder with a config.json, or the bare name of a shipped config."""
     path = folder / str(name)
-    if os.path.isdir(path):
+    if os.path.isdir(note_input(path)):
         path /= "config.json"
-    if not os.path.isfile(path):
+    if not os.path.isfile(note_input(path)):
         shipped = shipped_models()
         if str(name).lower() in shipped:
             return shipped[str(name).lower()]

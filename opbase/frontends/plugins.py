@@ -9,6 +9,7 @@ from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 
 from opbase.core.errors import OpbaseError
+from opbase.core.inputs import note_input, read_text
 
 MODULE_PREFIX = "opbase_plugin_"
 _loaded: list[Path] = []
@@ -22,7 +23,7 @@ def loaded_plugins() -> list[Path]:
 def load_plugins(paths: Iterable[Path]) -> None:
     """Runs each file, once in a process."""
     for path in paths:
-        if not path.is_file():
+        if not note_input(path).is_file():
             raise OpbaseError(f"no such plugin file: '{path}'")
         if path.resolve() not in _loaded:
             _run(path)
@@ -34,10 +35,11 @@ def _run(path: Path) -> None:
     spec = spec_from_loader(loader.name, loader)
     assert spec is not None
     module = sys.modules[loader.name] = module_from_spec(spec)
+    module.__file__ = str(path.absolute())
     try:
         # What the file prints must not mix with JSON, in a worker process either.
         with redirect_stdout(sys.stderr):
-            exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+            exec(loader.source_to_code(read_text(path), str(path)), vars(module))
     except Exception as error:
         raise OpbaseError(f"cannot load '{path}': {describe_failure(error)}") from None
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from opbase.core.errors import OpbaseError
-from opbase.core.files import write_text
+from opbase.core.files import update_text
+from opbase.core.inputs import read_text
 from opbase.studies.accuracy.figures import Figures
 from opbase.studies.accuracy.ladders import busiest
 from opbase.studies.replay import Errors, Replay, replay
@@ -47,13 +48,13 @@ def cross_validation_table(errors: Mapping[str, Errors]) -> dict[str, str]:
 
 def update_page(path: Path, tables: Mapping[str, str]) -> None:
     """Replaces the table that follows each `<!-- NAME -->`."""
-    text = path.read_text(encoding="utf-8")
+    text = read_text(path)
     for name, table in tables.items():
         found = re.search(rf"<!-- {name} -->\n((?:\|.*\n)*)", text)
         if found is None:
             raise OpbaseError(f"{path} has no line '<!-- {name} -->' to put a table under")
         text = f"{text[: found.start(1)]}{table}\n{text[found.end(1) :]}"
-    write_text(path, text)
+    update_text(path, text)
 
 
 def _table_rows(name: str, result: Replay) -> Iterable[Sequence[object]]:

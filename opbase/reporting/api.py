@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbase.core.errors import OpbaseError
+from opbase.core.files import check_outputs
+from opbase.core.inputs import note_input, recording_inputs
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.frontends.workload import Workload, load_workload
 from opbase.reporting.progress import showing_progress
 from opbase.reporting.sweeps import run_sweep
 from opbase.reporting.tables import print_run
-from opbase.reporting.tunings import write_tuning
+from opbase.reporting.tunings import TUNING_FILES, write_tuning
 from opbase.runtime.device import Device
 from opbase.studies.tuning.search import EXHAUSTIVE
 from opbase.studies.tuning.tuner import Tuner, Tuning
@@ -70,6 +72,10 @@ def tune(
         raise OpbaseError("an exhaustive search has no budget; give one or the other")
     limit = EXHAUSTIVE if exhaustive else budget
     alone = _loaded(workload).only(variant)
+    if out is not None:
+        with recording_inputs():
+            note_input(alone.document.path)
+            check_outputs(Path(out), TUNING_FILES)
     with workers(jobs, scheduler) as pool, showing_progress() as progress:
         tuning = Tuner(limit, keep, exact, pool, progress).tune(alone, vary, values)
     if out is not None and not tuning.after.mismatches:

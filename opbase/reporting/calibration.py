@@ -1,19 +1,28 @@
 """A calibration, as a chip file and in the terminal."""
 
 import os
+import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from opbase.core.documents import dump_yaml
-from opbase.core.files import write_text
+from opbase.core.files import Kind, is_sealed, sealed, write_text
 from opbase.core.shipped import shipped_folder
 from opbase.reporting.terminal import console, table
 from opbase.studies.calibration.calibrate import Calibration
 from opbase.studies.calibration.parameters import written_value
 
 _COMMENT_COLUMN = 33
+_HEADING = r"extends: .*\ndescription: .*, calibrated\nvalidation: fitted to .*\n"
+_FIGURES = r"( *\w+:( [^#\n]*# (measured|fitted|given))?\n)*"
+CALIBRATED_CHIP = Kind(
+    "a calibrated chip",
+    lambda text: (
+        re.match(_HEADING, text) if is_sealed(text) else re.fullmatch(_HEADING + _FIGURES, text)
+    ),
+)
 
 
 def write_chip_file(result: Calibration, base: Path, path: Path) -> None:
@@ -34,7 +43,8 @@ def write_chip_file(result: Calibration, base: Path, path: Path) -> None:
         for parent in parents:
             section = section.setdefault(parent, {})
         section[key] = change
-    write_text(path, dump_yaml(heading, inline=False) + "".join(_commented(figures)))
+    text = dump_yaml(heading, inline=False) + "".join(_commented(figures))
+    write_text(path, sealed(text), CALIBRATED_CHIP)
 
 
 def _commented(section: dict[str, Any], indent: str = "") -> Iterator[str]:

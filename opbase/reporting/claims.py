@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from rich.padding import Padding
 from rich.text import Text
 
+from opbase.reporting.kinds import CLAIMS, JUNIT
 from opbase.reporting.terminal import console, table
 from opbase.studies.gates.checks import Checked
 from opbase.studies.gates.claims import Verdict
@@ -75,6 +76,9 @@ def junit(checks: Sequence[Checked]) -> str:
                 _element(case, "skipped", message=v.reason)
     ElementTree.indent(root)
     return ElementTree.tostring(root, "utf-8", xml_declaration=True).decode() + "\n"  # type: ignore[no-any-return]
+
+
+RENDERERS = {JUNIT: junit, CLAIMS: markdown}
 
 
 def _finding(verdict: Verdict) -> str:

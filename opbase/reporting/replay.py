@@ -5,7 +5,9 @@ from pathlib import Path
 
 from rich.console import Console
 
+from opbase.core.files import check_output, earlier_outputs, staged
 from opbase.frontends.msprof.table import column_key
+from opbase.reporting import kinds
 from opbase.reporting.exports.sheets import write_csv
 from opbase.reporting.palette import shortened, time_text
 from opbase.reporting.terminal import console, table
@@ -20,21 +22,24 @@ def write_replay(result: Replay, path: Path) -> list[Path]:
     source, stale = result.profile.table, [column_key(title) for title in _ADDED_COLUMNS]
     kept = [n for n, title in enumerate(source.header) if column_key(title) not in stale]
     rows = zip(source.records, result.predicted_us, result.models, strict=True)
-    has_measurements = result.errors() is not None
-    write_csv(
-        path,
-        [*[source.header[n] for n in kept], *_ADDED_COLUMNS],
-        (
-            [*[record[n] for n in kept], "" if time is None else f"{time:.3f}", model]
-            for record, time, model in rows
-        ),
-    )
-    if not has_measurements or path.suffix == ".png":
-        return [path]
-    from opbase.reporting.pictures.agreement import draw_agreement
+    picture = path.with_suffix(".png")
+    has_picture = result.errors() is not None and picture != path
+    files = {picture.name: kinds.PICTURE, path.name: kinds.PREDICTIONS}
+    check_output(path, kinds.PREDICTIONS)
+    with staged(path.parent, earlier_outputs(path.parent, files)) as draft:
+        write_csv(
+            draft / path.name,
+            [*[source.header[n] for n in kept], *_ADDED_COLUMNS],
+            (
+                [*[record[n] for n in kept], "" if time is None else f"{time:.3f}", model]
+                for record, time, model in rows
+            ),
+        )
+        if has_picture:
+            from opbase.reporting.pictures.agreement import draw_agreement
 
-    draw_agreement(path.with_suffix(".png"), result)
-    return [path, path.with_suffix(".png")]
+            draw_agreement(draft / picture.name, result)
+    return [path, picture] if has_picture else [path]
 
 
 def print_replay(result: Replay, written: Sequence[Path] = ()) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.result import RunResult
+from opbase.reporting.overview import Rows
 from opbase.reporting.palette import percent_text
 from opbase.studies.explanation.explain import Explanation, KernelGroup, explain, shares_text
 
@@ -25,11 +26,6 @@ RESOURCE_NAMES = {
     "host": "host",
 }
 VERDICTS = {True: "correct", False: "WRONG", None: "not checked"}
-
-
-class Rows(NamedTuple):
-    columns: list[str]  # a heading that starts with `>` marks a column of numbers
-    rows: list[list[str]]
 
 
 def explanations(result: RunResult) -> dict[str, Explanation]:

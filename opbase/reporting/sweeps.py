@@ -9,9 +9,10 @@ from rich.text import Text
 
 from hwmodel.spec.units import format_size, format_time
 from opbase.core.errors import OpbaseError, unknown
+from opbase.core.files import check_outputs, earlier_outputs, output_folder, staged
 from opbase.frontends.workload import Workload
+from opbase.reporting import kinds
 from opbase.reporting.exports.sheets import write_csv
-from opbase.reporting.folder import output_folder, staged
 from opbase.reporting.palette import percent_text
 from opbase.reporting.progress import showing_progress
 from opbase.reporting.terminal import console, table
@@ -20,6 +21,7 @@ from opbase.studies.sweeps.sweep import FAILED, INFEASIBLE, METRICS, OK, Row, Sw
 from opbase.studies.workers import workers
 
 JOURNAL = "sweep.unfinished.jsonl"
+_FILES = {"sweep.csv": kinds.SWEEP, "sweep.png": kinds.PICTURE}
 _MAX_ROWS, _MAX_REASONS = 40, 5
 
 
@@ -38,6 +40,8 @@ def run_sweep(
     """Runs a sweep with progress shown, and writes it into `out`."""
     if metric not in METRICS:
         raise OpbaseError(unknown("metric", metric, METRICS))
+    if out is not None:
+        check_outputs(out, _FILES)
     sweeper = Sweeper(workload, vary, variants, values, exact, out / JOURNAL if out else None)
     with workers(jobs, scheduler) as pool, output_folder(out) if out else nullcontext():
         try:
@@ -59,7 +63,7 @@ def _write_sweep(sweep: Sweep, folder: Path, metric: str) -> None:
     from opbase.reporting.pictures.sweep_plot import draw_sweep
 
     rows = ([row[column] for column in sweep.columns] for row in sweep.rows)
-    with staged(folder) as draft:
+    with staged(folder, earlier_outputs(folder, _FILES)) as draft:
         write_csv(draft / "sweep.csv", sweep.columns, rows)
         draw_sweep(draft / "sweep.png", sweep, metric)
 

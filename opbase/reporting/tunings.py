@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.text import Text
 
 from hwmodel.spec.units import format_time
-from opbase.core.files import write_text
-from opbase.reporting.folder import staged
+from opbase.core.files import earlier_outputs, sealed, staged, write_text
+from opbase.frontends.workload.writing import WRITTEN_WORKLOAD
+from opbase.reporting import kinds
 from opbase.reporting.summary import VERDICTS
 from opbase.reporting.terminal import console, table
 from opbase.studies.explanation.explain import explain
@@ -18,14 +19,19 @@ from opbase.studies.tuning.hardware import hardware_forms
 from opbase.studies.tuning.search import Search
 from opbase.studies.tuning.tuner import StepTuning, Tuning
 
+TUNING_FILES = {
+    "tuned.yaml": WRITTEN_WORKLOAD,
+    "tuning.json": kinds.TUNING,
+    "landscape.png": kinds.PICTURE,
+}
 _MAX_STEPS = 12
 
 
 def write_tuning(tuning: Tuning, folder: Path) -> None:
     from opbase.reporting.pictures.landscape import draw_landscape
 
-    with staged(folder) as draft:
-        write_text(draft / "tuned.yaml", tuning.workload.to_yaml(folder))
+    with staged(folder, earlier_outputs(folder, TUNING_FILES)) as draft:
+        write_text(draft / "tuned.yaml", sealed(tuning.workload.to_yaml(folder)))
         write_text(draft / "tuning.json", json.dumps(tuning_json(tuning, None), indent=2) + "\n")
         draw_landscape(draft / "landscape.png", tuning)
 

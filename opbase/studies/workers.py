@@ -93,10 +93,12 @@ def _dask_client(address: str) -> Any:
 def _own_operators() -> dict[str, type[Operator]]:
     """Those that the calling program registered. They travel to the workers with the work."""
     return {
-        name: operator
-        for name, operator in operator_classes().items()
-        if not operator.__module__.startswith(("opbase.", MODULE_PREFIX))
+        n: o for n, o in users_operators().items() if not o.__module__.startswith(MODULE_PREFIX)
     }
+
+
+def users_operators() -> dict[str, type[Operator]]:
+    return {n: o for n, o in operator_classes().items() if not o.__module__.startswith("opbase.")}
 
 
 def _work(

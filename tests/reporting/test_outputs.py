@@ -93,7 +93,7 @@ def test_an_error_leaves_earlier_results_and_nothing_else(timed, tmp_path, monke
 
     monkeypatch.setattr(outputs, "draw_timeline", lambda path, *_: path.touch())
     monkeypatch.setattr(outputs, "draw_utilization", interrupt)
-    (tmp_path / "report.html").write_text("earlier")
+    (tmp_path / "notes.txt").write_text("earlier")
     for folder in (tmp_path, tmp_path / "new" / "deeper"):
         with pytest.raises(KeyboardInterrupt):
             outputs.write_run(timed(two_streams), folder)

@@ -4,9 +4,11 @@ import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import opbase as ob
+from opbase.core.shipped import shipped_folder
 from opbase.frontends.workload import load_workload
 from opbase.studies.grid import parse_axes
 from opbase.studies.sweeps.sweep import Sweeper
@@ -134,3 +136,33 @@ def test_processes_and_a_cluster_that_loses_a_worker_agree(tmp_path, monkeypatch
 def test_bad_input(opbase, words, cause):
     assert cause in opbase("sweep", "gemm", *words, "--out", "out", status=2).stderr
     assert not Path("out").exists()
+
+
+def edit_in_place(path, old, new):
+    """As `cp -p` would: the size and the time stay."""
+    status = os.stat(path)
+    Path(path).write_bytes(Path(path).read_bytes().replace(old, new))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new"),
+    [("m/config.json", b'layers": 1', b'layers": 2'), ("x.npy", b"(8, 4)", b"(4, 8)")],
+)
+def test_points_are_run_again_when_a_file_that_they_read_changes(opbase, file, old, new):
+    config = json.loads((shipped_folder("workloads") / "models/qwen3-8b.json").read_text())
+    Path("m").mkdir()
+    Path("m/config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
+    np.save("x.npy", np.ones((8, 4), np.float16))
+    Path("w.yaml").write_text(
+        "params: {b: 1}\ntensors: {x: {file: x.npy}}\n"
+        "steps: [{op: relu, in: x, out: y}, {model: m, batch: b, prompt: 8}]"
+    )
+
+    def resumed():
+        sweeper = Sweeper(load_workload("w.yaml"), {"b": [1]}, journal=Path("journal"))
+        return sweeper.run(Workers()).resumed
+
+    assert [resumed(), resumed()] == [0, 1]
+    edit_in_place(file, old, new)
+    assert resumed() == 0

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
 from opbase.core.errors import OpbaseError, unknown
+from opbase.core.inputs import read_text
 from opbase.frontends.huggingface.architecture import Architecture, Block
 
 _LARGEST_FILE = 4 << 20
@@ -145,12 +146,9 @@ def _overrides(settings: Mapping[str, object], family: _Family) -> dict[str, obj
 
 
 def _read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path, _LARGEST_FILE, "give the model's config.json, or an .onnx file")
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise OpbaseError("it is over 4 MiB; give the model's config.json, or an .onnx file")
-        data = json.loads(path.read_bytes(), object_pairs_hook=_without_duplicates)
-    except OSError as error:
-        raise OpbaseError(f"cannot read it: {error.strerror}") from None
+        data = json.loads(text, object_pairs_hook=_without_duplicates)
     except (ValueError, RecursionError) as error:
         raise OpbaseError(f"it is not valid JSON: {error}") from None
     if not isinstance(data, dict):

@@ -9,6 +9,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from opbase.core.errors import OpbaseError
+from opbase.core.inputs import read_text
 
 MAX_FILE_BYTES = 1 << 30
 _SEPARATORS = ",;\t|"
@@ -87,7 +88,7 @@ def _measurement(text: str) -> float:
 
 
 def read_table(path: Path) -> Table:
-    text = _read_text(path)
+    text = read_text(path, MAX_FILE_BYTES, "export fewer steps")
     start, separator = _find_header(path, text)
     records = _records(path, text, start, separator)
     table = Table(path, separator, [title.strip() for title in next(records)[1]], [], [])
@@ -111,19 +112,6 @@ def read_table(path: Path) -> Table:
     if not table.records:
         raise OpbaseError(f"{path}: there are no rows under the header")
     return table
-
-
-def _read_text(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise OpbaseError(f"{path}: a profile may be at most 1 GiB; export fewer steps")
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise OpbaseError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise OpbaseError(
-            f"{path}: byte {error.start} is not UTF-8 text; save the file as 'CSV UTF-8'"
-        ) from None
 
 
 def _find_header(path: Path, text: str) -> tuple[int, str]:

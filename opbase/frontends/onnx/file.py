@@ -16,6 +16,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
+from opbase.core.inputs import note_input
 from opbase.core.layout import Shape
 
 OLDEST_OPSET = 7  # from which operators broadcast as NumPy does
@@ -47,7 +48,7 @@ def read_model(path: Path) -> onnx.ModelProto:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise OpbaseError(f"{path} is over 2 GiB, which no ONNX file can be")
-        model = onnx.load_model_from_string(path.read_bytes())
+        model = onnx.load_model_from_string(note_input(path).read_bytes())
     except OSError as error:
         raise OpbaseError(f"cannot read {path}: {error.strerror}") from None
     except DecodeError:
@@ -123,7 +124,7 @@ def _data_file(tensor: onnx.TensorProto, model: Path) -> Path:
             f"tensor {tensor.name!r} keeps its data in {location!r}, outside the model's folder; "
             "save the model with its data beside it"
         )
-    return file
+    return note_input(model.parent / location.replace("\0", ""))
 
 
 def _read_external(tensor: onnx.TensorProto, file: Path) -> Array:

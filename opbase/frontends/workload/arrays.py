@@ -8,11 +8,12 @@ import numpy as np
 
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
+from opbase.core.inputs import note_input
 
 
 def open_array(path: Path) -> Array:
     """Maps the file, so that a run that only times reads no more than its header."""
-    if not os.path.isfile(path):
+    if not os.path.isfile(note_input(path)):
         raise OpbaseError(f"no such file: '{path}'; paths are relative to the workload")
     try:
         array: Array = np.lib.format.open_memmap(path, mode="r")

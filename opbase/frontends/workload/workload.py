@@ -13,13 +13,14 @@ from hwmodel.spec.chip import Chip
 from opbase.core.chips import ChipLike, chip_in, load_chip
 from opbase.core.documents import Document, Keys, read_document, value_at
 from opbase.core.errors import OpbaseError, unknown
-from opbase.core.files import write_text
+from opbase.core.files import sealed, write_text
 from opbase.core.forms import validated
+from opbase.core.inputs import note_input, recording_inputs
 from opbase.core.shipped import find_file
 from opbase.core.source import Source
 from opbase.frontends.workload.params import resolve_params
 from opbase.frontends.workload.spec import CHIP_PREFIX, DEFAULT_VARIANT, WorkloadSpec
-from opbase.frontends.workload.writing import workload_yaml
+from opbase.frontends.workload.writing import WRITTEN_WORKLOAD, workload_yaml
 from opbase.runtime.device import DEFAULT_CHIP
 
 
@@ -132,7 +133,10 @@ class Workload:
         return workload_yaml(self, folder)
 
     def write(self, path: str | Path) -> None:
-        write_text(Path(path), self.to_yaml(Path(path).parent))
+        """It replaces only a workload that opbase wrote, and never this one's own file."""
+        with recording_inputs():
+            note_input(self.document.path)
+            write_text(Path(path), sealed(self.to_yaml(Path(path).parent)), WRITTEN_WORKLOAD)
 
     def _overrides(self, variant: str) -> Mapping[str, Any]:
         if variant != DEFAULT_VARIANT and variant not in self.spec.variants:

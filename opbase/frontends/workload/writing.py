@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from hwmodel.spec.chip import Chip
 from opbase.core.chips import chip_in, load_chip
-from opbase.core.documents import Keys, dump_yaml
+from opbase.core.documents import Keys, dump_yaml, is_dumped
+from opbase.core.files import Kind, is_sealed
 from opbase.core.shipped import shipped_files
 
 if TYPE_CHECKING:
     from opbase.frontends.workload.workload import Workload
+
+WRITTEN_WORKLOAD = Kind(
+    "a workload",
+    lambda text: text.startswith("version: 1\nchip:") and (is_sealed(text) or is_dumped(text)),
+)
 
 
 def workload_yaml(workload: Workload, folder: Path) -> str:

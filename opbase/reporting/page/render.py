@@ -1,16 +1,20 @@
 """Fills the page's template."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
 from opbase.core.files import write_text
 from opbase.frontends.result import RunResult
 from opbase.reporting import palette
+from opbase.reporting.overview import Overview, Rows
 from opbase.reporting.page.data import Labels, variant_data
-from opbase.reporting.summary import AdviceByVariant, Rows, advice_rows, kernel_rows, variant_rows
+from opbase.reporting.summary import AdviceByVariant, advice_rows, kernel_rows, variant_rows
 from opbase.studies.explanation.explain import Explanation
 from opbase.studies.gates.claims import Verdict
 from opbase.studies.grid import tiling_text
@@ -27,6 +31,8 @@ def write_page(
     explained: Mapping[str, Explanation],
     claims: Sequence[Verdict],
     advice: AdviceByVariant,
+    overview: Overview | None = None,
+    written: Mapping[str, str] | None = None,
 ) -> None:
     labels, count = Labels(), max(len(explained), 1)
     variants = [
@@ -43,7 +49,7 @@ def write_page(
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     page = environment.get_template("report.html").render(
         result=result,
-        summary=variant_rows(result),
+        summary=next(iter(overview.tables.values())) if overview else variant_rows(result),
         claims=Rows(
             ["result", "claim", "value", "limit", "why"],
             [[v.outcome, v.name, v.value, v.limit, v.reason] for v in claims],
@@ -54,6 +60,7 @@ def write_page(
             for name, explanation in explained.items()
         ],
         data={
+            "files": written or {},
             "variants": variants,
             "labels": list(labels.numbers),
             "colors": palette.COLORS,
@@ -62,6 +69,15 @@ def write_page(
         plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
     )
     write_text(path, page)
+
+
+def page_data(path: Path) -> dict[str, Any]:
+    """What a page was drawn from, or nothing if it is damaged."""
+    found = re.search(rb'<script id="data"[^>]*>(.*)</script>', path.read_bytes())
+    try:
+        return dict(json.loads(found[1])) if found else {}
+    except ValueError:
+        return {}
 
 
 def _section(

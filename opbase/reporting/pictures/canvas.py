@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
 from opbase.core.files import replacing
+from opbase.reporting.kinds import PICTURE
 from opbase.reporting.palette import INK, MUTED, RULE, shortened
 
 DPI = 130
@@ -56,7 +57,7 @@ def drawing(path: Path, width: float, height: float) -> Iterator[Figure]:
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure = Figure(figsize=(width, height), dpi=DPI)
         yield figure
-        with replacing(path) as draft:
+        with replacing(path, PICTURE) as draft:
             figure.savefig(draft, format="png", metadata={"Software": None})
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from opbase import ops
 from opbase.core.chips import ChipLike
+from opbase.core.inputs import read_text
 from opbase.runtime.calls.memory import create_tensor
 from opbase.runtime.distributed.cluster import Cluster
 
@@ -42,11 +43,10 @@ def collective_us(chip: ChipLike, op: str, ranks: int, size: int) -> float:
 
 def compare_collectives(table: Path, chip: ChipLike) -> list[Comparison]:
     """The table has the columns op, ranks, message_size and latency_us."""
-    with table.open(newline="", encoding="utf-8-sig") as file:
-        rows = [
-            (row["op"], int(row["ranks"]), int(row["message_size"]), float(row["latency_us"]))
-            for row in csv.DictReader(file)
-        ]
+    rows = [
+        (row["op"], int(row["ranks"]), int(row["message_size"]), float(row["latency_us"]))
+        for row in csv.DictReader(read_text(table).splitlines())
+    ]
     return [Comparison(*row, collective_us(chip, *row[:3])) for row in rows]
 
 

@@ -10,6 +10,7 @@ from hwmodel.fast.timing import KernelTiming
 from hwmodel.program.instructions import Pipe
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
+from opbase.core.inputs import read_text
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.rows import Protocol
 from opbase.runtime.launch.compiler import Compiled, compile_kernel
@@ -74,8 +75,8 @@ def cold_timing(compiled: Compiled) -> KernelTiming:
 
 
 def rungs(path: Path, chip: Chip) -> list[Rung]:
-    with path.open(encoding="utf-8") as file:
-        rows = {(row["ladder"], int(row["step"])): row for row in csv.DictReader(file)}
+    table = csv.DictReader(read_text(path).splitlines())
+    rows = {(row["ladder"], int(row["step"])): row for row in table}
     found = []
     for (ladder, step), tiling in TILINGS.items():
         operator = make_operator(ladder, {"transpose_b": True} if ladder == "matmul" else {})

@@ -10,6 +10,7 @@ from scipy.stats import spearmanr
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
+from opbase.core.inputs import read_text
 from opbase.core.layout import Layout
 from opbase.runtime.launch.compiler import compile_kernel, infer
 from opbase.runtime.operators.registry import freeze, make_operator
@@ -33,8 +34,7 @@ class Ranking(NamedTuple):
 def rank_tilings(path: Path, chip: Chip, every: int = 1) -> Ranking:
     operator = make_operator("quant_matmul", {"transpose_b": True, "out_dtype": "float16"})
     outputs, times = infer(operator, _INPUTS), []
-    with path.open(encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))[::every]
+    rows = list(csv.DictReader(read_text(path).splitlines()))[::every]
     for row in rows:
         tiles = {key: tuple(map(int, row[f"{key}_tile"].split("x"))) for key in ("l1", "l0")}
         try:

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from opbase.core.documents import read_document
 from opbase.core.errors import OpbaseError
-from opbase.core.files import write_text
+from opbase.core.files import update_text
 from opbase.core.forms import Form, validated
 from opbase.core.source import Source
 from opbase.frontends.result import RunResult, VariantResult
@@ -67,7 +67,7 @@ class Baseline:
 
     def save(self) -> None:
         saved = {"version": _VERSION, "workloads": dict(sorted(self.figures.items()))}
-        write_text(self.path, json.dumps(saved, indent=2, ensure_ascii=False) + "\n")
+        update_text(self.path, json.dumps(saved, indent=2, ensure_ascii=False) + "\n")
 
     def _judge(self, metric: str, before: float, variant: VariantResult, source: Source) -> Verdict:
         value, unit = measure(metric, variant), UNITS[metric]

@@ -2,38 +2,59 @@
 
 import hashlib
 import json
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from opbase.frontends.plugins import loaded_plugins
+import opbase
+from opbase.core.files import Kind, check_output, checksum
 from opbase.frontends.workload import Workload
+from opbase.studies.workers import users_operators
+
+_JOURNAL = Kind.starting("an unfinished sweep", r'\n(\[("[0-9a-f]{0,16}("|$)|$)|$)')
+_LARGEST_HASHED = 64 << 20
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *(str(Path(opbase.__file__).parents[1] / name) + os.sep for name in ("opbase", "hwmodel")),
+)
 
 
 class Journal:
-    """One line of JSON for each point. With no path it keeps nothing."""
+    """A line of JSON for each point and the files that it read. With no path it keeps nothing."""
 
     def __init__(self, path: Path | None, options: object) -> None:
         self.path = path
-        self._study = _hashed([options, *map(Path.read_bytes, loaded_plugins())]) if path else ""
+        self._stamp = cache(_stamp)  # as first seen, so an edit during the sweep is noticed too
+        if path is not None:
+            check_output(path, _JOURNAL)
+            installed_at = os.stat(opbase.__file__).st_mtime_ns
+            self._study = _hashed([options, installed_at, sorted(users_operators())])
+            for file in users_modules():
+                self._stamp(str(file))
 
     def read(self) -> dict[str, Any]:
-        """The results so far, by key. Those of other options or plugins do not count."""
+        """The results so far, by key, but for those of other options or of files that changed."""
         if self.path is None or not self.path.is_file():
             return {}
-        found = {}
+        found, stamp = {}, cache(_stamp)
         for line in self.path.read_bytes().splitlines():
             with suppress(ValueError, TypeError):  # a line that the interruption cut short
-                study, key, result = json.loads(line)
-                if study == self._study:
+                study, key, result, files = json.loads(line)
+                if study == self._study and all(stamp(f) == was for f, was in files.items()):
                     found[key] = result
         return found
 
-    def add(self, key: str, result: Any) -> None:
+    def add(self, key: str, result: Any, inputs: Iterable[Path]) -> None:
         if self.path is not None:
+            files = {name: self._stamp(name) for name in map(str, inputs)}
             with self.path.open("a", encoding="utf-8") as file:
                 # Starting with the line break sets this entry apart from one that was cut short.
-                file.write("\n" + json.dumps([self._study, key, result]))
+                file.write("\n" + json.dumps([self._study, key, result, files]))
 
     def discard(self) -> None:
         if self.path is not None:
@@ -41,16 +62,32 @@ class Journal:
 
 
 def digest(workload: Workload) -> str:
-    """Changes with the workload, its chip, and the data and model files that it reads."""
-    parts: list[object] = [workload.document.data, workload.chip.fingerprint]
-    parts += sorted(workload.settings.items())
-    params = {**workload.spec.params, **workload.settings}
-    names = [tensor.file for tensor in workload.spec.tensors.values() if tensor.file]
-    for name in [*names, *workload.model_names().values()]:
-        with suppress(OSError, ValueError):  # a shipped model, or a point that cannot run
-            status = (workload.document.path.parent / str(params.get(name, name))).stat()
-            parts += [status.st_size, status.st_mtime_ns]
-    return _hashed(parts)
+    """Changes with the workload, its place and its chip."""
+    document, settings = workload.document, sorted(workload.settings.items())
+    return _hashed([document.path, document.data, workload.chip.fingerprint, settings])
+
+
+def users_modules() -> list[Path]:
+    """The Python files that users' kernels may come from or call."""
+    return _modules(len(sys.modules)) if users_operators() else []
+
+
+@lru_cache(maxsize=1)
+def _modules(_count: int) -> list[Path]:
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    return [
+        Path(f).absolute() for f in files if isinstance(f, str) and not f.startswith(_LIBRARIES)
+    ]
+
+
+def _stamp(name: str) -> str:
+    if not os.path.isfile(name):
+        return "folder" if os.path.isdir(name) else "missing"
+    status = os.stat(name)
+    if status.st_size <= _LARGEST_HASHED:
+        return checksum(Path(name))
+    # Every write changes `ctime`, even one that keeps the size and restores `mtime`.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _hashed(parts: object) -> str:

@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbase.core.errors import OpbaseError, Status
+from opbase.core.inputs import recording_inputs
 from opbase.frontends.workload import Workload, run_variant
 from opbase.runtime.launch.compiler import forget_compiled
 from opbase.studies.explanation.explain import explain
 from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
-from opbase.studies.sweeps.journal import Journal, digest
+from opbase.studies.sweeps.journal import Journal, digest, users_modules
 from opbase.studies.workers import Progress, Workers, portable, quiet
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class Sweeper:
         alone = {name: portable(workload).only(name) for name in variants or ["default"]}
         self._cases = [(name, _located(point)) for name in alone for point in points(self.axes)]
         check_size(len(self._cases))
-        self._measure = partial(measure, alone, values, exact)
+        self._measure = partial(_recorded, alone, values, exact)
         self._variants = alone
         self.journal = Journal(journal, (values, exact))
 
@@ -86,10 +87,12 @@ class Sweeper:
         done = {number: saved[key] for number, key in keys if key in saved}
         resumed, left = len(done), [n for n in range(len(cases)) if n not in done]
         progress("sweeping", resumed, len(cases))
-        for position, result in workers.each(self._measure, [cases[n] for n in left]):
+        for position, (result, inputs) in workers.each(self._measure, [cases[n] for n in left]):
             done[left[position]] = result
             if self.journal.path:
-                self.journal.add(self._key(cases[left[position]]), result)
+                self.journal.add(
+                    self._key(cases[left[position]]), result, [*inputs, *users_modules()]
+                )
             progress("sweeping", len(done), len(cases))
         return self._collected([done[n] for n in range(len(cases))], resumed)
 
@@ -114,6 +117,13 @@ class Sweeper:
 def _located(point: Point) -> Point:
     file = Path(str(point.get("chip", "")))
     return point | {"chip": file.absolute()} if file.is_file() else point
+
+
+def _recorded(
+    variants: Mapping[str, Workload], values: bool, exact: bool, case: Case
+) -> tuple[Row, set[Path]]:
+    with recording_inputs() as inputs:
+        return measure(variants, values, exact, case), inputs
 
 
 def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: Case) -> Row:

@@ -74,11 +74,6 @@ def test_bad_files_name_the_place_and_the_cause(read, text, message):
         read(text).measured_us  # noqa: B018
 
 
-def test_another_encoding_is_named(read):
-    with pytest.raises(OpbaseError, match="CSV UTF-8"):
-        read("训练\n" + CLEAN, "gbk")
-
-
 def test_protocols_survive_a_spreadsheet(read):
     profile = read(f"{HEADER},Rotation,Timer\nRelu,7,FLOAT,2,6.0,Event\nRelu,7,FLOAT,N/A,,\n")
     assert profile.protocols == [Protocol(6, True), Protocol(0, False)]
