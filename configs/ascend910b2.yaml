@@ -15,6 +15,8 @@ scalar:
   issue: 20 cycles               # fitted
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
+  ub_access: 10 cycles           # assumed: Triton-Ascend's guide shows about 25 for a read, a compare and a write
+  arithmetic: 2 cycles           # assumed
   fetch: 0.024 us                # fitted
   queue_depth: 32                # documented
 cube:

@@ -7,20 +7,18 @@ did from a given state, and by skipping whole periods once a loop's state repeat
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from hwmodel.fast.pricing import PIPES, SCALARS, PricedBody, Step
-from hwmodel.program.instructions import SLOT_FLAGS, Instruction, Pipe
-from hwmodel.spec.chip import Chip
+from hwmodel.fast.pricing import PricedBody, PricedInstruction, Pricer
+from hwmodel.program.instructions import SLOT_FLAGS, Pipe
+from hwmodel.program.lanes import PIPES, Stall
+from hwmodel.program.timing import COLUMNS, WORKING, Floats
 
-# A tally holds each pipe's busy cycles, then its idle cycles by the pipe that it waited for.
-TALLY_SIZE = PIPES + PIPES * PIPES
-Tally = NDArray[np.float64]
-Observer = Callable[[Instruction, int, int], None]
+TALLY_SIZE = PIPES * COLUMNS
+_MISS = int(Stall.MISS)
 
 # States within this share of a body's duration count as one. Times never grow apart under
 # max and plus, so this also bounds the error of each reuse.
@@ -31,41 +29,43 @@ _WORTH_REMEMBERING = 40
 
 class Run(NamedTuple):
     durations: list[int]  # how far each task moved the core's finishing time
-    tally: Tally
+    tally: Floats  # cycles, with a row for each pipe; without those that scalar units work
     drain: int  # cycles from the end of the last load to the end of all work
 
 
-def _drain(state: list[int]) -> int:
-    loaded = max(state[PIPES + Pipe.MTE2], state[PIPES + Pipe.VECTOR_MTE2])
-    return max(state[: 2 * PIPES]) - max(loaded, *[state[scalar] for scalar in SCALARS])
-
-
 class Core:
-    def __init__(self, chip: Chip, flags: int, observer: Observer | None = None) -> None:
-        self._size = PIPES + flags
-        self._lead = round(chip.scalar.queue_depth * chip.scalar.issue)
-        self._observer = observer
+    def __init__(self, pricer: Pricer) -> None:
+        self._size, self._scalars = pricer.state_size, pricer.scalars
+        self._lead = round(pricer.chip.scalar.queue_depth * pricer.chip.scalar.issue)
+        self._loaded = [
+            pricer.drained(lane, pipe)
+            for lane in range(pricer.lanes.count)
+            for pipe in (Pipe.MTE2, Pipe.VECTOR_MTE2)
+        ]
 
     def run(self, bodies: Sequence[PricedBody], tasks: list[int]) -> Run:
         """Runs the tasks from idle."""
         state, tally = [0] * self._size, [0.0] * TALLY_SIZE
         durations = [self._run_task(bodies[task], state, tally) for task in tasks]
-        return Run(durations, np.array(tally), _drain(state))
+        return Run(durations, np.array(tally), self._drain(state))
+
+    def _drain(self, state: list[int]) -> int:
+        return max(state) - max([state[entry] for entry in self._loaded + self._scalars])
 
     def _run_task(self, body: PricedBody, state: list[int], tally: list[float]) -> int:
-        before = max(state[: 2 * PIPES])
+        before = max(state)
         self._run_body(body, state, tally)
         if body.pipes:
             # The queues are finite, so issue cannot stay far ahead of every pipe.
             earliest = min([state[pipe] for pipe in body.pipes]) - self._lead
-            for scalar in SCALARS:
+            for scalar in self._scalars:
                 state[scalar] = max(state[scalar], earliest)
-        return max(state[: 2 * PIPES]) - before
+        return max(state) - before
 
     def _run_body(self, body: PricedBody, state: list[int], tally: list[float]) -> None:
         for part in body.parts:
             if isinstance(part, list):
-                self._run_steps(part, state, tally)
+                self._run_instructions(part, state, tally)
             elif isinstance(part, slice):
                 flags = state[part]
                 state[part] = flags[-SLOT_FLAGS:] + flags[:-SLOT_FLAGS]
@@ -76,34 +76,44 @@ class Core:
         for _ in range(times):
             self._run_body(body, state, tally)
 
-    def _run_steps(self, steps: list[Step], state: list[int], tally: list[float]) -> None:
-        observer = self._observer
-        for pipe, scalar, issue, occupancy, latency, early, waits, signals, instruction in steps:
-            start = state[scalar] = state[scalar] + issue
+    def _run_instructions(
+        self, instructions: list[PricedInstruction], state: list[int], tally: list[float]
+    ) -> None:
+        """start = max(issued, pipe free, flags raised); end = start + occupancy + latency"""
+        for each in instructions:
+            pipe, scalar, drained, row, issue, hold, latency, missed, early, waits, signals, _ = (
+                each
+            )
+            start = idle_from = state[scalar]
             if pipe == scalar:
-                if observer:
-                    observer(instruction, start - issue, start)
-                continue
-            cause = scalar
-            if state[pipe] > start:
-                start = state[pipe]
+                hold += issue
+            else:
+                start = state[scalar] = start + issue
+                idle_from = state[drained]
+                if state[pipe] > start:
+                    start = state[pipe]
+            cause = scalar % PIPES
             for flag, raised_by in waits:
                 if state[flag] > start:
                     start, cause = state[flag], raised_by
-            state[pipe] = start + occupancy
-            end, drained = start + occupancy + latency, state[PIPES + pipe]
-            if start > drained:
-                tally[PIPES + pipe * PIPES + cause] += start - drained
-                drained = start
-            if end < drained:
-                end = drained
-            tally[pipe] += end - drained
-            state[PIPES + pipe] = end
+            state[pipe] = start + hold
+            end = start + hold + latency
+            if start > idle_from:
+                tally[row + cause] += start - idle_from
+                idle_from = start
+            if end < idle_from:
+                end = idle_from
+            if pipe != scalar:
+                tally[row + WORKING] += end - idle_from
+            if missed:
+                # Behind an earlier copy the longer latency is hidden, and only the rate shows.
+                waited = min(sum(missed), max(end - idle_from - hold + missed[0], 0))
+                tally[row + WORKING] -= waited
+                tally[row + _MISS] += waited
+            state[drained] = end
             for flag in signals:
                 if end - early > state[flag]:
                     state[flag] = end - early
-            if observer:
-                observer(instruction, drained, end)
 
 
 class _Outcome(NamedTuple):
@@ -114,8 +124,8 @@ class _Outcome(NamedTuple):
 
 
 class FastCore(Core):
-    def __init__(self, chip: Chip, flags: int) -> None:
-        super().__init__(chip, flags)
+    def __init__(self, pricer: Pricer) -> None:
+        super().__init__(pricer)
         self._outcomes: dict[tuple[PricedBody, tuple[int, ...]], _Outcome] = {}
         # Between tasks the core is an automaton, built as its states are met.
         self._states: list[list[int]] = [[0] * self._size]
@@ -131,14 +141,15 @@ class FastCore(Core):
             taken.append(move)
         counts = Counter(taken)
         tally = np.array(list(counts.values())) @ np.array([self._tallies[move] for move in counts])
-        return Run([self._durations[move] for move in taken], tally, _drain(self._states[state]))
+        durations = [self._durations[move] for move in taken]
+        return Run(durations, tally, self._drain(self._states[state]))
 
     def _discover(self, number: int, task: int, body: PricedBody) -> tuple[int, int]:
         state, tally = self._states[number].copy(), [0.0] * TALLY_SIZE
         self._durations.append(self._run_task(body, state, tally))
         self._tallies.append(tally)
         # Nothing starts before it is issued, so earlier times are all alike.
-        base = min([state[scalar] for scalar in SCALARS])
+        base = min([state[scalar] for scalar in self._scalars])
         state = [time - base if time > base else 0 for time in state]
         quantum = _quantum(body)
         key = (quantum, *[time // quantum for time in state])
@@ -162,9 +173,8 @@ class FastCore(Core):
                 period, advance = outcomes[first:], floor - earlier_floor
                 periods = (times - len(outcomes)) // len(period)
                 # A scalar unit slower than the pipes would catch them up during the skip.
-                if periods and advance + _quantum(body) * len(period) >= max(body.issue) * len(
-                    period
-                ):
+                issue = max([cycles for _, cycles in body.issue], default=0)
+                if periods and advance >= (issue - _quantum(body)) * len(period):
                     _skip(body, period, periods, advance, state, tally)
                     times -= periods * len(period)
                     seen.clear()
@@ -191,7 +201,7 @@ class FastCore(Core):
         else:
             for entry, time in zip(body.entries, outcome.times, strict=True):
                 state[entry] = floor + time
-            for scalar, cycles in zip(SCALARS, body.issue, strict=True):
+            for scalar, cycles in body.issue:
                 state[scalar] += cycles
         for column, spent in outcome.tally:
             tally[column] += spent
@@ -206,8 +216,8 @@ def _relative_state(body: PricedBody, state: list[int]) -> tuple[int, tuple[int,
     """The time before which the body can start nothing, and all that can affect it after that."""
     floor, quantum = min([state[pipe] for pipe in body.pipes]), _quantum(body)
     key = [(state[e] - floor) // quantum if state[e] > floor else 0 for e in body.entries]
-    for scalar, cycles in zip(SCALARS, body.issue, strict=True):
-        key.append(max(state[scalar] + cycles - floor, 0) // quantum if cycles else 0)
+    for scalar, cycles in body.issue:
+        key.append(max(state[scalar] + cycles - floor, 0) // quantum)
     return floor, tuple(key)
 
 
@@ -221,7 +231,7 @@ def _skip(
 ) -> None:
     for entry in body.entries:
         state[entry] += advance * periods
-    for scalar, cycles in zip(SCALARS, body.issue, strict=True):
+    for scalar, cycles in body.issue:
         state[scalar] += cycles * len(period) * periods
     for outcome in period:
         for column, spent in outcome.tally:

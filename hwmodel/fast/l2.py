@@ -5,9 +5,10 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hwmodel.program.timing import PINNED, CacheState
+
 # Shares are kept in steps, so that launches that find much the same state share one timing.
 _STEPS = 32
-PINNED = 2.0
 
 
 class Range(NamedTuple):
@@ -16,14 +17,6 @@ class Range(NamedTuple):
     start: int
     end: int
     pinned: bool = False
-
-
-class Warmth(NamedTuple):
-    """The cache as one launch finds it."""
-
-    resident: tuple[float, ...]  # each operand's share, or PINNED
-    write_back: float  # dirty bytes that the launch evicts, as a share of the bytes it touches
-    size: int  # what pinned ranges leave for caching
 
 
 class Use(NamedTuple):
@@ -49,7 +42,7 @@ class L2:
         self._ranges: OrderedDict[int, _Lines] = OrderedDict()
         self._starts: list[int] = []
 
-    def launch(self, ranges: Sequence[Range], uses: Sequence[Use]) -> Warmth:
+    def launch(self, ranges: Sequence[Range], uses: Sequence[Use]) -> CacheState:
         """Passes a kernel's operands through the cache, and says what it found."""
         resident, touched = [], 0.0
         for (start, end, pinned), (size, _) in zip(ranges, uses, strict=True):
@@ -70,7 +63,7 @@ class L2:
         if self._held > self.size:
             evicted += self._evict()
         write_back = round(evicted / touched * _STEPS) / _STEPS if evicted and touched else 0.0
-        return Warmth(tuple(resident), write_back, self.size)
+        return CacheState(tuple(resident), write_back, self.size)
 
     def invalidate(self, start: int, end: int) -> None:
         """Forgets a range that a DMA engine has overwritten in DDR."""

@@ -3,127 +3,167 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-
-import numpy as np
+from typing import NamedTuple
 
 from hwmodel.program.costs import cost_of
 from hwmodel.program.instructions import (
-    FIRST_FLAG,
-    SLOT_FLAGS,
     Body,
     Instruction,
-    MatrixProduct,
     Pipe,
     Repeat,
     Rotation,
+    Stage,
     Transfer,
-    issuing_pipe,
 )
+from hwmodel.program.lanes import PIPES, Lanes
+from hwmodel.program.timing import COLUMNS
 from hwmodel.spec.chip import Chip
 
-# A core's state is a list of times: when each pipe is free, then when each flag was raised.
-PIPES = len(Pipe)
-SCALARS = (int(Pipe.SCALAR), int(Pipe.VECTOR_SCALAR))
+SCALARS = (Pipe.SCALAR, Pipe.VECTOR_SCALAR)
 
-# Columns of PricedBody.totals. Link bytes follow by pipe, then bytes and miss cycles by access.
-INSTRUCTIONS, MACS, OCCUPANCY = 0, 1, 2
-PIPE_BYTES = OCCUPANCY + PIPES
-ACCESS_BYTES = PIPE_BYTES + PIPES
+# Columns of PricedBody.totals: cycles by pipe, bytes asked of L2 by pipe, and then for each access
+# the cycles that it would add if all of it missed.
+PIPE_BYTES, MISS_CYCLES = PIPES, 2 * PIPES
 
-# pipe, its scalar unit, issue, occupancy, latency, early, waits, signals, the instruction
-Step = tuple[
-    int, int, int, int, int, int, tuple[tuple[int, int], ...], tuple[int, ...], Instruction
-]
+
+class PricedInstruction(NamedTuple):
+    """A core's state is a list of times, and the first three fields and the flags are places in it.
+
+    The list has when each pipe is free, and then when each flag was raised.
+    """
+
+    pipe: int
+    scalar: int  # the unit that issues it
+    drained: int  # the flag that says that its pipe has finished
+    row: int  # of its pipe, in a tally
+    issue: int
+    occupancy: int  # with the wait for DDR
+    latency: int  # likewise
+    missed: tuple[int, int] | None  # the part of each that is such a wait
+    early: int
+    waits: list[tuple[int, int]]  # each flag with its column in a tally
+    signals: list[int]
+    instruction: Instruction
 
 
 class PricedBody:
-    """A body as runs of steps, inner loops and flags to rotate, with the totals of its costs."""
+    """A body as runs of instructions, inner loops and flags to rotate, with its total costs."""
 
     def __init__(self, body: Body, pricer: Pricer) -> None:
-        self.parts: list[list[Step] | tuple[PricedBody, int] | slice] = []
+        self.parts: list[list[PricedInstruction] | tuple[PricedBody, int] | slice] = []
         self.length = 0
+        self.totals = [0.0] * (MISS_CYCLES + len(pricer.miss_shares))
+        self._issue: dict[int, int] = {}
         self._pipes: set[int] = set()
         self._flags: set[int] = set()
-        totals = [0.0] * (ACCESS_BYTES + 2 * len(pricer.miss_shares))
         for item in body.items:
             if isinstance(item, Repeat):
-                self._add_loop(pricer.price(item.body), item.times, totals)
+                self._add_loop(pricer.price(item.body), item.times)
             elif isinstance(item, Rotation):
-                first = PIPES + item.first
-                self.parts.append(slice(first, first + SLOT_FLAGS * item.slots))
-                self._flags.update(range(first, first + SLOT_FLAGS * item.slots))
+                for flags in pricer.lanes.rotated(item):
+                    first, end = pricer.first_flag + flags.start, pricer.first_flag + flags.stop
+                    self.parts.append(slice(first, end))
+                    self._flags.update(range(first, end))
             else:
-                self._add_step(item, pricer, totals)
-        self.totals = totals
-        self.issue = [int(totals[OCCUPANCY + scalar]) for scalar in SCALARS]
-        self.pipes = sorted(self._pipes)
-        self.entries = sorted(self._pipes | {PIPES + pipe for pipe in self._pipes} | self._flags)
-        self.least_cycles = int(max(totals[OCCUPANCY:PIPE_BYTES]))
+                self._add_instruction(item, pricer)
+        # A scalar unit that uses no flags only runs ahead. One that does is a pipe like the others.
+        self.pipes = sorted(self._pipes or self._issue)
+        self.issue = [each for each in self._issue.items() if each[0] not in self.pipes]
+        self.entries = sorted({*self.pipes, *self._flags})
+        self.least_cycles = int(max(self.totals[:PIPE_BYTES]))
 
-    def _add_loop(self, inner: PricedBody, times: int, totals: list[float]) -> None:
+    def _add_loop(self, inner: PricedBody, times: int) -> None:
         self.parts.append((inner, times))
         self.length += inner.length * times
         self._pipes |= inner._pipes
         self._flags |= inner._flags
-        totals[:] = [
-            mine + theirs * times for mine, theirs in zip(totals, inner.totals, strict=True)
-        ]
+        for scalar, cycles in inner._issue.items():
+            self._issue[scalar] = self._issue.get(scalar, 0) + cycles * times
+        self.totals = [a + b * times for a, b in zip(self.totals, inner.totals, strict=True)]
 
-    def _add_step(self, instruction: Instruction, pricer: Pricer, totals: list[float]) -> None:
-        work, pipe = instruction.work, int(instruction.pipe)
-        access = work.access if isinstance(work, Transfer) else None
-        cost = cost_of(work, pricer.chip, 0.0 if access is None else pricer.miss_shares[access])
-        scalar = pricer.scalars[pipe]
-        waits = tuple([(PIPES + flag, int(by)) for flag, by in instruction.waits])
-        signals = tuple([PIPES + flag for flag in instruction.signals])
-        if not self.parts or not isinstance(steps := self.parts[-1], list):
-            steps = []
-            self.parts.append(steps)
-        steps.append(
-            (
-                pipe,
-                scalar,
-                cost.issue,
-                cost.occupancy,
-                cost.latency,
-                cost.early,
-                waits,
-                signals,
-                instruction,
-            )
-        )
-        self.length += 1
-        if pipe != scalar:
-            self._pipes.add(pipe)
-        self._pipes.update([flag for flag, _ in instruction.waits if flag < FIRST_FLAG])
-        self._flags.update(signals, [flag for flag, _ in waits])
-        totals[INSTRUCTIONS] += cost.instructions
-        totals[OCCUPANCY + scalar] += cost.issue
-        totals[OCCUPANCY + pipe] += cost.occupancy
-        totals[PIPE_BYTES + pipe] += cost.link_bytes
-        if access is not None:
-            totals[ACCESS_BYTES + 2 * access] += cost.link_bytes
-            totals[ACCESS_BYTES + 2 * access + 1] += cost.miss_cycles
-            pricer.access_pipes[access] = pipe
-        elif isinstance(work, MatrixProduct):
-            totals[MACS] += work.m * work.n * work.k
+    def _add_instruction(self, instruction: Instruction, pricer: Pricer) -> None:
+        priced, pipes, flags, amounts = pricer.price_instruction(instruction)
+        if self.parts and isinstance(last := self.parts[-1], list):
+            last += priced
+        else:
+            self.parts.append(priced.copy())
+        self.length += len(priced)
+        self._pipes.update(pipes)
+        self._flags.update(flags)
+        for each in priced:
+            cycles = each.issue + each.occupancy * (each.pipe == each.scalar)
+            self._issue[each.scalar] = self._issue.get(each.scalar, 0) + cycles
+        for column, amount in amounts:
+            self.totals[column] += amount
+
+
+class _Price(NamedTuple):
+    priced: list[PricedInstruction]  # for each vector core that runs it
+    pipes: list[int]
+    flags: list[int]
+    amounts: list[tuple[int, float]]  # to add to a body's totals
 
 
 class Pricer:
-    """Prices each body of a stage once. `miss_shares` has an entry for each access."""
+    """Prices each body of a stage once. `miss_shares` has an entry for each access.
 
-    def __init__(self, chip: Chip, miss_shares: Sequence[float]) -> None:
-        self.chip = chip
-        self.miss_shares = miss_shares
-        self.scalars = [int(issuing_pipe(chip, pipe)) for pipe in Pipe]
-        self.access_pipes = [int(Pipe.MTE2)] * len(miss_shares)
-        self._priced: dict[Body, PricedBody] = {}
+    Vector cores that all do the same are simulated as one.
+    """
+
+    def __init__(self, stage: Stage, chip: Chip, miss_shares: Sequence[float]) -> None:
+        self.chip, self.miss_shares = chip, miss_shares
+        self.lanes = Lanes(stage, chip, stage.lanes(chip) if stage.names_vector_cores else 1)
+        self.first_flag, self._flags = self.lanes.count * PIPES, stage.flags
+        self.state_size = self.first_flag + self.lanes.count * stage.flags
+        self.scalars = [lane * PIPES + s for lane in range(self.lanes.count) for s in SCALARS]
+        self.access_pipes = [Pipe.MTE2] * len(miss_shares)
+        self._bodies: dict[Body, PricedBody] = {}
+        self._instructions: dict[int, _Price] = {}
 
     def price(self, body: Body) -> PricedBody:
-        if body not in self._priced:
-            self._priced[body] = PricedBody(body, self)
-        return self._priced[body]
+        if body not in self._bodies:
+            self._bodies[body] = PricedBody(body, self)
+        return self._bodies[body]
 
+    def price_instruction(self, instruction: Instruction) -> _Price:
+        price = self._instructions.get(id(instruction))
+        if price is None:
+            price = self._instructions[id(instruction)] = self._price(instruction)
+        return price
 
-def totals_table(bodies: Sequence[PricedBody]) -> np.typing.NDArray[np.float64]:
-    return np.array([body.totals for body in bodies])
+    def drained(self, lane: int, pipe: int) -> int:
+        return self.first_flag + lane * self._flags + pipe
+
+    def _price(self, instruction: Instruction) -> _Price:
+        work, pipe, first = instruction.work, int(instruction.pipe), self.first_flag
+        cost = cost_of(work, self.chip)
+        price = _Price([], [], [], [(PIPE_BYTES + pipe, cost.link_bytes)])
+        held = late = 0
+        if isinstance(work, Transfer) and work.access is not None:
+            share = self.miss_shares[work.access]
+            held, late = round(share * cost.miss_cycles), round(share * self.chip.ddr.latency)
+            price.amounts.append((MISS_CYCLES + work.access, cost.miss_cycles))
+            self.access_pipes[work.access] = instruction.pipe
+        share_of_lanes = 1 / self.lanes.count if instruction.pipe.on_vector_side else 1.0
+        for lane, scalar, waits, signals in self.lanes.place(instruction):
+            priced = PricedInstruction(
+                lane * PIPES + pipe,
+                lane * PIPES + scalar,
+                self.drained(lane, pipe),
+                pipe * COLUMNS,
+                cost.issue,
+                cost.occupancy + held,
+                cost.latency + late,
+                (held, late) if held or late else None,
+                cost.early,
+                [(first + flag, int(cause)) for flag, cause in waits],
+                [first + flag for flag in signals],
+                instruction,
+            )
+            price.priced.append(priced)
+            price.amounts.append((scalar, cost.issue * share_of_lanes))
+            price.amounts.append((pipe, priced.occupancy * share_of_lanes))
+            if pipe != scalar or waits or signals:
+                price.pipes.append(priced.pipe)
+                price.flags.extend([priced.drained, *priced.signals, *[f for f, _ in priced.waits]])
+        return price

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hwmodel.program.instructions import Access, Operand, Stage
-
-Floats = NDArray[np.float64]
+from hwmodel.program.timing import Floats
 
 
 def _sum_by(bins: NDArray[np.integer], amounts: Floats, count: int) -> Floats:

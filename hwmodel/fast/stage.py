@@ -4,26 +4,21 @@ The pipes are simulated as if every read hit the SRAM. Reads that wait for DDR t
 load pipe, wave by wave, and where the cores together ask much of a link all of them slow down.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hwmodel.fast.core import Core, FastCore
-from hwmodel.fast.pricing import (
-    ACCESS_BYTES,
-    OCCUPANCY,
-    PIPE_BYTES,
-    PricedBody,
-    Pricer,
-    totals_table,
-)
-from hwmodel.fast.reuse import Floats
+from hwmodel.fast.core import FastCore
+from hwmodel.fast.pricing import MISS_CYCLES, PIPE_BYTES, SCALARS, PricedBody, Pricer
 from hwmodel.program.instructions import Pipe, Stage
+from hwmodel.program.lanes import PIPES
+from hwmodel.program.timing import COLUMNS, MEMORY_STALLS, WORKING, Floats, StageProfile
 from hwmodel.spec.chip import Chip
 
+Indices = NDArray[np.intp]
 _LOAD_PIPES = [Pipe.MTE2, Pipe.VECTOR_MTE2]
 
 
@@ -38,34 +33,75 @@ class DdrTraffic(NamedTuple):
 
 @dataclass
 class StageTiming:
+    """The slowest core's tasks cut the stage into intervals, as in the last five fields."""
+
     stage: Stage
+    pricer: Pricer
     bodies: list[PricedBody]
-    totals: Floats  # PricedBody.totals over all tasks
     tally: Floats  # Core's tally over all cores
     core_cycles: Floats  # when each core would finish with memory to itself
-    unshared: Floats  # boundaries of the stretches, in such cycles
-    shared_us: Floats  # the same boundaries, in real time
-    ddr_us: Floats  # how long each stretch keeps DDR busy
-    sram_us: Floats
-    miss_us: Floats  # how much longer each is for its misses, before any sharing
     ddr_read_bytes: float
     ddr_write_bytes: float
+    unshared: Floats  # boundaries of the intervals, in such cycles
+    shared_us: Floats  # the same boundaries, in real time
+    ddr_us: Floats  # how long each keeps DDR busy
+    sram_us: Floats
+    miss_us: Floats  # how much longer each is for its misses, before any sharing
 
     def real_time(self, cycles: Floats) -> Floats:
         return np.interp(cycles, self.unshared, self.shared_us)
 
+    @cached_property
+    def totals(self) -> Floats:
+        """PricedBody.totals over all tasks."""
+        tasks = np.bincount(self.stage.schedule.ravel(), minlength=len(self.bodies))
+        return np.asarray(tasks @ np.array([body.totals for body in self.bodies]))
 
-def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic, exact: bool) -> StageTiming:
-    pricer = Pricer(chip, traffic.mean_awaited)
+    @cached_property
+    def memory_pipe(self) -> Pipe:
+        """The pipe that feels the waits for memory: the busier that loads, unless loads are few."""
+        moved = self.totals[PIPE_BYTES:MISS_CYCLES]
+        loading = max(_LOAD_PIPES, key=moved.__getitem__)
+        return loading if 4 * moved[loading] >= moved.max() else Pipe(int(moved.argmax()))
+
+    @cached_property
+    def delays_us(self) -> Floats:
+        """How much longer each interval is for each of MEMORY_STALLS."""
+        sharing = np.diff(self.shared_us) - np.diff(self.unshared) / self.pricer.chip.clock
+        sharing -= self.miss_us
+        on_ddr = self.ddr_us >= self.sram_us
+        return np.array([self.miss_us, sharing * on_ddr, sharing * ~on_ddr])
+
+    def profile(self) -> StageProfile:
+        clock, lanes = self.pricer.chip.clock, self.pricer.lanes.count
+        core_us = self.real_time(self.core_cycles)
+        pipe_us = self.tally.reshape(PIPES, COLUMNS) / clock
+        pipe_us[Pipe.VECTOR_SCALAR :] /= lanes
+        pipe_us[list(SCALARS), WORKING] = self.totals[list(SCALARS)] / clock
+        # The memory pipe waits out the delays, and the other pipes wait for it.
+        delayed = core_us.sum() - self.core_cycles.sum() / clock
+        delays = self.delays_us.sum(axis=1)
+        if delays.sum() > 0:
+            for pipe in Pipe:
+                if pipe is self.memory_pipe:
+                    pipe_us[pipe, MEMORY_STALLS] += delayed * delays / delays.sum()
+                elif pipe not in SCALARS and pipe_us[pipe, WORKING]:
+                    pipe_us[pipe, self.memory_pipe] += delayed
+        ddr_us, sram_us = float(self.ddr_us.sum()), float(self.sram_us.sum())
+        return StageProfile(self.stage, core_us, pipe_us, ddr_us, sram_us)
+
+
+def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
+    pricer = Pricer(stage, chip, traffic.mean_awaited)
     bodies = [pricer.price(body) for body in stage.bodies]
-    table = totals_table(bodies)
-    columns, weights = _distinct_cores(stage, exact)
-    core = Core(chip, stage.flags) if exact else FastCore(chip, stage.flags)
+    table = np.array([body.totals for body in bodies])
+    columns, kinds = distinct_cores(stage)
+    weights, core = np.bincount(kinds), FastCore(pricer)
     runs = [core.run(bodies, tasks) for tasks in columns.tolist()]
     # Rows are distinct cores and columns are waves, from here on.
     ends = _running_total(np.array([run.durations for run in runs], np.float64) + 1e-6)
     last = int(ends[:, -1].argmax())
-    demands = _link_bytes(stage, table[columns], weights, traffic) * weights[:, None]
+    demands = _link_bytes(stage, table[columns], columns, weights, traffic) * weights[:, None]
     busy, loading, missing = _load_pipe(table[columns[last]], traffic, pricer.access_pipes)
 
     # Tasks draw their bytes evenly until the last load ends. What follows cannot overlap it.
@@ -85,38 +121,40 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic, exact: bool) -> St
     lengths = _shared(alone / chip.clock, np.maximum(ddr_us, sram_us), duty, chip.ddr.queueing)
     return StageTiming(
         stage,
+        pricer,
         bodies,
-        totals=np.bincount(stage.schedule.ravel(), minlength=len(bodies)) @ table,
         tally=weights @ np.array([run.tally for run in runs]),
-        core_cycles=np.repeat(ends[:, -1], weights),
+        core_cycles=ends[kinds, -1],
+        ddr_read_bytes=float(demands[0].sum()),
+        ddr_write_bytes=float(demands[1].sum()),
         unshared=unshared,
         shared_us=_running_total(lengths),
         ddr_us=ddr_us,
         sram_us=sram_us,
         miss_us=(alone - np.diff(unshared)) / chip.clock,
-        ddr_read_bytes=float(demands[0].sum()),
-        ddr_write_bytes=float(demands[1].sum()),
     )
 
 
 def _link_bytes(
-    stage: Stage, tasks: Floats, weights: NDArray[np.intp], traffic: DdrTraffic
+    stage: Stage, tasks: Floats, columns: Indices, weights: Indices, traffic: DdrTraffic
 ) -> Floats:
     """Each task's bytes from DDR, to DDR, from the SRAM and to the SRAM."""
-    fetched = tasks[..., ACCESS_BYTES::2] * traffic.fetched.T
+    numbers = range(len(stage.accesses))
+    moved = np.array([[body.access_bytes.get(n, 0) for n in numbers] for body in stage.bodies])
+    fetched = moved[columns] * traffic.fetched.T
     is_write = np.array([access.is_write for access in stage.accesses], np.float64)
-    moved = tasks[..., PIPE_BYTES:ACCESS_BYTES]
+    moved = tasks[..., PIPE_BYTES:MISS_CYCLES]
     loaded, link = moved[..., _LOAD_PIPES].sum(axis=-1), moved.sum(axis=-1)
     evicted = link / np.maximum(weights @ link, 1) * traffic.write_back
     return np.array([fetched @ (1 - is_write), fetched @ is_write + evicted, loaded, link - loaded])
 
 
 def _load_pipe(
-    tasks: Floats, traffic: DdrTraffic, access_pipes: list[int]
+    tasks: Floats, traffic: DdrTraffic, access_pipes: list[Pipe]
 ) -> tuple[Floats, Floats, Floats]:
-    """For each task of one core: cycles of its busiest pipe, of its loads, and of their misses."""
-    occupancy = tasks[:, OCCUPANCY:PIPE_BYTES]
-    misses = tasks[:, ACCESS_BYTES + 1 :: 2] * traffic.awaited.T
+    """For each task of one core: cycles of its busiest pipe, its loads, and further misses."""
+    occupancy = tasks[:, :PIPE_BYTES]
+    misses = tasks[:, MISS_CYCLES:] * np.maximum(traffic.awaited.T - traffic.mean_awaited, 0)
     by_pipe = [(occupancy[:, p], misses @ np.equal(access_pipes, p)) for p in _LOAD_PIPES]
     loading, missing = max(by_pipe, key=lambda pipe: (pipe[1].sum(), pipe[0].sum()))
     return occupancy.max(axis=1), loading, missing
@@ -139,16 +177,13 @@ def _shared(alone: Floats, link: Floats, duty: Floats, queueing: float) -> Float
     return longer * (1 + queueing * duty * (shorter / longer) ** 2)
 
 
-def _distinct_cores(stage: Stage, exact: bool) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The task list of each core that needs simulating, and how many cores it stands for."""
+def distinct_cores(stage: Stage) -> tuple[Indices, Indices]:
+    """The different lists of tasks that cores have, and which of them each core has."""
     columns = np.ascontiguousarray(stage.schedule.T)
-    if exact:
-        return columns, np.ones(len(columns), np.intp)
-    alike = defaultdict(list)
-    for core, tasks in enumerate(columns):
-        alike[tasks.tobytes()].append(core)
-    groups = alike.values()
-    return columns[[cores[0] for cores in groups]], np.array([len(cores) for cores in groups])
+    firsts: dict[bytes, int] = {}
+    first = [firsts.setdefault(tasks.tobytes(), core) for core, tasks in enumerate(columns)]
+    distinct = list(firsts.values())
+    return columns[distinct], np.searchsorted(distinct, first)
 
 
 def _running_total(values: Floats) -> Floats:

@@ -3,7 +3,14 @@
 from math import ceil, gcd
 from typing import NamedTuple
 
-from hwmodel.program.instructions import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
+from hwmodel.program.instructions import (
+    CrossCoreFlag,
+    MatrixProduct,
+    ScalarWork,
+    Transfer,
+    VectorWork,
+    Work,
+)
 from hwmodel.spec.chip import Chip
 
 FRACTAL = 16
@@ -24,11 +31,12 @@ class Cost(NamedTuple):
     early: int = 0  # cycles before its end at which others may go on
 
 
-def cost_of(work: Work, chip: Chip, miss_share: float = 0.0) -> Cost:
-    """`miss_share` is the part of a read from global memory that waits for DDR."""
+def cost_of(work: Work, chip: Chip) -> Cost:
+    """A read from global memory is priced as a hit in L2."""
     issue = round(chip.scalar.issue)
     if isinstance(work, Transfer):
-        return _transfer_cost(work, chip, miss_share)
+        priced = _scattered_cost if work.scattered else _transfer_cost
+        return priced(work, chip)
     if isinstance(work, MatrixProduct):
         blocks = ceil(work.m / FRACTAL) * ceil(work.n / FRACTAL)
         cycles = blocks * ceil(work.k / chip.cube.depth[work.dtype]) + round(chip.cube.startup)
@@ -37,8 +45,14 @@ def cost_of(work: Work, chip: Chip, miss_share: float = 0.0) -> Cost:
         count = len(work.passes)
         return Cost(issue * count, ceil(_vector_cycles(work, chip)), instructions=count)
     if isinstance(work, ScalarWork):
-        blocked = round(work.loads * chip.scalar.load)
-        return Cost(issue + blocked, ceil(work.elements * chip.scalar.element))
+        scalar = chip.scalar
+        blocked = work.loads * scalar.load + work.ub_accesses * scalar.ub_access
+        blocked += work.operations * scalar.arithmetic
+        # Only an instruction for another unit, or an address in global memory, needs preparing.
+        prepared = issue if work.loads or work.elements else 0
+        return Cost(prepared + round(blocked), ceil(work.elements * scalar.element))
+    if isinstance(work, CrossCoreFlag):
+        return Cost(1, 0, round(chip.launch.handover), instructions=0)
     return Cost(1, 0, instructions=0)
 
 
@@ -51,7 +65,7 @@ def requested_bytes(burst_bytes: int, alignment: int, chip: Chip) -> float:
     return ceil(burst_bytes / step) * step - step + request
 
 
-def _transfer_cost(work: Transfer, chip: Chip, miss_share: float) -> Cost:
+def _transfer_cost(work: Transfer, chip: Chip) -> Cost:
     route, sram, issue = chip.routes[work.route], chip.sram, round(chip.scalar.issue)
     latency = route.latency + work.handover * chip.launch.handover
     if "gm" not in work.route:
@@ -70,10 +84,27 @@ def _transfer_cost(work: Transfer, chip: Chip, miss_share: float) -> Cost:
     return Cost(
         issue,
         occupancy,
-        round(latency + miss_share * chip.ddr.latency),
+        round(latency),
         link_bytes=moved * work.bursts * work.lanes,
         miss_cycles=work.bursts * max(from_ddr - burst, 0.0),
         early=round(latency + min(chip.cube.drain_overlap, occupancy)) if drains else 0,
+    )
+
+
+def _scattered_cost(work: Transfer, chip: Chip) -> Cost:
+    """For each burst the scalar unit reads an address and issues a copy; the slower sets the pace.
+
+    The pipe starts on the first copy while the rest are issued, so only that one counts as issue.
+    """
+    one = _transfer_cost(work._replace(bursts=1), chip)
+    issue = one.issue + round(chip.scalar.ub_access)
+    pace = max(issue, one.occupancy)
+    return one._replace(
+        issue=issue,
+        occupancy=work.bursts * pace,
+        link_bytes=work.bursts * one.link_bytes,
+        instructions=work.bursts,
+        miss_cycles=work.bursts * max(one.occupancy + one.miss_cycles - pace, 0.0),
     )
 
 

@@ -5,6 +5,7 @@ A program holds sizes and no costs, so one program serves every chip of the same
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
@@ -75,6 +76,7 @@ class Transfer(NamedTuple):
     lanes: int = 1  # vector cores that each make this copy
     handover: bool = False  # another core waits for it
     pitch: int = 0  # the greatest power of two that divides the steps between bursts
+    scattered: bool = False  # each burst is a copy of its own, from an address that UB holds
 
 
 class MatrixProduct(NamedTuple):
@@ -93,15 +95,25 @@ class VectorWork(NamedTuple):
 
 
 class ScalarWork(NamedTuple):
-    loads: int = 0
-    elements: int = 0
+    loads: int = 0  # values read from global memory, or written to it
+    elements: int = 0  # of a tile that the vector unit cannot work on
+    ub_accesses: int = 0  # values read from UB, or written to it
+    operations: int = 0  # arithmetic on registers
 
 
-Work = Transfer | MatrixProduct | VectorWork | ScalarWork | None
+class CrossCoreFlag(NamedTuple):
+    """Raises flags that another core waits for. They arrive a hand-over later."""
+
+
+Work = Transfer | MatrixProduct | VectorWork | ScalarWork | CrossCoreFlag | None
 
 
 class Instruction(NamedTuple):
-    """Starts once `waits` are raised, and raises `signals` when done. No work means only flags."""
+    """Starts once `waits` are raised, and raises `signals` when done. No work means only flags.
+
+    A wait is for all earlier instructions that raise the flag. On a scalar pipe, an instruction
+    holds up the issue of later ones while it waits and works.
+    """
 
     pipe: Pipe
     work: Work
@@ -109,6 +121,8 @@ class Instruction(NamedTuple):
     signals: tuple[int, ...] = ()
     name: str = ""
     origin: object = None  # whatever the compiler wants back in traces and checks
+    vector_core: int | None = None  # in a mixed stage, the only vector core that runs it
+    source: tuple[str, int] = ("", 0)  # the kernel's file and line
 
 
 class Rotation(NamedTuple):
@@ -164,36 +178,78 @@ class Access:
 
 @dataclass(eq=False)
 class Stage:
-    """The work between two barriers. `schedule[wave, core]` indexes `bodies`; body 0 is idle."""
+    """The work between two barriers. `schedule[wave, core]` indexes `bodies`; body 0 is idle.
+
+    In a mixed stage a core is a cube core with its vector cores. Each vector core has its own copy
+    of every flag but the `shared_flags`; the cube core raises all copies and waits for them all.
+    """
 
     kind: CoreKind
     bodies: list[Body]
     schedule: NDArray[np.intp]
     accesses: list[Access]
     flags: int
+    shared_flags: frozenset[int] = frozenset()
 
     @property
     def cores(self) -> int:
         return int(self.schedule.shape[1])
 
+    def lanes(self, chip: Chip) -> int:
+        """The vector cores in each of `cores`."""
+        return max(chip.vector_cores_per_core, 1) if self.kind == "mixed" else 1
+
     @cached_property
-    def jumps(self) -> tuple[int, int]:
+    def all_bodies(self) -> list[Body]:
+        """Those of tasks and those of the loops inside them, each before those that it holds."""
+        found: dict[Body, None] = {}
+
+        def visit(body: Body) -> None:
+            for item in body.items:
+                if isinstance(item, Repeat) and item.body not in found:
+                    visit(item.body)
+            found[body] = None
+
+        for body in self.bodies:
+            visit(body)
+        return list(found)[::-1]
+
+    @cached_property
+    def runs(self) -> Counter[Instruction]:
+        """How often each instruction runs, over all tasks."""
+        tasks = np.bincount(self.schedule.ravel(), minlength=len(self.bodies)).tolist()
+        times, runs = Counter(dict(zip(self.bodies, tasks, strict=True))), Counter[Instruction]()
+        for body in self.all_bodies:
+            for item in body.items:
+                if isinstance(item, Repeat):
+                    times[item.body] += times[body] * item.times
+                elif isinstance(item, Instruction):
+                    runs[item] += times[body]
+        return runs
+
+    @cached_property
+    def names_vector_cores(self) -> bool:
+        return self.kind == "mixed" and any(
+            isinstance(item, Instruction) and item.vector_core is not None
+            for body in self.all_bodies
+            for item in body.items
+        )
+
+    @cached_property
+    def jumps(self) -> tuple[set[object], set[object]]:
         """The places where straight-line code starts, on a cube core and on a vector core."""
         starts: tuple[set[object], set[object]] = (set(), set())
-        seen, waiting = set(self.bodies), list(self.bodies)
-        while waiting:
+        for body in self.all_bodies:
             entered: set[bool] = set()
-            for item in waiting.pop().items:
+            for item in body.items:
                 if isinstance(item, Repeat):
                     entered.clear()
-                    waiting += {item.body} - seen
-                    seen.add(item.body)
                 elif isinstance(item, Instruction) and item.work is not None:
                     on_vector = self.kind == "vector" or item.pipe.on_vector_side
                     if on_vector not in entered:
                         entered.add(on_vector)
                         starts[on_vector].add(item.origin or item)
-        return len(starts[0]), len(starts[1])
+        return starts
 
 
 class Operand(NamedTuple):

@@ -70,6 +70,8 @@ class Scalar(Section):
     issue: Cycles = Field(description="Address arithmetic, flags and dispatch for one instruction")
     load: Cycles = Field(description="Reading one value from global memory")
     element: Cycles = Field(description="One element of a dtype that only the scalar unit has")
+    ub_access: Cycles = Field(10, description="Reading one value from UB, or writing one")
+    arithmetic: Cycles = Field(2, description="One operation on registers")
     fetch: Time = Field(description="A first jump to a piece of a kernel's code, for each core")
     queue_depth: Count = Field(description="How many instructions issue may run ahead")
 

@@ -8,7 +8,7 @@ from typing import Literal
 import simpy
 
 from hwmodel.fast.l2 import Range
-from hwmodel.fast.timing import TimedProgram
+from hwmodel.system.kernel import TimedProgram
 from hwmodel.system.machine import Machine
 from hwmodel.system.stream import Steps, Stream, Task
 from hwmodel.system.trace import Span

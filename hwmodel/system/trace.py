@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from hwmodel.fast.timing import KernelTiming
 from hwmodel.program.instructions import Pipe
+from hwmodel.program.timing import KernelTiming
 from hwmodel.spec.chip import Chip
 
 if TYPE_CHECKING:

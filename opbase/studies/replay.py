@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hwmodel.fast.l2 import L2, Warmth
-from hwmodel.fast.timing import KernelTiming
+from hwmodel.fast.l2 import L2
+from hwmodel.program.timing import CacheState, KernelTiming
 from hwmodel.spec.chip import Chip
 from opbase.core.chips import ChipLike, load_chip
 from opbase.frontends.msprof.dataflow import Dataflow
@@ -28,13 +28,13 @@ class Step(NamedTuple):
     """A row's kernel and the cache as it finds it. Neither depends on the chip's speeds."""
 
     kernel: RowKernel
-    warmth: Warmth | None = None
+    cache_state: CacheState | None = None
     event_timer: bool = False
 
     def timing(self) -> KernelTiming | None:
-        if self.kernel.compiled is None or self.warmth is None:
+        if self.kernel.compiled is None or self.cache_state is None:
             return None
-        return self.kernel.compiled.timed.timing(self.warmth)
+        return self.kernel.compiled.timed.timing(self.cache_state)
 
     def predicted_us(self) -> float | None:
         timing = self.timing()
@@ -81,26 +81,26 @@ def _with_cleared_tensors(rows: list[Row]) -> list[Row]:
 def _in_sequence(rows: list[Row], kernels: list[RowKernel], chip: Chip) -> list[Step]:
     cache, dataflow, steps = L2(chip.sram.size), Dataflow(), []
     for row, kernel in zip(rows, kernels, strict=True):
-        warmth = None
+        cache_state = None
         if (compiled := kernel.compiled) is not None:
             in_place = "inplace" in row.name.lower() and "copy" not in row.name.lower()
             in_place |= compiled.operator.name in _ALWAYS_IN_PLACE
-            warmth = cache.launch(dataflow.ranges(compiled, in_place), compiled.timed.uses)
-        steps.append(Step(kernel, warmth))
+            cache_state = cache.launch(dataflow.ranges(compiled, in_place), compiled.timed.uses)
+        steps.append(Step(kernel, cache_state))
     return steps
 
 
-def benchmarked(compiled: Compiled, protocol: Protocol) -> Warmth:
+def benchmarked(compiled: Compiled, protocol: Protocol) -> CacheState:
     """The cache once a benchmark's launches have settled."""
     cache, memory, uses = L2(compiled.timed.chip.sram.size), Dataflow(), compiled.timed.uses
     layouts = compiled.kernel.operands
     ranges = [memory.fresh(layout) for layout in layouts]
-    warmth = cache.launch(ranges, uses)
+    cache_state = cache.launch(ranges, uses)
     rotating = min(1, len(compiled.inputs) - 1)
     copies = [memory.fresh(layouts[rotating]) for _ in range(protocol.rotation)]
     for ranges[rotating] in copies * 3:
-        warmth = cache.launch(ranges, uses)
-    return warmth
+        cache_state = cache.launch(ranges, uses)
+    return cache_state
 
 
 class Errors(NamedTuple):

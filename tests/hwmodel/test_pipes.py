@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from hwmodel.fast.core import Core, FastCore
@@ -14,8 +15,10 @@ from hwmodel.program.instructions import (
     Pipe,
     Repeat,
     Rotation,
+    Stage,
     Transfer,
 )
+from hwmodel.program.timing import WORKING
 from opbase import load_chip
 
 FILLED, RELEASED = FIRST_FLAG, FIRST_FLAG + 1
@@ -43,8 +46,8 @@ def multiply(cycles, waits=(FILLED,), signals=(RELEASED,)):
 
 
 def run(core_type, body, chip, tasks=1):
-    priced = Pricer(chip, []).price(body)
-    done = core_type(chip, FIRST_FLAG + 16).run([priced], [0] * tasks)
+    pricer = Pricer(Stage("mixed", [body], np.zeros((1, 1), int), [], FIRST_FLAG + 16), chip, [])
+    done = core_type(pricer).run([pricer.price(body)], [0] * tasks)
     return sum(done.durations), done.tally
 
 
@@ -80,8 +83,8 @@ def test_slow_issue_sets_the_pace(core_type):
 @pytest.mark.parametrize("core_type", [Core, FastCore])
 def test_busy_and_stall_cycles_survive_skipping(core_type):
     _, tally = run(core_type, Body((Repeat(stream(1, 30, 50), 1000),)), round_chip())
-    stalls = tally[len(Pipe) :].reshape(len(Pipe), len(Pipe))
-    assert (tally[Pipe.MTE1], tally[Pipe.CUBE]) == (30_000, 50_000)
+    stalls = tally.reshape(len(Pipe), -1)
+    assert (stalls[Pipe.MTE1, WORKING], stalls[Pipe.CUBE, WORKING]) == (30_000, 50_000)
     assert stalls[Pipe.CUBE, Pipe.MTE1] == 30_000
     assert stalls[Pipe.MTE1, Pipe.CUBE] == 999 * 50
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from hwmodel.fast.l2 import L2, Range, Warmth
+from hwmodel.fast.l2 import L2, Range
+from hwmodel.program.timing import CacheState
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.launch.launch import Launch
 
@@ -22,7 +23,7 @@ _BUFFER_SPACING = 1 << 48
 def cost_of(compiled: Compiled) -> Cost:
     timed = compiled.timed
     chip = timed.chip
-    timing = timed.timing(Warmth((0.0,) * len(timed.uses), 0.0, chip.sram.size))
+    timing = timed.timing(CacheState((0.0,) * len(timed.uses), 0.0, chip.sram.size))
     duration = chip.launch.gap + timing.duration_us
     cube, vector = timed.cube_cores / chip.cores, timed.vector_cores / chip.vector_cores
     if not chip.is_split:
@@ -30,7 +31,7 @@ def cost_of(compiled: Compiled) -> Cost:
     busy = {
         CUBE_CORES: cube * duration,
         VECTOR_CORES: vector * duration,
-        DDR: sum(segment.duration_us * segment.ddr for segment in timing.segments),
+        DDR: timing.ddr_us,
     }
     return Cost(duration, tuple((resource, time) for resource, time in busy.items() if time))
 

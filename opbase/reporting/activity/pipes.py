@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from hwmodel.fast.timing import KernelTiming
 from hwmodel.program.instructions import Pipe
+from hwmodel.program.timing import KernelTiming
 from hwmodel.system.trace import Span
 from opbase.reporting.activity.tracks import Slice, Track
 from opbase.studies.explanation.bounds import PIPE_NAMES
@@ -51,7 +51,7 @@ def pipes_of(timing: KernelTiming, limit: int) -> Pipes:
     """The first `limit` instructions."""
     by_pipe = defaultdict(list)
     seen = timing.expand(0, limit)
-    for instruction, start, end in seen:
+    for instruction, start, end, _ in seen:
         pipe, name = instruction.pipe, instruction.name
         by_pipe[pipe].append(Slice(start, end, name, _CATEGORIES[pipe], None, instruction.origin))
     tracks = [Track(PIPE_NAMES[pipe], by_pipe[pipe]) for pipe in _CATEGORIES if pipe in by_pipe]

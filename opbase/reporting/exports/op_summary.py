@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from hwmodel.fast.timing import KernelTiming
 from hwmodel.program.instructions import Pipe
+from hwmodel.program.timing import KernelTiming
 from hwmodel.spec.chip import Chip
 from hwmodel.system.trace import Span, Trace
 from opbase.core.dtypes import Format

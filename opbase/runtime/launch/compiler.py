@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from hwmodel.fast.timing import TimedProgram
 from hwmodel.program.instructions import Program
 from hwmodel.spec.chip import Chip
+from hwmodel.system.kernel import TimedProgram
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.layout import Layout

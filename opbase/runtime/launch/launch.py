@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from hwmodel.fast.l2 import Range
-from hwmodel.fast.timing import TimedProgram
+from hwmodel.system.kernel import TimedProgram
 from hwmodel.system.tasks import KernelTask
 from opbase.core.layout import Layout
 from opbase.core.source import Source

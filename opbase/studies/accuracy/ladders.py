@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hwmodel.fast.l2 import Warmth
-from hwmodel.fast.timing import KernelTiming
 from hwmodel.program.instructions import Pipe
+from hwmodel.program.timing import CacheState, KernelTiming
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.inputs import read_text
@@ -66,12 +65,12 @@ def busiest(pipes: Mapping[str, float]) -> str:
     return max(pipes, key=pipes.__getitem__)
 
 
-def cold_warmth(compiled: Compiled) -> Warmth:
+def cold_cache(compiled: Compiled) -> CacheState:
     return benchmarked(compiled, Protocol())
 
 
 def cold_timing(compiled: Compiled) -> KernelTiming:
-    return compiled.timed.timing(cold_warmth(compiled))
+    return compiled.timed.timing(cold_cache(compiled))
 
 
 def rungs(path: Path, chip: Chip) -> list[Rung]:

@@ -5,7 +5,7 @@ from math import sqrt
 from pathlib import Path
 
 from opbase.core.chips import load_chip
-from opbase.studies.accuracy.ladders import cold_warmth, rungs
+from opbase.studies.accuracy.ladders import cold_cache, rungs
 from opbase.studies.accuracy.sources import LADDERS, PROFILES, TABLES, Source
 from opbase.studies.calibration.fit import Fit, Settings
 from opbase.studies.calibration.parameters import Parameter, parameters_for
@@ -91,6 +91,6 @@ def _ladder_samples(folder: Path) -> list[Sample]:
     found = rungs(LADDERS.path(folder), load_chip(LADDERS.chip))
     weight = LADDERS.weight / len(found)
     return [
-        Sample(rung.compiled.timed, cold_warmth(rung.compiled), False, rung.measured_us, weight)
+        Sample(rung.compiled.timed, cold_cache(rung.compiled), False, rung.measured_us, weight)
         for rung in found
     ]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import least_squares
 
-from hwmodel.fast.reuse import Floats
+from hwmodel.program.timing import Floats
 from hwmodel.spec.chip import Chip
 from opbase.core.chips import load_chip
 from opbase.studies.calibration.parameters import Parameter
@@ -149,7 +149,8 @@ class Fit:
             if key
         }
         ratios = [
-            as_timed(timed.on(chips[timed.chip.fingerprint]).timing(warmth), event_timer) / measured
-            for timed, warmth, event_timer, measured, _ in self._samples
+            as_timed(timed.on(chips[timed.chip.fingerprint]).timing(cache_state), event_timer)
+            / measured
+            for timed, cache_state, event_timer, measured, _ in self._samples
         ]
         return np.log(ratios)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwmodel.fast.l2 import Warmth
-from hwmodel.fast.timing import TimedProgram
+from hwmodel.program.timing import CacheState
+from hwmodel.system.kernel import TimedProgram
 from opbase.studies.replay import Replay
 
 # A profile is judged by its total time, but its short kernels are what show the launch costs.
@@ -17,7 +17,7 @@ _EQUAL_SHARE = 0.15
 
 class Sample(NamedTuple):
     timed: TimedProgram
-    warmth: Warmth
+    cache_state: CacheState
     event_timer: bool
     measured_us: float
     weight: float
@@ -36,10 +36,10 @@ def samples_of(replay: Replay, numbers: Sequence[int]) -> list[Sample]:
     """The weights add up to 1: equal in a kernel table, and mostly by time in a profile."""
     times = defaultdict(list)
     for number in numbers:
-        kernel, warmth, event_timer = replay.steps[number]
+        kernel, cache_state, event_timer = replay.steps[number]
         measured = replay.measured_us[number]
-        if kernel.compiled is not None and warmth is not None and measured:
-            times[kernel.compiled.timed, warmth, event_timer].append(measured)
+        if kernel.compiled is not None and cache_state is not None and measured:
+            times[kernel.compiled.timed, cache_state, event_timer].append(measured)
     equal = _EQUAL_SHARE if replay.profile.protocols is None else 1.0
     total = sum(len(group) * median(group) for group in times.values())
     return [

@@ -10,11 +10,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from hwmodel.fast.pricing import OCCUPANCY, PIPES, SCALARS
-from hwmodel.fast.stage import StageTiming
-from hwmodel.fast.timing import KernelTiming
-from hwmodel.program.instructions import Body, MatrixProduct, Pipe, Repeat, VectorWork
-from hwmodel.spec.chip import Chip
+from hwmodel.program.instructions import MatrixProduct, Pipe, VectorWork
+from hwmodel.program.lanes import CAUSES, PIPES, Cause, Stall
+from hwmodel.program.timing import MEMORY_STALLS, KernelTiming, StageProfile
+from hwmodel.program.timing import WORKING as WORKING_COLUMN
 
 PIPE_NAMES = {
     Pipe.SCALAR: "scalar",
@@ -27,6 +26,13 @@ PIPE_NAMES = {
     Pipe.VECTOR: "vector",
     Pipe.MTE3: "MTE3",
 }
+CAUSE_NAMES: dict[Cause, str] = {
+    **{pipe: f"waiting for {name}" for pipe, name in PIPE_NAMES.items()},
+    Stall.HANDOVER: "waiting for a cube-vector hand-over",
+    Stall.MISS: "L2 misses",
+    Stall.DDR: "waiting for DDR",
+    Stall.L2: "waiting for L2",
+}
 WORKING = "working"
 _SATURATED = 0.75
 # The pipes that bring each unit its data, nearest first. A wait for one that is itself waiting
@@ -35,6 +41,7 @@ _FED_BY = {
     Pipe.CUBE: (Pipe.MTE1, Pipe.MTE2, Pipe.MTE3, Pipe.VECTOR),
     Pipe.VECTOR: (Pipe.VECTOR_MTE2, Pipe.FIX, Pipe.CUBE),
 }
+_GLOBAL_COPIERS = (Pipe.MTE2, Pipe.VECTOR_MTE2, Pipe.MTE3, Pipe.FIX)
 
 
 class Roofline(NamedTuple):
@@ -66,17 +73,15 @@ def kernel_bounds(timing: KernelTiming) -> KernelBounds:
 
 
 def _analyse(timing: KernelTiming) -> KernelBounds:
-    chip = timing.source.chip
     pipes = np.zeros(PIPES)  # of the core that finishes last
     for stage in timing.stages:
-        pipes += _pipe_busy_us(stage, chip) * stage.core_cycles.max() / stage.core_cycles.mean()
-    loading = max((Pipe.MTE2, Pipe.VECTOR_MTE2), key=pipes.__getitem__)
-    pipes[loading] += sum(stage.miss_us.sum() for stage in timing.stages)
+        own = stage.pipe_us[:, [WORKING_COLUMN, Stall.MISS]].sum(axis=1)
+        pipes += own * stage.core_us.max() / max(stage.core_us.sum(), 1e-9)
     busy = {
         "launch": timing.launch_us,
         **{PIPE_NAMES[pipe]: float(pipes[pipe]) for pipe in Pipe if pipes[pipe]},
-        "DDR": float(sum(stage.ddr_us.sum() for stage in timing.stages)),
-        "L2": float(sum(stage.sram_us.sum() for stage in timing.stages)),
+        "DDR": timing.ddr_us,
+        "L2": sum(stage.sram_us for stage in timing.stages),
     }
     causes = _time_by_cause(timing)
     bound = _bound(busy, causes, timing.duration_us - timing.launch_us)
@@ -93,61 +98,67 @@ def _bound(busy_us: dict[str, float], causes: dict[str, float], running_us: floa
         arithmetic = [name for name in saturated if name in ("cube", "vector")]
         return max(arithmetic or saturated, key=busy_us.__getitem__)
     waits = {name: causes.get(f"waiting for {name}", 0.0) for name in busy_us}
+    if "cube" in waits and "vector" in waits:
+        # The busier unit waits for its hand-overs from the other.
+        other = min("cube", "vector", key=busy_us.__getitem__)
+        waits[other] += causes.get(CAUSE_NAMES[Stall.HANDOVER], 0.0)
     if sum(waits.values()) < (1 - _SATURATED) * running_us:
         return busiest
     # What is mostly idle is waited for only in bursts, such as a first wave of misses.
     return max((n for n in waits if 2 * busy_us[n] >= busy_us[busiest]), key=waits.__getitem__)
 
 
-def _pipe_busy_us(stage: StageTiming, chip: Chip) -> np.typing.NDArray[np.float64]:
-    """On the average core, before shared bandwidth slows it."""
-    cycles = stage.tally[:PIPES].copy()
-    for scalar in SCALARS:
-        cycles[scalar] = stage.totals[OCCUPANCY + scalar]
-    return cycles / (chip.clock * stage.stage.cores)
-
-
 def _time_by_cause(timing: KernelTiming) -> dict[str, float]:
     """Follows the main pipe of the average core: its arithmetic unit, if it uses one."""
-    chip = timing.source.chip
-    causes = {WORKING: 0.0, "launch": timing.launch_us}
-    misses = float(sum(stage.miss_us.sum() for stage in timing.stages))
-    causes |= {"L2 misses": misses, "waiting for DDR": timing.ddr_wait_us - misses}
-    causes |= {"waiting for L2": timing.sram_wait_us}
-    causes |= {"barriers": chip.launch.barrier * max(len(timing.stages) - 1, 0)}
+    barriers = timing.source.chip.launch.barrier * max(len(timing.stages) - 1, 0)
+    causes = {WORKING: 0.0, "launch": timing.launch_us, "barriers": barriers}
     for stage in timing.stages:
-        for cause, time in _core_time(stage, chip).items():
+        for cause, time in _core_time(stage).items():
             causes[cause] = causes.get(cause, 0.0) + time
     return {cause: float(time) for cause, time in causes.items() if time > 1e-4}
 
 
-def _core_time(stage: StageTiming, chip: Chip) -> dict[str, float]:
-    busy, cores = _pipe_busy_us(stage, chip), stage.stage.cores
+def _core_time(stage: StageProfile) -> dict[str, float]:
+    tally = stage.pipe_us / stage.stage.cores
+    busy, idle = tally[:, WORKING_COLUMN], tally[:, :WORKING_COLUMN]
     arithmetic = [pipe for pipe in (Pipe.CUBE, Pipe.VECTOR) if busy[pipe]]
     main = max(arithmetic or Pipe, key=busy.__getitem__)
-    idle = stage.tally[PIPES:].reshape(PIPES, PIPES) / (chip.clock * cores)
     stalls = idle[main].copy()
+
+    def pass_on(pipe: Pipe, causes: list[Cause]) -> None:
+        """Blames the main pipe's waits for `pipe` on what that pipe itself waited for."""
+        if (waited := idle[pipe, causes].sum()) > 0:
+            passed = min(stalls[pipe], waited)
+            stalls[pipe] -= passed
+            stalls[causes] += passed * idle[pipe, causes] / waited
+
     for pipe, feeder in pairwise(_FED_BY.get(main, ())):
-        passed_on = min(stalls[pipe], idle[pipe, feeder])
-        stalls[[pipe, feeder]] += (-passed_on, passed_on)
-    mean, longest = stage.core_cycles.mean() / chip.clock, stage.core_cycles.max() / chip.clock
+        pass_on(pipe, [feeder])
+    for pipe in _GLOBAL_COPIERS:
+        pass_on(pipe, [*MEMORY_STALLS, Stall.HANDOVER])
+    mean = stage.core_us.mean()
     return {
         WORKING: busy[main],
-        **{f"waiting for {PIPE_NAMES[pipe]}": stalls[pipe] for pipe in Pipe},
+        **{CAUSE_NAMES[cause]: stalls[cause] for cause in CAUSES},
         "last store": mean - busy[main] - stalls.sum(),
-        "uneven cores": longest - mean,
+        "uneven cores": stage.core_us.max() - mean,
     }
 
 
 def _roofline(timing: KernelTiming) -> Roofline:
     chip = timing.source.chip
-    work = Counter[tuple[str, float]]()
-    counted: dict[Body, Counter[tuple[str, float]]] = {}
+    work = Counter[tuple[str, float]]()  # operations, by the unit that does them and its peak
     for stage in timing.source.program.stages:
-        lanes = max(chip.vector_cores_per_core, 1) if stage.kind == "mixed" else 1
-        for body, tasks in zip(stage.bodies, np.bincount(stage.schedule.ravel()), strict=False):
-            for (unit, peak), count in _operations(body, chip, counted).items():
-                work[unit, peak] += count * int(tasks) * (1 if "cube" in unit else lanes)
+        for instruction, times in stage.runs.items():
+            if isinstance(each := instruction.work, MatrixProduct):
+                peak = chip.peak_flops(each.dtype) / 1e6
+                work[f"cube {each.dtype}", peak] += 2 * each.m * each.n * each.k * times
+            elif isinstance(each, VectorWork):
+                width = chip.vector.width // each.itemsize
+                peak = width * chip.vector_cores * chip.clock / (chip.vector.repeat.basic or 1)
+                cores = stage.lanes(chip) if instruction.vector_core is None else 1
+                repeats = sum(count for _, count in each.passes) * times * cores
+                work[f"vector {8 * each.itemsize}-bit", peak] += width * repeats
     unit, peak = max(work, key=lambda key: work[key] / key[1], default=("", 1.0))
     ddr_bytes = timing.ddr_read_bytes + timing.ddr_write_bytes
     least_us = max(
@@ -156,28 +167,7 @@ def _roofline(timing: KernelTiming) -> Roofline:
             for side in ("cube", "vector")
         ),
         ddr_bytes / chip.ddr.bandwidth,
-        min(sum(use.size for use in timing.source.uses), timing.sram_bytes) / chip.sram.bandwidth,
+        min(sum(size for size, _ in timing.source.program.operands), timing.sram_bytes)
+        / chip.sram.bandwidth,
     )
     return Roofline(unit, work[unit, peak], peak, ddr_bytes, float(least_us))
-
-
-def _operations(
-    body: Body, chip: Chip, counted: dict[Body, Counter[tuple[str, float]]]
-) -> Counter[tuple[str, float]]:
-    """Operations by the unit that does them and its peak."""
-    if body in counted:
-        return counted[body]
-    total = counted[body] = Counter()
-    for item in body.items:
-        if isinstance(item, Repeat):
-            for key, count in _operations(item.body, chip, counted).items():
-                total[key] += count * item.times
-        elif isinstance(work := getattr(item, "work", None), MatrixProduct):
-            peak = chip.peak_flops(work.dtype) / 1e6
-            total[f"cube {work.dtype}", peak] += 2 * work.m * work.n * work.k
-        elif isinstance(work, VectorWork):
-            lanes = chip.vector.width // work.itemsize
-            peak = lanes * chip.vector_cores * chip.clock / (chip.vector.repeat.basic or 1)
-            repeats = sum(count for _, count in work.passes)
-            total[f"vector {8 * work.itemsize}-bit", peak] += lanes * repeats
-    return total

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from hwmodel.fast.timing import KernelTiming
+from hwmodel.program.timing import KernelTiming
 from hwmodel.system.trace import Span, Trace
 from opbase.runtime.device import Device
 from opbase.runtime.launch.compiler import Compiled

@@ -10,7 +10,7 @@ from math import prod
 from operator import getitem
 from typing import Any, NamedTuple
 
-from hwmodel.fast.l2 import Warmth
+from hwmodel.program.timing import CacheState
 from hwmodel.spec.chip import Chip
 from hwmodel.system.trace import Span, Trace
 from opbase.core.errors import OpbaseError
@@ -31,7 +31,7 @@ class Case(NamedTuple):
     attrs: Frozen
     inputs: Layouts
     outputs: Layouts
-    warmth: Warmth
+    cache_state: CacheState
     launches: int
 
 
@@ -88,10 +88,11 @@ class Subject:
             except (OpbaseError, AssertionError) as error:  # kernels may assert what they need
                 return str(error) or "an assertion of the kernel fails"
             # A tiling brings its own workspaces, which start cold.
-            resident = case.warmth.resident[: len(case.inputs) + len(case.outputs)]
+            resident = case.cache_state.resident[: len(case.inputs) + len(case.outputs)]
             resident += (0.0,) * (len(timed.program.operands) - len(resident))
             total += (
-                timed.timing(case.warmth._replace(resident=resident)).duration_us * case.launches
+                timed.timing(case.cache_state._replace(resident=resident)).duration_us
+                * case.launches
             )
         return total
 
@@ -159,7 +160,7 @@ def _operators_by_line(workload: Workload) -> dict[Source, type[Operator]]:
 def _subject(groups: Mapping[Compiled, KernelGroup]) -> Subject:
     first = next(iter(groups))
     cases = [
-        Case(freeze(c.operator.attrs), c.inputs, c.outputs, g.timing.warmth, len(g.spans))
+        Case(freeze(c.operator.attrs), c.inputs, c.outputs, g.timing.cache_state, len(g.spans))
         for c, g in groups.items()
     ]
     return Subject(first.operator.name, tuple(cases), first.given_tiling, freeze(first.tiling))

@@ -133,7 +133,15 @@ class _StageLowering(Walker):
             flag = self.scope(sync.flag)
             waits, signals = self._flags.explicit(sync, flag)
             self._items.append(
-                hw.Instruction(sync.pipe, None, waits, signals, sync.name, Origin(sync, flag))
+                hw.Instruction(
+                    sync.pipe,
+                    None,
+                    waits,
+                    signals,
+                    sync.name,
+                    Origin(sync, flag),
+                    source=sync.source,
+                )
             )
 
     def _lower_one(self, instruction: Instruction, sizes: tuple[int, ...]) -> hw.Instruction:
@@ -143,7 +151,15 @@ class _StageLowering(Walker):
         pipe, (waits, signals) = instruction.pipe, self._flags.of(instruction)
         if isinstance(instruction, ScalarLoad) and self._plan.kind == "vector":
             pipe = hw.issuing_pipe(self._plan.chip, hw.Pipe.VECTOR)
-        lowered = hw.Instruction(pipe, work, waits, signals, instruction.name, Origin(instruction))
+        lowered = hw.Instruction(
+            pipe,
+            work,
+            waits,
+            signals,
+            instruction.name,
+            Origin(instruction),
+            source=instruction.source,
+        )
         self._lowered[instruction, sizes] = lowered
         return lowered
 
