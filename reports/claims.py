@@ -62,6 +62,7 @@ class Row:
     reason: str
     other_shapes: tuple[dict, ...] = ()  # which show how much the figure owes to the chosen one
     is_calibrated: bool = False
+    is_constructed: bool = False
     above: str = "exceeded"
 
     def figures(self, **settings):
@@ -75,6 +76,8 @@ class Row:
             return "not reproduced"
         if gain > max(self.gains) * (1 + margin):
             return self.above
+        if self.is_constructed:
+            return "constructed"
         return "calibrated" if is_calibrated else "reproduced"
 
 
@@ -108,6 +111,7 @@ ROWS = [
         "Four stages of equal length overlap, with sizes chosen to make them equal on "
         "`generic910`; on the real part the copies are quick, so only two long stages are left "
         "and the gain is about 2×.",
+        is_constructed=True,
     ),
     Row(
         "04_add_reduce",
@@ -215,9 +219,13 @@ one with `opbase run NAME`, and change its shape with `--set`.
 `make reports` rebuilds this page, and a test fails when a simulated figure moves by more than 2%.
 
 A verdict is **calibrated** where the host costs of `generic910` were set from the figure,
-**reproduced** within 15% of the published gain, and otherwise **exceeded** or **not reproduced**.
+**constructed** where the workload's sizes were chosen to give it, **reproduced** within 15% of the
+published gain, and otherwise **exceeded** or **not reproduced**. The first two confirm nothing.
 Row 12 is a share and no gain, so it is not reproduced on either side.
-One more published figure, 30% lower latency than a GPU, needs a model of a GPU and is left out."""
+One more published figure, 30% lower latency than a GPU, needs a model of a GPU and is left out.
+
+The workloads of rows 4, 8, 9, 10 and 12 claim less than was published. Those claims are regression
+floors: `opbase check` passing on them says only that the simulated gain has not shrunk."""
 
 OTHER_SHAPES = """\
 ## Other shapes

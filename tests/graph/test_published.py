@@ -11,7 +11,7 @@ from opbase.frontends.workload import load_workload, run_workload
 
 REPORTS = Path(__file__).parents[2] / "reports"
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
-NUMBER_OR_VERDICT = re.compile(f"{NUMBER.pattern}|exceeded|(?:not )?reproduced")
+NUMBER_OR_VERDICT = re.compile(f"{NUMBER.pattern}|exceeded|constructed|(?:not )?reproduced")
 
 
 def test_the_simulated_figures_are_those_of_the_report():

@@ -21,4 +21,7 @@ outputs: [rows]
 variants:
   baseline: {fused: false}
 claims:
-  - {metric: speedup, baseline: baseline, min: 1.5}
+  - name: regression floor, not the published 2.3×
+    metric: speedup
+    baseline: baseline
+    min: 1.5

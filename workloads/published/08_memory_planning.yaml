@@ -35,4 +35,7 @@ outputs: [x]
 variants:
   baseline: {planned: false}
 claims:
-  - {metric: memory_ratio, baseline: baseline, max: 0.95}
+  - name: regression floor of the saving, not the published 75%
+    metric: memory_ratio
+    baseline: baseline
+    max: 0.95

@@ -43,4 +43,7 @@ outputs: [x]
 variants:
   baseline: {fused: false}
 claims:
-  - {metric: speedup, baseline: baseline, min: 1.05}
+  - name: regression floor, not the published 1.8×
+    metric: speedup
+    baseline: baseline
+    min: 1.05

@@ -41,4 +41,7 @@ outputs: [y]
 variants:
   baseline: {fused: false}
 claims:
-  - {metric: speedup, baseline: baseline, min: 1.2}
+  - name: regression floor, not the published 2×
+    metric: speedup
+    baseline: baseline
+    min: 1.2

@@ -16,4 +16,7 @@ variants:
   baseline: {overlap: false}
   compute_only: {overlap: false, reduce: false}
 claims:
-  - {metric: speedup, baseline: baseline, min: 1.1}
+  - name: regression floor, not a published figure
+    metric: speedup
+    baseline: baseline
+    min: 1.1

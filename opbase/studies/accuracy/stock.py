@@ -5,7 +5,7 @@ from math import sqrt
 from pathlib import Path
 
 from opbase.core.chips import load_chip
-from opbase.studies.accuracy.ladders import cold_cache, rungs
+from opbase.studies.accuracy.ladders import OUTSIDE_THE_FIT, cold_cache, rungs
 from opbase.studies.accuracy.sources import LADDERS, PROFILES, TABLES, Source
 from opbase.studies.calibration.fit import Fit, Settings
 from opbase.studies.calibration.parameters import Parameter, parameters_for
@@ -89,6 +89,7 @@ def _drawn(source: Source, replayed: Replay, part: slice) -> Sequence[Sample]:
 
 def _ladder_samples(folder: Path) -> list[Sample]:
     found = rungs(LADDERS.path(folder), load_chip(LADDERS.chip))
+    found = [rung for rung in found if rung[:2] not in OUTSIDE_THE_FIT]
     weight = LADDERS.weight / len(found)
     return [
         Sample(rung.compiled.timed, cold_cache(rung.compiled), False, rung.measured_us, weight)
