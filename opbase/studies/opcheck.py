@@ -9,7 +9,7 @@ from zlib import crc32
 import numpy as np
 
 from hwmodel.spec.chip import Chip
-from opbase.core.dtypes import Array, DType, Format
+from opbase.core.dtypes import Array, DType, Format, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape
 from opbase.runtime.calls.copies import from_numpy
@@ -54,6 +54,7 @@ def check_operator(name: str, chip: Chip, *, seed: int = 0, quick: bool = False)
     report = OperatorReport(operator.name, chip.name)
     for dtype in [dtypes[n] for n in rng.permutation(len(dtypes))] if quick else dtypes:
         examples = [*operator.examples(rng, dtype)] or _general_examples(operator, chip, dtype)
+        examples = [example for example in examples if _has_dtypes_of(example, known)]
         if not examples:
             report.skipped.append(dtype.label)
             continue
@@ -74,6 +75,11 @@ def check_operator(name: str, chip: Chip, *, seed: int = 0, quick: bool = False)
         if quick:
             break
     return report
+
+
+def _has_dtypes_of(example: Example, known: Sequence[str]) -> bool:
+    """A chip without int4, say, skips the cases whose weights have it."""
+    return all(x.dtype.name in known for x in example.inputs if isinstance(x, np.ndarray))
 
 
 def _general_examples(operator: type[Operator], chip: Chip, dtype: DType) -> list[Example]:
@@ -156,8 +162,9 @@ def _strided(values: Array) -> Tensor:
     """The values as a view into longer rows, which starts off any alignment."""
     if not values.ndim:
         return from_numpy(values)
-    wider = np.pad(values, [*[(0, 0)] * (values.ndim - 1), (1, 2)], constant_values=1)
-    return from_numpy(wider)[..., 1:-2]
+    lead = 1 + as_dtype(values.dtype).is_packed  # a row starts at a whole byte
+    wider = np.pad(values, [*[(0, 0)] * (values.ndim - 1), (lead, 2)], constant_values=1)
+    return from_numpy(wider)[..., lead:-2]
 
 
 def _describe(example: Example, arrays: Iterable[Array], is_strided: bool) -> str:

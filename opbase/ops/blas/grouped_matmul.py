@@ -127,7 +127,7 @@ class GroupedMatmul(Product):
         for group, row, rows, j in tiles:
             yield group, Place((), row, j * width, rows, tk.minimum(n - j * width, width))
 
-    def rows_in_use(self, *inputs: Array) -> int:
+    def rows_in_use(self, output: int, *inputs: Array) -> int:
         ends = inputs[2] if self.group_list is None else self.group_list
         return int((0, *ends)[-1])
 

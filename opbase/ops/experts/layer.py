@@ -9,29 +9,46 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import Layout
+from opbase.core.layout import Layout, ceil_div
+from opbase.ops.blas.epilogue import lies_by_columns
 from opbase.ops.experts.routing import check_choices, random_experts
+from opbase.ops.nn.quantize import unrounded
 from opbase.ops.templates.compose import inline
-from opbase.runtime.arguments import check_counts
+from opbase.ops.templates.groups import even_ends, experts_reached
+from opbase.runtime.arguments import check_counts, whole_number
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.operator import Operator
-from opbase.runtime.operators.registry import make_operator, register_kernel
+from opbase.runtime.operators.registry import register_kernel
+
+_ON_INT8_ROWS = ("quant_grouped_matmul", "w4a8_grouped_matmul")
+_NO_SCALES = ("weight_scale", "row_scale", "quant_scale")
 
 
 @register_kernel("moe")
 class Moe(Operator):
     """Each token's weighted sum of its experts' `swiglu(x @ w_gate_up[e]) @ w_down[e]`.
 
-    `weights` and `experts` are as from `moe_route`. Weights in int8 are followed by their scales,
-    [E, 2I] and [E, H], and activations are then quantised row by row. Time follows
+    `weights` and `experts` are as from `moe_route`. Weights of 8 or 4 bits are followed by their
+    scales, [E, 2I] and [E, H], or with groups of K as in `weight_quant_grouped_matmul`. With
+    `quantize_activations`, integer weights meet int8 rows. A rank that holds only the experts from
+    `first_expert` on, of `num_experts`, gives their part of the sum. Time follows
     `tokens_per_expert`, by default an even load on as many experts as uniform routing reaches.
     """
 
     # An intermediate may round the other way.
     ulps = 8
 
-    def init(self, *, tokens_per_expert: Sequence[int] | None = None) -> None:
-        self.tokens_per_expert = tokens_per_expert
+    def init(
+        self,
+        *,
+        tokens_per_expert: Sequence[int] | None = None,
+        num_experts: int | None = None,
+        first_expert: int = 0,
+        quantize_activations: bool = True,
+    ) -> None:
+        self.tokens_per_expert, self.quantize_activations = tokens_per_expert, quantize_activations
+        self.num_experts = num_experts and whole_number(num_experts, "moe: num_experts")
+        self.first_expert = whole_number(first_expert, "moe: first_expert")
 
     def infer(
         self,
@@ -56,44 +73,72 @@ class Moe(Operator):
         check_choices(self.name, experts, x.shape[0])
         self.check_same_dtype(*([] if scales else [x]), w_gate_up, w_down)
         wanted = [(count, 2 * inner), (count, width)]
-        if scales and (w_down.dtype is not tk.i8 or [scale.shape for scale in scales] != wanted):
+        given = [(*scale.shape[:1], *scale.shape[-1:]) for scale in scales]
+        if scales and (w_down.dtype.bits > 8 or given != wanted):
             raise invalid_tensor(
-                f"moe takes scales only with int8 weights, and in the shapes {wanted}"
+                f"moe takes scales only with int8 weights or narrower, and in the shapes {wanted}"
             )
         return Layout.dense(x.shape, x.dtype)
 
     def compute(self, *operands: tk.View) -> None:
         x, weights, experts, w_gate_up, w_down, *scales, out = operands
-        assumed = self._assumed_ends(experts.dims[0], experts.dims[1], w_down.dims[0])
-        rows, ends, places = inline("moe_dispatch", [x, experts], num_experts=w_down.dims[0])
+        local = w_down.dims[0]
+        total = self.num_experts or local
+        assumed = self._assumed_ends(*experts.dims, local, total)
+        name = self._matmul(w_down.dtype, [scale.ndim for scale in scales])
+        takes_int8 = name in _ON_INT8_ROWS
+        tokens, *row_scale = inline("dynamic_quant", [x]) if takes_int8 else [x]
+        rows, ends, places, *row_scale = inline(
+            "moe_dispatch", [tokens, experts, *row_scale], num_experts=total,
+            first_expert=self.first_expert, local_experts=local, assumed_rows=assumed[-1],
+        )  # fmt: skip
 
-        def project(rows: tk.View, weight: tk.View, scale: Sequence[tk.View]) -> tk.View:
-            if not scale:
-                return inline("grouped_matmul", [rows, weight, ends], assumed_ends=assumed)[0]
-            narrow, row_scale = inline("dynamic_quant", [rows])
-            inputs = [narrow, weight, ends, *scale, row_scale]
-            (result,) = inline(
-                "quant_grouped_matmul", inputs, out_dtype=x.dtype, assumed_ends=assumed
+        def project(rows: tk.View, weight: tk.View, *factors: tk.View) -> tk.View:
+            is_turned = lies_by_columns(weight)
+            return inline(
+                name, [rows, weight.T if is_turned else weight, ends, *factors],
+                assumed_ends=assumed, padded=local < total, transpose_b=is_turned,
+                **({"out_dtype": x.dtype} if takes_int8 else {}),
+            )[0]  # fmt: skip
+
+        both = project(rows, w_gate_up, *scales[:1], *row_scale)
+        if takes_int8:
+            hidden, *row_scale = inline(
+                "dequant_swiglu_quant", [both, ends], assumed_ends=assumed, omit=_NO_SCALES
             )
-            return result
+        else:
+            (hidden,) = inline("swiglu", [both])
+        results = project(hidden, w_down, *scales[1:], *row_scale)
+        inline("moe_combine", [results, weights, places], [out], assumed_rows=assumed[-1])
 
-        (hidden,) = inline("swiglu", [project(rows, w_gate_up, scales[:1])])
-        inline("moe_combine", [project(hidden, w_down, scales[1:]), weights, places], [out])
+    def _matmul(self, weight: DType, scale_ranks: Sequence[int]) -> str:
+        if not scale_ranks:
+            return "grouped_matmul"
+        if self.quantize_activations and weight is tk.i4:
+            return "w4a8_grouped_matmul"
+        if self.quantize_activations and weight is tk.i8:
+            if max(scale_ranks) > 2:
+                raise invalid_tensor(
+                    "moe: int8 weights with a scale for each group of K need "
+                    "quantize_activations=False"
+                )
+            return "quant_grouped_matmul"
+        return "weight_quant_grouped_matmul"
 
-    def _assumed_ends(self, tokens: int, top_k: int, experts: int) -> list[int]:
-        counts, rows = self.tokens_per_expert, tokens * top_k
+    def _assumed_ends(self, tokens: int, top_k: int, local: int, total: int) -> list[int]:
+        counts, copies = self.tokens_per_expert, tokens * top_k
         if counts is None:
-            reached = max(round(experts * (1 - max(1 - top_k / experts, 0) ** tokens)), 1)
-            # They are neighbours: at an even stride, they could all fall to the same few cores.
-            return [min(e + 1, reached) * rows // reached for e in range(experts)]
-        check_counts("tokens_per_expert", counts, experts, most=rows)
-        if sum(counts) != rows:
-            raise OpbaseError(f"tokens_per_expert must add up to {rows}, not {sum(counts)}")
+            reached = ceil_div(experts_reached(copies, total, max(top_k, 1)) * local, total)
+            return even_ends(ceil_div(copies * local, total), reached, local)
+        check_counts("tokens_per_expert", counts, local, most=copies)
+        if sum(counts) > copies or (sum(counts) < copies and local == total):
+            raise OpbaseError(f"tokens_per_expert must add up to {copies}, not {sum(counts)}")
         return list(accumulate(counts))
 
     def reference_for(self, inputs: Sequence[Layout]) -> Callable[..., Array]:
         """Intermediates round as they do in memory, or int8 would quantise other numbers."""
-        return partial(self.reference, stored=inputs[0].dtype)
+        name = self._matmul(inputs[4].dtype, [scale.ndim for scale in inputs[5:]])
+        return partial(self.reference, stored=inputs[0].dtype, takes_int8=name in _ON_INT8_ROWS)
 
     def reference(
         self,
@@ -104,18 +149,30 @@ class Moe(Operator):
         w_down: Array,
         *scales: Array,
         stored: DType = tk.f32,
+        takes_int8: bool = False,
     ) -> Array:
         def rounded(values: Array) -> Array:
             return values.astype(stored.numpy).astype(x.dtype)
 
+        def projected(rows: Array, weight: Array, scale: Sequence[Array]) -> Array:
+            wide = weight.astype(x.dtype)
+            if scale:
+                by_group = scale[0].reshape(-1, weight.shape[1])
+                wide = wide * by_group.repeat(len(weight) // len(by_group), 0)
+            if takes_int8:
+                levels, row_scale = unrounded(rows)
+                rows = np.rint(levels) * row_scale[:, None]
+            return rounded(rows @ wide)
+
         out = np.zeros_like(x)
-        for expert in np.unique(experts):
-            tokens, choices = np.nonzero(experts == expert)
+        for expert in range(len(w_down)):
+            tokens, choices = np.nonzero(experts == self.first_expert + expert)
+            if not tokens.size:
+                continue
             own = [scale[expert] for scale in scales]
-            both = _projected(x[tokens], w_gate_up[expert], own[:1])
-            gate, up = np.split(rounded(both), 2, axis=1)
-            hidden = rounded(gate / (1 + np.exp(-gate)) * up)
-            rows = rounded(_projected(hidden, w_down[expert], own[1:]))
+            gate, up = np.split(projected(x[tokens], w_gate_up[expert], own[:1]), 2, axis=1)
+            hidden = gate / (1 + np.exp(-gate)) * up
+            rows = projected(hidden if takes_int8 else rounded(hidden), w_down[expert], own[1:])
             np.add.at(out, tokens, rows * weights[tokens, choices, None])
         return out
 
@@ -123,6 +180,9 @@ class Moe(Operator):
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         for sizes in ((1, 1, 1, 1, 1), (0, 8, 8, 2, 4), (211, 67, 29, 2, 5), (2, 300, 130, 3, 13)):
             yield _example(rng, dtype, *sizes)
+        x, weights, _, *matrices = _example(rng, dtype, 37, 24, 16, 3, 4).inputs
+        inputs = [x, weights, random_experts(rng, 37, 3, 12), *matrices]
+        yield Example(inputs, {"num_experts": 12, "first_expert": 4})
 
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
@@ -132,15 +192,6 @@ class Moe(Operator):
             "ragged": (701, 523, 211, 3, 13),
         }
         return {name: _example(rng, cls.dtypes[0], *size) for name, size in sizes.items()}
-
-
-def _projected(rows: Array, weight: Array, scale: Sequence[Array]) -> Array:
-    if not scale:
-        return np.asarray(rows @ weight)
-    narrow, row_scale = make_operator("dynamic_quant", {}).reference(rows)
-    return np.asarray(
-        np.rint(narrow).astype(rows.dtype) @ weight * scale[0] * row_scale.reshape(-1, 1)
-    )
 
 
 def _example(

@@ -55,6 +55,7 @@ class MoeDispatch(Operator):
     Gives the sorted rows, where each expert's rows end, and where each token's copies went. A rank
     that holds `local_experts` from `first_expert` on drops the other copies: their place is -1, and
     rows past the last end are undefined. Timing takes `assumed_rows` to stay, by default its share.
+    `row_scale`, one value for each token as from `dynamic_quant`, is sorted too, as a last output.
     """
 
     def init(
@@ -76,23 +77,25 @@ class MoeDispatch(Operator):
             )
         self.local, self.assumed_rows = local, _assumed_rows(self.name, assumed_rows)
 
-    def infer(self, x: Layout, experts: Layout) -> Sequence[Layout]:
+    def infer(
+        self, x: Layout, experts: Layout, row_scale: Layout | None = None
+    ) -> Sequence[Layout]:
         if x.ndim != 2:
             raise invalid_tensor(f"{self.name} needs tokens × features, not {list(x.shape)}")
         check_choices(self.name, experts, x.shape[0])
         rows = Layout.dense((experts.size, x.shape[1]), x.dtype)
-        return rows, Layout.dense((self.local,), tk.i32), Layout.dense(experts.shape, tk.i32)
+        results = [rows, Layout.dense((self.local,), tk.i32), Layout.dense(experts.shape, tk.i32)]
+        if row_scale is None:
+            return results
+        if row_scale.shape != x.shape[:1]:
+            raise invalid_tensor(
+                f"{self.name} needs a row_scale of [{x.shape[0]}], not {list(row_scale.shape)}"
+            )
+        return [*results, Layout.dense((experts.size,), row_scale.dtype)]
 
-    def compute(
-        self,
-        x: tk.View,
-        experts: tk.View,
-        rows: tk.View,
-        ends: tk.View,
-        places: tk.View,
-        *,
-        tile: int = 16384,
-    ) -> None:
+    def compute(self, *operands: tk.View, tile: int = 16384) -> None:
+        inputs = len(operands) // 2
+        (x, experts, *scale), (rows, ends, places, *scales) = operands[:inputs], operands[inputs:]
         inline("fill", [], [places], shape=places.dims, dtype=tk.i32, value=-1)
         self._counting_sort(experts.reshape(-1), ends, places.reshape(-1))
         kept = self.assumed_rows
@@ -101,6 +104,7 @@ class MoeDispatch(Operator):
         pieces = x.tiles(1, tile)
         for token, piece in tk.grid(*pieces.counts):
             row = tk.copy(pieces[token, piece][0], tk.UB(2))
+            scale = [tk.copy(each.tiles(1)[token], tk.UB(2)) for each in scale]
             for choice in tk.loop(places.dims[1]):
                 place, is_kept = _place(places, token, choice, kept), 1
                 # With all experts, one that does not exist leaves a -1 for the index check.
@@ -111,6 +115,9 @@ class MoeDispatch(Operator):
                     is_kept = place >= 0
                 with tk.when(is_kept):
                     tk.copy(row, rows[place].tiles(tile)[piece])
+                    for own, target in zip(scale, scales, strict=True):
+                        with tk.when(piece == 0):
+                            tk.copy(own, target[place, None])
 
     def _counting_sort(self, experts: tk.View, ends: tk.View, places: tk.View) -> None:
         """A grid point is one expert: it counts the copies before its own, then numbers its own."""
@@ -136,22 +143,24 @@ class MoeDispatch(Operator):
             tk.copy(end, ends.tiles(1)[local])
         tk.barrier()
 
-    def reference(self, x: Array, experts: Array) -> Sequence[Array]:
+    def reference(self, x: Array, experts: Array, *scale: Array) -> Sequence[Array]:
         is_kept = (experts >= self.first) & (experts < self.first + self.local)
         keys = np.where(is_kept, experts - self.first, self.local)
         order = np.argsort(keys, axis=None, kind="stable")
         ends = np.searchsorted(np.sort(keys, axis=None), np.arange(self.local), "right")
         places = np.where(is_kept, np.argsort(order).reshape(experts.shape), -1)
-        return x[order // max(experts.shape[1], 1)], ends, places
+        tokens = order // max(experts.shape[1], 1)
+        return x[tokens], ends, places, *[each[tokens] for each in scale]
 
-    def unspecified(self, expected: Array, *inputs: Array) -> Array:
-        return np.asarray(np.arange(len(expected))[:, None] >= self.reference(*inputs)[1][-1])
+    def rows_in_use(self, output: int, *inputs: Array) -> int | None:
+        return None if output in (1, 2) else int(self.reference(*inputs)[1][-1])
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         for case in ((1, 1, 1, 1), (0, 8, 2, 4), (2111, 5, 2, 7), (3, 20011, 2, 61)):
             yield _dispatch_example(rng, *case)
-        yield _dispatch_example(rng, 131, 37, 3, 12, first_expert=4, local_experts=5)
+        some = _dispatch_example(rng, 131, 37, 3, 12, first_expert=4, local_experts=5)
+        yield some._replace(inputs=[*some.inputs, rng.random(131, np.float32)])
 
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:

@@ -137,7 +137,7 @@ class DequantSwigluQuant(OptionalInputs):
             hidden = hidden * quant_scale.reshape(-1, hidden.shape[1])[group]
         return unrounded(hidden)
 
-    def rows_in_use(self, *inputs: Array) -> int | None:
+    def rows_in_use(self, output: int, *inputs: Array) -> int | None:
         ends = self.spelled(inputs)[-1]
         return None if ends is None else int(ends[-1])
 

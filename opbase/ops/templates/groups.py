@@ -63,6 +63,12 @@ def even_ends(rows: int, in_use: int, groups: int) -> list[int]:
     return [min(group + 1, in_use) * rows // max(in_use, 1) for group in range(groups)]
 
 
+def experts_reached(rows: int, experts: int, top_k: int = 1) -> int:
+    """How many experts uniform routing reaches, if each token has `top_k` of the rows."""
+    missed = max(1 - top_k / experts, 0) ** (rows / top_k)
+    return min(max(round(experts * (1 - missed)), 1), rows)
+
+
 def group_of_rows(ends: Array, rows: int) -> Array:
     """For a reference. Rows past the last end count with the last group."""
     return np.minimum(np.searchsorted(ends, np.arange(rows), "right"), len(ends) - 1)

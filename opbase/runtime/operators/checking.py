@@ -70,7 +70,7 @@ class Expectation:
         dtype = as_dtype(got.dtype)
         ulps = self._operator.ulps_in(dtype)
         wrong = _outliers(got, expected, ulps)
-        if wrong.size and (rows := self._operator.rows_in_use(*self._inputs)) is not None:
+        if wrong.size and (rows := self._operator.rows_in_use(number, *self._inputs)) is not None:
             wrong = wrong[wrong < got[:rows].size]
         if wrong.size and ulps and any(self._floats) and (dtype.is_float or dtype in _QUANTISED):
             wrong = self._unexplained(number, got, wrong)

@@ -98,8 +98,8 @@ class Operator:
         """Where in the first output any value is right, given the reference's."""
         return False
 
-    def rows_in_use(self, *inputs: Array) -> int | None:
-        """How many rows of each output have a meaning, if the others are spare capacity."""
+    def rows_in_use(self, output: int, *inputs: Array) -> int | None:
+        """How many rows of an output have a meaning, if the others are spare capacity."""
         return None
 
     def updates(self, inputs: int) -> Mapping[int, int]:
