@@ -62,7 +62,7 @@ class Broadcasting(VectorOperator):
 class Elementwise(Broadcasting):
     """For several outputs, `infer` and `apply` return several."""
 
-    in_place = True
+    in_place = takes_blocked_images = True
 
     def apply(self, *tiles: Any, **_: Any) -> Any:
         """The result for one tile of each input, in any dtype."""

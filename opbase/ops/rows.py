@@ -64,7 +64,6 @@ class RowPlan:
     def __init__(
         self, views: Sequence[tk.View], shape: Shape, axes: Sequence[int], tiling: Tiling
     ) -> None:
-        tk.fetch_tiling()
         views = [view.broadcast_to(*shape) for view in views]
         # Empty views cannot be reshaped and keep their strides.
         runs = axis_runs(views, axes) if all(shape) else [[axis] for axis in range(len(shape))]
@@ -191,6 +190,7 @@ class Rows:
 class RowOperator(VectorOperator):
     """Adds the tiling key `rows`, the most rows that a tile holds."""
 
+    fetches_tiling = True
     temporaries = 2
 
     @cached_property

@@ -26,7 +26,7 @@ from opbase.tile.language.control import (
     unravel,
     when,
 )
-from opbase.tile.language.copies import copy
+from opbase.tile.language.copies import copy, stored_strides
 from opbase.tile.language.cube import accumulator_dtype, mmad
 from opbase.tile.language.flags import pipe_barrier, set_flag, wait_flag
 from opbase.tile.language.im2col import Sweep, im2col
@@ -45,10 +45,7 @@ from opbase.tile.language.tracing import (
     bypass_l2,
     chip,
     constant,
-    fetch_tiling,
-    in_fractals,
     kernel,
-    launch_mixed,
     scratch,
 )
 from opbase.tile.language.vector import (
@@ -151,7 +148,6 @@ __all__ = [
     "f8e5m2",
     "f16",
     "f32",
-    "fetch_tiling",
     "fill",
     "floor",
     "floor_divide",
@@ -165,9 +161,7 @@ __all__ = [
     "i32",
     "i64",
     "im2col",
-    "in_fractals",
     "kernel",
-    "launch_mixed",
     "less",
     "less_equal",
     "load",
@@ -198,6 +192,7 @@ __all__ = [
     "shift_right",
     "sin",
     "sqrt",
+    "stored_strides",
     "sub",
     "take",
     "tanh",

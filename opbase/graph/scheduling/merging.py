@@ -42,7 +42,7 @@ class Merged(Operator):
     def compute(self, *operands: tk.View) -> None:
         outputs = iter(operands[sum(len(part.inputs) for part in self.parts) :])
         for part, inputs in self._with_inputs(operands):
-            part.operator.compute(*inputs, *[next(outputs) for _ in part.outputs], **part.tiling)
+            part.operator.trace_into(*inputs, *[next(outputs) for _ in part.outputs], **part.tiling)
 
     def reference(self, *inputs: Array) -> Any:
         results: list[Array] = []

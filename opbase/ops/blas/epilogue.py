@@ -161,4 +161,5 @@ class Output(NamedTuple):
 
 
 def lies_by_columns(view: tk.View) -> bool:
-    return view.strides[-2] == 1 and view.strides[-1] > 1 and min(view.dims[-2:]) > 1
+    *_, down, across = tk.stored_strides(view)
+    return down == 1 and across > 1 and min(view.dims[-2:]) > 1

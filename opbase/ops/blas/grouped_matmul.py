@@ -33,6 +33,8 @@ class GroupedMatmul(Product):
     end are spare capacity: they cost nothing, and their results are undefined.
     """
 
+    # The vendor's kernel takes as long to start as a mixed one, however small the groups.
+    launches_mixed = True
     dtypes: ClassVar[tuple[DType, ...]] = (*FLOATS, tk.i8)
     fixed_keys = ("split_k", "realign")
 
@@ -103,8 +105,6 @@ class GroupedMatmul(Product):
     ) -> None:
         """The bias and the output's scale have a row for each group."""
         x, weight = with_depth(x, weight.T if self.transpose_b else weight)
-        # The vendor's kernel takes as long to start as a mixed one, however small the groups.
-        tk.launch_mixed()
         m, n = x.dims[0], weight.dims[2]
         output = output.mapped(lambda view: view.broadcast_to(m, n))
         for group, place in self.places(ends, m, n, policy):

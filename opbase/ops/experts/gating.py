@@ -29,6 +29,8 @@ class MoeRoute(Operator):
     they are multiplied by `scale`.
     """
 
+    fetches_tiling = True
+
     def init(
         self,
         *,
@@ -74,7 +76,6 @@ class MoeRoute(Operator):
 
     def compute(self, *operands: tk.View, tile: int = 4096) -> None:
         logits, *bias, weights, experts = operands
-        tk.fetch_tiling()
         tokens, count = logits.dims
         rows = max(min(tile // round_up(count, 32), ceil_div(tokens, tk.chip().vector_cores)), 1)
         for i in tk.grid(ceil_div(tokens, rows)):

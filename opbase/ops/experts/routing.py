@@ -183,6 +183,8 @@ class MoeCombine(OptionalInputs):
     `assumed_rows` of the places to have a row, by default all.
     """
 
+    fetches_tiling = True
+
     def init(self, *, assumed_rows: int | None = None, omit: Sequence[str] = ()) -> None:
         self.assumed_rows = _assumed_rows(self.name, assumed_rows)
 
@@ -223,7 +225,6 @@ class MoeCombine(OptionalInputs):
     def compute(self, *operands: tk.View, tile: int = 8192) -> None:
         rows, weights, places, *added, bias, experts = self.spelled(operands[:-1])
         out, top_k = operands[-1], places.dims[1]
-        tk.fetch_tiling()
         tokens, width = out.dims[0], min(out.dims[1], tile)
         share = ceil_div(tokens, tk.chip().vector_cores)
         height = max(min(tile // round_up(max(width, top_k * 8), 32), share), 1)

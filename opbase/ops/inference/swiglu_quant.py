@@ -30,6 +30,7 @@ class DequantSwigluQuant(OptionalInputs):
     `gate_first`, SiLU is applied to the second half.
     """
 
+    fetches_tiling = True
     dtypes = (*FLOATS, tk.i32)
 
     def init(
@@ -75,7 +76,6 @@ class DequantSwigluQuant(OptionalInputs):
     def compute(self, *operands: tk.View, tile: int = 4096, buffers: int = 1) -> None:
         x, weight_scale, row_scale, quant_scale, ends = self.spelled(operands[:-2])
         (out, scales), half = operands[-2:], x.dims[1] // 2
-        tk.fetch_tiling()
         width, pieces = min(half, tile), ceil_div(half, tile)
 
         def load(matrix: tk.View, rows: tuple[tk.Int, tk.Int], col: tk.Int, first: int) -> tk.View:

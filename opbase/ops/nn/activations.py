@@ -138,6 +138,7 @@ class Gelu(Elementwise):
 class SwiGlu(VectorOperator):
     """`silu(gate) * up`. One input holds the gate and then `up`, in its halves along `axis`."""
 
+    fetches_tiling = True
     temporaries = 3
 
     def init(self, *, axis: int = -1) -> None:
@@ -157,7 +158,6 @@ class SwiGlu(VectorOperator):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         *inputs, out = operands
-        tk.fetch_tiling()
         if len(inputs) == 1:
             axis, half = self.axis % out.ndim, out.dims[self.axis]
             inputs = [along(inputs[0], axis, start, half) for start in (0, half)]

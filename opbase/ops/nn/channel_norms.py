@@ -106,7 +106,7 @@ class BatchNorm(VectorOperator):
     """`(x - mean) / sqrt(var + eps) * weight + bias` with statistics of [C], for inference."""
 
     in_place, temporaries = True, 2
-    channels_first = True
+    channels_first = takes_blocked_images = True
 
     def init(self, *, eps: float = 1e-5) -> None:
         self.eps = float(self.number("eps", eps, least=0))

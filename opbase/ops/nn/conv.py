@@ -14,7 +14,7 @@ from opbase.ops.blas.epilogue import Activation, Output
 from opbase.ops.blas.gemm import Span, gemm
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import FLOATS, CubeOperator, as_multiplied
-from opbase.ops.nn.conv_kernels import convolve
+from opbase.ops.nn.conv_kernels import as_filters, convolve, unfoldable
 from opbase.ops.nn.planes import blocks, tap, taps_in
 from opbase.ops.nn.sliding import (
     Axes,
@@ -53,11 +53,11 @@ _BENCHMARKS: dict[str, Case] = {
 class Convolution(CubeOperator):
     """What convolution and its gradients share.
 
-    Their tensors are timed in the cube's blocked formats (NC1HWC0 and FRACTAL_Z), in which a
-    compiled network keeps them from layer to layer.
+    Images in NC1HWC0 and weights in FRACTAL_Z feed the cube as they lie. Plain ones are converted
+    in stages of their own, as the vendor's TransData kernels do.
     """
 
-    channels_first = True
+    channels_first = takes_blocked_images = True
     fixed_keys: tuple[str, ...] = ("depth_a", "depth_b", "split", "swizzle", "realign", "split_k")
 
     def set_up(
@@ -122,7 +122,7 @@ class Convolution(CubeOperator):
 
 @register_kernel("conv2d")
 class Conv2d(Convolution):
-    """`activation(x ⋆ weight + bias)` on NCHW images, with `weight` as in PyTorch.
+    """`activation(x ⋆ weight + bias)` on NCHW, NHWC or NC1HWC0 images, with `weight` as in PyTorch.
 
     `padding` is one number, two, [top, left, bottom, right], `same` or `valid`. A depthwise
     convolution of floats runs on the vector unit, and any other on the cube.
@@ -161,19 +161,22 @@ class Conv2d(Convolution):
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         x, weight, *rest, out = operands
         policy, axes = Policy(**tiling), self.sliding.axes(x.dims, weight.dims)
-        tk.in_fractals(x, weight, out)
         features, channels, *kernel = weight.dims
         bias = rest[0].reshape(features) if rest else None
-        matrix, taps = weight.reshape(features, -1), kernel[0] * kernel[1]
+        taps = kernel[0] * kernel[1]
         relu, epilogue = self.activation.before(None)
         output = Output(None, epilogue, relu)
         if self.groups == features > 1 and channels == 1 and x.dtype.is_float and not self.hf32:
-            self._depthwise(x, matrix, bias, out, axes, policy)
+            self._depthwise(x, weight.reshape(features, -1), bias, out, axes, policy)
         elif self.groups == 1 and all(a.kernel == a.stride == 1 and not a.is_padded for a in axes):
             images, result = (view.reshape(*view.dims[:2], -1).T for view in (x, out))
+            matrix = weight.reshape(features, -1)
             gemm(images, matrix.T, output._replace(view=result), policy, bias=bias, hf32=self.hf32)
         else:
-            matrices = matrix.reshape(self.groups, -1, channels * taps)
+            x, matrices = (
+                unfoldable(x),
+                as_filters(weight).reshape(self.groups, -1, channels * taps),
+            )
 
             def weights(
                 group: tk.Int, inputs: Span, outputs: Span, part: Span, space: tk.Space

@@ -16,7 +16,7 @@ from opbase.ops.blas.gemm import Span, gemm
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import as_multiplied
 from opbase.ops.nn.conv import Conv2d, Convolution
-from opbase.ops.nn.conv_kernels import convolve, correlate
+from opbase.ops.nn.conv_kernels import as_filters, convolve, correlate, unfoldable
 from opbase.ops.nn.sliding import Padding, Sizes, check_images, padded, pair, unpadded, windows_of
 from opbase.ops.templates.compose import inline
 from opbase.runtime.operators.examples import Example
@@ -93,13 +93,13 @@ class Conv2dGradInput(ConvolutionGrad):
         )  # fmt: skip
 
     def compute(self, grad_out: tk.View, weight: tk.View, out: tk.View, **tiling: Any) -> None:
-        tk.in_fractals(grad_out, weight, out)
         if self.is_mosaic(weight.dims):
             self._lay_patches(grad_out, weight, out, Policy(**tiling))
             return
         down, across = self.sliding.axes(out.dims, weight.dims)
         taps = down.kernel * across.kernel
-        matrices = weight.reshape(self.groups, weight.dims[0] // self.groups, -1)
+        grad_out = unfoldable(grad_out)
+        matrices = as_filters(weight).reshape(self.groups, weight.dims[0] // self.groups, -1)
 
         def weights(
             group: tk.Int, features: Span, channels: Span, part: Span, space: tk.Space
@@ -209,9 +209,9 @@ class Conv2dGradWeight(ConvolutionGrad):
         if not x.size:
             inline("fill", [], [out], shape=out.dims, dtype=out.dtype, value=0)
             return
-        tk.in_fractals(x, grad_out, out)
         axes = self.sliding.axes(x.dims, self.kernel)
-        correlate(self.grouped(x), self.grouped(grad_out), out, axes, Policy(**tiling), self.hf32)
+        images, grads = self.grouped(unfoldable(x)), self.grouped(grad_out)
+        correlate(images, grads, out, axes, Policy(**tiling), self.hf32)
 
     def reduction_length(self, *inputs: Array) -> int:
         return inputs[1][:, 0].size

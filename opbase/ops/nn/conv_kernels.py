@@ -7,6 +7,7 @@ channels, and K is input channels times taps.
 from collections.abc import Callable
 
 import opbase.tile as tk
+from opbase.core.dtypes import Format
 from opbase.core.layout import BLOCK_BYTES, ceil_div, round_up
 from opbase.ops.blas.epilogue import Output, Place
 from opbase.ops.blas.gemm import (
@@ -20,7 +21,8 @@ from opbase.ops.blas.gemm import (
     steps,
 )
 from opbase.ops.blas.policy import Policy
-from opbase.ops.nn.sliding import Axes, Box, Boxes
+from opbase.ops.nn.sliding import Axes, Box, Boxes, has_channels_last
+from opbase.ops.templates.compose import inline
 
 # Brings to L1 a group's weights for some input channels, output channels and taps, as K × N.
 # It gets either all the taps or a single input channel.
@@ -28,6 +30,20 @@ WeightLoader = Callable[[tk.Int, Span, Span, Span, tk.Space], tk.View]
 
 # With more, the weights of one input channel could fill L1.
 _MOST_TAPS = 256
+
+
+def unfoldable(images: tk.View) -> tk.View:
+    """im2col needs the channels innermost, so images that lie by planes are converted first."""
+    if has_channels_last(images) or images.dims[1] == 1:
+        return images
+    return inline("format_cast", [images], format=Format.NC1HWC0)[0]
+
+
+def as_filters(weight: tk.View) -> tk.View:
+    """The weights with the channels innermost, in the order in which im2col gives the terms."""
+    if has_channels_last(weight) or 1 in (weight.dims[1], weight.dims[2] * weight.dims[3]):
+        return weight
+    return inline("format_cast", [weight], format=Format.FRACTAL_Z)[0]
 
 
 def convolve(

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import opbase.tile as tk
 from hwmodel.spec.chip import Chip
-from opbase.core.layout import ceil_div
+from opbase.core.layout import block_elements, ceil_div
 from opbase.ops.blas.gemm import Span, span, steps
-from opbase.ops.nn.sliding import Axes, Box, Boxes
+from opbase.ops.nn.sliding import Axes, Box, Boxes, has_channels_last
 
 _LEAST_PLANES, _MOST_PLANES = 8, 256
 
@@ -55,7 +55,7 @@ class Block(NamedTuple):
         return tk.fill(tk.alloc(tk.UB(), shape, tk.f32), value)
 
     def load(self, images: tk.View, box: Box, padding: float) -> tk.View:
-        tile = _planes_last(box.patch(images[self.image], self.planes))
+        tile = _planes_last(box.patch(images[self.image], self.planes), images)
         tile = tile.reshape(box.down.size, box.across.size, self.planes[1])
         # A single plane is packed into rows, so that its taps would not be aligned.
         if tile.dims[2] > 1 and not any(axis.is_padded for axis in self.boxes.axes):
@@ -66,19 +66,17 @@ class Block(NamedTuple):
 
     def load_outputs(self, images: tk.View) -> tk.View:
         box = self.box
-        tile = _planes_last(self._outputs(images))
+        tile = _planes_last(self._outputs(images), images)
         return tile.reshape(box.down.windows, box.across.windows, self.planes[1])
 
     def store(self, result: tk.View, out: tk.View) -> None:
-        turned = tk.transpose(result.reshape(self.box.pixels, self.planes[1]))
-        tk.copy(tk.buffered(tk.cast(turned, out.dtype), 2), self._outputs(out))
+        _store(result.reshape(self.box.pixels, self.planes[1]), self._outputs(out), out)
 
     def add_patch(self, patch: tk.View, box: Box, images: tk.View) -> None:
         """Adds a padded patch to the images, where neighbouring blocks may overlap it."""
         target = box.patch(images[self.image], self.planes)
         tile = tk.copy(inside(patch, box), tk.UB()).reshape(*target.shape[1:], self.planes[1])
-        turned = tk.transpose(tile, tile.ndim - 1, *range(tile.ndim - 1))
-        tk.copy(tk.buffered(tk.cast(turned, images.dtype), 2), target, atomic=True)
+        _store(tile, target, images, atomic=True)
 
     def _outputs(self, images: tk.View) -> tk.View:
         flat = images[self.image].reshape(images.dims[1], -1)
@@ -88,7 +86,8 @@ class Block(NamedTuple):
 def blocks(images: tk.View, axes: Axes, tile: int, cores: int | None) -> Iterator[Block]:
     """The grid. A padded patch has about `tile` elements."""
     batch, count = images.dims[:2]
-    planes, pixels = _block_size(tk.chip(), batch, count, axes, tile)
+    least = block_elements(images.dtype) if has_channels_last(images) else _LEAST_PLANES
+    planes, pixels = _block_size(tk.chip(), batch, count, axes, tile, least)
     boxes = Boxes(axes, pixels, room=max(tile // planes, 1))
     for image, group, number in tk.grid(batch, ceil_div(count, planes), boxes.count, cores=cores):
         yield Block(image, span(count, planes, group), boxes, number)
@@ -115,12 +114,25 @@ def inside(patch: tk.View, box: Box) -> tk.View:
     return patch.window(rows, cols, (0, patch.shape[2], 1))
 
 
-def _planes_last(part: tk.View) -> tk.View:
-    tile = tk.cast(tk.copy(part, tk.UB(2)), tk.f32)
-    return tk.transpose(tile, *range(1, tile.ndim), 0)
+def _planes_last(part: tk.View, images: tk.View) -> tk.View:
+    order = (*range(1, part.ndim), 0)
+    if has_channels_last(images):
+        return tk.cast(tk.copy(part.permute(*order), tk.UB(2)), tk.f32)
+    return tk.transpose(tk.cast(tk.copy(part, tk.UB(2)), tk.f32), *order)
 
 
-def _block_size(chip: Chip, batch: int, count: int, axes: Axes, tile: int) -> tuple[int, int]:
+def _store(tile: tk.View, part: tk.View, images: tk.View, atomic: bool = False) -> None:
+    """The reverse of `_planes_last`."""
+    if has_channels_last(images):
+        part = part.permute(*range(1, part.ndim), 0)
+    else:
+        tile = tk.transpose(tile, tile.ndim - 1, *range(tile.ndim - 1))
+    tk.copy(tk.buffered(tk.cast(tile, images.dtype), 2), part, atomic=atomic)
+
+
+def _block_size(
+    chip: Chip, batch: int, count: int, axes: Axes, tile: int, least: int
+) -> tuple[int, int]:
     """The planes and the most output pixels of a block.
 
     More planes fill the vector unit better, and more rows load less of the image twice.
@@ -128,7 +140,7 @@ def _block_size(chip: Chip, batch: int, count: int, axes: Axes, tile: int) -> tu
     down, across = axes
     width = max(across.reach(across.windows), across.before + across.size)
     planes = _MOST_PLANES
-    while planes > _LEAST_PLANES and (
+    while planes > least and (
         planes * down.reach(min(down.windows, 4)) * width > tile
         or batch * ceil_div(count, planes) * ceil_div(down.windows, 4) < chip.vector_cores
     ):

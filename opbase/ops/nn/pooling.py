@@ -1,4 +1,4 @@
-"""Pooling over the last two axes of NCHW images."""
+"""Pooling over the height and width of images."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -18,6 +18,7 @@ from opbase.ops.nn.sliding import (
     Sizes,
     Sliding,
     check_images,
+    has_channels_last,
     padded,
     pair,
     unpadded,
@@ -41,7 +42,7 @@ _BENCHMARKS = {"small": (1, 16, 16, 16), "large": (8, 64, 112, 112), "ragged": (
 
 
 class Pooling(Operator):
-    channels_first = True
+    channels_first = takes_blocked_images = True
 
     def init(
         self,
@@ -104,14 +105,15 @@ class MaxPool2d(Pooling):
     def compute(
         self, x: tk.View, out: tk.View, *, tile: int = 8192, cores: int | None = None
     ) -> None:
-        if self.covers(x.dims):
+        if self.covers(x.dims) and not x.format.is_blocked:
             inline("max", [x], [out], {"cores": cores}, axis=(2, 3), keepdims=True)
             return
-        for block in blocks(_as_one_image(x), self.axes(x.dims), tile, cores):
+        x, out = _as_one_image(x, out)
+        for block in blocks(x, self.axes(x.dims), tile, cores):
             largest = block.full(-np.inf)
-            for seen in block.taps(_as_one_image(x), -np.inf):
+            for seen in block.taps(x, -np.inf):
                 tk.maximum(largest, seen, out=largest)
-            block.store(largest, _as_one_image(out))
+            block.store(largest, out)
 
     def reference(self, x: Array) -> Array:
         axes = self.axes(x.shape)
@@ -155,20 +157,21 @@ class AvgPool2d(Pooling):
     def compute(
         self, x: tk.View, out: tk.View, *, tile: int = 8192, cores: int | None = None
     ) -> None:
-        if self.covers(x.dims):
+        if self.covers(x.dims) and not x.format.is_blocked:
             inline("mean", [x], [out], {"cores": cores}, axis=(2, 3), keepdims=True)
             return
         axes = self.axes(x.dims)
         counted = self.counted(axes)
-        for block in blocks(_as_one_image(x), axes, tile, cores):
+        x, out = _as_one_image(x, out)
+        for block in blocks(x, axes, tile, cores):
             total = block.full(0)
-            for seen in block.taps(_as_one_image(x), 0):
+            for seen in block.taps(x, 0):
                 tk.add(total, seen, out=total)
             if any(axis.is_padded for axis in counted):
                 mean = total / _counts(block._replace(boxes=block.boxes.over(counted)))
             else:
                 mean = total * (1 / (self.kernel[0] * self.kernel[1]))
-            block.store(mean, _as_one_image(out))
+            block.store(mean, out)
 
     def reference(self, x: Array) -> Array:
         axes = self.axes(x.shape)
@@ -206,7 +209,7 @@ class MaxPool2dGrad(Pooling):
         cores: int | None = None,
     ) -> None:
         inline("fill", [], [out], shape=out.dims, dtype=out.dtype, value=0)
-        x, grad_out, out = map(_as_one_image, (x, grad_out, out))
+        x, grad_out, out = _as_one_image(x, grad_out, out)
         for block in blocks(x, self.axes(x.dims), tile, cores):
             largest = block.full(-np.inf)
             for _, box in block.parts():
@@ -234,8 +237,11 @@ class MaxPool2dGrad(Pooling):
         return Example([shape, cls(**attrs).pooled(Layout.dense(shape, tk.f32)).shape], attrs)
 
 
-def _as_one_image(images: tk.View) -> tk.View:
-    return images.reshape(1, -1, *images.dims[2:])
+def _as_one_image(*tensors: tk.View) -> Sequence[tk.View]:
+    """Images that lie by planes join, so that a block can take the planes of several."""
+    if any(has_channels_last(images) or images.format.is_blocked for images in tensors):
+        return tensors
+    return [images.reshape(1, -1, *images.dims[2:]) for images in tensors]
 
 
 def _claim(patch: tk.View, block: Block, box: Box, largest: tk.View, unclaimed: tk.View) -> tk.View:

@@ -204,6 +204,10 @@ def check_images(operator: str, **tensors: Layout) -> None:
             )
 
 
+def has_channels_last(images: tk.View) -> bool:
+    return images.dims[1] > 1 and tk.stored_strides(images)[1] == 1
+
+
 def padded(images: Array, axes: Axes, value: float = 0) -> Array:
     """For references: with enough padding for every window."""
     pads = [(a.before, max(a.reach(a.windows) - a.before - a.size, 0)) for a in axes]

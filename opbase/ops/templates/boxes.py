@@ -17,6 +17,7 @@ def axis_runs(views: Sequence[tk.View], apart: Sequence[int] = ()) -> list[list[
     Axes in `apart` join only each other. Those of size 1 are left out.
     """
     runs: list[list[int]] = []
+    strides = [steps for view in views for steps in (view.strides, tk.stored_strides(view))]
     for axis, size in enumerate(views[0].dims):
         if size == 1:
             continue
@@ -24,7 +25,7 @@ def axis_runs(views: Sequence[tk.View], apart: Sequence[int] = ()) -> list[list[
         if (
             last is not None
             and (last in apart) == (axis in apart)
-            and all(view.strides[last] == view.strides[axis] * size for view in views)
+            and all(steps[last] == steps[axis] * size for steps in strides)
         ):
             runs[-1].append(axis)
         else:
@@ -60,11 +61,13 @@ def even_part(size: int, most: int, multiple: int = 1) -> int:
 
 def memory_order(view: tk.View) -> list[int]:
     """The axes from the slowest in memory to the fastest. Repeated ones count as slowest."""
-    return sorted(range(view.ndim), key=lambda axis: (view.strides[axis] > 0, -view.strides[axis]))
+    strides = tk.stored_strides(view)
+    return sorted(range(view.ndim), key=lambda axis: (strides[axis] > 0, -strides[axis]))
 
 
 def _is_turned(view: tk.View) -> bool:
-    return view.strides[-1] > 1 and 1 in view.strides
+    strides = tk.stored_strides(view)
+    return strides[-1] > 1 and 1 in strides
 
 
 class Run(NamedTuple):
@@ -119,7 +122,7 @@ class Box(NamedTuple):
 def _packed(part: tk.View) -> tk.View:
     """Joins whole rows that follow each other in memory. A transposition needs no padded rows."""
     while part.ndim > 1 and isinstance(width := part.shape[-1], int):
-        if part.strides[-2:] != (width, 1):
+        if {part.strides[-2:], tk.stored_strides(part)[-2:]} != {(width, 1)}:
             break
         part = part.reshape(*part.shape[:-2], part.shape[-2] * width)
     return part

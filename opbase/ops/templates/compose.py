@@ -24,7 +24,7 @@ def inline(
     tk.barrier()
     while any(view.size for view in results):
         stages, operands = len(builder.kernel.stages) - 1, len(builder.kernel.operands)
-        operator.compute(*inputs, *results, **chosen)
+        operator.trace_into(*inputs, *results, **chosen)
         try:
             check_stages(builder.kernel, stages)
             break
@@ -44,7 +44,7 @@ def alongside(
     """As `inline`, but in the stage at hand, for work that is independent of the rest of that."""
     operator = make_operator(name, attrs)
     results, tiling = _prepared(operator, inputs, outputs, {})
-    operator.compute(*inputs, *results, **tiling)
+    operator.trace_into(*inputs, *results, **tiling)
     return results
 
 
@@ -53,5 +53,5 @@ def _prepared(
 ) -> tuple[list[tk.View], Tiling]:
     layouts = [Layout(view.dims, view.dtype, view.strides, view.format) for view in inputs]
     missing = operator.outputs_for(layouts)[len(outputs) :]
-    results = [*outputs, *[tk.scratch(layout.shape, layout.dtype) for layout in missing]]
+    results = [*outputs, *[tk.scratch(x.shape, x.dtype, x.format) for x in missing]]
     return results, operator.choose_tiling(tk.chip(), layouts, given)

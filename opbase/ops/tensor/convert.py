@@ -108,7 +108,7 @@ class FormatCast(Movement):
     Otherwise the shape stays. A plain tensor with four axes is taken to be NCHW.
     """
 
-    keeps_axes = False
+    keeps_axes, takes_blocked_images = False, True
     cases = (
         Example([(3, 37, 131)], {"format": "NZ"}),
         Example([(1, 1)], {"format": "NZ"}),

@@ -72,6 +72,7 @@ class Reshape(Movement):
 class Transpose(Movement):
     """A copy whose axis `n` is the input's axis `perm[n]`. By default the axes are reversed."""
 
+    fetches_tiling = True
     keeps_axes = False
     cases = (
         Example([(131, 257)]),
@@ -113,7 +114,6 @@ class Transpose(Movement):
         return super().choose_tiling(chip, inputs, {"tile": tile, "buffers": 1, **given})
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
-        tk.fetch_tiling()
         move(x.permute(*self.order(x.ndim)), out, **tiling)
 
     def reference(self, x: Array) -> Array:

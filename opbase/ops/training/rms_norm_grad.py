@@ -31,6 +31,7 @@ def _row_sums(grad: tk.View, x: tk.View, weight: tk.View) -> tuple[tk.View, tk.V
 class RmsNormGrad(VectorOperator):
     """The gradients of `rms_norm(x, weight)`: for `x`, and in float32 for `weight`."""
 
+    fetches_tiling = True
     ulps = 16
 
     def init(self, *, eps: float = 1e-6) -> None:
@@ -67,7 +68,6 @@ class RmsNormGrad(VectorOperator):
         buffers: int,
         cores: int | None,
     ) -> None:
-        tk.fetch_tiling()
         count, width = prod(x.dims[:-1]), x.dims[-1]
         cols = min(width, tile)
         rows = max(tile // round_up(cols, 16), 1)

@@ -19,6 +19,7 @@ from opbase.runtime.operators.registry import register_kernel
 class SwigluGrad(VectorOperator):
     """The gradient of `swiglu(x)` for `x`, whose last axis holds the gate and then the value."""
 
+    fetches_tiling = True
     temporaries = 6
     ulps = 8
 
@@ -35,7 +36,6 @@ class SwigluGrad(VectorOperator):
         return [inputs[0]] * 5
 
     def compute(self, grad_out: tk.View, x: tk.View, grad_x: tk.View, **tiling: Any) -> None:
-        tk.fetch_tiling()
         half = grad_out.dims[-1]
         inputs, outputs = ([view[..., :half], view[..., half:]] for view in (x, grad_x))
         map_tiles(_gradients, [grad_out, *inputs], outputs, **tiling)

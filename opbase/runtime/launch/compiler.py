@@ -162,7 +162,7 @@ def _traced(
     names = operator.operand_names(len(inputs), len(outputs))
     bypassed = _operand_numbers(tiling.pop("bypass", ()), names)
     operands = dict(zip(names, inputs + outputs, strict=True))
-    compute = operator.compute if any(layout.size for layout in outputs) else _nothing
+    compute = operator.trace_into if any(layout.size for layout in outputs) else _nothing
     try:
         kernel = trace(operator.name, compute, chip, operands, tiling)
     except TypeError:

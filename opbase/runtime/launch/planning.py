@@ -84,7 +84,14 @@ class Planner:
             for number, output in enumerate(results)
             if _clobbers(self.operator, output, inputs)
         ]
-        return self._launches([*inputs, *results], len(inputs), staged), results
+        operands = [*inputs, *results]
+        if not self.operator.takes_blocked_images:
+            staged += [
+                number
+                for number, x in enumerate(operands)
+                if x.format in (Format.NC1HWC0, Format.FRACTAL_Z) and number not in staged
+            ]
+        return self._launches(operands, len(inputs), staged), results
 
     def plan_update(self, inputs: Sequence[Tensor], outputs: Outputs) -> Planned:
         """An updated output is its input, or else starts as a copy of it."""

@@ -16,6 +16,7 @@ from opbase.core.layout import Layout
 from opbase.runtime.arguments import describe
 from opbase.runtime.operators.examples import Example
 from opbase.tile.checks.capacity import BufferOverflow
+from opbase.tile.language.builder import current
 
 Tiling = Mapping[str, Any]
 
@@ -38,6 +39,12 @@ class Operator:
     channels_first: ClassVar[bool] = False
     # Whether the four axes of a result mean what those of an image among the inputs do.
     keeps_axes: ClassVar[bool] = True
+    # Whether its kernel takes NC1HWC0 and FRACTAL_Z as they lie. If not, they go through a copy.
+    takes_blocked_images: ClassVar[bool] = False
+    # Whether each core starts by fetching its tiling, as in a kernel compiled for any shape.
+    fetches_tiling: ClassVar[bool] = False
+    # Whether its cube cores start together with their vector cores, even if those stay idle.
+    launches_mixed: ClassVar[bool] = False
 
     def __init__(self, **attrs: Any) -> None:
         self.attrs = attrs
@@ -73,6 +80,15 @@ class Operator:
 
     def check_values(self, *inputs: Array) -> None:
         """Raises for values that the kernel would get wrong. It is called with values only."""
+
+    def trace_into(self, *operands: Any, **tiling: Any) -> None:
+        """Adds `compute`, and what the operator declares, to the kernel that is being traced."""
+        kernel = current().kernel
+        first = len(kernel.stages) - 1
+        self.compute(*operands, **tiling)
+        kernel.fetches_tiling |= self.fetches_tiling
+        for stage in kernel.stages[first:]:
+            stage.holds_vector_cores |= self.launches_mixed and kernel.chip.is_split
 
     def reference(self, *inputs: Any, **_: Any) -> Any:
         """The outputs in plain NumPy, for checking only. Float inputs arrive widened."""

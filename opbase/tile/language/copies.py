@@ -8,6 +8,7 @@ from hwmodel.program.instructions import route_pipe
 from hwmodel.spec.chip import RouteName
 from opbase.core.dtypes import DTypeLike, as_dtype
 from opbase.core.errors import Status
+from opbase.core.layout import Shape
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.memory import SpaceName
@@ -91,6 +92,14 @@ def copy(
         )
         start, relu, scale = end, False, None
     return target
+
+
+def stored_strides(view: View) -> Shape:
+    """Its steps in memory, which in a blocked image or filter are not those of its indices."""
+    operand = view.storage.operand
+    if operand < 0:
+        return view.strides
+    return tuple(map(current().kernel.operands[operand].stored_stride, view.strides))
 
 
 def _check_whole_bytes(view: View) -> None:

@@ -8,7 +8,7 @@ from types import MethodType
 from typing import Any, Literal, overload
 
 from hwmodel.spec.chip import Chip
-from opbase.core.dtypes import Array, DTypeLike, as_dtype
+from opbase.core.dtypes import Array, DTypeLike, Format
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.tile.ir.errors import KernelError, here
@@ -87,9 +87,9 @@ def chip() -> Chip:
     return current().chip
 
 
-def scratch(shape: Sequence[int], dtype: DTypeLike) -> View:
+def scratch(shape: Sequence[int], dtype: DTypeLike, format: Format = Format.ND) -> View:
     """A tensor in global memory that all cores share, and that is freed when the kernel ends."""
-    return _operand("scratch", Layout.dense(integers((shape,), "a size"), as_dtype(dtype)))
+    return _operand("scratch", Layout.dense(integers((shape,), "a size"), dtype, format))
 
 
 def constant(shape: Sequence[int], dtype: DTypeLike, make: Callable[[], Array]) -> View:
@@ -97,21 +97,6 @@ def constant(shape: Sequence[int], dtype: DTypeLike, make: Callable[[], Array]) 
     table = scratch(shape, dtype)
     current().kernel.constants[table.storage.operand] = make
     return table
-
-
-def in_fractals(*views: View) -> None:
-    """Times the cube's copies of these tensors as if they lay in its own blocked format."""
-    current().kernel.in_fractals.update(v.storage.operand for v in views if v.space == "GM")
-
-
-def launch_mixed() -> None:
-    """Starts each cube core together with its vector cores, even if the kernel leaves them idle."""
-    current().loops[0].holds_vector_cores = chip().is_split
-
-
-def fetch_tiling() -> None:
-    """Each core starts by fetching its tiling, as in an Ascend C kernel that serves any shape."""
-    current().kernel.fetches_tiling = True
 
 
 def bypass_l2(view: View) -> None:

@@ -83,7 +83,9 @@ def _check_number(name: str, number: object, dtype: DType) -> None:
         raise KernelError(
             f"{name}: {number} is no {dtype} value; tk.cast the tile to a float first"
         )
-    if not isinstance(number, expr.Expr) and not _holds(dtype, number):
+    # A bound or a filler beyond a float's range is as good as infinity; a term or a factor is not.
+    may_overflow = dtype.is_float and name not in ("add", "sub", "mul", "div", "power")
+    if not (isinstance(number, expr.Expr) or may_overflow or _holds(dtype, number)):
         raise KernelError(f"{name}: {dtype} cannot hold {number}; tk.cast to a dtype that can")
 
 

@@ -17,7 +17,7 @@ _BANK_SPAN = 512
 
 class WorkDescriber:
     def __init__(self, plan: StagePlan, kernel: TracedKernel) -> None:
-        self._plan, self._operands, self._in_fractals = plan, kernel.operands, kernel.in_fractals
+        self._plan, self._operands = plan, kernel.operands
         self._addresses: dict[Storage, int] = {}
         address = 0
         for storage in plan.users:
@@ -54,14 +54,14 @@ class WorkDescriber:
             return Transfer(copy.route, 1, _fractal_bytes(sizes, source.dtype))
         for_cube = near.space != "UB"
         layout = self._operands[far.storage.operand] if far.space == "GM" else None
-        is_nz = layout is not None and layout.format is Format.NZ
-        if is_nz or (for_cube and far.storage.operand in self._in_fractals):
-            total = _fractal_bytes(sizes, dtype)
-            column = (
-                round_up(sizes[-2], FRACTAL_ROWS) * BLOCK_BYTES if len(sizes) > 1 else BLOCK_BYTES
-            )
-            return Transfer(copy.route, max(total // column, 1), column, 512, access, False, lanes)
-        bursts, burst_bytes, step = _bursts(sizes, far.strides, dtype, for_cube)
+        strides = far.strides
+        if layout is not None and layout.format.is_blocked:
+            strides = tuple(map(layout.stored_stride, strides))
+            is_image = layout.format is Format.NC1HWC0 and not for_cube
+            if not is_image or strides[-1:] == (1,):
+                bursts, burst_bytes = _block_columns(sizes, dtype, 1 if is_image else FRACTAL_ROWS)
+                return Transfer(copy.route, bursts, burst_bytes, 512, access, False, lanes)
+        bursts, burst_bytes, step = _bursts(sizes, strides, dtype, for_cube)
         alignment = gcd(
             512 if layout is None else layout.alignment, step, dtype.nbytes(expr.step(far.offset))
         )
@@ -119,9 +119,15 @@ def _is_dense(tile: Ref) -> bool:
     return tile.ndim < 2 or tile.strides[-2] <= round_up(tile.dims[-1], block)
 
 
+def _block_columns(sizes: list[int], dtype: DType, height: int) -> tuple[int, int]:
+    """The number and bytes of a blocked tile's runs: columns 32 bytes wide, padded to `height`."""
+    *outer, cols = sizes or [1]
+    rows = round_up(outer.pop(), height) if outer else 1
+    return prod(outer) * ceil_div(cols, block_elements(dtype)), rows * BLOCK_BYTES
+
+
 def _fractal_bytes(sizes: list[int], dtype: DType) -> int:
-    rows = round_up(sizes[-2], FRACTAL_ROWS) * prod(sizes[:-2]) if len(sizes) > 1 else 1
-    return rows * round_up(dtype.nbytes(sizes[-1] if sizes else 1), BLOCK_BYTES)
+    return prod(_block_columns(sizes, dtype, FRACTAL_ROWS))
 
 
 def _bursts(

@@ -142,7 +142,8 @@ def test_global_pooling_of_a_large_image(random, run, assert_close):
 
 def test_convolution_never_stores_its_columns(timed):
     trace = timed("conv2d", (8, 64, 56, 56), (64, 64, 3, 3), padding="same")
-    assert trace.kernels[0].detail.compiled.scratch == []
+    converted = [layout.shape for layout in trace.kernels[0].detail.compiled.scratch]
+    assert converted == [(8, 64, 56, 56), (64, 64, 3, 3)]
 
 
 @pytest.mark.parametrize(

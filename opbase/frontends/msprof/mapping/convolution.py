@@ -4,18 +4,22 @@ from itertools import product
 from math import isqrt
 from typing import Any
 
+from opbase.core.dtypes import Format
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.mapping.rules import Call, call, rule
 from opbase.frontends.msprof.rows import Row, Slot
 
 
 def _image(slot: Slot) -> Layout:
-    """As NCHW, with the channels that NC1HWC0 pads."""
+    """With the shape of NCHW, in the format that it has. NC1HWC0 counts its padded channels."""
     if len(slot.shape) == 5:
         batch, blocks, height, width, block = slot.shape
-        return slot.shaped(batch, blocks * block, height, width)
-    batch, first, second, third = slot.shape
-    return slot.shaped(batch, third, first, second) if slot.format == "NHWC" else slot.layout
+        return Layout.dense((batch, blocks * block, height, width), slot.dtype, Format.NC1HWC0)
+    if slot.format != "NHWC":
+        return slot.layout
+    batch, height, width, channels = slot.shape
+    strides = (height * width * channels, 1, width * channels, channels)
+    return Layout((batch, channels, height, width), slot.dtype, strides)
 
 
 def _filters(slot: Slot, x: Layout, y: Layout) -> Layout:
@@ -25,7 +29,8 @@ def _filters(slot: Slot, x: Layout, y: Layout) -> Layout:
     taps = max(slot.shape[0] * slot.shape[-1] // x.shape[1], 1)
     height = isqrt(taps) if isqrt(taps) ** 2 == taps else 1
     depthwise = slot.shape[1] == 1 and y.shape[1] == x.shape[1] > slot.shape[2]
-    return slot.shaped(y.shape[1], 1 if depthwise else x.shape[1], height, taps // height)
+    shape = (y.shape[1], 1 if depthwise else x.shape[1], height, taps // height)
+    return Layout.dense(shape, slot.dtype, Format.ND if depthwise else Format.FRACTAL_Z)
 
 
 def _stride_and_padding(before: int, after: int, window: int) -> tuple[int, int]:
