@@ -6,6 +6,7 @@ from typing import Any
 from hwmodel.spec.chip import Chip
 from hwmodel.system.trace import Trace
 from opbase.core.dtypes import Array
+from opbase.runtime.memory.known import assumptions_in
 from opbase.runtime.operators.checking import Mismatch
 
 
@@ -24,6 +25,11 @@ class VariantResult:
     def utilization(self) -> dict[str, float]:
         return self.trace.utilization(self.time_us)
 
+    @property
+    def assumptions(self) -> list[str]:
+        """What stood in for unknown data that steers work."""
+        return assumptions_in(self.trace.kernels)
+
     def to_json(self) -> dict[str, Any]:
         return {
             "time_us": self.time_us,
@@ -31,6 +37,7 @@ class VariantResult:
             "cycles": round(self.time_us * self.trace.chip.clock),
             "instructions": self.trace.instructions,
             "verified": self.verified,
+            "assumptions": self.assumptions,
             "peak_memory_bytes": self.peak_memory_bytes,
             "utilization": self.utilization,
         }

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from opbase.core.errors import OpbaseError
 from opbase.core.garbage import collection_paused
 from opbase.graph.scheduling.dependencies import dependencies, is_barrier, is_chain
-from opbase.graph.scheduling.dry_run import Baseline, dry_run
+from opbase.graph.scheduling.dry_run import Baseline, dry_run, steering_of
 from opbase.graph.scheduling.lanes import HostCosts, Proposal, one_lane, spread
 from opbase.graph.scheduling.liveness import find_dead
 from opbase.graph.scheduling.merging import Groups, merge_groups, merged
@@ -61,9 +61,10 @@ class Automatic(InOrder):
             device.machine.clock.run_until(device.default_stream.queue, device.default_stream.tick)
         dead = find_dead(queue)
         launches = [*queue]
-        baseline = Baseline(device, launches, dead)
+        baseline = Baseline(device, launches, dead, steering=steering_of(launches))
         for plan in plans:
-            outcome = dry_run(device, merged(launches, plan.groups), plan.schedule, dead)
+            fewer = merged(launches, plan.groups)
+            outcome = dry_run(device, fewer, plan.schedule, dead, steering=steering_of(fewer))
             if baseline.is_beaten_by(outcome, awaited):
                 return plan
         return None
@@ -131,12 +132,15 @@ def _carry_out(device: Device, queue: deque[Launch], plan: Plan) -> None:
 
 
 def _is_predictable(device: Device, queue: deque[Launch], awaited: bool) -> bool:
-    """A dry run is exact only if nothing runs beside it, and time depends on no data or rank."""
+    """A dry run is exact only if nothing runs beside it, and needs no rank or unknown data."""
     if _is_busy(device):
         running = {s.number: s.tick for s in device.streams if s.queue.completed < s.tick}
         if not (awaited and device.cluster is None and device.default_stream.is_after(running)):
             return False
-    return not any(is_barrier(launch) or launch.compiled.steering for launch in queue)
+    return not any(map(is_barrier, queue)) and all(
+        len(steering.known) == len(launch.compiled.steering)
+        for launch, steering in zip(queue, steering_of(queue), strict=False)
+    )
 
 
 def _is_busy(device: Device) -> bool:

@@ -9,6 +9,8 @@ from contextlib import contextmanager, nullcontext
 from pkgutil import resolve_name
 from typing import Any, Protocol, Self
 
+import numpy as np
+
 from hwmodel.system.machine import Clock, Machine
 from hwmodel.system.trace import Trace
 from opbase.core.chips import ChipLike, load_chip
@@ -21,6 +23,7 @@ from opbase.runtime.caller import call_site
 from opbase.runtime.host import Host
 from opbase.runtime.memory.allocator import Allocator
 from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.known import WHAT_IS_KNOWN, UnknownValue, assumptions_in
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.usage import MemoryStats, leak_report
 from opbase.runtime.operators.checking import Mismatch
@@ -142,6 +145,11 @@ class Device:
             self.machine.clock.run_to(self.now_us)
             return self.machine.trace
 
+    @property
+    def assumptions(self) -> list[str]:
+        """What stood in for unknown data that steers work, in the kernels of the trace."""
+        return assumptions_in(self.trace.kernels)
+
     def memory_stats(self) -> MemoryStats:
         with self.lock:
             self.flush()
@@ -173,15 +181,17 @@ class Device:
 
     def download(self, buffer: Buffer, region: Region) -> Array:
         """Waits for the work that writes these bytes, and copies them to a new array."""
-        if not self.values:
-            raise OpbaseError(
-                "this device only times, so tensors have no values; make it with values=True"
-            )
         tensor, source = Tensor(buffer, region.layout, region.offset), call_site()
         with self.lock:
             queue, streams = self.launches.pending, self.streams
             self.flush(awaited=bool(queue) and any(map(tensor.overlaps, queue[-1].outputs)))
             buffer.check_usable(self, "numpy()", source)
+            known = None if self.values or not tensor.size else buffer.known_values(region)
+            if not tensor.is_known:
+                raise UnknownValue(
+                    f"{source} reads {tensor}, but this device only times, and does not know its "
+                    f"values; make it with values=True. {WHAT_IS_KNOWN}"
+                )
             if buffer.placement == "pinned":
                 streams.check_access(self.host, [(buffer, region, False)], "numpy()", source)
             else:
@@ -189,7 +199,9 @@ class Device:
                     streams.wait_until(producer.position())
                 array = pageable_like(tensor)
                 transfer("d2h", array, tensor, None, streams.blocking_copies, True, moves=False)
-            return buffer.contents.read(*region).copy()
+            if not tensor.size:
+                return np.empty(tensor.shape, tensor.dtype.numpy)
+            return (known.get() if known else buffer.contents.read(*region)).copy()
 
     def synchronize(self) -> None:
         # With values, garbage may hold large arrays.

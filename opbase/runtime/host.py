@@ -2,8 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from weakref import WeakValueDictionary
+
+import numpy as np
 
 from hwmodel.system.machine import Machine
+from opbase.core.dtypes import Array
 from opbase.runtime.hazards.timeline import HOST, Timeline
 
 
@@ -11,6 +15,14 @@ class Host(Timeline):
     def __init__(self, machine: Machine) -> None:
         super().__init__(HOST, "the host")
         self.spend: Callable[[str, float], None] = machine.host.spend
+        self._unknown: WeakValueDictionary[int, Array] = WeakValueDictionary()
+
+    def forget(self, array: Array) -> None:
+        """Notes that an array lacks the values that it would hold if the device computed them."""
+        self._unknown[id(_base(array))] = _base(array)
+
+    def knows(self, array: Array) -> bool:
+        return id(_base(array)) not in self._unknown
 
     @contextmanager
     def at_no_cost(self) -> Iterator[None]:
@@ -20,3 +32,9 @@ class Host(Timeline):
             yield
         finally:
             self.spend = spend
+
+
+def _base(array: Array) -> Array:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array

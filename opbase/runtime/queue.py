@@ -13,6 +13,8 @@ class LaunchQueue:
         self.scratch: list[Buffer] = []  # from alloc_buffer, for the next launch
         self.compiled: dict[Hashable, Any] = {}  # for the quick look-up of a repeated call
         self.loaded_kernels: set[str] = set()
+        # For a run whose time nobody sees: a tk.load needs neither data nor an assumption.
+        self.may_guess = False
 
     def drop_orphans(self) -> None:
         """After a launch has failed, the others still run, unless they need what it would make."""

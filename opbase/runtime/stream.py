@@ -82,6 +82,9 @@ class Stream(Timeline):
     def submit(self, task: hw.Task, touches: Sequence[Touch], source: Source) -> None:
         self.tick += 1
         races.record(self, touches, task.name, source)
+        for buffer, region, writes in touches:
+            if writes and buffer.known:
+                buffer.note_write(region)  # a caller that knows the values then says so
         if self.device.values:
             note_writes(touches)
         self.queue.submit(task)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +12,12 @@ from hwmodel.fast.l2 import Range
 from hwmodel.system.tasks import CopyTask, Direction
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
-from opbase.core.layout import Layout
+from opbase.core.layout import Layout, Shape
 from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.caller import call_site
+from opbase.runtime.host import Host
 from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.known import MOST_ELEMENTS, Lazy
 from opbase.runtime.memory.tensor import Tensor, as_tensor
 from opbase.runtime.memory.unwritten import check_written
 from opbase.runtime.stream import Stream
@@ -49,6 +53,8 @@ class _Side:
         self.is_whole = self.size == memory.nbytes
         if not (is_dense or self.is_whole):
             raise OpbaseError(f"the {role} of {name} is strided, so it can only be copied whole")
+        # Of host arrays, only small ones of integers are worth a copy that nobody may read.
+        self.is_bulk = memory.size > MOST_ELEMENTS or is_float(memory)
         self.array = memory if isinstance(memory, np.ndarray) else None
         self.tensor = memory if isinstance(memory, Tensor) else None
         if self.tensor is not None and is_dense:
@@ -67,6 +73,42 @@ class _Side:
             return lambda: np.asarray(self.array)
         contents, region = self.tensor.buffer.contents, self.tensor.region
         return lambda: contents.read(*region)
+
+    def known(self, host: Host) -> Lazy[Array] | None:
+        if self.tensor is not None:
+            return self.tensor.buffer.known_values(self.tensor.region)
+        assert self.array is not None
+        if self.is_bulk or not host.knows(self.array):
+            return None
+        snapshot = self.array.copy()
+        return Lazy(lambda: snapshot)
+
+    def learn(self, values: Lazy[Array] | None, host: Host, has_values: bool) -> None:
+        """As the destination, takes what is known of the source."""
+        if self.tensor is not None:
+            layout = self.tensor.layout
+            typed = values and Lazy(partial(_as, layout.dtype.numpy, layout.shape), [values])
+            self.tensor.buffer.note_write(self.tensor.region, typed)
+        elif self.array is not None and not has_values:
+            if values is None or not host.knows(self.array):
+                host.forget(self.array)
+            else:
+                self.array[...] = _as(self.array.dtype, self.array.shape, values.get())
+
+
+def is_float(memory: Tensor | Array) -> bool:
+    return memory.dtype.is_float if isinstance(memory, Tensor) else memory.dtype.kind not in "biu"
+
+
+def _as(dtype: Any, shape: Shape, values: Array) -> Array:
+    """The same bytes, in the order of their elements."""
+    return np.ascontiguousarray(values).reshape(-1).view(dtype).reshape(shape)
+
+
+def copy_known(dst: Memory, src: Memory, host: Host, has_values: bool) -> None:
+    """Notes that the host has copied all of `src`, without moving any bulk data."""
+    source = _Side(src, None, "source", "a copy")
+    _Side(dst, source.size, "destination", "a copy").learn(source.known(host), host, has_values)
 
 
 def _check_array(array: Array, role: str, name: str) -> None:
@@ -150,7 +192,10 @@ def transfer(
         host.spend(name, device.chip.host.call)
         if source.array is not None:
             host.spend("stage pageable memory", staging_us)
+        known = source.known(host) if moves else None
         stream.submit(task, touches, where)
+        if moves:
+            target.learn(known, host, device.values)
         # The driver stages pageable memory itself, so such a copy returns only when it is over.
         if blocks or source.array is not None or target.array is not None:
             streams.wait_until(stream.position())
@@ -161,7 +206,7 @@ def transfer(
 def _mover(target: Callable[[], Array], source: Callable[[], Array]) -> Callable[[], None]:
     def move() -> None:
         into = target()
-        into[...] = np.ascontiguousarray(source()).reshape(-1).view(into.dtype).reshape(into.shape)
+        into[...] = _as(into.dtype, into.shape, source())
 
     return move
 

@@ -40,7 +40,7 @@ def run_workload(
     kept = 0
     for name in with_values:
         with _naming(name):
-            dry_run = _Run(workload, name, values=False, exact=False, check=False)
+            dry_run = _Run(workload, name, False, False, False, may_guess=True)
             kept += dry_run.output_bytes()
         require_host_memory(kept + dry_run.working_bytes(), f"'{workload.document.path}'")
     results = {}
@@ -60,6 +60,12 @@ def run_variant(
 ) -> VariantResult:
     result = run_workload(workload, values=values, exact=exact, check=check, variants=[variant])
     return result.variants[variant]
+
+
+def time_needs_values(workload: Workload) -> bool:
+    """Whether some work of the default variant is steered by data that only values can give."""
+    run = _Run(workload, DEFAULT_VARIANT, values=False, exact=False, check=False, may_guess=True)
+    return bool(run.result().assumptions) and _wants_values(workload, DEFAULT_VARIANT)
 
 
 @contextmanager
@@ -85,13 +91,20 @@ class _Run:
     """One variant, simulated to its end. With several ranks, the result is that of rank 0."""
 
     def __init__(
-        self, workload: Workload, variant: str, values: bool, exact: bool, check: bool
+        self,
+        workload: Workload,
+        variant: str,
+        values: bool,
+        exact: bool,
+        check: bool,
+        may_guess: bool = False,
     ) -> None:
         self._workload, self._spec, self._variant = workload, workload.spec, variant
         self._values, self._check = values, values and check
         self._ranks = self._open_ranks(exact)
         self._scope, self._device = next(iter(self._ranks.items()))
         for scope, device in self._ranks.items():
+            device.launches.may_guess = may_guess
             with device.current(), device.setting_up():
                 self._declare(scope, device)
         if len(self._ranks) == 1:

@@ -20,6 +20,7 @@ from opbase.runtime.calls.memory import create_tensor
 from opbase.runtime.device import current_device
 from opbase.runtime.memory.buffer import Buffer, Placement
 from opbase.runtime.memory.descriptions import Ranges, TensorDesc
+from opbase.runtime.memory.known import MOST_ELEMENTS
 
 MAX_AXES = 16
 _INITS = ("normal", "uniform", "zeros", "ones", "arange", "eye")
@@ -50,7 +51,7 @@ class Allocation(Form):
         if place == "host" and buffer is None:
             if desc.is_dynamic:
                 raise scope.error("memory", f"{shape} is dynamic, so use pinned in place of host")
-            if current_device().values:
+            if current_device().values or (not dtype.is_float and prod(shape) <= MOST_ELEMENTS):
                 return np.zeros(shape, dtype.numpy)
             return stand_in(shape, dtype)
         try:
@@ -92,11 +93,14 @@ class TensorSpec(Allocation):
         rank = 0 if scope.flag(self.replicated, "replicated") else device.rank
         for member in names:
             memory = scope.memories[member] = self.allocate(scope, member, shape, dtype)
-            if device.values:
-                # Seeded by name, so that variants agree whatever other tensors they have.
-                _fill(
-                    memory, values(np.random.default_rng([seed, rank, zlib.crc32(member.encode())]))
-                )
+            # Seeded by name, so that variants agree whatever other tensors they have.
+            make = partial(_values, values, [seed, rank, zlib.crc32(member.encode())], shape, dtype)
+            _fill(memory, make, self._states_values)
+
+    @property
+    def _states_values(self) -> bool:
+        """Those that the file leaves to chance are placeholders, which time does not go by."""
+        return any(key is not None for key in (self.file, self.init, self.low, self.high))
 
     def _from_file(self, scope: Scope) -> tuple[list[int], DType, Callable[[Any], Array]]:
         name = str(scope.params.get(str(self.file), self.file))
@@ -141,7 +145,9 @@ class TensorSpec(Allocation):
 
 def stand_in(shape: list[int], dtype: DType) -> Array:
     """A host array for a run that only times. It takes no memory, whatever its shape."""
-    return np.ndarray(shape, dtype.numpy, bytearray(dtype.nbytes(1)), strides=[0] * len(shape))
+    array: Array = np.ndarray(shape, dtype.numpy, bytearray(dtype.nbytes(1)), 0, [0] * len(shape))
+    current_device().host.forget(array)
+    return array
 
 
 def as_place(word: Any) -> str:
@@ -186,15 +192,29 @@ def _generate(
     return np.asarray({"zeros": 0, "ones": 1}.get(str(init), init))
 
 
-def _fill(memory: Any, values: Array) -> None:
-    dtype = as_dtype(memory.dtype)
+def _values(
+    generate: Callable[[np.random.Generator], Array],
+    seed: list[int],
+    shape: list[int],
+    dtype: DType,
+) -> Array:
+    values = generate(np.random.default_rng(seed))
     _check_fit(values, dtype)
     with np.errstate(all="ignore"):
-        converted = np.broadcast_to(values.astype(dtype.numpy, copy=False), memory.shape)
+        return np.broadcast_to(values.astype(dtype.numpy, copy=False), shape)
+
+
+def _fill(memory: Any, make: Callable[[], Array], is_stated: bool) -> None:
+    device = current_device()
     if isinstance(memory, np.ndarray):
-        memory[...] = converted
-    else:
-        initialize(memory, converted)
+        if device.values or (is_stated and device.host.knows(memory)):
+            memory[...] = make()
+        else:
+            device.host.forget(memory)
+    elif device.values or is_stated:
+        initialize(memory, make)
+        if not is_stated:
+            memory.buffer.note_write(memory.region)
 
 
 def _check_fit(values: Array, dtype: DType) -> None:

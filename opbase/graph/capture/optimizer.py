@@ -11,7 +11,7 @@ from opbase.graph.memory.planning import MemoryPlan, eager_peak, footprint, plan
 from opbase.graph.options import Optimizations
 from opbase.graph.report import Decision, MemoryFigures, Report
 from opbase.graph.scheduler import Plan, promising_plans
-from opbase.graph.scheduling.dry_run import Baseline, dry_run
+from opbase.graph.scheduling.dry_run import Baseline, dry_run, steering_of
 from opbase.graph.scheduling.lanes import HostCosts
 from opbase.graph.scheduling.merging import merged
 from opbase.graph.scheduling.schedule import Schedule
@@ -32,6 +32,7 @@ class Results(NamedTuple):
 class Program(NamedTuple):
     preparation: list[Launch]  # runs first, and again only when its inputs have changed
     launches: list[Launch]
+    unplanned: Sequence[Launch]  # the same, with a buffer for each intermediate
     schedule: Schedule
     arena: Buffer
     report: Report
@@ -67,7 +68,9 @@ def optimize(
     report = Report(
         len(captured), len(plan.groups), plan.schedule.lanes, decisions, figures, unnamed
     )
-    return Program(flow.preparation, memory.launches, plan.schedule, memory.arena, report)
+    return Program(
+        flow.preparation, memory.launches, memory.unplanned, plan.schedule, memory.arena, report
+    )
 
 
 def _fastest(
@@ -79,11 +82,11 @@ def _fastest(
 
     in_order = Plan.in_order(len(launches))
     plain = planned(in_order)
-    baseline = Baseline(device, plain.launches, host_is_free=True)
+    baseline = Baseline(device, plain.launches, (), True, steering_of(plain.unplanned))
     for plan in promising_plans(launches, HostCosts(), options.streams, options.merge):
         memory = planned(plan)
         if baseline.is_beaten_by(
-            dry_run(device, memory.launches, plan.schedule, host_is_free=True)
+            dry_run(device, memory.launches, plan.schedule, (), True, steering_of(memory.unplanned))
         ):
             return plan, memory
     return in_order, plain

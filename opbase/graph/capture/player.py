@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 
 from hwmodel.system.tasks import KernelTask
 from opbase.core.region import Region
@@ -12,6 +13,7 @@ from opbase.graph.scheduling.dependencies import is_barrier
 from opbase.runtime.device import Device
 from opbase.runtime.hazards import races
 from opbase.runtime.launch.launch import Launch, load_once, placed_range
+from opbase.runtime.launch.steering import Forecast, Steering
 from opbase.runtime.memory.buffer import Touch
 from opbase.runtime.memory.unwritten import check_operands, note_writes
 from opbase.runtime.stream import Stream
@@ -39,7 +41,10 @@ class Player:
         device.host.spend("launch graph", device.chip.host.launch)
         with device.host.at_no_cost():
             self._prepare(stream)
-            self.program.schedule.issue(stream, self._submit, source)
+            forecast = Forecast()
+            submit = partial(self._submit, forecast.through(self.program.unplanned))
+            self.program.schedule.issue(stream, submit, source)
+        forecast.commit()
         races.record(stream, self._touches, "replay", source)
 
     def _check_written(self) -> None:
@@ -51,13 +56,18 @@ class Player:
                 )
             note_writes([(t.buffer, t.region, True) for t in launch.outputs])
 
-    def _submit(self, number: int, stream: Stream) -> None:
+    def _submit(self, steering: list[Steering], number: int, stream: Stream) -> None:
         """A device that checks values also has the sanitiser check the schedule and the arena."""
         task, launch = self._tasks[number], self.program.launches[number]
-        if task is None or self._device.check:
+        if task is None:
             launch.submit(stream)
+        elif self._device.check:
+            launch.submit(stream, steering=steering[number])
         else:
-            stream.submit(copy.copy(task), (), launch.source)
+            task = copy.copy(task)
+            if launch.compiled.steering_loads:
+                launch.steer(task, self._device, steering[number])
+            stream.submit(task, (), launch.source)
 
     def _task(self, launch: Launch) -> KernelTask:
         device = self._device
@@ -73,6 +83,9 @@ class Player:
             self._prepared_from = last_writes
 
     def preload(self) -> None:
+        forecast = Forecast()
+        forecast.through(self.program.preparation)
+        forecast.commit()
         for launch in self.program.preparation:
             if effect := self._task(launch).effect:
                 effect()

@@ -24,6 +24,7 @@ Allocation = Buffer | tuple[int, int]
 
 class MemoryPlan(NamedTuple):
     launches: list[Launch]  # with their intermediates and scratch in the arena
+    unplanned: Sequence[Launch]  # the same, on the buffers that known values are followed in
     arena: Buffer
     least_bytes: int  # that any arena for this order of launches needs
 
@@ -51,7 +52,7 @@ def plan_memory(
             launch.scratch = [Tensor(arena, x, offset_of[number, n]) for n, x in enumerate(layouts)]
     if schedule.lanes > 1:
         blocks = list(_live_ranges(launches, schedule, temporaries).values())
-    return MemoryPlan(placed, arena, most_alive(blocks))
+    return MemoryPlan(placed, launches, arena, most_alive(blocks))
 
 
 def eager_peak(launches: Sequence[Launch], results: set[Buffer], held: set[Buffer]) -> int:

@@ -13,6 +13,7 @@ from opbase.graph.scheduling.liveness import buffers_of
 from opbase.graph.scheduling.schedule import Schedule
 from opbase.runtime.device import Device
 from opbase.runtime.launch.launch import Launch
+from opbase.runtime.launch.steering import UNSTEERED, Forecast, Steering
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.stream import Event, Stream
@@ -39,6 +40,7 @@ class Baseline:
         launches: Sequence[Launch],
         dead: Collection[Buffer] = (),
         host_is_free: bool = False,
+        steering: Sequence[Steering] = (),
     ) -> None:
         count = sum(not is_barrier(launch) for launch in launches)
         host_us = 0.0 if host_is_free else count * device.chip.host.launch
@@ -47,7 +49,9 @@ class Baseline:
             host_us, least_us, device.memory.live_bytes, device.memory.reserved_bytes
         )
         in_order = Schedule.in_order(len(launches))
-        self._in_order = cache(lambda: dry_run(device, launches, in_order, dead, host_is_free))
+        self._in_order = cache(
+            lambda: dry_run(device, launches, in_order, dead, host_is_free, steering)
+        )
 
     def is_beaten_by(self, outcome: Outcome | None, awaited: bool = True) -> bool:
         """What beats the mere cost of launching needs no dry run to compare with."""
@@ -78,11 +82,16 @@ def dry_run(
     schedule: Schedule,
     dead: Collection[Buffer] = (),
     host_is_free: bool = False,
+    steering: Sequence[Steering] = (),
 ) -> Outcome | None:
-    """None if memory runs out. Buffers in `dead` are freed after their last use."""
+    """None if memory runs out. Buffers in `dead` are freed after their last use.
+
+    `steering` has an entry for each launch, unless none is steered by data.
+    """
     shadow = Device(device.chip, values=False, exact=device.exact, sanitize=False, warm=device.warm)
     shadow.machine.l2 = copy.deepcopy(device.machine.l2)
     shadow.launches.loaded_kernels = device.launches.loaded_kernels.copy()
+    shadow.launches.may_guess = True
     if host_is_free:
         shadow.host.spend = lambda name, duration_us: None
     elif (lead_us := device.machine.env.now - device.machine.host.now_us) > 0:
@@ -107,7 +116,7 @@ def dry_run(
             inputs, outputs = shadowed(launch.inputs), shadowed(launch.outputs)
             Launch(
                 launch.compiled, inputs, outputs, launch.source, shadowed(launch.scratch)
-            ).submit(stream)
+            ).submit(stream, steering=steering[number] if steering else UNSTEERED)
         for tensor in (*launch.inputs, *launch.outputs):
             if last_use.get(tensor.buffer) == number:
                 twins.pop(tensor.buffer, None)
@@ -134,3 +143,9 @@ def _shadow_buffers(
         twin = twins[buffer] = Buffer(shadow, buffer.size, buffer.placement, buffer.source)
         twin.block, twin.pooled = buffer.block and blocks[buffer.block], buffer.pooled
     return twins
+
+
+def steering_of(launches: Sequence[Launch]) -> list[Steering]:
+    """For `dry_run`: what will be known of the data that steers each launch."""
+    is_steered = any(not is_barrier(launch) and launch.compiled.steering for launch in launches)
+    return Forecast().through(launches) if is_steered else []

@@ -14,6 +14,7 @@ from opbase.runtime.calls.memory import create_tensor
 from opbase.runtime.calls.streams import stream_or_default
 from opbase.runtime.device import Device, active, current_device, device_of
 from opbase.runtime.memory.buffer import Buffer, Placement
+from opbase.runtime.memory.known import Lazy, is_small
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.stream import Stream
 from opbase.runtime.transfer import Memory, pageable_like, transfer
@@ -75,8 +76,26 @@ def from_numpy(array: Array, format: Format | str = "ND", *, memory: Placement =
     return tensor
 
 
-def initialize(tensor: Tensor, array: Array) -> None:
-    """Sets a tensor's values at no cost in time, as if they had always been there."""
+def initialize(tensor: Tensor, values: Array | Callable[[], Array]) -> None:
+    """Sets a tensor's values at no cost in time, as if they had always been there.
+
+    A device that only times calls a function for them only if something reads them.
+    """
+    known, buffer = note_values(tensor, values), tensor.buffer
     if tensor.device.values:
-        tensor.buffer.contents.write(*tensor.region, array)
-        tensor.buffer.contents.mark_written(tensor.region)
+        array = known.get() if known else values() if callable(values) else values
+        buffer.contents.write(*tensor.region, array)
+        buffer.contents.mark_written(tensor.region)
+
+
+def note_values(tensor: Tensor, values: Array | Callable[[], Array]) -> Lazy[Array] | None:
+    """Keeps the values that the host has given a tensor, if they are such as may steer work."""
+    known: Lazy[Array] | None = None
+    if not tensor.dtype.is_float and is_small(tensor.buffer.size, tensor.region):
+        if callable(values):
+            known = Lazy(values)
+        elif device_of(tensor).host.knows(values):
+            snapshot = values.copy()
+            known = Lazy(lambda: snapshot)
+    tensor.buffer.note_write(tensor.region, known)
+    return known

@@ -14,9 +14,11 @@ from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.runtime.arguments import describe
 from opbase.runtime.caller import call_site
+from opbase.runtime.calls.copies import note_values
 from opbase.runtime.device import current_device
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor, as_tensor
+from opbase.runtime.transfer import is_float
 
 Pinned = Tensor | Buffer
 
@@ -45,14 +47,17 @@ def host_work(
     with device.lock:
         device.flush()
         device.streams.check_access(device.host, touches, name, source)
-        if function is not None and device.values:
-            _call(function, read, written)
+        if function is not None:
+            for tensor in written:
+                tensor.buffer.note_write(tensor.region)
+            if device.values:
+                _call(function, read, written)
         device.host.spend(str(name), float(duration_us))
 
 
 def host_write(target: Pinned, array: Array) -> None:
     """Puts an array's values in a pinned tensor, or its bytes at the start of a pinned buffer."""
-    values = np.asarray(array)
+    values = given = np.asarray(array)
     if isinstance(target, Buffer):
         values = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
         target = as_tensor(target)[: values.size]
@@ -62,6 +67,8 @@ def host_write(target: Pinned, array: Array) -> None:
             f"host_write cannot put an array of {list(values.shape)} {values.dtype} in {tensor}"
         )
     host_work("host_write", writes=[tensor], function=lambda into: np.copyto(into, values))
+    if not is_float(given):
+        note_values(tensor, values)
 
 
 @contextmanager

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
+
+import numpy as np
 
 from hwmodel.program.instructions import Program
 from hwmodel.spec.chip import Chip
@@ -28,9 +30,10 @@ from opbase.tile.ir.nodes import TracedKernel
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.language.tracing import trace
 from opbase.tile.lower.lowering import lower
-from opbase.tile.passes.steering import steering_operands
+from opbase.tile.passes.steering import SteeringLoad, steering_loads, steering_operands
 
 Layouts = tuple[Layout, ...]
+SteeringData = tuple[tuple[int, np.dtype[Any], bytes], ...]  # the flat contents of some operands
 _REMEMBERED = 2048
 _COUNTS = ("tile", "buffers", "cores")  # tiling keys that mean the same to every operator
 
@@ -47,7 +50,6 @@ class Compiled:
     timed: TimedProgram
     steering: list[int]  # inputs whose contents decide how much work there is
     given_tiling: Frozen = ()
-    _by_data: dict[tuple[bytes, ...], TimedProgram] = field(default_factory=dict)
 
     @cached_property
     def scratch(self) -> list[Layout]:
@@ -58,17 +60,32 @@ class Compiled:
         """The region and the size in bytes of each output, in a buffer of its own."""
         return [(Region(0, layout), layout.nbytes) for layout in self.outputs]
 
-    def timed_for(self, data: Mapping[int, Array]) -> TimedProgram:
-        key = tuple(values.tobytes() for values in data.values())
-        timed = self._by_data.get(key)
-        if timed is None:
-            timed = TimedProgram(lower(self.kernel, data), self.timed.chip, self.timed.exact)
-            self._by_data = {key: timed}
-        return timed
+    @cached_property
+    def steering_loads(self) -> list[SteeringLoad]:
+        return steering_loads(self.kernel)
+
+    @cached_property
+    def needed(self) -> list[int]:
+        """The operands whose values decide those of the outputs."""
+        updated = self.operator.updates(len(self.inputs)).values()
+        return sorted(n for n in {*self.kernel.updated, *updated} if n < self.kernel.arguments)
+
+    def timed_for(self, data: SteeringData) -> TimedProgram:
+        return _steered(self, data) if data else self.timed
 
     def check_races(self) -> None:
         """Raises if the kernel's cores, or the pipes of one, are out of order or out of bounds."""
         _check_races(self.kernel)
+
+
+def steering_data(contents: Iterable[tuple[int, Array]]) -> SteeringData:
+    return tuple((number, flat.dtype, flat.tobytes()) for number, flat in contents)
+
+
+@lru_cache(maxsize=64)
+def _steered(compiled: Compiled, data: SteeringData) -> TimedProgram:
+    contents = {number: np.frombuffer(raw, dtype) for number, dtype, raw in data}
+    return TimedProgram(lower(compiled.kernel, contents), compiled.timed.chip, compiled.timed.exact)
 
 
 @lru_cache(maxsize=_REMEMBERED)
@@ -113,7 +130,7 @@ def compile_kernel(
 
 def forget_compiled() -> None:
     """Drops all that earlier launches left behind, so that a benchmark starts cold."""
-    for remembered in (infer, _compile, _lowered, _check_races):
+    for remembered in (infer, _compile, _lowered, _steered, _check_races):
         remembered.cache_clear()
 
 

@@ -13,8 +13,9 @@ from hwmodel.system.tasks import KernelTask
 from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.device import Device, device_of
-from opbase.runtime.launch.compiler import Compiled
-from opbase.runtime.launch.execution import Bound, execute
+from opbase.runtime.launch.compiler import Compiled, SteeringData, steering_data
+from opbase.runtime.launch.execution import execute
+from opbase.runtime.launch.steering import UNSTEERED, Forecast, Steering, assumptions
 from opbase.runtime.memory.buffer import Buffer, Placement
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.unwritten import check_operands, spoil
@@ -29,6 +30,8 @@ class KernelDetail(NamedTuple):
 
     compiled: Compiled
     source: Source
+    data: SteeringData = ()  # that it was timed with
+    assumptions: tuple[str, ...] = ()  # for the data that was not known
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +42,10 @@ class Launch:
     source: Source
     scratch: Sequence[Tensor] = ()  # from the pool, unless a graph has planned it
 
-    def submit(self, stream: Stream, by_host: bool = True) -> None:
+    def submit(
+        self, stream: Stream, by_host: bool = True, steering: Steering | None = None
+    ) -> None:
+        """A caller that gives the `steering` follows the known values itself."""
         device, compiled, source = device_of(stream), self.compiled, self.source
         name, reads = compiled.operator.name, len(self.inputs)
         tensors = [*self.inputs, *self.outputs]
@@ -49,15 +55,24 @@ class Launch:
             check_operands(compiled.kernel, tensors, source)
             if device.check or not is_built_in(compiled.operator):
                 spoil(self.outputs)
+        forecast = None
+        if steering is None and self._involves_known_values(tensors):
+            forecast = Forecast()
+            steering = forecast.advance(self)
         if compiled.scratch:
             scratch = self.scratch or [unplaced(device, each, source) for each in compiled.scratch]
             touches += [(t.buffer, t.region, True) for t in scratch]
             tensors += scratch
         ranges = [placed_range(tensor, stream) for tensor in tensors]
+        task = self.task(device, ranges)
+        if compiled.steering_loads:
+            self.steer(task, device, steering or UNSTEERED)
         load_once(device, compiled.operator.binary)
         if by_host:
             device.host.spend(f"launch {name}", device.chip.host.launch)
-        stream.submit(self.task(device, ranges), touches, source)
+        stream.submit(task, touches, source)
+        if forecast is not None:
+            forecast.commit()
 
     def task(self, device: Device, ranges: Sequence[Range]) -> KernelTask:
         """What a stream runs. `ranges` are those of the inputs, the outputs and the scratch."""
@@ -69,9 +84,33 @@ class Launch:
             task.effect = partial(
                 execute, compiled, bound, source, device.mismatches if device.check else None
             )
-            if compiled.steering:
-                task.late_program = partial(_steered, compiled, bound)
         return task
+
+    def steer(self, task: KernelTask, device: Device, steering: Steering) -> None:
+        """Gives a task whose work depends on data the program for that data."""
+        compiled, source = self.compiled, self.source
+        known = set(compiled.steering) if device.values else steering.operands
+        assumed = assumptions(compiled, known, source, device.launches.may_guess)
+
+        def program_for(data: SteeringData) -> TimedProgram:
+            task.detail = KernelDetail(compiled, source, data, assumed)
+            return compiled.timed_for(data)
+
+        if device.values:
+            tensors = (*self.inputs, *self.outputs)
+            bound = [(n, tensors[n].buffer.contents, tensors[n].region) for n in compiled.steering]
+            task.late_program = lambda: program_for(
+                steering_data((n, contents.flat(*region)) for n, contents, region in bound)
+            )
+        else:
+            task.program = program_for(steering.data())
+
+    def _involves_known_values(self, tensors: Sequence[Tensor]) -> bool:
+        """A quick test. Most launches read something unknown, and are steered by nothing."""
+        for number in self.compiled.needed:
+            if (buffer := tensors[number].buffer).known is None and buffer.size:
+                return bool(self.compiled.steering)
+        return True
 
 
 def load_once(device: Device, binary: str) -> None:
@@ -93,10 +132,6 @@ def placed_range(tensor: Tensor, stream: Stream) -> Range:
 @lru_cache(maxsize=4096)
 def _range(start: int, layout: Layout, placement: Placement) -> Range:
     return Range(start, start + layout.span_bytes, placement == "sram")
-
-
-def _steered(compiled: Compiled, bound: list[Bound]) -> TimedProgram:
-    return compiled.timed_for({n: bound[n][0].flat(*bound[n][1]) for n in compiled.steering})
 
 
 def unplaced(device: Device, layout: Layout, source: Source) -> Tensor:

@@ -14,6 +14,7 @@ from opbase.core.source import Source
 from opbase.runtime.hazards.history import UNUSED
 from opbase.runtime.hazards.timeline import Timeline
 from opbase.runtime.memory.contents import Contents
+from opbase.runtime.memory.known import Known, Lazy, after_write
 from opbase.runtime.memory.pool import Block
 
 Placement = Literal["ddr", "sram", "pinned"]
@@ -53,6 +54,7 @@ class Buffer:
         "device",
         "freed_at",
         "history",
+        "known",
         "placement",
         "pooled",
         "size",
@@ -64,6 +66,7 @@ class Buffer:
         self.block: Block | None = None
         self.pooled = True
         self.contents = Contents(size) if device.values else _NO_CONTENTS
+        self.known: Known | None = None
         self.history = UNUSED
         self.freed_at: Source | None = None
 
@@ -91,6 +94,13 @@ class Buffer:
     @property
     def layout(self) -> Layout:
         return Layout.dense((self.size,), DType.UINT8)
+
+    def known_values(self, region: Region) -> Lazy[Array] | None:
+        """What the region holds after all the work that streams have got, if that is known."""
+        return self.known.values(region) if self.known and self.known.covers(region) else None
+
+    def note_write(self, region: Region, values: Lazy[Array] | None = None) -> None:
+        self.known = after_write(self.known, self.size, region, values)
 
     def check_usable(self, device: Owner, what: str, source: Source) -> None:
         if self.freed_at is not None:

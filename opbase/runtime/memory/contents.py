@@ -21,6 +21,11 @@ class Contents:
     def __init__(self, size: int) -> None:
         self._size = size
 
+    def copy(self) -> "Contents":
+        other = Contents(self._size)
+        other.raw = self.raw.copy()
+        return other
+
     @property
     def is_blank(self) -> bool:
         return self._written is False
@@ -33,7 +38,7 @@ class Contents:
             return
         if self._written is False:
             self._written = np.zeros(self._size, bool)
-        _flags_of(self._written, region)[...] = True
+        flags_of(self._written, region)[...] = True
 
     def first_unwritten(self, region: Region) -> int | None:
         """The offset of a byte of the region that nothing has written, if there is one."""
@@ -41,7 +46,7 @@ class Contents:
             return None
         if self._written is False:
             return region.offset
-        flags = _flags_of(self._written, region)
+        flags = flags_of(self._written, region)
         if flags.all():
             return None
         first = np.unravel_index(flags.argmin(), flags.shape)
@@ -75,6 +80,6 @@ class Contents:
         return self.raw[offset : offset + layout.span_bytes]
 
 
-def _flags_of(written: Array, region: Region) -> Array:
+def flags_of(written: Array, region: Region) -> Array:
     shape, strides = region.byte_axes()
     return np.ndarray(shape, bool, written, region.offset, strides)

@@ -83,6 +83,15 @@ class Tensor:
         """Waits for the work that writes this tensor, and copies it to a new array."""
         return self.device.download(self.buffer, self.fixed().region)
 
+    @property
+    def is_known(self) -> bool:
+        """Whether `numpy` can give its values. A device that only times knows few."""
+        with self.device.lock:
+            if self.device.values or not self.size:
+                return True
+            self.device.flush()
+            return self.buffer.known_values(self.region) is not None
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
 

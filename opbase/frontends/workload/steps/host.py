@@ -12,6 +12,7 @@ from opbase.frontends.workload.scope import Memory, Scope, size_of
 from opbase.frontends.workload.steps.base import Block, Step
 from opbase.runtime.calls.host import host_work, profile_range
 from opbase.runtime.device import current_device
+from opbase.runtime.transfer import copy_known
 
 
 class Host(Step):
@@ -50,10 +51,16 @@ class Host(Step):
         def work(*pinned: Any) -> None:
             rest = iter(pinned)
             arrays = [m if isinstance(m, np.ndarray) else next(rest) for m in reads + writes]
-            for source, target in zip(arrays, arrays[len(reads) :] if copies else (), strict=False):
+            for source, target in zip(arrays, arrays[len(reads) :], strict=False):
                 target[...] = np.ravel(source).view(target.dtype).reshape(target.shape)
 
-        host_work(self.host, duration, reads=_pinned(reads), writes=_pinned(writes), function=work)
+        function = work if copies else None
+        host_work(
+            self.host, duration, reads=_pinned(reads), writes=_pinned(writes), function=function
+        )
+        device = current_device()
+        for source, target in zip(reads, writes if copies else (), strict=False):
+            copy_known(target, source, device.host, device.values)
 
 
 class Range(Block):

@@ -11,7 +11,7 @@ from opbase.frontends.workload.scope import Memory, Scope, size_of
 from opbase.frontends.workload.steps.base import Step
 from opbase.frontends.workload.tensors import Allocation, as_place, stand_in
 from opbase.runtime.calls import copies, memory
-from opbase.runtime.device import active, current_device
+from opbase.runtime.device import active
 from opbase.runtime.memory.buffer import Buffer, Placement
 from opbase.runtime.memory.descriptions import DYNAMIC, ShapeRange
 from opbase.runtime.memory.dynamic import DynamicTensor
@@ -171,6 +171,6 @@ def _side(place: Memory) -> str:
 
 def _whole(side: Memory, size: int) -> Memory:
     """A stand-in is strided, and so can only be copied whole: this gives one of the copy's size."""
-    if isinstance(side, np.ndarray) and size < side.nbytes and not current_device().values:
+    if isinstance(side, np.ndarray) and size < side.nbytes and not side.flags.c_contiguous:
         return stand_in([size], DType.UINT8)
     return side
