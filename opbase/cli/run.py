@@ -40,7 +40,7 @@ def run(
     if explain:
         from opbase.studies.advice import advise
 
-        advice = {name: advise(loaded, name, exact) for name in result.variants}
+        advice = {name: advise(loaded, name, exact, not timing_only) for name in result.variants}
     if out is not None:
         from opbase.reporting.outputs import write_run
 

@@ -28,7 +28,7 @@ class VariantResult:
     @property
     def assumptions(self) -> list[str]:
         """What stood in for unknown data that steers work."""
-        return assumptions_in(self.trace.kernels)
+        return assumptions_in(self.trace.spans)
 
     def to_json(self) -> dict[str, Any]:
         return {

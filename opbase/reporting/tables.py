@@ -39,7 +39,11 @@ def _print_variant(out: Console, variant: VariantResult, explanation: Explanatio
         out.print(Padding(table(*kernel_rows(groups[:_MAX_KERNELS])), (0, 0, 0, 2), expand=False))
     if len(groups) > _MAX_KERNELS:
         out.print(f"  and {len(groups) - _MAX_KERNELS:,} shorter kernels", style="dim")
-    for remarks, style in ((variant.notes, "dim"), (variant.mismatches, "red")):
+    for remarks, style in (
+        (variant.notes, "dim"),
+        (variant.assumptions, "yellow"),
+        (variant.mismatches, "red"),
+    ):
         distinct = list(dict.fromkeys(map(str, remarks)))
         for remark in distinct[:_MAX_REMARKS]:
             out.print(f"  {remark}", style=style, soft_wrap=True)

@@ -147,8 +147,8 @@ class Device:
 
     @property
     def assumptions(self) -> list[str]:
-        """What stood in for unknown data that steers work, in the kernels of the trace."""
-        return assumptions_in(self.trace.kernels)
+        """What stood in for unknown data that steers work, in all that has finished."""
+        return assumptions_in(self.trace.spans)
 
     def memory_stats(self) -> MemoryStats:
         with self.lock:

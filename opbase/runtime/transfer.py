@@ -100,7 +100,7 @@ def is_float(memory: Tensor | Array) -> bool:
     return memory.dtype.is_float if isinstance(memory, Tensor) else memory.dtype.kind not in "biu"
 
 
-def _as(dtype: Any, shape: Shape, values: Array) -> Array:
+def _as(dtype: np.dtype[Any], shape: Shape, values: Array) -> Array:
     """The same bytes, in the order of their elements."""
     return np.ascontiguousarray(values).reshape(-1).view(dtype).reshape(shape)
 

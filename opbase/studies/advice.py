@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 from hwmodel.spec.chip import Chip
 from hwmodel.system.trace import Trace
 from opbase.core.errors import OpbaseError
-from opbase.frontends.workload import Workload, run_variant
+from opbase.frontends.workload import Workload
+from opbase.frontends.workload.running import time_needs_values
 from opbase.studies.grid import Point, settings_text
 from opbase.studies.tuning.kernels import Step, steps_of
-from opbase.studies.tuning.tuner import Tuner
+from opbase.studies.tuning.tuner import Tuner, timed
 
 _STEPS_TRIED = 3
 _BUDGET = 16
@@ -27,10 +28,16 @@ class Advice(NamedTuple):
     speedup: float
 
 
-def advise(workload: Workload, variant: str = "default", exact: bool = False) -> list[Advice]:
-    """Tilings that help, then what a better chip would give; each with the largest gain first."""
+def advise(
+    workload: Workload, variant: str = "default", exact: bool = False, values: bool = True
+) -> list[Advice]:
+    """Tilings that help, then what a better chip would give; each with the largest gain first.
+
+    With `values`, it computes them if the time depends on them.
+    """
     workload = workload.only(variant)
-    before = run_variant(workload, values=False, exact=exact)
+    values = values and time_needs_values(workload)
+    before = timed(workload, values, exact)
     changes: list[tuple[Literal["tiling", "chip"], Iterator[tuple[str, Workload]]]] = [
         ("tiling", _retiled(workload, before.trace, exact)),
         ("chip", _on_better_chips(workload, before.trace)),
@@ -40,7 +47,7 @@ def advise(workload: Workload, variant: str = "default", exact: bool = False) ->
         found = []
         for change, changed in candidates:
             with suppress(OpbaseError, ZeroDivisionError):
-                time = run_variant(changed, values=False, exact=exact).time_us
+                time = timed(changed, values, exact).time_us
                 found.append(Advice(kind, change, time, before.time_us / time))
         worthwhile = [each for each in found if kind == "chip" or each.speedup >= _WORTH_SAYING]
         advice += sorted(worthwhile, key=lambda each: -each.speedup)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
+import reprlib
 from collections.abc import Iterable, Sequence
 from functools import partial
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from opbase.core.dtypes import Array
@@ -23,6 +26,7 @@ from opbase.runtime.memory.known import (
     is_small,
 )
 from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import is_built_in
 from opbase.tile.passes.steering import SteeringLoad
 
@@ -61,7 +65,7 @@ class Forecast:
         if compiled is not None and compiled.steering:
             found = [(n, self._known(tensors[n]), tensors[n].region) for n in compiled.steering]
             steering = Steering(tuple((n, k.contents, region) for n, k, region in found if k))
-        results = compiled and self._results(compiled, tensors, launch.source)
+        results = self._results(compiled, tensors, launch.source) if compiled else None
         for number, tensor in enumerate(launch.outputs):
             buffer = tensor.buffer
             if (old := self._states.get(buffer, buffer.known)) or results:
@@ -115,14 +119,15 @@ def assumptions(
     compiled: Compiled, known: set[int], source: Source, may_guess: bool = False
 ) -> tuple[str, ...]:
     """What stands in for the steering data that is not `known`. Raises if nothing does."""
-    found = {}
+    found: dict[str, None] = {}
     for load in compiled.steering_loads:
         if missing := load.operands - known:
             what = f"{compiled.operator.name} at {source}: its work depends on "
             what += " and ".join(f"'{_name(compiled, number)}'" for number in sorted(missing))
             if not (load.has_assumption or may_guess):
                 raise UnknownValue(f"{what}, {_remedy(compiled, load)}")
-            found[f"{what}, which is not known, so it is timed with {_assumed(compiled)}"] = None
+            assumed = _assumed(compiled.operator, load)
+            found[f"{what}, which is not known, so it is timed with {assumed}"] = None
     return tuple(found)
 
 
@@ -131,8 +136,13 @@ def _name(compiled: Compiled, operand: int) -> str:
     return names[operand] if operand < len(names) else "scratch"
 
 
-def _assumed(compiled: Compiled) -> str:
-    return compiled.operator.assumption() or "the `assume` of its tk.load"
+def _assumed(operator: Operator, load: SteeringLoad) -> str:
+    """By convention, an operator takes what its loads assume as an attribute `assumed_...`."""
+    for key in inspect.signature(operator.init).parameters:
+        if key.startswith("assumed_"):
+            value = operator.attrs.get(key)
+            return f"the default of {key}" if value is None else f"{key}={reprlib.repr(value)}"
+    return f"the assume= of the tk.load at {Path(load.source.file).name}:{load.source.line}"
 
 
 def _remedy(compiled: Compiled, load: SteeringLoad) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Self
 
+from opbase.core.dtypes import Format
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.core.region import Region
@@ -55,5 +56,7 @@ class DynamicTensor(Tensor):
             )
         return Tensor(self.buffer, self.layout)
 
-    def strided(self, shape: Shape, strides: Shape, start: int = 0) -> Tensor:
-        return self.fixed().strided(shape, strides, start)
+    def strided(
+        self, shape: Shape, strides: Shape, start: int = 0, format: Format = Format.ND
+    ) -> Tensor:
+        return self.fixed().strided(shape, strides, start, format)

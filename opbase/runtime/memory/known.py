@@ -99,6 +99,6 @@ def _flags_after(old: Known | None, size: int, region: Region, is_known: bool) -
 
 
 def assumptions_in(spans: Iterable[Any]) -> list[str]:
-    """What stood in for unknown data in these kernels of a trace, each once."""
+    """What stood in for unknown data in these spans of a trace, each once."""
     lists = (getattr(span.detail, "assumptions", ()) for span in spans)
     return list(dict.fromkeys(assumption for each in lists for assumption in each))

@@ -125,10 +125,6 @@ class Operator:
         """
         return {}
 
-    def assumption(self) -> str | None:
-        """In words, what its `tk.load`s assume where the data that steers it is not known."""
-        return None
-
     def view(self, *inputs: Layout) -> Layout | None:
         """The result's layout in the first input's memory, if no kernel has to run."""
         return None

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from math import prod
 from operator import getitem
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from hwmodel.program.timing import CacheState
 from hwmodel.spec.chip import Chip
 from hwmodel.system.trace import Span, Trace
 from opbase.core.errors import OpbaseError
+from opbase.core.layout import ceil_div
 from opbase.core.source import Source
 from opbase.frontends.workload import Workload
-from opbase.runtime.launch.compiler import Compiled, Layouts, compile_kernel
+from opbase.runtime.launch.compiler import Compiled, Layouts, SteeringData, compile_kernel
 from opbase.runtime.launch.launch import KernelDetail
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import Frozen, freeze, make_operator, operator_class
@@ -24,15 +25,18 @@ from opbase.studies.explanation.explain import KernelGroup
 from opbase.studies.grid import MAX_POINTS, Axes, Point
 from opbase.studies.tuning.search import Outcome
 
+_DATA_CASES = 4
+
 
 class Case(NamedTuple):
-    """Launches with the same attributes and shapes, and the L2 as they find it."""
+    """Launches with the same attributes and shapes, with the L2 and the data that they find."""
 
     attrs: Frozen
     inputs: Layouts
     outputs: Layouts
     cache_state: CacheState
     launches: int
+    data: SteeringData = ()
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Subject:
         return {k: v for k, v in point.items() if v is not None or defaults.get(k) is not None}
 
     def compiled(self, chip: Chip, exact: bool, point: Point, case: int = 0) -> Compiled:
-        attrs, inputs, outputs, _, _ = self.cases[case]
+        attrs, inputs, outputs, *_ = self.cases[case]
         return compile_kernel(
             make_operator(self.name, dict(attrs)), chip, inputs, outputs, freeze(point), exact
         )
@@ -84,7 +88,7 @@ class Subject:
         total = 0.0
         for number, case in enumerate(self.cases):
             try:
-                timed = self.compiled(chip, exact, point, number).timed
+                timed = self.compiled(chip, exact, point, number).timed_for(case.data)
             except (OpbaseError, AssertionError) as error:  # kernels may assert what they need
                 return str(error) or "an assertion of the kernel fails"
             # A tiling brings its own workspaces, which start cold.
@@ -139,9 +143,9 @@ def steps_of(workload: Workload, trace: Trace) -> list[Step]:
         longest_first = sorted(
             launches.items(), key=lambda pair: -sum(s.duration_us for s in pair[1])
         )
-        groups = {compiled: KernelGroup(spans) for compiled, spans in longest_first}
-        subject, shapes = _subject(groups), next(iter(groups.values())).shapes
-        time = sum(group.timing.duration_us * len(group.spans) for group in groups.values())
+        groups = [group for _, spans in longest_first for group in _by_data(spans)]
+        subject, shapes = _subject(groups), groups[0].shapes
+        time = sum(group.timing.duration_us * len(group.spans) for group in groups)
         steps.setdefault(subject, Step(subject, [], shapes, time)).sources.append(source)
     return sorted(steps.values(), key=lambda step: -step.time_us * len(step.sources))
 
@@ -157,10 +161,24 @@ def _operators_by_line(workload: Workload) -> dict[Source, type[Operator]]:
     return operators
 
 
-def _subject(groups: Mapping[Compiled, KernelGroup]) -> Subject:
-    first = next(iter(groups))
-    cases = [
-        Case(freeze(c.operator.attrs), c.inputs, c.outputs, g.timing.cache_state, len(g.spans))
-        for c, g in groups.items()
-    ]
+def _by_data(spans: list[Span]) -> list[KernelGroup]:
+    """Launches that are steered by different data are searched as a few cases, longest first."""
+    if len({_detail(span).data for span in spans}) == 1:
+        return [KernelGroup(spans)]
+    spans, size = sorted(spans, key=lambda s: -s.duration_us), ceil_div(len(spans), _DATA_CASES)
+    return [KernelGroup(spans[start : start + size]) for start in range(0, len(spans), size)]
+
+
+def _detail(span: Span) -> KernelDetail:
+    return cast(KernelDetail, span.detail)
+
+
+def _subject(groups: Sequence[KernelGroup]) -> Subject:
+    cases = []
+    for group in groups:
+        detail, cache_state = _detail(group.typical), group.timing.cache_state
+        kernel, count = detail.compiled, len(group.spans)
+        attrs = freeze(kernel.operator.attrs)
+        cases.append(Case(attrs, kernel.inputs, kernel.outputs, cache_state, count, detail.data))
+    first = _detail(groups[0].typical).compiled
     return Subject(first.operator.name, tuple(cases), first.given_tiling, freeze(first.tiling))

@@ -12,6 +12,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.errors import OpbaseError, unknown
 from opbase.frontends.result import VariantResult
 from opbase.frontends.workload import Workload, run_variant
+from opbase.frontends.workload.running import time_needs_values
 from opbase.runtime.launch.compiler import Compiled
 from opbase.studies.grid import Axes, Point, checked_axes, distinct_axes
 from opbase.studies.tuning.kernels import Step, steps_of, with_steps_apart
@@ -40,6 +41,7 @@ class Tuning:
     chosen_params: Point = field(default_factory=dict)
     steps: list[StepTuning] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    needs_values: bool = False  # to be timed, since they steer some of the work
 
     @property
     def speedup(self) -> float:
@@ -65,10 +67,11 @@ class Tuner:
         """Tunes the default variant. With `values`, it checks those of the result."""
         if self.budget is not None and self.budget < 1:
             raise OpbaseError(f"the budget is {self.budget}; allow at least 1 simulation")
-        before = self._timed(workload)
-        tuning = Tuning(with_steps_apart(workload), before, before)
+        needs_values = values and time_needs_values(workload)
+        before = timed(workload, needs_values, self.exact)
+        tuning = Tuning(with_steps_apart(workload), before, before, needs_values=needs_values)
         if tuning.workload is not workload:
-            tuning.after = self._timed(tuning.workload)
+            tuning.after = timed(tuning.workload, needs_values, self.exact)
             tuning.notes.append(
                 "Steps share lines in the file, so line N here is the Nth `op` step."
             )
@@ -89,9 +92,7 @@ class Tuner:
         if values:
             self.progress("checking values", 0, 1)
             tuning.after = run_variant(tuning.workload, exact=self.exact)
-            # Work that depends on data takes another time when there is data.
-            if any(step.compiled.steering for step in tuning.steps):
-                tuning.before = run_variant(workload, exact=self.exact, check=False)
+        tuning.notes += tuning.after.assumptions
         return tuning
 
     def search_step(self, step: Step, chip: Chip, axes: Mapping[str, Sequence[Any]]) -> Search:
@@ -101,7 +102,7 @@ class Tuner:
         return self._search(subject.name, axes, simulate, bound)
 
     def _tune_params(self, tuning: Tuning, axes: Mapping[str, Sequence[Any]]) -> None:
-        simulate = partial(_time_at, portable(tuning.workload), self.exact)
+        simulate = partial(_time_at, portable(tuning.workload), tuning.needs_values, self.exact)
         tuning.params = self._search("params", axes, simulate, None)
         if not tuning.params.trials:
             reason = simulate({key: values[0] for key, values in axes.items()})
@@ -160,7 +161,7 @@ class Tuner:
         """Keeps a change only if the whole workload gains, or its kernels gain at no cost to it."""
         try:
             candidate = make()
-            result = self._timed(candidate)
+            result = timed(candidate, tuning.needs_values, self.exact)
         except OpbaseError:
             return False
         if _cost(result) >= _cost(tuning.after):
@@ -168,8 +169,9 @@ class Tuner:
         tuning.workload, tuning.after = candidate, result
         return True
 
-    def _timed(self, workload: Workload) -> VariantResult:
-        return run_variant(workload, values=False, exact=self.exact)
+
+def timed(workload: Workload, values: bool, exact: bool) -> VariantResult:
+    return run_variant(workload, values=values, exact=exact, check=False)
 
 
 def _check_keys(steps: list[Step], keys: Iterable[str]) -> None:
@@ -191,8 +193,8 @@ def _cost(result: VariantResult) -> tuple[float, float]:
     return round(result.time_us, 6), round(result.trace.device_us, 6)
 
 
-def _time_at(workload: Workload, exact: bool, point: Point) -> Outcome:
+def _time_at(workload: Workload, values: bool, exact: bool, point: Point) -> Outcome:
     try:
-        return run_variant(workload.with_settings(point), values=False, exact=exact).time_us
+        return timed(workload.with_settings(point), values, exact).time_us
     except OpbaseError as error:
         return str(error)
