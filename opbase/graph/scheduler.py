@@ -10,13 +10,14 @@ from typing import NamedTuple
 from opbase.core.errors import OpbaseError
 from opbase.core.garbage import collection_paused
 from opbase.graph.scheduling.dependencies import dependencies, is_barrier, is_chain
-from opbase.graph.scheduling.dry_run import Baseline, dry_run, steering_of
+from opbase.graph.scheduling.dry_run import Baseline, dry_run
 from opbase.graph.scheduling.lanes import HostCosts, Proposal, one_lane, spread
 from opbase.graph.scheduling.liveness import find_dead
 from opbase.graph.scheduling.merging import Groups, merge_groups, merged
 from opbase.graph.scheduling.schedule import Schedule
 from opbase.runtime.device import Device, InOrder
 from opbase.runtime.launch.launch import Launch
+from opbase.runtime.launch.steering import steering_of
 from opbase.runtime.stream import Stream
 
 # A smaller estimated gain is not worth the dry runs.
@@ -139,7 +140,7 @@ def _is_predictable(device: Device, queue: deque[Launch], awaited: bool) -> bool
             return False
     return not any(map(is_barrier, queue)) and all(
         len(steering.known) == len(launch.compiled.steering)
-        for launch, steering in zip(queue, steering_of(queue), strict=False)
+        for launch, steering in zip(queue, steering_of(queue), strict=True)
     )
 
 

@@ -11,12 +11,13 @@ from opbase.graph.memory.planning import MemoryPlan, eager_peak, footprint, plan
 from opbase.graph.options import Optimizations
 from opbase.graph.report import Decision, MemoryFigures, Report
 from opbase.graph.scheduler import Plan, promising_plans
-from opbase.graph.scheduling.dry_run import Baseline, dry_run, steering_of
+from opbase.graph.scheduling.dry_run import Baseline, dry_run
 from opbase.graph.scheduling.lanes import HostCosts
 from opbase.graph.scheduling.merging import merged
 from opbase.graph.scheduling.schedule import Schedule
 from opbase.runtime.device import Device
 from opbase.runtime.launch.launch import Launch
+from opbase.runtime.launch.steering import steering_of
 from opbase.runtime.memory.buffer import Buffer
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hwmodel.fast.l2 import L2, Range
 from hwmodel.program.timing import CacheState
-from opbase.runtime.launch.compiler import Compiled
+from opbase.runtime.launch.compiler import Compiled, SteeringData
 from opbase.runtime.launch.launch import Launch
 
 
@@ -20,8 +20,8 @@ _BUFFER_SPACING = 1 << 48
 
 
 @lru_cache(maxsize=2048)
-def cost_of(compiled: Compiled) -> Cost:
-    timed = compiled.timed
+def cost_of(compiled: Compiled, data: SteeringData = ()) -> Cost:
+    timed = compiled.timed_for(data)
     chip = timed.chip
     timing = timed.timing(CacheState((0.0,) * len(timed.uses), 0.0, chip.sram.size))
     duration = chip.launch.gap + timing.duration_us

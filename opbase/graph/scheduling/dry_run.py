@@ -13,7 +13,7 @@ from opbase.graph.scheduling.liveness import buffers_of
 from opbase.graph.scheduling.schedule import Schedule
 from opbase.runtime.device import Device
 from opbase.runtime.launch.launch import Launch
-from opbase.runtime.launch.steering import UNSTEERED, Forecast, Steering
+from opbase.runtime.launch.steering import UNSTEERED, Steering
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.stream import Event, Stream
@@ -86,7 +86,7 @@ def dry_run(
 ) -> Outcome | None:
     """None if memory runs out. Buffers in `dead` are freed after their last use.
 
-    `steering` has an entry for each launch, unless none is steered by data.
+    `steering` has what is known for each launch; by default nothing.
     """
     shadow = Device(device.chip, values=False, exact=device.exact, sanitize=False, warm=device.warm)
     shadow.machine.l2 = copy.deepcopy(device.machine.l2)
@@ -143,9 +143,3 @@ def _shadow_buffers(
         twin = twins[buffer] = Buffer(shadow, buffer.size, buffer.placement, buffer.source)
         twin.block, twin.pooled = buffer.block and blocks[buffer.block], buffer.pooled
     return twins
-
-
-def steering_of(launches: Sequence[Launch]) -> list[Steering]:
-    """For `dry_run`: what will be known of the data that steers each launch."""
-    is_steered = any(not is_barrier(launch) and launch.compiled.steering for launch in launches)
-    return Forecast().through(launches) if is_steered else []

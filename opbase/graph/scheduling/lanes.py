@@ -10,6 +10,7 @@ from opbase.graph.scheduling.costs import RESOURCES, Cost, cost_of
 from opbase.graph.scheduling.dependencies import Dependencies, is_barrier
 from opbase.graph.scheduling.schedule import Placement, Schedule
 from opbase.runtime.launch.launch import Launch
+from opbase.runtime.launch.steering import steering_of
 
 MOST_LANES = 8
 # Only the oldest few ready launches compete, so that few results are alive ahead of their turn.
@@ -67,7 +68,10 @@ def spread(launches: Sequence[Launch], after: Dependencies, host: HostCosts) -> 
 
 
 def _costs(launches: Sequence[Launch]) -> list[Cost]:
-    return [_NO_COST if is_barrier(launch) else cost_of(launch.compiled) for launch in launches]
+    return [
+        _NO_COST if is_barrier(launch) else cost_of(launch.compiled, steering.data())
+        for launch, steering in zip(launches, steering_of(launches), strict=True)
+    ]
 
 
 class _Chart:

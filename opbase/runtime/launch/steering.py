@@ -41,6 +41,8 @@ class Steering(NamedTuple):
         return {number for number, _, _ in self.known}
 
     def data(self) -> SteeringData:
+        if not self.known:
+            return ()
         return steering_data((n, lazy.get().flat(*region)) for n, lazy, region in self.known)
 
 
@@ -101,6 +103,13 @@ class Forecast:
         ]
         evaluate = partial(_evaluate, compiled, operands, source)
         return Lazy(evaluate, [known.contents for known in states if known])
+
+
+def steering_of(launches: Sequence[Any]) -> list[Steering]:
+    """What will be known of the data that steers each launch, if they are the next to run."""
+    if any(getattr(launch, "compiled", None) and launch.compiled.steering for launch in launches):
+        return Forecast().through(launches)
+    return [UNSTEERED] * len(launches)
 
 
 def _evaluate(
