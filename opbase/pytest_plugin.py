@@ -34,7 +34,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> WorkloadFi
 class WorkloadFile(pytest.File):
     def collect(self) -> Iterator[ClaimItem]:
         from opbase.frontends.workload import load_workload
-        from opbase.studies.gates.checks import CORRECTNESS
+        from opbase.studies.gates.checks import CORRECTNESS, distinct
         from opbase.studies.gates.claims import bounds_of
 
         try:
@@ -42,11 +42,9 @@ class WorkloadFile(pytest.File):
             checks = [(b.claim.title, b.source.line) for b in bounds_of(self.workload)]
         except OpbaseError as error:
             raise self.CollectError(str(error)) from None
-        names = set()
-        for number, (name, line) in enumerate([(CORRECTNESS, 1), *checks]):
-            unique = f"{name} ({number})" if name in names else name
-            names.add(name)
-            yield ClaimItem.from_parent(self, name=unique, number=number, line=line)
+        names, lines = zip((CORRECTNESS, 1), *checks, strict=True)
+        for number, name in enumerate(distinct(names)):
+            yield ClaimItem.from_parent(self, name=name, number=number, line=lines[number])
 
     @cached_property
     def verdicts(self) -> list[Verdict] | OpbaseError:

@@ -64,6 +64,7 @@ class Buffers(Section):
     l0b: Size
     l0c: Size
     ub: Size
+    bias_table: Size = Field(1024, description="Holds the bias of one cube instruction, if split")
 
 
 class Scalar(Section):

@@ -35,10 +35,6 @@ def sweep(
 
     axes = parse_axes(vary or ())
     loaded = options.open_workload(workload, chip, settings, plugins)
-    if "chip" in axes:
-        # Each chip replaces the loaded one, and with it the settings made on that.
-        fixed = options.parse_settings(settings)
-        axes |= {k: [v] for k, v in fixed.items() if k.startswith("chip.") and k not in axes}
     result = run_sweep(
         loaded,
         axes,

@@ -54,4 +54,6 @@ def looks_like_workload(path: Path) -> bool:
     except OpbaseError:
         return True  # opening it says what is wrong, where skipping it would pass a gate
     keys = set(re.findall(r"""(?m)(?:^|[{,])[ \t-]*["']?(\w+)["']? *:""", text))
+    if "steps" in keys and re.search(r"(?m)(^ *-|\[) *\{? *(model|host|memcpy):", text):
+        return True
     return len(keys & {"steps", "tensors", "op", "chip", "claims", "variants"}) >= 2

@@ -1,6 +1,7 @@
 """Verdicts for the terminal, for a pull request and for a CI server."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
@@ -9,7 +10,7 @@ from rich.text import Text
 
 from opbase.reporting.kinds import CLAIMS, JUNIT
 from opbase.reporting.terminal import console, table
-from opbase.studies.gates.checks import Checked
+from opbase.studies.gates.checks import Checked, distinct
 from opbase.studies.gates.claims import Verdict
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
@@ -53,22 +54,24 @@ def markdown(checks: Sequence[Checked]) -> str:
 
 def junit(checks: Sequence[Checked]) -> str:
     root = ElementTree.Element("testsuites", name="opbase claims")
+    labels = Counter(check.label for check in checks)
     for check in checks:
+        # CI servers show only one of the cases that share a class and a name.
+        label = check.label + (f" ({check.path})" if labels[check.label] > 1 else "")
+        names = distinct(_NOT_IN_XML.sub("\ufffd", v.name) for v in check.verdicts)
         suite = _element(
             root,
             "testsuite",
-            name=check.label,
+            name=label,
             tests=len(check.verdicts),
             failures=check.count("failed"),
             errors=0,
             skipped=check.count("skipped"),
             time=f"{check.seconds:.3f}",
         )
-        for v in check.verdicts:
+        for v, name in zip(check.verdicts, names, strict=True):
             file, line = v.source
-            case = _element(
-                suite, "testcase", classname=check.label, name=v.name, file=file, line=line
-            )
+            case = _element(suite, "testcase", classname=label, name=name, file=file, line=line)
             if v.outcome == "failed":
                 failure = _element(case, "failure", message=v)
                 failure.text = failure.get("message")

@@ -32,10 +32,15 @@ def explanations(result: RunResult) -> dict[str, Explanation]:
     return {name: explain(v.trace, v.time_us) for name, v in result.variants.items()}
 
 
+def chip_names(result: RunResult) -> list[str]:
+    return list(dict.fromkeys(variant.trace.chip.name for variant in result.variants.values()))
+
+
 def run_json(result: RunResult, advice: AdviceByVariant | None = None) -> dict[str, Any]:
     """What `--json` prints: the result, with an explanation of each variant."""
-    data = result.to_json()
+    data = result.to_json() | {"chip": next(iter(chip_names(result)), result.chip.name)}
     for name, explanation in explanations(result).items():
+        data["variants"][name]["chip"] = explanation.trace.chip.name
         data["variants"][name]["explain"] = explanation.to_json()
     for name, pieces in (advice or {}).items():
         data["variants"][name]["advice"] = [piece._asdict() for piece in pieces]
@@ -50,11 +55,13 @@ def variant_rows(result: RunResult) -> Rows:
     shown += [r for r in ("h2d", "d2h", "link") if any(u.get(r, 0) >= 0.005 for u in used.values())]
     slowest = max((variant.time_us for variant in variants.values()), default=0.0)
     compared = len(variants) > 1
-    columns = ["variant", ">time", *[">speed-up"] * compared]
+    has_chips = len(chip_names(result)) > 1
+    columns = ["variant", *["chip"] * has_chips, ">time", *[">speed-up"] * compared]
     columns += [*(f">{RESOURCE_NAMES[r]}" for r in shown), ">memory", "values"]
     rows = [
         [
             name,
+            *[variant.trace.chip.name] * has_chips,
             format_time(variant.time_us),
             *[f"{slowest / variant.time_us:.2f}×" if variant.time_us else "-"] * compared,
             *(percent_text(used[name].get(resource, 0)) for resource in shown),

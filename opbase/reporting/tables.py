@@ -9,6 +9,7 @@ from opbase.reporting.summary import (
     VERDICTS,
     AdviceByVariant,
     advice_rows,
+    chip_names,
     explanations,
     kernel_rows,
     variant_rows,
@@ -23,7 +24,7 @@ _MAX_REMARKS = 8
 
 def print_run(result: RunResult, advice: AdviceByVariant | None = None) -> None:
     out = console()
-    out.print(Text.assemble((result.name, "bold"), f" on {result.chip.name}\n"))
+    out.print(Text.assemble((result.name, "bold"), f" on {', '.join(chip_names(result))}\n"))
     columns, rows = variant_rows(result)
     out.print(table(columns, ([*row[:-1], Text(row[-1], _STYLES[row[-1]])] for row in rows)))
     for name, explanation in explanations(result).items():

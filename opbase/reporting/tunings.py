@@ -56,9 +56,10 @@ def tuning_json(tuning: Tuning, top: int | None) -> dict[str, Any]:
                 "tuned_us": (chosen or step).time_us,
                 "tiling": dict(compiled.tiling),
                 **hardware_forms(compiled),
+                **({"TCubeTiling_us": exported_us} if exported_us else {}),
                 **_search_json(search, top),
             }
-            for step, search, chosen, compiled in tuning.steps
+            for step, search, chosen, compiled, exported_us in tuning.steps
         ],
     }
 
@@ -97,13 +98,18 @@ def print_tuning(tuning: Tuning, top: int) -> None:
 
 
 def _print_step(out: Console, tuned: StepTuning, top: int) -> None:
-    step, search, chosen, compiled = tuned
+    step, search, chosen, compiled, exported_us = tuned
     default = dict(step.subject.complete), step.time_us
     _print_search(out, step.title, search, default, chosen.point if chosen else {}, top)
     if forms := hardware_forms(compiled):
         out.print("\ncatlass", style="bold")
         out.print("\n".join(f"  {line}" for line in forms["catlass"]), soft_wrap=True)
-        out.print("TCubeTiling", style="bold")
+        meaning = (
+            f"one rectangle and all of K for each core, which takes {format_time(exported_us)}"
+            if exported_us
+            else "for one of the step's matmuls"
+        )
+        out.print(Text.assemble(("TCubeTiling", "bold"), f": {meaning}"))
         fields = [f"{name}={value}" for name, value in forms["TCubeTiling"].items()]
         for first in range(0, len(fields), 5):
             out.print("  " + " ".join(fields[first : first + 5]))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import call
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,19 +35,16 @@ def quiet(task: str, done: int, total: int) -> None:
 
 @dataclass(frozen=True)
 class Workers:
-    pool: Any = None  # a joblib.Parallel, unless the work stays in this process
+    # Calls a function with the position of each item and the item, unless the work stays here.
+    spread: Callable[[Callable[..., Any], Sequence[Any]], Iterator[Any]] | None = None
 
     def each(
         self, function: Callable[[Item], Result], items: Sequence[Item]
     ) -> Iterator[tuple[int, Result]]:
         """Each item's position and result, as soon as it is ready."""
-        if self.pool is None:
+        if self.spread is None:
             return enumerate(map(function, items))
-        from joblib import delayed
-
-        task = delayed(partial(_work, loaded_plugins(), _own_operators(), function))
-        results: Iterator[tuple[int, Result]] = self.pool(task(*pair) for pair in enumerate(items))
-        return results
+        return self.spread(partial(_work, loaded_plugins(), _own_operators(), function), items)
 
 
 def portable(workload: Workload) -> Workload:
@@ -60,20 +58,30 @@ def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[Workers]:
     """`jobs` processes, or one for each CPU if -1. `scheduler` is a Dask scheduler's address."""
     if jobs != -1 and not 1 <= jobs <= MAX_JOBS:
         raise OpbaseError(f"jobs is {jobs}; give 1 to {MAX_JOBS}, or -1 for one on each CPU")
-    if jobs == 1 and scheduler is None:
+    if scheduler is not None:
+        with _dask_client(scheduler) as client:
+            yield Workers(partial(_on_cluster, client))
+    elif jobs == 1:
         with collection_rare():
             yield Workers()
-        return
-    from joblib import Parallel, parallel_config
+    else:
+        from joblib import Parallel, delayed
 
-    with ExitStack() as stack:
-        if scheduler is not None:
-            stack.enter_context(_dask_client(scheduler))
-            stack.enter_context(parallel_config(backend="dask"))
-            jobs = -1
         # One item to a batch, so that an interruption holds back no finished result.
-        pool = Parallel(jobs, return_as="generator_unordered", batch_size=1)
-        yield Workers(stack.enter_context(pool))
+        with Parallel(jobs, return_as="generator_unordered", batch_size=1) as pool:
+            yield Workers(
+                lambda task, items: pool(delayed(task)(*pair) for pair in enumerate(items))
+            )
+
+
+def _on_cluster(client: Any, task: Callable[..., Any], items: Sequence[Any]) -> Iterator[Any]:
+    """Not through joblib, which keeps the work here if the cluster has a single thread."""
+    from distributed import as_completed
+
+    # Dask would look inside an item, and take a tuple for a task of its own.
+    calls = [partial(task, *pair) for pair in enumerate(items)]
+    futures = client.map(call, calls, pure=False)
+    return (result for _, result in as_completed(futures, with_results=True))  # type: ignore[no-untyped-call]
 
 
 def _dask_client(address: str) -> Any:

@@ -60,6 +60,8 @@ def test_trace_has_named_tracks_and_no_overlaps(timed, tmp_path):
     }
     for track in slices.values():
         assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(track))
+        nanoseconds = [(round(e["ts"] * 1000), round(e["dur"] * 1000)) for e in track]
+        assert all(start + length <= after for (start, length), (after, _) in pairwise(nanoseconds))
     own = next(track for tid, track in slices.items() if names[tid] == ODD_NAME)
     kernels = [span for span in variant.trace.kernels if span.stream == ODD_NAME]
     assert [e["dur"] for e in own] == pytest.approx([s.duration_us for s in kernels], abs=0.002)

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -166,3 +167,15 @@ def test_points_are_run_again_when_a_file_that_they_read_changes(opbase, file, o
     assert [resumed(), resumed()] == [0, 1]
     edit_in_place(file, old, new)
     assert resumed() == 0
+
+
+def test_a_cluster_with_one_thread_does_the_work():
+    distributed = pytest.importorskip("distributed")
+    options = {"processes": False, "protocol": "tcp://", "n_workers": 1, "threads_per_worker": 1}
+    options["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+    with (
+        distributed.LocalCluster(host="127.0.0.1", dashboard_address=None, **options) as cluster,
+        workers(scheduler=cluster.scheduler_address) as pool,
+    ):
+        threads = dict(pool.each(lambda _: threading.get_ident(), range(3)))
+    assert len(threads) == 3 and threading.get_ident() not in threads.values()

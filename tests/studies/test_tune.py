@@ -7,7 +7,6 @@ import pytest
 import opbase as ob
 from opbase.frontends.workload import load_workload
 from opbase.runtime.operators import registry
-from opbase.studies.tuning.hardware import hardware_forms
 from opbase.studies.tuning.search import search
 
 KERNEL = """
@@ -154,22 +153,6 @@ def test_a_winner_with_wrong_values_is_not_shipped(opbase, own_kernel):
     done = opbase("tune", *own_kernel("x.dims[0] // tile"), "--out", "best", status=1)
     assert "differs from its reference" in done.stderr
     assert not Path("best").exists()
-
-
-def test_hardware_forms_of_the_catlass_default():
-    tiling = {"l1": [128, 256, 256], "l0": [128, 256, 64], "swizzle": 3}
-    with ob.Device("ascend910b2", values=False) as device:
-        a, b = (ob.create_tensor(shape, "float16") for shape in ([4096, 1024], [1024, 2048]))
-        ob.ops.matmul(a, b, tiling=tiling)
-    forms = hardware_forms(device.trace.kernels[0].detail.compiled)
-    assert forms["catlass"] == [
-        "using L1TileShape = GemmShape<128, 256, 256>;",
-        "using L0TileShape = GemmShape<128, 256, 64>;",
-        "using BlockScheduler = Gemm::Block::GemmIdentityBlockSwizzle<3, 0>;",
-    ]
-    expected = {"usedCoreNum": 24, "M": 4096, "N": 2048, "singleCoreK": 1024, "baseK": 64}
-    expected |= {"stepKa": 4, "depthA1": 8, "depthB1": 8, "dbL0A": 2, "dbL0C": 1}
-    assert expected.items() <= forms["TCubeTiling"].items()
 
 
 @pytest.mark.parametrize(

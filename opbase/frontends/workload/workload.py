@@ -32,6 +32,7 @@ class Workload:
     spec: WorkloadSpec
     chip: Chip
     settings: Mapping[str, Any] = field(default_factory=dict)  # params set from outside the file
+    chip_settings: Mapping[str, Any] = field(default_factory=dict)  # likewise, for any chip
 
     @property
     def name(self) -> str:
@@ -40,7 +41,8 @@ class Workload:
     @property
     def label(self) -> str:
         """What reports of claims and baselines call it."""
-        settings = ", ".join(f"{key}={value}" for key, value in sorted(self.settings.items()))
+        given = {**self.settings, **{CHIP_PREFIX + k: v for k, v in self.chip_settings.items()}}
+        settings = ", ".join(f"{key}={value}" for key, value in sorted(given.items()))
         return f"{self.name} on {self.chip.name}" + (f" with {settings}" if settings else "")
 
     @property
@@ -68,7 +70,8 @@ class Workload:
     def chip_of(self, variant: str = DEFAULT_VARIANT) -> Chip:
         own, chip = self._overrides(variant), self.chip
         if "chip" in own:
-            chip = chip_in(self.document, ("variants", variant, "chip"))
+            named = chip_in(self.document, ("variants", variant, "chip"))
+            chip = load_chip(named, self.chip_settings)
         try:
             return load_chip(chip, _chip_settings(own))
         except OpbaseError as error:
@@ -84,10 +87,12 @@ class Workload:
                     f"{unknown('param', key, self.spec.params)}; "
                     f"a chip setting starts with '{CHIP_PREFIX}'"
                 )
-        chip = load_chip(
-            str(settings["chip"]) if "chip" in settings else self.chip, _chip_settings(settings)
-        )
-        return replace(self, chip=chip, settings={**self.settings, **params})
+        of_chip = {**self.chip_settings, **_chip_settings(settings)}
+        if "chip" in settings:
+            chip = load_chip(str(settings["chip"]), of_chip)
+        else:
+            chip = load_chip(self.chip, _chip_settings(settings))
+        return replace(self, chip=chip, settings={**self.settings, **params}, chip_settings=of_chip)
 
     def only(self, variant: str) -> Workload:
         """One variant as the default, without the other variants and the claims that need them."""
@@ -101,7 +106,9 @@ class Workload:
         ]
         document = replace(self.document, data=data | ({"claims": claims} if claims else {}))
         own = {k: v for k, v in self._overrides(variant).items() if k in self.spec.params}
-        return Workload(document, _spec(document), self.chip_of(variant), {**self.settings, **own})
+        settings = {**self.settings, **own}
+        of_chip = {**self.chip_settings, **_chip_settings(self._overrides(variant))}
+        return Workload(document, _spec(document), self.chip_of(variant), settings, of_chip)
 
     @cached_property
     def op_steps(self) -> dict[Source, list[Keys]]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hwmodel.spec.chip import Chip
-from opbase.core.chips import chip_in, load_chip
+from opbase.core.chips import load_chip
 from opbase.core.documents import Keys, dump_yaml, is_dumped
 from opbase.core.files import Kind, is_sealed
 from opbase.core.shipped import shipped_files
@@ -28,7 +28,7 @@ def workload_yaml(workload: Workload, folder: Path) -> str:
     variants = {name: dict(own or {}) for name, own in spec.variants.items()}
     for name, own in variants.items():
         if "chip" in own:
-            own["chip"] = _written_chip(chip_in(document, ("variants", name, "chip")))
+            own["chip"] = _written_chip(workload.chip_of(name))
     files: dict[Keys, str] = {
         ("tensors", k, "file"): t.file for k, t in spec.tensors.items() if t.file
     }

@@ -15,6 +15,7 @@ from opbase.ops.blas.policy import (
     check_fit,
     check_values,
     row_bytes,
+    widest_l0,
 )
 
 _BASE_COLS = 256
@@ -72,7 +73,7 @@ def search_space(problem: Problem, chip: Chip) -> dict[str, Sequence[Any]]:
     balanced = _best_first(every[0], every[1], problem, chip, default)[:_BALANCED_TILES]
     tiles, area = [default.l1], accumulator_room(chip) // ACCUMULATOR_BYTES
     for rows, cols in [*balanced, *usual]:
-        if prod(default.l1[:2]) / 2 <= rows * cols <= area:
+        if prod(default.l1[:2]) / 2 <= rows * cols <= area and cols <= widest_l0(problem, chip):
             deepest = _power_of_two(_fitting_depth(rows, cols, problem, chip, default))
             deepest = min(deepest, max(problem.k, 2))
             tiles += [(rows, cols, round_up(deepest // part, problem.k_unit)) for part in (1, 2)]
@@ -167,7 +168,7 @@ def _l0_tile(
     room_a, room_b = (problem.dtype.elements_in(size // policy.l0_slots) for size in sizes)
     unit = problem.k_unit
     rows = min(rows, max(_power_of_two(room_a // unit), FRACTAL_ROWS))
-    cols = min(cols, max(_power_of_two(room_b // unit), FRACTAL_ROWS))
+    cols = min(cols, max(_power_of_two(room_b // unit), FRACTAL_ROWS), widest_l0(problem, chip))
     depth = _power_of_two(min(room_a // rows, room_b // cols, _MOST_L0_DEPTH))
     depth = min(depth, most, round_up(max(problem.k, 1), unit))
     return rows, cols, max(depth // unit * unit, unit)

@@ -28,6 +28,11 @@ class Problem(NamedTuple):
     misaligned: tuple[bool, bool] = (False, False)  # whether `realign` would copy A, and B
     taps: int = 1  # of a convolution, which loads whole channels of that many terms
     width: int = 1  # of its output image, since a tile takes whole rows of that
+    only_scales: bool = False  # the cube adds none of the rows
+
+    @property
+    def has_bias(self) -> bool:
+        return self.has_rows and not self.only_scales
 
     @property
     def k_unit(self) -> int:
@@ -80,6 +85,12 @@ def accumulator_room(chip: Chip) -> int:
     return chip.buffers.l0c if chip.is_split else min(chip.buffers.l0c, chip.buffers.ub)
 
 
+def widest_l0(problem: Problem, chip: Chip) -> int:
+    """The bias of one instruction has to fit the bias table. A coupled core has none."""
+    is_limited = problem.has_bias and chip.is_split
+    return chip.buffers.bias_table // ACCUMULATOR_BYTES if is_limited else _LARGEST_SIDE
+
+
 def row_bytes(problem: Problem, cols: int, buffers: int) -> int:
     """Room in L1 for a bias and a scale."""
     return 2 * buffers * cols * ACCUMULATOR_BYTES if problem.has_rows else 0
@@ -128,6 +139,8 @@ def check_fit(policy: Policy, problem: Problem, chip: Chip) -> None:
     _require(is_inside, "l0", policy.l0, f"no larger than the tile in L1, {loaded}")
     is_aligned = n0 == n1 or n0 % problem.k_unit == 0
     _require(is_aligned, "l0", policy.l0, f"as wide as l1, or a multiple of {problem.k_unit} wide")
+    widest = widest_l0(problem, chip)
+    _require(n0 <= widest, "l0", policy.l0, f"at most {widest} wide, to fit the bias table")
     for key in ("l1", "l0"):
         if overflow := _overflow(key, policy, problem, chip):
             space, holds, needed, available = overflow

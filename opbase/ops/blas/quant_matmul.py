@@ -63,7 +63,10 @@ class QuantMatmul(Matmul):
 
     def problem(self, a: Layout, b: Layout, *rows: Layout) -> Problem:
         """The vendor's kernel takes its operands as they lie."""
-        return super().problem(a, b, *rows)._replace(misaligned=(False, False))
+        _, bias = _sorted_out(rows[1:])
+        only_scales = bias is None or bias.dtype.is_float  # a float bias follows the scales
+        problem = super().problem(a, b, *rows)
+        return problem._replace(misaligned=(False, False), only_scales=only_scales)
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from itertools import count
+from math import ulp
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,6 @@ Event = dict[str, Any]
 _PIPE_INSTRUCTIONS = 40_000
 _PIPE_KERNELS = 40
 _MEMORY_SAMPLES = 20_000
-# Times are whole multiples of this, so that start + duration is exact and slices that touch
-# never overlap by a rounding error. It is a little under a nanosecond.
-_TICK_US = 2.0**-10
 
 
 def write_trace(path: Path, explanation: Explanation) -> None:
@@ -44,7 +42,7 @@ def write_trace(path: Path, explanation: Explanation) -> None:
     steps = tracks.memory_steps(trace, explanation.time_us, _MEMORY_SAMPLES)
     counter = {"ph": "C", "name": "device memory", "pid": len(processes), "tid": 0}
     events += [
-        {**counter, "ts": time, "args": {"live bytes": live, "reserved bytes": reserved}}
+        {**counter, "ts": _on_grid(time), "args": {"live bytes": live, "reserved bytes": reserved}}
         for time, live, reserved in steps.tolist()
     ]
     about = {"chip": trace.chip.name, "pipes": note}
@@ -77,22 +75,33 @@ def _lane_events(
     lane: Track, pid: int, tid: int, described: dict[object, Event]
 ) -> Iterator[Event]:
     yield from _naming("thread", lane.name, pid, tid)
-    end = 0
+    end = 0.0
     for piece in lane.slices:
-        start = max(round(piece.start_us / _TICK_US), end)
-        end = max(round(piece.end_us / _TICK_US), start)
+        start = max(_on_grid(piece.start_us), end)
+        end = max(_on_grid(piece.end_us), start)
         event = {
             "ph": "X",
             "name": piece.name,
             "cat": piece.category,
             "pid": pid,
             "tid": tid,
-            "ts": start * _TICK_US,
-            "dur": (end - start) * _TICK_US,
+            "ts": start,
+            "dur": _duration(start, end),
         }
         if details := _details(piece, described):
             event["args"] = details
         yield event
+
+
+def _on_grid(time_us: float) -> float:
+    """Perfetto rounds `ts` and `dur` to nanoseconds apart, which would make neighbours overlap."""
+    return round(time_us, 3)
+
+
+def _duration(start: float, end: float) -> float:
+    """Nor may they overlap for a reader who adds floats."""
+    duration = _on_grid(end - start)
+    return duration if start + duration <= end else duration - ulp(end)
 
 
 def _details(piece: Slice, described: dict[object, Event]) -> Event:

@@ -45,7 +45,8 @@ class Baseline:
 
     def entry_for(self, workload: Workload) -> dict[str, Any]:
         """A workload whose settings have no entry of their own is held to the plain one's."""
-        labels = workload.label, replace(workload, settings={}).label
+        on_plain_chip = replace(workload, chip_settings={})
+        labels = workload.label, on_plain_chip.label, replace(on_plain_chip, settings={}).label
         return next((self.figures[label] for label in labels if label in self.figures), {})
 
     def judge(self, workload: Workload, result: RunResult, source: Source) -> list[Verdict]:
@@ -53,8 +54,10 @@ class Baseline:
         for name, variant in result.variants.items():
             saved = self.entry_for(workload).get(name)
             if saved is None:
-                reason = f"'{self.path}' has no figures for it; add them with --update"
-                verdicts.append(Verdict(f"baseline of {name}", source, "skipped", reason=reason))
+                reason = (
+                    f"'{self.path}' has no figures for it; if it is new or renamed, use --update"
+                )
+                verdicts.append(Verdict(f"baseline of {name}", source, "failed", reason=reason))
             else:
                 verdicts += [self._judge(m, saved[JSON_KEYS[m]], variant, source) for m in _GUARDED]
         return verdicts

@@ -42,6 +42,16 @@ def checks_json(checks: Sequence[Checked]) -> dict[str, Any]:
     }
 
 
+def distinct(names: Iterable[str]) -> list[str]:
+    """The names of a workload's checks, with their place added to any that came before."""
+    taken: dict[str, None] = {}
+    for number, name in enumerate(names):
+        while name in taken:
+            name += f" ({number})"
+        taken[name] = None
+    return list(taken)
+
+
 def find_workloads(paths: Iterable[str]) -> list[Path]:
     """Each is a file, a folder to search, a shipped workload, or `workloads` for all of those."""
     found: dict[Path, Path] = {}

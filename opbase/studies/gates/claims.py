@@ -85,6 +85,10 @@ def bounds_of(workload: Workload) -> list[Bound]:
     bounds, params_of = [], cache(workload.params_of)
     for number, claim in enumerate(workload.spec.claims):
         reader = Evaluator(workload.document, params_of(claim.variant), ("claims", number))
+        if claim.baseline == claim.variant:
+            raise reader.error(
+                "baseline", f"it compares '{claim.variant}' with itself; name another"
+            )
         if reader.flag(claim.when, "when"):
             source = workload.document.locate(reader.keys)
             bounds.append(Bound(claim, source, *_limits(claim, reader)))

@@ -56,7 +56,11 @@ def compare(metric: str, variant: VariantResult, baseline: VariantResult) -> flo
     for name, ours in variant.outputs.items():
         theirs = baseline.outputs[name]
         differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-        gaps = np.abs(ours[differs].astype(np.float64) - theirs[differs].astype(np.float64))
+        # float64 cannot tell large integers apart, and int64 cannot hold every difference.
+        exact = object if ours.dtype.kind in "iu" and theirs.dtype.kind in "iu" else np.float64
+        gaps = np.abs(ours[differs].astype(exact) - theirs[differs].astype(exact)).astype(
+            np.float64
+        )
         largest = max(largest, float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0)))
     return largest
 

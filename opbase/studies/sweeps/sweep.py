@@ -111,7 +111,10 @@ class Sweeper:
         axes = {"variant": list(self._variants)} if len(self._variants) > 1 else {}
         axes |= dict(zip(names, self.axes.values(), strict=True))
         rows = [point | result for point, result in zip(points(axes), results, strict=True)]
-        return Sweep(self.workload.name, self.workload.chip.name, axes, rows, resumed)
+        chips = dict.fromkeys(variant.chip.name for variant in self._variants.values())
+        if "chip" in axes:
+            chips = dict.fromkeys(map(str, axes["chip"]))
+        return Sweep(self.workload.name, ", ".join(chips), axes, rows, resumed)
 
 
 def _located(point: Point) -> Point:

@@ -15,6 +15,7 @@ from opbase.frontends.workload import Workload, run_variant
 from opbase.frontends.workload.running import time_needs_values
 from opbase.runtime.launch.compiler import Compiled
 from opbase.studies.grid import Axes, Point, checked_axes, distinct_axes
+from opbase.studies.tuning.hardware import cube_tiling_point
 from opbase.studies.tuning.kernels import Step, steps_of, with_steps_apart
 from opbase.studies.tuning.search import PATIENCE, Outcome, Search, Trial, search
 from opbase.studies.workers import Progress, Workers, portable, quiet
@@ -29,6 +30,7 @@ class StepTuning(NamedTuple):
     search: Search
     chosen: Trial | None  # None if the step keeps the tiling that it had
     compiled: Compiled  # with the tiling to ship
+    cube_tiling_us: float | None = None  # of a matmul, as its TCubeTiling divides the work
 
 
 @dataclass
@@ -130,8 +132,11 @@ class Tuner:
                 "whole workload."
             )
         point = dict(subject.given) if chosen is None else chosen.point
+        compiled = subject.compiled(chip, self.exact, point)
+        exported = cube_tiling_point(compiled)
+        time = subject.simulate(chip, self.exact, exported) if exported else None
         tuning.steps.append(
-            StepTuning(step, found, chosen, subject.compiled(chip, self.exact, point))
+            StepTuning(step, found, chosen, compiled, time if isinstance(time, float) else None)
         )
 
     def _search(
