@@ -17,8 +17,9 @@ from opbase.runtime.launch.launch import Launch
 from opbase.runtime.launch.planning import plan_launches
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.instances import is_built_in
 from opbase.runtime.operators.operator import Operator
-from opbase.runtime.operators.registry import Frozen, is_built_in
+from opbase.runtime.operators.registry import Frozen
 
 # Launches that replace one take its position with one more number, and so sort where it stood.
 Position = tuple[int, ...]
@@ -119,7 +120,9 @@ class Dataflow:
         """Puts one operator in the place of the parts, or notes why it cannot. Says which."""
         if any(part.compiled.given_tiling not in ((), tiling) for part in parts):
             return self.decline(kind, parts, "the fused kernel could not keep the stated tiling")
-        position = self._meeting_point(parts)
+        if any(part.compiled.is_outdated for part in parts):
+            return self.decline(kind, parts, "Python state that a kernel reads has changed since")
+        position = self._common_position(parts)
         if position is None:
             return self.decline(kind, parts, "another operator must run between them")
         source = self.in_order(parts)[0].source
@@ -145,7 +148,7 @@ class Dataflow:
         names = tuple(launch.compiled.operator.name for launch in ordered)
         self.decisions.append(Decision(kind, names, result, reason, ordered[0].source))
 
-    def _meeting_point(self, parts: Collection[Launch]) -> Position | None:
+    def _common_position(self, parts: Collection[Launch]) -> Position | None:
         """The position of the last part that all the others can move to."""
         for target in reversed(self.in_order(parts)):
             if all(self.can_move(part, target, parts) for part in parts):

@@ -76,7 +76,11 @@ def merge_groups(launches: Sequence[Launch], after: Dependencies) -> Groups:
     latest: dict[object, int] = {}
     for number, launch in enumerate(launches):
         group = len(groups)
-        if not is_barrier(launch) and _is_mergeable(launch.compiled):
+        if (
+            not is_barrier(launch)
+            and _is_mergeable(launch.compiled)
+            and not launch.compiled.is_outdated
+        ):
             compiled = launch.compiled
             kind = (compiled.operator, compiled.timed.program.kind) if mixes_shapes else compiled
             other = latest.get(kind, -1)

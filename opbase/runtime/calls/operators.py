@@ -14,6 +14,7 @@ from opbase.runtime.device import Device, active, current_device, device_of
 from opbase.runtime.distributed.collective import Collective
 from opbase.runtime.launch.planning import Planner, not_a_tensor, plan_launches
 from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.instances import is_built_in
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import freeze, make_operator
 from opbase.runtime.stream import Stream
@@ -30,6 +31,11 @@ class Op:
         self.inputs: list[Tensor | None] = []
         self.outputs: list[Tensor | None] = []
         self.is_destroyed = False
+
+    def current(self) -> Operator:
+        """A user's operator is made again if the Python that it reads has changed."""
+        operator = self.operator
+        return operator if is_built_in(operator) else make_operator(operator.name, operator.attrs)
 
 
 def create_op(name: str, *, tiling: Tiling | None = None, **attrs: Any) -> Op:
@@ -112,7 +118,7 @@ def _launch(op: Op, stream: Stream | None) -> list[Tensor]:
             f"input {op.inputs.index(None)} of {op.operator.name} is not set; call set_input"
         )
     return call_operator(
-        op.operator, cast("list[Tensor]", op.inputs), op.outputs, op.tiling, stream
+        op.current(), cast("list[Tensor]", op.inputs), op.outputs, op.tiling, stream
     )
 
 

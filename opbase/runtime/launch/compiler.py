@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -16,9 +17,12 @@ from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.layout import Layout
 from opbase.core.log import log
+from opbase.core.python_state import Snapshot
 from opbase.core.region import Region
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.launch.fitting import largest_fitting
+from opbase.runtime.launch.structure import KeyedChip, without_speeds
+from opbase.runtime.operators.instances import state_of
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import Frozen, freeze
 from opbase.tile.checks.capacity import BufferOverflow
@@ -50,6 +54,12 @@ class Compiled:
     timed: TimedProgram
     steering: list[int]  # inputs whose contents decide how much work there is
     given_tiling: Frozen = ()
+    state: Snapshot | None = None  # of a user's Python, when it was traced
+
+    @property
+    def is_outdated(self) -> bool:
+        """The user's Python has changed since, so running it again would mean something else."""
+        return self.state is not None and self.state.changed() is not None
 
     @cached_property
     def scratch(self) -> list[Layout]:
@@ -97,21 +107,6 @@ def _check_races(kernel: TracedKernel) -> None:
         check_guards(stage)
 
 
-class _Keyed:
-    """A chip that equals others by one of its summaries, and is quick to hash."""
-
-    __slots__ = ("chip", "key")
-
-    def __init__(self, chip: Chip, key: str) -> None:
-        self.chip, self.key = chip, key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Keyed) and self.key == other.key
-
-
 @lru_cache(maxsize=_REMEMBERED)
 def infer(operator: Operator, inputs: Layouts) -> Layouts:
     return operator.outputs_for(inputs)
@@ -125,7 +120,7 @@ def compile_kernel(
     tiling: Frozen = (),
     exact: bool = False,
 ) -> Compiled:
-    return _compile(operator, _Keyed(chip, chip.fingerprint), inputs, outputs, tiling, exact)
+    return _compile(operator, KeyedChip(chip, chip.fingerprint), inputs, outputs, tiling, exact)
 
 
 def forget_compiled() -> None:
@@ -137,7 +132,7 @@ def forget_compiled() -> None:
 @lru_cache(maxsize=_REMEMBERED)
 def _compile(
     operator: Operator,
-    keyed: _Keyed,
+    keyed: KeyedChip,
     inputs: Layouts,
     outputs: Layouts,
     frozen: Frozen,
@@ -145,10 +140,9 @@ def _compile(
 ) -> Compiled:
     chip, given = keyed.chip, dict(frozen)
     tiling = _chosen_tiling(operator, chip, inputs, given)
-    structure = _Keyed(chip, chip.structure)
     while True:
         try:
-            kernel, program = _lowered(operator, structure, inputs, outputs, freeze(tiling))
+            kernel, program = _shared(operator, keyed, inputs, outputs, freeze(tiling))
             break
         except BufferOverflow as overflow:
             smaller = operator.shrink_tiling(tiling, given, overflow)
@@ -160,14 +154,22 @@ def _compile(
     log.debug("compiled %s for %s with tiling %s", operator.name, chip.name, tiling)
     timed = TimedProgram(program, chip, exact)
     complete = {**operator.tiling_defaults, **tiling}
-    return Compiled(
-        operator, inputs, outputs, complete, kernel, timed, steering_operands(kernel), frozen
-    )
+    steering, state = steering_operands(kernel), state_of(operator)
+    return Compiled(operator, inputs, outputs, complete, kernel, timed, steering, frozen, state)
+
+
+def _shared(
+    operator: Operator, keyed: KeyedChip, inputs: Layouts, outputs: Layouts, frozen: Frozen
+) -> tuple[TracedKernel, Program]:
+    """One trace serves chips of every speed, unless the kernel asks for a speed."""
+    with suppress(AttributeError):
+        return _lowered(operator, without_speeds(keyed), inputs, outputs, frozen)
+    return _lowered(operator, keyed, inputs, outputs, frozen)
 
 
 @lru_cache(maxsize=_REMEMBERED)
 def _lowered(
-    operator: Operator, keyed: _Keyed, inputs: Layouts, outputs: Layouts, frozen: Frozen
+    operator: Operator, keyed: KeyedChip, inputs: Layouts, outputs: Layouts, frozen: Frozen
 ) -> tuple[TracedKernel, Program]:
     kernel = _traced(operator, keyed.chip, inputs, outputs, dict(frozen))
     return kernel, lower(kernel)

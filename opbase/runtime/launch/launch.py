@@ -19,7 +19,7 @@ from opbase.runtime.launch.steering import UNSTEERED, Forecast, Steering, assump
 from opbase.runtime.memory.buffer import Buffer, Placement
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.unwritten import check_operands, spoil
-from opbase.runtime.operators.registry import is_built_in
+from opbase.runtime.operators.instances import is_built_in
 from opbase.runtime.stream import Stream
 
 _NO_BYTES = Range(0, 0)

@@ -26,8 +26,8 @@ from opbase.runtime.memory.known import (
     is_small,
 )
 from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.instances import is_built_in
 from opbase.runtime.operators.operator import Operator
-from opbase.runtime.operators.registry import is_built_in
 from opbase.tile.passes.steering import SteeringLoad
 
 

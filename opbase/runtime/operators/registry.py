@@ -1,7 +1,7 @@
 """The process-wide table of operators."""
 
 from collections.abc import Callable, Hashable, Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ import numpy as np
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.log import log
 from opbase.runtime.arguments import describe
+from opbase.runtime.operators.instances import Instance
 from opbase.runtime.operators.operator import Operator
 
 Frozen = tuple[tuple[str, Any], ...]
@@ -63,11 +64,7 @@ def operator_class(name: str) -> type[Operator]:
 def make_operator(name: str, attrs: Mapping[str, Any]) -> Operator:
     if not isinstance(name, str):
         raise OpbaseError(f"an operator's name is text, not {describe(name)}")
-    return _instance(name, freeze(attrs) if attrs else ())
-
-
-def is_built_in(operator: Operator) -> bool:
-    return type(operator).__module__.startswith((_LIBRARY, "opbase.graph"))
+    return _instance(name, freeze(attrs) if attrs else ()).current()
 
 
 def freeze(settings: Mapping[str, Any]) -> Frozen:
@@ -105,8 +102,8 @@ def _hashable(value: Any) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _instance(name: str, attrs: Frozen) -> Operator:
-    return operator_class(name)(**dict(attrs))
+def _instance(name: str, attrs: Frozen) -> Instance:
+    return Instance(partial(operator_class(name), **dict(attrs)))
 
 
 def _spelling(name: str) -> str:
