@@ -35,6 +35,7 @@ def check(
     as_json: options.JsonOption = False,
     out: options.OutOption = None,
     plugins: options.PluginOption = None,
+    scripts: options.ScriptOption = None,
 ) -> None:
     """Run workloads, and check their values and their claims."""
     from opbase.reporting.claims import RENDERERS, print_checked, print_failures

@@ -13,6 +13,7 @@ from opbase.cli.accuracy import accuracy
 from opbase.cli.calibrate import calibrate
 from opbase.cli.check import check
 from opbase.cli.chips import chips
+from opbase.cli.exec import exec_
 from opbase.cli.exits import reporting_errors
 from opbase.cli.model import model
 from opbase.cli.opcheck import opcheck
@@ -25,6 +26,7 @@ from opbase.cli.tune import tune
 
 COMMANDS: list[Callable[..., None]] = [
     run,
+    exec_,
     check,
     tune,
     sweep,
@@ -46,7 +48,12 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in COMMANDS:
-    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(reporting_errors(command))
+    app.command(
+        command.__name__.rstrip("_"),
+        short_help=(command.__doc__ or "").partition("\n")[0],
+        # What follows a script's name is the script's own.
+        context_settings={"allow_interspersed_args": command is not exec_},
+    )(reporting_errors(command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -37,6 +37,24 @@ PluginOption = Annotated[
         "--plugin", metavar="FILE", help="Run a Python file that registers kernels. Repeatable."
     ),
 ]
+
+
+def _allow_scripts(paths: list[Path] | None) -> None:
+    if paths:
+        from opbase.frontends.plugins import allow_scripts
+
+        allow_scripts(paths)
+
+
+ScriptOption = Annotated[
+    list[Path] | None,
+    Option(
+        "--script",
+        metavar="FILE",
+        callback=_allow_scripts,
+        help="Let the workload's script steps run this file. Repeatable.",
+    ),
+]
 VaryOption = Annotated[
     list[str] | None,
     Option(

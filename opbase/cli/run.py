@@ -28,6 +28,7 @@ def run(
     as_json: options.JsonOption = False,
     out: options.OutOption = None,
     plugins: options.PluginOption = None,
+    scripts: options.ScriptOption = None,
 ) -> None:
     """Run every variant of a workload: time, utilisation and the value check."""
     from opbase.frontends.workload import run_workload

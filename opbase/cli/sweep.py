@@ -27,6 +27,7 @@ def sweep(
     as_json: options.JsonOption = False,
     out: options.OutOption = None,
     plugins: options.PluginOption = None,
+    scripts: options.ScriptOption = None,
 ) -> None:
     """Run a grid of params or chip settings. With --out, an interrupted sweep resumes."""
     from opbase.reporting.sweeps import print_sweep, run_sweep

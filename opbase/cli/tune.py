@@ -31,6 +31,7 @@ def tune(
     as_json: options.JsonOption = False,
     out: options.OutOption = None,
     plugins: options.PluginOption = None,
+    scripts: options.ScriptOption = None,
 ) -> None:
     """Search each step's tilings, and any varied params. --out gets tuned.yaml.
 

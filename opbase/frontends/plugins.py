@@ -1,4 +1,4 @@
-"""Users' Python files that register kernels. Only an option loads one; a workload never can."""
+"""Users' Python files: plugins and scripts. Only an option lets one run; a workload never can."""
 
 import sys
 import traceback
@@ -13,6 +13,16 @@ from opbase.core.inputs import note_input, read_text
 
 MODULE_PREFIX = "opbase_plugin_"
 _loaded: list[Path] = []
+_scripts: set[Path] = set()
+
+
+def allow_scripts(paths: Iterable[str | Path]) -> None:
+    """Lets `script` steps run these files."""
+    _scripts.update(Path(path).resolve() for path in paths)
+
+
+def allowed_scripts() -> list[Path]:
+    return sorted(_scripts)
 
 
 def loaded_plugins() -> list[Path]:

@@ -1,13 +1,19 @@
 """What running a workload or a model gives."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
 from hwmodel.spec.chip import Chip
 from hwmodel.system.trace import Trace
 from opbase.core.dtypes import Array
+from opbase.frontends.modules import ModuleCost
 from opbase.runtime.memory.known import assumptions_in
 from opbase.runtime.operators.checking import Mismatch
+
+
+class HostFallback(NamedTuple):
+    calls: int
+    reason: str
 
 
 @dataclass
@@ -20,6 +26,10 @@ class VariantResult:
     mismatches: list[Mismatch] = field(default_factory=list)
     outputs: dict[str, Array] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # such as what was fused, and why
+    # Of a script; `host_fallbacks` is None if none ran.
+    host_fallbacks: dict[str, HostFallback] | None = None
+    modules: list[ModuleCost] = field(default_factory=list)
+    assumed: list[str] = field(default_factory=list)  # values that it read, and nothing knew
 
     @property
     def utilization(self) -> dict[str, float]:
@@ -28,10 +38,10 @@ class VariantResult:
     @property
     def assumptions(self) -> list[str]:
         """What stood in for unknown data that steers work."""
-        return assumptions_in(self.trace.spans)
+        return assumptions_in(self.trace.spans) + self.assumed
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        data = {
             "time_us": self.time_us,
             "device_us": self.trace.device_us,
             "cycles": round(self.time_us * self.trace.chip.clock),
@@ -41,6 +51,11 @@ class VariantResult:
             "peak_memory_bytes": self.peak_memory_bytes,
             "utilization": self.utilization,
         }
+        if self.host_fallbacks is not None:
+            data["host_fallbacks"] = sorted(self.host_fallbacks)
+            data["modules"] = [asdict(module) for module in self.modules]
+            data["notes"] = self.notes
+        return data
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Self
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.garbage import collection_paused
 from opbase.core.source import Source
-from opbase.graph.capture.optimizer import optimize
+from opbase.graph.capture.optimizer import Program, optimize
 from opbase.graph.capture.player import Player
 from opbase.graph.capture.recorder import Recorder
 from opbase.graph.options import Optimizations
@@ -64,8 +64,12 @@ class Graph:
         self._kept = (self._kept or set()) | {tensor.buffer for tensor in tensors}
 
     @property
+    def program(self) -> Program:
+        return self._built().program
+
+    @property
     def report(self) -> Report:
-        return self._built().program.report
+        return self.program.report
 
     def preload(self) -> None:
         """Stacks weights now and in no time, as loading a model would, not in the first replay."""

@@ -5,6 +5,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from opbase.frontends.result import RunResult, VariantResult
+from opbase.reporting.modules import fallback_rows, largest_modules, module_rows
 from opbase.reporting.summary import (
     VERDICTS,
     AdviceByVariant,
@@ -19,6 +20,7 @@ from opbase.studies.explanation.explain import Explanation
 
 _STYLES = {VERDICTS[True]: "green", VERDICTS[False]: "bold red", VERDICTS[None]: "dim"}
 _MAX_KERNELS = 8
+_MAX_MODULES = 16
 _MAX_REMARKS = 8
 
 
@@ -40,6 +42,11 @@ def _print_variant(out: Console, variant: VariantResult, explanation: Explanatio
         out.print(Padding(table(*kernel_rows(groups[:_MAX_KERNELS])), (0, 0, 0, 2), expand=False))
     if len(groups) > _MAX_KERNELS:
         out.print(f"  and {len(groups) - _MAX_KERNELS:,} shorter kernels", style="dim")
+    if variant.modules:
+        rows = module_rows(largest_modules(variant.modules, _MAX_MODULES))
+        out.print(Padding(table(*rows), (1, 0, 0, 2), expand=False))
+    if variant.host_fallbacks:
+        out.print(Padding(table(*fallback_rows(variant)), (1, 0, 0, 2), expand=False))
     for remarks, style in (
         (variant.notes, "dim"),
         (variant.assumptions, "yellow"),

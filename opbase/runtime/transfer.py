@@ -160,8 +160,12 @@ def transfer(
     stream: Stream,
     blocks: bool,
     moves: bool = True,
+    effect: Callable[[], None] | None = None,
 ) -> None:
-    """Without `moves` it only takes the time, for callers that convert the layout themselves."""
+    """Without `moves` it only takes the time, for callers that convert the layout themselves.
+
+    They may do that in `effect`, which runs when the simulated copy ends.
+    """
     device, streams, host, where = stream.device, stream.table, stream.table.host, call_site()
     name = f"memcpy_{direction}" + ("" if blocks else "_async")
     with device.lock:
@@ -185,7 +189,7 @@ def transfer(
                 target.tensor.address, target.tensor.address + target.tensor.layout.span_bytes
             )
         task = CopyTask(name, direction, source.size, written)
-        task.detail = where
+        task.detail, task.effect = where, effect
         if device.values and moves:
             task.effect = _mover(target.values(), source.values())
         staging_us = source.size / device.chip.host.memory_bandwidth

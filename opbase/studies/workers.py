@@ -13,7 +13,13 @@ from typing import Any, TypeVar
 
 from opbase.core.errors import OpbaseError
 from opbase.core.garbage import collection_rare
-from opbase.frontends.plugins import MODULE_PREFIX, load_plugins, loaded_plugins
+from opbase.frontends.plugins import (
+    MODULE_PREFIX,
+    allow_scripts,
+    allowed_scripts,
+    load_plugins,
+    loaded_plugins,
+)
 from opbase.frontends.workload import Workload
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import operator_classes, register_kernel
@@ -44,7 +50,8 @@ class Workers:
         """Each item's position and result, as soon as it is ready."""
         if self.spread is None:
             return enumerate(map(function, items))
-        return self.spread(partial(_work, loaded_plugins(), _own_operators(), function), items)
+        code = loaded_plugins(), allowed_scripts(), _own_operators()
+        return self.spread(partial(_work, *code, function), items)
 
 
 def portable(workload: Workload) -> Workload:
@@ -111,6 +118,7 @@ def users_operators() -> dict[str, type[Operator]]:
 
 def _work(
     plugins: list[Path],
+    scripts: list[Path],
     operators: dict[str, type[Operator]],
     function: Callable[[Item], Result],
     position: int,
@@ -118,6 +126,7 @@ def _work(
 ) -> tuple[int, Result]:
     with _ONE_AT_A_TIME, collection_rare():
         load_plugins(plugins)
+        allow_scripts(scripts)
         for name, operator in operators.items():
             if operator_classes().get(name) is not operator:
                 register_kernel(name)(operator)

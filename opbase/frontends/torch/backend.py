@@ -1,29 +1,55 @@
 """Registers the `npu` device and its kernels with PyTorch."""
 
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from opbase.frontends.torch import storage, transfers
+from opbase.frontends.imports import provide, when_imported
+from opbase.frontends.torch import patches, torch_npu
 from opbase.frontends.torch.aten import table
-from opbase.frontends.torch.copying import copy
-from opbase.frontends.torch.dispatch import Kernel
-from opbase.frontends.torch.fallback import run_on_host
-from opbase.frontends.torch.signatures import Signature, overload
+from opbase.frontends.torch.context import context_of, has_npu, npu
+from opbase.frontends.torch.eager.dispatch import Kernel
+from opbase.frontends.torch.eager.fallback import run_on_host
+from opbase.frontends.torch.eager.signatures import Signature, overload
+from opbase.frontends.torch.memory import storage, transfers, valueless
+from opbase.frontends.torch.operators import autocast, copying, optimizers
+from opbase.frontends.torch.operators.attention import scaled_dot_product_attention
 
 _KEY = "PrivateUse1"
 # Registrations last as long as their library.
 _kernels = torch.library.Library("aten", "IMPL")
-_fallback = torch.library.Library("_", "IMPL")
+_fallbacks = torch.library.Library("_", "IMPL")
 
 
 @cache
 def install() -> None:
-    _setup_privateuseone_for_python_backend("npu")
+    _setup_privateuseone_for_python_backend("npu", torch_npu.npu)
+    provide("torch_npu", torch_npu.__name__, needs="torch")
     # One host thread makes all calls, so that simulated time does not depend on a thread switch.
     torch.autograd.set_multithreading_enabled(False)
+
+    kernels = {op: kernel for op, kernel in _table_kernels().items() if _takes_kernels(op)}
+    kernels |= storage.KERNELS | transfers.KERNELS | copying.KERNELS | optimizers.kernels()
+    attention = {overload("scaled_dot_product_attention"): scaled_dot_product_attention}
+    _register(kernels | attention, _KEY)
+    _register(attention, f"Autograd{_KEY}")
+    _register(autocast.kernels(), f"Autocast{_KEY}")
+    _register(transfers.HOST_KERNELS, "CPU")
+    _register(transfers.HOST_KERNELS, _KEY)
+    _fallbacks.fallback(_untraced(_no_kernel), _KEY)
+    _fallbacks.fallback(torch.library.fallthrough_kernel, f"Autocast{_KEY}")
+
+    valueless.install()
+    patches.install(torch_npu.npu)
+    _watch_optimizers()
+    when_imported("torch._dynamo", lambda: import_module(f"{__package__}.compiler").install())
+
+
+def _table_kernels() -> dict[Any, Any]:
     entries = {overload(name): entry for name, entry in table.ENTRIES.items()}
     kernels: dict[Any, Any] = {
         variant: Kernel(variant, entry)
@@ -31,30 +57,45 @@ def install() -> None:
         for variant in Signature(op).variants()
     }
     kernels |= {op: Kernel(op, entry) for op, entry in entries.items()}
-    kernels |= {overload(name): function for name, function in table.COMPOSITES.items()}
-    kernels |= storage.KERNELS | transfers.KERNELS | {overload("copy_"): copy}
-    for op, kernel in kernels.items():
-        if _takes_kernels(op):
-            _kernels.impl(op, kernel, _KEY)
-    _fallback.fallback(_no_kernel, _KEY)
-    _format_on_host()
-
-
-def _format_on_host() -> None:
-    """Printing a tensor is one copy, and not the dozen kernels that choose its number format."""
-    formatted = torch._tensor_str._tensor_str
-
-    def on_host(tensor: torch.Tensor, indent: int) -> Any:
-        return formatted(tensor.cpu() if tensor.is_npu else tensor, indent)
-
-    torch._tensor_str._tensor_str = on_host
-
-
-def _no_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
-    return run_on_host(op, args, kwargs, "it has no kernel")
+    return kernels | {overload(name): function for name, function in table.COMPOSITES.items()}
 
 
 def _takes_kernels(op: Any) -> bool:
     """Where PyTorch derives an operator's gradient from its parts, it must see them."""
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return bool(has_kernel("Autograd") or not has_kernel("CompositeImplicitAutograd"))
+
+
+def _register(kernels: dict[Any, Any], key: str) -> None:
+    for op, kernel in kernels.items():
+        _kernels.impl(op, _untraced(kernel), key)
+
+
+def _untraced(kernel: Any) -> Any:
+    """Keeps `torch.compile` out of a kernel that runs between two of its graphs."""
+    function = getattr(kernel, "func", kernel)
+    function = function if hasattr(function, "__code__") else type(function).__call__
+    if hasattr(function, "__code__"):
+        skip = eval_frame._FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(
+            function.__code__, eval_frame._FrameExecStrategy(skip, skip)
+        )
+    return kernel
+
+
+def _no_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return run_on_host(op, args, kwargs, "it has no kernel")
+
+
+def _watch_optimizers() -> None:
+    def start(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if has_npu():
+            context_of(npu()).modules.start_step(optimizer)
+
+    def end(*_: Any) -> None:
+        if has_npu():
+            context_of(npu()).modules.end_step()
+
+    hooks = import_module("torch.optim.optimizer")
+    hooks.register_optimizer_step_pre_hook(start)
+    hooks.register_optimizer_step_post_hook(end)

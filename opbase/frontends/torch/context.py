@@ -1,51 +1,65 @@
-"""What PyTorch's back end keeps for each device, and where in the script a call comes from."""
+"""What PyTorch's back end keeps for each device."""
 
-import os
-import sys
 import threading
-from collections import Counter
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
-from opbase.core.source import PACKAGE_FOLDER, Source
+from opbase.core.errors import OpbaseError
+from opbase.core.frameworks import FrameworkLike, load_framework
+from opbase.core.source import Source
+from opbase.frontends.torch.errors import for_scripts
+from opbase.frontends.torch.modules import ModuleTracker, script_line
+from opbase.graph.scheduling.dependencies import dependencies
+from opbase.graph.scheduling.merging import merge_groups, merged
 from opbase.runtime.device import Device, active, current_device
-from opbase.runtime.stream import Stream
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.stream import Event, Stream
 
-_LIBRARIES = (PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep)
+_MAIN_THREAD = threading.main_thread()
 
 
-@dataclass
 class Context:
-    fallback_calls: Counter[str] = field(default_factory=Counter)
-    fallback_reasons: dict[str, str] = field(default_factory=dict)
-    generator: torch.Generator = field(default_factory=lambda: _seeded(torch.initial_seed()))
+    """It must not refer to its device, which would then never be collected."""
 
-
-def _seeded(seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(seed)
+    def __init__(self, device: Device) -> None:
+        self.dispatch_us = _dispatch_us(device, "torch")
+        self.assume_zeros = False
+        self.assumed_at: dict[Source, None] = {}
+        self.generator = torch.Generator().manual_seed(next_device_seed[0])
+        self.fallback_calls: Counter[str] = Counter()
+        self.fallback_reasons: dict[str, str] = {}
+        self.notes: dict[str, None] = {}
+        self.plans: dict[tuple[Any, ...], Any] = {}
+        self.modules = ModuleTracker()
+        self.batch: list[Launch] | None = None  # during a call on lists of tensors
+        self.impure_calls = 0  # those that a graph cannot simply replay
+        self.peaks = 0, 0, 0  # memory samples seen, and their most live and reserved bytes
+        self.streams_made = 0
 
 
 _contexts: WeakKeyDictionary[Device, Context] = WeakKeyDictionary()
+next_device_seed = [torch.initial_seed()]  # `manual_seed` may come before the device does
 
 
 def context_of(device: Device) -> Context:
     context = _contexts.get(device)
     if context is None:
-        context = _contexts[device] = Context()
+        context = _contexts[device] = Context(device)
     return context
 
 
+def has_npu() -> bool:
+    return bool(active.devices or (_contexts and threading.current_thread() is not _MAIN_THREAD))
+
+
 def npu() -> Device:
-    """The device for new tensors. Threads that PyTorch starts use the latest of the others."""
-    if not active.devices and _contexts and threading.current_thread() is not _MAIN_THREAD:
-        return [*_contexts][-1]
-    return current_device()
-
-
-_MAIN_THREAD = threading.main_thread()
+    """The device for new tensors. A thread that has entered none uses the latest of the others."""
+    return [*_contexts][-1] if not active.devices and has_npu() else current_device()
 
 
 def stream_of(device: Device) -> Stream:
@@ -53,23 +67,67 @@ def stream_of(device: Device) -> Stream:
     return stream if stream is not None and stream.device is device else device.default_stream
 
 
-def host_fallbacks(device: Device | None = None) -> list[str]:
-    """The operators that had no kernel for their arguments, and so ran on the host."""
-    return sorted(context_of(device or npu()).fallback_calls)
+def begin_call(
+    device: Device, context: Context, buffers: Sequence[Buffer] = ()
+) -> tuple[Stream, Source]:
+    """Every call that takes the device's time or memory starts here."""
+    device.flush()
+    stream, source = stream_of(device), script_line()
+    number = context.modules.note(device, stream, buffers)
+    if number != stream.number:
+        # Autograd orders a backward operator after the stream that ran its forward.
+        forward = [*device.streams][number]
+        if not stream.is_after({number: forward.tick}) and forward.destroyed_at is None:
+            event = Event(device, "backward")
+            forward.record(event, source)
+            stream.wait_for(event, source)
+    return stream, source
+
+
+def submit(device: Device, context: Context, launch: Launch, stream: Stream) -> None:
+    if device.streams.guard is not None:  # a graph is being captured
+        device.scheduler.schedule(device, deque([launch]), False)
+    elif context.batch is not None:
+        context.batch.append(launch)
+    else:
+        _launch(launch, stream)
+
+
+def _launch(launch: Launch, stream: Stream) -> None:
+    try:
+        launch.submit(stream)
+    except OpbaseError as error:
+        raise for_scripts(error) from None
+
+
+def submit_batch(device: Device, context: Context) -> None:
+    """Small tensors share a launch, as in the vendor's kernels for lists."""
+    if context.batch:
+        launches, context.batch = context.batch, []
+        queue = deque(merged(launches, merge_groups(launches, dependencies(launches))))
+        del launches
+        while queue:
+            launch = queue.popleft()
+            stream, _ = begin_call(device, context, [tensor.buffer for tensor in launch.inputs])
+            _launch(launch, stream)
+
+
+def configure(engine: FrameworkLike | None = None, assume_zeros: bool | None = None) -> None:
+    """Sets for the current device what `opbase exec` takes as `--engine` and `--assume-zeros`."""
+    device = npu()
+    context = context_of(device)
+    if engine is not None:
+        context.dispatch_us = _dispatch_us(device, engine)
+    if assume_zeros is not None:
+        context.assume_zeros = assume_zeros
+
+
+def _dispatch_us(device: Device, engine: FrameworkLike) -> float:
+    """What an eager call costs the host beyond the runtime's launch."""
+    return max(load_framework(engine).call_us(device.chip) - device.chip.host.launch, 0.0)
 
 
 def next_seed(generator: torch.Generator | None = None) -> int:
     """A seed for one random kernel. The device's own generator leaves the CPU's undisturbed."""
     generator = generator or context_of(npu()).generator
     return int(torch.randint(1 << 62, (), generator=generator, device="cpu"))
-
-
-_source = lru_cache(maxsize=4096)(Source)
-
-
-def script_line() -> Source:
-    """The innermost call that is made neither by PyTorch nor by opbase."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return _source(frame.f_code.co_filename, frame.f_lineno)

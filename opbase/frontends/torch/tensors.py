@@ -24,7 +24,9 @@ torch.utils.rename_privateuse1_backend("npu")
 NPU = torch.device("npu", 0)
 
 TORCH_DTYPES = {
-    dtype: getattr(torch, dtype.label) for dtype in DType if hasattr(torch, dtype.label)
+    dtype: getattr(torch, dtype.label)
+    for dtype in DType
+    if hasattr(torch, dtype.label) and not dtype.is_packed
 }
 DTYPES = {theirs: ours for ours, theirs in TORCH_DTYPES.items()}
 # Types that the chip lacks are still stored and moved, as one of the same width.
@@ -96,7 +98,7 @@ def stored_bits(tensor: torch.Tensor) -> Tensor:
 def to_torch(tensor: Tensor) -> torch.Tensor:
     """The same memory as a PyTorch tensor on the `npu`."""
     layout = tensor.layout
-    if layout.format is Format.NZ or tensor.buffer.placement == "pinned":
+    if not layout.is_plain or tensor.buffer.placement == "pinned":
         raise invalid_tensor(
             f"PyTorch's npu tensors are strided and on the device, unlike {tensor}"
         )

@@ -12,6 +12,7 @@ from opbase.core.host_memory import require_host_memory
 from opbase.frontends.host_needs import working_bytes
 from opbase.frontends.model_files import is_onnx
 from opbase.frontends.result import RunResult, VariantResult
+from opbase.frontends.scripts import add_findings
 from opbase.frontends.workload.evaluator import Evaluator
 from opbase.frontends.workload.ranks import run_in_lockstep
 from opbase.frontends.workload.scope import Scope, size_of
@@ -38,7 +39,7 @@ def run_workload(
     with_values = [name for name in names if values and _wants_values(workload, name)]
     # Timing is quick, and finds faults and sizes before any time goes into values.
     kept = 0
-    for name in with_values:
+    for name in [] if workload.file_names("script") else with_values:  # which must run only once
         with _naming(name):
             dry_run = _Run(workload, name, False, False, False, may_guess=True)
             kept += dry_run.output_bytes()
@@ -81,7 +82,7 @@ def _naming(variant: str) -> Iterator[None]:
 
 def _wants_values(workload: Workload, variant: str) -> bool:
     reader = Evaluator(workload.document, workload.params_of(variant))
-    models = [str(reader.params.get(name, name)) for name in workload.model_names().values()]
+    models = [str(reader.params.get(name, name)) for name in workload.file_names("model").values()]
     # A Hugging Face config has no weights to compute with.
     has_weights = all(is_onnx(Path(name)) for name in models)
     return has_weights and not reader.flag(workload.spec.timing_only, "timing_only")
@@ -119,7 +120,7 @@ class _Run:
     def result(self) -> VariantResult:
         devices = self._ranks.values()
         mismatches = [mismatch for device in devices for mismatch in device.mismatches]
-        return VariantResult(
+        variant = VariantResult(
             self._variant,
             max(device.now_us for device in devices),
             self._device.trace,
@@ -129,6 +130,9 @@ class _Run:
             outputs=self._outputs(),
             notes=self._scope.notes,
         )
+        if self._workload.file_names("script"):
+            add_findings(variant, self._device)
+        return variant
 
     def output_bytes(self) -> int:
         self._outputs()

@@ -130,9 +130,9 @@ class Workload:
             document = document.with_value((*places[0], "tiling"), _as_data(tiling))
         return replace(self, document=document, spec=_spec(document))
 
-    def model_names(self) -> dict[tuple[str | int, ...], str]:
-        """What each `model` step says, by its place: a path, a shipped name or a param."""
-        places = [(*keys, "model") for keys in _steps("model", self.document.data)]
+    def file_names(self, kind: str) -> dict[tuple[str | int, ...], str]:
+        """What each `model` or `script` step says, by its place: a path, a name or a param."""
+        places = [(*keys, kind) for keys in _steps(kind, self.document.data)]
         return {keys: str(value_at(self.document.data, keys)) for keys in places}
 
     def to_yaml(self, folder: Path = Path()) -> str:

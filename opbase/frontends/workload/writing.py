@@ -32,7 +32,7 @@ def workload_yaml(workload: Workload, folder: Path) -> str:
     files: dict[Keys, str] = {
         ("tensors", k, "file"): t.file for k, t in spec.tensors.items() if t.file
     }
-    files |= workload.model_names()
+    files |= workload.file_names("model") | workload.file_names("script")
     for holder in (params, *variants.values()):
         for param in holder.keys() & files.values():
             holder[param] = _moved(str(holder[param]), document.path.parent, folder)

@@ -85,6 +85,13 @@ class Allocator:
                 pool.to_driver(block)
             self._count(placement, -size)
 
+    def release_idle(self) -> None:
+        """Gives the driver the segments of which no block is in use."""
+        self.reclaim()
+        self.collect(fully=True)
+        self._pools["ddr"].release_idle_segments()
+        self._count("ddr", 0)
+
     def collect(self, fully: bool) -> None:
         """After the host has waited, more of the freed memory is safe for any stream.
 

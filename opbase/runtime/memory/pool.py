@@ -77,7 +77,7 @@ class Pool:
 
     def from_driver(self, size: int) -> Block | None:
         if self.reserved + size > self.capacity:
-            self._release_idle_segments()
+            self.release_idle_segments()
         if self.reserved + size > self.capacity:
             return None
         self.reserved += size
@@ -106,7 +106,7 @@ class Pool:
             self.give_back(copies[block], translate(last_uses))
         return copies
 
-    def _release_idle_segments(self) -> None:
+    def release_idle_segments(self) -> None:
         for block in list(self._blocks.values()):
             if block.before is None and block.after is None:
                 self.to_driver(self._unlist(block))

@@ -38,10 +38,6 @@ class Signature:
     def keywords(self) -> Sequence[str]:
         return [each.name for each in self.arguments if each.kwarg_only]
 
-    @cached_property
-    def returns_nothing(self) -> bool:
-        return not self.op._schema.returns
-
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Every argument by name. PyTorch leaves out those that have their defaults."""
         bound = {}
@@ -58,6 +54,13 @@ class Signature:
     def destinations(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
         given = [args[0]] if self.is_in_place else [kwargs[name] for name in self.outs]
         return given[0] if given and isinstance(given[0], list) else given
+
+    def returned(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """What an overload that writes to its arguments gives back."""
+        if not self.op._schema.returns:
+            return None
+        targets = self.destinations(args, kwargs)
+        return targets[0] if len(targets) == 1 else tuple(targets)
 
     def variants(self) -> Iterator[Any]:
         """The overloads that compute the same, but into `self` or `out`."""

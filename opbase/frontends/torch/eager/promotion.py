@@ -12,7 +12,7 @@ def result_dtype(operands: Iterable[Any], floats: bool) -> torch.dtype:
 
     With `floats`, integers and booleans become the default float type.
     """
-    with_axes, without_axes, numbers = [], [], []
+    with_axes, without_axes, numbers = (list[torch.dtype]() for _ in range(3))
     for operand in operands:
         if isinstance(operand, torch.Tensor):
             (with_axes if operand.ndim else without_axes).append(operand.dtype)

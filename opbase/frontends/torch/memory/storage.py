@@ -6,9 +6,12 @@ from typing import Any
 
 import torch
 
+from opbase.core.errors import OpbaseError
 from opbase.core.layout import dense_strides
-from opbase.frontends.torch.context import npu, script_line, stream_of
-from opbase.frontends.torch.tensors import CPU_KERNELS, owner_of, storage_for, tensor_on
+from opbase.frontends.torch.context import begin_call, context_of, npu
+from opbase.frontends.torch.errors import for_scripts
+from opbase.frontends.torch.memory.valueless import valueless
+from opbase.frontends.torch.tensors import CPU_KERNELS, NPU, owner_of, storage_for, tensor_on
 from opbase.runtime.device import Device
 from opbase.runtime.memory.buffer import Buffer
 
@@ -27,11 +30,20 @@ _VIEWS = (
 
 def allocate(size: int, device: Device | None = None) -> torch.UntypedStorage:
     device = device or npu()
-    buffer = Buffer(device, size, "ddr", script_line())
-    if device.streams.guard is None:  # a graph plans its own memory
-        with device.lock:
-            device.memory.place(buffer, stream_of(device))
+    with device.lock:
+        stream, source = begin_call(device, context_of(device))
+        buffer = Buffer(device, size, "ddr", source)
+        if device.streams.guard is None:  # a graph plans its own memory
+            try:
+                device.memory.place(buffer, stream)
+            except OpbaseError as error:
+                raise for_scripts(error) from None
     return storage_for(buffer)
+
+
+def check_device(device: torch.device | None) -> None:
+    if device is not None and device.type == NPU.type and device.index:
+        raise OpbaseError(f"there is no {device}: a PyTorch script has one simulated chip, npu:0")
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -48,8 +60,14 @@ def _strides(shape: Sequence[int], memory_format: torch.memory_format | None) ->
 
 
 def empty_strided(
-    shape: Sequence[int], strides: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any
+    shape: Sequence[int],
+    strides: Sequence[int],
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    **_: Any,
 ) -> torch.Tensor:
+    check_device(device)
     dtype = dtype or torch.get_default_dtype()
     return tensor_on(allocate(_span(shape, strides) * dtype.itemsize), dtype, shape, strides)
 
@@ -69,11 +87,28 @@ def set_storage(
 ) -> torch.Tensor:
     shape = (storage.nbytes() // tensor.element_size(),) if shape is None else shape
     strides = strides or _strides(shape, None)
+    if not tensor.is_npu:
+        return _set_on_host(tensor, storage, start, shape, strides)
     span = _span(shape, strides)
     if span and (start + span) * tensor.element_size() > storage.nbytes():
         storage = _grown(storage, (start + span) * tensor.element_size())
     set_ = aten.set_.source_Storage_storage_offset
     return set_.redispatch(CPU_KERNELS, tensor, storage, start, shape, strides)
+
+
+def _set_on_host(
+    tensor: torch.Tensor,
+    storage: torch.UntypedStorage,
+    start: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+) -> torch.Tensor:
+    """For a tensor with no values. It has them again if the storage does."""
+    if not getattr(storage, "is_valueless", False):
+        tensor.data = torch.empty(0, dtype=tensor.dtype).set_(storage, start, shape, strides)
+    else:
+        tensor.data = valueless(shape, tensor.dtype, strides)
+    return tensor
 
 
 def _grown(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
@@ -101,6 +136,16 @@ def _set_to(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
     return set_storage(tensor, storage, other.storage_offset(), other.shape, other.stride())
 
 
+def _can_take_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    is_python = torch._C.DispatchKey.Python
+    return all(
+        (each.is_cpu or each.is_npu)
+        and each.layout is torch.strided
+        and not torch._C._dispatch_keys(each).has(is_python)
+        for each in (tensor, data)
+    )
+
+
 KERNELS: dict[Any, Callable[..., Any]] = {
     **{view: partial(view._handle.redispatch_boxed, CPU_KERNELS) for view in _VIEWS},
     aten.empty.memory_format: empty,
@@ -110,6 +155,8 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     aten.set_.source_Storage: set_storage,
     aten.set_.source_Storage_storage_offset: set_storage,
     aten.set_.source_Tensor: _set_to,
+    # So that `module.to` keeps each parameter's identity, which ties weights and optimisers.
+    aten._has_compatible_shallow_copy_type.default: _can_take_data,
     # The pool knows every stream that used a block.
     aten.record_stream.default: lambda tensor, stream: None,
 }

@@ -1,0 +1,4 @@
+description: Eager PyTorch with torch_npu, as `opbase exec` runs it
+# The host's time to enqueue torch.add on a 910B2, from triton-lang/triton-ascend issue 1675.
+call: 12.1 us              # measured
+graphs: none

@@ -1,0 +1,159 @@
+"""`torch.compile(backend="opbase")`: each traced graph is captured, fused and replayed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+
+from opbase.core.errors import OpbaseError
+from opbase.frontends.torch.context import begin_call, context_of
+from opbase.frontends.torch.tensors import buffer_of, owner_of, storage_for, tensor_on
+from opbase.graph.capture.optimizer import Program
+from opbase.graph.capture.player import Player
+from opbase.graph.graph import Graph
+from opbase.runtime.device import Device
+from opbase.runtime.memory.buffer import Buffer
+from opbase.runtime.memory.tensor import Tensor, as_tensor
+
+aten = torch.ops.aten
+
+
+def _on_npu(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_npu
+
+
+def _rebound(program: Program, buffers: dict[Buffer, Buffer]) -> Program:
+    def moved(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [
+            Tensor(buffers.get(t.buffer, t.buffer), t.layout, t.offset, t.region) for t in tensors
+        ]
+
+    launches = [
+        replace(x, inputs=moved(x.inputs), outputs=moved(x.outputs)) for x in program.launches
+    ]
+    return program._replace(launches=launches)
+
+
+class _Captured:
+    """A graph's program on stand-ins for its inputs and outputs, so that it holds neither."""
+
+    def __init__(
+        self, device: Device, program: Program, inputs: list[Buffer], results: Any
+    ) -> None:
+        written = {tensor.buffer for launch in program.launches for tensor in launch.outputs}
+        outputs = {buffer_of(each): None for each in results if _on_npu(each)}
+        own = [*inputs, *[each for each in outputs if each in written and each not in inputs]]
+        stand_ins = {each: Buffer(device, each.size, "ddr", each.source) for each in own}
+        self._stand_ins = [*stand_ins.values()]
+        self._program = _rebound(program, stand_ins)
+        self._results = [
+            (own.index(buffer_of(r)), (r.dtype, r.shape, r.stride(), r.storage_offset()))
+            if _on_npu(r) and buffer_of(r) in stand_ins
+            else (None, r)
+            for r in results
+        ]
+
+    def replay(self, device: Device, storages: list[torch.UntypedStorage]) -> list[Any]:
+        stream, source = begin_call(device, context_of(device))
+        made = [
+            Buffer(device, each.size, "ddr", source) for each in self._stand_ins[len(storages) :]
+        ]
+        with device.host.at_no_cost():
+            for buffer in made:
+                device.memory.place(buffer, stream)
+        storages = [*storages, *map(storage_for, made)]
+        buffers = dict(zip(self._stand_ins, (each.buffer for each in storages), strict=True))
+        device.host.spend("compiled graph", context_of(device).dispatch_us)
+        Player(device, _rebound(self._program, buffers)).play(stream, source)
+        return [
+            view if slot is None else tensor_on(storages[slot], *view)
+            for slot, view in self._results
+        ]
+
+
+class _CompiledGraph:
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        # Our results need not have the strides that PyTorch expected when it chose a view.
+        for node in module.graph.nodes:
+            if node.target in (aten.view.default, aten._unsafe_view.default):
+                node.target = aten.reshape.default
+        module.recompile()
+        self._module = module
+
+    def __call__(self, *args: Any) -> Any:
+        tensors = [*filter(_on_npu, args)]
+        if not tensors or (device := owner_of(tensors[0])).streams.guard is not None:
+            return self._module(*args)
+        storages = {buffer_of(each): each.untyped_storage() for each in tensors}
+        slots = {buffer: slot for slot, buffer in enumerate(storages)}
+        key = tuple(_described(each, slots) for each in args)
+        known = context_of(device).plans
+        with device.lock, device.current():
+            captured = known.get((self, key), ...)
+            if captured is ...:
+                captured, is_pure = self._capture(device, args, [*storages])
+                if is_pure and None not in key:
+                    known[self, key] = captured
+            if captured is None:
+                return self._module(*args)
+            return captured.replay(device, [*storages.values()])
+
+    def _capture(
+        self, device: Device, args: Any, inputs: list[Buffer]
+    ) -> tuple[_Captured | None, bool]:
+        """The flag is false if the graph has drawn a seed, and so must be captured at each call."""
+        context = context_of(device)
+        _, source = begin_call(device, context)
+        impure_calls, random_state = context.impure_calls, context.generator.get_state()
+        # Stacking weights would copy them again for each call, whose inputs may be others.
+        graph = Graph(fuse_qkv=False)
+        try:
+            with graph:
+                results = self._module(*args)
+                graph.keep(*[as_tensor(buffer_of(each)) for each in results if _on_npu(each)])
+        except OpbaseError as error:
+            context.notes[f"the graph compiled at {source} ran eagerly: {error}"] = None
+            context.generator.set_state(random_state)
+            return None, True
+        for line in f"the graph compiled at {source}: {graph.report}".splitlines():
+            context.notes[line] = None
+        is_pure = context.impure_calls == impure_calls and not any(
+            isinstance(each, torch.Tensor) and not each.is_npu for each in results
+        )
+        return _Captured(device, graph.program, inputs, results), is_pure
+
+
+def _described(value: Any, slots: dict[Buffer, int]) -> Any:
+    """All that the graph's launches depend on, or None if that is a tensor on the host."""
+    if _on_npu(value):
+        view = value.shape, value.stride(), value.storage_offset(), value.dtype
+        return slots[buffer_of(value)], buffer_of(value).size, *view
+    if isinstance(value, torch.Tensor):
+        return None if value.ndim else repr(value.item())
+    return repr(value)
+
+
+def _compile(module: torch.fx.GraphModule, example_inputs: Any) -> Any:
+    return make_boxed_func(_CompiledGraph(module).__call__)
+
+
+backend = aot_autograd(fw_compiler=_compile, bw_compiler=_compile)
+
+
+def _for_npu_graphs(inductor: Callable[..., Any]) -> Callable[..., Any]:
+    def compile(wrapper: Any, module: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        if any(_on_npu(node.meta.get("example_value")) for node in module.graph.nodes):
+            return backend(module, inputs)
+        return inductor(wrapper, module, inputs, **options)
+
+    return compile
+
+
+def install() -> None:
+    """It also takes the place of the default back end, which has no code for the npu."""
+    torch._dynamo.register_backend(lambda module, inputs, **_: backend(module, inputs), "opbase")
+    default = torch._TorchCompileInductorWrapper
+    default.__call__ = _for_npu_graphs(default.__call__)

@@ -1,0 +1,1 @@
+"""The way from PyTorch's dispatcher to launches, one operator at a time."""

@@ -1,0 +1,1 @@
+"""Where the tensors of PyTorch lie: on the device, on their way there, or on the host."""

@@ -1,0 +1,1 @@
+"""The operators that are more than an entry of the aten table."""

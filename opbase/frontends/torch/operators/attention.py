@@ -1,0 +1,143 @@
+"""`scaled_dot_product_attention` as flash attention, forward and backward."""
+
+from typing import Any
+
+import torch
+
+from opbase import ops
+from opbase.frontends.torch.context import context_of, npu
+from opbase.frontends.torch.errors import NoKernel
+from opbase.frontends.torch.modules import script_line
+from opbase.frontends.torch.operators.custom import blank, custom, gradient, nothing
+from opbase.runtime.memory.tensor import Tensor
+
+aten = torch.ops.aten
+_OPTIONS = "Tensor? mask, bool causal, float? scale, int? window"
+
+
+@custom(
+    f"flash_attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}, bool lse, int[]? kv_lengths)"
+    " -> (Tensor, Tensor)",
+    has_gradient=True,
+)
+def _flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    lse: bool,
+    kv_lengths: list[int] | None,
+) -> Any:
+    options = {"causal": causal, "scale": scale, "window": window, "kv_lengths": kv_lengths}
+    out = blank((*q.shape[:-1], v.shape[-1]), like=q)
+    results = ops.flash_attention(q, k, v, mask, out=out, return_lse=lse, **options)
+    return results if lse else (results, nothing())
+
+
+@custom(
+    "flash_attention_grad(Tensor q, Tensor k, Tensor v, Tensor grad, Tensor out, Tensor lse, "
+    f"{_OPTIONS}) -> (Tensor, Tensor, Tensor)"
+)
+def _flash_attention_grad(*operands: Any) -> Any:
+    *tensors, causal, scale, window = operands
+    grads = [blank(each.shape, like=each) for each in tensors[:3]]
+    return ops.flash_attention_grad(*tensors, out=grads, causal=causal, scale=scale, window=window)
+
+
+@gradient(_flash_attention, lambda inputs, outputs: (*inputs, *outputs))
+def _backward(q: Any, k: Any, v: Any, *rest: Any) -> Any:
+    *options, _, kv_lengths, out, lse, grad, _ = rest
+    if kv_lengths is not None:
+        raise NoKernel("attention with lengths of keys has no gradient")
+    return _flash_attention_grad(q, k, v, grad, out, lse, *options)
+
+
+def flash_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    window: int | None = None,
+    lse: bool = False,
+    kv_lengths: list[int] | None = None,
+) -> Any:
+    """As our operator, on B,S,N,D. It gives the log-sum-exp if asked, or if a gradient needs it."""
+    lse = lse or (torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)))
+    out, log_sums = _flash_attention(q, k, v, mask, causal, scale, window, lse, kv_lengths)
+    return out, log_sums.detach()
+
+
+def scaled_dot_product_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    if causal and mask is not None:
+        raise RuntimeError("Explicit attn_mask should not be set when is_causal=True")
+    reason = _why_not_flash(q, k, v, mask, dropout, enable_gqa)
+    if reason is None:
+        try:
+            return _as_flash(q, k, v, mask, causal, scale)
+        except NoKernel as error:
+            reason = str(error)
+    if q.is_npu:
+        note = f"attention at {script_line()} ran as separate kernels, since {reason}"
+        context_of(npu()).notes[note] = None
+    if mask is not None and mask.dtype is torch.bool:
+        mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(~mask, -torch.inf)
+    math = aten._scaled_dot_product_attention_math
+    return math(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)[0]
+
+
+def _why_not_flash(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    enable_gqa: bool,
+) -> str | None:
+    if dropout:
+        return "the fused kernel has no dropout"
+    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
+        return "its mask needs a gradient"
+    if not torch._C._get_flash_sdp_enabled():
+        return "sdpa_kernel has turned flash attention off"
+    if not (q.is_npu and 2 <= q.ndim == k.ndim == v.ndim <= 4 and q.numel() and v.numel()):
+        return "its operands are empty, or have other than 2 to 4 axes"
+    batch_axes = -3 if enable_gqa else -2
+    if not q.shape[:batch_axes] == k.shape[:batch_axes] == v.shape[:batch_axes]:
+        return "its operands broadcast"
+    return None
+
+
+def _as_flash(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    causal: bool,
+    scale: float | None,
+) -> torch.Tensor:
+    shape, queries, keys = (*q.shape[:-1], v.shape[-1]), q.shape[-2], k.shape[-2]
+    if q.ndim < 4:
+        q, k, v = (each[(None,) * (4 - each.ndim)] for each in (q, k, v))
+    # PyTorch lines the first query up with the first key, and our kernel the last with the last.
+    if causal and keys > queries:
+        k, v = k[:, :, :queries], v[:, :, :queries]
+    elif causal and keys < queries:
+        mask, causal = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(), False
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    out = flash_attention(q, k, v, mask, causal, scale)[0].transpose(1, 2)
+    return out if len(shape) == 4 else out.view(shape)

@@ -1,0 +1,118 @@
+"""What a back end in C++ gets through hooks that PyTorch does not offer to one in Python."""
+
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._device import _device_constructors
+
+from opbase.frontends.torch.memory.storage import allocate, as_bytes, check_device
+from opbase.frontends.torch.memory.transfers import pinned
+from opbase.frontends.torch.memory.valueless import known, valueless
+from opbase.frontends.torch.operators.autocast import forget_weights
+from opbase.frontends.torch.tensors import NPU
+
+Function = Callable[..., Any]
+_PINNING = ("empty", "zeros", "ones", "full", "rand", "randn", "randint", "arange", "tensor")
+_LIKE = tuple(f"{name}_like" for name in _PINNING[:7])
+FACTORIES = (*_PINNING, *_LIKE, "as_tensor", "asarray", "eye", "linspace", "normal", "randperm")
+_ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats memory_allocated
+    max_memory_allocated memory_reserved max_memory_reserved reset_peak_memory_stats"""
+_HostGenerator = torch.Generator
+
+
+def wrap_function(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
+    _device_constructors()  # `with torch.device(...)` must know the originals
+    original = getattr(owner, name)
+    wrapper = wrap(original)
+    setattr(owner, name, staticmethod(wrapper) if name == "__new__" else wrapper)
+    if builtin := torch.jit._builtins._find_builtin(original):
+        torch.jit._builtins._register_builtin(wrapper, builtin)
+
+
+def _pinning(factory: Function) -> Function:
+    @wraps(factory)
+    def make(*args: Any, pin_memory: bool | None = False, **kwargs: Any) -> Any:
+        tensor = factory(*args, **kwargs)
+        return pinned(tensor) if pin_memory and tensor.is_cpu else tensor
+
+    return make
+
+
+class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return type.__instancecheck__(_HostGenerator, instance)
+
+
+class Generator(_HostGenerator, metaclass=_AnyGenerator):  # type: ignore[misc, valid-type]
+    """One for the npu lives on the host, and gives each random kernel its seed."""
+
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if torch.device(device).type != NPU.type:
+            return _HostGenerator(device)
+        check_device(torch.device(device))
+        return super().__new__(cls)
+
+    def __init__(self, device: Any = "cpu") -> None:
+        pass
+
+    @property
+    def device(self) -> torch.device:
+        return NPU
+
+
+def _storage_to(original: Function) -> Function:
+    def to(storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
+        if torch.device(device).type != NPU.type or storage.device == NPU:
+            return original(storage, device=device, non_blocking=non_blocking)
+        return _copied_to_npu(storage)
+
+    return to
+
+
+def _storage_clone(original: Function) -> Function:
+    def clone(storage: Any) -> Any:
+        if getattr(storage, "is_valueless", False):
+            return valueless((storage.nbytes(),), torch.uint8).untyped_storage()
+        return _copied_to_npu(storage) if storage.device == NPU else original(storage)
+
+    return clone
+
+
+def _copied_to_npu(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    copy = allocate(storage.nbytes())
+    source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    as_bytes(copy).copy_(source)
+    return copy
+
+
+def _printing_from_host(original: Function) -> Function:
+    """Printing a tensor is one copy, and not the dozen kernels that choose its number format."""
+
+    def text(tensor: torch.Tensor, indent: int) -> Any:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        return original(known(tensor.cpu()) if is_plain and not tensor.is_meta else tensor, indent)
+
+    return text
+
+
+def _with_weights_forgotten(original: Function) -> Function:
+    def clear() -> None:
+        forget_weights()
+        original()
+
+    return clear
+
+
+def install(npu: ModuleType) -> None:
+    for name in (*_PINNING, *_LIKE):
+        wrap_function(torch, name, _pinning)
+    wrap_function(torch.UntypedStorage, "to", _storage_to)
+    wrap_function(torch.UntypedStorage, "clone", _storage_clone)
+    wrap_function(torch._tensor_str, "_tensor_str", _printing_from_host)
+    wrap_function(torch, "clear_autocast_cache", _with_weights_forgotten)
+    torch.Generator = Generator
+    for name in _ACCELERATOR.split():
+        setattr(torch.accelerator, name, getattr(npu, name))
