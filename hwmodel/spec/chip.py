@@ -188,6 +188,8 @@ class Limits(Section):
     events: int = Field(gt=0)
     blocks: int = Field(gt=0)
     flag_ids: Count
+    reserved_flag_ids: tuple[int, ...] = Field((6, 7), description="The system's own")
+    core_flag_ids: Count = Field(11, description="Of flags between cores")
 
 
 class Port(Section):

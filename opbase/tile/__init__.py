@@ -1,8 +1,8 @@
 """The tile language: `import opbase.tile as tk`. A kernel is traced once, for values and time."""
 
 from opbase.core.dtypes import DType
-from opbase.tile.ir.errors import KernelError
-from opbase.tile.ir.expr import Int, bounded, ceil_div, select
+from opbase.tile.ir.errors import KernelError, StaleDataWarning
+from opbase.tile.ir.expr import Int, ceil_div, select, to_float, to_int
 from opbase.tile.language.buffers import (
     L0A,
     L0B,
@@ -18,18 +18,27 @@ from opbase.tile.language.buffers import (
 from opbase.tile.language.control import (
     barrier,
     blocks,
+    break_,
+    continue_,
     grid,
-    load,
-    lookup,
     loop,
-    require,
     unravel,
     when,
+    while_,
 )
 from opbase.tile.language.copies import copy, stored_strides
 from opbase.tile.language.cube import accumulator_dtype, mmad
-from opbase.tile.language.flags import pipe_barrier, set_flag, wait_flag
+from opbase.tile.language.flags import (
+    pipe_barrier,
+    set_core_flag,
+    set_flag,
+    vector_core,
+    vector_cores,
+    wait_core_flag,
+    wait_flag,
+)
 from opbase.tile.language.im2col import Sweep, im2col
+from opbase.tile.language.indexed import gather, scatter
 from opbase.tile.language.rows import (
     argmax,
     argsort,
@@ -40,6 +49,7 @@ from opbase.tile.language.rows import (
     take,
     transpose,
 )
+from opbase.tile.language.scalars import Var, bounded, load, lookup, require, store, var
 from opbase.tile.language.tracing import (
     Kernel,
     bypass_l2,
@@ -108,8 +118,10 @@ __all__ = [
     "Kernel",
     "KernelError",
     "Space",
+    "StaleDataWarning",
     "Sweep",
     "Tiles",
+    "Var",
     "View",
     "Workspace",
     "absolute",
@@ -129,12 +141,14 @@ __all__ = [
     "blocks",
     "boolean",
     "bounded",
+    "break_",
     "buffered",
     "bypass_l2",
     "cast",
     "ceil_div",
     "chip",
     "constant",
+    "continue_",
     "copy",
     "cos",
     "cumsum",
@@ -152,6 +166,7 @@ __all__ = [
     "floor",
     "floor_divide",
     "full",
+    "gather",
     "greater",
     "greater_equal",
     "grid",
@@ -185,23 +200,33 @@ __all__ = [
     "require",
     "rint",
     "rsqrt",
+    "scatter",
     "scratch",
     "select",
+    "set_core_flag",
     "set_flag",
     "shift_left",
     "shift_right",
     "sin",
     "sqrt",
+    "store",
     "stored_strides",
     "sub",
     "take",
     "tanh",
+    "to_float",
+    "to_int",
     "transpose",
     "u8",
     "u16",
     "u32",
     "unravel",
+    "var",
+    "vector_core",
+    "vector_cores",
+    "wait_core_flag",
     "wait_flag",
     "when",
     "where",
+    "while_",
 ]  # fmt: skip

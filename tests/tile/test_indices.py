@@ -23,6 +23,12 @@ BINARY = [
         for op in (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
     ],
 ]
+
+
+def select(condition, a, b):
+    return expr.select(condition * 3, a, b)
+
+
 formulas = st.recursive(
     st.sampled_from(["i", "j"]) | st.integers(-9, 9),
     lambda inner: (
@@ -32,7 +38,7 @@ formulas = st.recursive(
             inner,
             st.integers(1, 6),
         )
-        | st.tuples(st.just((expr.select, lambda c, a, b: a if c else b)), inner, inner, inner)
+        | st.tuples(st.just((select, lambda c, a, b: a if c else b)), inner, inner, inner)
     ),
     max_leaves=8,
 )

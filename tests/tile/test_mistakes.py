@@ -109,7 +109,6 @@ def ub(view):
         (lambda x, out: ub(x) + 1.0, "tk.copy it to the output"),
         (lambda x, out: tk.copy(ub(out), x), "writes its input x"),
         (lambda x, out: max(ub(x), 0.0), "tk.maximum"),
-        (lambda x, out: tk.where(ub(x) == 0, ub(x), 1.0), "tk.equal"),
         (lambda x, out: tk.exp(ub(out), ub(x)), "takes 1 operand, not 2"),
         (lambda x, out: ub(x) + np.ones(64), "pass an array as an input"),
         (lambda x, out: tk.cast(ub(x), tk.i32) * 0.5, "0.5 is no int32"),

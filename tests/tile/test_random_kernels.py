@@ -62,14 +62,15 @@ class VectorKernel:
         self.block(" ", ["i", "j"], 7)
         self.lines.append(" tk.copy(a + b + c + tk.copy(out[here], tk.UB()), out[here])")
 
-    def number(self, indices):
+    def number(self, indices, loads=True):
         one, other = self.rng.choices(indices, k=2)
         return self.rng.choice(
-            [one, f"({one} + {other}) % 3", f"tk.load(ids[{one} % 5], most=3) % 4", "1", "2"]
+            [one, f"({one} + {other}) % 3", "1", "2"]
+            + [f"tk.load(ids[{one} % 5], most=3) % 3"] * loads
         )
 
     def part(self, indices):
-        start, count = self.number(indices), self.number(indices)
+        start, count = self.number(indices, loads=False), self.number(indices)
         rows = self.rng.choice([":", f"{start}:", f":{count}", "::2", f"{start}:{start} + 2"])
         cols = self.rng.choice([":", "8:", ":8", ":5", f"({start}) * 8:", f":({count}) * 3"])
         again = self.part(indices) if self.rng.random() < 0.2 else ""

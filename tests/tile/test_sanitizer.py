@@ -111,30 +111,27 @@ def double_buffered(dropped=None, repeated=None, rounds=12):
 
     @tk.kernel(sync="manual")
     def kernel(x, out):
-        numbers = iter(range(99))
-
-        def flag(call, *arguments):
-            number = next(numbers)
+        def flag(number, call, *arguments):
             for _ in range((number != dropped) + (number == repeated)):
                 call(*arguments)
 
-        for pipes, slot in product([("V", "MTE2"), ("MTE3", "V")], (0, 1)):
-            flag(tk.set_flag, *pipes, slot)
+        for n, (pipes, slot) in enumerate(product([("V", "MTE2"), ("MTE3", "V")], (0, 1))):
+            flag(n, tk.set_flag, *pipes, slot)
         for k in tk.loop(rounds):
             rows = slice(8 * (k % 12), 8 * (k % 12) + 8)
-            flag(tk.wait_flag, "V", "MTE2", k % 2)
+            flag(4, tk.wait_flag, "V", "MTE2", k % 2)
             tile = tk.copy(x[rows], tk.UB(2))
-            flag(tk.set_flag, "MTE2", "V", k % 2)
-            flag(tk.wait_flag, "MTE2", "V", k % 2)
-            flag(tk.wait_flag, "MTE3", "V", k % 2)
+            flag(5, tk.set_flag, "MTE2", "V", k % 2)
+            flag(6, tk.wait_flag, "MTE2", "V", k % 2)
+            flag(7, tk.wait_flag, "MTE3", "V", k % 2)
             result = tk.buffered(tile + 1.0, 2)
-            flag(tk.set_flag, "V", "MTE2", k % 2)
-            flag(tk.set_flag, "V", "MTE3", k % 2)
-            flag(tk.wait_flag, "V", "MTE3", k % 2)
+            flag(8, tk.set_flag, "V", "MTE2", k % 2)
+            flag(9, tk.set_flag, "V", "MTE3", k % 2)
+            flag(10, tk.wait_flag, "V", "MTE3", k % 2)
             tk.copy(result, out[rows])
-            flag(tk.set_flag, "MTE3", "V", k % 2)
-        for pipes, slot in product([("V", "MTE2"), ("MTE3", "V")], (0, 1)):
-            flag(tk.wait_flag, *pipes, slot)
+            flag(11, tk.set_flag, "MTE3", "V", k % 2)
+        for n, (pipes, slot) in enumerate(product([("V", "MTE2"), ("MTE3", "V")], (0, 1))):
+            flag(12 + n, tk.wait_flag, *pipes, slot)
 
     return kernel
 

@@ -40,12 +40,15 @@ def test_a_wrong_init_gives_only_the_last_block(values_of, normal):
     np.testing.assert_allclose(got, np.maximum(last, 0), atol=1e-3)
 
 
-def test_an_unwritten_tile_spoils_the_result(values_of, normal):
+def test_without_the_sanitiser_an_unwritten_tile_spoils_the_result(normal):
     def kernel(x, out):
         total = tk.alloc(tk.UB(), (64,), tk.f32)
         tk.copy(total + tk.copy(x, tk.UB()), out)
 
-    assert np.isnan(values_of(kernel, [normal(64)], np.zeros(64, np.float32))).all()
+    with ob.Device(sanitize=False):
+        out = ob.from_numpy(np.zeros(64, np.float32))
+        ob.launch_kernel(kernel, ob.from_numpy(normal(64)), out=out)
+        assert np.isnan(out.numpy()).all()
 
 
 def test_float16_rounds_after_every_instruction(values_of):

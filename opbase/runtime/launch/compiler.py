@@ -26,12 +26,9 @@ from opbase.runtime.operators.instances import state_of
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import Frozen, freeze
 from opbase.tile.checks.capacity import BufferOverflow
-from opbase.tile.checks.core_races import check_cores
-from opbase.tile.checks.guards import check_guards
-from opbase.tile.checks.pipe_races import check_pipes
+from opbase.tile.checks.sanitizer import check_kernel
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.nodes import TracedKernel
-from opbase.tile.ir.plan import StagePlan
 from opbase.tile.language.tracing import trace
 from opbase.tile.lower.lowering import lower
 from opbase.tile.passes.steering import SteeringLoad, steering_loads, steering_operands
@@ -100,11 +97,7 @@ def _steered(compiled: Compiled, data: SteeringData) -> TimedProgram:
 
 @lru_cache(maxsize=_REMEMBERED)
 def _check_races(kernel: TracedKernel) -> None:
-    for stage in kernel.stages:
-        plan = StagePlan(stage, kernel.chip)
-        check_pipes(plan, kernel.manual_sync)
-        check_cores(plan)
-        check_guards(stage)
+    check_kernel(kernel)
 
 
 @lru_cache(maxsize=_REMEMBERED)
@@ -183,7 +176,7 @@ def _traced(
     operands = dict(zip(names, inputs + outputs, strict=True))
     compute = operator.trace_into if any(layout.size for layout in outputs) else _nothing
     try:
-        kernel = trace(operator.name, compute, chip, operands, tiling)
+        kernel = trace(operator.name, compute, chip, operands, tiling, len(inputs))
     except TypeError:
         operator.check_operands(len(inputs), len(outputs), tiling)
         raise

@@ -10,6 +10,7 @@ from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.memory.contents import Contents
 from opbase.runtime.operators.checking import Expectation, Mismatch
 from opbase.runtime.operators.operator import Operator
+from opbase.tile.checks.sanitizer import check_kernel
 from opbase.tile.evaluate.evaluator import evaluate
 from opbase.tile.evaluate.slots import garbage
 
@@ -17,9 +18,16 @@ Bound = tuple[Contents, Region]
 
 
 def execute(
-    compiled: Compiled, operands: Sequence[Bound], source: Source, mismatches: list[Mismatch] | None
+    compiled: Compiled,
+    operands: Sequence[Bound],
+    source: Source,
+    mismatches: list[Mismatch] | None,
+    sanitize: bool = False,
 ) -> None:
-    """With `mismatches`, it also checks the results and notes there those that are wrong."""
+    """With `mismatches`, it also checks the results and notes there those that are wrong.
+
+    `sanitize` adds the checks that need the data.
+    """
     operator, count = compiled.operator, len(compiled.inputs)
     expected = None
     if mismatches is not None:
@@ -30,7 +38,9 @@ def execute(
     try:
         if type(operator).check_values is not Operator.check_values:
             operator.check_values(*[data.read(*region) for data, region in operands[:count]])
-        evaluate(compiled.kernel, memory)
+        if sanitize and compiled.kernel.has_run_time_scalars:
+            check_kernel(compiled.kernel, dict(enumerate(memory[: len(operands)])))
+        evaluate(compiled.kernel, memory, sanitize=sanitize)
     except OpbaseError as error:
         # It surfaces at some later wait, whose traceback does not show the launch.
         raise OpbaseError(f"{operator.name} launched at {source}: {error}", error.status) from None

@@ -82,7 +82,12 @@ class Launch:
         if device.values:
             bound = [(t.buffer.contents, t.region) for t in (*self.inputs, *self.outputs)]
             task.effect = partial(
-                execute, compiled, bound, source, device.mismatches if device.check else None
+                execute,
+                compiled,
+                bound,
+                source,
+                device.mismatches if device.check else None,
+                device.sanitize and not is_built_in(compiled.operator),
             )
         return task
 

@@ -81,14 +81,16 @@ class Operator:
     def check_values(self, *inputs: Array) -> None:
         """Raises for values that the kernel would get wrong. It is called with values only."""
 
-    def trace_into(self, *operands: Any, **tiling: Any) -> None:
+    def trace_into(self, *operands: Any, **tiling: Any) -> object:
         """Adds `compute`, and what the operator declares, to the kernel that is being traced."""
         kernel = current().kernel
         first = len(kernel.stages) - 1
-        self.compute(*operands, **tiling)
+        compute: Callable[..., object] = self.compute
+        returned = compute(*operands, **tiling)
         kernel.fetches_tiling |= self.fetches_tiling
         for stage in kernel.stages[first:]:
             stage.holds_vector_cores |= self.launches_mixed and kernel.chip.is_split
+        return returned
 
     def reference(self, *inputs: Any, **_: Any) -> Any:
         """The outputs in plain NumPy, for checking only. Float inputs arrive widened."""

@@ -1,7 +1,7 @@
 """Checks that a stage's buffers fit the core."""
 
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 
 from hwmodel.spec.units import format_size
 from opbase.core.layout import FRACTAL_ROWS, Shape, ceil_div
@@ -14,7 +14,7 @@ _SPACES = ("L1", "L0A", "L0B", "L0C", "UB")
 
 
 @dataclass
-class Tenant:
+class LiveRange:
     """Something that takes room from instruction `first` to instruction `last`."""
 
     space: str
@@ -59,27 +59,31 @@ def check_stages(kernel: TracedKernel, first: int = 0) -> None:
 
 
 def check_capacity(plan: StagePlan) -> None:
-    tenants = _tenants(plan)
-    for space in _SPACES:
+    ranges = _live_ranges(plan)
+    for space, core in product(_SPACES, {live.holds.vector_core for live in ranges}):
         room: int = getattr(plan.chip.buffers, space.lower())
-        own = [tenant for tenant in tenants if tenant.space == space]
-        if sum(tenant.size for tenant in own) <= room:
+        own = [
+            live
+            for live in ranges
+            if live.space == space and live.holds.vector_core in (None, core)
+        ]
+        if sum(live.size for live in own) <= room:
             continue
-        crowd = _largest_crowd(own)
-        if sum(tenant.size for tenant in crowd) > room:
-            raise _overflow(space, room, crowd, plan.chip.name)
+        peak_ranges = _live_at_peak(own)
+        if sum(live.size for live in peak_ranges) > room:
+            raise _overflow(space, room, peak_ranges, plan.chip.name)
 
 
-def _largest_crowd(tenants: list[Tenant]) -> list[Tenant]:
+def _live_at_peak(ranges: list[LiveRange]) -> list[LiveRange]:
     """Those that are live when the most bytes are."""
-    arrivals = [(tenant.first, False, tenant.size) for tenant in tenants]
-    events = sorted(arrivals + [(tenant.last, True, -tenant.size) for tenant in tenants])
+    arrivals = [(live.first, False, live.size) for live in ranges]
+    events = sorted(arrivals + [(live.last, True, -live.size) for live in ranges])
     totals = list(accumulate(change for *_, change in events))
     peak = events[totals.index(max(totals))][0]
-    return [tenant for tenant in tenants if tenant.first <= peak <= tenant.last]
+    return [live for live in ranges if live.first <= peak <= live.last]
 
 
-def _tenants(plan: StagePlan) -> list[Tenant]:
+def _live_ranges(plan: StagePlan) -> list[LiveRange]:
     position = {instruction: number for number, instruction in enumerate(plan.instructions)}
     used: dict[Storage, list[float]] = {storage: [] for storage in plan.users}
     for instruction, number in position.items():
@@ -94,7 +98,7 @@ def _tenants(plan: StagePlan) -> list[Tenant]:
     for loop in loops:
         for instruction in instructions(loop.body):
             around[position[instruction]].append(loop)
-    tenants = []
+    ranges = []
     for storage, uses in used.items():
         if storage.owner is None:
             continue
@@ -104,13 +108,19 @@ def _tenants(plan: StagePlan) -> list[Tenant]:
         for loop in {loop for use in uses for loop in around[int(use)]}:
             if loop.level > storage.owner.level or (overlaps and loop.level == 1):
                 first, last = min(first, extents[loop][0]), max(last, extents[loop][1])
+        if storage in plan.stage.kept:
+            continue
         size = plan.slot_bytes(storage)
-        tenants.append(Tenant(storage.space, storage, storage.slots, size, first, last))
+        ranges.append(LiveRange(storage.space, storage, storage.slots, size, first, last))
+    ranges += [
+        LiveRange(kept.space, kept, kept.slots, plan.slot_bytes(kept), 0, len(position))
+        for kept in plan.stage.kept
+    ]
     for instruction, number in position.items():
         if isinstance(instruction, Compute) and instruction.scratch_bytes:
-            size = ceil_div(instruction.scratch_bytes, plan.lanes)
-            tenants.append(Tenant("UB", instruction, 1, size, number, number + 0.5))
-    return tenants
+            size = ceil_div(instruction.scratch_bytes, plan.lanes_of(instruction))
+            ranges.append(LiveRange("UB", instruction, 1, size, number, number + 0.5))
+    return ranges
 
 
 def _extent(loop: Loop, position: dict[Instruction, int]) -> tuple[float, float]:
@@ -118,15 +128,15 @@ def _extent(loop: Loop, position: dict[Instruction, int]) -> tuple[float, float]
     return (position[inside[0]], position[inside[-1]] + 0.5) if inside else (-1, -1)
 
 
-def _overflow(space: str, room: int, crowd: list[Tenant], chip: str) -> BufferOverflow:
-    needed = sum(tenant.size for tenant in crowd)
+def _overflow(space: str, room: int, peak_ranges: list[LiveRange], chip: str) -> BufferOverflow:
+    needed = sum(live.size for live in peak_ranges)
     heading = (
         f"{space} overflows on {chip}: the kernel needs {format_size(needed)} of "
         f"{format_size(room)}"
     )
-    buffers = [tenant.holds for tenant in crowd if isinstance(tenant.holds, Storage)]
+    buffers = [live.holds for live in peak_ranges if isinstance(live.holds, Storage)]
     largest = max(buffers, key=lambda storage: storage.slot_bytes)
-    error = BufferOverflow("\n  ".join([heading, *map(str, crowd)]), source=largest.source)
+    error = BufferOverflow("\n  ".join([heading, *map(str, peak_ranges)]), source=largest.source)
     error.space, error.excess = space, needed / room
     error.estimate = _spelled(_shrunk(largest.capacity, room, needed))
     return error

@@ -11,12 +11,13 @@ from opbase.core.errors import Status
 from opbase.tile.checks.overlap import Cells, cells
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.footprints import Boxes, Numbers, Site, boxes, sites
-from opbase.tile.ir.nodes import Copy, Loop
+from opbase.tile.ir.nodes import Loop, is_atomic
 from opbase.tile.ir.plan import StagePlan
+from opbase.tile.ir.scope import Data
 
 
-def check_cores(plan: StagePlan) -> None:
-    """Addresses that come from data are not known here, and are not checked."""
+def check_cores(plan: StagePlan, data: Data) -> None:
+    """Addresses that come from data are checked where `data` decides them."""
     if sum(int(grid.count) for grid in plan.grids) <= 1:
         return
     by_operand: dict[int, list[Site]] = defaultdict(list)
@@ -24,11 +25,11 @@ def check_cores(plan: StagePlan) -> None:
         by_operand[site.view.storage.operand].append(site)
     for uses in by_operand.values():
         if any(site.writes for site in uses) and not all(map(_is_atomic, uses)):
-            _check_operand([site for site in uses if not site.is_steered], plan.cores)
+            _check_operand([site for site in uses if site.is_decided_by(data)], plan.cores, data)
 
 
-def _check_operand(uses: list[Site], cores: int) -> None:
-    found = [(site, _per_core(site, cores)) for site in uses]
+def _check_operand(uses: list[Site], cores: int, data: Data) -> None:
+    found = [(site, _per_core(site, cores, data)) for site in uses]
     uses = [site for site, each in found if len(each.offsets)]
     sets = [each for _, each in found if len(each.offsets)]
     if not sets or _lie_apart(sets):
@@ -43,9 +44,9 @@ def _check_operand(uses: list[Site], cores: int) -> None:
                 raise _race(first, second, *(sorted(points) if one == other else points))
 
 
-def _per_core(site: Site, cores: int) -> Boxes:
+def _per_core(site: Site, cores: int, data: Data) -> Boxes:
     """What stands outside a grid runs on every core. Two of them are enough to show a race."""
-    found = boxes(site)
+    found = boxes(site, data)
     if site.grid is not None or cores == 1:
         return found
     twice = found.taken(np.tile(np.arange(len(found.offsets)), 2))
@@ -53,7 +54,7 @@ def _per_core(site: Site, cores: int) -> Boxes:
 
 
 def _is_atomic(site: Site) -> bool:
-    return site.writes and isinstance(site.instruction, Copy) and site.instruction.atomic
+    return site.writes and is_atomic(site.instruction)
 
 
 def _lie_apart(sets: list[Boxes]) -> bool:

@@ -13,63 +13,66 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwmodel.program.instructions import Pipe
-from opbase.core.errors import Status
+from hwmodel.program.instructions import Pipe, issuing_pipe
 from opbase.core.layout import Layout
 from opbase.core.region import Region
+from opbase.tile.checks import pipe_faults as faults
+from opbase.tile.checks.pipe_faults import Flag, Use
 from opbase.tile.ir import classes
-from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Expr
 from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import (
+    Copy,
+    Indexed,
     Instruction,
     Loop,
     ScalarLoad,
     Sync,
     instructions,
+    is_atomic,
 )
 from opbase.tile.ir.plan import StagePlan
-from opbase.tile.ir.scope import Scope
+from opbase.tile.ir.scope import Data, Scope
 from opbase.tile.ir.terms import outer_parts
 from opbase.tile.ir.walker import Walker
 
-Flag = tuple[Pipe, Pipe, int]  # setter, waiter and id
+Unit = tuple[Pipe, int]  # a pipe of one vector core; the cube core's count as those of core 0
 Key = tuple[int, ...]
 # Uses of global memory never repeat, so only the latest are kept.
 _MOST_USES = 256
-
-
-class _Use(NamedTuple):
-    instruction: Instruction
-    storage: Storage
-    age: int  # of its slot
-    region: Region
-    writes: bool
+# Two copies on one of these may overlap in time, so even they need a barrier or a flag.
+_OVERLAPPING = (Pipe.MTE2, Pipe.VECTOR_MTE2, Pipe.MTE3, Pipe.FIX, Pipe.MTE1)
 
 
 class _State(NamedTuple):
-    """Each use has the pipes that come after it, and the raised flags that will add a pipe."""
+    """Each use has the units that come after it, and the raised flags that will add more."""
 
-    uses: tuple[tuple[_Use, frozenset[Pipe | Flag]], ...] = ()
+    uses: tuple[tuple[Use, frozenset[Unit | Flag]], ...] = ()
     raised: frozenset[tuple[Flag, Sync]] = frozenset()
 
 
-def check_pipes(plan: StagePlan, manual: bool) -> None:
+def check_pipes(plan: StagePlan, manual: bool, data: Data) -> None:
     """Unless `manual`, inferred flags order the buffers, and explicit ones need only pair up."""
     if manual or any(isinstance(i, Sync) and i.kind != "barrier" for i in plan.instructions):
-        _Walk(plan, manual).check()
+        _Walk(plan, manual, data).check()
 
 
 class _Walk(Walker):
-    def __init__(self, plan: StagePlan, manual: bool) -> None:
-        super().__init__(Scope({}))
+    def __init__(self, plan: StagePlan, manual: bool, data: Data) -> None:
+        super().__init__(Scope(data))
         self._plan, self._state = plan, _State()
-        # A kernel cannot put flags around the buffers that a copy passes through on its way.
-        self._users = {
-            storage: frozenset(users.readers + users.writers) - {Pipe.SCALAR}
+        is_named = any(each.vector_core is not None for each in plan.instructions)
+        self._lanes = range(plan.lanes if is_named else 1)
+        # The flags around the buffers that a copy passes through are always inferred.
+        self._users: dict[Storage, set[Unit]] = {
+            storage: set()
             for storage, users in plan.users.items()
-            if manual and users.is_shared and users.writers and not storage.scratch_of
+            if manual and users.writers and not storage.scratch_of
         }
+        for instruction in plan.instructions:
+            for ref in instruction.reads + instruction.writes:
+                self._users.get(ref.storage, set()).update(self._units(instruction))
+        self._is_decided = cache(lambda ref: self.scope.decides([ref.offset, *ref.shape]))
         self._signature = cache(self._numbers_of)
         self._states = [_State()]
         self._numbers = {_State(): 0}
@@ -87,12 +90,7 @@ class _Walk(Walker):
                 else:
                     self.run([statement])
             for flag, sync in self._state.raised:
-                raise KernelError(
-                    f"unmatched flag: {_name(flag)} is set at {sync.source} and never waited for, "
-                    "so it would leak into the next kernel; add a wait_flag before the end",
-                    Status.RACE,
-                    sync.source,
-                )
+                raise faults.never_awaited(flag, sync)
 
     def _numbers_of(self, loop: Loop) -> list[Expr]:
         """Iterations that agree on these do the same to the state."""
@@ -132,103 +130,117 @@ class _Walk(Walker):
         self._state = _rotated(self._state, buffers)
 
     def on_instruction(self, instruction: Instruction, sizes: tuple[int, ...]) -> None:
-        if isinstance(instruction, Sync):
-            self._state = self._synchronize(instruction, self._state)
-        elif not isinstance(instruction, ScalarLoad):
-            self._state = self._execute(instruction, self._state)
+        for unit in self._units(instruction):
+            if isinstance(instruction, Sync):
+                self._synchronize(instruction, unit)
+            else:
+                self._execute(instruction, unit)
 
-    def _execute(self, instruction: Instruction, state: _State) -> _State:
-        uses, pipe = dict(state.uses), instruction.pipe
-        for views, writes in ((instruction.reads, False), (instruction.writes, True)):
-            for view in views:
-                if view.storage not in self._users:
+    def _units(self, instruction: Instruction) -> list[Unit]:
+        pipe, named = instruction.pipe, instruction.vector_core
+        lanes = [named] if named is not None else self._lanes if pipe.on_vector_side else [0]
+        return [(pipe, lane) for lane in lanes]
+
+    def _held_up_by(self, unit: Unit) -> set[Unit]:
+        """A scalar unit issues for its whole core, so whatever it waits for, all pipes do."""
+        chip, (own, lane) = self._plan.chip, unit
+        return {unit, *[(pipe, lane) for pipe in Pipe if issuing_pipe(chip, pipe) is own]}
+
+    def _execute(self, instruction: Instruction, unit: Unit) -> None:
+        uses = dict(self._state.uses)
+        is_copy = isinstance(instruction, Copy | Indexed) and unit[0] in _OVERLAPPING
+        followers = set() if is_copy else {unit}
+        if isinstance(instruction, ScalarLoad):  # it has its value before anything else is issued
+            followers = self._held_up_by(unit)
+        for refs, writes in ((instruction.reads, False), (instruction.writes, True)):
+            for ref in refs:
+                if ref.storage not in self._users or not self._has_known_place(instruction, ref):
                     continue
-                use = _Use(instruction, view.storage, view.age, self._region(view), writes)
-                for earlier, followers in state.uses:
-                    if pipe not in followers and _conflict(earlier, use):
-                        raise _race(earlier, use)
+                use = Use(instruction, unit[1], ref.storage, ref.age, self._region(ref), writes)
+                for earlier, after in reversed(self._state.uses):
+                    if unit not in after and _conflict(earlier, use):
+                        raise faults.race(earlier, use, self._plan.chip)
                 uses.pop(use, None)
-                uses[use] = frozenset([pipe])
-        return _State(tuple(uses.items())[-_MOST_USES:], state.raised)
+                uses[use] = frozenset(followers)
+        self._keep([*uses.items()][-_MOST_USES:], dict(self._state.raised))
 
-    def _region(self, view: Ref) -> Region:
-        layout = Layout(tuple(map(self.scope, view.shape)), view.dtype, view.strides)
-        return Region(view.dtype.nbytes(self.scope(view.offset)), layout)
+    def _has_known_place(self, instruction: Instruction, ref: Ref) -> bool:
+        is_table = isinstance(instruction, Indexed) and ref is instruction.table
+        return ref.space != "GM" or (not is_table and self._is_decided(ref))
 
-    def _synchronize(self, sync: Sync, state: _State) -> _State:
-        flag, raised = (sync.setter, sync.waiter, self.scope(sync.flag)), dict(state.raised)
+    def _region(self, ref: Ref) -> Region:
+        layout = Layout(tuple(map(self.scope, ref.shape)), ref.dtype, ref.strides)
+        return Region(ref.dtype.nbytes(self.scope(ref.offset)), layout)
+
+    def _synchronize(self, sync: Sync, unit: Unit) -> None:
+        uses, raised = [*self._state.uses], dict(self._state.raised)
         if sync.kind == "barrier":
-            uses = [(use, after | {sync.pipe}) for use, after in state.uses]
-        elif sync.kind == "set":
-            if flag in raised:
-                raise _set_twice(flag, raised[flag], sync)
-            raised[flag] = sync
+            drained = {(pipe, lane) for pipe in sync.drains for lane in self._lanes}
+            if sync.vector_core is not None or len(sync.drains) < len(Pipe):
+                drained = {each for each in drained if each[1] == unit[1]}
             uses = [
-                (u, after | {flag} if sync.setter in after else after) for u, after in state.uses
+                (u, after | {unit} if _precedes(u, after, drained) else after) for u, after in uses
             ]
-        else:
-            if raised.pop(flag, None) is None:
-                raise _never_set(flag, sync)
-            uses = [
-                (use, after - {flag} | {sync.waiter} if flag in after else after)
-                for use, after in state.uses
-            ]
+        for flag in self._flags(sync, unit):
+            if sync.kind == "set":
+                if flag in raised:
+                    raise faults.set_twice(flag, raised[flag], sync)
+                raised[flag] = sync
+                uses = [
+                    (u, after | {flag} if _precedes(u, after, {unit}) else after)
+                    for u, after in uses
+                ]
+            elif raised.pop(flag, None) is None:
+                raise faults.never_set(flag, sync)
+            else:
+                held = self._held_up_by(unit)
+                uses = [(u, after - {flag} | held if flag in after else after) for u, after in uses]
+        self._keep(uses, raised)
+
+    def _flags(self, sync: Sync, unit: Unit) -> list[Flag]:
+        """A cube core signals each vector core, and waits for each, unless one is named."""
+        if sync.kind == "barrier":
+            return []
+        lane, others = unit[1], [unit[1]]
+        if sync.cores is not None:
+            named, pipe = (
+                (sync.cores[1], sync.waiter) if sync.kind == "set" else (sync.cores[0], sync.setter)
+            )
+            others = (
+                [named] if named is not None else [*self._lanes] if pipe.on_vector_side else [0]
+            )
+        ends = [(lane, other) if sync.kind == "set" else (other, lane) for other in others]
+        return [Flag(sync.setter, sync.waiter, self.scope(sync.flag), *each) for each in ends]
+
+    def _keep(
+        self, uses: list[tuple[Use, frozenset[Unit | Flag]]], raised: dict[Flag, Sync]
+    ) -> None:
         pending = [(use, after) for use, after in uses if not self._users[use.storage] <= after]
-        return _State(tuple(pending), frozenset(raised.items()))
+        self._state = _State(tuple(pending), frozenset(raised.items()))
+
+
+def _precedes(use: Use, after: frozenset[Unit | Flag], units: set[Unit]) -> bool:
+    """Whether the use is over once those units have finished all that they were given."""
+    return (use.instruction.pipe, use.lane) in units or not units.isdisjoint(after)
 
 
 def _rotated(state: _State, buffers: Sequence[Storage]) -> _State:
-    def aged(use: _Use) -> _Use:
+    def aged(use: Use) -> Use:
         return use._replace(age=(use.age + 1) % use.storage.slots)
 
     uses = [(aged(use) if use.storage in buffers else use, after) for use, after in state.uses]
     return _State(tuple(uses), state.raised)
 
 
-def _conflict(earlier: _Use, later: _Use) -> bool:
+def _conflict(earlier: Use, later: Use) -> bool:
+    first, second = earlier.instruction, later.instruction
+    # Vector cores that share an instruction each have their own rows.
+    are_shares = all(i.pipe.on_vector_side and i.vector_core is None for i in (first, second))
     return (
         earlier.storage is later.storage
         and earlier.age == later.age
         and (earlier.writes or later.writes)
+        and not (are_shares and earlier.lane != later.lane)
+        and not (earlier.writes and later.writes and is_atomic(first) and is_atomic(second))
         and earlier.region.overlaps(later.region)
-    )
-
-
-def _pipe_name(pipe: Pipe) -> str:
-    return {Pipe.CUBE: "M", Pipe.VECTOR: "V", Pipe.VECTOR_MTE2: "MTE2"}.get(pipe, pipe.name)
-
-
-def _name(flag: Flag) -> str:
-    return f"flag {flag[2]} from {_pipe_name(flag[0])} to {_pipe_name(flag[1])}"
-
-
-def _race(earlier: _Use, later: _Use) -> KernelError:
-    setter, waiter = (_pipe_name(use.instruction.pipe) for use in (earlier, later))
-    then, now = ("write" if use.writes else "read" for use in (earlier, later))
-    storage = later.storage
-    return KernelError(
-        f"{now}-after-{then} race between pipes on '{storage.label}' in {storage.space}: {waiter} "
-        f"{now}s it at {later.instruction.source} with no flag after {setter} {then}s it at "
-        f'{earlier.instruction.source}; put tk.set_flag("{setter}", "{waiter}") and '
-        f'tk.wait_flag("{setter}", "{waiter}") between them, on every branch',
-        Status.RACE,
-        later.instruction.source,
-    )
-
-
-def _set_twice(flag: Flag, first: Sync, second: Sync) -> KernelError:
-    return KernelError(
-        f"{_name(flag)} is set twice, at {first.source} and at {second.source}, with no wait "
-        "between; wait for it first, or use another id",
-        Status.RACE,
-        second.source,
-    )
-
-
-def _never_set(flag: Flag, wait: Sync) -> KernelError:
-    return KernelError(
-        f"deadlock: {_pipe_name(flag[1])} waits at {wait.source} for {_name(flag)}, which is not "
-        "set by then; each wait_flag needs a set_flag of its own before it, on every branch",
-        Status.DEADLOCK,
-        wait.source,
     )

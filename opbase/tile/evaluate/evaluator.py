@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opbase.core.dtypes import Array, DType
-from opbase.core.layout import Shape
-from opbase.tile.checks.guards import check_guard
-from opbase.tile.evaluate import opcodes
-from opbase.tile.evaluate.accumulators import Accumulator, Widener
-from opbase.tile.evaluate.slots import Slots, as_array
-from opbase.tile.evaluate.windows import Window
+from opbase.core.dtypes import Array
+from opbase.core.errors import Status
+from opbase.tile.evaluate.definedness import Definedness
+from opbase.tile.evaluate.executor import Executor
 from opbase.tile.ir import classes
+from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Expr, Int
-from opbase.tile.ir.memory import Ref, Storage
+from opbase.tile.ir.guards import check_guard
+from opbase.tile.ir.memory import Storage
 from opbase.tile.ir.nodes import (
+    Assign,
     Compute,
-    Copy,
     Guard,
     Instruction,
     Loop,
     Mmad,
+    Read,
     ScalarLoad,
     TracedKernel,
+    Variable,
+    instructions,
+    phases,
     walk,
 )
-from opbase.tile.ir.scope import Scope
-from opbase.tile.ir.terms import outer_parts
+from opbase.tile.ir.scope import Data, Scope
+from opbase.tile.ir.terms import outer_parts, sources_in
 from opbase.tile.ir.walker import Walker
 
 # A batch's largest tile. Vector work is quickest while it stays in the host's cache, and products
@@ -38,52 +41,133 @@ from opbase.tile.ir.walker import Walker
 _BATCH_BYTES = {"vector": 1 << 19, "mixed": 1 << 22, "cube": 1 << 26, "copies": 1 << 24}
 
 
-def evaluate(kernel: TracedKernel, memory: Sequence[Array]) -> None:
-    """`memory` has a flat array for each operand, starting at its first element."""
+def evaluate(
+    kernel: TracedKernel,
+    memory: Sequence[Array],
+    scalars: Mapping[str, Any] | None = None,
+    sanitize: bool = False,
+) -> None:
+    """`memory` has a flat array for each operand, starting at its first element.
+
+    `sanitize` follows what nothing wrote through the tiles, and fails if it reaches a result.
+    """
     for operand, make in kernel.constants.items():
         memory[operand][...] = make().ravel()
+    data: dict[Any, Any] = dict(enumerate(memory))
+    data |= scalars or {}
+    run_kernel(kernel, partial(Evaluator, data=data, results=kernel.arguments * sanitize))
+
+
+def run_kernel(kernel: TracedKernel, evaluator: Callable[[Sequence[Loop]], Evaluator]) -> None:
     with np.errstate(all="ignore"):
-        for stage in kernel.stages:
-            _Evaluator(stage, memory).iterate(stage, 0)
+        for stages in phases(kernel.stages):
+            if len(stages) == 1:
+                evaluator(stages).iterate(stages[0], 0)
+                continue
+            # The points of a grid with barriers keep their tiles, and take turns.
+            grid = stages[0].body[-1]
+            assert isinstance(grid, Loop)
+            cores = [evaluator(stages) for _ in range(int(grid.count))]
+            for stage in stages:
+                for point, core in enumerate(cores):
+                    core.run_phase(stage, point, stops=stage is not stages[-1])
 
 
-class _Evaluator(Walker):
-    def __init__(self, stage: Loop, memory: Sequence[Array]) -> None:
-        super().__init__(Scope(dict(enumerate(memory))))
-        self._memory = memory
-        self._slots, self._widen = Slots(self.scope), Widener()
-        self._tasks = 1
-        written = [
-            memory[view.storage.operand]
-            for statement in walk(stage.body)
-            if isinstance(statement, Copy) and (view := statement.writes[0]).space == "GM"
-        ]
-        # A read can be put off only if nothing overwrites the tensor meanwhile.
-        self._changing = [
-            any(np.may_share_memory(flat, other) for other in written) for flat in memory
-        ]
+class Evaluator(Walker):
+    """Nothing unwritten may reach the first `results` operands."""
+
+    def __init__(self, stages: Sequence[Loop], data: Data, results: int = 0) -> None:
+        super().__init__(Scope(data))
+        inside = [each for stage in stages for each in instructions(stage.body)]
+        targets = {ref.storage.operand for each in inside for ref in each.writes} & data.keys()
+        changing = {
+            operand
+            for operand in {ref.storage.operand for each in inside for ref in each.reads}
+            if operand in data and any(np.may_share_memory(data[operand], data[n]) for n in targets)
+        }
+        self.executor = Executor(self.scope, data, changing)
+        self._definedness = Definedness(self.executor, results) if results else None
+        self._variables: dict[Variable, Any] = {}
         # A scalar that the stage itself writes is not known ahead, so points cannot be batched.
         self._loads_own_writes = any(
-            isinstance(statement, ScalarLoad) and self._changing[statement.value.payload]
-            for statement in walk(stage.body)
+            isinstance(each, ScalarLoad) and each.value.payload.operand in changing
+            for each in inside
         )
+
+    def run_phase(self, stage: Loop, point: int, stops: bool) -> None:
+        """Runs one point of a grid to the barrier at which it `stops`, or to the stage's end."""
+        self.on_next_slots(stage.buffers)
+        for statement in stage.body:
+            if not (isinstance(statement, Loop) and statement.is_grid):
+                self.run([statement])
+            elif stage.resumes and statement is stage.body[0]:
+                self.on_next_slots(statement.buffers)
+                self.run(statement.body)
+            elif stops and statement is stage.body[-1]:
+                self.iterate(statement, point)
+            elif point == 0:
+                self.run([statement])
 
     def on_next_slots(self, buffers: Sequence[Storage]) -> None:
         for storage in buffers:
-            self._slots.advance(storage)
+            self.executor.slots.advance(storage)
+            if self._definedness is not None:
+                self._definedness.slots.advance(storage)
 
     def on_guard(self, guard: Guard) -> None:
-        check_guard(guard, self.scope)
+        if guard.tile is None:
+            check_guard(guard, self.scope)
+        elif min(self.executor.shape(guard.tile), default=1) > 0:
+            holds = self.executor.values(guard.tile)
+            check_guard(guard, self.scope, fails=~holds.reshape(len(holds), -1).all(axis=1))
+
+    def on_read(self, read: Read) -> None:
+        self.define(read.value, self._variables[read.variable])
+
+    def on_instruction(self, instruction: Instruction, sizes: tuple[int, ...]) -> None:
+        if self._definedness is not None:
+            self._definedness.follow(instruction)
+        if isinstance(instruction, Assign):
+            self._variables[instruction.variable] = self.scope(instruction.value)
+        elif isinstance(instruction, ScalarLoad):
+            if instruction.value.op == "read" or self._loads_own_writes:
+                self.define(instruction.value, self.executor.element(instruction.reads[0]))
+        else:
+            self.executor.execute(instruction)
+
+    def define(self, scalar: Expr, value: Any) -> None:
+        self.scope.define(scalar, value)
+
+    def count_of(self, loop: Loop) -> int:
+        return super().count_of(loop) if loop.early_exit is None else 1
 
     def on_loop(self, loop: Loop, count: int) -> None:
-        if loop.is_grid and not self._loads_own_writes:
+        if loop.early_exit is not None and isinstance(loop.count, Expr):
+            running, limit, is_while = loop.early_exit
+            trips, most = 0, self.scope(limit)
+            while trips < most and self._variables[running]:
+                self.iterate(loop, trips)
+                trips += 1
+            if is_while and self._variables[running]:
+                raise KernelError(
+                    f"tk.while_ is still running after {most:,} iterations, which is the limit; "
+                    "its condition has to change through a tk.var or a tk.load",
+                    Status.DEADLOCK,
+                    loop.source,
+                )
+            self.define(loop.count, trips)
+        elif loop.is_grid and not self._loads_own_writes:
             self._run_grid(loop)
         else:
             super().on_loop(loop, count)
 
     def _run_grid(self, grid: Loop) -> None:
         scope = self.scope
-        signature = list(outer_parts([*grid.control, *_tile_geometry(grid)], grid.level))
+        numbers = [*grid.control, *_tile_geometry(grid)]
+        if any(source.op in ("read", "trips") and source.level for source in sources_in(numbers)):
+            super().on_loop(grid, int(grid.count))  # each point finds its own way as it goes
+            return
+        signature = list(outer_parts(numbers, grid.level))
         firsts, point_classes = classes.classify(grid, signature, scope)
         by_class = np.argsort(point_classes, kind="stable")
         groups = np.split(by_class, np.cumsum(np.bincount(point_classes))[:-1])
@@ -93,101 +177,13 @@ class _Evaluator(Walker):
             shared = {value: scope(value) for value in signature}
             for start in range(0, len(points), limit):
                 batch = points[start : start + limit]
-                self._tasks = len(batch)
+                self.executor.tasks = len(batch)
                 self.iterate(grid, batch, shared)
                 for storage in _buffers(grid):
-                    self._slots.forget(storage)
-        self._tasks = 1
-
-    def on_instruction(self, instruction: Instruction, sizes: tuple[int, ...]) -> None:
-        if isinstance(instruction, Copy):
-            self._copy(instruction)
-        elif isinstance(instruction, Mmad):
-            self._mmad(instruction)
-        elif isinstance(instruction, Compute):
-            self._compute(instruction)
-        elif isinstance(instruction, ScalarLoad) and self._loads_own_writes:
-            self.scope.reload(instruction.value)
-
-    def _shape(self, view: Ref) -> Shape:
-        return tuple(map(self.scope, view.shape))
-
-    def _window(self, view: Ref) -> Window:
-        offsets = np.zeros(self._tasks, np.int64) + self.scope(view.offset)
-        return Window(self._memory[view.storage.operand], offsets, self._shape(view), view.strides)
-
-    def _read(self, view: Ref) -> Array | Window:
-        if view.space != "GM":
-            contents = self._slots.read(view, self._shape(view))
-            if isinstance(contents, Window) and len(contents.offsets) != self._tasks:
-                return contents.at(contents.offsets.repeat(self._tasks))
-            return contents
-        window = self._window(view)
-        return window.read().copy() if self._changing[view.storage.operand] else window
-
-    def _copy(self, copy: Copy) -> None:
-        source, target = copy.reads[0], copy.writes[0]
-        contents = self._drain(copy) if source.space == "L0C" else self._read(source)
-        if target.space == "GM":
-            self._window(target).write(contents, copy.atomic)
-        else:
-            self._slots.write(target, self._shape(target), contents)
-
-    def _drain(self, copy: Copy) -> Array | Window:
-        source = copy.reads[0]
-        accumulator = self._slots.accumulator(source, self._shape(source))
-        if accumulator is not None and copy.writes[0].space == "GM":
-            sums = accumulator.result()
-            if isinstance(sums, Window) and not isinstance(copy.scale, Ref):
-                return replace(sums, flat=self._drained(sums.flat, copy))
-        return self._drained(as_array(self._read(source)), copy)
-
-    def _drained(self, values: Array, copy: Copy) -> Array:
-        dtype, scale = copy.writes[0].dtype, copy.scale
-        if isinstance(scale, Ref):
-            values = (
-                values.astype(np.float32) * as_array(self._read(scale))[:, None, : values.shape[-1]]
-            )
-        elif scale is not None:
-            values = values.astype(np.float32) * np.float32(scale)
-        if copy.relu:
-            values = np.maximum(values, 0)
-        if dtype is DType.INT8:
-            values = np.clip(np.rint(values), -128, 127)
-        return values.astype(dtype.numpy, copy=False)
-
-    def _mmad(self, mmad: Mmad) -> None:
-        view = mmad.writes[0]
-        shape, starts = self._shape(view), self.scope(mmad.init)
-        accumulator = None if starts else self._slots.accumulator(view, shape)
-        if accumulator is None:
-            total = None
-            if not starts:
-                total = as_array(self._read(view))
-            elif len(mmad.reads) > 2:
-                total = as_array(self._read(mmad.reads[2])).astype(view.dtype.numpy)[:, None]
-            accumulator = Accumulator(total, shape, not view.dtype.is_float)
-        accumulator.add(*[self._widen(self._read(factor), mmad.mode) for factor in mmad.reads[:2]])
-        self._slots.write(view, shape, accumulator)
-
-    def _compute(self, compute: Compute) -> None:
-        view = compute.writes[0]
-        shape, operands = self._shape(view), []
-        # What a copy pipe rearranges goes to the cube, which wants it wide: convert it only once.
-        feeds_cube = compute.route is not None
-        for operand in compute.operands:
-            if isinstance(operand, Ref):
-                contents = self._read(operand)
-                operands.append(as_array(self._widen(contents, "") if feeds_cube else contents))
-            else:
-                number = operand if isinstance(operand, float) else self.scope(operand)
-                operands.append(np.asarray(number).reshape((-1,) + (1,) * len(shape)))
-        result = opcodes.compute(compute, operands)
-        if not feeds_cube:
-            result = result.astype(view.dtype.numpy, copy=False)
-        if result.shape[1:] != shape:
-            result = np.broadcast_to(result, (len(result), *shape))
-        self._slots.write(view, shape, result)
+                    self.executor.slots.forget(storage)
+                    if self._definedness is not None:
+                        self._definedness.slots.forget(storage)
+        self.executor.tasks = 1
 
 
 def _buffers(grid: Loop) -> list[Any]:
@@ -201,8 +197,7 @@ def _tile_geometry(grid: Loop) -> list[Int]:
     for statement in walk(grid.body):
         if isinstance(statement, Instruction):
             for view in statement.reads + statement.writes:
-                numbers += view.shape
-                numbers += [number for step in view.steps for number in step.numbers]
+                numbers += view.geometry
         if isinstance(statement, Mmad):
             numbers.append(statement.init)
         if isinstance(statement, Compute) and statement.route is not None:

@@ -8,6 +8,7 @@ import numpy as np
 from opbase.core.dtypes import Array
 from opbase.core.storage import pack, unpack
 from opbase.tile.evaluate.im2col import im2col
+from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.nodes import Compute
 
 
@@ -29,8 +30,15 @@ def _sum(x: Array, **where: Any) -> Any:
     return np.sum(x, dtype=x.dtype, **where)
 
 
-def _take(_: Compute, values: Array, positions: Array) -> Any:
-    return np.take_along_axis(values, np.clip(positions, 0, values.shape[-1] - 1), -1)
+def _take(op: Compute, values: Array, positions: Array) -> Any:
+    width = values.shape[-1]
+    if (outside := (positions < 0) | (positions >= width)).any():
+        raise KernelError(
+            f"index {positions[outside][0]} is out of range for tk.take, whose rows have size "
+            f"{width}",
+            source=op.source,
+        )
+    return np.take_along_axis(values, positions, -1)
 
 
 def _argsort(_: Compute, values: Array) -> Any:

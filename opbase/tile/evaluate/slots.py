@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -35,8 +36,8 @@ def as_array(contents: Array | Window | Accumulator) -> Array:
 
 
 class Slots:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    def __init__(self, scope: Scope, unwritten: Callable[[Shape, DType], Array] = garbage) -> None:
+        self._scope, self._unwritten = scope, unwritten
         self._slots: dict[Storage, deque[Contents | _Private]] = {}
         self._shapes: dict[Storage, deque[Shape]] = {}
 
@@ -49,6 +50,10 @@ class Slots:
 
     def forget(self, storage: Storage) -> None:
         self._slots.pop(storage, None)
+
+    def holds(self, view: Ref) -> bool:
+        """Whether anything has been written to the view's slot."""
+        return self._slots[view.storage][view.age] is not None
 
     def accumulator(self, view: Ref, shape: Shape) -> Accumulator | None:
         """The unfinished sum in the view, if that is exactly what it holds."""
@@ -96,11 +101,11 @@ class Slots:
     def _whole(self, view: Ref, held: Contents) -> Array:
         shape = self._shapes[view.storage][view.age]
         if held is None:
-            return garbage((1, *shape), view.dtype)
+            return self._unwritten((1, *shape), view.dtype)
         values = as_array(held)
         if values.shape[1:] == shape:
             return values
-        whole = garbage((len(values), *shape), view.dtype)
+        whole = self._unwritten((len(values), *shape), view.dtype)
         _corner(whole, values.shape[1:])[...] = values
         return whole
 

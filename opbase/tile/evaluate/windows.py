@@ -14,6 +14,7 @@ from opbase.core.layout import Shape
 
 # From this many elements on, copying box by box is quicker than gathering them all first.
 _LARGE_BOX = 8192
+_LARGE_SUM = 32  # the same for adding
 
 
 @dataclass
@@ -39,7 +40,9 @@ class Window:
                 return
             values = values.read()
         spaced = self._evenly_spaced()
-        if add:
+        if add and prod(self.shape) < _LARGE_SUM and self.flat.dtype.isbuiltin == 1:
+            np.add.at(self._boxes(), self.offsets, values)
+        elif add:
             boxes = self._boxes()
             each = np.broadcast_to(values, (len(self.offsets), *self.shape))
             for offset, tile in zip(self.offsets.tolist(), each, strict=True):

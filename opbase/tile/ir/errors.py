@@ -34,5 +34,19 @@ class VectorLacksDtype(KernelError):
         self.dtype = dtype
 
 
+class StaleDataWarning(UserWarning):
+    """A result depends on what an earlier iteration left in a buffer, as it would on hardware."""
+
+
+def unwritten_read(tile: str, reader: Source, user: Source) -> KernelError:
+    return KernelError(
+        f"uninitialised read: {reader} reads a part of '{tile}' that nothing has written, and the "
+        f"result at {user} depends on it; make the tile with tk.full, start an accumulator with "
+        "init=, or work only on the part that was copied",
+        Status.INVALID_TENSOR,
+        reader,
+    )
+
+
 def here() -> Source:
     return caller_outside(_LANGUAGE_FOLDER)

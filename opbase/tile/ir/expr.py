@@ -1,8 +1,7 @@
-"""Symbolic integers: the indices, sizes and conditions of a traced kernel."""
+"""Symbolic scalars: the indices, sizes, conditions and floats of a traced kernel."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from math import gcd
 from typing import Any, NoReturn
@@ -10,48 +9,46 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opbase.tile.ir.errors import KernelError
+from opbase.tile.ir.scalar_ops import OPERATIONS
+
+WIDEST = 2**63
+# Opcodes whose value is not a function of their arguments. `args` says where and when.
+#   argument  a scalar passed at launch
+#   load      an element of an operand: its offset, what to assume, and perhaps loop indices
+#   read      of a variable or of UB: the same three
+#   trips     how often a loop ran before it ended early: the same three
+SOURCES = ("argument", "load", "read", "trips")
+_COMPARISONS = ("<", "<=", "==")
+_FOR_INTEGERS = ("//", "%", "&", "|", "^", "<<", ">>")
 
 
-def _either(plain: Callable[..., Any], batched: Callable[..., Any]) -> Callable[..., Any]:
-    # NumPy's functions are slow on plain integers, and most values are plain.
-    def apply(a: Any, b: Any) -> Any:
-        return plain(a, b) if type(a) is int and type(b) is int else batched(a, b)
-
-    return apply
+def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Int], Int]:
+    return (lambda a, b: apply(op, b, a)) if swapped else (lambda a, b: apply(op, a, b))
 
 
-def _select(condition: Any, a: Any, b: Any) -> Any:
-    if isinstance(condition, np.ndarray):
-        return np.where(condition, a, b)
-    return a if condition else b
+class Truth(int):
+    """A condition that is the same in all iterations. As on any condition, `~` negates it."""
 
+    def __invert__(self) -> Truth:
+        return Truth(not self)
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    # A divisor may be zero in iterations that a condition leaves out.
-    "//": lambda a, b: a // (b + (b == 0)),
-    "%": lambda a, b: a % (b + (b == 0)),
-    "min": _either(min, np.minimum),
-    "max": _either(max, np.maximum),
-    "<": lambda a, b: (a < b) * 1,
-    "==": lambda a, b: (a == b) * 1,
-    "&": operator.and_,
-    "|": operator.or_,
-    "select": _select,
-    "bounded": lambda a: a,
-}
+    def __and__(self, other: Any) -> Any:
+        return Truth(int(self) & int(other)) if is_condition(other) is True else int(self) & other
+
+    def __or__(self, other: Any) -> Any:
+        return Truth(int(self) | int(other)) if is_condition(other) is True else int(self) | other
 
 
 class Expr:
-    """An integer that depends on loop indices. Conditions are 0 or 1.
+    """A scalar that depends on loop indices or on data. Conditions are 0 or 1.
 
-    It lies in `low..high` and is a multiple of `step`. `level` is the depth of the innermost loop
-    that it depends on, and `levels` has a bit for every such loop.
+    An integer lies in `low..high` and is a multiple of `step`. `level` is the depth of the
+    innermost loop that it depends on, and `levels` has a bit for every such loop.
     """
 
-    __slots__ = ("_derived", "args", "high", "level", "levels", "low", "op", "payload", "step")
+    __slots__ = (
+        "_derived", "args", "high", "is_float", "level", "levels", "low", "op", "payload", "step",
+    )  # fmt: skip
     __array_ufunc__ = None
     __hash__ = object.__hash__
 
@@ -59,13 +56,14 @@ class Expr:
         self,
         op: str,
         args: tuple[Int, ...],
-        low: int,
-        high: int,
+        low: int = -WIDEST,
+        high: int = WIDEST - 1,
         step: int = 1,
         payload: Any = None,
+        is_float: bool = False,
     ) -> None:
         self.op, self.args, self.low, self.high, self.step = op, args, low, high, step
-        self.payload = payload
+        self.payload, self.is_float = payload, is_float
         self.levels = 1 << payload if op == "index" else 0
         for arg in args:
             if isinstance(arg, Expr):
@@ -76,92 +74,105 @@ class Expr:
 
     def __bool__(self) -> bool:
         raise KernelError(
-            "a kernel is traced once, so Python cannot branch on a loop index or an edge size; "
-            "use `with tk.when(condition):`, tk.select, tk.minimum, or & and | for and and or"
+            "a kernel is traced once, so Python cannot branch on a loop index, an edge size or a "
+            "scalar that comes later; use `with tk.when(condition):`, tk.select, tk.minimum, or & "
+            "and | for and and or"
         )
 
     def __index__(self) -> int:
-        raise KernelError("this number depends on a loop index; loop over it with tk.loop")
+        raise KernelError(
+            "Python needs this number now, but it is known only when the kernel runs; loop over it "
+            "with tk.loop, index a list with tk.lookup, or convert it with tk.to_int or tk.to_float"
+        )
+
+    def __round__(self, digits: int | None = None) -> int:
+        return self.__index__()
+
+    def __trunc__(self) -> int:
+        return self.__index__()
 
     def __repr__(self) -> str:
-        return f"<{self.low}..{self.high}>"
+        return "<float>" if self.is_float else f"<{self.low}..{self.high}>"
 
-    def __add__(self, other: Int) -> Int:
-        return apply("+", self, other)
-
-    def __radd__(self, other: int) -> Int:
-        return apply("+", self, other)
-
-    def __sub__(self, other: Int) -> Int:
-        return apply("-", self, other)
-
-    def __rsub__(self, other: int) -> Int:
-        return apply("-", other, self)
-
-    def __mul__(self, other: Int) -> Int:
-        return apply("*", self, other)
-
-    def __rmul__(self, other: int) -> Int:
-        return apply("*", self, other)
-
-    def __neg__(self) -> Int:
-        return apply("-", 0, self)
-
-    def __floordiv__(self, other: Int) -> Int:
-        return apply("//", self, other)
-
-    def __truediv__(self, other: object) -> NoReturn:
-        raise KernelError("indices are whole numbers; divide them with // or tk.ceil_div")
-
-    def __rfloordiv__(self, other: int) -> Int:
-        return apply("//", other, self)
-
-    def __mod__(self, other: Int) -> Int:
-        return apply("%", self, other)
-
-    def __rmod__(self, other: int) -> Int:
-        return apply("%", other, self)
-
-    def __lt__(self, other: Int) -> Int:
-        return apply("<", self, other)
-
-    def __gt__(self, other: Int) -> Int:
-        return apply("<", other, self)
-
-    def __le__(self, other: Int) -> Int:
-        return apply("<", self, other + 1)
-
-    def __ge__(self, other: Int) -> Int:
-        return apply("<", other - 1, self)
+    __add__ = __radd__ = _operator("+")
+    __mul__ = __rmul__ = _operator("*")
+    __sub__, __rsub__ = _operator("-"), _operator("-", swapped=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", swapped=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", swapped=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", swapped=True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", swapped=True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", swapped=True)
+    __and__ = __rand__ = _operator("&")
+    __or__ = __ror__ = _operator("|")
+    __xor__ = __rxor__ = _operator("^")
+    __lt__, __gt__ = _operator("<"), _operator("<", swapped=True)
+    __le__, __ge__ = _operator("<="), _operator("<=", swapped=True)
 
     def __eq__(self, other: Int) -> Int:  # type: ignore[override]
         return apply("==", self, other)
 
     def __ne__(self, other: Int) -> Int:  # type: ignore[override]
-        return 1 - apply("==", self, other)
-
-    def __and__(self, other: Int) -> Int:
-        return apply("&", self, other)
-
-    def __rand__(self, other: int) -> Int:
-        return apply("&", self, other)
-
-    def __or__(self, other: Int) -> Int:
-        return apply("|", self, other)
-
-    def __ror__(self, other: int) -> Int:
-        return apply("|", self, other)
+        equal = apply("==", self, other)
+        return equal if equal is NotImplemented else ~equal
 
     def __invert__(self) -> Int:
-        return apply("==", self, 0)
+        return apply("==", self, 0) if is_condition(self) else apply("-", -1, self)
+
+    def __neg__(self) -> Int:
+        return apply("*", self, -1.0) if self.is_float else apply("-", 0, self)
+
+    def __pos__(self) -> Int:
+        return self
+
+    def __abs__(self) -> Int:
+        size = apply("max", self, -self)
+        return size if self.is_float else bounded(size, 0, high(size))
+
+    def __divmod__(self, other: Int) -> tuple[Int, Int]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: int) -> tuple[Int, Int]:
+        return other // self, other % self
+
+    def __pow__(self, exponent: Any) -> Int:
+        if self.is_float or is_float(exponent):
+            return apply("**", self, exponent)
+        if not isinstance(exponent, int) or not 0 <= exponent < 64:
+            return _no_power()
+        return self * self ** (exponent - 1) if exponent else 1
+
+    def __rpow__(self, base: Any) -> Int:
+        if self.is_float or is_float(base):
+            return apply("**", base, self)
+        return 1 << self if base == 2 and self.low >= 0 else _no_power()
 
 
 Int = Expr | int
 
 
+def _no_power() -> NoReturn:
+    raise KernelError("the scalar unit has no such power of integers; use tk.to_float or tk.lookup")
+
+
+def is_float(value: object) -> bool:
+    return value.is_float if isinstance(value, Expr) else isinstance(value, float | np.floating)
+
+
+def is_condition(value: object) -> int:
+    """True for a plain truth value, and 1 for a symbolic one."""
+    if not isinstance(value, Expr):
+        return isinstance(value, Truth | bool)
+    combines = value.op in ("&", "|", "^") and value.low >= 0 and value.high <= 1
+    return int(value.op in _COMPARISONS or (combines and all(map(_is_truth, value.args))))
+
+
+def _is_truth(operand: Int) -> int:
+    return is_condition(operand) if isinstance(operand, Expr) else operand in (0, 1)
+
+
 def integer(value: Any, what: str) -> Int:
     """Checks a number that a kernel's author gave."""
-    if type(value) is int or isinstance(value, Expr):
+    if type(value) is int or (isinstance(value, Expr) and not value.is_float):
         return value
     if not isinstance(value, int | np.integer | np.bool_):
         raise KernelError(
@@ -202,29 +213,58 @@ def loop_index(level: int, count: Int) -> Int:
 def apply(op: str, *operands: Any) -> Int:
     """Equal expressions are one object, so each is worked out once."""
     key: list[Any] = [op]
-    owner, args = None, []
+    owner, args, floats = None, [], op in ("/", "**", "float")
     for operand in operands:
         if isinstance(operand, Expr):
             owner = operand if owner is None else owner
+            floats |= operand.is_float
             key.append((id(operand),))
         elif type(operand) is int:
             key.append(operand)
         elif isinstance(operand, int | np.integer | np.bool_):
             operand = int(operand)
             key.append(operand)
+        elif isinstance(operand, float | np.floating):
+            operand, floats = float(operand), True
+            key.append(repr(operand))
         else:
             return NotImplemented  # type: ignore[no-any-return]
         args.append(operand)
     if owner is None:
-        return int(OPERATIONS[op](*args))
+        return OPERATIONS[op](*args)  # type: ignore[no-any-return]
     if known := owner._derived.get(tuple(key)):
         return known[0]
+    result = _on_floats(op, args) if floats else _on_integers(op, args)
+    owner._derived[tuple(key)] = result, args
+    return result
+
+
+def _on_integers(op: str, args: list[Int]) -> Int:
     result = _simplified(op, *args)
     if result is None:
         least, most, multiple = _range(op, *args)
-        result = least if least == most else Expr(op, tuple(args), least, most, multiple)
-    owner._derived[tuple(key)] = result, args
+        if least != most:
+            return Expr(op, tuple(args), least, most, multiple)
+        return Truth(least) if op in _COMPARISONS or all(map(_is_truth, args)) else least
     return result
+
+
+def _on_floats(op: str, args: list[Int]) -> Int:
+    if op in _FOR_INTEGERS:
+        raise KernelError(f"'{op}' on scalars needs whole numbers; convert with tk.to_int")
+    if op in _COMPARISONS:
+        return Expr(op, tuple(args), 0, 1)
+    if op == "int":
+        return Expr(op, tuple(args))
+    result = Expr(op, tuple(args), is_float=True)
+    # The host works out what follows from launch scalars in float64; the chip has float32.
+    return result if _is_on_host(result) else Expr("float32", (result,), is_float=True)
+
+
+def _is_on_host(value: Int) -> bool:
+    if not isinstance(value, Expr) or value.op == "argument":
+        return True
+    return value.op not in ("index", "float32", *SOURCES) and all(map(_is_on_host, value.args))
 
 
 def _simplified(op: str, a: Int, b: Int, c: Int = 0) -> Int | None:
@@ -239,6 +279,8 @@ def _simplified(op: str, a: Int, b: Int, c: Int = 0) -> Int | None:
         return _simplified(op, b, a) if swaps else 0 if op == "-" and a is b else None
     if (b == 0 and op in ("+", "-", "|")) or (b == 1 and op in ("*", "//")):
         return a
+    if b == 0 and op in ("//", "%"):
+        raise KernelError("a scalar is divided by zero")
     if op == "%" and b > 0:
         return a if low(a) >= 0 and high(a) < b else 0 if step(a) % b == 0 else None
     return a if op == "&" and b == 1 and low(a) >= 0 and high(a) <= 1 else None
@@ -266,15 +308,27 @@ def _range(op: str, a: Int, b: Int, c: Int = 0) -> tuple[int, int, int]:
             return max(al, bl), max(ah, bh), common
         case "<":
             return int(ah < bl), int(al < bh), 1
+        case "<=":
+            return int(ah <= bl), int(al <= bh), 1
         case "==":
             return 0, int(al <= bh and bl <= ah), 1
-        case "&" if min(al, bl) >= 0:
-            return 0, min(ah, bh), 1
+        case "&" if max(al, bl) >= 0:
+            return 0, min(ah if al >= 0 else bh, bh if bl >= 0 else ah), 1
+        case "^" if min(al, bl) >= 0:
+            return 0, (1 << max(ah, bh).bit_length()) - 1, 1
+        case "<<" if bl >= 0 and bh < 64:
+            return min(al << bl, al << bh), max(ah << bl, ah << bh), step(a) << bl
+        case ">>":
+            return min(al, 0), max(ah >> min(max(bl, 0), 63), 0), 1
+        case "//":
+            return -max(-al, ah), max(-al, ah), 1
+        case "%":
+            return bl, max(bh, 0), 1
         case "|" if min(al, bl) >= 0:
             return max(al, bl), (1 << max(ah, bh).bit_length()) - 1, 1
         case "select":
             return min(bl, low(c)), max(bh, high(c)), gcd(step(b), step(c))
-    raise KernelError(f"'{op}' on indices needs operands that cannot be negative")
+    return -WIDEST, WIDEST - 1, 1
 
 
 def minimum(a: Int, b: Int) -> Int:
@@ -286,7 +340,36 @@ def maximum(a: Int, b: Int) -> Int:
 
 
 def select(condition: Int, if_true: Int, if_false: Int) -> Int:
-    return apply("select", condition, if_true, if_false)
+    chosen = apply("select", truth(condition), if_true, if_false)
+    if chosen is NotImplemented:
+        raise KernelError("tk.select chooses between scalars; choose between tiles with tk.where")
+    return chosen
+
+
+def truth(condition: Any) -> Int:
+    """A condition that a kernel's author gave, as an integer that is zero where it fails."""
+    if isinstance(condition, Expr):
+        return condition != 0 if condition.is_float else condition
+    if not isinstance(condition, int | float | np.generic):
+        raise KernelError(
+            f"expected a condition on scalars, not {condition!r}; choose by a tile with tk.where, "
+            "or read one of its elements with tk.load"
+        )
+    if condition == ~1:
+        raise KernelError(
+            "this condition is the plain number -2, which is what Python's ~ makes of True; write "
+            "`condition == 0` for its opposite, or `!= 0` after a number"
+        )
+    return int(bool(condition))
+
+
+def to_float(value: Int | float) -> Any:
+    return value if is_float(value) else apply("float", value)
+
+
+def to_int(value: Int | float) -> Int:
+    """Rounds towards zero."""
+    return apply("int", value) if is_float(value) else integer(value, "the operand of tk.to_int")
 
 
 def ceil_div(size: Int, part: Int) -> Int:

@@ -13,9 +13,16 @@ from opbase.core.region import Region
 from opbase.tile.ir import expr
 from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.memory import Ref
-from opbase.tile.ir.nodes import Copy, Instruction, Loop, Statement, TracedKernel, When
-from opbase.tile.ir.scope import Scope
-from opbase.tile.ir.terms import loads_in
+from opbase.tile.ir.nodes import (
+    Indexed,
+    Instruction,
+    Loop,
+    Statement,
+    TracedKernel,
+    is_atomic,
+    nested,
+)
+from opbase.tile.ir.scope import Data, Scope
 
 Numbers = NDArray[np.int64]
 # Of a statement that runs more often, only the first and last iterations of each loop are taken.
@@ -47,9 +54,10 @@ class Site(NamedTuple):
             *counts,
         ]
 
-    @property
-    def is_steered(self) -> bool:
-        return bool(loads_in(self.numbers))
+    def is_decided_by(self, data: Data) -> bool:
+        if isinstance(self.instruction, Indexed):
+            return self.instruction in data
+        return Scope(data).decides(self.numbers)
 
 
 class Boxes(NamedTuple):
@@ -65,19 +73,6 @@ class Boxes(NamedTuple):
         return Boxes(self.points[which], self.offsets[which], sizes, self.strides)
 
 
-def nested(
-    body: Sequence[Statement], loops: tuple[Loop, ...] = (), conditions: tuple[Int, ...] = ()
-) -> Iterator[tuple[Statement, tuple[Loop, ...], tuple[Int, ...]]]:
-    """Each plain statement, with the loops and the conditions around it."""
-    for statement in body:
-        if isinstance(statement, Loop):
-            yield from nested(statement.body, (*loops, statement), conditions)
-        elif isinstance(statement, When):
-            yield from nested(statement.body, loops, (*conditions, statement.condition))
-        else:
-            yield statement, loops, conditions
-
-
 def sites(body: Sequence[Statement]) -> Iterator[Site]:
     for statement, loops, conditions in nested(body):
         if isinstance(statement, Instruction):
@@ -88,14 +83,14 @@ def sites(body: Sequence[Statement]) -> Iterator[Site]:
 
 
 def all_runs(
-    loops: Sequence[Loop], numbers: Sequence[Int], most: int = MOST_RUNS
+    loops: Sequence[Loop], numbers: Sequence[Int], data: Data, most: int = MOST_RUNS
 ) -> tuple[Scope, dict[Loop, Numbers], int]:
     """A scope over the iterations that change the numbers, each loop's indices, and how many."""
     levels = 0
     for number in numbers:
         levels |= number.levels if isinstance(number, Expr) else 0
     indices: dict[Loop, Numbers] = {}
-    runs, scope = 1, Scope({})
+    runs, scope = 1, Scope(data)
     for loop in loops:
         counts = scope(loop.count)
         if not (loop.is_grid or levels >> loop.level & 1):
@@ -110,10 +105,13 @@ def all_runs(
     return scope, indices, runs
 
 
-def boxes(site: Site, most: int = MOST_RUNS) -> Boxes:
+def boxes(site: Site, data: Data, most: int = MOST_RUNS) -> Boxes:
     """Runs that touch nothing are left out, and so are axes that never have two elements."""
     view = site.view
-    scope, indices, runs = all_runs(site.loops, site.numbers, most)
+    if isinstance(site.instruction, Indexed):
+        recorded: Boxes = data[site.instruction]
+        return recorded
+    scope, indices, runs = all_runs(site.loops, site.numbers, data, most)
     zeros = np.zeros(runs, np.int64)
     axes = [
         (size, stride)
@@ -153,14 +151,15 @@ def regions_read(
     layout = region.layout
     for stage in kernel.stages:
         for site in sites(stage.body):
-            adds = isinstance(site.instruction, Copy) and site.instruction.atomic
+            adds = is_atomic(site.instruction)
             if site.view.storage.operand != operand or (site.writes and not adds):
                 continue
-            if site.is_steered or layout.format.is_blocked:
-                if generously or not site.is_steered:
+            is_steered = not site.is_decided_by({})
+            if is_steered or layout.format.is_blocked:
+                if generously or not is_steered:
                     yield region
                 continue
-            found = boxes(site)
+            found = boxes(site, {})
             for offset, *shape in np.unique([found.offsets, *found.sizes], axis=1).T.tolist():
                 start = region.offset + layout.dtype.nbytes(offset)
                 yield Region(start, Layout(tuple(shape), layout.dtype, found.strides))

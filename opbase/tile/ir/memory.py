@@ -51,6 +51,7 @@ class Storage:
     operand: int = -1
     allocated: bool = False  # by tk.alloc, and so perhaps larger than what it holds
     scratch_of: str = ""  # the instruction that needs it, if the kernel never names it
+    vector_core: int | None = None  # whose UB holds all of it; by default each has a share of rows
 
     @property
     def label(self) -> str:
@@ -123,6 +124,11 @@ class Ref:
     @property
     def size(self) -> int:
         return prod(self.dims)
+
+    @property
+    def geometry(self) -> list[Int]:
+        """The numbers that shape it. For an operand, only `offset` says where it lies."""
+        return [*self.shape, *[number for step in self.steps for number in step.numbers]]
 
     def __repr__(self) -> str:
         return f"{self.storage.name}{list(self.dims)} {self.dtype} in {self.space}"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 from hwmodel.program.instructions import Pipe
 from hwmodel.spec.chip import Chip, RouteName
@@ -16,6 +17,11 @@ from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.memory import LoopHeader, Ref, Storage
 from opbase.tile.ir.terms import outer_parts
 
+# As kernels and Ascend C call them.
+PIPE_NAMES = {pipe: pipe.name.removeprefix("VECTOR_") for pipe in Pipe} | {
+    Pipe.CUBE: "M", Pipe.VECTOR: "V", Pipe.SCALAR: "S", Pipe.VECTOR_SCALAR: "S",
+}  # fmt: skip
+
 
 @dataclass(eq=False)
 class Instruction:
@@ -25,14 +31,24 @@ class Instruction:
     reads: tuple[Ref, ...] = ()
     writes: tuple[Ref, ...] = ()
     sizes: tuple[Int, ...] = ()  # all that its cost depends on; it is skipped if one is 0
+    vector_core: int | None = None  # of those beside a cube core; by default each takes a share
+
+    @property
+    def scalars(self) -> tuple[Any, ...]:
+        """Its operands that are numbers."""
+        return ()
 
 
 @dataclass(eq=False, kw_only=True)
 class Copy(Instruction):
     route: RouteName
     relu: bool = False
-    scale: Ref | float | None = None
+    scale: Ref | Expr | float | None = None
     atomic: bool = False
+
+    @property
+    def scalars(self) -> tuple[Any, ...]:
+        return (self.scale,) if isinstance(self.scale, Expr) else ()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -41,6 +57,10 @@ class Mmad(Instruction):
 
     init: Int
     mode: str  # a key of the chip's cube.depth
+
+    @property
+    def scalars(self) -> tuple[Any, ...]:
+        return (self.init,)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,27 +76,103 @@ class Compute(Instruction):
     route: RouteName | None = None  # set if a copy pipe does the work, as for im2col
     gap: int = 1  # how many bytes that pipe reads for each that it keeps
 
+    @property
+    def scalars(self) -> tuple[Any, ...]:
+        return tuple(operand for operand in self.operands if not isinstance(operand, Ref))
+
 
 @dataclass(eq=False, kw_only=True)
-class ScalarLoad(Instruction):
-    value: Expr
+class Indexed(Instruction):
+    """Moves a row of `table` for each element of `indices` that the mask, if any, lets through."""
+
+    table: Ref
+    indices: Ref
+    tile: Ref
+    mask: Ref | None = None
+
+
+@dataclass(eq=False, kw_only=True)
+class Gather(Indexed):
+    other: Int | float = 0  # what masked rows get
+
+    @property
+    def scalars(self) -> tuple[Any, ...]:
+        return (self.other,)
+
+
+@dataclass(eq=False, kw_only=True)
+class Scatter(Indexed):
+    atomic: bool = False
+
+
+@dataclass(eq=False)
+class Variable:
+    """A register of the scalar unit, which lasts for one iteration of its owner."""
+
+    source: Source
+    owner: LoopHeader
+    is_float: bool = False
+
+
+@dataclass(eq=False)
+class Definition:
+    """The `payload` of a scalar that a statement makes: where it is read, and from what."""
+
+    source: Source
+    operand: int | None = None
     has_assumption: bool = False  # whether the kernel says what to take it for, without data
 
 
 @dataclass(eq=False, kw_only=True)
+class ScalarInstruction(Instruction):
+    value: Int
+
+    @property
+    def scalars(self) -> tuple[Any, ...]:
+        return (self.value,)
+
+
+class ScalarLoad(ScalarInstruction):
+    """Defines `value` as the one element that it reads."""
+
+    value: Expr
+
+
+class ScalarStore(ScalarInstruction):
+    """Puts `value` in the one element that it writes."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Assign(ScalarInstruction):
+    variable: Variable
+
+
+@dataclass(eq=False)
+class Read:
+    """Defines `value` as what the variable holds now."""
+
+    variable: Variable
+    value: Expr
+
+
+@dataclass(eq=False, kw_only=True)
 class Sync(Instruction):
-    """An explicit flag from `setter` to `waiter`, or a barrier that drains `drains`."""
+    """An explicit flag from `setter` to `waiter`, or a barrier that drains `drains`.
+
+    A flag between cores has `cores`: the vector core that sets it and the one that waits, if named.
+    """
 
     kind: Literal["set", "wait", "barrier"]
     setter: Pipe = Pipe.SCALAR
     waiter: Pipe = Pipe.SCALAR
     flag: Int = 0
     drains: tuple[Pipe, ...] = ()
+    cores: tuple[int | None, int | None] | None = None
 
 
 @dataclass(eq=False)
 class Guard:
-    """An index that must lie in `0..size - 1`."""
+    """An index that must lie in `0..size - 1`, or a tile that must be true throughout."""
 
     source: Source
     index: Int
@@ -84,6 +180,7 @@ class Guard:
     tensor: str
     message: str = ""  # in place of the usual one
     quoted: Int = 0  # what `{}` in the message stands for
+    tile: Ref | None = None
 
 
 @dataclass(eq=False)
@@ -97,9 +194,22 @@ class When:
     body: list[Statement] = field(default_factory=list)
 
 
+class EarlyExit(NamedTuple):
+    """A loop ends after `limit` iterations, or after the one that clears `running`."""
+
+    running: Variable
+    limit: Int
+    is_while: bool
+
+
 @dataclass(eq=False)
 class Loop(LoopHeader):
     cores: int | None = None
+    stages: int = 1  # of its software pipeline
+    early_exit: EarlyExit | None = None  # if there is one, `count` is the trips that it makes
+    # A stage whose grid goes on from the barrier at which the stage before it stopped.
+    resumes: bool = False
+    kept: list[Storage] = field(default_factory=list)  # a stage's tiles that cross such a barrier
     body: list[Statement] = field(default_factory=list)
     buffers: list[Storage] = field(default_factory=list)
     holds_vector_cores: bool = False  # a stage that takes them without using them
@@ -125,7 +235,7 @@ class Loop(LoopHeader):
         return list(outer_parts(self.control, self.level))
 
 
-Statement = Instruction | Guard | NextSlot | When | Loop
+Statement = Instruction | Guard | Read | NextSlot | When | Loop
 
 
 @dataclass(eq=False)
@@ -142,6 +252,8 @@ class TracedKernel:
     manual_sync: bool = False
     fetches_tiling: bool = False
     arguments: int = 0
+    inputs: int = 0
+    has_run_time_scalars: bool = False  # or gathers and scatters, whose indices are such
 
     @cached_property
     def written(self) -> dict[int, Instruction]:
@@ -160,12 +272,35 @@ class TracedKernel:
         used, overwritten = set[int](), set[int]()
         for stage in self.stages:
             for instruction in instructions(stage.body):
-                adds = isinstance(instruction, Copy) and instruction.atomic
+                adds = is_atomic(instruction)
                 used.update(view.storage.operand for view in instruction.reads)
                 (used if adds else overwritten).update(
                     v.storage.operand for v in instruction.writes
                 )
         return frozenset(used - overwritten)
+
+
+def is_atomic(instruction: Instruction) -> bool:
+    return isinstance(instruction, Copy | Scatter) and bool(instruction.atomic)
+
+
+def phases(stages: Sequence[Loop]) -> Iterator[list[Loop]]:
+    """The stages in groups: each with those that resume it, and so share its tiles."""
+    starts = [number for number, stage in enumerate(stages) if not (number and stage.resumes)]
+    return (list(stages[first:end]) for first, end in pairwise([*starts, len(stages)]))
+
+
+def nested(
+    body: Sequence[Statement], loops: tuple[Loop, ...] = (), conditions: tuple[Int, ...] = ()
+) -> Iterator[tuple[Statement, tuple[Loop, ...], tuple[Int, ...]]]:
+    """Each plain statement, with the loops and the conditions around it."""
+    for statement in body:
+        if isinstance(statement, Loop):
+            yield from nested(statement.body, (*loops, statement), conditions)
+        elif isinstance(statement, When):
+            yield from nested(statement.body, loops, (*conditions, statement.condition))
+        else:
+            yield statement, loops, conditions
 
 
 def walk(body: list[Statement]) -> Iterator[Statement]:

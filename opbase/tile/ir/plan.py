@@ -18,6 +18,7 @@ from opbase.tile.ir.nodes import Instruction, Loop, Sync, instructions
 class Users:
     readers: list[Pipe] = field(default_factory=list)
     writers: list[Pipe] = field(default_factory=list)
+    vector_cores: set[int] = field(default_factory=set)  # that are named
 
     @property
     def is_shared(self) -> bool:
@@ -34,6 +35,9 @@ class StagePlan:
                 self.users[view.storage].readers.append(instruction.pipe)
             for view in instruction.writes:
                 self.users[view.storage].writers.append(instruction.pipe)
+            if instruction.vector_core is not None:
+                for view in instruction.reads + instruction.writes:
+                    self.users[view.storage].vector_cores.add(instruction.vector_core)
         self.pipes = {i.pipe for i in self.instructions if not isinstance(i, Sync)}
         self.kind = self._kind()
         # The vector cores beside a cube core each take a share of every tile's rows.
@@ -41,9 +45,14 @@ class StagePlan:
         self.grids = [s for s in stage.body if isinstance(s, Loop) and s.is_grid]
         self.cores = self._cores()
 
+    def lanes_of(self, instruction: Instruction) -> int:
+        """How many vector cores share the instruction's rows."""
+        return self.lanes if instruction.vector_core is None else 1
+
     def slot_bytes(self, storage: Storage) -> int:
         """What one slot takes of one core's buffer."""
-        if storage.space != "UB" or self.lanes == 1 or len(storage.shape) < 2:
+        is_shared = storage.space == "UB" and storage.vector_core is None
+        if not is_shared or self.lanes == 1 or len(storage.shape) < 2:
             return storage.slot_bytes
         rows, *rest = storage.capacity
         return round_up(storage.dtype.nbytes(ceil_div(rows, self.lanes) * prod(rest)), BLOCK_BYTES)
@@ -51,6 +60,8 @@ class StagePlan:
     def _kind(self) -> CoreKind:
         uses_cube = any(storage.space in ("L1", "L0A", "L0B", "L0C") for storage in self.users)
         uses_vector = any(storage.space == "UB" for storage in self.users)
+        if any(instruction.vector_core is not None for instruction in self.instructions):
+            return "mixed"
         if not uses_cube:
             return "vector"
         if self.stage.holds_vector_cores:

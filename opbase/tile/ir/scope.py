@@ -1,23 +1,54 @@
-"""Works out symbolic integers, for one iteration or for many at once."""
+"""Works out symbolic scalars, for one iteration or for many at once."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
-from opbase.tile.ir.expr import OPERATIONS, Expr, Int
+from opbase.tile.ir.expr import SOURCES, Expr, Int
+from opbase.tile.ir.scalar_ops import OPERATIONS
+from opbase.tile.ir.terms import sources_in
+
+# What is known of one launch. An operand's number gives its flat contents, a launch scalar's name
+# its value, `key_of(scalar)` a Recording, and a gather or scatter the elements that it touched.
+Data = Mapping[Any, Any]
+
+
+def key_of(scalar: Expr) -> object:
+    """A scalar keeps its key when a pass shifts its loop indices."""
+    return (scalar.op, scalar.payload)
+
+
+class Recording:
+    """The value that a scalar had in each iteration of the loops around it."""
+
+    def __init__(self, indices: Sequence[Array], values: Array, is_exact: bool) -> None:
+        self.is_exact = is_exact  # or else it rests on an assumption
+        self._shape = tuple(int(index.max(initial=0)) + 1 for index in indices)
+        codes = np.broadcast_to(self._codes(indices), values.shape)
+        order = codes.argsort()
+        self._codes_in_order, self._values = codes[order], values[order]
+
+    def at(self, indices: Sequence[Any]) -> Any:
+        return _pick(self._values, self._codes_in_order.searchsorted(self._codes(indices)))
+
+    def _codes(self, indices: Sequence[Any]) -> Any:
+        code = 0
+        for index, size in zip(indices, self._shape, strict=True):
+            code = code * size + index
+        return code
 
 
 class Scope:
     """The current index of each loop: a number, or an array with an entry for each iteration.
 
-    `memory` has the flat contents of operands. A load from any other gives its assumed value.
+    A scalar that `data` does not decide has its assumed value.
     """
 
-    def __init__(self, memory: Mapping[int, Array]) -> None:
-        self._memory = memory
+    def __init__(self, data: Data) -> None:
+        self._data = data
         self._known: list[dict[Expr, Any]] = [{}]
 
     def enter(
@@ -43,13 +74,23 @@ class Scope:
             result = known[value] = self._work_out(value)
         return result
 
-    def reload(self, load: Expr) -> None:
-        """Reads a scalar now, and forgets all that may follow from an older value of it."""
-        self._known = [
-            {v: n for v, n in known.items() if v.op in ("index", "load") and v is not load}
-            for known in self._known
-        ]
-        self(load)
+    def define(self, scalar: Expr, value: Any) -> None:
+        """Gives a scalar the value that it has now, and forgets what followed from an older one."""
+        if scalar in self._known[scalar.level]:
+            self._known = [
+                {v: n for v, n in known.items() if v.op == "index" or v.op in SOURCES}
+                for known in self._known
+            ]
+        self._known[scalar.level][scalar] = value
+
+    def decides(self, values: Iterable[Int]) -> bool:
+        """Whether the values need no assumption."""
+        return all(map(self._is_exact, sources_in(values)))
+
+    def _is_exact(self, scalar: Expr) -> bool:
+        if (recording := self._data.get(key_of(scalar))) is not None:
+            return bool(recording.is_exact)
+        return _origin(scalar) in self._data
 
     def _work_out(self, value: Expr) -> Any:
         if operation := OPERATIONS.get(value.op):
@@ -60,18 +101,37 @@ class Scope:
             return operation(a if type(a) is int else self(a), b if type(b) is int else self(b))
         if value.op == "lookup":
             return _pick(value.payload, self(value.args[0]))
-        if value.op == "load":
-            offset, assumed = value.args
-            contents = self._memory.get(value.payload)
-            return self(assumed) if contents is None else _pick(contents, self(offset))
-        raise _escaped()  # the index of a loop that is not running
+        if value.op == "index":
+            raise _escaped()
+        if value.op == "argument":
+            return self._data.get(value.payload, value.args[0])
+        offset, assumed, *indices = value.args
+        if (recording := self._data.get(key_of(value))) is not None:
+            return recording.at([self(index) for index in indices])
+        contents = self._data.get(_origin(value))
+        return self(assumed) if contents is None else _pick(contents, self(offset))
+
+
+def _origin(scalar: Expr) -> object:
+    """The key of the data that a scalar is simply taken from, if there is any."""
+    if scalar.op == "load":
+        return scalar.payload.operand
+    return scalar.payload if scalar.op == "argument" else None
 
 
 def _pick(table: Array, position: Any) -> Any:
     # Iterations that a condition leaves out may point anywhere.
     picked = table.take(position, mode="clip") if len(table) else np.zeros_like(position)
-    return picked.astype(np.int64) if np.ndim(picked) else int(picked)
+    return as_scalars(picked)
+
+
+def as_scalars(values: Any) -> Any:
+    """Elements of any dtype as the scalar unit holds them."""
+    wide = np.asarray(values, np.int64 if values.dtype.kind in "biu" else np.float64)
+    return wide if wide.ndim else wide.item()
 
 
 def _escaped() -> OpbaseError:
-    return OpbaseError("a loop index is used after its loop has ended")
+    return OpbaseError(
+        "a loop index is used after its loop has ended; carry a scalar out of a loop with tk.var"
+    )

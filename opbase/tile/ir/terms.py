@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from math import prod
 
-from opbase.tile.ir.expr import Expr, Int, apply
+from opbase.tile.ir.expr import SOURCES, Expr, Int, apply
 
 
 def cancelled(old: Sequence[Int], new: Sequence[Int]) -> tuple[Int, Int]:
@@ -48,22 +48,23 @@ def substitute(value: Int, index: Expr, replacement: Int) -> Int:
     if not isinstance(value, Expr) or not value.levels & index.levels:
         return value
     args = tuple(substitute(arg, index, replacement) for arg in value.args)
-    if value.op in ("bounded", "load", "lookup"):
-        return Expr(value.op, args, value.low, value.high, value.step, value.payload)
+    if value.op in ("bounded", "float32", "lookup", *SOURCES):
+        limits = (value.low, value.high, value.step)
+        return Expr(value.op, args, *limits, value.payload, value.is_float)
     return apply(value.op, *args)
 
 
 def outer_parts(values: Iterable[Int], level: int) -> dict[Expr, None]:
     """The largest parts of the values that no loop deeper than `level` changes, in order."""
-    return {part: None for part in _parts(values, level) if part.level <= level}
+    return {part: None for part in parts(values, level) if part.level <= level}
 
 
-def loads_in(values: Iterable[Int]) -> list[Expr]:
-    """Every scalar read from a tensor that the values depend on."""
-    return [part for part in _parts(values) if part.op == "load"]
+def sources_in(values: Iterable[Int]) -> list[Expr]:
+    """Every scalar that the values depend on, and that is known only when the kernel runs."""
+    return [part for part in parts(values) if part.op in SOURCES]
 
 
-def _parts(values: Iterable[Int], whole_up_to: int = -1) -> dict[Expr, None]:
+def parts(values: Iterable[Int], whole_up_to: int = -1) -> dict[Expr, None]:
     """Each expression in the values, once. Those of that level or less are not taken apart."""
     seen: dict[Expr, None] = {}
     pending = list(values)

@@ -5,7 +5,7 @@ from typing import Any
 
 from opbase.tile.ir.expr import Expr
 from opbase.tile.ir.memory import Storage
-from opbase.tile.ir.nodes import Guard, Instruction, Loop, NextSlot, Statement, When
+from opbase.tile.ir.nodes import Guard, Instruction, Loop, NextSlot, Read, Statement, When
 from opbase.tile.ir.scope import Scope
 
 
@@ -24,10 +24,12 @@ class Walker:
                 if scope(statement.condition):
                     self.run(statement.body)
             elif isinstance(statement, Loop):
-                if (count := scope(statement.count)) > 0:
+                if (count := self.count_of(statement)) > 0:
                     self.on_loop(statement, count)
             elif isinstance(statement, NextSlot):
                 self.on_next_slots([statement.storage])
+            elif isinstance(statement, Read):
+                self.on_read(statement)
             else:
                 self.on_guard(statement)
 
@@ -36,6 +38,10 @@ class Walker:
         self.scope.enter(loop.level, loop.index, index, known)
         self.on_next_slots(loop.buffers)
         self.run(loop.body)
+
+    def count_of(self, loop: Loop) -> int:
+        count: int = self.scope(loop.count)
+        return count
 
     def on_loop(self, loop: Loop, count: int) -> None:
         for index in range(count):
@@ -46,6 +52,9 @@ class Walker:
 
     def on_next_slots(self, buffers: Sequence[Storage]) -> None:
         """These buffers move on to their next slots."""
+
+    def on_read(self, read: Read) -> None:
+        """A variable is read. Only evaluation follows variables; others look up what it saw."""
 
     def on_guard(self, guard: Guard) -> None:
         """An index that has to be in range."""

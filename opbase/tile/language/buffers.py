@@ -67,6 +67,7 @@ def new_buffer(
     storage = Storage(
         name, space.name, dtype, sizes, here(), space.slots, owner, allocated=allocated
     )
+    storage.vector_core = current().vector_core if space.name == "UB" else None
     owner.buffers.append(storage)
     return whole(storage)
 

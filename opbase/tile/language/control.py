@@ -1,63 +1,83 @@
-"""Loops, conditions, barriers, and integers that come from data."""
+"""Loops, branches and barriers."""
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from math import prod
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
-from hwmodel.program.instructions import Pipe
 from opbase.core.errors import Status
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Expr, Int
-from opbase.tile.ir.memory import Storage
-from opbase.tile.ir.nodes import Guard, Loop, ScalarLoad, Sync, When, instructions
-from opbase.tile.language.builder import current
-from opbase.tile.language.view import View
+from opbase.tile.ir.nodes import Definition, EarlyExit, Loop, Variable, When
+from opbase.tile.language import python_state
+from opbase.tile.language.builder import Builder, Unroll, current
+from opbase.tile.language.flags import pipe_barrier
+from opbase.tile.language.scalars import assignment, read
 
 MAX_GRID_POINTS = 1 << 24
 MAX_ITERATIONS = 1 << 26
+MAX_WHILE_ITERATIONS = 1 << 18
+MAX_STAGES = 4096
 
 
-def loop(count: Int) -> Iterator[Int]:
+def loop(count: Int, *, stages: int = 1) -> Iterator[Int]:
     """`for k in tk.loop(n)`: n iterations in order on one core. The body is traced once."""
     count = expr.integer(count, "the count of a loop")
     if not isinstance(count, Expr) and count > MAX_ITERATIONS:
         raise KernelError(f"a loop of {count:,} iterations is over the limit of {MAX_ITERATIONS:,}")
-    return _watched(_traced_loop(count, is_grid=False), sys._getframe(1))
+    call, builder = _call(sys._getframe(1)), current()
+    if call in builder.unrolled and not isinstance(count, Expr):
+        return _unrolled(builder, count)
+    return _traced(builder, _new_loop(builder, count, stages=stages), call)
 
 
-def _watched(indices: Iterator[Int], caller: FrameType) -> Iterator[Int]:
-    """Catches `total = total + x`: traced once, every iteration would start from the old tile."""
-    for index in indices:
-        traced = current().loops[-1]
-        before = {name: v.storage for name, v in caller.f_locals.items() if isinstance(v, View)}
-        yield index
-        for name, view in caller.f_locals.items() if isinstance(index, Expr) else ():
-            old = before.get(name)
-            if isinstance(view, View) and old and old.owner and _follows(view, old, traced):
-                raise KernelError(
-                    f"a loop is traced once, so assigning to `{name}` does not reach the next "
-                    f"iteration; update the tile with += or out={name}, or use another name",
-                    source=view.storage.source,
-                )
+def while_(condition: Callable[[], Int], *, assume: int | None = None) -> Iterator[Int]:
+    """`for k in tk.while_(lambda: low.value < high.value)`: iterates while the condition holds.
+
+    Where unknown data decides it, timing takes the loop to run `assume` times.
+    """
+    if not callable(condition):
+        raise KernelError("tk.while_ asks again each time, so it takes `lambda: condition`")
+    builder = current()
+    traced = _new_loop(builder, MAX_WHILE_ITERATIONS)
+    running = Variable(here(), builder.loops[-1])
+    builder.add(assignment(running, expr.truth(condition())))
+    _let_end_early(builder, traced, running, is_while=True, assume=assume)
+
+    def ask_again() -> None:
+        with when(read(running)):
+            builder.add(assignment(running, expr.truth(condition())))
+
+    return _traced(builder, traced, _call(sys._getframe(1)), ask_again)
 
 
-def _follows(view: View, old: Storage, traced: Loop) -> bool:
-    """Whether the loop makes the view's tile from the old one, which it never changes."""
-    if view.storage.owner is not traced:
-        return False
-    derived = {old}
-    for instruction in instructions(traced.body):
-        if any(written.storage is old for written in instruction.writes):
-            return False
-        if any(read.storage in derived for read in instruction.reads):
-            derived.update(written.storage for written in instruction.writes)
-    return view.storage in derived
+def break_() -> None:
+    """Leaves the innermost `tk.loop` or `tk.while_`, where the `tk.when` around it holds."""
+    builder = _in_loop("tk.break_")
+    traced = builder.loops[-1]
+    if traced.is_grid:
+        raise KernelError("grid points are independent, so one can only tk.continue_()")
+    if traced.early_exit is None:
+        running = Variable(here(), builder.loops[-2])
+        around = builder.bodies[-len(builder.controls[-1].conditions) - 2]
+        around.insert(-1, assignment(running, 1))
+        _let_end_early(builder, traced, running, is_while=False, assume=None)
+    assert traced.early_exit is not None
+    builder.add(assignment(traced.early_exit.running, 0))
+    continue_()
+
+
+def continue_() -> None:
+    """Skips the rest of the innermost loop's iteration, or of the grid point."""
+    builder = _in_loop("tk.continue_")
+    control = builder.controls[-1]
+    leaves: Int = 1
+    for condition in control.conditions:
+        leaves = leaves & (condition != 0)
+    control.left = control.left | leaves
+    builder.bodies[-1] = []
 
 
 def grid(*counts: Int, cores: int | None = None) -> Iterator[Any]:
@@ -66,8 +86,14 @@ def grid(*counts: Int, cores: int | None = None) -> Iterator[Any]:
     With one count it gives one index. `cores` limits how many cores take part.
     """
     builder, counts = current(), expr.integers(counts, "the count of a grid")
-    if len(builder.bodies) > 1 or any(isinstance(count, Expr) for count in counts):
-        raise KernelError("tk.grid takes plain numbers, and cannot be inside a loop or a tk.when")
+    if builder.grid is None:
+        _unroll_open_loops(builder)
+    nested = len(builder.loops) > 1 or any(map(_is_symbolic, builder.controls[-1].conditions))
+    if nested or any(map(_is_symbolic, counts)):
+        raise KernelError(
+            "tk.grid takes plain numbers, and cannot be inside a loop whose count is not one, "
+            "another grid, or a tk.when"
+        )
     points = prod(max(expr.high(count), 0) for count in counts)
     if points > MAX_GRID_POINTS:
         raise KernelError(
@@ -77,7 +103,7 @@ def grid(*counts: Int, cores: int | None = None) -> Iterator[Any]:
     if cores is not None:
         (cores,) = expr.integers((cores,), "the number of cores")
         _check_blocks(cores)
-    for point in _traced_loop(points, is_grid=True, cores=cores):
+    for point in _traced(builder, _new_loop(builder, points, is_grid=True, cores=cores)):
         indices = unravel(point, counts)
         yield indices[0] if len(counts) == 1 else indices
 
@@ -87,11 +113,8 @@ def blocks(count: int) -> Iterator[Int]:
     _check_blocks(count)
     for block in grid(count):
         yield block
-        for pipe in Pipe:
-            if pipe not in (Pipe.SCALAR, Pipe.VECTOR_SCALAR):
-                current().add(
-                    Sync(here(), "end of block", pipe, kind="barrier", drains=tuple(Pipe))
-                )
+        current().bodies[-1] = current().loops[-1].body  # also after a tk.continue_
+        pipe_barrier()
 
 
 def unravel(point: Int, counts: Sequence[Int]) -> tuple[Int, ...]:
@@ -112,83 +135,153 @@ def _check_blocks(count: int) -> None:
         )
 
 
-def _traced_loop(count: Int, is_grid: bool, cores: int | None = None) -> Iterator[Int]:
-    if expr.high(count) <= 0:
-        return
-    builder = current()
-    level = len(builder.loops)
-    traced = Loop(here(), level, expr.loop_index(level, count), count, is_grid, cores=cores)
-    builder.add(traced)
-    builder.loops.append(traced)
-    builder.bodies.append(traced.body)
-    yield traced.index
-    if builder.loops[-1] is not traced:
-        raise KernelError(
-            "a traced loop cannot end early; use tk.when", source=builder.loops[-1].source
-        )
-    builder.bodies.pop()
-    builder.loops.pop().is_open = False
-
-
-@contextmanager
-def when(condition: Int) -> Iterator[None]:
+class when:
     """`with tk.when(k > 0):` runs its instructions only where the condition holds."""
-    if isinstance(condition, View):
-        raise KernelError("tk.when takes a condition on indices; choose by a tile with tk.where")
-    builder, branch = current(), When(condition if isinstance(condition, Expr) else int(condition))
-    if not expr.is_constant(branch.condition, 0):
-        builder.add(branch)
-    builder.bodies.append(branch.body)
-    yield
-    builder.bodies.pop()
 
+    def __init__(self, condition: Int) -> None:
+        self._condition = expr.truth(condition)
 
-def require(condition: Int, message: str, quoted: Int = 0) -> None:
-    """Fails with the message where the condition does not hold. One on data needs values.
+    def __enter__(self) -> None:
+        builder, condition = current(), self._condition
+        control = builder.controls[-1]
+        self._was_dead, self._left = builder.is_dead, control.left
+        always = expr.is_constant(condition, 1)
+        self._watch = None if always else python_state.watch_branch()
+        branch = When(condition)
+        if isinstance(condition, Expr):
+            builder.add(branch)
+        self._stage = builder.loops[0]
+        builder.is_dead |= expr.is_constant(condition, 0)
+        builder.bodies.append(builder.bodies[-1] if always else branch.body)
+        control.conditions.append(condition)
 
-    A `{}` in the message becomes the value that `quoted` has there.
-    """
-    current().add(Guard(here(), expr.apply("==", condition, 0), 1, "", message, quoted))
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        builder = current()
+        builder.is_dead = self._was_dead
+        if error is not None or builder.loops[0] is not self._stage:
+            return
+        control = builder.controls[-1]
+        if not control.conditions:
+            raise _ended_early(builder)
+        if self._watch is not None:
+            self._watch.check()
+        control.conditions.pop()
+        builder.bodies.pop()
+        if control.left is not self._left:
+            rest = When(expr.apply("==", control.left, 0))
+            builder.add(rest)
+            builder.bodies[-1] = rest.body
 
 
 def barrier() -> None:
-    """Every core waits until all have come this far. On-chip tiles do not outlive it."""
+    """Every core waits until all have come this far.
+
+    Between two grids it ends all on-chip tiles. Inside a grid, which then needs a core for each of
+    its points, they stay.
+    """
     builder = current()
-    if len(builder.bodies) > 1:
+    if builder.is_dead:
+        return
+    _unroll_open_loops(builder)
+    control = builder.controls[-1]
+    if len(builder.loops) > 1 + (builder.grid is not None) or any(
+        map(_is_symbolic, [*control.conditions, control.left])
+    ):
         raise KernelError(
-            "tk.barrier inside a loop or a tk.when would leave cores waiting for others that never "
-            "come; put it between two grids",
+            "tk.barrier in a tk.when, or in a loop whose count is not a plain number, could leave "
+            "cores waiting for others that never come; put it where all of them pass equally often",
             Status.DEADLOCK,
         )
-    builder.begin_stage()
+    if len(builder.kernel.stages) > MAX_STAGES:
+        raise KernelError(f"a kernel passes at most {MAX_STAGES:,} barriers; launch it in parts")
+    if builder.grid is None:
+        builder.begin_stage()
+    elif builder.suspended and builder.grid is not builder.loops[0].body[0]:
+        raise KernelError("put a tk.barrier() between two grids that both have barriers inside")
+    else:
+        builder.resume_in_new_stage()
 
 
-def load(element: View, *, assume: Int | None = None, most: int = 2**31 - 1) -> Int:
-    """Reads one integer from a tensor, to use as an index, a size or a loop count.
+def check_closed(builder: Builder) -> None:
+    if len(builder.loops) > 1:
+        raise _ended_early(builder)
 
-    Timing without data takes it to be `assume`, by default the element's own position. `most`
-    bounds it, which matters where it sizes a tile.
-    """
-    if element.space != "GM" or element.size != 1 or element.dtype.is_float:
-        raise KernelError(f"tk.load reads one integer from global memory, not {element}")
-    assumed = expr.minimum(element.offset if assume is None else assume, most)
-    value = Expr("load", (element.offset, assumed), -(2**31), most, payload=element.storage.operand)
-    current().add(
-        ScalarLoad(
-            here(), "load", Pipe.SCALAR, (element,), value=value, has_assumption=assume is not None
+
+def _call(frame: FrameType | None) -> Hashable:
+    """The same for a call that is made again from the same place."""
+    assert frame is not None
+    return frame.f_code, frame.f_lasti
+
+
+def _is_symbolic(value: Int) -> bool:
+    return isinstance(value, Expr)
+
+
+def _new_loop(builder: Builder, count: Int, **fields: Any) -> Loop:
+    level = len(builder.loops)
+    return Loop(here(), level, expr.loop_index(level, count), count, **fields)
+
+
+def _traced(
+    builder: Builder, traced: Loop, call: Hashable = None, end: Callable[[], None] | None = None
+) -> Iterator[Int]:
+    if expr.high(traced.count) <= 0:
+        return
+    builder.open_loop(traced, call)
+    operands = len(builder.kernel.operands)
+    for is_repeat in python_state.passes(traced):
+        if is_repeat:
+            traced.body.clear()
+            traced.buffers.clear()
+            builder.drop_operands(operands)
+        yield traced.index
+        if len(builder.loops) != traced.level + 1:
+            raise _ended_early(builder)
+        builder.bodies[-1], builder.controls[-1].left = builder.loops[-1].body, 0
+        if end is not None:
+            end()
+    builder.close_loop()
+
+
+def _unrolled(builder: Builder, count: int) -> Iterator[int]:
+    builder.open_unrolled.append(len(builder.loops))
+    try:
+        yield from range(count)
+    finally:
+        builder.open_unrolled.pop()
+
+
+def _unroll_open_loops(builder: Builder) -> None:
+    for traced, control in zip(builder.loops, builder.controls, strict=True):
+        if control.call is not None and not isinstance(traced.count, Expr):
+            raise Unroll(control.call)
+
+
+def _let_end_early(
+    builder: Builder, traced: Loop, running: Variable, is_while: bool, assume: int | None
+) -> None:
+    traced.early_exit = EarlyExit(running, traced.count, is_while)
+    origin = Definition(traced.source, has_assumption=assume is not None)
+    outer = [loop.index for loop in builder.loops[1 : traced.level]]
+    assumed = 1 if assume is None else expr.integer(assume, "the assumed count of a loop")
+    traced.count = Expr("trips", (0, assumed, *outer), 0, expr.high(traced.count), 1, origin)
+    builder.kernel.has_run_time_scalars = True
+
+
+def _in_loop(what: str) -> Builder:
+    builder = current()
+    if len(builder.loops) in builder.open_unrolled:
+        raise KernelError(
+            f"{what} in a loop with a barrier could leave other cores waiting", Status.DEADLOCK
         )
-    )
-    return value
+    if len(builder.loops) == 1:
+        raise KernelError(f"{what} belongs inside a tk.loop, a tk.while_ or a tk.grid")
+    return builder
 
 
-def lookup(table: Sequence[int], index: Int) -> Int:
-    """An entry of a list that is known when the kernel is traced, such as a group's size."""
-    values = np.asarray(table, np.int64)
-    if not isinstance(index, Expr):
-        return int(values[index])
-    least, most = int(values.min()), int(values.max())
-    return (
-        least
-        if least == most
-        else Expr("lookup", (index,), least, most, int(np.gcd.reduce(values)), values)
+def _ended_early(builder: Builder) -> KernelError:
+    return KernelError(
+        "a traced loop cannot end early by Python's break or return; use tk.break_() or "
+        "tk.continue_() under a tk.when",
+        source=builder.loops[-1].source,
     )

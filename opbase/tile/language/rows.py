@@ -55,7 +55,7 @@ def transpose(tile: View, *axes: int, out: Target = None) -> View:
 
 
 def take(tile: View, indices: View, *, out: Target = None) -> View:
-    """Picks from each row by position. One row of indices serves all rows. Positions clip."""
+    """Picks from each row by position. One row of indices serves all rows."""
     check_dtype("take", tile.dtype, moves_only=True)
     if indices.dtype.is_float or indices.ndim not in (1, tile.ndim):
         raise KernelError(f"take needs integer positions for the rows of {tile}, not {indices}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MethodType
 from typing import Any, Literal, overload
 
@@ -15,8 +15,12 @@ from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import integers
 from opbase.tile.ir.memory import Storage
 from opbase.tile.ir.nodes import TracedKernel
-from opbase.tile.language.builder import Builder, active, current
+from opbase.tile.language import python_state
+from opbase.tile.language.builder import Builder, Unroll, active, current
+from opbase.tile.language.control import check_closed
 from opbase.tile.language.view import View
+from opbase.tile.passes.barriers import mark_kept_tiles
+from opbase.tile.passes.scalar_units import assign_scalar_units
 
 
 class Kernel:
@@ -62,18 +66,25 @@ def trace(
     chip: Chip,
     operands: Mapping[str, Layout],
     tiling: Mapping[str, Any],
+    inputs: int = 0,
 ) -> TracedKernel:
-    traced = TracedKernel(name, chip, [], arguments=len(operands))
-    builder = Builder(traced)
-    token = active.set(builder)
-    try:
-        returned = function(*[_operand(*operand) for operand in operands.items()], **tiling)
-    finally:
-        active.reset(token)
-    if len(builder.loops) > 1:
-        raise KernelError(
-            "a traced loop cannot end early; use tk.when", source=builder.loops[-1].source
-        )
+    """The first `inputs` operands are only read."""
+    unrolled: frozenset[Hashable] = frozenset()
+    while True:
+        traced = TracedKernel(name, chip, [], arguments=len(operands), inputs=inputs)
+        builder = Builder(traced, unrolled)
+        token = active.set(builder)
+        try:
+            views = [_operand(*operand) for operand in operands.items()]
+            returned = python_state.call_watched(function, views, tiling)
+            break
+        except Unroll as request:
+            unrolled |= {request.call}
+        finally:
+            active.reset(token)
+    check_closed(builder)
+    assign_scalar_units(traced)
+    mark_kept_tiles(traced)
     if isinstance(returned, View) and returned.space == "UB" and not traced.written:
         raise KernelError(
             f"{name} returns a tile, which goes nowhere; tk.copy it to the output",

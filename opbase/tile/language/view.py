@@ -10,15 +10,15 @@ from operator import mul
 from types import EllipsisType
 from typing import Any, NoReturn
 
-from opbase.core.dtypes import DType, Format
+from opbase.core.dtypes import Format
 from opbase.core.errors import Status
 from opbase.core.layout import Shape, dense_strides, reshaped_strides
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.memory import Ref, Reindexing, Storage
-from opbase.tile.ir.nodes import Guard
-from opbase.tile.ir.terms import cancelled, difference, substitute
+from opbase.tile.ir.nodes import Compute, Guard
+from opbase.tile.ir.terms import cancelled, difference, sources_in, substitute
 from opbase.tile.language.arithmetic import Arithmetic
 from opbase.tile.language.builder import current
 
@@ -69,19 +69,25 @@ class View(Ref, Arithmetic):
         shape = tuple(size for size, _ in kept)
         return window._then("reshape", shape, shape, tuple(stride for _, stride in kept))
 
-    def __setitem__(self, key: object, value: object) -> NoReturn:
-        raise KernelError("a view takes no assignment; use tk.copy(tile, view[...]), or out=")
+    def __setitem__(self, key: Index | tuple[Index, ...], value: object) -> None:
+        """Only `tile[...] += x` comes here rightly, and has done its work by then."""
+        body = current().bodies[-1]
+        written = body[-1].writes if body and isinstance(body[-1], Compute) else ()
+        is_update = isinstance(value, View) and any(w.steps is value.steps for w in written)
+        if not (is_update and isinstance(value, View) and _same_part(value, self[key])):
+            raise KernelError("a view takes no assignment; use tk.copy(tile, view[...]), or out=")
 
     def __iter__(self) -> NoReturn:
         raise KernelError(f"Python cannot loop over {self}; index it in a tk.loop or a tk.grid")
 
     def __bool__(self) -> bool:
-        if self.dtype is DType.BOOL and self.space == "UB":
-            raise KernelError(
-                "a kernel is traced once, so Python cannot branch on the values in a tile; use "
-                "tk.where, tk.maximum or tk.minimum"
-            )
-        return True
+        """`if bias:` asks whether an optional operand was given. NumPy has no other meaning."""
+        if self.space == "GM" and self.size > 1 and self.shape is self.storage.shape:
+            return True
+        raise KernelError(
+            f"a kernel is traced once, so Python cannot branch on the values in {self}; use "
+            "tk.where, tk.maximum, tk.minimum or `tk.when(tk.load(element))`, or `is not None`"
+        )
 
     def window(self, *axes: tuple[Int, Int, int]) -> View:
         """The view with each axis cut to (start, size, step), unchecked."""
@@ -194,9 +200,31 @@ class View(Ref, Arithmetic):
         if expr.low(start) < 0:
             self.guard(expr.minimum(start, 0), 1)
         length = size - start
+        asked = None
         if index.stop is not None:
-            length = expr.minimum(difference(_from_end(index.stop, size), start), length)
+            stop = _from_end(index.stop, size)
+            asked = difference(stop, start)
+            length = expr.minimum(asked, length)
+            if isinstance(stop, Expr) and stop.op in ("load", "read") and isinstance(size, int):
+                self.guard(expr.select(asked > 0, stop - 1, 0), expr.maximum(size, 1))
+        self.guard_start(start, size, asked)
         return start, expr.ceil_div(expr.maximum(length, 0), step), step
+
+    def guard_start(self, start: Int, size: Int, length: Int | None) -> None:
+        """A part clips at the far end, but data must not send the whole of it outside."""
+        is_edge = isinstance(size, Expr)  # of which any part may be empty
+        if is_edge or not (
+            current().kernel.has_run_time_scalars and (sources := sources_in([start]))
+        ):
+            return
+        # A loop may go on past the end of what it walks along.
+        for loop in current().loops[max(source.level for source in sources) + 1 :]:
+            if isinstance(loop.index, Expr):
+                start = substitute(start, loop.index, 0)
+        if length is None:
+            self.guard(start, size + 1)
+        else:
+            self.guard(expr.select(length > 0, start, 0), expr.maximum(size, 1))
 
     def guard(self, index: Int, size: Int) -> None:
         """Checks an index now if its range settles that, and else for each iteration later."""
@@ -242,6 +270,7 @@ class Tiles:
             if expr.low(index) < 0:
                 self.view.guard(expr.minimum(index, 0), 1)
             start = index * tile
+            self.view.guard_start(start, size, tile)
             axes.append((start, expr.maximum(expr.minimum(size - start, tile), 0), 1))
         return self.view.window(*axes)
 
@@ -257,6 +286,12 @@ def clipped(view: View, shape: Sequence[Int]) -> View:
 
 def _same(a: Int, b: Int) -> bool:
     return a is b or (not isinstance(b, Expr) and expr.is_constant(a, b))
+
+
+def _same_part(a: View, b: View) -> bool:
+    numbers = zip((a.offset, *a.shape), (b.offset, *b.shape), strict=False)
+    is_alike = a.storage is b.storage and (a.strides, a.age) == (b.strides, b.age)
+    return is_alike and all(_same(*pair) for pair in numbers)
 
 
 def _leaves_gaps(shape: Sequence[Int], other: Shape) -> bool:

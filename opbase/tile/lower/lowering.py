@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from hwmodel.program import instructions as hw
-from opbase.core.dtypes import Array
 from opbase.core.layout import ceil_div
 from opbase.tile.checks.capacity import check_capacity
+from opbase.tile.evaluate.recording import resolve
 from opbase.tile.ir import classes, expr
 from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import (
     Copy,
+    Indexed,
     Instruction,
     Loop,
-    ScalarLoad,
+    ScalarInstruction,
     Statement,
     Sync,
     TracedKernel,
     When,
 )
 from opbase.tile.ir.plan import StagePlan
-from opbase.tile.ir.scope import Scope
-from opbase.tile.ir.terms import loads_in
+from opbase.tile.ir.scope import Data, Scope
+from opbase.tile.ir.terms import sources_in
 from opbase.tile.ir.walker import Walker
+from opbase.tile.lower.scalar_work import indexed_work, scalar_work
 from opbase.tile.lower.work import WorkDescriber
 from opbase.tile.passes.flag_inference import Flags
 
@@ -39,14 +41,13 @@ class Origin(NamedTuple):
     flag: int = 0
 
 
-def lower(kernel: TracedKernel, data: Mapping[int, Array] | None = None) -> hw.Program:
+def lower(kernel: TracedKernel, data: Data | None = None) -> hw.Program:
     """`data` has the contents of operands that steer the kernel; without it they are assumed."""
     plans = [StagePlan(stage, kernel.chip) for stage in kernel.stages]
     for plan in plans:
         check_capacity(plan)
-    stages = [
-        _StageLowering(kernel, plan, data or {}).stage() for plan in plans if plan.instructions
-    ]
+    known = resolve(kernel, data or {})
+    stages = [_StageLowering(kernel, plan, known).stage() for plan in plans if plan.instructions]
     operands = [
         hw.Operand(layout.nbytes, n in kernel.bypass) for n, layout in enumerate(kernel.operands)
     ]
@@ -54,7 +55,7 @@ def lower(kernel: TracedKernel, data: Mapping[int, Array] | None = None) -> hw.P
 
 
 class _StageLowering(Walker):
-    def __init__(self, kernel: TracedKernel, plan: StagePlan, data: Mapping[int, Array]) -> None:
+    def __init__(self, kernel: TracedKernel, plan: StagePlan, data: Data) -> None:
         super().__init__(Scope(data))
         self._plan = plan
         self._items: list[hw.Item] = []  # of the body that is being lowered
@@ -82,7 +83,12 @@ class _StageLowering(Walker):
             rows.append(tasks)
         schedule = np.concatenate(rows).reshape(-1, cores)
         return hw.Stage(
-            self._plan.kind, list(self._task_bodies), schedule, self._accesses, self._flags.count
+            self._plan.kind,
+            list(self._task_bodies),
+            schedule,
+            self._accesses,
+            self._flags.count,
+            frozenset(self._flags.shared),
         )
 
     def _grids(self) -> Iterator[Loop]:
@@ -135,22 +141,26 @@ class _StageLowering(Walker):
             self._items.append(
                 hw.Instruction(
                     sync.pipe,
-                    None,
+                    hw.CrossCoreFlag() if sync.cores and sync.kind == "set" else None,
                     waits,
                     signals,
                     sync.name,
                     Origin(sync, flag),
+                    sync.vector_core,
                     source=sync.source,
                 )
             )
 
     def _lower_one(self, instruction: Instruction, sizes: tuple[int, ...]) -> hw.Instruction:
-        work = self._describer.describe(
-            instruction, list(sizes), self._access_numbers.get(instruction)
-        )
+        access = self._access_numbers.get(instruction)
+        work: hw.Work
+        if isinstance(instruction, ScalarInstruction):
+            work = scalar_work(instruction)
+        elif isinstance(instruction, Indexed):
+            work = indexed_work(instruction, sizes, self._plan.lanes_of(instruction), access)
+        else:
+            work = self._describer.describe(instruction, list(sizes), access)
         pipe, (waits, signals) = instruction.pipe, self._flags.of(instruction)
-        if isinstance(instruction, ScalarLoad) and self._plan.kind == "vector":
-            pipe = hw.issuing_pipe(self._plan.chip, hw.Pipe.VECTOR)
         lowered = hw.Instruction(
             pipe,
             work,
@@ -158,6 +168,7 @@ class _StageLowering(Walker):
             signals,
             instruction.name,
             Origin(instruction),
+            instruction.vector_core,
             source=instruction.source,
         )
         self._lowered[instruction, sizes] = lowered
@@ -186,21 +197,21 @@ class _StageLowering(Walker):
                     copies=prod(counts),
                     passes=prod(counts[n] for n in repeating),
                     pass_share=1 / prod(counts[: repeating[-1] + 1]) if repeating else 1.0,
-                    scattered=bool(loads_in([view.offset])),
+                    scattered=isinstance(copy, Indexed) or bool(sources_in([view.offset])),
                 )
             )
 
 
 def tensor_copies(
     body: list[Statement], loops: tuple[Loop, ...]
-) -> Iterator[tuple[Copy, Ref, tuple[Loop, ...]]]:
+) -> Iterator[tuple[Instruction, Ref, tuple[Loop, ...]]]:
     """Each copy to or from an operand, with the operand's view and the loops around it."""
     for statement in body:
         if isinstance(statement, Loop):
             yield from tensor_copies(statement.body, (*loops, statement))
         elif isinstance(statement, When):
             yield from tensor_copies(statement.body, loops)
-        elif isinstance(statement, Copy):
+        elif isinstance(statement, Copy | Indexed):
             for view in (statement.reads[0], statement.writes[0]):
                 if view.space == "GM":
                     yield statement, view, loops

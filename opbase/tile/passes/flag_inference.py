@@ -4,7 +4,7 @@ Each slot has two flags: `filled`, which writers raise and readers wait for, and
 readers raise and writers wait for.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from hwmodel.program.instructions import FIRST_FLAG, SLOT_FLAGS, Pipe, Rotation
 from opbase.tile.ir.memory import Storage
@@ -20,10 +20,14 @@ class Flags:
         self._plan, self._manual = plan, manual
         self.count = FIRST_FLAG
         self._first: dict[Storage, int] = {}
-        self._explicit: dict[tuple[Pipe, Pipe], int] = {}
+        self._explicit: dict[Hashable, int] = {}
+        self.shared: set[int] = set()  # between two vector cores, which otherwise have a copy each
         for storage, users in plan.users.items():
-            if users.is_shared and not manual:
+            # A kernel cannot put flags around the buffers that a copy passes through on its way.
+            if users.is_shared and (not manual or storage.scratch_of):
                 self._first[storage] = self._reserve(SLOT_FLAGS * storage.slots)
+                if len(users.vector_cores) > 1:
+                    self.shared.update(range(self._first[storage], self.count))
         self._read_back = self._reads_of_own_writes()
 
     def rotations(self, buffers: Sequence[Storage]) -> tuple[Rotation, ...]:
@@ -59,10 +63,14 @@ class Flags:
     def explicit(self, sync: Sync, flag: int) -> tuple[Waits, tuple[int, ...]]:
         if sync.kind == "barrier":
             return tuple((int(pipe), pipe) for pipe in sync.drains if pipe in self._plan.pipes), ()
-        pair = (sync.setter, sync.waiter)
+        pair, limits = (sync.setter, sync.waiter, sync.cores), self._plan.chip.limits
         if pair not in self._explicit:
-            self._explicit[pair] = self._reserve(self._plan.chip.limits.flag_ids)
+            self._explicit[pair] = self._reserve(
+                limits.core_flag_ids if sync.cores else limits.flag_ids
+            )
         number = self._explicit[pair] + flag
+        if sync.cores and None not in sync.cores:
+            self.shared.add(number)
         return ((), (number,)) if sync.kind == "set" else (((number, sync.setter),), ())
 
     def _reserve(self, count: int) -> int:

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from opbase.core.source import Source
-from opbase.tile.ir.nodes import ScalarLoad, TracedKernel, walk
-from opbase.tile.ir.terms import loads_in
+from opbase.tile.ir.nodes import Definition, TracedKernel
+from opbase.tile.passes.dataflow import Dataflow, Node, nodes_of
 
 
 class SteeringLoad(NamedTuple):
-    """A `tk.load` that decides sizes, loop counts or conditions."""
+    """A `tk.load` or a `tk.while_` that decides sizes, loop counts or conditions."""
 
     operands: frozenset[int]  # whose contents at the kernel's start decide its value
     source: Source
@@ -16,16 +16,40 @@ class SteeringLoad(NamedTuple):
 
 
 def steering_loads(kernel: TracedKernel) -> list[SteeringLoad]:
-    steering = set(loads_in(number for stage in kernel.stages for number in stage.control))
-    return [
-        SteeringLoad(frozenset([load.value.payload]), load.source, load.has_assumption)
-        for stage in (kernel.stages if steering else ())
-        for load in walk(stage.body)
-        if isinstance(load, ScalarLoad) and load.value in steering
+    if not (roots := _control(kernel)):
+        return []
+    flow = Dataflow(kernel)
+
+    def is_while(node: Node) -> bool:
+        loop = flow.early_exits.get(node) if isinstance(node, Definition) else None
+        return loop is not None and loop.early_exit is not None and loop.early_exit.is_while
+
+    steering = flow.closure(roots, lambda node: node in flow.loads or is_while(node))
+    found = [
+        SteeringLoad(_operands(flow, {node}), node.source, node.has_assumption)
+        for node in [*flow.loads, *filter(is_while, flow.early_exits)]
+        if node in steering
     ]
+    return [load for load in found if load.operands]
 
 
 def steering_operands(kernel: TracedKernel) -> list[int]:
     """The operands whose contents lowering can use in place of assumptions."""
-    operands = {operand for load in steering_loads(kernel) for operand in load.operands}
-    return sorted(operands - kernel.written.keys())
+    roots = _control(kernel)
+    return sorted(_operands(Dataflow(kernel), roots)) if roots else []
+
+
+def steering_scalars(kernel: TracedKernel) -> list[str]:
+    """The same for the scalars that are passed at launch."""
+    roots = _control(kernel)
+    inputs = Dataflow(kernel).inputs(roots) if roots else ()
+    return sorted(name for name in inputs if isinstance(name, str))
+
+
+def _control(kernel: TracedKernel) -> set[Node]:
+    stages = kernel.stages if kernel.has_run_time_scalars else ()
+    return nodes_of(number for stage in stages for number in stage.control)
+
+
+def _operands(flow: Dataflow, roots: set[Node]) -> frozenset[int]:
+    return frozenset(operand for operand in flow.inputs(roots) if isinstance(operand, int))

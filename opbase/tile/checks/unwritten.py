@@ -1,0 +1,80 @@
+"""Finds tiles that are read before anything writes them, from the kernel's text alone.
+
+It reports only what is certain, and so also when timing only. Evaluation finds the rest.
+"""
+
+from collections.abc import Sequence
+
+from opbase.tile.ir import expr
+from opbase.tile.ir.errors import unwritten_read
+from opbase.tile.ir.memory import Ref, Storage
+from opbase.tile.ir.nodes import (
+    Copy,
+    Indexed,
+    Instruction,
+    Loop,
+    Mmad,
+    Statement,
+    When,
+    instructions,
+)
+
+Origin = tuple[Storage, Instruction]  # an unwritten buffer, and its first reader
+
+
+def check_unwritten(stages: Sequence[Loop], results: int) -> None:
+    """`stages` share their tiles. The first `results` operands are the caller's."""
+    walk = _Walk(results)
+    for stage in stages:
+        walk.run(stage.body)
+
+
+class _Walk:
+    def __init__(self, results: int) -> None:
+        self._results = results
+        self._written: set[Storage] = set()
+        self._spoiled: dict[Storage, Origin] = {}  # in all its elements
+
+    def run(self, body: Sequence[Statement]) -> None:
+        for statement in body:
+            if isinstance(statement, Instruction):
+                self._follow(statement)
+            elif isinstance(statement, Loop) and expr.low(statement.count) > 0:
+                # What the first iteration spoils, the second may replace.
+                for _ in range(min(expr.high(statement.count), 2)):
+                    self.run(statement.body)
+            elif isinstance(statement, Loop | When):
+                for instruction in instructions(statement.body):
+                    self._trust(instruction.writes)
+
+    def _trust(self, refs: Sequence[Ref]) -> None:
+        for ref in refs:
+            self._written.add(ref.storage)
+            self._spoiled.pop(ref.storage, None)
+
+    def _follow(self, instruction: Instruction) -> None:
+        reads, origin = instruction.reads, None
+        if isinstance(instruction, Mmad) and expr.is_constant(instruction.init, 0):
+            reads += instruction.writes
+        if instruction.name == "where":
+            reads = reads[:1]
+        is_certain = not isinstance(instruction, Indexed) and instruction.name not in ("and", "or")
+        if is_certain and min(map(expr.low, instruction.sizes), default=1) > 0:
+            origin = next(filter(None, (self._origin(instruction, ref) for ref in reads)), None)
+        self._trust(instruction.writes)
+        if origin is None:
+            return
+        for target in instruction.writes:
+            if isinstance(instruction, Copy) and 0 <= target.storage.operand < self._results:
+                raise unwritten_read(origin[0].label, origin[1].source, instruction.source)
+            if target.space != "GM" and not target.steps:
+                self._spoiled[target.storage] = origin
+
+    def _origin(self, reader: Instruction, ref: Ref) -> Origin | None:
+        if ref.space == "GM" or ref.age:
+            return None
+        return (
+            self._spoiled.get(ref.storage)
+            if ref.storage in self._written
+            else (ref.storage, reader)
+        )

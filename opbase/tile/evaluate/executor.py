@@ -1,0 +1,190 @@
+"""Carries out single instructions, for a batch of tasks at once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opbase.core.dtypes import Array, DType
+from opbase.core.layout import Shape
+from opbase.tile.evaluate import opcodes
+from opbase.tile.evaluate.accumulators import Accumulator, Widener
+from opbase.tile.evaluate.slots import Slots, as_array
+from opbase.tile.evaluate.windows import Window
+from opbase.tile.ir.errors import KernelError
+from opbase.tile.ir.expr import Expr
+from opbase.tile.ir.memory import Ref
+from opbase.tile.ir.nodes import (
+    Compute,
+    Copy,
+    Gather,
+    Indexed,
+    Instruction,
+    Mmad,
+    ScalarStore,
+    Scatter,
+)
+from opbase.tile.ir.scope import Scope, as_scalars
+
+
+class Executor:
+    """`changing` are the operands that something may overwrite while a tile still shows them."""
+
+    def __init__(
+        self, scope: Scope, memory: Mapping[int, Array], changing: Collection[int]
+    ) -> None:
+        self.scope, self._memory, self.changing = scope, memory, changing
+        self.slots, self._widen = Slots(scope), Widener()
+        self.tasks = 1
+
+    def execute(self, instruction: Instruction) -> None:
+        if isinstance(instruction, Compute):
+            self._compute(instruction)
+        elif isinstance(instruction, Copy):
+            self._copy(instruction)
+        elif isinstance(instruction, Mmad):
+            self._mmad(instruction)
+        elif isinstance(instruction, Gather):
+            self._gather(instruction)
+        elif isinstance(instruction, Scatter):
+            self._scatter(instruction)
+        elif isinstance(instruction, ScalarStore):
+            element = instruction.writes[0]
+            value = self._number(instruction.value, element.ndim)
+            self._write(element, value.astype(element.dtype.numpy))
+
+    def values(self, view: Ref) -> Array:
+        return as_array(self._read(view))
+
+    def element(self, view: Ref) -> Any:
+        """A number if all tasks have the same, and else an array."""
+        values = self.values(view).reshape(-1)
+        return as_scalars(values if len(values) > 1 else values[0])
+
+    def row_offsets(self, move: Indexed) -> tuple[Array, Array]:
+        """Which indices of each task take part, and where the rows that those name start."""
+        table, shape = move.table, (self.tasks, *self.shape(move.indices))
+        indices = np.broadcast_to(self.values(move.indices), shape)
+        live = np.broadcast_to(True if move.mask is None else self.values(move.mask), shape)
+        starts = np.broadcast_to(self._number(table.offset, len(shape) - 1), shape)[live]
+        picked, count = indices[live].astype(np.int64), self.scope(table.shape[0])
+        if (outside := (picked < 0) | (picked >= count)).any():
+            raise KernelError(
+                f"index {picked[outside][0]} is out of range for {table.storage.name}, whose axis "
+                f"has size {count}",
+                source=move.source,
+            )
+        return live, starts + picked * table.strides[0]
+
+    def _rows(self, move: Indexed) -> tuple[Array, Window]:
+        (live, offsets), table = self.row_offsets(move), move.table
+        flat = self._memory[table.storage.operand]
+        return live, Window(flat, offsets, self.shape(table)[1:], table.strides[1:])
+
+    def _gather(self, gather: Gather) -> None:
+        live, rows = self._rows(gather)
+        shape = self.shape(gather.tile)
+        tile = np.empty((self.tasks, *shape), gather.tile.dtype.numpy)
+        if gather.mask is not None:
+            tile[...] = self._number(gather.other, len(shape)).astype(tile.dtype)
+        if len(rows.offsets):
+            tile[live] = rows.read()
+        self.slots.write(gather.tile, shape, tile)
+
+    def _scatter(self, scatter: Scatter) -> None:
+        live, rows = self._rows(scatter)
+        values = np.broadcast_to(self.values(scatter.tile), (*live.shape, *rows.shape))
+        if len(rows.offsets):
+            rows.write(values[live], scatter.atomic)
+
+    def _number(self, number: Any, axes: int) -> Array:
+        return np.asarray(self.scope(number)).reshape((-1,) + (1,) * axes)
+
+    def _write(self, view: Ref, contents: Array | Window, add: bool = False) -> None:
+        if view.space == "GM":
+            self._window(view).write(contents, add)
+        else:
+            self.slots.write(view, self.shape(view), contents)
+
+    def shape(self, view: Ref) -> Shape:
+        return tuple(map(self.scope, view.shape))
+
+    def _window(self, view: Ref) -> Window:
+        offsets = np.zeros(self.tasks, np.int64) + self.scope(view.offset)
+        return Window(self._memory[view.storage.operand], offsets, self.shape(view), view.strides)
+
+    def _read(self, view: Ref) -> Array | Window:
+        if view.space != "GM":
+            contents = self.slots.read(view, self.shape(view))
+            if isinstance(contents, Window) and len(contents.offsets) != self.tasks:
+                return contents.at(contents.offsets.repeat(self.tasks))
+            return contents
+        window = self._window(view)
+        return window.read().copy() if view.storage.operand in self.changing else window
+
+    def _copy(self, copy: Copy) -> None:
+        source, target = copy.reads[0], copy.writes[0]
+        contents = self._drain(copy) if source.space == "L0C" else self._read(source)
+        self._write(target, contents, copy.atomic)
+
+    def _drain(self, copy: Copy) -> Array | Window:
+        source = copy.reads[0]
+        accumulator = self.slots.accumulator(source, self.shape(source))
+        if accumulator is not None and copy.writes[0].space == "GM":
+            sums = accumulator.result()
+            if isinstance(sums, Window) and not isinstance(copy.scale, Ref | Expr):
+                return replace(sums, flat=self._drained(sums.flat, copy))
+        return self._drained(as_array(self._read(source)), copy)
+
+    def _drained(self, values: Array, copy: Copy) -> Array:
+        dtype, scale = copy.writes[0].dtype, copy.scale
+        if isinstance(scale, Ref):
+            values = (
+                values.astype(np.float32) * as_array(self._read(scale))[:, None, : values.shape[-1]]
+            )
+        elif scale is not None:
+            values = values.astype(np.float32) * self._number(scale, 2).astype(np.float32)
+        if copy.relu:
+            values = np.maximum(values, 0)
+        if dtype is DType.INT8:
+            values = np.clip(np.rint(values), -128, 127)
+        return values.astype(dtype.numpy, copy=False)
+
+    def _mmad(self, mmad: Mmad) -> None:
+        view = mmad.writes[0]
+        shape, starts = self.shape(view), self.scope(mmad.init)
+        accumulator = None if starts else self.slots.accumulator(view, shape)
+        if accumulator is None:
+            total = None
+            if not starts:
+                total = as_array(self._read(view))
+            elif len(mmad.reads) > 2:
+                total = as_array(self._read(mmad.reads[2])).astype(view.dtype.numpy)[:, None]
+            accumulator = Accumulator(total, shape, not view.dtype.is_float)
+        accumulator.add(*[self._widen(self._read(factor), mmad.mode) for factor in mmad.reads[:2]])
+        self.slots.write(view, shape, accumulator)
+
+    def operands(self, compute: Compute) -> list[Array]:
+        operands = []
+        for operand in compute.operands:
+            if not isinstance(operand, Ref):
+                operands.append(self._number(operand, compute.writes[0].ndim))
+            elif compute.route is None:
+                operands.append(self.values(operand))
+            else:
+                operands.append(as_array(self._widen(self._read(operand), "")))
+        return operands
+
+    def _compute(self, compute: Compute) -> None:
+        view = compute.writes[0]
+        shape, result = self.shape(view), opcodes.compute(compute, self.operands(compute))
+        # What a copy pipe rearranges goes to the cube, which wants it wide: convert it only once.
+        feeds_cube = compute.route is not None
+        if not feeds_cube:
+            result = result.astype(view.dtype.numpy, copy=False)
+        if result.shape[1:] != shape:
+            result = np.broadcast_to(result, (len(result), *shape))
+        self.slots.write(view, shape, result)

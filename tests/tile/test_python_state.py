@@ -1,0 +1,456 @@
+"""A kernel means what its Python says, or it is refused at the line that cannot be traced."""
+
+# ruff: noqa: SIM113
+import inspect
+import math
+import operator
+from itertools import count
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import opbase as ob
+import opbase.tile as tk
+
+X = np.arange(1, 5, dtype=np.float32).repeat(8).reshape(4, 8)
+calls = 0
+
+
+def move(source, target):
+    tk.copy(tk.copy(source, tk.UB()), target)
+
+
+def counter(x, out):
+    row = 0
+    for i in tk.loop(4):
+        move(x[row], out[i])
+        row += 1  # here
+
+
+def counter_in_a_grid(x, out):
+    row = 0
+    for i in tk.grid(4):
+        move(x[row], out[i])
+        row += 1  # here
+
+
+def counter_that_matters_late(x, out):
+    done = 0
+    for i in tk.loop(4):
+        move(x[0 if done == 3 else i], out[i])
+        done += 1  # here
+
+
+def counter_of_a_long_loop(x, out):
+    done = 0
+    for _ in tk.loop(100):
+        done += 1  # here
+    move(x[done % 4], out[0])
+
+
+def advanced_view(x, out):
+    for i in tk.loop(4):
+        move(x[0], out[i])
+        x = x[1:]  # here
+
+
+def rotated_tiles(x, out):
+    before = tk.full(tk.UB(), (8,), 0.0, tk.f32)
+    for i in tk.loop(4):
+        now = tk.copy(x[i], tk.UB(2))
+        tk.copy(now + before, out[i])
+        before = now  # here
+
+
+def swapped_buffers(x, out):
+    a, b = (tk.full(tk.UB(), (8,), value, tk.f32) for value in (0.0, 1.0))
+    for i in tk.loop(4):
+        tk.copy(a, out[i])
+        a, b = b, a  # here
+
+
+def first_iteration_flag(x, out):
+    first = True
+    for i in tk.loop(4):
+        move(x[0 if first else 1], out[i])
+        first = False  # here
+
+
+def carried_symbol(x, out):
+    total = 0
+    for i in tk.loop(3):
+        total = total + i  # here
+        move(x[total], out[i])
+
+
+def attribute(x, out):
+    state = SimpleNamespace(row=0)
+    for i in tk.loop(4):  # here
+        move(x[state.row], out[i])
+        state.row += 1
+
+
+def popped_list(x, out):
+    rows = [3, 2, 1, 0]
+    for i in tk.loop(4):  # here
+        move(x[rows.pop()], out[i])
+
+
+def closure(x, out):
+    row = -1
+
+    def following():
+        nonlocal row
+        row += 1
+        return row
+
+    for i in tk.loop(4):  # here
+        move(x[following()], out[i])
+
+
+def next_call():
+    global calls
+    calls += 1
+    return calls % 4
+
+
+def global_in_a_helper(x, out):
+    for i in tk.loop(4):  # here
+        move(x[next_call()], out[i])
+
+
+def enumerated(x, out):
+    for row, i in enumerate(tk.loop(4)):  # here
+        move(x[row], out[i])
+
+
+def zipped(x, out):
+    for i, row in zip(tk.loop(4), [3, 2, 1, 0], strict=False):  # here
+        move(x[row], out[i])
+
+
+def iterator(x, out):
+    rows = count()
+    for i in tk.loop(4):  # here
+        move(x[next(rows)], out[i])
+
+
+def behind_a_generator(x, out):
+    def targets():
+        for i in tk.loop(4):
+            yield out[i]
+
+    row = 0
+    for target in targets():
+        move(x[row], target)
+        row += 1  # here
+
+
+def assigned_under_when(x, out):
+    for i in tk.grid(4):
+        row = i
+        with tk.when(i == 0):
+            row = 3  # here
+        move(x[row], out[i])
+
+
+def assigned_on_both_branches(x, out):
+    for i in tk.grid(4):
+        with tk.when(i < 2):
+            row = 0
+        with tk.when(i >= 2):
+            row = 1  # here
+        move(x[row], out[i])
+
+
+def tile_replaced_under_when(x, out):
+    for i in tk.grid(4):
+        tile = tk.copy(x[i], tk.UB())
+        with tk.when(i == 0):
+            tile = tile * 2.0  # here
+        tk.copy(tile, out[i])
+
+
+def assigned_under_a_false_when(x, out):
+    row = 0
+    with tk.when(x.shape[0] > 9):
+        row = 1  # here
+    move(x[row], out[0])
+
+
+def assigned_in_a_loop_that_may_not_run(x, out):
+    for i in tk.grid(4):
+        row = 0
+        for _ in tk.loop(i):
+            row = 1  # here
+        move(x[row], out[i])
+
+
+def continued(x, out):
+    for i in tk.loop(4):
+        with tk.when(i == 1):  # here
+            continue
+        move(x[i], out[i])
+
+
+def broken_python_loop(x, out):
+    for i in tk.grid(4):
+        for row in range(4):
+            with tk.when(i == row):  # here
+                break
+            move(x[row], out[i])
+
+
+def returned_from_a_helper(x, out):
+    def body(i):
+        with tk.when(i == 1):  # here
+            return
+        move(x[i], out[i])
+
+    for i in tk.grid(4):
+        body(i)
+
+
+def symbol_in_a_set(x, out):
+    for i in tk.grid(4):
+        move(x[int(i in {0, 1})], out[i])  # here
+
+
+def symbol_as_a_key(x, out):
+    for i in tk.grid(4):
+        move(x[{0: 3}.get(i, 0)], out[i])  # here
+
+
+def truth_of_an_element(x, out):
+    if x[0, 0]:  # here
+        move(x, out)
+
+
+def inverted_plain_condition(x, out):
+    for i in tk.loop(1):
+        with tk.when(operator.invert(int(i == 0))):  # here
+            move(x, out)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "remedy"),
+    [
+        (counter, "`row`.*tk.var"),
+        (counter_in_a_grid, "`row`"),
+        (counter_that_matters_late, "`done`"),
+        (counter_of_a_long_loop, "`done`"),
+        (advanced_view, "index the view"),
+        (rotated_tiles, "out=before"),
+        (swapped_buffers, "earlier"),
+        (first_iteration_flag, "`first`"),
+        (carried_symbol, "tk.var"),
+        (attribute, "`state`"),
+        (popped_list, "`rows`"),
+        (closure, "next iteration"),
+        (global_in_a_helper, "`next_call`"),
+        (enumerated, "tk.lookup"),
+        (zipped, "tk.lookup"),
+        (iterator, "tk.lookup"),
+        (behind_a_generator, "`row`"),
+        (assigned_under_when, "tk.select"),
+        (assigned_on_both_branches, "tk.select"),
+        (tile_replaced_under_when, "out=tile"),
+        (assigned_under_a_false_when, "`row`"),
+        (assigned_in_a_loop_that_may_not_run, "may not run"),
+        (continued, "tk.continue_"),
+        (broken_python_loop, "tk.break_"),
+        (returned_from_a_helper, "opposite tk.when"),
+        (symbol_in_a_set, "tk.lookup"),
+        (symbol_as_a_key, "tk.lookup"),
+        (truth_of_an_element, "tk.load"),
+        (inverted_plain_condition, "== 0"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_state_that_tracing_would_lose_is_refused_at_its_line(values_of, kernel, remedy):
+    lines, first = inspect.getsourcelines(kernel)
+    line = first + next(n for n, text in enumerate(lines) if "# here" in text)
+    with pytest.raises(tk.KernelError, match=remedy) as caught:
+        values_of(kernel, [X], 0 * X)
+    assert caught.value.source == (__file__, line)
+
+
+def reused_temporaries(x, out):
+    tile = row = None
+    for i in tk.loop(4):
+        row = 3 - i
+        tile = tk.copy(x[3 - row], tk.UB())
+        with tk.when(i > 9):
+            row = 0
+            move(x[row], out[row])
+        tk.copy(tile, out[i])
+
+
+def slots_in_a_list(x, out):
+    halves = [None, None]
+    for i in tk.loop(2):
+        for half in range(2):
+            halves[half] = tk.copy(x[2 * i + half], tk.UB())
+        for half, tile in enumerate(halves):
+            tk.copy(tile, out[2 * i + half])
+
+
+def settling_view(x, out):
+    for i in tk.grid(4):
+        x = x.reshape(4, 8)
+        move(x[i], out[i])
+
+
+def counted_for_later(x, out):
+    rows = 0
+    for _ in tk.loop(4):
+        rows += 1
+    move(x[:rows], out[:rows])
+
+
+def needless_continue(x, out):
+    for i in tk.loop(4):
+        with tk.when(i >= 0):
+            move(x[i], out[i])
+            continue
+
+
+def when_at_the_end_of_a_helper(x, out):
+    def body(i, parity):
+        with tk.when(i % 2 == parity):
+            for _ in range(2):
+                move(x[i], out[i])
+                break
+
+    for i in tk.grid(4):
+        for parity in (0, 1):
+            with tk.when(i < 9), tk.when(i != 7):
+                body(i, parity)
+
+
+def inverted_settled_condition(x, out):
+    for i in tk.grid(4):
+        move(x[i], out[i])
+        with tk.when(~((i < 9) & (i >= 0))):
+            move(x[0], out[i])
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        reused_temporaries,
+        slots_in_a_list,
+        settling_view,
+        counted_for_later,
+        needless_continue,
+        when_at_the_end_of_a_helper,
+        inverted_settled_condition,
+    ],
+)
+def test_harmless_python_keeps_working(values_of, kernel):
+    np.testing.assert_array_equal(values_of(kernel, [X], 0 * X), X)
+
+
+def test_a_body_without_state_runs_once(values_of):
+    log = []
+
+    def logging(x, out):
+        for i in tk.grid(4):
+            log.append(x[i].dims)
+            move(x[i], out[i])
+
+    values_of(logging, [X], X)
+    assert log == [(8,)]
+
+
+A, B = np.arange(-12, 20, dtype=np.int32), np.arange(32, dtype=np.int32) % 5 + 1
+ON_TILES = [
+    "add",
+    "sub",
+    "mul",
+    "floordiv",
+    "mod",
+    "and_",
+    "or_",
+    "xor",
+    "lshift",
+    "rshift",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+]
+
+
+@pytest.mark.parametrize("name", ON_TILES)
+@pytest.mark.parametrize("form", ["tiles", "number second", "number first", "in place"])
+def test_operators_on_tiles_agree_with_numpy(values_of, name, form):
+    function = getattr(operator, name)
+
+    def formula(a, b):
+        if form == "in place":
+            alias = a
+            getattr(operator, f"i{name.rstrip('_')}", lambda *_: None)(alias, b)
+            return a
+        return function(*{"tiles": (a, b), "number second": (a, 3)}.get(form, (np.int32(7), b)))
+
+    def kernel(a, b, out):
+        tk.copy(tk.cast(formula(tk.copy(a, tk.UB()), tk.copy(b, tk.UB())), tk.i32), out)
+
+    np.testing.assert_array_equal(values_of(kernel, [A, B], A), formula(A.copy(), B))
+
+
+def test_a_part_of_a_tile_is_updated_in_place(values_of):
+    def kernel(x, out):
+        tile = tk.copy(x, tk.UB())
+        tile[1:3] += 10.0
+        tk.copy(2.0**tile, out)
+
+    np.testing.assert_allclose(values_of(kernel, [X], X)[:, 0], [2, 2**12, 2**13, 2**4], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        bool,
+        len,
+        float,
+        int,
+        round,
+        math.floor,
+        np.asarray,
+        np.sum,
+        sum,
+        lambda t: t @ t,
+        lambda t: 1 in t,
+    ],
+)
+def test_what_python_cannot_do_with_a_tile_names_the_line(values_of, misuse):
+    with pytest.raises(ob.OpbaseError, match=r"\.py:\d+"):
+        values_of(lambda x, out: misuse(tk.copy(x, tk.UB())), [X], X)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda i: ~i,
+        lambda i: abs(i - 2),
+        lambda i: +i - -i,
+        lambda i: i**3 + 2**i,
+        lambda i: (i << 2) ^ (13 >> i),
+        lambda i: sum(divmod(i - 9, 4)) + sum(divmod(7, i + 1)),
+        lambda i: 17 // (i - 5) + 17 % (i - 5),
+        lambda i: (i - 2) & 5 | (i - 9),
+        lambda i: (i == 2.0) + (i < 1.5) + 2 * (i != 2.5),
+        lambda i: tk.to_int(i * 0.75 - 1.5) + tk.to_int(i / 2),
+    ],
+)
+def test_operators_on_symbols_agree_with_python(values_of, formula):
+    def kernel(out):
+        for i in tk.loop(4):
+            tk.store(out[i], formula(i))
+
+    assert values_of(kernel, [], np.zeros(4, np.int32)).tolist() == [formula(i) for i in range(4)]
