@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 from opbase.core.dtypes import Format
 from opbase.core.errors import Status
 from opbase.core.layout import Shape, dense_strides, reshaped_strides
+from opbase.core.source import PACKAGE_FOLDER
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Expr, Int
@@ -81,8 +83,9 @@ class View(Ref, Arithmetic):
         raise KernelError(f"Python cannot loop over {self}; index it in a tk.loop or a tk.grid")
 
     def __bool__(self) -> bool:
-        """`if bias:` asks whether an optional operand was given. NumPy has no other meaning."""
-        if self.space == "GM" and self.size > 1 and self.shape is self.storage.shape:
+        """`if bias:` asks whether an optional operand was given, which is all that we ever ask."""
+        is_operand = self.space == "GM" and self.size > 1 and self.shape is self.storage.shape
+        if is_operand or sys._getframe(1).f_code.co_filename.startswith(PACKAGE_FOLDER):
             return True
         raise KernelError(
             f"a kernel is traced once, so Python cannot branch on the values in {self}; use "
