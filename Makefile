@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench schemas reports docs
+.PHONY: demo test test-lowest lint bench schemas reports docs
 
 demo: .venv/.installed-demo
 	$(BIN)/opbase run async_pipeline --out out/async_pipeline
 
 test: .venv/.installed-test
 	$(BIN)/pytest -q -n auto
+
+# With each dependency at the lowest version that pyproject.toml allows.
+test-lowest: .venv/lowest/.installed
+	.venv/lowest/bin/pytest -q -n auto
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .
@@ -27,6 +31,12 @@ docs: .venv/.installed-demo
 reports: .venv/.installed-demo
 	$(BIN)/python reports/pictures.py
 	$(BIN)/python reports/claims.py
+
+.venv/lowest/.installed: pyproject.toml .venv/.installed-test
+	$(PYTHON) -m venv --clear $(@D)
+	$(BIN)/python .ci/lowest.py > $(@D)/requirements.txt
+	$(@D)/bin/pip install -q -r $(@D)/requirements.txt -e .
+	touch $@
 
 EXTRAS_test := [test]
 EXTRAS_lint := [test,lint]
