@@ -55,7 +55,7 @@ class Browser:
     def evaluate(self, expression):
         done = self.send(
             "script.evaluate",
-            expression=f"Promise.resolve({expression}).then(value => JSON.stringify(value ?? null))",
+            expression=f"Promise.resolve({expression}).then(it => JSON.stringify(it ?? null))",
             target={"context": self.context},
             awaitPromise=True,
         )
@@ -70,7 +70,9 @@ class Browser:
         return value
 
     def texts(self, selector):
-        return self.evaluate(f"[...document.querySelectorAll({selector!r})].map(e => e.textContent)")
+        return self.evaluate(
+            f"[...document.querySelectorAll({selector!r})].map(e => e.textContent)"
+        )
 
     def boxes(self, selector):
         """Of the elements that are shown, in the window's pixels."""
@@ -108,7 +110,9 @@ class Browser:
         self._perform("key", press * abs(steps))
 
     def screenshot(self, path):
-        shot = self.send("browsingContext.captureScreenshot", context=self.context, origin="document")
+        shot = self.send(
+            "browsingContext.captureScreenshot", context=self.context, origin="document"
+        )
         path.write_bytes(base64.b64decode(shot["data"]))
 
     def _perform(self, device, actions):
