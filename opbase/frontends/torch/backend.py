@@ -8,8 +8,8 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from opbase.frontends.imports import provide, when_imported
-from opbase.frontends.torch import patches, torch_npu
+from opbase.frontends.imports import provide
+from opbase.frontends.torch import compiler, patches, torch_npu
 from opbase.frontends.torch.aten import table
 from opbase.frontends.torch.context import context_of, has_npu, npu
 from opbase.frontends.torch.eager.dispatch import Kernel
@@ -46,7 +46,7 @@ def install() -> None:
     valueless.install()
     patches.install(torch_npu.npu)
     _watch_optimizers()
-    when_imported("torch._dynamo", lambda: import_module(f"{__package__}.compiler").install())
+    compiler.install()
 
 
 def _table_kernels() -> dict[Any, Any]:

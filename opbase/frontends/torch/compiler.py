@@ -1,14 +1,14 @@
 """`torch.compile(backend="opbase")`: each traced graph is captured, fused and replayed."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 
 from opbase.core.errors import OpbaseError
+from opbase.frontends.imports import when_imported
 from opbase.frontends.torch.context import begin_call, context_of
 from opbase.frontends.torch.tensors import buffer_of, owner_of, storage_for, tensor_on
 from opbase.graph.capture.optimizer import Program
@@ -136,11 +136,14 @@ def _described(value: Any, slots: dict[Buffer, int]) -> Any:
     return repr(value)
 
 
-def _compile(module: torch.fx.GraphModule, example_inputs: Any) -> Any:
-    return make_boxed_func(_CompiledGraph(module).__call__)
+def backend(module: torch.fx.GraphModule, example_inputs: Any, **_: Any) -> Any:
+    from torch._dynamo.backends.common import aot_autograd  # which takes seconds to load
+    from torch._functorch.aot_autograd import make_boxed_func
 
+    def compile(traced: torch.fx.GraphModule, inputs: Any) -> Any:
+        return make_boxed_func(_CompiledGraph(traced).__call__)
 
-backend = aot_autograd(fw_compiler=_compile, bw_compiler=_compile)
+    return aot_autograd(fw_compiler=compile, bw_compiler=compile)(module, example_inputs)
 
 
 def _for_npu_graphs(inductor: Callable[..., Any]) -> Callable[..., Any]:
@@ -154,6 +157,7 @@ def _for_npu_graphs(inductor: Callable[..., Any]) -> Callable[..., Any]:
 
 def install() -> None:
     """It also takes the place of the default back end, which has no code for the npu."""
-    torch._dynamo.register_backend(lambda module, inputs, **_: backend(module, inputs), "opbase")
+    registry = "torch._dynamo.backends.registry"
+    when_imported(registry, lambda: sys.modules[registry].register_backend(backend, "opbase"))
     default = torch._TorchCompileInductorWrapper
     default.__call__ = _for_npu_graphs(default.__call__)

@@ -14,11 +14,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from opbase.frontends.torch.context import context_of, has_npu, npu
 from opbase.frontends.torch.modules import script_line
-from opbase.frontends.torch.tensors import NPU, operand
+from opbase.frontends.torch.tensors import NPU, operand, stored_bits
 from opbase.runtime.calls.copies import initialize
 from opbase.runtime.memory.known import UnknownValue
 from opbase.runtime.memory.tensor import as_tensor
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SMALLEST_WEIGHT = 1 << 16  # elements; those below it cost little, and may steer the script
 
 
@@ -40,6 +41,20 @@ def is_valueless(value: Any) -> bool:
         and value.is_cpu
         and torch._C._dispatch_keys(value).has(torch._C.DispatchKey.PrivateUse1)
     )
+
+
+def drop_values(tensor: torch.Tensor) -> bool:
+    """For a tensor that is given unknown values. It fails if another tensor shows its memory."""
+    if is_valueless(tensor):
+        return True
+    holders = [tensor] if tensor._base is None else [tensor, tensor._base]
+    storage = tensor.untyped_storage()  # which counts as one more use
+    if torch._C._storage_Use_Count(storage._cdata) > len(holders) + 1:
+        return False
+    for each in holders:
+        each.data = _without_values(each)
+        vars(each.untyped_storage()).update(vars(storage))  # it stays pinned
+    return True
 
 
 def assume_or_refuse() -> None:
@@ -74,7 +89,7 @@ def run_valueless(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     schema = op._schema
     given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
     written = tree_leaves([given.get(each.name) for each in schema.arguments if each.is_write])
-    if any(isinstance(tensor, torch.Tensor) and not is_valueless(tensor) for tensor in written):
+    if not all(tensor is None or drop_values(tensor) for tensor in written):
         return _run_on_zeros(op, args, kwargs)
     if written and schema.name.endswith("_"):
         return args[0] if schema.returns else None
@@ -114,13 +129,21 @@ def _drop_weight(module: torch.nn.Module, name: str, parameter: torch.Tensor | N
         parameter.data = _without_values(parameter)
 
 
-def _refuse_to_save(storage: torch.UntypedStorage) -> None:
-    is_unknown = storage.device == NPU and not as_tensor(storage.buffer).is_known
-    if is_unknown or getattr(storage, "is_valueless", False):
-        raise UnknownValue(
-            f"{script_line()} saves tensors, and this run only times, so they have no values; "
-            "compute values, or leave the saving out"
-        )
+def _saving(method: Callable[..., Any], on_device: bool) -> Callable[..., Any]:
+    """For methods that hand a tensor's memory on. Zeros must never replace a real checkpoint."""
+
+    @wraps(method)
+    def save(tensor: torch.Tensor, *args: Any) -> Any:
+        if type(tensor) in _PLAIN and (
+            is_valueless(tensor) or (on_device and tensor.is_npu and not stored_bits(tensor).is_known)
+        ):
+            raise UnknownValue(
+                f"{script_line()} saves tensors or takes their address, and this run only times, "
+                "so they have no values; compute values, or leave that out"
+            )
+        return method(tensor, *args)
+
+    return save
 
 
 def _reading(method: Callable[..., Any], copies: bool) -> Callable[..., Any]:
@@ -128,7 +151,7 @@ def _reading(method: Callable[..., Any], copies: bool) -> Callable[..., Any]:
 
     @wraps(method)
     def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        if type(tensor) in _PLAIN:
             is_copied = tensor.is_npu and (copies or kwargs.get("force"))
             tensor = known(tensor.cpu() if is_copied else tensor)
         return method(tensor, *args, **kwargs)
@@ -138,7 +161,8 @@ def _reading(method: Callable[..., Any], copies: bool) -> Callable[..., Any]:
 
 def install() -> None:
     torch.nn.modules.module.register_module_parameter_registration_hook(_drop_weight)
-    torch.serialization.register_package(1, _refuse_to_save, lambda storage, location: None)
+    torch.Tensor._reduce_ex_internal = _saving(torch.Tensor._reduce_ex_internal, on_device=True)
+    torch.Tensor.data_ptr = _saving(torch.Tensor.data_ptr, on_device=False)
     torch.Tensor.tolist = _reading(torch.Tensor.tolist, copies=True)
     torch.Tensor.numpy = _reading(torch.Tensor.numpy, copies=False)
     # This initialiser draws again until the values are in range.

@@ -12,7 +12,7 @@ from opbase.frontends.torch.eager.dispatch import Kernel, check_no_repeats
 from opbase.frontends.torch.eager.fallback import run_on_host
 from opbase.frontends.torch.memory.storage import check_device
 from opbase.frontends.torch.memory.transfers import download, is_pinned, pinned, upload
-from opbase.frontends.torch.memory.valueless import is_valueless, known, valueless
+from opbase.frontends.torch.memory.valueless import drop_values, is_valueless, known, valueless
 from opbase.frontends.torch.tensors import DTYPES, stored_bits, to_torch
 from opbase.runtime.memory.tensor import Tensor
 
@@ -97,19 +97,10 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
 
 
 def _copy_on_host(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """A tensor that is given unknown values loses its own, if no other tensor shows them."""
     source = source.expand(target.shape)
-    if is_valueless(target):
+    if is_valueless(target) or (is_valueless(source) and drop_values(target)):
         return target
-    holders = [target] if target._base is None else [target, target._base]
-    storage = target.untyped_storage()  # which counts as one more use
-    if not is_valueless(source) or torch._C._storage_Use_Count(storage._cdata) > len(holders) + 1:
-        return target.copy_(known(source))
-    was_pinned = is_pinned(target)
-    for tensor in holders:
-        blank = valueless(tensor.shape, tensor.dtype, tensor.stride())
-        tensor.data = pinned(blank) if was_pinned else blank
-    return target
+    return target.copy_(known(source))
 
 
 KERNELS: dict[Any, Callable[..., Any]] = {
