@@ -17,7 +17,6 @@ from opbase.frontends.torch.modules import script_line
 from opbase.frontends.torch.tensors import NPU, operand, stored_bits
 from opbase.runtime.calls.copies import initialize
 from opbase.runtime.memory.known import UnknownValue
-from opbase.runtime.memory.tensor import as_tensor
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SMALLEST_WEIGHT = 1 << 16  # elements; those below it cost little, and may steer the script
@@ -135,7 +134,8 @@ def _saving(method: Callable[..., Any], on_device: bool) -> Callable[..., Any]:
     @wraps(method)
     def save(tensor: torch.Tensor, *args: Any) -> Any:
         if type(tensor) in _PLAIN and (
-            is_valueless(tensor) or (on_device and tensor.is_npu and not stored_bits(tensor).is_known)
+            is_valueless(tensor)
+            or (on_device and tensor.is_npu and not stored_bits(tensor).is_known)
         ):
             raise UnknownValue(
                 f"{script_line()} saves tensors or takes their address, and this run only times, "

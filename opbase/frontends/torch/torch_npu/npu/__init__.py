@@ -57,6 +57,8 @@ from opbase.frontends.torch.torch_npu.npu.streams import (
     stream,
 )
 
+_initialized = True  # or else checkpointing does not restore our generator
+
 __all__ = [
     "Event",
     "NPUGraph",
