@@ -83,6 +83,9 @@ launch:
   barrier: 1.2 us                # fitted
   handover: 579 cycles           # fitted
   tiling: 0.115 us               # fitted
+ai_cpu:
+  launch: 125 us                 # fitted: the median of the AI CPU rows of a 910C profile
+  bandwidth: 4 GB/s              # assumed
 host:
   launch: 6.9 us                 # fitted
   call: 1 us                     # assumed

@@ -165,6 +165,13 @@ class Launch(Section):
     handover: Cycles = Field(description="A flag between a cube core and its vector cores")
 
 
+class AiCpu(Section):
+    """The chip's own Arm cores, which run operators that have no kernel for the AI cores."""
+
+    launch: Time = Field(125.0, description="Waking a core for a task, and reporting its end")
+    bandwidth: Bandwidth = Field(4000.0, description="Of the tensors that a task reads and writes")
+
+
 class HostCosts(Section):
     launch: Time
     call: Time = Field(description="Any other runtime call")
@@ -239,6 +246,7 @@ class Chip(Section):
     host: HostCosts
     host_link: HostLink
     limits: Limits
+    ai_cpu: AiCpu = Field(default_factory=AiCpu)
     cluster: ClusterSpec | None = None
 
     @property

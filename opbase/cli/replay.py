@@ -14,11 +14,20 @@ RequiredChip = Annotated[
 ChipSettings = Annotated[
     list[str] | None, Option("--set", metavar="chip.PATH=VALUE", help="Change it. Repeatable.")
 ]
+KvLength = Annotated[
+    int | None,
+    Option("--kv-length", metavar="N", min=1, help="The mean tokens in a sequence's KV cache."),
+]
+RoutedRows = Annotated[
+    int | None,
+    Option("--routed-rows", metavar="N", min=1, help="The rows that a rank's experts receive."),
+]
 
 
 def replay(
     profile: Annotated[
-        Path, Argument(metavar="PROFILE.csv", help="op_summary, kernel_details or a kernel table.")
+        Path,
+        Argument(metavar="PROFILE", help="op_summary, kernel_details, msprof's .db or a table."),
     ],
     chip: RequiredChip,
     out: Annotated[
@@ -30,6 +39,8 @@ def replay(
             help="Write the rows with their predictions, and a plot beside them.",
         ),
     ] = None,
+    kv_length: KvLength = None,
+    routed_rows: RoutedRows = None,
     settings: ChipSettings = None,
     exact: options.ExactOption = False,
     as_json: options.JsonOption = False,
@@ -42,7 +53,8 @@ def replay(
     from opbase.studies.replay import replay as predict
 
     load_plugins(plugins or ())
-    result = predict(profile, load_chip(chip, chip_settings(settings)), exact)
+    loaded = load_chip(chip, chip_settings(settings))
+    result = predict(profile, loaded, exact, kv_length=kv_length, routed_rows=routed_rows)
     summary = result.to_json()
     written = [] if out is None else write_replay(result, out)
     if as_json:

@@ -1,16 +1,15 @@
 """A replay, in the terminal and as files."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-from rich.console import Console
 
 from opbase.core.files import check_output, earlier_outputs, staged
 from opbase.frontends.msprof.table import column_key
 from opbase.reporting import kinds
 from opbase.reporting.exports.sheets import write_csv
+from opbase.reporting.overview import Overview, Rows, print_overview
 from opbase.reporting.palette import shortened, time_text
-from opbase.reporting.terminal import console, table
+from opbase.reporting.terminal import console
 from opbase.studies.replay import Replay
 
 _ADDED_COLUMNS = ("Predicted Duration(us)", "Model")
@@ -43,36 +42,55 @@ def write_replay(result: Replay, path: Path) -> list[Path]:
 
 
 def print_replay(result: Replay, written: Sequence[Path] = ()) -> None:
-    out, models = console(), result.models
-    out.print(f"{result.profile.table.path.name} on {result.chip.name}", style="bold")
-    out.print(
-        f"{models.count('kernel'):,} rows by kernels ({result.coverage:.1%} of kernel time), "
-        f"{models.count('estimate'):,} estimated, {models.count('skipped'):,} skipped\n"
-    )
+    print_overview(replay_overview(result))
+    if written:
+        console().print(f"\nWrote {' and '.join(map(str, written))}")
+
+
+def replay_overview(result: Replay) -> Overview:
     groups = list(result.by_operator.items())
     if len(groups) > _MAX_OPERATORS:
         rest = [n for _, numbers in groups[_MAX_OPERATORS - 1 :] for n in numbers]
         groups[_MAX_OPERATORS - 1 :] = [(f"{len(groups) - _MAX_OPERATORS + 1} others", rest)]
     groups.append(("total", [n for _, numbers in groups for n in numbers]))
-    columns = ["operator", "model", ">rows", ">predicted"]
-    columns += [">measured", ">total error", ">mean", ">time-weighted"] * bool(result.errors())
-    out.print(table(columns, (_summary(result, *group) for group in groups)))
-    _print_slowest(out, result)
-    _print_estimates(out, result)
-    if written:
-        out.print(f"\nWrote {' and '.join(map(str, written))}")
+    devices = result.by_device if len(result.by_device) > 1 else {}
+    tables = {
+        "By operator": _summaries(result, "operator", groups),
+        "By device": _summaries(result, "device", devices.items()),
+        "Furthest above their prediction": _slowest(result),
+        "Rows without a kernel of their own": _notes(result),
+    }
+    shown = {heading: rows for heading, rows in tables.items() if rows.rows}
+    counts = ", ".join(
+        f"{result.models.count(model):,} {model} ({share:.1%})"
+        for model, share in result.shares.items()
+        if model in result.models
+    )
+    subtitle = (
+        f"{result.coverage:.1%} of the time is covered. Rows by model: {counts or 'none'}; "
+        f"{result.models.count('skipped'):,} skipped"
+    )
+    return Overview(result.profile.table.path.name, result.chip.name, subtitle, shown)
 
 
-def _summary(result: Replay, name: str, numbers: list[int]) -> list[str]:
-    models = sorted({result.models[number] for number in numbers}, reverse=True)
-    cells = [name, "+".join(models), f"{len(numbers):,}", time_text(result.total_us(numbers))]
-    if errors := result.errors(numbers):
-        cells += [time_text(errors.measured_us), f"{errors.total:+.1%}"]
-        cells += [f"{errors.mean:.1%}", f"{errors.time_weighted:.1%}"]
-    return cells
+def _summaries(result: Replay, title: str, groups: Iterable[tuple[str, list[int]]]) -> Rows:
+    columns = [title, "model", ">rows", ">predicted"]
+    if any(result.measured_us):
+        columns += [">measured", ">total error", ">mean", ">time-weighted"]
+    rows = []
+    for name, numbers in groups:
+        models = {result.models[number] for number in numbers}
+        cells = [name, "several" if len(models) > 1 else "".join(models), f"{len(numbers):,}"]
+        cells.append(time_text(result.total_us(numbers)))
+        if measured := sum(result.measured_us[number] or 0 for number in numbers):
+            cells.append(time_text(measured))
+        if errors := result.errors(numbers):
+            cells += [f"{errors.total:+.1%}", f"{errors.mean:.1%}", f"{errors.time_weighted:.1%}"]
+        rows.append(cells)
+    return Rows(columns, rows)
 
 
-def _print_slowest(out: Console, result: Replay) -> None:
+def _slowest(result: Replay) -> Rows:
     source, rows = result.profile.table, []
     shapes = source.column("Input Shapes")
     for group in result.furthest_above():
@@ -88,20 +106,15 @@ def _print_slowest(out: Console, result: Replay) -> None:
                 *map(time_text, (*times, errors.measured_us - errors.predicted_us)),
             ]
         )
-    if rows:
-        out.print("\nFurthest above their prediction\n", style="bold")
-        columns = ("operator", "inputs", ">line", ">rows", ">measured", ">predicted", ">in all")
-        out.print(table(columns, rows))
+    columns = ["operator", "inputs", ">line", ">rows", ">measured", ">predicted", ">in all"]
+    return Rows(columns, rows if any(shapes) else [])
 
 
-def _print_estimates(out: Console, result: Replay) -> None:
-    """Why the estimates with the most time are not kernels."""
-    notes = {}
-    for name, numbers in result.by_operator.items():
-        estimated = [number for number in numbers if result.models[number] == "estimate"]
-        if result.total_us(estimated) > 0.01 * result.total_us():
-            notes[name] = result.steps[estimated[0]].kernel.note
-    if notes:
-        out.print("\nEstimated as streaming kernels", style="bold")
-    for name, note in notes.items():
-        out.print(f"  {name}: {shortened(note, 110)}")
+def _notes(result: Replay) -> Rows:
+    """Every unknown row, and of the others those with a hundredth of the time."""
+    rows = [
+        [op_type, model, f"{result.profile.table.lines[numbers[0]]}", shortened(note, 90)]
+        for (model, op_type, note), numbers in result.notes.items()
+        if model == "unknown" or result.total_us(numbers) > 0.01 * result.total_us()
+    ]
+    return Rows(["operator", "model", ">line", "why"], rows[:_MAX_OPERATORS])

@@ -7,19 +7,22 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from hwmodel.fast.l2 import L2
 from hwmodel.program.timing import CacheState, KernelTiming
 from hwmodel.spec.chip import Chip
 from opbase.core.chips import ChipLike, load_chip
 from opbase.frontends.msprof.dataflow import Dataflow
+from opbase.frontends.msprof.estimate import ai_cpu_us
 from opbase.frontends.msprof.kernels import Model, RowKernel, kernel_for
-from opbase.frontends.msprof.mapping.rules import family
+from opbase.frontends.msprof.neighbours import Assumptions, completed
 from opbase.frontends.msprof.notation import is_written_call
-from opbase.frontends.msprof.profile import Profile, read_profile
+from opbase.frontends.msprof.profile import Profile, read_profile, read_table
 from opbase.frontends.msprof.rows import Protocol, Row
+from opbase.runtime.arguments import whole_number
 from opbase.runtime.launch.compiler import Compiled
+from opbase.studies.whole_calls import whole_calls
 
 _ALWAYS_IN_PLACE = ("adamw", "accumulate_grad")
 
@@ -30,6 +33,7 @@ class Step(NamedTuple):
     kernel: RowKernel
     cache_state: CacheState | None = None
     event_timer: bool = False
+    other_us: float | None = None  # of a row that is not one kernel of the AI cores
 
     def timing(self) -> KernelTiming | None:
         if self.kernel.compiled is None or self.cache_state is None:
@@ -38,7 +42,7 @@ class Step(NamedTuple):
 
     def predicted_us(self) -> float | None:
         timing = self.timing()
-        return None if timing is None else as_timed(timing, self.event_timer)
+        return self.other_us if timing is None else as_timed(timing, self.event_timer)
 
 
 def as_timed(timing: KernelTiming, event_timer: bool) -> float:
@@ -49,44 +53,29 @@ def as_timed(timing: KernelTiming, event_timer: bool) -> float:
     return timing.duration_us
 
 
-def plan_steps(profile: Profile, chip: Chip, exact: bool = False) -> list[Step]:
-    rows = _with_cleared_tensors(profile.rows)
+def plan_steps(profile: Profile, chip: Chip, exact: bool, assumed: Assumptions) -> list[Step]:
+    rows = completed(profile, assumed)
     known: dict[Row, RowKernel] = {}
-    kernels = []
-    for row in rows:
-        key = row if is_written_call(row.name) or row.is_communication else row._replace(name="")
+    caches = defaultdict[str, tuple[L2, Dataflow]](lambda: (L2(chip.sram.size), Dataflow()))
+    steps = []
+    for number, row in enumerate(rows):
+        needs_name = is_written_call(row.name) or row.is_communication
+        key = row._replace(name=row.name if needs_name else "", device="")
         if key not in known:
             known[key] = kernel_for(key, chip, exact)
-        kernels.append(known[key])
-    if profile.protocols is None:
-        return _in_sequence(rows, kernels, chip)
-    return [
-        Step(kernel)
-        if kernel.compiled is None
-        else Step(kernel, benchmarked(kernel.compiled, how), how.event_timer)
-        for kernel, how in zip(kernels, profile.protocols, strict=True)
-    ]
-
-
-def _with_cleared_tensors(rows: list[Row]) -> list[Row]:
-    """MemSet has no shapes. It clears what the next kernel adds to: its smallest output."""
-    return [
-        row._replace(outputs=tuple(sorted(following.outputs, key=lambda slot: slot.size)[:1]))
-        if not row.outputs and family(row.op_type) in ("memset", "atomicaddrclean")
-        else row
-        for row, following in zip(rows, [*rows[1:], Row("")], strict=True)
-    ]
-
-
-def _in_sequence(rows: list[Row], kernels: list[RowKernel], chip: Chip) -> list[Step]:
-    cache, dataflow, steps = L2(chip.sram.size), Dataflow(), []
-    for row, kernel in zip(rows, kernels, strict=True):
-        cache_state = None
-        if (compiled := kernel.compiled) is not None:
+        kernel, compiled = known[key], known[key].compiled
+        if compiled is None:
+            time = ai_cpu_us(row, chip) if kernel.model == "ai_cpu" else None
+            steps.append(Step(kernel, other_us=time))
+        elif profile.protocols is not None:
+            how = profile.protocols[number]
+            steps.append(Step(kernel, benchmarked(compiled, how), how.event_timer))
+        else:
+            cache, dataflow = caches[row.device]
             in_place = "inplace" in row.name.lower() and "copy" not in row.name.lower()
             in_place |= compiled.operator.name in _ALWAYS_IN_PLACE
-            cache_state = cache.launch(dataflow.ranges(compiled, in_place), compiled.timed.uses)
-        steps.append(Step(kernel, cache_state))
+            ranges = dataflow.ranges(compiled, in_place)
+            steps.append(Step(kernel, cache.launch(ranges, compiled.timed.uses)))
     return steps
 
 
@@ -174,16 +163,41 @@ class Replay:
         return sum(self.predicted_us[n] or 0.0 for n in self._or_all(numbers))
 
     def errors(self, numbers: Sequence[int] | None = None) -> Errors | None:
-        return errors_of((self.measured_us[n], self.predicted_us[n]) for n in self._or_all(numbers))
+        """Unknown rows are left out: their error is that of a guess."""
+        known = [n for n in self._or_all(numbers) if self.models[n] != "unknown"]
+        return errors_of((self.measured_us[n], self.predicted_us[n]) for n in known)
+
+    @cached_property
+    def shares(self) -> dict[Model, float]:
+        """Each model's share of the time outside communication: measured, if there is any."""
+        times = self.measured_us if any(self.measured_us) else self.predicted_us
+        totals = dict.fromkeys(get_args(Model), 0.0)
+        for model, time in zip(self.models, times, strict=True):
+            totals[model] += time or 0.0
+        del totals["skipped"]
+        return {model: time / (sum(totals.values()) or 1.0) for model, time in totals.items()}
 
     @property
     def coverage(self) -> float:
-        """The share of kernel time that real kernels stand for: measured time, if there is any."""
-        times = self.measured_us if any(self.measured_us) else self.predicted_us
-        shares = dict.fromkeys(("kernel", "estimate", "skipped"), 0.0)
-        for model, time in zip(self.models, times, strict=True):
-            shares[model] += time or 0.0
-        return shares["kernel"] / (shares["kernel"] + shares["estimate"] or 1.0)
+        """The share of rows that have their own kernel or run on the AI CPU, by time."""
+        return self.shares["kernel"] + self.shares["ai_cpu"]
+
+    @cached_property
+    def by_device(self) -> dict[str, list[int]]:
+        numbers = defaultdict(list)
+        for number, row in enumerate(self.profile.rows):
+            if self.models[number] != "skipped":
+                numbers[row.device].append(number)
+        return dict(numbers)
+
+    @cached_property
+    def notes(self) -> dict[tuple[Model, str, str], list[int]]:
+        """The rows that are not kernels, by their model, their type and the reason."""
+        numbers = defaultdict(list)
+        for number, (row, step) in enumerate(zip(self.profile.rows, self.steps, strict=True)):
+            if step.kernel.note:
+                numbers[step.kernel.model, row.op_type, step.kernel.note].append(number)
+        return dict(sorted(numbers.items(), key=lambda item: -self.total_us(item[1])))
 
     def furthest_above(self, count: int = 5) -> list[list[int]]:
         """Groups of identical launches that together ran longest beyond their prediction."""
@@ -191,7 +205,7 @@ class Replay:
         for number, (real, guess) in enumerate(
             zip(self.measured_us, self.predicted_us, strict=True)
         ):
-            if real and guess is not None:
+            if real and guess is not None and self.models[number] != "unknown":
                 key = self.profile.rows[number]._replace(name="")
                 groups[key].append(number)
                 excess[key] += real - guess
@@ -202,8 +216,15 @@ class Replay:
         return {
             "chip": self.chip.name,
             **self._summary(range(len(self.steps))),
-            "models": {m: self.models.count(m) for m in ("kernel", "estimate", "skipped")},
+            "models": {model: self.models.count(model) for model in get_args(Model)},
             "coverage": self.coverage,
+            "shares": self.shares,
+            "notes": [
+                {"model": model, "type": op_type, "note": note, "rows": len(numbers),
+                 "line": self.profile.table.lines[numbers[0]]}
+                for (model, op_type, note), numbers in self.notes.items()
+            ],
+            "devices": {name: self._summary(rows) for name, rows in self.by_device.items() if name},
             "operators": {name: self._summary(rows) for name, rows in self.by_operator.items()},
             "furthest_above": [
                 {
@@ -213,19 +234,38 @@ class Replay:
                 }
                 for group in self.furthest_above()
             ],
-        }
+        }  # fmt: skip
 
     def _summary(self, numbers: Sequence[int]) -> dict[str, float]:
         errors = self.errors(numbers)
         compared = {} if errors is None else errors.to_json()
+        unknown = [n for n in numbers if self.models[n] == "unknown"]
+        if unknown:
+            compared["unknown_predicted_us"] = self.total_us(unknown)
+            compared["unknown_measured_us"] = sum(self.measured_us[n] or 0.0 for n in unknown)
         return compared | {"rows": len(numbers), "predicted_us": self.total_us(numbers)}
 
     def _or_all(self, numbers: Sequence[int] | None) -> Sequence[int]:
         return range(len(self.steps)) if numbers is None else numbers
 
 
-def replay(profile: Profile | str | Path, chip: ChipLike, exact: bool = False) -> Replay:
+def replay(
+    profile: Profile | str | Path,
+    chip: ChipLike,
+    exact: bool = False,
+    *,
+    kv_length: int | None = None,
+    routed_rows: int | None = None,
+) -> Replay:
+    """`kv_length` and `routed_rows` state what shapes do not show; see `Assumptions`."""
+    assumed, loaded = Assumptions(kv_length, routed_rows), load_chip(chip)
+    for name, value in assumed._asdict().items():
+        if value is not None:
+            whole_number(value, name, least=1)
     if not isinstance(profile, Profile):
-        profile = read_profile(profile)
-    loaded = load_chip(chip)
-    return Replay(profile, loaded, plan_steps(profile, loaded, exact))
+        table = read_table(profile)
+        if (calls := whole_calls(table, loaded, exact)) is not None:
+            steps = [Step(RowKernel("kernel"), other_us=time) for _, time in calls]
+            return Replay(Profile(table, [Row(name) for name, _ in calls], None), loaded, steps)
+        profile = read_profile(table)
+    return Replay(profile, loaded, plan_steps(profile, loaded, exact, assumed))

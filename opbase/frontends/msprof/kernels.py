@@ -7,40 +7,56 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
-from opbase.frontends.msprof.estimate import Streaming
+from opbase.frontends.msprof.estimate import Streaming, traffic
 from opbase.frontends.msprof.mapping import Call, call_for
 from opbase.frontends.msprof.notation import is_written_call, read_call
-from opbase.frontends.msprof.rows import Row, Slot
+from opbase.frontends.msprof.rows import Row
 from opbase.runtime.launch.compiler import Compiled, compile_kernel, infer
-from opbase.runtime.operators.registry import make_operator
+from opbase.runtime.operators.operator import Operator
+from opbase.runtime.operators.registry import Frozen, make_operator
 from opbase.tile.language.view import NeedsContiguous
 
-Model = Literal["kernel", "estimate", "skipped"]
+Model = Literal["kernel", "ai_cpu", "stand-in", "estimate", "unknown", "skipped"]
 # What a rule raises when it takes apart shapes that are not those of its operator.
-_MISFITS = (OpbaseError, ValueError, TypeError, LookupError, ZeroDivisionError)
+_MISFITS = (OpbaseError, ValueError, TypeError, LookupError, ArithmeticError)
 _CUBE_OPERATORS = ("matmul", "grouped_matmul", "linear", "conv2d", "flash_attention")
-_MAX_STREAMS = 4
 
 
 class RowKernel(NamedTuple):
     model: Model
     compiled: Compiled | None = None
-    note: str = ""  # why it is an estimate
+    note: str = ""  # why it is not a kernel
 
 
 def kernel_for(row: Row, chip: Chip, exact: bool = False) -> RowKernel:
     if row.is_communication:
         return RowKernel("skipped")
-    note = ""
-    for reading in (read_call, _untiled, call_for) if is_written_call(row.name) else (call_for,):
+    if row.is_on_ai_cpu:
+        return RowKernel("ai_cpu")
+    note = row.flaw
+    readings = (read_call, _untiled, call_for) if is_written_call(row.name) else (call_for,)
+    for reading in () if row.flaw else readings:
         try:
-            return RowKernel("kernel", _compiled(_in_dtypes_of(chip, reading(row)), chip, exact))
+            return _row_kernel(_in_dtypes_of(chip, reading(row)), chip, exact)
         except _MISFITS as error:
-            note = note or str(error)
-    inputs = _streams(row.inputs)
-    outputs = _streams(row.outputs) or inputs[:1] or (Slot().shaped(1),)
-    compiled = compile_kernel(_streaming(outputs), chip, inputs, outputs, (), exact)
-    return RowKernel("estimate", compiled, note)
+            is_for_users = isinstance(error, OpbaseError)
+            note = note or (str(error) if is_for_users else "its tensors are not the usual ones")
+    inputs, outputs = traffic(row)
+    model: Model = "unknown" if row.flaw else "estimate"
+    try:
+        streaming = Call(Streaming, inputs, (("outputs", outputs),))
+        return RowKernel(model, _compiled(streaming, chip, exact), note)
+    except OpbaseError:
+        return RowKernel("unknown", None, "its tensors are too large for any chip")
+
+
+def _row_kernel(call: Call, chip: Chip, exact: bool) -> RowKernel:
+    compiled = _compiled(call, chip, exact)
+    if call.guess:
+        return RowKernel("unknown", compiled, call.guess)
+    if call.is_stand_in:
+        return RowKernel("stand-in", compiled, f"timed as {compiled.operator.name}")
+    return RowKernel("kernel", compiled)
 
 
 def _untiled(row: Row) -> Call:
@@ -49,7 +65,7 @@ def _untiled(row: Row) -> Call:
 
 
 def _compiled(call: Call, chip: Chip, exact: bool) -> Compiled:
-    operator, inputs = make_operator(call.operator, dict(call.attrs)), call.inputs
+    operator, inputs = _operator(call.operator, call.attrs), call.inputs
     try:
         return compile_kernel(operator, chip, inputs, infer(operator, inputs), call.tiling, exact)
     except NeedsContiguous:
@@ -60,7 +76,7 @@ def _compiled(call: Call, chip: Chip, exact: bool) -> Compiled:
 def _in_dtypes_of(chip: Chip, call: Call) -> Call:
     """A job that moves to a chip without bfloat16, or without float32 products, uses float16."""
     lacking = {DType.BFLOAT16}
-    if call.operator.startswith(_CUBE_OPERATORS):
+    if getattr(call.operator, "name", call.operator).startswith(_CUBE_OPERATORS):
         lacking.add(DType.FLOAT32)
     lacking = {dtype for dtype in lacking if dtype.label not in chip.cube.depth}
     if not lacking:
@@ -74,16 +90,6 @@ def _in_dtypes_of(chip: Chip, call: Call) -> Call:
     )
 
 
-def _streams(slots: tuple[Slot, ...]) -> tuple[Layout, ...]:
-    """The tensors, flat. In a long list the smallest are joined."""
-    flat = sorted(
-        (slot.shaped(slot.size) for slot in slots if slot.shape and slot.size),
-        key=lambda layout: -layout.nbytes,
-    )
-    rest = sum(layout.nbytes for layout in flat[_MAX_STREAMS:])
-    return (*flat[:_MAX_STREAMS], *([Layout.dense((rest,), DType.UINT8)] if rest else []))
-
-
 @lru_cache(maxsize=4096)
-def _streaming(outputs: tuple[Layout, ...]) -> Streaming:
-    return Streaming(outputs=outputs)
+def _operator(kind: str | type[Operator], attrs: Frozen) -> Operator:
+    return make_operator(kind, dict(attrs)) if isinstance(kind, str) else kind(**dict(attrs))

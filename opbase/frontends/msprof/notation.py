@@ -8,6 +8,7 @@ from math import copysign, isfinite
 from typing import Any
 
 from opbase.core.dtypes import Format
+from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.mapping import Call
 from opbase.frontends.msprof.mapping.matmul import matrix
@@ -24,6 +25,10 @@ _CANN_TYPES = {
     "log_softmax": "LogSoftmaxV2", "matmul": "MatMulV2", "max": "ReduceMax", "mean": "ReduceMean",
     "min": "ReduceMin", "quant_matmul": "QuantBatchMatmulV3", "rope": "RotaryPositionEmbedding",
     "rope_grad": "RotaryPositionEmbeddingGrad", "silu": "Swish", "softmax": "SoftmaxV2",
+    "kv_cache_write": "ScatterPaKvCache", "mla_attention": "FusedInferAttentionScore",
+    "mla_cache_write": "KvRmsNormRopeCache", "moe_combine": "MoeFinalizeRoutingV2",
+    "moe_dispatch": "MoeInitRoutingV3", "moe_route": "MoeGatingTopK",
+    "weight_quant_matmul": "WeightQuantBatchMatmulV2",
     "sum": "ReduceSum", "swiglu": "SwiGlu", "swiglu_grad": "SwiGluGrad", "where": "SelectV2",
 }  # fmt: skip
 _WRITTEN = re.compile(r"\w+\(.*\)")
@@ -72,7 +77,7 @@ def read_call(row: Row) -> Call:
     except (SyntaxError, RecursionError, MemoryError):
         parsed = None
     if not isinstance(parsed, ast.Call):
-        raise ValueError(f"{row.name[:80]!r} is not a call")
+        raise OpbaseError(f"{row.name[:80]!r} is not a call")
     attrs = {str(word.arg): ast.literal_eval(word.value) for word in parsed.keywords}
     tiling = dict(attrs.pop("tiling", {}))
     inputs = [

@@ -10,8 +10,9 @@ from pathlib import Path
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.layout import Shape
+from opbase.frontends.msprof.database import is_database, read_database
 from opbase.frontends.msprof.rows import Protocol, Row, Slot
-from opbase.frontends.msprof.table import Table, read_table
+from opbase.frontends.msprof.table import Table, read_csv
 from opbase.runtime.operators.registry import Frozen, freeze
 
 DURATION = "Task Duration(us)"
@@ -19,14 +20,17 @@ MAX_ELEMENTS = 1 << 36
 MAX_ROTATION = 1024
 # Types that the simulator lacks move like one of the same width. They are matched by prefix.
 _STAND_INS = {
-    ("int16", "uint16", "qint16", "quint16"): DType.FLOAT16,
+    ("qint16", "quint16"): DType.INT16,
     ("double", "float64", "uint64", "complex64", "complex128", "string"): DType.INT64,
     ("complex32", "qint32"): DType.INT32,
-    ("int4", "int2", "uint1", "float8", "float4", "hifloat8", "qint8", "quint8"): DType.INT8,
+    ("int2", "qint8", "quint8", "hifloat8", "float6"): DType.INT8,
+    ("float4",): DType.FLOAT4_E2M1FN,
+    ("bfloat",): DType.BFLOAT16,
     ("undefined", "unknown", "null", "resource", "variant"): DType.FLOAT32,
 }
+_FORMATS = {"FRACZ": "FRACTAL_Z", "FRACTALZ": "FRACTAL_Z", "FRACTALNZ": "FRACTAL_NZ"}
 _ROW_COLUMNS = (
-    "OP Type", "Op Name", "Task Type", "HF32 Eligible", "Attributes", "Input Shapes",
+    "OP Type", "Op Name", "Task Type", "HF32 Eligible", "Attributes", "Device_id", "Input Shapes",
     "Input Data Types", "Input Formats", "Output Shapes", "Output Data Types", "Output Formats",
 )  # fmt: skip
 
@@ -42,8 +46,13 @@ class Profile:
         return self.table.numbers(DURATION)
 
 
-def read_profile(path: str | Path) -> Profile:
-    table = read_table(Path(path))
+def read_table(path: str | Path) -> Table:
+    return read_database(Path(path)) if is_database(Path(path)) else read_csv(Path(path))
+
+
+def read_profile(source: str | Path | Table) -> Profile:
+    table = source if isinstance(source, Table) else read_table(source)
+    path = table.path
     if not any(shapes.strip('";') for shapes in table.column("Input Shapes")) and not any(
         table.column("Output Shapes")
     ):
@@ -64,33 +73,41 @@ def read_profile(path: str | Path) -> Profile:
             protocols.append(_protocol(rotation, timer))
         except OpbaseError as error:
             raise table.error(number, str(error)) from None
+    if all(row.flaw for row in rows):
+        raise table.error(0, rows[0].flaw)
     is_table = table.has("Rotation") or table.has("Timer") or not table.has("Output Shapes")
     return Profile(table, rows, protocols if is_table else None)
 
 
-def _row(op_type: str, name: str, task: str, hf32: str, attrs: str, *tensors: str) -> Row:
-    if not op_type and not name:
-        raise OpbaseError("the row has no 'OP Type'")
-    inputs, outputs = _slots(*tensors[:3]), _slots(*tensors[3:])
+def _row(
+    op_type: str, name: str, task: str, hf32: str, attrs: str, device: str, *tensors: str
+) -> Row:
+    (inputs, flaw), (outputs, later_flaw) = _slots(*tensors[:3]), _slots(*tensors[3:])
+    op_type = op_type or name.rpartition("_")[2] or name
+    flaw = flaw or later_flaw if op_type else "the row has no 'OP Type'"
     uses_hf32 = hf32.upper() in ("YES", "TRUE")
-    op_type = op_type or name.rpartition("_")[2]
-    return Row(op_type, inputs, outputs, _attributes(attrs), name, task, uses_hf32)
+    return Row(op_type, inputs, outputs, _attributes(attrs), name, task, uses_hf32, device, flaw)
 
 
 @lru_cache(maxsize=4096)
-def _slots(shapes: str, dtypes: str, formats: str) -> tuple[Slot, ...]:
+def _slots(shapes: str, dtypes: str, formats: str) -> tuple[tuple[Slot, ...], str]:
+    """The tensors, and the first flaw. A tensor that cannot be read counts as absent."""
     if not shapes and not dtypes:
-        return ()
+        return (), ""
     parts = [
         [part.strip() for part in text.strip('"').split(";")] for text in (shapes, dtypes, formats)
     ]
-    slots = []
+    slots, flaw = [], ""
     for shape, dtype, format in zip_longest(*parts, fillvalue=""):
-        if shape and not dtype:
-            raise OpbaseError(f"the shapes {shapes!r} outnumber the data types {dtypes!r}")
-        format = format.upper().removeprefix("FORMAT_").partition(":")[0]
-        slots.append(Slot(_shape(shape), _dtype(dtype or "undefined"), format or "ND"))
-    return tuple(slots)
+        format = format.upper().removeprefix("FORMAT_").partition(":")[0] or "ND"
+        try:
+            if shape and not dtype:
+                raise OpbaseError(f"the shapes {shapes!r} outnumber the data types {dtypes!r}")
+            slot = Slot(_shape(shape), _dtype(dtype or "undefined"), _FORMATS.get(format, format))
+        except OpbaseError as error:
+            slot, flaw = Slot(), flaw or str(error)
+        slots.append(slot)
+    return tuple(slots), flaw
 
 
 def _shape(text: str) -> Shape:
@@ -108,7 +125,7 @@ def _dtype(text: str) -> DType:
     for prefixes, dtype in _STAND_INS.items():
         if name.startswith(prefixes):
             return dtype
-    return as_dtype(name)
+    return DType.UINT8 if name == "uint1" else as_dtype(name)
 
 
 @lru_cache(maxsize=4096)

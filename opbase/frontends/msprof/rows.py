@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout, Shape
-from opbase.runtime.operators.registry import Frozen
+from opbase.runtime.operators.registry import Frozen, freeze
 
 CANN_DTYPES = {
     DType.FLOAT16: "FLOAT16",
@@ -27,6 +27,11 @@ CANN_DTYPES = {
     DType.FLOAT4_E2M1FN: "DT_FLOAT4_E2M1",
     DType.FLOAT8_E8M0FNU: "DT_FLOAT8_E8M0",
 }
+# Kernels of the AI cores that exchange data with other ranks, and so wait for them.
+_EXCHANGES = (
+    "moedistribute", "distributebarrier", "moedispatchnormal", "moecombinenormal", "notifydispatch",
+    "dispatchffncombine", "dispatchgmmcombine", "cammoe", "lcal", "lccl", "allreduce", "alltoall",
+)  # fmt: skip
 
 
 class Slot(NamedTuple):
@@ -36,6 +41,10 @@ class Slot(NamedTuple):
     dtype: DType = DType.FLOAT32
     format: str = "ND"
 
+    @classmethod
+    def of(cls, layout: Layout) -> Slot:
+        return cls(layout.shape, layout.dtype)
+
     @property
     def size(self) -> int:
         return prod(self.shape)
@@ -43,6 +52,10 @@ class Slot(NamedTuple):
     @property
     def layout(self) -> Layout:
         return Layout.dense(self.shape, self.dtype)
+
+    @property
+    def is_index(self) -> bool:
+        return bool(self.shape) and self.dtype in (DType.INT32, DType.INT64)
 
     def shaped(self, *shape: int) -> Layout:
         return Layout.dense(shape, self.dtype)
@@ -56,6 +69,8 @@ class Row(NamedTuple):
     name: str = ""
     task_type: str = ""
     hf32: bool = False
+    device: str = ""
+    flaw: str = ""  # what could not be read of its tensors
 
     def input(self, number: int) -> Slot:
         return self.inputs[number] if number < len(self.inputs) else Slot()
@@ -68,12 +83,24 @@ class Row(NamedTuple):
         attrs = dict(self.attrs)
         return next((attrs[name] for name in names if attrs.get(name) is not None), default)
 
+    def given(self, **attrs: Any) -> Row:
+        """With these attributes too, except where it has its own."""
+        return self._replace(attrs=freeze(attrs | dict(self.attrs)))
+
     @property
     def is_communication(self) -> bool:
-        return self.task_type.upper() in ("HCCL", "COMMUNICATION") or any(
-            text.lower().startswith(("hcom", "hccl")) or "aicpukernel" in text.lower()
-            for text in (self.op_type, self.name)
+        return (
+            self.task_type.upper() in ("HCCL", "COMMUNICATION")
+            or self.op_type.lower().startswith(_EXCHANGES)
+            or any(
+                text.lower().startswith(("hcom", "hccl")) or "aicpukernel" in text.lower()
+                for text in (self.op_type, self.name)
+            )
         )
+
+    @property
+    def is_on_ai_cpu(self) -> bool:
+        return self.task_type.upper().replace("_", "") == "AICPU"
 
 
 class Protocol(NamedTuple):

@@ -22,10 +22,13 @@ _ALIASES = {
     "durationus": "taskdurationus",
     "duration": "taskdurationus",
     "taskduration": "taskdurationus",
+    "averagedurationus": "taskdurationus",
+    "us": "taskdurationus",
     "blockdim": "blocknum",
     "mixblockdim": "mixblocknum",
 }
 _LANDMARKS = {"optype", "opname", "inputshapes", "inputdatatypes", "taskdurationus"}
+_LANDMARKS |= {"k", "numtokens"}  # of tables of whole calls
 _MISSING = {"", "N/A", "NA", "#N/A", "NAN", "NULL", "NONE", "-"}
 _TOTALS = {"total", "grand total", "合计", "总计"}
 _DECIMAL_COMMA = re.compile(r"\.\d{3},|,(\d{1,2}|\d{4,})([eE].*)?$|(^0|\d{4}),")
@@ -87,7 +90,7 @@ def _measurement(text: str) -> float:
     return value
 
 
-def read_table(path: Path) -> Table:
+def read_csv(path: Path) -> Table:
     text = read_text(path, MAX_FILE_BYTES, "export fewer steps")
     start, separator = _find_header(path, text)
     records = _records(path, text, start, separator)
@@ -122,7 +125,7 @@ def _find_header(path: Path, text: str) -> tuple[int, str]:
                 return number, separator
     raise OpbaseError(
         f"{path}: found no header with the columns 'OP Type' (or 'Type') and 'Input Shapes'; "
-        "give an op_summary or kernel_details CSV file"
+        "give an op_summary or kernel_details CSV file, or msprof's .db"
     )
 
 

@@ -19,7 +19,7 @@ def draw_agreement(path: Path, result: Replay) -> None:
         rest = [n for _, numbers in groups[len(SERIES) - 1 :] for n in numbers]
         groups[len(SERIES) - 1 :] = [("others", rest)]
     times = np.array([result.measured_us, result.predicted_us], np.float64)
-    known = (times[0] > 0) & (times[1] > 0)
+    known = (times[0] > 0) & (times[1] > 0) & (np.array(result.models) != "unknown")
     ends = np.array([times[:, known].min() / 1.5, times[:, known].max() * 1.5])
     with drawing(path, 6.6, 6.8) as figure:
         add_title(

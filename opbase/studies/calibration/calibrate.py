@@ -91,7 +91,8 @@ def counted_clock(profiles: Sequence[Profile], base: Chip) -> Settings:
     """The clock, where cycle counts give it: they are summed over blocks, and the time is not."""
     rates = []
     for table in (profile.table for profile in profiles):
-        columns = map(table.numbers, ("aic_total_cycles", "aicore_time(us)", "Block Num"))
+        counter = "aic_total_cycles" if table.has("aic_total_cycles") else "total_cycles"
+        columns = map(table.numbers, (counter, "aicore_time(us)", "Block Num"))
         rates += [
             cycles / (time * blocks)
             for cycles, time, blocks in zip(*columns, strict=True)

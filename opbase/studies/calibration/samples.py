@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 
 def usable_rows(replay: Replay) -> list[int]:
-    """An estimate's error says more about the missing kernel than about the chip."""
+    """Any other row's error says more about a missing kernel, or a guess, than about the chip."""
     return [
         number
         for number, model in enumerate(replay.models)
@@ -36,7 +36,7 @@ def samples_of(replay: Replay, numbers: Sequence[int]) -> list[Sample]:
     """The weights add up to 1: equal in a kernel table, and mostly by time in a profile."""
     times = defaultdict(list)
     for number in numbers:
-        kernel, cache_state, event_timer = replay.steps[number]
+        kernel, cache_state, event_timer, _ = replay.steps[number]
         measured = replay.measured_us[number]
         if kernel.compiled is not None and cache_state is not None and measured:
             times[kernel.compiled.timed, cache_state, event_timer].append(measured)

@@ -55,10 +55,7 @@ def test_files_as_people_save_them_read_alike(read, text):
         (CLEAN[:-14], r"p.csv:3: .*cut short"),
         (CLEAN[:-5], r"p.csv:3: .*cut short"),
         (CLEAN.replace('"""', ""), r"p.csv:2: .*quotes"),
-        (CLEAN.replace("8,64", "-8,64"), r"p.csv:2: '-8,64' is not a shape"),
-        (CLEAN.replace("8,64", "99999999,99999999"), "past the limit"),
-        (CLEAN.replace("FLOAT", "FLAOT"), r"p.csv:3: .*'flaot'"),
-        (CLEAN.replace("DT_BF16;", ""), "outnumber"),
+        (f'{HEADER}\nRelu,"-8,64",FLOAT,2\n', r"p.csv:2: '-8,64' is not a shape"),
         (CLEAN.replace("2.5", "fast"), r"p.csv:3: .*'fast'"),
         (CLEAN.replace("2.5", "-2.5"), "'-2.5'"),
         (CLEAN.replace("1892.92", '"1,892"').replace("2.5", "3"), "ambiguous"),
@@ -72,6 +69,20 @@ def test_files_as_people_save_them_read_alike(read, text):
 def test_bad_files_name_the_place_and_the_cause(read, text, message):
     with pytest.raises(OpbaseError, match=message):
         read(text).measured_us  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "row", "flaw"),
+    [
+        ("8,64", "-8,64", 0, "'-8,64' is not a shape"),
+        ("8,64", "99999999,99999999", 0, "past the limit"),
+        ("FLOAT", "65535", 1, "'65535'"),
+        ("DT_BF16;", "", 0, "outnumber"),
+    ],
+)
+def test_an_odd_row_keeps_its_flaw_to_itself(read, old, new, row, flaw):
+    rows = read(CLEAN.replace(old, new)).rows
+    assert flaw in rows[row].flaw and not rows[1 - row].flaw
 
 
 def test_protocols_survive_a_spreadsheet(read):

@@ -1,6 +1,11 @@
 """From CANN's operator types to the library's operators. Each module adds rules for a family."""
 
-from opbase.frontends.msprof.mapping import attention, convolution, matmul, movement, vector
+from importlib import import_module
+from pkgutil import iter_modules
+
 from opbase.frontends.msprof.mapping.rules import Call, call_for
 
-__all__ = ["Call", "attention", "call_for", "convolution", "matmul", "movement", "vector"]
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
+
+__all__ = ["Call", "call_for"]

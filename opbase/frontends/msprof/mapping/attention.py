@@ -5,10 +5,18 @@ from typing import NamedTuple
 
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout, Shape, ceil_div
+from opbase.frontends.msprof.mapping.kv_cache import (
+    DECODE_TOKENS,
+    MOST_PLAIN_HEAD,
+    USUAL_HEAD_SIZE,
+    assumed_length,
+    block_table,
+    paged,
+    rope_depth,
+)
 from opbase.frontends.msprof.mapping.rules import Call, call, rule
 from opbase.frontends.msprof.rows import Row, Slot
 
-_USUAL_HEAD_SIZE = 128
 # The fused kernels take a mask of this size to mean "causal, at any length".
 _COMPRESSED_MASK = (2048, 2048)
 
@@ -21,12 +29,16 @@ class _Heads(NamedTuple):
 
 def _axis_order(row: Row, query: Shape, key: Shape, statistics: Shape) -> str:
     """One letter for each axis of the query. H is the heads and their size together."""
-    given = str(row.attr("layout", "input_layout", default="")).upper().partition("_")[0]
+    given = (
+        str(row.attr("layout", "input_layout", "inputLayout", default="")).upper().partition("_")[0]
+    )
     if len(given) == len(query):
         return given.replace("T", "S")
     if len(query) == 4:
         if statistics:
             return "BNSD" if statistics[1:3] == query[1:3] else "BSND"
+        if query[2] == 1 < query[1] or (query[1] == 1 and key[1] > 1):  # one new token
+            return "BNSD" if query[2] == 1 and (key[2] > 1 or query[1] != key[1]) else "BSND"
         if query[1] == key[1] and query[2] == key[2]:
             return "BNSD" if query[1] < query[2] else "BSND"
         return "BNSD" if key[1] < key[2] and query[1] % key[1] == 0 else "BSND"
@@ -40,7 +52,7 @@ def _heads(row: Row, statistics: Shape = ()) -> _Heads:
     query, key, value = row.inputs[:3]
     order = _axis_order(row, query.shape, key.shape, statistics)
     heads = row.attr("num_heads", "head_num", default=statistics[1] if statistics else None)
-    size = query.shape[-1] // heads if heads else min(_USUAL_HEAD_SIZE, query.shape[-1])
+    size = query.shape[-1] // heads if heads else min(USUAL_HEAD_SIZE, query.shape[-1])
 
     # Packed sequences, of which a profile shows only the number, are taken to be equally long.
     counts = [s.size for s in row.inputs[3:] if s.dtype is DType.INT64 and len(s.shape) == 1]
@@ -74,34 +86,55 @@ def _is_causal(row: Row, heads: _Heads) -> bool:
 
 
 @rule("FlashAttentionScore FusedInferAttentionScore PromptFlashAttention IncreFlashAttention")
-@rule("FlashAttention UnpadFlashAttentionBF16NdKernel UnpadFlashAttentionNdKernel")
+@rule("FlashAttention UnpadFlashAttention* FlashAttentionKernel*", like="RingMla*")
 def _forward(row: Row) -> Call:
-    tables = [s for s in row.inputs[3:] if s.dtype is DType.INT32 and len(s.shape) == 2]
-    if tables:
-        return _paged(row, tables[0])
+    row = _in_cann_order(row)
+    if table := block_table(row.inputs[3:]):
+        return paged(row, row.input(0), row.input(1), row.input(2), table)
     saved = row.output()
     heads = _heads(row, saved.shape if saved.shape[-1:] == (8,) else ())
-    return call("flash_attention", *heads, causal=_is_causal(row, heads))
+    query, key, value = heads
+    is_causal, guess = _is_causal(row, heads), ""
+    has_lengths = any(slot.dtype is DType.INT64 and slot.shape for slot in row.inputs[3:])
+    if (
+        has_lengths
+        and query.shape[1] <= DECODE_TOKENS < key.shape[1]
+        and not row.attr("is_full", default=True)
+    ):
+        length, guess = assumed_length(row, key.shape[1], key.shape[1])
+        key, value = (x._replace(shape=(x.shape[0], length, *x.shape[2:])) for x in (key, value))
+    if depth := rope_depth(row, row.input(0), query.shape[3]):
+        q_rope, rope = (row.input(0).shaped(*x.shape[:3], depth) for x in (query, key))
+        if query.shape[3] > MOST_PLAIN_HEAD:
+            latent = Call("mla_attention", (query, q_rope, key, rope), (("causal", is_causal),))
+            return latent.guessing(guess)
+        query, key = (row.input(0).shaped(*x.shape[:3], x.shape[3] + depth) for x in (query, key))
+    found = call("flash_attention", query, key, value, causal=is_causal)
+    return found.standing_in(row.input(1).dtype is not query.dtype).guessing(guess)
 
 
-@rule("PagedAttention PagedAttentionMaskNdKernel")
-def _paged_only(row: Row) -> Call:
-    return _paged(row, row.input(3))
+def _in_cann_order(row: Row) -> Row:
+    """With one key and one value after the query, and any RoPE parts later."""
+    query, *rest = row.inputs
+    is_split = len(rest) == 4 and rest[1] == rest[3] and rest[0].shape[:-1] == query.shape[:-1]
+    if is_split and rest[0].shape[-1:] < query.shape[-1:]:
+        return row._replace(inputs=(query, rest[1], rest[3], rest[0], rest[2]))
+    # Keys and values may be lists, with a tensor for each sequence.
+    batch = query.shape[0]
+    listed = rest[: 2 * batch]
+    if batch > 1 and len(listed) == 2 * batch and all(x.shape[:1] == (1,) for x in listed):
+        key, value = (
+            x[0]._replace(
+                shape=(batch, *map(_mean, [*zip(*[s.shape for s in x], strict=True)][1:]))
+            )
+            for x in (listed[:batch], listed[batch:])
+        )
+        return row._replace(inputs=(query, key, value, *rest[2 * batch :]))
+    return row
 
 
-def _paged(row: Row, table: Slot) -> Call:
-    """A profile does not show the lengths, so every page of the block table counts as full."""
-    query, pages = row.input(0), row.input(1)
-    batch, length = table.shape[0], table.shape[1] * pages.shape[1]
-    size = query.shape[-1] if query.shape[-1] <= 576 else _USUAL_HEAD_SIZE
-    kv_heads = pages.size // (pages.shape[0] * pages.shape[1] * size)
-    heads = query.shape[1] if len(query.shape) == 3 and size == query.shape[-1] else 0
-    heads = heads or query.size // (batch * size)
-    steps = max(query.size // (batch * heads * size), 1)
-    cache = query.shaped(batch, min(length, pages.shape[0] * pages.shape[1]), kv_heads, size)
-    return call(
-        "flash_attention", query.shaped(batch, steps, heads, size), cache, cache, causal=steps > 1
-    )
+def _mean(sizes: Shape) -> int:
+    return ceil_div(sum(sizes), len(sizes))
 
 
 @rule("FlashAttentionScoreGrad")
@@ -122,7 +155,7 @@ def _rotary(operator: str, x: Slot, cos: Slot) -> Call:
     return call(operator, x.shaped(1, positions, heads, size), angles, angles).tiled(tile=1024)
 
 
-@rule("RotaryPositionEmbedding RotaryMul InterleaveRope")
+@rule("RotaryPositionEmbedding RotaryMul", like="InterleaveRope InplacePartialRotaryMul")
 def _rope(row: Row) -> Call:
     return _rotary("rope", row.input(0), row.input(1))
 
@@ -137,3 +170,15 @@ def _rope_of_both(row: Row) -> Call:
     query, key, cos = row.inputs[:3]
     size = query.shape[-1]
     return _rotary("rope", Slot(((query.size + key.size) // size, size), query.dtype), cos)
+
+
+@rule("AtbRopeKernel RopeKernel RopeWithSinCosCache Mrope")
+@rule(like="_triton_rope* rope_forward* split_qkv_rmsnorm*")
+def _rope_of_tokens(row: Row) -> Call:
+    """The first tensor of each token, and any others as long, against a table of angles."""
+    tensors = [slot for slot in row.inputs if slot.dtype.is_float and len(slot.shape) > 1]
+    tokens = tensors[0].shape[0]
+    size = min(min(slot.shape[-1] for slot in tensors), USUAL_HEAD_SIZE)
+    rotated = [slot for slot in tensors[:2] if slot.shape[0] == tokens]
+    angles = Slot((tokens, size), tensors[0].dtype)
+    return _rotary("rope", Slot((sum(x.size for x in rotated) // size, size), angles.dtype), angles)

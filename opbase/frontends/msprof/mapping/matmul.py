@@ -4,20 +4,23 @@ from itertools import product
 from math import prod
 
 from opbase.core.dtypes import DType, Format, as_dtype
+from opbase.core.errors import OpbaseError
 from opbase.core.layout import FRACTAL_ROWS, Layout, round_up
-from opbase.frontends.msprof.mapping.rules import Call, call, rule
+from opbase.frontends.msprof.mapping.rules import Call, call, floats, indices, rule
 from opbase.frontends.msprof.rows import Row, Slot
 
 
 def matrix(slot: Slot) -> Layout:
     """An NZ tensor's storage shape (..., N1, M1, 16, C0) is a matrix of M1·16 by N1·C0."""
-    if not slot.format.startswith(("FRACTAL_NZ", "NZ")) or len(slot.shape) < 4:
+    if not slot.format.startswith(("FRACTAL_NZ", "NZ")) or len(slot.shape) < 2:
         return slot.layout
+    if len(slot.shape) < 4:  # some exports give the logical shape
+        return Layout.dense(slot.shape, slot.dtype, Format.NZ)
     *batch, n1, m1, m0, c0 = slot.shape
     return Layout.dense((*batch, m1 * m0, n1 * c0), slot.dtype, Format.NZ)
 
 
-def _oriented(row: Row, a: Layout, b: Layout, out: Layout) -> tuple[Layout, Layout, bool, bool]:
+def oriented(row: Row, a: Layout, b: Layout, out: Layout) -> tuple[Layout, Layout, bool, bool]:
     """The operands without their padding, and whether each is transposed."""
     given_a = row.attr("transpose_a", "transpose_x1", "adj_x1", "transpose_x")
     given_b = row.attr("transpose_b", "transpose_x2", "adj_x2", "transpose_weight")
@@ -35,30 +38,31 @@ def _oriented(row: Row, a: Layout, b: Layout, out: Layout) -> tuple[Layout, Layo
         pairs = ((k, other_k), (m, rows), (n, cols))
         if all(round_up(mine, unit) == round_up(theirs, unit) for mine, theirs in pairs):
             k, m, n = map(min, pairs)
-            return _resized(a, m, k, flip_a), _resized(b, k, n, flip_b), flip_a, flip_b
-    raise ValueError(f"no transposes make {list(a.shape)} by {list(b.shape)} fit the output")
+            return resized(a, m, k, flip_a), resized(b, k, n, flip_b), flip_a, flip_b
+    raise OpbaseError(f"no transposes make {list(a.shape)} by {list(b.shape)} fit the output")
 
 
-def _resized(layout: Layout, rows: int, cols: int, flip: bool) -> Layout:
+def resized(layout: Layout, rows: int, cols: int, flip: bool) -> Layout:
     shape = (*layout.shape[:-2], *((cols, rows) if flip else (rows, cols)))
     return Layout.dense(shape, layout.dtype, layout.format)
 
 
-def _operands(row: Row) -> tuple[Layout, Layout, bool, bool]:
+def operands(row: Row) -> tuple[Layout, Layout, bool, bool]:
     first, second = row.input(0), row.input(1)
     a = first.shaped(1, first.size) if len(first.shape) == 1 else matrix(first)
     b = second.shaped(second.size, 1) if len(second.shape) == 1 else matrix(second)
-    return _oriented(row, a, b, matrix(row.output()))
+    return oriented(row, a, b, matrix(row.output()))
 
 
-def _columns(b: Layout, flipped: bool) -> int:
+def columns(b: Layout, flipped: bool) -> int:
     return b.shape[-2 if flipped else -1]
 
 
-@rule("MatMul BatchMatMul Gemm MatmulAllReduce")
-def _matmul(row: Row) -> Call:
-    a, b, flip_a, flip_b = _operands(row)
-    bias = [Layout.dense((_columns(b, flip_b),), a.dtype)] if row.input(2).shape else []
+@rule("MatMul BatchMatMul Gemm PpMatMul* FullyConnection", like="MatmulAllReduce* FusedMatMul")
+def matmul(row: Row) -> Call:
+    a, b, flip_a, flip_b = operands(row)
+    has_bias = row.input(2).shape and 0 <= columns(b, flip_b) - row.input(2).size < FRACTAL_ROWS
+    bias = [Layout.dense((columns(b, flip_b),), a.dtype)] if has_bias else []
     widened = row.output().shape and a.dtype.is_float and row.output().dtype != a.dtype
     return call(
         "matmul", a, b, *bias, transpose_a=flip_a, transpose_b=flip_b,
@@ -67,48 +71,72 @@ def _matmul(row: Row) -> Call:
     )  # fmt: skip
 
 
-@rule("AllGatherMatmul MatmulReduceScatter")
+@rule(like="AllGatherMatmul MatmulReduceScatter")
 def _matmul_of_all_ranks(row: Row) -> Call:
     """The product has the rows of every rank. The exchange beside it is left out."""
     a, out = row.input(0), row.output()
     rows = max(a.shape[0], out.shape[0])
     a, out = (slot._replace(shape=(rows, *slot.shape[1:])) for slot in (a, out))
-    return _matmul(row._replace(inputs=(a, row.input(1)), outputs=(out,)))
+    return matmul(row._replace(inputs=(a, row.input(1)), outputs=(out,)))
 
 
-@rule("QuantBatchMatmul QuantMatmul")
+@rule("TransposeBatchMatMul", like="BatchMatmulTranspose* batch_matmul_transpose*")
+def _permuted_matmul(row: Row) -> Call:
+    """Its first operand may lie as M,B,K. The result's order only changes where its rows go."""
+    a, b = row.input(0), matrix(row.input(1))
+    x = a.layout
+    if a.shape[0] != b.shape[0]:
+        m, batch, k = a.shape
+        x = Layout((batch, m, k), a.dtype, (k, batch * k, 1))
+    return call("matmul", x, b, transpose_b=x.shape[-1] != b.shape[-2])
+
+
+def as_stored(weight: Slot) -> Slot:
+    """Eight int4 values may be packed in an int32."""
+    if weight.dtype is not DType.INT32:
+        return weight
+    return weight._replace(shape=(*weight.shape[:-1], 8 * weight.shape[-1]), dtype=DType.INT4)
+
+
+def result_label(row: Row, default: DType = DType.FLOAT16) -> str:
+    """A quantised result is timed as a float of the same width, or of the least."""
+    wanted = row.output().dtype if row.output().shape else default
+    dtype = as_dtype(row.attr("output_dtype", "dtype", default=wanted))
+    return dtype.label if dtype.is_float and dtype.bits > 8 else "float16"
+
+
+@rule("QuantBatchMatmul QuantMatmul PpMatMulI8* PpMatmulW8A8*")
 def _quantised(row: Row) -> Call:
     """The inputs are x1, x2, scale, offset, bias and the scale of each row, in CANN's order."""
-    a, b, flip_a, flip_b = _operands(row)
+    row = row._replace(inputs=(row.input(0), as_stored(row.input(1)), *row.inputs[2:]))
+    a, b, flip_a, flip_b = operands(row)
     if flip_a:
-        a = _resized(a, a.shape[-2], a.shape[-1], flip=True)
-    columns = (_columns(b, flip_b),)
-    extras = [Layout.dense(columns, DType.FLOAT32)]
-    if any(slot.shape == a.shape[-2:-1] and slot.dtype.is_float for slot in row.inputs[4:]):
-        extras.append(Layout.dense(a.shape[-2:-1], DType.FLOAT32))
-    if any(slot.shape and slot.dtype is DType.INT32 for slot in row.inputs[4:]):
-        extras.append(Layout.dense(columns, DType.INT32))
-    wanted = row.output().dtype if row.output().shape else DType.FLOAT16
-    out_dtype = as_dtype(row.attr("output_dtype", "dtype", default=wanted))
-    out_dtype = out_dtype if out_dtype.is_float else DType.FLOAT16
-    return call("quant_matmul", a, b, *extras, transpose_b=flip_b, out_dtype=out_dtype.label)
+        a = resized(a, a.shape[-2], a.shape[-1], flip=True)
+    n, rows = columns(b, flip_b), a.shape[-2:-1]
+    bias = [indices(n)] if any(x.shape and x.dtype is DType.INT32 for x in row.inputs[2:]) else []
+    if row.output().dtype is DType.INT32 or a.dtype is not DType.INT8:
+        out_dtype = result_label(row) if a.dtype.is_float else None
+        plain = call("matmul", a, b, transpose_b=flip_b, out_dtype=out_dtype)
+        return plain.standing_in(row.output().dtype is not DType.INT32)
+    attrs = {"transpose_b": flip_b, "out_dtype": result_label(row)}
+    if b.dtype is DType.INT4:
+        scale = max(row.inputs[2:], key=lambda slot: slot.size)
+        return call("w4a8_matmul", a, b, floats(scale.size // n, n), floats(*a.shape[:-1]), **attrs)
+    has_rows = any(x.shape == rows and x.dtype.is_float for x in row.inputs[3:])
+    return call("quant_matmul", a, b, floats(n), *[floats(*rows)] * has_rows, *bias, **attrs)
 
 
-@rule("GroupedMatmul")
-def _grouped(row: Row) -> Call:
-    x, weights = matrix(row.input(0)), matrix(row.input(1))
-    if weights.ndim == 2:
-        # The groups split K, as in a weight gradient: the work of one product over all tokens.
-        out = row.output().shaped(*row.output().shape[-2:])
-        x, weights, flip_x, flip = _oriented(row, x, weights, out)
-        return call("matmul", x, weights, transpose_a=flip_x, transpose_b=flip)
-    x, weights, _, flip = _oriented(row, x, weights, matrix(row.output()))
-    groups, rows = prod(weights.shape[:-2]), x.shape[0]
-    # A profile does not show the routing, so it is taken to be even.
-    ends = row.attr("group_list", default=[rows * (g + 1) // groups for g in range(groups)])
-    if row.attr("group_list_type") == 1:
-        ends = [sum(ends[: g + 1]) for g in range(groups)]
-    x = _resized(x, min(rows, ends[-1]), x.shape[1], flip=False)
-    has_bias = row.input(2).size == groups * _columns(weights, flip) and x.dtype.is_float
-    bias = [Layout.dense((groups, _columns(weights, flip)), x.dtype)] if has_bias else []
-    return call("grouped_matmul", x, weights, *bias, group_list=ends, transpose_b=flip)
+@rule("WeightQuantBatchMatmul")
+def _weight_quantised(row: Row) -> Call:
+    """The inputs are x, the weight, its scale and offset, two for the result, and the bias."""
+    x, scale = row.input(0), row.input(2)
+    x = x._replace(shape=(prod(x.shape[:-1]), x.shape[-1]))
+    out = [x._replace(shape=(x.shape[0], out.shape[-1])) for out in row.outputs[:1] if out.shape]
+    a, b, _, flip = operands(row._replace(inputs=(x, as_stored(row.input(1))), outputs=(*out,)))
+    n = columns(b, flip)
+    factor = x.shaped(scale.size // n, n) if scale.size > n else x.shaped(n)
+    has_offset, has_bias = bool(row.input(3).shape), any(slot.shape for slot in row.inputs[4:])
+    return call(
+        "weight_quant_matmul", a, b, factor, *[factor] * has_offset, *[x.shaped(n)] * has_bias,
+        transpose_b=flip, omit=None if has_offset else ("offset",),
+    )  # fmt: skip

@@ -3,14 +3,28 @@
 from math import prod
 
 from opbase.core.dtypes import DType, as_dtype
-from opbase.core.layout import Layout, Shape, dense_strides
-from opbase.frontends.msprof.mapping.rules import Call, call, rule
+from opbase.core.layout import Layout, Shape, ceil_div, dense_strides
+from opbase.frontends.msprof.mapping.kv_cache import cache_write
+from opbase.frontends.msprof.mapping.rules import Call, call, family, rule
 from opbase.frontends.msprof.rows import Row
 
+# An update of more elements is shared among the cores, and one of fewer is no row.
+_MOST_ROW, _LEAST_ROW = 8192, 8
 
-@rule("TensorMove Identity Assign Split SplitV SplitVD Unpack")
+
+@rule("TensorMove Identity Assign ReadVariableOp MemcpyAsync", like="Reverse Roll Tril Triu")
 def _copy(row: Row) -> Call:
     return call("copy", row.input(0).layout)
+
+
+@rule("Split SplitV SplitVD Unpack")
+def _split(row: Row) -> Call:
+    x = max(row.inputs, key=lambda slot: slot.size)
+    parts = [slot.shape for slot in row.outputs]
+    cut = [n for n, size in enumerate(x.shape) if parts and parts[0][n : n + 1] != (size,)]
+    if not cut or len(parts[0]) != len(x.shape):
+        return call("copy", x.layout)
+    return call("split", x.layout, sections=[part[cut[0]] for part in parts], axis=cut[0])
 
 
 @rule("Cast")
@@ -19,9 +33,11 @@ def _cast(row: Row) -> Call:
     return call("cast", row.input(0).layout, dtype=dtype.label)
 
 
-@rule("ZerosLike OnesLike Fill Fills MemSet AtomicAddrClean NLLLossGrad")
+@rule("ZerosLike OnesLike Fill Fills MemSet AtomicAddrClean", like="NLLLossGrad OneHot Range")
 def _fill(row: Row) -> Call:
-    filled = row.output() if row.outputs else row.input(0)
+    filled = (
+        row.output() if row.outputs else max(row.inputs or [row.input(0)], key=lambda x: x.size)
+    )
     return call("fill", shape=(filled.size,), dtype=filled.dtype.label, value=0)
 
 
@@ -33,23 +49,51 @@ def _slice(row: Row) -> Call:
     return call("copy", Layout(part.shape, whole.dtype, dense_strides(whole.shape)))
 
 
-@rule("AsStrided Tile Pad StridedSliceGrad Reverse")
+@rule(like="AsStrided Pad MirrorPad StridedSliceGrad RepeatInterleave ResizeNearestNeighbor")
 def _rearranged(row: Row) -> Call:
     return call("copy", row.output().layout)
 
 
-@rule("ViewCopy ScatterUpdate ScatterNdUpdate Scatter ScatterElements IndexPut")
-@rule("ReshapeAndCacheNdKernel")
-def _update_in_place(row: Row) -> Call:
-    """Only the updates move, which are smaller than the tensor that takes them."""
-    target = max(row.inputs, key=lambda slot: slot.size)
-    sizes = sorted(slot.size for slot in row.inputs if slot.dtype is target.dtype)
-    return call("copy", target.shaped(sizes[-2] if len(sizes) < 4 else 2 * sizes[-3]))
+@rule("ScatterUpdate ScatterNdUpdate Scatter InplaceUpdate ScatterList")
+@rule(like="IndexPut* InplaceIndexAdd* ScatterAdd* ScatterNdAdd InplaceScatterAdd IndexCopy")
+def _update_rows(row: Row) -> Call:
+    """Only the updates move, whatever the size of the tensor that takes them."""
+    target = row.input(0)
+    others = [slot for slot in row.inputs[1:] if slot != target or len(row.inputs) < 4]
+    updates = [slot for slot in others if slot.dtype is target.dtype]
+    # Among integers, the updates come last, except in IndexPut.
+    new = updates[0 if family(row.op_type).startswith("indexput") else -1]
+    places = [slot for slot in others if slot is not new and slot.is_index]
+    is_nd = "nd" in family(row.op_type).removeprefix("inplaceindex").removeprefix("index")
+    count = places[-1].size // (places[-1].shape[-1] if is_nd else 1) if places else 1
+    count = max(count, ceil_div(new.size, _MOST_ROW))
+    if new.size < count * _LEAST_ROW and count > _MOST_ROW:
+        return call("copy", target.shaped(max(new.size, count))).standing_in()
+    return call("kv_cache_write", *cache_write(target, new, count))
 
 
-@rule("BroadcastTo Expand")
+@rule("ViewCopy")
+def _view_copy(row: Row) -> Call:
+    """The inputs are the target's storage and three that give its view, then the source's four."""
+    tensors = [slot for slot in row.inputs if slot.dtype is row.input(0).dtype]
+    source = row.input(4) if len(row.inputs) == 8 else tensors[-1]
+    return call("copy", source.shaped(min(source.size, row.input(0).size)))
+
+
+@rule(like="ScatterElements MaskedScatter IndexFill")
+def _update_elements(row: Row) -> Call:
+    return call("copy", row.input(0).shaped(max(slot.size for slot in row.inputs[1:])))
+
+
+@rule("BroadcastTo Expand Tile")
 def _broadcast(row: Row) -> Call:
-    return call("broadcast_to", row.input(0).layout, shape=row.output().shape)
+    """Tiling an axis is broadcasting a new one before it."""
+    x, shape = row.input(0), row.output().shape
+    sizes = (1,) * (len(shape) - len(x.shape)) + x.shape
+    pairs = [(whole // size, size) for whole, size in zip(shape, sizes, strict=True)]
+    axes = [(own, whole) for times, size in pairs for own, whole in ((1, times), (size, size))]
+    before, after = zip(*[axis for axis in axes if axis[1] > 1] or [(1, 1)], strict=True)
+    return call("broadcast_to", x.shaped(*before), shape=after)
 
 
 def _permutation(before: Shape, after: Shape) -> list[int]:
@@ -71,6 +115,18 @@ def _transpose(row: Row) -> Call:
     x = row.input(0)
     order = row.attr("perm", "dims") or _permutation(x.shape, row.output().shape or x.shape[::-1])
     return call("transpose", x.layout, perm=order)
+
+
+@rule("ConfusionTranspose")
+def _reshaped_transpose(row: Row) -> Call:
+    """It splits tokens into heads, or joins them. In NZ it moves runs of whole fractals."""
+    x, out = row.input(0), row.output()
+    shape = max(x.shape, out.shape, key=len)
+    run = prod(shape[-3:]) if "NZ" in x.format else shape[-1]
+    batch, heads = (1, 1, *shape)[2:4] if len(shape) > 2 else (1, 1)
+    return call(
+        "transpose", x.shaped(batch, heads, x.size // (batch * heads * run), run), perm=(0, 2, 1, 3)
+    )
 
 
 @rule("TransData")
@@ -103,28 +159,35 @@ def _as_transpose(row: Row) -> Call:
 def _concat(row: Row) -> Call:
     out = row.output()
     parts = [slot for slot in row.inputs if slot.dtype is out.dtype and slot.shape]
+    if len(parts[0].shape) < len(out.shape):  # stacked along a new axis
+        parts = [slot._replace(shape=(1, slot.size)) for slot in parts]
+        return call("concat", *[slot.layout for slot in parts], axis=0)
+    parts = [slot for slot in parts if len(slot.shape) == len(out.shape)]
     grown = [axis for axis, size in enumerate(parts[0].shape) if size != out.shape[axis]]
     return call("concat", *[slot.layout for slot in parts], axis=grown[0] if grown else 0)
 
 
-@rule("Gather GatherElements Embedding Index IndexSelect")
+@rule("Gather Embedding Index IndexSelect GatherNd", like="GatherElements")
 def _gather(row: Row) -> Call:
     """As a lookup of rows, each as long as the output has elements for an index."""
     table, out = row.input(0), row.output()
-    count = max(slot.size for slot in row.inputs[1:] if not slot.dtype.is_float)
+    # Index has the sizes and strides of the indexed axes before the indices.
+    first = 3 if family(row.op_type) == "index" and len(row.inputs) > 3 else 1
+    count = max(slot.size for slot in row.inputs[first:] if not slot.dtype.is_float)
+    count = min(count, out.size) if out.shape else count
     width = max(out.size // count, 1) if out.shape else table.shape[-1]
     ids = Layout.dense((count,), DType.INT32)
     return call("embedding", table.shaped(max(table.size // width, 1), width), ids)
 
 
-@rule("NLLLoss")
+@rule(like="NLLLoss")
 def _picked_loss(row: Row) -> Call:
     """It reads only each target's entry."""
     scores = row.input(0)
     return call("embedding", scores.shaped(scores.size, 1), row.input(1).layout)
 
 
-@rule("EmbeddingDenseGrad")
+@rule(like="EmbeddingDenseGrad UnsortedSegmentSum")
 def _embedding_grad(row: Row) -> Call:
     """Adds each row of the gradient to a row of the table, which MemSet has cleared."""
     return call("add", *[row.input(0).layout] * 2)

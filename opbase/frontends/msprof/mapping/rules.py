@@ -1,19 +1,30 @@
-"""The table of rules. A rule reads a row, and raises ValueError if its shapes make no sense."""
+"""The table of rules. A rule reads a row, and raises if its shapes make no sense."""
 
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from opbase.core.dtypes import DType
+from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.rows import Row
+from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import Frozen, freeze
 
 
 class Call(NamedTuple):
-    operator: str
+    operator: str | type[Operator]  # the library's by name, or one that only replay has
     inputs: tuple[Layout, ...]
     attrs: Frozen = ()
     tiling: Frozen = ()
+    is_stand_in: bool = False  # the operator only resembles the row's
+    guess: str = ""  # what the row does not tell, and what is taken for it
+
+    def standing_in(self, is_stand_in: bool = True) -> "Call":
+        return self._replace(is_stand_in=self.is_stand_in or is_stand_in)
+
+    def guessing(self, guess: str) -> "Call":
+        return self._replace(guess=guess)
 
     def tiled(self, **tiling: Any) -> "Call":
         """For a type whose kernel is cut more finely than the operator's default."""
@@ -24,7 +35,7 @@ Rule = Callable[[Row], Call]
 _rules: dict[str, Rule] = {}
 
 
-def call(operator: str, *inputs: Layout, **attrs: Any) -> Call:
+def call(operator: str | type[Operator], *inputs: Layout, **attrs: Any) -> Call:
     """Attributes that are None or False keep the operator's defaults."""
     given = {key: value for key, value in attrs.items() if value is not None and value is not False}
     return Call(operator, inputs, freeze(given))
@@ -35,18 +46,33 @@ def family(op_type: str) -> str:
     return re.sub(r"(?<=[a-z])(V\d+)?D?(V\d+)?$|(?<=\dD)V\d+$|_", "", op_type).lower()
 
 
-def rule(op_types: str) -> Callable[[Rule], Rule]:
-    """Registers a rule for the types in a list that spaces separate, in all their versions."""
+def rule(op_types: str = "", like: str = "") -> Callable[[Rule], Rule]:
+    """Registers a rule for the types in a list that spaces separate, in all their versions.
+
+    For the types in `like`, its call is a stand-in. A type that ends in * is a prefix.
+    """
 
     def register(function: Rule) -> Rule:
         _rules.update(dict.fromkeys(map(family, op_types.split()), function))
+        for op_type in like.split():
+            _rules[family(op_type)] = lambda row: function(row).standing_in()
         return function
 
     return register
 
 
 def call_for(row: Row) -> Call:
-    found = _rules.get(family(row.op_type)) or _rules.get(re.sub(r"v\d+$", "", family(row.op_type)))
-    if found is None:
-        raise ValueError(f"no kernel stands for {row.op_type}")
-    return found(row)
+    name = family(row.op_type)
+    prefixes = [key for key in _rules if key.endswith("*") and name.startswith(key[:-1])]
+    for key in (name, re.sub(r"v\d+$", "", name), *sorted(prefixes, key=len, reverse=True)):
+        if key in _rules:
+            return _rules[key](row)
+    raise OpbaseError(f"no kernel stands for {row.op_type}")
+
+
+def indices(*shape: int) -> Layout:
+    return Layout.dense(shape, DType.INT32)
+
+
+def floats(*shape: int) -> Layout:
+    return Layout.dense(shape, DType.FLOAT32)

@@ -1,46 +1,71 @@
 """Elementwise operators, reductions and norms."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import combinations
 from math import prod
 
 from opbase.core.dtypes import DType
+from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape
-from opbase.frontends.msprof.mapping.rules import Call, call, family, rule
+from opbase.frontends.msprof.mapping.matmul import matrix
+from opbase.frontends.msprof.mapping.rules import Call, Rule, call, family, rule
 from opbase.frontends.msprof.rows import Row, Slot
 
-# Each operator, with the CANN types that do the same work or near enough.
+# Each operator with the CANN types that do its work, and after a slash those that only resemble it.
 _UNARY = {
-    "abs": "Abs Sign", "cos": "Cos", "erf": "Erf", "exp": "Exp Expm1", "log": "Log Log1p",
-    "mish": "Mish", "neg": "Neg Square", "relu": "Relu Relu6 LeakyRelu", "rsqrt": "Rsqrt",
-    "sigmoid": "Sigmoid", "silu": "Swish Silu FastGelu", "sin": "Sin", "sqrt": "Sqrt Reciprocal",
-    "tanh": "Tanh", "floor": "Floor Ceil", "round": "Round", "logical_not": "LogicalNot",
+    "abs": "Abs", "ceil": "Ceil", "cos": "Cos", "elu": "Elu / Selu", "erf": "Erf", "exp": "Exp",
+    "expm1": "Expm1", "floor": "Floor", "hardsigmoid": "HardSigmoid HSigmoid",
+    "hardswish": "HardSwish HSwish", "is_finite": "IsFinite / IsNan IsInf",
+    "leaky_relu": "LeakyRelu", "log": "Log", "log1p": "Log1p", "logical_not": "LogicalNot",
+    "mish": "Mish", "neg": "Neg", "nan_to_num": "NanToNum", "reciprocal": "Reciprocal Inv",
+    "relu": "Relu ReLU / Relu6 ReLU6", "round": "Round", "rsqrt": "Rsqrt", "sigmoid": "Sigmoid",
+    "sign": "Sign", "silu": "Swish Silu SiLU FastGelu FastGeLU", "sin": "Sin",
+    "softplus": "Softplus", "sqrt": "Sqrt", "tanh": "Tanh",
 }  # fmt: skip
 _BINARY = {
-    "add": "Add Adds Axpy AssignAdd BiasAdd", "div": "Div Divs RealDiv DivNoNan",
-    "equal": "Equal", "greater": "Greater", "greater_equal": "GreaterEqual", "less": "Less",
+    "add": "Add Adds AssignAdd BiasAdd TensorAdd / Axpy", "equal": "Equal", "greater": "Greater",
+    "div": "Div Divs RealDiv / DivNoNan", "greater_equal": "GreaterEqual", "less": "Less",
     "less_equal": "LessEqual", "maximum": "Maximum Maxs", "minimum": "Minimum Mins",
-    "mul": "Mul Muls ReluGrad LeakyReluGrad SigmoidGrad TanhGrad", "not_equal": "NotEqual",
-    "pow": "Pow Pows Power", "sub": "Sub Subs", "logical_and": "LogicalAnd",
-    "logical_or": "LogicalOr", "silu_grad": "SiluGrad SwishGrad GeluGrad FastGeluGrad",
+    "mul": "Mul Muls Square / FloorDiv FloorMod Mod RsqrtGrad SqrtGrad", "not_equal": "NotEqual",
+    "pow": "Pow Pows Power", "sub": "Sub Subs AssignSub", "logical_and": "LogicalAnd",
+    "logical_or": "LogicalOr", "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr",
+}  # fmt: skip
+_GRADIENTS = {
+    "gelu_tanh_grad": "GeluGrad GeLUGrad", "hardswish_grad": "HardSwishGrad HSwishGrad",
+    "leaky_relu_grad": "LeakyReluGrad", "relu_grad": "ReluGrad ThresholdGrad / Relu6Grad",
+    "sigmoid_grad": "SigmoidGrad / HSigmoidGrad", "silu_grad": "SiluGrad SwishGrad FastGeluGrad",
+    "tanh_grad": "TanhGrad",
 }  # fmt: skip
 _REDUCTIONS = {
-    "argmax": "ArgMax ArgMin", "max": "ReduceMax ReduceAny ArgMaxWithValue",
-    "mean": "ReduceMean", "min": "ReduceMin ReduceAll ArgMinWithValue",
-    "sum": "ReduceSum LpNorm LpNormReduce SquareSum",
+    "argmax": "ArgMax Argmax / ArgMaxWithValue", "argmin": "ArgMin / ArgMinWithValue",
+    "max": "ReduceMax / ReduceAny", "mean": "ReduceMean", "min": "ReduceMin / ReduceAll",
+    "square_sum": "SquareSum LpNorm LpNormReduce L2Loss", "sum": "ReduceSum",
 }  # fmt: skip
+_MOST_SORTED = 1024
 _OPERATORS = {
     family(op_type): operator
-    for operator, op_types in (_UNARY | _BINARY | _REDUCTIONS).items()
+    for operator, op_types in (_UNARY | _BINARY | _GRADIENTS | _REDUCTIONS).items()
     for op_type in op_types.split()
 }
 
 
+def elementwise_operator(op_type: str) -> str | None:
+    """The library's operator for one step of a fused kernel, if it has one."""
+    operator = "gelu" if family(op_type) == "gelu" else _OPERATORS.get(family(op_type))
+    return None if operator in _REDUCTIONS else operator
+
+
 def _operator(row: Row) -> str:
-    return _OPERATORS.get(family(row.op_type), "")
+    return _OPERATORS[family(row.op_type)]
 
 
-@rule(" ".join(_UNARY.values()))
+def _rule_for(table: dict[str, str]) -> Callable[[Rule], Rule]:
+    parts = [op_types.partition("/") for op_types in table.values()]
+    return rule(" ".join(part[0] for part in parts), like=" ".join(part[2] for part in parts))
+
+
+@_rule_for(_UNARY)
 def _unary(row: Row) -> Call:
     return call(_operator(row), row.input(0).layout)
 
@@ -51,34 +76,39 @@ def _gelu(row: Row) -> Call:
     return call("gelu", row.input(0).layout, approximate="tanh")
 
 
-@rule("DropOutDoMask")
+@_rule_for(_GRADIENTS)
+def _gradient(row: Row) -> Call:
+    """ReluGradV2 has a mask of bits in place of the activations."""
+    grad, saved = row.input(0), row.input(1)
+    if saved.size < grad.size:
+        return call("mul", grad.layout, scalar=2).standing_in()
+    return call(_operator(row), grad.layout, grad.layout)
+
+
+@rule(like="DropOutDoMask Dropout DropoutGrad")
 def _dropout(row: Row) -> Call:
     """The mask has one bit for each element, so scaling the tensor is nearly all the work."""
     return call("mul", row.input(0).layout, scalar=2)
 
 
-@rule(" ".join(_BINARY.values()))
+@_rule_for(_BINARY)
 def _binary(row: Row) -> Call:
     wide, narrow = sorted(
         (row.input(0), row.input(1)), key=lambda s: (-s.size, -len(s.shape), -s.dtype.itemsize)
     )
     if not narrow.shape:
-        return call(_operator(row), (wide if wide.shape else row.input(0)).layout, scalar=2)
+        x = wide if wide.shape else row.input(0)
+        if x.dtype is DType.BOOL:
+            return call(_operator(row), x.layout, x.shaped())
+        return call(_operator(row), x.layout, scalar=2)
     if (_operator(row), wide.dtype, narrow.dtype.itemsize, wide.shape) == (
         "add", DType.FLOAT32, 2, narrow.shape,
     ):  # fmt: skip
         return call("accumulate_grad", wide.layout, narrow.layout)
-    return call(_operator(row), *[wide.shaped(*slot.shape) for slot in row.inputs[:2]])
-
-
-@rule("ForeachAddList ForeachMulList ForeachSubList ForeachAddScalar ForeachMulScalar")
-def _for_each(row: Row) -> Call:
-    """The tensors of each list, end to end."""
-    kind = family(row.op_type).removeprefix("foreach")
-    total = sum(slot.size for slot in row.inputs if slot.shape)
-    if kind.endswith("list"):
-        return call(kind[:3], *[row.input(0).shaped(total // 2)] * 2)
-    return call(kind[:3], row.input(0).shaped(total), scalar=2)
+    shapes = [slot.shape for slot in row.inputs[:2]]
+    if wide.format != narrow.format and len(wide.shape) > 3 and wide.size != narrow.size:
+        shapes = [wide.shape, wide.shape[-1:]]  # a plain row, against each block of the other
+    return call(_operator(row), *[wide.shaped(*shape) for shape in shapes])
 
 
 @rule("Select")
@@ -104,12 +134,12 @@ def _reduced_axes(before: Shape, after: Shape) -> tuple[int, ...]:
     for staying in combinations(axes, len(kept)):
         if [before[axis] for axis in staying] == kept:
             return tuple(axis for axis in axes if axis not in staying) or (len(before) - 1,)
-    raise ValueError(f"no reduction takes {list(before)} to {list(after)}")
+    raise OpbaseError(f"no reduction takes {list(before)} to {list(after)}")
 
 
-@rule(" ".join(_REDUCTIONS.values()))
+@_rule_for(_REDUCTIONS)
 def _reduction(row: Row) -> Call:
-    x = row.input(0)
+    x = row.input(0)._replace(shape=row.input(0).shape or (1,))
     axes = row.attr("dim", "axis", "axes", "dimension")
     if axes is None:
         axes = _reduced_axes(x.shape, row.output().shape)
@@ -117,20 +147,34 @@ def _reduction(row: Row) -> Call:
     return call(_operator(row), x.layout, axis=axes[0] if len(axes) == 1 else axes)
 
 
-@rule("Softmax LogSoftmax Cumsum ScaledMaskedSoftmax")
+@rule("BiasAddGrad")
+def _bias_grad(row: Row) -> Call:
+    x = row.input(0)
+    if len(x.shape) > 3 and x.format in ("FRACTAL_NZ", "NC1HWC0"):
+        axes = [n for n in range(len(x.shape) - 1) if n != (x.format == "NC1HWC0")]
+        return call("sum", x.layout, axis=axes)
+    return call("sum", x.layout, axis=_reduced_axes(x.shape, row.output().shape))
+
+
+def _in_rows(slot: Slot) -> Layout:
+    """An NZ tensor as the plain matrices that it holds."""
+    return slot.shaped(*matrix(slot).shape)
+
+
+@rule("Softmax LogSoftmax Cumsum", like="ScaledMaskedSoftmax")
 def _along_axis(row: Row) -> Call:
     axis = row.attr("dim", "axis", "axes", default=-1)
     operator = {"logsoftmax": "log_softmax", "cumsum": "cumsum"}.get(family(row.op_type), "softmax")
-    return call(operator, row.input(0).layout, axis=axis if isinstance(axis, int) else axis[0])
+    return call(operator, _in_rows(row.input(0)), axis=axis if isinstance(axis, int) else axis[0])
 
 
-@rule("SoftmaxGrad LogSoftmaxGrad ScaledMaskedSoftmaxGrad")
+@rule("SoftmaxGrad LogSoftmaxGrad SoftmaxGradExt", like="ScaledMaskedSoftmaxGrad")
 def _softmax_grad(row: Row) -> Call:
     operator = "log_softmax_grad" if family(row.op_type).startswith("log") else "softmax_grad"
-    return call(operator, *[row.input(0).layout] * 2)
+    return call(operator, *[_in_rows(row.input(0))] * 2)
 
 
-@rule("CrossEntropyLoss SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
+@rule(like="CrossEntropyLoss SoftmaxCrossEntropyWithLogits SparseSoftmaxCrossEntropyWithLogits")
 def _cross_entropy(row: Row) -> Call:
     """It saves a tensor as large as the scores for the backward pass."""
     return call("log_softmax", row.input(0).layout)
@@ -143,7 +187,7 @@ def _rows_and_weight(row: Row, weight: int) -> tuple[Layout, Layout]:
     return x.shaped(x.size // width, width), x.shaped(width)
 
 
-@rule("RmsNorm GemmaRmsNorm")
+@rule("RmsNorm GemmaRmsNorm RmsNormKernel", like="RmsNormQuant* RmsNormDynamicQuant")
 def _rms_norm(row: Row) -> Call:
     return call("rms_norm", *_rows_and_weight(row, 1))
 
@@ -154,11 +198,14 @@ def _norm_of_two(operator: str, weight_number: int, row: Row) -> Call:
 
 
 rule("RmsNormGrad")(partial(_norm_of_two, "rms_norm_grad", 3))
-rule("LayerNormGrad LayerNormXBackprop")(partial(_norm_of_two, "rms_norm_grad", 4))
-rule("AddRmsNormDynamicQuant AddRmsNormQuant")(partial(_norm_of_two, "add_rms_norm_quant", 2))
-rule("AddRmsNorm InplaceAddRmsNorm AddRmsNormCast AddRmsNormBias AddLayerNorm")(
-    partial(_norm_of_two, "add_rms_norm", 2)
+rule(like="LayerNormGrad")(partial(_norm_of_two, "rms_norm_grad", 4))
+rule("AddRmsNormDynamicQuant", like="AddRmsNormQuant")(
+    partial(_norm_of_two, "add_rms_norm_quant", 2)
 )
+rule(
+    "AddRmsNorm InplaceAddRmsNorm",
+    like="AddRmsNormCast AddRmsNormBias* AddLayerNorm InplaceAddLayerNorm add_rms*",
+)(partial(_norm_of_two, "add_rms_norm", 2))
 
 
 @rule("LayerNorm")
@@ -168,37 +215,17 @@ def _layer_norm(row: Row) -> Call:
     return call("layer_norm", x, *[weight] * len(weights[:2]))
 
 
-@rule("LayerNormBetaGammaBackprop")
+@rule(like="LayerNormBetaGammaBackprop")
 def _layer_norm_weight_grad(row: Row) -> Call:
     x, width = row.input(0), row.output().size
     return call("add_reduce", *[x.shaped(x.size // width, width)] * 2, axis=0)
 
 
-@rule("GroupNorm GroupNormSilu GroupNormSwish")
+@rule("GroupNorm", like="GroupNormSilu GroupNormSwish")
 def _group_norm(row: Row) -> Call:
     x = row.input(0)
     groups = row.attr("num_groups", "group", default=max(row.output(1).size // x.shape[0], 1))
     return call("group_norm", x.layout, *[x.shaped(x.shape[1])] * 2, num_groups=groups)
-
-
-def _by_channel(x: Slot, channels: int) -> Layout:
-    return x.shaped(x.shape[0], channels, prod(x.shape[1:]) // channels)
-
-
-@rule("BatchNorm BNInfer BNTrainingUpdate")
-def _batch_norm(row: Row) -> Call:
-    x, channels = row.input(0), row.input(1).size
-    return call("batch_norm", _by_channel(x, channels), *[x.shaped(channels)] * 4)
-
-
-@rule("BNTrainingReduce")
-def _channel_sums(row: Row) -> Call:
-    return call("sum", _by_channel(row.input(0), row.output().size), axis=(0, 2))
-
-
-@rule("BNTrainingUpdateGrad")
-def _channel_sums_of_two(row: Row) -> Call:
-    return call("add_reduce", *[_by_channel(row.input(0), row.output().size)] * 2, axis=(0, 2))
 
 
 @rule("DynamicQuant")
@@ -214,22 +241,23 @@ def _gated(row: Row, number: int, half: Shape) -> Layout:
     return x.shaped(x.size // width, max(width - width % 2, 2))
 
 
-@rule("SwiGlu GeGlu")
+@rule("SwiGlu SwiGluForwardKernel", like="GeGlu ClippedSwiglu GeluMul")
 def _swiglu(row: Row) -> Call:
     return call("swiglu", _gated(row, 0, row.output().shape))
 
 
-@rule("SwiGluGrad GeGluGrad")
+@rule("SwiGluGrad", like="GeGluGrad")
 def _swiglu_grad(row: Row) -> Call:
     x = _gated(row, 1, row.input(0).shape)
     return call("swiglu_grad", row.input(0).shaped(x.shape[0], x.shape[1] // 2), x)
 
 
-@rule("ApplyAdamW ApplyAdam")
+@rule("ApplyAdamW ApplyAdam Adam AdamWeightDecay")
 def _adamw(row: Row) -> Call:
     return call("adamw", *[row.input(0).shaped(row.input(0).size)] * 4)
 
 
-@rule("TopK")
+@rule("TopK", like="Sort")
 def _top_k(row: Row) -> Call:
-    return call("top_k", row.input(0).layout, k=row.attr("k") or row.output().shape[-1])
+    k = row.attr("k") or row.output().shape[-1]
+    return call("top_k", row.input(0).layout, k=min(k, _MOST_SORTED)).standing_in(k > _MOST_SORTED)

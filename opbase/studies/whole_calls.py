@@ -1,0 +1,139 @@
+"""Tables whose rows time a call of several kernels. Each row runs on simulated devices."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from hwmodel.spec.chip import Chip
+from opbase import ops
+from opbase.core.errors import OpbaseError, unknown
+from opbase.core.layout import ceil_div
+from opbase.frontends.msprof.table import Table
+from opbase.ops.templates.groups import even_ends, experts_reached
+from opbase.runtime.calls.memory import create_tensor
+from opbase.runtime.device import Device
+from opbase.runtime.distributed.cluster import Cluster
+
+_ROTATED_WEIGHTS = 6
+_FUSED_COLLECTIVES = ("all_gather_matmul", "matmul_all_reduce", "matmul_reduce_scatter")
+_EXPERT_TYPES = ("bf16", "w8a8_dynamic")
+
+
+class _Cells(NamedTuple):
+    cells: Mapping[str, str]
+
+    def text(self, title: str, choices: tuple[str, ...]) -> str:
+        if (text := self.cells[title].lower()) not in choices:
+            raise OpbaseError(unknown(title, self.cells[title], choices))
+        return text
+
+    def counts(self, *titles: str) -> list[int]:
+        for title in titles:
+            if not self.cells[title].isdecimal() or not 0 < int(self.cells[title][:12]) < 1 << 24:
+                raise OpbaseError(f"{title} {self.cells[title]!r} is not a count below 2^24")
+        return [int(self.cells[title]) for title in titles]
+
+
+def whole_calls(table: Table, chip: Chip, exact: bool) -> list[tuple[str, float]] | None:
+    """Each row's name and predicted time, or None if the table is of another kind."""
+    titles = next((titles for titles in _KINDS if all(map(table.has, titles))), None)
+    if titles is None or table.has("Input Shapes"):
+        return None
+    if _KINDS[titles] is _w8a8_linear and "w8a8" not in table.path.name.lower():
+        raise OpbaseError(
+            f"{table.path}: m, n and k do not say what was timed; for W8A8 linear layers put "
+            "'w8a8' in the file's name, and else write a kernel table with 'OP Type' and "
+            "'Input Shapes'"
+        )
+    calls = []
+    for number, cells in enumerate(zip(*map(table.column, titles), strict=True)):
+        try:
+            calls.append(_KINDS[titles](_Cells(dict(zip(titles, cells, strict=True))), chip, exact))
+        except OpbaseError as error:
+            raise table.error(number, str(error)) from None
+    return calls
+
+
+def _period_us(device: Device, call: Callable[[int], object], calls: int) -> float:
+    """What events around a stream of calls measure for each, once L2 has settled."""
+    with device.default_stream:
+        for number in range(2 * calls):
+            call(number % calls)
+    device.drain()
+    kernels = device.trace.kernels
+    return float(kernels[-1].end_us - kernels[len(kernels) // 2 - 1].end_us) / calls
+
+
+def _w8a8_linear(row: _Cells, chip: Chip, exact: bool) -> tuple[str, float]:
+    m, n, k = row.counts("m", "n", "k")
+    with Device(chip, values=False, exact=exact) as device:
+        x, scale = create_tensor((m, k), "bfloat16"), create_tensor((n,), "float32")
+        weights = [create_tensor((n, k), "int8") for _ in range(_ROTATED_WEIGHTS)]
+        quantized = create_tensor((m, k), "int8"), create_tensor((m,), "float32")
+        out = create_tensor((m, n), "bfloat16")
+
+        def call(number: int) -> None:
+            rows, row_scale = ops.dynamic_quant(x, out=quantized)
+            inputs = rows, weights[number], scale, row_scale
+            ops.quant_matmul(*inputs, transpose_b=True, out_dtype="bfloat16", out=out)
+
+        return "w8a8_linear", _period_us(device, call, len(weights))
+
+
+def _expert_block(row: _Cells, chip: Chip, exact: bool) -> tuple[str, float]:
+    """One rank's experts, on the rows that uniform routing sends it, and the way back."""
+    kind = row.text("Quant Type", _EXPERT_TYPES)
+    tokens, hidden, inner, experts, top_k, local = row.counts(*_EXPERT_COLUMNS[1:])
+    rows = ceil_div(tokens * top_k * local, experts)
+    reached = ceil_div(experts_reached(tokens * top_k, experts, top_k) * local, experts)
+    assumed = even_ends(rows, min(reached, rows), local)
+    with Device(chip, values=False, exact=exact) as device:
+        x, ends = create_tensor((rows, hidden), "bfloat16"), create_tensor((local,), "int32")
+        shapes = (local, hidden, 2 * inner), (local, inner, hidden)
+        dtype = "bfloat16" if kind == "bf16" else "int8"
+        up, down = (create_tensor(shape, dtype) for shape in shapes)
+        up_scale, down_scale = (create_tensor(shape[::2], "float32") for shape in shapes)
+        routes = [create_tensor((tokens, top_k), each) for each in ("float32", "int32")]
+        attrs = {"assumed_ends": assumed}
+
+        def call(_: int) -> None:
+            if kind == "bf16":
+                both = ops.grouped_matmul(x, up, ends, **attrs)
+                results = ops.grouped_matmul(ops.swiglu(both), down, ends, **attrs)
+            else:
+                results = x
+                for weight, scale in ((up, up_scale), (down, down_scale)):
+                    quantize = ops.dynamic_quant if weight is up else ops.dequant_swiglu_quant
+                    narrow, row_scale = quantize(results)
+                    results = ops.quant_grouped_matmul(
+                        narrow, weight, ends, scale, row_scale, out_dtype="bfloat16", **attrs
+                    )
+            ops.moe_combine(results, *routes, assumed_rows=rows)
+
+        return f"experts_{kind}", _period_us(device, call, 2)
+
+
+def _fused_collective(row: _Cells, chip: Chip, exact: bool) -> tuple[str, float]:
+    name = row.text("operator", _FUSED_COLLECTIVES)
+    (ranks, m, k, n), dtype = row.counts("ranks", "m", "k", "n"), row.cells["dtype"]
+    is_turned = row.text("transpose_b", ("true", "false")) == "true"
+    with Cluster(chip, ranks, values=False, exact=exact, identical=True) as cluster:
+        for _ in cluster:
+            a, b = (
+                create_tensor((m, k), dtype),
+                create_tensor((n, k) if is_turned else (k, n), dtype),
+            )
+            getattr(ops, name)(a, b, transpose_b=is_turned)
+        cluster.synchronize()
+        return name, float(cluster.devices[0].trace.device_us)
+
+
+_EXPERT_COLUMNS = (
+    "Quant Type", "Num Tokens", "Hidden Size", "Intermediate Size", "Num Experts", "TopK",
+    "Local Experts",
+)  # fmt: skip
+# Each kind of table by its columns.
+_KINDS: dict[tuple[str, ...], Callable[[_Cells, Chip, bool], tuple[str, float]]] = {
+    ("operator", "ranks", "m", "k", "n", "dtype", "transpose_b"): _fused_collective,
+    _EXPERT_COLUMNS: _expert_block,
+    ("m", "n", "k"): _w8a8_linear,
+}
