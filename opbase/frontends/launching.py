@@ -25,7 +25,8 @@ def model_error(place: object, error: OpbaseError) -> OpbaseError:
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
     """A view if the strides allow one, and otherwise a copy."""
-    return x.view(shape) or launch("reshape", x, shape=tuple(shape))
+    view = x.view(shape)
+    return launch("reshape", x, shape=tuple(shape)) if view is None else view
 
 
 def float_dtype(name: str, chip: Chip, also: str | None = None) -> DType:

@@ -22,7 +22,7 @@ class VariantResult:
     time_us: float  # from the first step to the end of the last, host costs included
     trace: Trace
     peak_memory_bytes: int
-    verified: bool | None = None  # None if values were not checked
+    verified: bool | None = None  # None if some result was not checked
     mismatches: list[Mismatch] = field(default_factory=list)
     outputs: dict[str, Array] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # such as what was fused, and why

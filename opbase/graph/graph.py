@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from types import TracebackType
 from typing import Self
 
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.garbage import collection_paused
 from opbase.core.source import Source
+from opbase.graph.capture.carried import Variables
 from opbase.graph.capture.optimizer import Program, optimize
 from opbase.graph.capture.player import Player
 from opbase.graph.capture.recorder import Recorder
@@ -32,6 +34,7 @@ class Graph:
         self._capture: Recorder | None = None
         self._kept: set[Buffer] | None = None
         self._player: Player | None = None
+        self._variables: Variables | None = None
 
     def __enter__(self) -> Self:
         if self._capture is not None or self._player is not None:
@@ -39,6 +42,7 @@ class Graph:
         self._device, self._source = current_device(), call_site()
         with self._device.lock:
             self._capture = Recorder(self._device, self._source)
+        self._variables = Variables(sys._getframe(1))
         return self
 
     def __exit__(
@@ -51,8 +55,9 @@ class Graph:
         assert capture is not None
         with self._device.lock, collection_paused():
             capture.stop()
-            if error is None:
-                self._build(capture)
+            variables, self._variables = self._variables, None
+            if error is None and variables is not None:
+                self._build(capture, variables)
 
     def keep(self, *tensors: Tensor) -> None:
         """Names the outputs. Other results become invalid, so that they can be fused away."""
@@ -80,17 +85,24 @@ class Graph:
         """Queues the whole graph on what its inputs then hold. It overwrites its outputs."""
         player = self._built()
         with self._device.lock, self._device.current():
+            self._shapes.check(self._source, call_site())
             player.play(stream_or_default(stream), call_site())
+            self._shapes.advance()
+
+    def writes(self, buffer: Buffer) -> bool:
+        return self._built().writes(buffer)
 
     def _built(self) -> Player:
         if self._player is None:
             raise OpbaseError("this graph is not captured yet; its `with` block must end first")
         return self._player
 
-    def _build(self, capture: Recorder) -> None:
+    def _build(self, capture: Recorder, variables: Variables) -> None:
         if not capture.launches:
             raise OpbaseError(f"the graph at {self._source} has no operators; launch some in it")
-        results = capture.results(self._kept)
+        capture.check()
+        capture.carry(variables.rebound())
+        results, self._shapes = capture.results(self._kept), capture.shapes
         program = optimize(self._device, capture.launches, results, self.optimizations)
         for buffer in results.held - results.outputs:
             buffer.freed_at = Source(f"the end of the graph at {self._source} (see keep)", 0)

@@ -89,7 +89,12 @@ def _loaded(workload: Workload | str | Path) -> Workload:
 
 def _finished(name: str, device: Device) -> VariantResult:
     device.finish()
-    verified = not device.mismatches if device.values and device.check else None
     return VariantResult(
-        name, device.now_us, device.trace, device.memory.peak_bytes, verified, device.mismatches
+        name,
+        device.now_us,
+        device.trace,
+        device.memory.peak_bytes,
+        device.verified,
+        device.mismatches,
+        notes=[*device.checks.unchecked],
     )

@@ -20,13 +20,14 @@ from opbase.core.garbage import collection_paused, full_collections
 from opbase.core.log import log
 from opbase.core.region import Region
 from opbase.runtime.caller import call_site
+from opbase.runtime.generator import Generator
 from opbase.runtime.host import Host
 from opbase.runtime.memory.allocator import Allocator
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.known import WHAT_IS_KNOWN, UnknownValue, assumptions_in
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.usage import MemoryStats, leak_report
-from opbase.runtime.operators.checking import Mismatch
+from opbase.runtime.operators.checking import Checks, Mismatch
 from opbase.runtime.queue import LaunchQueue
 from opbase.runtime.stream import Event, Stream, StreamTable
 from opbase.runtime.transfer import pageable_like, transfer
@@ -99,7 +100,8 @@ class Device:
         self.memory = Allocator(self.machine, self.host, warm, self.drain)
         self.streams = StreamTable(self, self.machine, self.host, self.memory)
         self.launches = LaunchQueue()
-        self.mismatches: list[Mismatch] = []
+        self.generator = Generator()
+        self.checks = Checks()
         self.cluster: Peers | None = None
         self.rank = 0
 
@@ -144,6 +146,15 @@ class Device:
         with self.lock:
             self.machine.clock.run_to(self.now_us)
             return self.machine.trace
+
+    @property
+    def mismatches(self) -> list[Mismatch]:
+        return self.checks.mismatches
+
+    @property
+    def verified(self) -> bool | None:
+        """Whether all results so far match their references; None if any was not checked."""
+        return self.checks.verified if self.values and self.check else None
 
     @property
     def assumptions(self) -> list[str]:

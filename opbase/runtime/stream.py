@@ -118,8 +118,8 @@ class StreamTable:
         # Waiting for a task that the scheduler moved (its stream and tick) also waits for those
         # that were launched before it, as it would on one stream.
         self.launched_before: dict[tuple[int, int], Ticks] = {}
-        # While a graph is captured, it sees each task that goes to a stream, and may refuse it.
-        self.guard: Callable[[Stream, Sequence[Touch], str, Source], None] | None = None
+        # A graph that is being captured sees the work of streams and the host, and may refuse it.
+        self.guard: Callable[[Stream | None, Sequence[Touch], str, Source], None] | None = None
         # In a cluster, it starts the other ranks' queued launches before time moves on.
         self.before_wait: Callable[[], None] | None = None
 

@@ -11,7 +11,7 @@ import numpy as np
 from hwmodel.fast.l2 import Range
 from hwmodel.system.tasks import CopyTask, Direction
 from opbase.core.dtypes import Array, DType
-from opbase.core.errors import OpbaseError
+from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.caller import call_site
@@ -134,6 +134,19 @@ def _check_packing(memory: Memory, name: str) -> None:
         raise OpbaseError(f"{name} copies whole bytes, which {memory} is not; use ops.copy")
 
 
+def check_same_dtype(dst: Memory, src: Memory, name: str) -> None:
+    """A buffer has no dtype. Nor has uint8, where it stands for the bytes of wider elements."""
+    if not (isinstance(dst, Tensor | np.ndarray) and isinstance(src, Tensor | np.ndarray)):
+        return
+    to, of = (x.dtype.numpy if isinstance(x, Tensor) else x.dtype for x in (dst, src))
+    is_bytes = np.uint8 in (to, of) and dst.size * src.nbytes != src.size * dst.nbytes
+    if to != of and dst.size and not (is_bytes and dst.size != src.size):
+        raise invalid_tensor(
+            f"{name} at {call_site()} would take the bytes of {of} values for {to}; give both "
+            "sides one dtype, or cast first. To copy raw bytes, make one side a buffer"
+        )
+
+
 def _sides(
     direction: Direction, dst: Memory, src: Memory, size: int | None, name: str
 ) -> tuple[_Side, _Side]:
@@ -173,6 +186,8 @@ def transfer(
         for side in (dst, src) if moves else ():
             _check_packing(side, name)
         source, target = _sides(direction, dst, src, size, name)
+        if moves:
+            check_same_dtype(dst, src, name)
         touches = [
             (s.tensor.buffer, s.tensor.region, s is target)
             for s in (source, target)

@@ -127,8 +127,12 @@ def test_data_sets_loop_bounds(values_of, normal):
 def test_time_follows_the_data_or_else_the_assumption(timing_of, normal):
     x, out = normal(50, 8), np.zeros((5, 8), np.float32)
     real = timing_of(ragged_sums, [x, np.full(5, 40, np.int32)], out)
-    assumed = timing_of(ragged_sums, [x, np.zeros(5, np.int32)], out, values=False, assume=40)
-    assert real.instructions == assumed.instructions == 5 * (3 + 2 * 40)
+    known = timing_of(ragged_sums, [x, np.full(5, 40, np.int32)], out, values=False)
+    with ob.Device(values=False) as device:
+        operands = ob.from_numpy(x), ob.create_tensor([5], "int32")
+        ob.launch_kernel(ragged_sums, *operands, out=ob.from_numpy(out), tiling={"assume": 40})
+    assumed = device.trace.kernels[0].timing
+    assert real.instructions == known.instructions == assumed.instructions == 5 * (3 + 2 * 40)
 
 
 def test_an_index_from_data_is_checked(values_of, normal):

@@ -75,7 +75,7 @@ def run_network(
         device.now_us,
         device.trace,
         device.memory.peak_bytes,
-        verified=not device.mismatches if checked else None,
+        verified=device.verified if checked else None,
         mismatches=device.mismatches,
         outputs=arrays,
         notes=inputs.notes + notes,

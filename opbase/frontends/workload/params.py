@@ -1,6 +1,6 @@
 """Params may be written in terms of each other, in any order."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -16,12 +16,11 @@ def resolve_params(
 ) -> dict[str, Any]:
     """`blame` makes the error, from a param's name and what is wrong with it."""
     values: dict[str, Any] = {}
-    needs: dict[str, set[str]] = {}
+    needs: dict[str, list[str]] = {}
     name = ""
     try:
         for name, value in written.items():
-            texts = [item for item in _items(value) if isinstance(item, str) and item != name]
-            needs[name] = {used for text in texts for used in names_in(text) if used in written}
+            needs[name] = sorted(_names_used(name, value) & written.keys())
         for name in TopologicalSorter(needs).static_order():
             values[name] = resolve(written[name], values)
             # Lists that hold each other could otherwise double at every param.
@@ -33,6 +32,21 @@ def resolve_params(
     except OpbaseError as error:
         raise blame(name, str(error)) from None
     return {name: values[name] for name in written}
+
+
+def dependents(written: Mapping[str, Any], given: Collection[str]) -> list[str]:
+    """The params that are written in terms of the `given` ones, each after those that it uses."""
+    needs = {name: _names_used(name, value) for name, value in written.items() if name not in given}
+    found: list[str] = []
+    for name in TopologicalSorter(needs).static_order():
+        if not needs.get(name, set()).isdisjoint((*given, *found)):
+            found.append(name)
+    return found
+
+
+def _names_used(name: str, value: Any) -> set[str]:
+    texts = [item for item in _items(value) if isinstance(item, str) and item != name]
+    return {used for text in texts for used in names_in(text)}
 
 
 def _items(value: Any, depth: int = 0) -> Iterator[Any]:

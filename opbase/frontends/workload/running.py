@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -120,15 +121,16 @@ class _Run:
     def result(self) -> VariantResult:
         devices = self._ranks.values()
         mismatches = [mismatch for device in devices for mismatch in device.mismatches]
+        unchecked = {note: None for device in devices for note in device.checks.unchecked}
         variant = VariantResult(
             self._variant,
             max(device.now_us for device in devices),
             self._device.trace,
             max(device.memory.peak_bytes for device in devices),
-            verified=not mismatches if self._check else None,
+            verified=False if mismatches else None if unchecked else self._device.verified,
             mismatches=mismatches,
             outputs=self._outputs(),
-            notes=self._scope.notes,
+            notes=[*unchecked, *self._scope.notes],
         )
         if self._workload.file_names("script"):
             add_findings(variant, self._device)
@@ -147,7 +149,10 @@ class _Run:
     def _open_ranks(self, exact: bool) -> dict[Scope, Device]:
         workload, spec = self._workload, self._spec
         params, chip = workload.params_of(self._variant), workload.chip_of(self._variant)
-        scope = Scope(workload.document, params, spec.outputs)
+        new_scope = partial(
+            Scope, workload.document, params, workload.formulas_of(self._variant), spec.outputs
+        )
+        scope = new_scope()
         warm = not scope.flag(spec.cold, "cold")
         if spec.ranks is None:
             return {scope: Device(chip, self._values, exact, check=self._check, warm=warm)}
@@ -157,13 +162,14 @@ class _Run:
             cluster = Cluster(
                 chip, count, self._values, exact, identical=identical, check=self._check, warm=warm
             )
-        return {
-            Scope(workload.document, params | {"rank": d.rank, "ranks": count}, spec.outputs): d
-            for d in cluster.devices
-        }
+        ranks = {new_scope(): device for device in cluster.devices}
+        for scope, device in ranks.items():
+            scope.update(rank=device.rank, ranks=count)
+        return ranks
 
     def _declare(self, scope: Scope, device: Device) -> None:
         seed = scope.integer(self._spec.seed, "seed")
+        device.generator.seed = seed
         for name, tensor in self._spec.tensors.items():
             with scope.inside("tensors", name):
                 tensor.declare(scope, name, seed)

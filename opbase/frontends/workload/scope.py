@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,13 +16,11 @@ from opbase.core.forms import quoted
 from opbase.core.source import Source
 from opbase.frontends.workload import expressions
 from opbase.frontends.workload.evaluator import Evaluator
+from opbase.frontends.workload.params import dependents
 from opbase.runtime.caller import called_from
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor, as_tensor
 from opbase.runtime.stream import Event, Stream
-
-if TYPE_CHECKING:
-    from opbase.frontends.workload.steps.base import Step
 
 T = TypeVar("T")
 Memory = Tensor | Buffer | np.ndarray[Any, Any]
@@ -30,28 +28,44 @@ MAX_STEPS = 2_000_000
 MAX_FAMILY = 100_000
 
 
+class Runnable(Protocol):
+    @property
+    def when(self) -> Any: ...
+    def run(self, scope: Scope) -> None: ...
+
+
 class Scope(Evaluator):
-    def __init__(self, document: Document, params: dict[str, Any], outputs: Sequence[str]) -> None:
+    def __init__(
+        self,
+        document: Document,
+        params: dict[str, Any],
+        formulas: dict[str, Any],
+        outputs: Sequence[str],
+    ) -> None:
         super().__init__(document, dict(params))
+        self._formulas = formulas  # of the params that no loop has taken over
+        self._dependents: dict[tuple[str, ...], list[str]] = {}
         self.outputs = outputs  # the names that are read when the run ends
         self.memories: dict[str, Memory] = {}
         self.results: set[str] = set()  # the memories that an operator made
         self.streams: dict[str, Stream] = {}
         self.events: dict[str, Event] = {}
         self.graphs: dict[str, Callable[[], None]] = {}  # how to replay each
+        # While a graph is captured: what each name stood for when it was first looked up.
+        self.lookups: dict[str, Memory | None] | None = None
         self.notes: list[str] = []
         self.models: dict[object, Any] = {}  # those whose weights are on the device
         self.host_bytes = 0  # of all host and pinned tensors so far
         self.steps_left = MAX_STEPS
 
-    def run(self, steps: Sequence[Step], *keys: str | int) -> None:
+    def run(self, steps: Sequence[Runnable], *keys: str | int) -> None:
         """Runs the list of steps that lies at `keys` inside the current step."""
         for number, step in enumerate(steps):
             with self.inside(*keys, number):
                 if self.admits(step):
                     step.run(self)
 
-    def admits(self, step: Step) -> bool:
+    def admits(self, step: Runnable) -> bool:
         self.steps_left -= 1
         return step.when is True or self.flag(step.when, "when")
 
@@ -80,11 +94,22 @@ class Scope(Evaluator):
     @contextmanager
     def given(self, **params: Any) -> Iterator[None]:
         """More params for the block, such as the index of a loop."""
-        outer, self.params = self.params, self.params | params
+        outer, formulas, known = self.params, self._formulas, self._dependents
+        self._formulas = {name: text for name, text in formulas.items() if name not in params}
+        self.params, self._dependents = dict(outer), {}
         try:
+            self.update(**params)
             yield
         finally:
-            self.params = outer
+            self.params, self._formulas, self._dependents = outer, formulas, known
+
+    def update(self, **params: Any) -> None:
+        """Sets params, and works out again those that are written in terms of them."""
+        self.params.update(params)
+        if (names := tuple(params)) not in self._dependents:
+            self._dependents[names] = dependents(self._formulas, names)
+        for name in self._dependents[names]:
+            self.params[name] = self.value(self._formulas[name], name)
 
     def name(self, reference: str, key: str) -> str:
         """The reference with its indices worked out: `lane[i % 2]` may give `lane[1]`."""
@@ -104,12 +129,14 @@ class Scope(Evaluator):
 
     def find(self, reference: str, key: str) -> Memory | None:
         """The tensor, buffer or host array of that name. Indices beyond its name take a view."""
-        if reference in self.memories:
-            return self.memories[reference]
-        name, subscripts = self._split(reference, key)
+        name, subscripts = (
+            (reference, []) if reference in self.memories else self._split(reference, key)
+        )
         while name not in self.memories and subscripts:
             name += _spelled(subscripts.pop(0))
         memory = self.memories.get(name)
+        if self.lookups is not None:
+            self.lookups.setdefault(name, memory)
         for subscript in subscripts if memory is not None else ():
             memory = self._blamed(key, _part, memory, subscript)
         return memory

@@ -53,11 +53,16 @@ class Workload:
     def tells_ranks_apart(self) -> bool:
         """If nothing mentions `rank`, one rank can be timed for all."""
         parts = [self.document.data.get(key) for key in ("tensors", "streams", "steps")]
+        parts += [[*self.formulas_of(variant).values()] for variant in self.variant_names]
         return re.search(r"\brank\b", repr(parts)) is not None
 
-    def params_of(self, variant: str = DEFAULT_VARIANT) -> dict[str, Any]:
-        """Each param's value. Settings go over the file's params, and a variant over both."""
+    def formulas_of(self, variant: str = DEFAULT_VARIANT) -> dict[str, Any]:
+        """Each param as written. Settings go over the file's params, and a variant over both."""
         own = {k: v for k, v in self._overrides(variant).items() if k in self.spec.params}
+        return {**self.spec.params, **self.settings, **own}
+
+    def params_of(self, variant: str = DEFAULT_VARIANT) -> dict[str, Any]:
+        own = self._overrides(variant)
 
         def blame(name: str, problem: str) -> OpbaseError:
             if name in self.settings and name not in own:
@@ -65,7 +70,7 @@ class Workload:
             keys = ("variants", variant, name) if name in own else ("params", name)
             return self.document.error(keys, f"{name}: {problem}")
 
-        return resolve_params({**self.spec.params, **self.settings, **own}, blame)
+        return resolve_params(self.formulas_of(variant), blame)
 
     def chip_of(self, variant: str = DEFAULT_VARIANT) -> Chip:
         own, chip = self._overrides(variant), self.chip

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from hwmodel.spec.chip import Chip
 from opbase.core.chips import load_chip
-from opbase.core.documents import Keys, dump_yaml, is_dumped
+from opbase.core.documents import Document, Keys, dump_yaml, is_dumped
 from opbase.core.files import Kind, is_sealed
 from opbase.core.shipped import shipped_files
-
-if TYPE_CHECKING:
-    from opbase.frontends.workload.workload import Workload
+from opbase.frontends.workload.spec import WorkloadSpec
 
 WRITTEN_WORKLOAD = Kind(
     "a workload",
@@ -21,7 +20,20 @@ WRITTEN_WORKLOAD = Kind(
 )
 
 
-def workload_yaml(workload: Workload, folder: Path) -> str:
+class Writable(Protocol):
+    @property
+    def document(self) -> Document: ...
+    @property
+    def spec(self) -> WorkloadSpec: ...
+    @property
+    def chip(self) -> Chip: ...
+    @property
+    def settings(self) -> Mapping[str, Any]: ...
+    def chip_of(self, variant: str) -> Chip: ...
+    def file_names(self, kind: str) -> dict[Keys, str]: ...
+
+
+def workload_yaml(workload: Writable, folder: Path) -> str:
     """Its paths lead from `folder` to the same files."""
     document, spec = workload.document, workload.spec
     params = {**spec.params, **workload.settings}

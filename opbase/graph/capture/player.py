@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 from functools import partial
 
 from hwmodel.system.tasks import KernelTask
@@ -12,9 +13,10 @@ from opbase.graph.capture.optimizer import Program
 from opbase.graph.scheduling.dependencies import is_barrier
 from opbase.runtime.device import Device
 from opbase.runtime.hazards import races
+from opbase.runtime.launch.compiler import compile_kernel
 from opbase.runtime.launch.launch import Launch, load_once, placed_range
 from opbase.runtime.launch.steering import Forecast, Steering
-from opbase.runtime.memory.buffer import Touch
+from opbase.runtime.memory.buffer import Buffer, Touch
 from opbase.runtime.memory.unwritten import check_operands, note_writes
 from opbase.runtime.stream import Stream
 
@@ -30,6 +32,14 @@ class Player:
         for launch in program.preparation:
             self._task(launch)
         self._tasks = [None if is_barrier(each) else self._task(each) for each in program.launches]
+        self._random = [
+            number
+            for number, launch in enumerate(program.launches)
+            if not is_barrier(launch) and launch.compiled.operator.needs_seed
+        ]
+
+    def writes(self, buffer: Buffer) -> bool:
+        return any(writes and touched is buffer for touched, _, writes in self._touches)
 
     def play(self, stream: Stream, source: Source) -> None:
         """To other work, the replay is one task of `stream`."""
@@ -41,8 +51,12 @@ class Player:
         device.host.spend("launch graph", device.chip.host.launch)
         with device.host.at_no_cost():
             self._prepare(stream)
+            drawn = {n: self._seeded(self.program.launches[n]) for n in self._random}
+            unplanned = [*self.program.unplanned]
+            for number, launch in drawn.items():
+                unplanned[number] = replace(unplanned[number], compiled=launch.compiled)
             forecast = Forecast()
-            submit = partial(self._submit, forecast.through(self.program.unplanned))
+            submit = partial(self._submit, drawn, forecast.through(unplanned))
             self.program.schedule.issue(stream, submit, source)
         forecast.commit()
         races.record(stream, self._touches, "replay", source)
@@ -56,9 +70,14 @@ class Player:
                 )
             note_writes([(t.buffer, t.region, True) for t in launch.outputs])
 
-    def _submit(self, steering: list[Steering], number: int, stream: Stream) -> None:
+    def _submit(
+        self, drawn: dict[int, Launch], steering: list[Steering], number: int, stream: Stream
+    ) -> None:
         """A device that checks values also has the sanitiser check the schedule and the arena."""
         task, launch = self._tasks[number], self.program.launches[number]
+        if number in drawn:
+            launch = drawn[number]
+            task = self._task(launch)
         if task is None:
             launch.submit(stream)
         elif self._device.check:
@@ -68,6 +87,14 @@ class Player:
             if launch.compiled.steering_loads:
                 launch.steer(task, self._device, steering[number])
             stream.submit(task, (), launch.source)
+
+    def _seeded(self, launch: Launch) -> Launch:
+        device, old = self._device, launch.compiled
+        operator = device.generator.seeded(old.operator)
+        compiled = compile_kernel(
+            operator, device.chip, old.inputs, old.outputs, old.given_tiling, device.exact
+        )
+        return replace(launch, compiled=compiled)
 
     def _task(self, launch: Launch) -> KernelTask:
         device = self._device
@@ -83,6 +110,10 @@ class Player:
             self._prepared_from = last_writes
 
     def preload(self) -> None:
+        """Weights that are still being written are left to the first replay."""
+        self._device.flush()
+        if not all(map(self._device.host.is_after, self._last_writes())):
+            return
         forecast = Forecast()
         forecast.through(self.program.preparation)
         forecast.commit()

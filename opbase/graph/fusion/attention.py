@@ -173,7 +173,7 @@ def _by_token(tensor: Tensor, leading: tuple[int, ...], batch: int) -> Tensor | 
     """A batch of matrices as B,S,N,D."""
     matrix = tensor.shape[-2:]
     by_head = broadcast(tensor, (*leading, *matrix)).view((batch, -1, *matrix))
-    return by_head and by_head.permute(0, 2, 1, 3)
+    return None if by_head is None else by_head.permute(0, 2, 1, 3)
 
 
 def _is_plain_product(launch: Launch) -> bool:

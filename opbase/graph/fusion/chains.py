@@ -109,7 +109,10 @@ class Growth:
     ) -> tuple[Chain, list[Tensor]]:
         """The members, in order, as a chain and its inputs. Those start with `first`, if given."""
         made = {m.outputs[0].buffer: n for n, m in enumerate(members) if m is not self._last}
-        used = [*([first] if first else []), *[t for m in members for t in self.operands[m]]]
+        used = [
+            *([] if first is None else [first]),
+            *[t for m in members for t in self.operands[m]],
+        ]
         inputs = {(t.buffer, t.region): t for t in used if t.buffer not in made}
         numbers = {key: number for number, key in enumerate(inputs)}
 

@@ -120,6 +120,8 @@ class Dataflow:
         """Puts one operator in the place of the parts, or notes why it cannot. Says which."""
         if any(part.compiled.given_tiling not in ((), tiling) for part in parts):
             return self.decline(kind, parts, "the fused kernel could not keep the stated tiling")
+        if any(part.compiled.operator.needs_seed for part in parts):
+            return self.decline(kind, parts, "a random operator draws afresh in each replay")
         if any(part.compiled.is_outdated for part in parts):
             return self.decline(kind, parts, "Python state that a kernel reads has changed since")
         position = self._common_position(parts)

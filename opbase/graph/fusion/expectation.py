@@ -19,6 +19,8 @@ def trusted_result(part: Compiled, inputs: Sequence[Array]) -> Array:
     last place into any difference at all.
     """
     operator = part.operator
+    if part.is_outdated:
+        raise NotImplementedError
     layouts = tuple(Layout.dense(array.shape, as_dtype(array.dtype)) for array in inputs)
     outputs = infer(operator, layouts)
     compiled = compile_kernel(operator, part.timed.chip, layouts, outputs, part.given_tiling)
@@ -28,6 +30,8 @@ def trusted_result(part: Compiled, inputs: Sequence[Array]) -> Array:
     execute(compiled, operands, Source(operator.name, 0), None)
     contents, region = operands[-1]
     result, expected = contents.read(*region), Expectation(operator, inputs)
-    if expected.outputs is None or not any(expected.problems([result])):
+    if expected.outputs is None:
+        raise NotImplementedError  # so the fused kernel has no reference either
+    if not any(expected.problems([result])):
         return result
     return expected.outputs[0].astype(result.dtype)

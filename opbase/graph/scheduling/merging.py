@@ -47,6 +47,8 @@ class Merged(Operator):
     def reference(self, *inputs: Array) -> Any:
         results: list[Array] = []
         for part, own in self._with_inputs(inputs):
+            if part.is_outdated:
+                return NotImplemented
             result = part.operator.reference_for(part.inputs)(*own)
             if result is NotImplemented:
                 return result
@@ -128,7 +130,7 @@ def _is_mergeable(compiled: Compiled) -> bool:
     return (
         len(statements) == 1
         and getattr(statements[0], "is_grid", False)
-        and not compiled.given_tiling
+        and not (compiled.given_tiling or compiled.operator.needs_seed)
         and not (compiled.scratch or compiled.steering or kernel.bypass or kernel.manual_sync)
         and sum(layout.nbytes for layout in compiled.outputs) <= _MOST_RESULT_BYTES
         and cost_of(compiled).duration_us <= 2 * chip.host.launch

@@ -30,11 +30,16 @@ def _reference_fraction(words: Array, bits: int = _BITS) -> Array:
 
 
 class Drawing(VectorOperator):
-    """`seed` is the key, and `offset` picks one of its independent sequences."""
+    """`seed` is the key, and `offset` picks one of its independent sequences.
+
+    With neither, each launch takes the next sequence of its device.
+    """
 
     temporaries = 5
 
-    def seed_with(self, seed: int, offset: int) -> None:
+    def seed_with(self, seed: int | None, offset: int | None) -> None:
+        self.needs_seed = seed is None and offset is None
+        seed, offset = (0 if number is None else number for number in (seed, offset))
         for name, value, limit in (("seed", seed, WORD**2), ("offset", offset, WORD)):
             if whole_number(value, f"{self.name}: {name}", least=0) >= limit:
                 raise OpbaseError(f"{self.name}: {name} must be below {limit}, not {value}")
@@ -96,8 +101,8 @@ class Uniform(Distribution):
         dtype: DTypeLike = "float32",
         low: float = 0,
         high: float = 1,
-        seed: int = 0,
-        offset: int = 0,
+        seed: int | None = None,
+        offset: int | None = None,
     ) -> None:
         self.shape_as(shape, dtype)
         self.seed_with(seed, offset)
@@ -126,8 +131,8 @@ class Normal(Distribution):
         dtype: DTypeLike = "float32",
         mean: float = 0,
         std: float = 1,
-        seed: int = 0,
-        offset: int = 0,
+        seed: int | None = None,
+        offset: int | None = None,
     ) -> None:
         self.shape_as(shape, dtype)
         self.seed_with(seed, offset)
@@ -155,8 +160,8 @@ class Bernoulli(Distribution):
         shape: Sequence[int],
         dtype: DTypeLike = "bool",
         p: float = 0.5,
-        seed: int = 0,
-        offset: int = 0,
+        seed: int | None = None,
+        offset: int | None = None,
     ) -> None:
         self.shape_as(shape, dtype)
         self.seed_with(seed, offset)
@@ -180,7 +185,12 @@ class Dropout(Drawing):
     in_place = True
 
     def init(
-        self, *, p: float = 0.5, training: bool = True, seed: int = 0, offset: int = 0
+        self,
+        *,
+        p: float = 0.5,
+        training: bool = True,
+        seed: int | None = None,
+        offset: int | None = None,
     ) -> None:
         self.seed_with(seed, offset)
         self.p = self.number("p", p, 0, 1) * training

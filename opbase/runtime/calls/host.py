@@ -46,6 +46,8 @@ def host_work(
     touches += [(t.buffer, t.region, True) for t in written]
     with device.lock:
         device.flush()
+        if device.streams.guard is not None:
+            device.streams.guard(None, touches, f"the host work '{name}'", source)
         device.streams.check_access(device.host, touches, name, source)
         if function is not None:
             for tensor in written:

@@ -78,6 +78,9 @@ def call_operator(
     device = _device_of(inputs) if stream is None else device_of(stream)
     with device.lock:
         frozen = freeze(tiling) if tiling else ()
+        # In a graph, each replay draws afresh.
+        if operator.needs_seed and device.streams.guard is None:
+            operator = device.generator.seeded(operator)
         if isinstance(operator, Collective):
             launches, results = operator.plan(
                 Planner(device, operator, frozen, call_site()), inputs, outputs

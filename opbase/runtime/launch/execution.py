@@ -8,7 +8,7 @@ from opbase.core.source import Source
 from opbase.core.storage import strided
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.memory.contents import Contents
-from opbase.runtime.operators.checking import Expectation, Mismatch
+from opbase.runtime.operators.checking import Checks, Expectation, Mismatch
 from opbase.runtime.operators.operator import Operator
 from opbase.tile.checks.sanitizer import check_kernel
 from opbase.tile.evaluate.evaluator import evaluate
@@ -21,18 +21,23 @@ def execute(
     compiled: Compiled,
     operands: Sequence[Bound],
     source: Source,
-    mismatches: list[Mismatch] | None,
+    checks: Checks | None,
     sanitize: bool = False,
 ) -> None:
-    """With `mismatches`, it also checks the results and notes there those that are wrong.
+    """With `checks`, it also checks the results and notes there those that are wrong.
 
     `sanitize` adds the checks that need the data.
     """
     operator, count = compiled.operator, len(compiled.inputs)
     expected = None
-    if mismatches is not None:
+    if checks is not None and compiled.is_outdated:
+        reason = "Python state that it reads changed between its launch and its run"
+        checks.unchecked[f"{operator.name} is not checked: {reason}"] = None
+    elif checks is not None:
         inputs = [contents.read(*region) for contents, region in operands[:count]]
         expected = Expectation(operator, inputs, compiled.inputs)
+        if expected.outputs is None:
+            checks.unchecked[f"{operator.name} is not checked: it has no reference"] = None
     memory = [contents.flat(*region) for contents, region in operands]
     memory += [garbage((layout.size,), layout.dtype) for layout in compiled.scratch]
     try:
@@ -47,6 +52,7 @@ def execute(
     for (contents, region), flat in zip(operands[count:], memory[count:], strict=False):
         if not region.layout.is_plain:
             contents.write(*region, strided(flat, region.layout))
-    if expected is not None and mismatches is not None:
+    if expected is not None and checks is not None:
         results = [contents.read(*region) for contents, region in operands[count:]]
-        mismatches += [Mismatch(operator.name, source, each) for each in expected.problems(results)]
+        problems = expected.problems(results)
+        checks.mismatches += [Mismatch(operator.name, source, each) for each in problems]

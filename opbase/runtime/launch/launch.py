@@ -86,7 +86,7 @@ class Launch:
                 compiled,
                 bound,
                 source,
-                device.mismatches if device.check else None,
+                device.checks if device.check else None,
                 device.sanitize and not is_built_in(compiled.operator),
             )
         return task

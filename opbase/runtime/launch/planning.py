@@ -45,7 +45,7 @@ def plan_launches(
         ]
         return [Launch(compiled, (*inputs,), (*results,), source)], results
     launches, results = Planner(device, operator, tiling, source).plan(inputs, outputs)
-    is_direct = len(launches) == 1 and [*launches[0].inputs] == [*inputs]
+    is_direct = len(launches) == 1 and [*map(id, launches[0].inputs)] == [*map(id, inputs)]
     if key is not None and is_direct and (not outputs or len(results) == 1):
         device.launches.compiled[key] = launches[0].compiled
     return launches, results

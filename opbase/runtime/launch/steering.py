@@ -71,7 +71,7 @@ class Forecast:
         for number, tensor in enumerate(launch.outputs):
             buffer = tensor.buffer
             if (old := self._states.get(buffer, buffer.known)) or results:
-                values = results and Lazy(itemgetter(number), [results])
+                values = Lazy[Array](itemgetter(number), [results]) if results else None
                 self._states[buffer] = after_write(old, buffer.size, tensor.region, values)
         return steering
 

@@ -13,7 +13,7 @@ from opbase.core.log import log
 from opbase.core.source import Source
 from opbase.runtime.hazards.timeline import HOST, Ticks, Timeline
 from opbase.runtime.host import Host
-from opbase.runtime.memory.buffer import Buffer, Placement
+from opbase.runtime.memory.buffer import Buffer, Observer, Placement
 from opbase.runtime.memory.pool import Block, Pool
 from opbase.runtime.memory.usage import MemoryStats
 
@@ -34,6 +34,7 @@ class Allocator:
         }
         # A finaliser can run at any point of any thread, so it only leaves a note.
         self._abandoned: deque[tuple[Block, Placement, bool, Ticks]] = deque()
+        self.observer: Observer | None = None
         self.unfreed: dict[Buffer, None] = {}  # from malloc, which only `free` gives back
 
     @property
@@ -50,6 +51,8 @@ class Allocator:
         owner = owner or self._host
         if self._abandoned:
             self.reclaim()
+        if self.observer is not None:
+            self.observer.on_allocation(buffer)
         if not buffer.size:
             return
         block = self._take(buffer, owner)

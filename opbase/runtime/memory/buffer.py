@@ -20,7 +20,16 @@ from opbase.runtime.memory.pool import Block
 Placement = Literal["ddr", "sram", "pinned"]
 
 
+class Observer(Protocol):
+    """A graph that is being captured."""
+
+    def on_allocation(self, buffer: Buffer) -> None: ...
+    def on_dynamic_shape(self, tensor: object, binds: bool) -> None: ...
+
+
 class Heap(Protocol):
+    observer: Observer | None
+
     def place(self, buffer: Buffer, owner: Timeline | None = None) -> None: ...
     def abandon(self, buffer: Buffer) -> None: ...
 
@@ -94,6 +103,11 @@ class Buffer:
     @property
     def layout(self) -> Layout:
         return Layout.dense((self.size,), DType.UINT8)
+
+    def take_over(self, other: Buffer) -> None:
+        """Takes the memory of one that will not be used again, with its values and accesses."""
+        self.block, other.block = other.block, None
+        self.contents, self.known, self.history = other.contents, other.known, other.history
 
     def known_values(self, region: Region) -> Lazy[Array] | None:
         """What the region holds after all the work that streams have got, if that is known."""

@@ -46,6 +46,7 @@ class DynamicTensor(Tensor):
                 old.device.memory.place(grown)
             self.buffer = grown
         self.layout, self.region, self._is_bound = layout, Region(0, layout), True
+        self._tell_graph(binds=True)
         return self
 
     def fixed(self) -> Tensor:
@@ -54,9 +55,14 @@ class DynamicTensor(Tensor):
                 f"{self} from {self.buffer.source} has no sizes yet for its dynamic dimensions; "
                 "call its bind(shape), upload an array to it, or make it an operator's output"
             )
+        self._tell_graph(binds=False)
         return Tensor(self.buffer, self.layout)
 
     def strided(
         self, shape: Shape, strides: Shape, start: int = 0, format: Format = Format.ND
     ) -> Tensor:
         return self.fixed().strided(shape, strides, start, format)
+
+    def _tell_graph(self, binds: bool) -> None:
+        if observer := self.device.memory.observer:
+            observer.on_dynamic_shape(self, binds)

@@ -38,6 +38,18 @@ class Mismatch(NamedTuple):
         return f"{self.source}: {self.operator} differs from its reference: {self.problem}"
 
 
+class Checks:
+    """What the comparisons on one device have found."""
+
+    def __init__(self) -> None:
+        self.mismatches: list[Mismatch] = []
+        self.unchecked: dict[str, None] = {}  # each operator that could not be checked, and why
+
+    @property
+    def verified(self) -> bool | None:
+        return False if self.mismatches else None if self.unchecked else True
+
+
 class Expectation:
     """Made before the kernel runs, since that may overwrite the inputs."""
 
@@ -115,8 +127,11 @@ class Expectation:
         return np.asarray((self._evaluate(inputs) or [])[number], float)
 
     def _evaluate(self, inputs: Sequence[Array]) -> list[Array] | None:
-        with np.errstate(all="ignore"):
-            outputs = self._reference(*inputs)
+        try:
+            with np.errstate(all="ignore"):
+                outputs = self._reference(*inputs)
+        except NotImplementedError:
+            return None
         if outputs is NotImplemented:
             return None
         return [*map(np.asarray, outputs if isinstance(outputs, tuple | list) else [outputs])]

@@ -28,6 +28,8 @@ class Operator:
     """
 
     name: str = "operator"
+    # Whether each launch takes the attributes `seed` and `offset` from its device's generator.
+    needs_seed: bool = False
     # What `opcheck` tries, where the chip has them.
     dtypes: ClassVar[tuple[DType, ...]] = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32)
     # Whether an output may be the very same tensor as an input. If not, it goes through a copy.

@@ -36,5 +36,5 @@ class Repeat(Block):
         with scope.given(**{self.index: 0}):
             for index in range(count):
                 scope.expect_steps(1, self.key)
-                scope.params[self.index] = index
+                scope.update(**{self.index: index})
                 yield

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 from pydantic import Field
 
 from opbase.frontends.workload.fields import Formula, Name, Reference
 from opbase.frontends.workload.scope import Scope
 from opbase.frontends.workload.steps.base import Step, Steps
-from opbase.runtime.memory.tensor import Tensor
+from opbase.graph.options import Optimizations
 
 
 class GraphStep(Step):
@@ -27,36 +26,26 @@ class GraphStep(Step):
 
     def run(self, scope: Scope) -> None:
         count, before = scope.integer(self.replays, "replays"), scope.steps_left
+        keys = scope.keys
+        run: Callable[[], None] = partial(scope.run, self.steps, "steps")
         if self.graph is None or scope.flag(self.graph, self.key):
-            replay = self._captured(scope)
-        else:
-            replay = partial(self._eagerly, scope, scope.keys)
+            # It comes with the optimiser, which most runs never need.
+            from opbase.frontends.workload.replays import NamedGraph
+
+            with scope.inside("optimize"):
+                options = {key: scope.flag(value, key) for key, value in self.optimize.items()}
+                Optimizations.checked(options)
+            run = NamedGraph(scope, run, options, replays_at_once=count > 0).replay
+
+        def replay() -> None:
+            with _at(scope, keys):
+                run()
+
         if self.name is not None:
             scope.graphs[self.name] = replay
         for done in range(1, count + 1):
-            replay()
+            run()
             scope.expect_steps((before - scope.steps_left) // done * (count - done), "replays")
-
-    def _captured(self, scope: Scope) -> Callable[[], None]:
-        from opbase.graph.graph import Graph  # with its optimiser, which most runs never need
-
-        with scope.inside("optimize"):
-            graph = Graph(**{key: scope.flag(value, key) for key, value in self.optimize.items()})
-        needed = _words_outside(scope.document.data, scope.keys)
-        with graph:
-            scope.run(self.steps, "steps")
-            graph.keep(*_tensors(scope, needed))
-        lines = graph.report.lines()
-        if not set(lines) <= set(scope.notes):
-            scope.notes += lines
-        return graph.replay
-
-    def _eagerly(self, scope: Scope, keys: tuple[str | int, ...]) -> None:
-        outer, scope.keys = scope.keys, keys
-        try:
-            scope.run(self.steps, "steps")
-        finally:
-            scope.keys = outer
 
 
 class Replay(Step):
@@ -69,22 +58,10 @@ class Replay(Step):
         scope.named(scope.graphs, "graph", self.replay, self.key)()
 
 
-def _tensors(scope: Scope, names: set[str]) -> list[Tensor]:
-    return [
-        memory
-        for name, memory in scope.memories.items()
-        if isinstance(memory, Tensor) and name.partition("[")[0] in names
-    ]
-
-
-def _words_outside(data: Any, keys: tuple[str | int, ...]) -> set[str]:
-    """A result can be needed after the graph only if the rest of the file names it."""
-
-    def words(node: Any, path: tuple[str | int, ...]) -> Iterator[str]:
-        if isinstance(node, str):
-            yield from re.findall(r"\w+", node)
-        elif path != keys and isinstance(node, dict | list):
-            for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-                yield from words(child, (*path, key)) if key != "op" else ()
-
-    return {word for key in ("steps", "outputs") for word in words(data.get(key), (key,))}
+@contextmanager
+def _at(scope: Scope, keys: tuple[str | int, ...]) -> Iterator[None]:
+    outer, scope.keys = scope.keys, keys
+    try:
+        yield
+    finally:
+        scope.keys = outer

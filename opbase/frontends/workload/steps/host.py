@@ -12,7 +12,7 @@ from opbase.frontends.workload.scope import Memory, Scope, size_of
 from opbase.frontends.workload.steps.base import Block, Step
 from opbase.runtime.calls.host import host_work, profile_range
 from opbase.runtime.device import current_device
-from opbase.runtime.transfer import copy_known
+from opbase.runtime.transfer import check_same_dtype, copy_known
 
 
 class Host(Step):
@@ -41,6 +41,8 @@ class Host(Step):
                 f"it reads {list(map(size_of, reads))} bytes and writes "
                 f"{list(map(size_of, writes))}",
             )
+        for source, target in zip(reads, writes if copies else (), strict=False):
+            check_same_dtype(target, source, f"'{self.host}'")
         if self.time is None:
             duration = (
                 sum(map(size_of, reads + writes)) / current_device().chip.host.memory_bandwidth

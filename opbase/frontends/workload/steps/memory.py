@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 from pydantic import Field
 
-from opbase.core.dtypes import DType
+from opbase.core.dtypes import DType, as_dtype
 from opbase.frontends.workload.fields import Formula, Formulas, Reference, References
 from opbase.frontends.workload.scope import Memory, Scope, size_of
 from opbase.frontends.workload.steps.base import Step
@@ -172,5 +172,6 @@ def _side(place: Memory) -> str:
 def _whole(side: Memory, size: int) -> Memory:
     """A stand-in is strided, and so can only be copied whole: this gives one of the copy's size."""
     if isinstance(side, np.ndarray) and size < side.nbytes and not side.flags.c_contiguous:
-        return stand_in([size], DType.UINT8)
+        dtype = DType.UINT8 if size % side.itemsize else as_dtype(side.dtype)
+        return stand_in([dtype.elements_in(size)], dtype)
     return side
