@@ -6,7 +6,7 @@ collective: 900 us         # fitted
 step: 1000 us              # fitted
 sequence: 30 us            # fitted
 reserved_memory: 3 GiB     # measured: torch_npu reports 60.97 GiB on a 64 GiB card
-memory_utilization: 0.9    # documented
+memory_utilization: 0.95   # assumed: the rest is left for graphs and HCCL
 batch_tokens: 4096         # as in the measured runs
 batch_sequences: 256       # assumed
 page: 128                  # documented

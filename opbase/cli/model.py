@@ -1,38 +1,25 @@
 """`opbase model`."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Argument, Option
 
+from opbase.cli import language_models as shared
 from opbase.cli import options
+from opbase.cli.language_models import Mode, Subject
 from opbase.cli.run import show_run
 from opbase.core.errors import OpbaseError
 
 if TYPE_CHECKING:
-    from hwmodel.spec.chip import Chip
     from opbase.core.dtypes import Array
     from opbase.frontends.result import RunResult, VariantResult
-
-
-class Mode(StrEnum):
-    FUSED = "fused"
-    EAGER = "eager"
-    BOTH = "both"
-
-    @property
-    def fusing(self) -> list[bool]:
-        return [True, False] if self is Mode.BOTH else [self is Mode.FUSED]
 
 
 class _Job(NamedTuple):
     """What both kinds of file are run with."""
 
-    path: Path
-    chip: "Chip"
-    settings: dict[str, Any]
-    dtype: str | None
+    subject: Subject
     mode: Mode
     exact: bool
     as_json: bool
@@ -42,18 +29,13 @@ class _Job(NamedTuple):
         from opbase.frontends.result import RunResult
 
         runs[0].name = "default"
-        name = self.path.absolute().parent.name if self.path.stem == "config" else ""
-        return RunResult(name or self.path.stem, self.chip, {run.name: run for run in runs})
+        return RunResult(self.subject.name, self.subject.chip, {run.name: run for run in runs})
 
     def write(self, result: "RunResult", **more: Any) -> None:
         if self.out is not None:
             from opbase.reporting.outputs import write_run
 
             write_run(result, self.out, **more)
-
-
-def _count(name: str, meaning: str) -> Any:
-    return Option(name, metavar="N", help=meaning, show_default=False)
 
 
 def model(
@@ -65,31 +47,23 @@ def model(
         ),
     ],
     chip: options.ChipOption = None,
-    settings: Annotated[
-        list[str] | None,
-        Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Set an ONNX dimension, a key of the config, or chip.PATH. Repeatable.",
-        ),
+    settings: shared.SetOption = None,
+    batch: Annotated[
+        int | None, shared.count("--batch", "Sequences or images at once. [1]")
     ] = None,
-    batch: Annotated[int | None, _count("--batch", "Sequences or images at once. [1]")] = None,
-    prompt: Annotated[
-        int | None, _count("--prompt", "Tokens in each prompt. [config: 512]")
-    ] = None,
-    decode: Annotated[
-        int | None, _count("--decode", "Config: steps after the prompt. [128]")
-    ] = None,
-    tp: Annotated[int | None, _count("--tp", "Config: chips to split the model over. [1]")] = None,
-    dtype: Annotated[
-        str | None, Option(metavar="NAME", help="fp16, bf16, fp32 or, for a config, w8a8.")
-    ] = None,
-    mode: Annotated[
-        Mode, Option(case_sensitive=False, help="Fused kernels in a graph, or plain launches.")
-    ] = Mode.FUSED,
-    every_step: Annotated[
-        bool, Option("--every-step", help="Config: simulate all decode steps, not a sample.")
-    ] = False,
+    prompt: shared.PromptOption = None,
+    decode: shared.DecodeOption = None,
+    tp: shared.TpOption = None,
+    dp: shared.DpOption = None,
+    pp: shared.PpOption = None,
+    ep: shared.EpOption = None,
+    dtype: shared.DtypeOption = None,
+    kv_dtype: shared.KvDtypeOption = None,
+    engine: shared.EngineOption = None,
+    mtp: shared.MtpOption = None,
+    acceptance: shared.AcceptanceOption = None,
+    mode: shared.ModeOption = Mode.FUSED,
+    every_step: shared.EveryStepOption = False,
     inputs: Annotated[
         list[str] | None,
         Option("--input", metavar="NAME=FILE", help="ONNX: an input, as .npy. Repeatable."),
@@ -101,46 +75,52 @@ def model(
     out: options.OutOption = None,
 ) -> None:
     """Run an ONNX file, or time a language model from its Hugging Face config."""
-    from opbase.core.chips import load_chip
-    from opbase.frontends.model_files import is_onnx, model_file
-    from opbase.runtime.device import DEFAULT_CHIP
+    from opbase.frontends.model_files import is_onnx
 
-    path, given = model_file(file), options.parse_settings(settings)
-    of_chip = {k.removeprefix("chip."): given.pop(k) for k in [*given] if k.startswith("chip.")}
-    loaded = load_chip(str(given.pop("chip", chip or DEFAULT_CHIP)), of_chip)
-    job = _Job(path, loaded, given, dtype, mode, exact, as_json, out)
+    job = _Job(Subject.open(file, chip, settings), mode, exact, as_json, out)
+    path, split = job.subject.path, {"tp": tp, "dp": dp, "pp": pp, "ep": ep}
+    served = {"kv_dtype": kv_dtype, "engine": engine, "mtp": mtp, "acceptance": acceptance}
     if is_onnx(path):
-        _refuse(path, {"--decode": decode, "--tp": tp != 1 and tp, "--every-step": every_step})
-        _run_onnx(job, inputs or [], batch, prompt, seed, values=not timing_only)
+        used = {key: n != 1 and n for key, n in split.items()} | served
+        _refuse(path, used | {"engine": engine != "none" and engine, "decode": decode})
+        _refuse(path, {"every_step": every_step})
+        _run_onnx(job, inputs or [], batch, prompt, seed, dtype, values=not timing_only)
     else:
-        _refuse(path, {"--input": inputs})
-        sizes = {"batch": batch, "prompt": prompt, "decode": decode, "tp": tp}
-        _time_config(job, sizes, sampled=not every_step)
+        _refuse(path, {"input": inputs})
+        sizes = job.subject.overridden(batch=batch, prompt=prompt, decode=decode)
+        _time_config(job, sizes, {"dtype": dtype, **split, **served}, every_step)
 
 
 def _refuse(path: Path, given: dict[str, object]) -> None:
-    for option, value in given.items():
+    for name, value in given.items():
         if value:
+            option = f"--{name.replace('_', '-')}"
             raise OpbaseError(f"{option} does not apply to a {path.suffix} file; leave it out")
 
 
 def _run_onnx(
-    job: _Job, files: list[str], batch: int | None, prompt: int | None, seed: int, *, values: bool
+    job: _Job,
+    files: list[str],
+    batch: int | None,
+    prompt: int | None,
+    seed: int,
+    dtype_name: str | None,
+    *,
+    values: bool,
 ) -> None:
     from opbase.frontends.launching import float_dtype
     from opbase.frontends.onnx.importer import load_network
     from opbase.frontends.onnx.inputs import Inputs
     from opbase.frontends.onnx.running import run_network
 
-    dtype = None if job.dtype is None else float_dtype(job.dtype, job.chip)
-    network = load_network(job.path)
+    path, chip, settings = job.subject
+    dtype = None if dtype_name is None else float_dtype(dtype_name, chip)
+    network = load_network(path)
     if len(network.inputs) == 1:
         files = [each if "=" in each else f"{network.inputs[0].name}={each}" for each in files]
-    inputs = Inputs(network, dict(map(_input, files)), job.settings, batch, prompt, seed)
+    inputs = Inputs(network, dict(map(_input, files)), settings, batch, prompt, seed)
     runs = [
-        run_network(
-            network, inputs, job.chip, dtype=dtype, fused=fused, values=values, exact=job.exact
-        )
+        run_network(network, inputs, chip, dtype=dtype, fused=fused, values=values, exact=job.exact)
         for fused in job.mode.fusing
     ]
     result = job.result(runs)
@@ -160,25 +140,28 @@ def _input(assignment: str) -> tuple[str, "Array"]:
     return name, open_array(Path(file).expanduser())
 
 
-def _time_config(job: _Job, sizes: dict[str, int | None], *, sampled: bool) -> None:
-    from opbase.frontends.huggingface.config import read_config
-    from opbase.frontends.huggingface.deployment import deploy
-    from opbase.frontends.huggingface.estimate import estimate
+def _time_config(
+    job: _Job, sizes: dict[str, Any], chosen: dict[str, Any], every_step: bool
+) -> None:
+    from opbase.frontends.serving.batch import Batch
+    from opbase.frontends.serving.estimate import estimate
 
-    sizes |= {key: job.settings.pop(key) for key in sizes if key in job.settings}
-    dtype = str(job.settings.pop("dtype")) if "dtype" in job.settings else job.dtype
-    architecture = read_config(job.path, job.settings)
-    plans = [deploy(architecture, job.chip, dtype=dtype, fused=f, **sizes) for f in job.mode.fusing]
     estimates = [
-        estimate(architecture, p, job.chip, exact=job.exact, sampled=sampled) for p in plans
+        estimate(plan, Batch.checked(plan, **sizes), every_step=every_step, exact=job.exact)
+        for plan in job.subject.deploy(job.mode, **chosen)
     ]
-    result = job.result([each.run for each in estimates])
     first, *others = (each.to_json() for each in estimates)
     data = first | {each["mode"]: each for each in others}
-    job.write(result, data={"estimate.json": data})
+    if job.out is not None or not job.as_json:
+        from opbase.reporting.deployment import describe_estimates
+        from opbase.reporting.overview import print_overview
+
+        overview = describe_estimates(job.subject.name, estimates)
+    if job.out is not None:
+        runs, steps = zip(*(each.traced() for each in estimates), strict=True)
+        overview = overview._replace(traced=steps[0])
+        job.write(job.result([*runs]), overview=overview, data={"estimate.json": data})
     if job.as_json:
         options.print_json(data)
     else:
-        from opbase.reporting.deployment import print_estimates
-
-        print_estimates(result.name, estimates)
+        print_overview(overview)

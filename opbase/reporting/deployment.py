@@ -1,43 +1,61 @@
-"""A language model's latency and memory, as the terminal shows them."""
+"""A language model's latency and memory for a static batch, as the terminal and the page show."""
 
 from collections.abc import Callable, Sequence
 
-from rich.text import Text
-
 from hwmodel.spec.units import format_size, format_time
-from opbase.frontends.huggingface.estimate import Estimate
-from opbase.frontends.huggingface.server import Cost
-from opbase.frontends.huggingface.weights import count_parameters
-from opbase.reporting.terminal import console, table
+from opbase.frontends.huggingface.deployment import Deployment
+from opbase.frontends.serving.costs import Cost
+from opbase.frontends.serving.estimate import Estimate
+from opbase.reporting.overview import Chart, Overview, Rows, Series
 
 
-def print_estimates(name: str, estimates: Sequence[Estimate]) -> None:
+def describe_estimates(name: str, estimates: Sequence[Estimate]) -> Overview:
     """They differ only in their mode."""
-    out, first = console(), estimates[0]
-    plan, chip = first.plan, first.run.trace.chip
-    chips = chip.name if plan.tp == 1 else f"{plan.tp} × {chip.name}"
-    count = count_parameters(first.model)
-    size = f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.3g} M"
-    out.print(Text.assemble((name, "bold"), f" on {chips}"))
-    out.print(
-        f"{first.model.family}, {size} parameters in {plan.precision}; batch {plan.batch:,}, "
-        f"prompt {plan.prompt:,}, {plan.decode:,} decode steps\n"
-    )
-    out.print(table(["", *(f">{each.plan.mode}" for each in estimates)], _figures(estimates)))
-    for each in estimates:
-        out.print()
-        out.print(
-            table(
-                [f"{each.plan.mode} operator", ">prefill", ">share", ">token", ">share"],
-                _operators(each),
-            )
+    first = estimates[0]
+    plan, batch = first.plan, first.batch
+    tables = {
+        "Latency and memory": Rows(
+            ["", *(f">{e.plan.mode}" for e in estimates)], _figures(estimates)
         )
-    for note in first.run.notes:
-        out.print(note, style="dim", soft_wrap=True)
+    }
+    for each in estimates:
+        columns = [f"{each.plan.mode} operator", ">prefill", ">share", ">token", ">share"]
+        tables[f"Time by operator, {each.plan.mode}"] = Rows(columns, _operators(each))
+    sizes = f"batch {batch.size:,}, prompt {batch.prompt:,}, {batch.decode:,} decode steps"
+    subtitle = f"{describe_model(plan)}; {sizes}"
+    return Overview(name, describe_chips(plan), subtitle, tables, first.notes, [_shares(estimates)])
+
+
+def describe_chips(plan: Deployment) -> str:
+    chips, name = plan.parallel.chips, plan.chip.name
+    return name if chips == 1 else f"{chips} × {name} ({plan.parallel})"
+
+
+def describe_model(plan: Deployment) -> str:
+    count = plan.model.parameters
+    size = f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.3g} M"
+    return (
+        f"{plan.model.family}, {size} parameters in {plan.precision}, engine {plan.framework.name}"
+    )
+
+
+def _shares(estimates: Sequence[Estimate]) -> Chart:
+    phases = {
+        f"{each.plan.mode} {phase}": _with_gaps(cost)
+        for each in estimates
+        for phase, cost in (("prefill", each.prefill), ("decode", each.decode))
+        if cost
+    }
+    names = dict.fromkeys(name for times in phases.values() for name in times)
+    series = [
+        Series(name, [*phases], [100 * t.get(name, 0) / sum(t.values()) for t in phases.values()])
+        for name in names
+    ]
+    return Chart("Where the time goes", "bars", "", "share of the time (%)", series)
 
 
 def _figures(estimates: Sequence[Estimate]) -> list[list[str]]:
-    capacity = estimates[0].run.trace.chip.ddr.size
+    capacity = estimates[0].plan.framework.usable_bytes(estimates[0].plan.chip)
     rows: dict[str, Callable[[Estimate], str]] = {
         "time to first token": lambda e: format_time(e.prefill.time_us),
         "time per token": lambda e: format_time(e.decode.time_us) if e.decode else "-",
@@ -47,7 +65,7 @@ def _figures(estimates: Sequence[Estimate]) -> list[list[str]]:
         "weights on a chip": lambda e: format_size(e.memory.weights),
         "KV cache on a chip": lambda e: format_size(e.memory.cache),
         "activations on a chip": lambda e: format_size(e.memory.activations),
-        f"peak memory, of {format_size(capacity)}": lambda e: format_size(e.memory.total),
+        f"peak memory, of {format_size(capacity)} usable": lambda e: format_size(e.memory.total),
     }
     return [[label, *map(figure, estimates)] for label, figure in rows.items()]
 
@@ -56,7 +74,8 @@ def _operators(estimate: Estimate) -> list[list[str]]:
     """The longest first, over the whole request."""
     prefill, decode = _with_gaps(estimate.prefill), _with_gaps(estimate.decode)
     names = sorted(
-        prefill | decode, key=lambda n: -prefill.get(n, 0) - estimate.plan.decode * decode.get(n, 0)
+        prefill | decode,
+        key=lambda n: -prefill.get(n, 0) - estimate.batch.decode * decode.get(n, 0),
     )
     return [[name, *_cells(prefill, name), *_cells(decode, name)] for name in names]
 
@@ -64,9 +83,8 @@ def _operators(estimate: Estimate) -> list[list[str]]:
 def _with_gaps(cost: Cost | None) -> dict[str, float]:
     if cost is None:
         return {}
-    # Kernels that overlap on several streams may add up to more than the whole.
     idle_us = cost.time_us - sum(cost.operators_us.values())
-    return cost.operators_us | ({"(between kernels)": idle_us} if idle_us > 0 else {})
+    return cost.operators_us | ({"(host and gaps)": idle_us} if idle_us > 0 else {})
 
 
 def _cells(times: dict[str, float], name: str) -> list[str]:

@@ -1,1 +1,1 @@
-"""Language models from a Hugging Face `config.json`, run as ordinary operator calls."""
+"""Language models from their Hugging Face configs: one decoder, built from parts."""

@@ -1,180 +1,191 @@
-"""One rank's forward pass, split as in Megatron-LM: by heads, by columns and by vocabulary."""
+"""One rank's share of a model: its weights, its caches, and a forward pass through them."""
 
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from opbase import ops
-from opbase.core.dtypes import Array
-from opbase.core.layout import ceil_div
-from opbase.frontends.huggingface.architecture import Architecture, Block
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import OpbaseError
+from opbase.frontends.huggingface.architecture import Schemes
 from opbase.frontends.huggingface.deployment import Deployment
-from opbase.frontends.huggingface.shard import Shard, Tensors
-from opbase.frontends.huggingface.weights import Checkpoint
-from opbase.frontends.launching import launch, reshaped
-from opbase.runtime.calls.copies import from_numpy
+from opbase.frontends.huggingface.parts.cache import Room
+from opbase.frontends.huggingface.parts.forward import Group, Part, Pass
+from opbase.frontends.huggingface.parts.parallel import Place
+from opbase.frontends.huggingface.parts.weights import Tensors, Weights, quantized, stored
+from opbase.runtime.calls.copies import from_numpy, initialize
+from opbase.runtime.calls.memory import create_tensor
+from opbase.runtime.device import current_device
 from opbase.runtime.memory.tensor import Tensor
+
+Checkpoint = Mapping[str, Array]  # by the names of `Architecture.all_weights`
 
 
 class Tokens(NamedTuple):
-    """The new tokens of each sequence, as one rank needs them."""
+    """A step's token ids, as one rank needs them."""
 
     rows: Tensor  # of this rank's part of the embedding table
     owned: Tensor | None  # 1 for a token that is in that part, and 0 for the others
-    start: int  # how many tokens came before
+
+
+class Hidden(NamedTuple):
+    """The residual stream is `x + update`. The next norm does the addition."""
+
+    x: Tensor
+    update: Tensor | None = None
 
 
 class Decoder:
+    """It is on the current device from before time zero. Values need a `checkpoint`.
+
+    It holds the layers of its pipeline stage; or, given `layers`, those and both ends.
+    """
+
     def __init__(
         self,
-        model: Architecture,
         plan: Deployment,
-        rank: int = 0,
+        room: Room,
         checkpoint: Checkpoint | None = None,
+        layers: Iterable[int] | None = None,
     ) -> None:
-        self._model, self._plan, self._rank = model, plan, rank
-        self._shard = Shard(model, plan, rank, checkpoint)
-        self._heads, self._kv_heads = model.heads // plan.tp, ceil_div(model.kv_heads, plan.tp)
+        device, model, parallel = current_device(), plan.model, plan.parallel
+        if device.values and checkpoint is None:
+            raise OpbaseError("a config.json has no weights, so it can only be timed")
+        self._plan, self._model, self._checkpoint = plan, model, checkpoint
+        self._place = Place(parallel, device.rank)
+        self._is_first = layers is not None or self._place.stage == 0
+        self._is_last = layers is not None or self._place.stage == parallel.pp - 1
+        if layers is None:
+            layers = parallel.stages(len(model.blocks))[self._place.stage]
+        outer = model.input_weights() if self._is_first else {}
+        outer |= model.output_weights() if self._is_last else {}
+        with device.setting_up():
+            self._outer = self._load(outer, model.outer_schemes, "")
+            self.layers = {number: self._load_layer(number, room) for number in layers}
 
-    def upload(self, ids: Array, start: int) -> Tokens:
-        """`ids` is batch × length: the whole prompt, or one token after `start` others."""
-        count = self._shard.outer["embedding"].shape[0]
+    def _load_layer(self, number: int, room: Room) -> Tensors:
+        block, plan = self._model.blocks[number], self._plan
+        tensors = self._load(self._model.layer_weights(block), block.schemes, f"{number}.")
+        for name, cache in block.mixer.caches(plan.parallel.tp).items():
+            layout = cache.layout(room, plan.dtype)
+            tensors[name] = create_tensor(layout.shape, layout.dtype)
+            if self._checkpoint is not None:
+                initialize(tensors[name], np.zeros(layout.shape))
+        return tensors
+
+    def _load(self, weights: Weights, schemes: Schemes, prefix: str) -> Tensors:
+        tensors, plan = Tensors(), self._plan
+        tensors.schemes = dict(schemes)
+        for name, weight in weights.items():
+            scheme = tensors.schemes.get(name)
+            for key, layout in stored(name, weight, scheme, plan.parallel, plan.dtype).items():
+                tensors[key] = create_tensor(layout.shape, layout.dtype)
+            if self._checkpoint is not None:
+                part = weight.part(self._checkpoint[prefix + name], self._place)
+                if scheme is not None:
+                    part, scale = quantized(part, scheme, tensors[f"{name}_scale"].shape)
+                    initialize(tensors[f"{name}_scale"], scale)
+                initialize(tensors[name], part)
+        return tensors
+
+    def start(self, groups: Iterable[Group], only: Part | None = None) -> Pass:
+        plan = self._plan
+        return Pass(tuple(groups), self._place, plan.dtype, self._model.eps, plan.fused, only)
+
+    def upload(self, ids: Array) -> Tokens | None:
+        """`ids` has the tokens of a pass's rows. Only the first stage needs them."""
+        if not self._is_first:
+            return None
+        count = self._outer["embedding"].shape[0]
         rows = from_numpy((ids % count).astype(np.int32))
-        if self._plan.tp == 1:
-            return Tokens(rows, None, start)
-        owned = (ids // count == self._rank)[..., None]
-        return Tokens(rows, from_numpy(owned.astype(self._plan.dtype.numpy)), start)
+        if self._plan.parallel.tp == 1:
+            return Tokens(rows, None)
+        owned = (ids // count == self._place.tensor)[:, None]
+        return Tokens(rows, from_numpy(owned.astype(self._plan.dtype.numpy)))
 
-    def logits(self, tokens: Tokens) -> Tensor:
-        """Those of each sequence's next token. The new tokens' keys and values join the cache."""
-        outer = self._shard.outer
-        span = slice(tokens.start, tokens.start + tokens.rows.shape[1])
-        x, update = self._embedded(tokens), None
-        if "positions" in outer:
-            update = outer["positions"][span]
-        rotations = [outer[name][span] for name in ("cos", "sin") if name in outer]
-        for block, weights in zip(self._model.blocks, self._shard.layers, strict=True):
-            normed, x = self._add_and_norm(x, update, weights, "attention_norm")
-            update = self._summed(self._attention(normed, block, weights, rotations, tokens.start))
-            normed, x = self._add_and_norm(x, update, weights, "mlp_norm")
-            feed_forward = self._experts if block.experts else self._mlp
-            update = self._summed(feed_forward(normed, weights))
-        assert update is not None
-        last, _ = self._add_and_norm(x[:, -1], update[:, -1], outer, "final_norm")
-        logits = launch("linear", last, outer.get("lm_head", outer["embedding"]))
-        if self._plan.tp > 1:
-            logits = launch("all_gather", logits, axis=1)
-        return logits[:, : self._model.vocabulary]
+    def forward(self, run: Pass, tokens: Tokens | None) -> Tensor | None:
+        """On the last stage, the logits of each sequence's next token."""
+        rank, width = self._place.rank, self._plan.parallel.stage_ranks
+        if tokens is None:
+            room = run.empty((run.tokens, self._model.hidden))
+            hidden = Hidden(
+                run.collective("send", room, source=rank - width, target=rank, out=room)
+            )
+        else:
+            hidden = self.embed(run, tokens)
+        for number in self.layers:
+            hidden = self.layer(run, number, hidden)
+        if not self._is_last:
+            x = _summed(run, hidden)
+            run.collective("send", x, source=rank, target=rank + width, out=x)
+            return None
+        return self.logits(run, self.final_norm(run, hidden), sum(g.count for g in run.groups))
 
-    def _embedded(self, tokens: Tokens) -> Tensor:
-        x = launch("embedding", self._shard.outer["embedding"], tokens.rows)
-        return x if tokens.owned is None else self._summed(launch("mul", x, tokens.owned))
+    def embed(self, run: Pass, tokens: Tokens) -> Hidden:
+        model, outer = self._model, self._outer
+        x = run.op("embedding", outer["embedding"], tokens.rows)
+        if tokens.owned is not None:
+            x = run.summed(run.op("mul", x, tokens.owned))
+        if model.embedding_scale:
+            x = run.op("mul", x, scalar=model.embedding_scale)
+        if model.is_draft:
+            earlier = run.norm(run.empty(x.shape), outer["hidden_norm"])
+            both = run.op("concat", run.norm(x, outer["embedding_norm"]), earlier, axis=1)
+            x = run.project(both, outer, "merge")
+        if not model.classic:
+            return Hidden(x)
+        positions = run.table("positions", (run.tokens,), DType.INT32, run.positions)
+        return Hidden(x, run.op("embedding", outer["positions"], positions))
 
-    def _summed(self, part: Tensor) -> Tensor:
-        return part if self._plan.tp == 1 else launch("all_reduce", part)
+    def layer(self, run: Pass, number: int, hidden: Hidden) -> Hidden:
+        block, weights = self._model.blocks[number], self.layers[number]
+        normed, x = self._add_and_norm(run, hidden, weights, "attention_norm")
+        update = block.mixer.forward(run, normed, weights)
+        if block.output_norms:
+            update = run.norm(update, weights["attention_out_norm"])
+        normed, x = self._add_and_norm(run, Hidden(x, update), weights, "mlp_norm")
+        update = block.feed_forward.forward(run, normed, weights, x)
+        if block.output_norms:
+            update = run.norm(update, weights["mlp_out_norm"])
+        if block.scaled:
+            return Hidden(run.op("mul", run.op("add", x, update), weights["layer_scale"]))
+        return Hidden(x, update)
+
+    def final_norm(self, run: Pass, hidden: Hidden) -> Tensor:
+        return self._add_and_norm(run, hidden, self._outer, "final_norm")[0]
+
+    def logits(self, run: Pass, x: Tensor, sampled: int) -> Tensor:
+        """Of each sequence's last row. Timing may ask for more, to verify drafted tokens."""
+        run.part, model = "head", self._model
+
+        def last_rows() -> Array:
+            return np.cumsum([g.tokens for g in run.groups for _ in g.starts]) - 1
+
+        x = run.op("embedding", x, run.table("sampled", (sampled,), DType.INT32, last_rows))
+        logits = run.project(x, self._outer, "embedding" if model.tied else "lm_head")
+        if run.tp > 1:
+            logits = run.collective("all_gather", logits, axis=1, group=self._place.tensor_group)
+        if cap := model.logit_cap:
+            logits = run.op(
+                "mul", run.op("tanh", run.op("mul", logits, scalar=1 / cap)), scalar=cap
+            )
+        return logits[:, : model.vocabulary]
 
     def _add_and_norm(
-        self, x: Tensor, update: Tensor | None, weights: Tensors, name: str
+        self, run: Pass, hidden: Hidden, weights: Tensors, name: str
     ) -> tuple[Tensor, Tensor]:
         """The normalised sum, and the sum."""
-        model = self._model
-        if update is not None and self._plan.fused and not model.classic:
-            normed, x = ops.add_rms_norm(update, x, weights[name], eps=model.eps)
-            return normed, x
-        if update is not None:
-            x = launch("add", x, update)
-        norm = "layer_norm" if model.classic else "rms_norm"
-        return launch(norm, x, weights[name], weights.get(f"{name}_bias"), eps=model.eps), x
-
-    def _project(self, x: Tensor, weights: Tensors, name: str, *parts: slice) -> list[Tensor]:
-        """One product, or one for each part of the outputs."""
-        weight, bias, scale = (weights.get(name + end) for end in ("", "_bias", "_scale"))
-        assert weight is not None
-        quantized = None if scale is None else ops.dynamic_quant(x)
-        results = []
-        for part in parts or [None]:
-            w, b, s = (t[part] if t and part else t for t in (weight, bias, scale))
-            if quantized is None:
-                results.append(launch("linear", x, w, b))
-            else:
-                narrow, row_scale = quantized
-                results.append(
-                    launch(
-                        "quant_matmul",
-                        narrow,
-                        w,
-                        s,
-                        row_scale,
-                        b,
-                        transpose_b=True,
-                        out_dtype=x.dtype,
-                    )
-                )
-        return results
-
-    def _project_parts(self, x: Tensor, weights: Tensors, name: str, *parts: slice) -> list[Tensor]:
-        """Fused, the parts are views of one product."""
-        if not self._plan.fused:
-            return self._project(x, weights, name, *parts)
-        (whole,) = self._project(x, weights, name)
-        return [whole[..., part] for part in parts]
-
-    def _attention(
-        self, x: Tensor, block: Block, weights: Tensors, rotations: list[Tensor], start: int
-    ) -> Tensor:
-        q, k, v = self._qkv(x, weights, rotations)
-        cached = [_store(weights[name], new, start) for name, new in (("keys", k), ("values", v))]
-        name = "flash_attention" if self._plan.fused else "attention"
-        if start:
-            mixed = launch(name, q, *cached)
-        else:
-            mixed = launch(name, q, k, v, causal=True, window=block.window)
-        return self._project(reshaped(mixed, (*x.shape[:2], -1)), weights, "output")[0]
-
-    def _qkv(self, x: Tensor, weights: Tensors, rotations: list[Tensor]) -> list[Tensor]:
-        model, plan = self._model, self._plan
-        if plan.fused and not (plan.quantized or model.qk_norm):
-            inputs = [x, weights["qkv"], *rotations, *filter(None, [weights.get("qkv_bias")])]
-            return list(ops.qkv_matmul(*inputs, heads=self._heads, kv_heads=self._kv_heads))
-        q_end, width = self._heads * model.head_dim, self._kv_heads * model.head_dim
-        parts = slice(q_end), slice(q_end, q_end + width), slice(q_end + width, None)
-        *turned, v = (
-            reshaped(part, (*x.shape[:2], -1, model.head_dim))
-            for part in self._project_parts(x, weights, "qkv", *parts)
-        )
-        if model.qk_norm:
-            gains = weights["q_norm"], weights["k_norm"]
-            turned = [
-                launch("rms_norm", *pair, eps=model.eps) for pair in zip(turned, gains, strict=True)
-            ]
-        return [*(launch("rope", each, *rotations) if rotations else each for each in turned), v]
-
-    def _mlp(self, x: Tensor, weights: Tensors) -> Tensor:
         if self._model.classic:
-            hidden = launch("gelu", *self._project(x, weights, "up"), approximate="tanh")
-        elif self._plan.fused:
-            hidden = launch("swiglu", *self._project(x, weights, "up"))
-        else:
-            width = weights["up"].shape[0] // 2
-            gate, up = self._project(x, weights, "up", slice(width), slice(width, None))
-            hidden = launch("mul", launch("silu", gate), up)
-        return self._project(hidden, weights, "down")[0]
-
-    def _experts(self, x: Tensor, weights: Tensors) -> Tensor:
-        model, rows = self._model, reshaped(x, (-1, x.shape[-1]))
-        scores = launch("linear", rows, weights["router"])
-        routes = ops.moe_route(scores, top_k=model.top_k, normalize=model.normalize_top_k)
-        experts = [weights.get(f"experts_{n}") for n in ("up", "down", "up_scale", "down_scale")]
-        return reshaped(launch("moe", rows, *routes, *experts), x.shape)
+            x, bias = _summed(run, hidden), weights[f"{name}_bias"]
+            return run.op("layer_norm", x, weights[name], bias, eps=run.eps), x
+        if hidden.update is not None and run.fused:
+            normed, x = run.many(
+                "add_rms_norm", hidden.update, hidden.x, weights[name], eps=run.eps
+            )
+            return normed, x
+        x = _summed(run, hidden)
+        return run.norm(x, weights[name]), x
 
 
-def _store(cache: Tensor, new: Tensor, start: int) -> Tensor:
-    """Writes into a ring, whose oldest entries give way. Returns the part that is in use."""
-    size, end = cache.shape[1], start + new.shape[1]
-    first = max(start, end - size)
-    while first < end:
-        slot = first % size
-        count = min(end - first, size - slot)
-        ops.copy(new[:, first - start :][:, :count], out=cache[:, slot : slot + count])
-        first += count
-    return cache[:, :end]
+def _summed(run: Pass, hidden: Hidden) -> Tensor:
+    return hidden.x if hidden.update is None else run.op("add", hidden.x, hidden.update)

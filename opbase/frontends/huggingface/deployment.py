@@ -1,97 +1,166 @@
-"""How a model is served: the requests, the precision and the number of chips."""
+"""How a model is run: on which chips, in which types, and under which framework."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from numbers import Integral, Real
 from typing import Any
-
-import numpy as np
 
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, unknown
-from opbase.frontends.huggingface.architecture import Architecture, Block
-from opbase.frontends.launching import float_dtype
+from opbase.core.frameworks import Framework, FrameworkLike, load_framework
+from opbase.frontends.huggingface.architecture import Architecture
+from opbase.frontends.huggingface.parts.parallel import Parallel
+from opbase.frontends.huggingface.precision import (
+    in_precision,
+    parameters_by_precision,
+    precision_label,
+)
 
-_LIMITS = {"batch": (1, 1 << 16), "prompt": (1, 1 << 20), "decode": (0, 1 << 20), "tp": (1, 1024)}
+DEFAULT_ENGINE = "vllm"
+_MOST_RANKS, _MOST_DRAFTED = 1024, 16
+_CACHE_BITS = {"auto": None, "int8": 8, "fp8": 8}
 
 
 @dataclass(frozen=True)
 class Deployment:
-    batch: int = 1
-    prompt: int = 512
-    decode: int = 128  # steps after the first token, which prefill gives
-    tp: int = 1
-    dtype: DType = DType.BFLOAT16  # of activations, the cache and the weights that are not int8
-    quantized: bool = False  # W8A8
+    model: Architecture  # in the types that it runs in
+    chip: Chip
+    framework: Framework
+    parallel: Parallel
+    dtype: DType  # of the activations, and of whatever is not quantised
     fused: bool = True
-
-    def __post_init__(self) -> None:
-        for name, (least, most) in _LIMITS.items():
-            value = getattr(self, name)
-            if type(value) is not int or not least <= value <= most:
-                raise OpbaseError(
-                    f"{name} must be a whole number from {least} to {most:,}, not {value!r}"
-                )
-
-    @property
-    def tokens(self) -> int:
-        """How many positions of each sequence pass through the model."""
-        return self.prompt + self.decode
+    drafted: int = 0  # tokens of multi-token prediction in each decode step
+    acceptance: float = 0.0  # the chance that one is right, if those before it were
 
     @property
     def precision(self) -> str:
-        return "w8a8" if self.quantized else self.dtype.label
+        return precision_label(self.model, self.dtype)
 
     @property
     def mode(self) -> str:
         return "fused" if self.fused else "eager"
 
-    def cache_length(self, block: Block) -> int:
-        return min(self.tokens, block.window or self.tokens)
+    @property
+    def tokens_a_step(self) -> float:
+        """What a decode step gains on average: 1 + a + a² + ...."""
+        return sum(self.acceptance**n for n in range(self.drafted + 1))
+
+    @property
+    def notes(self) -> list[str]:
+        """Where what is simulated differs from what was given, or rests on an assumption."""
+        notes = [*self.model.notes]
+        if self.model.cache_bits:
+            notes.append("the KV cache is sized in 8 bits; attention is timed on 16-bit entries")
+        if self.model.expert_count:
+            notes.append("tokens are taken to choose their experts uniformly")
+        return notes
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "chip": self.chip.name,
+            "family": self.model.family,
+            "parameters": self.model.parameters,
+            "chips": self.parallel.chips,
+            **asdict(self.parallel),
+            "dtype": self.precision,
+            "parameters_by_dtype": parameters_by_precision(self.model, self.dtype),
+            "kv_dtype": "int8" if self.model.cache_bits else self.dtype.label,
+            "mode": self.mode,
+            "engine": self.framework.name,
+            "usable_memory_bytes": self.framework.usable_bytes(self.chip),
+        }
+
+    def draft(self) -> "Deployment":
+        """The multi-token prediction layer, on the chips of the last stage."""
+        parallel = replace(self.parallel, pp=1)
+        if not (model := self.model.draft()).expert_count:
+            parallel = replace(parallel, ep=1)
+        return replace(self, model=model, parallel=parallel, drafted=0)
+
+    def split(self, **sizes: int | None) -> "Deployment":
+        return replace(self, parallel=parallelism(self.model, self.chip, **sizes))
+
+    def check_positions(self, prompt: int, decode: int) -> None:
+        if prompt + decode > (positions := self.model.positions):
+            raise OpbaseError(
+                f"a prompt of {prompt:,} and {decode:,} decode steps need {prompt + decode} "
+                f"positions, and the model has {positions}; shorten them, or for a model that was "
+                "extended, set max_position_embeddings"
+            )
 
 
 def deploy(
     model: Architecture,
     chip: Chip,
     *,
+    engine: FrameworkLike = DEFAULT_ENGINE,
     dtype: str | None = None,
+    kv_dtype: str | None = None,
     fused: bool = True,
+    mtp: int | None = None,
+    acceptance: float | None = None,
     **sizes: int | None,
 ) -> Deployment:
-    """`sizes` are batch, prompt, decode and tp. What is left out or None takes its default."""
-    for name in sizes.keys() - _LIMITS.keys():
-        raise OpbaseError(unknown("option", name, [*_LIMITS, "dtype", "fused"]))
-    given: dict[str, Any] = {
-        name: int(size) if isinstance(size, np.integer) else size
-        for name, size in sizes.items()
-        if size is not None
-    }
-    activations, quantized = _precision(model, chip, dtype)
-    plan = Deployment(**given, dtype=activations, quantized=quantized, fused=fused)
-    longest = model.positions if model.classic else None
-    if longest and "decode" not in given:
-        plan = replace(plan, decode=max(min(plan.decode, longest - plan.prompt), 0))
-    if longest and plan.tokens > longest:
+    """`sizes` are tp, dp, pp and ep. What is left out or None takes its default."""
+    model, activations = in_precision(model, chip, dtype)
+    if kv_dtype is not None:
+        if str(kv_dtype).lower() not in _CACHE_BITS:
+            raise OpbaseError(unknown("dtype for the KV cache", kv_dtype, _CACHE_BITS))
+        model = replace(model, cache_bits=_CACHE_BITS[kv_dtype.lower()])
+    drafted = counted("mtp", mtp, 0, _MOST_DRAFTED)
+    if drafted and model.draft_block is None:
+        raise OpbaseError(f"this {model.family} model has no layer for multi-token prediction")
+    is_share = isinstance(acceptance, Real) and 0 <= float(acceptance) <= 1
+    if (drafted or acceptance is not None) and not (drafted and is_share):
         raise OpbaseError(
-            f"a prompt of {plan.prompt} and {plan.decode} decode steps need {plan.tokens} "
-            f"positions, and the model has learned {longest}; shorten them"
+            "multi-token prediction needs both mtp, the tokens to draft, and an acceptance from 0 "
+            f"to 1, not {mtp!r} and {acceptance!r}"
         )
-    if not model.splits_over(plan.tp):
-        raise OpbaseError(
-            f"tp {plan.tp} does not split {model.heads} heads and {model.kv_heads} KV heads "
-            f"evenly; choose from {', '.join(map(str, model.rank_counts))}"
-        )
-    return plan
+    parallel, framework = parallelism(model, chip, **sizes), load_framework(engine)
+    return Deployment(
+        model, chip, framework, parallel, activations, fused, drafted, acceptance or 0
+    )
 
 
-def _precision(model: Architecture, chip: Chip, name: str | None) -> tuple[DType, bool]:
-    if name is None and model.quantization not in (None, "w8a8"):
+def counted(name: str, value: object, least: int, most: int, default: int | None = None) -> int:
+    """None gives the default, or else the least."""
+    if value is None:
+        return least if default is None else default
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise OpbaseError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+    return int(value)
+
+
+def parallelism(model: Architecture, chip: Chip, **sizes: int | None) -> Parallel:
+    """Without a `dp`, there are as many data-parallel ranks as `ep` needs."""
+    names = ("tp", "dp", "pp", "ep")
+    for name in sizes.keys() - set(names):
+        raise OpbaseError(unknown("option", name, (*names, "batch", "prompt", "decode", "dtype")))
+    tp, dp, pp, ep = (counted(name, sizes.get(name), 1, _MOST_RANKS) for name in names)
+    for mixer in model.mixers:
+        if not mixer.splits_over(tp):
+            counts = ", ".join(map(str, model.rank_counts))
+            raise OpbaseError(f"tp {tp} does not split {mixer} evenly; choose from {counts}")
+    if pp > len(model.blocks):
+        raise OpbaseError(f"pp {pp} is more stages than the model's {len(model.blocks)} layers")
+    if ep > 1 and not model.expert_count:
+        raise OpbaseError(f"ep {ep} needs experts, and this model is dense; use tp or dp")
+    if model.expert_count % ep:
+        raise OpbaseError(f"ep {ep} does not divide the {model.expert_count} experts")
+    if sizes.get("dp") is None:
+        dp = max(ep // tp, 1)
+    if (tp % ep and ep % tp) or tp * dp % ep:
         raise OpbaseError(
-            f"the model is quantised with {model.quantization!r}, which has no kernels here; "
-            "choose the dtype w8a8 or bf16 to time it in that"
+            f"ep {ep} must divide tp, or be a multiple of tp that divides tp × dp; they are {tp} "
+            f"and {tp} × {dp}"
         )
-    name = name or model.quantization
-    has_bfloat16 = "bfloat16" in chip.cube.depth
-    half = DType.BFLOAT16 if has_bfloat16 and model.saved_dtype != "float16" else DType.FLOAT16
-    if name is None or name.lower() in ("w8a8", "int8"):
-        return half, name is not None
-    return float_dtype(name, chip, also="w8a8"), False
+    parallel = Parallel(tp, dp, pp, ep)
+    if parallel.ranks > 1 and chip.cluster is None:
+        raise OpbaseError(
+            f"{chip.name} has no links to other chips; add a `cluster` section to its file"
+        )
+    return parallel

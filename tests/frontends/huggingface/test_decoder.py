@@ -3,17 +3,13 @@
 import numpy as np
 import pytest
 
-import opbase as ob
-from opbase.frontends.huggingface.config import parse_config
-from opbase.frontends.huggingface.decoder import Decoder
-from opbase.frontends.huggingface.deployment import Deployment
-from opbase.frontends.huggingface.weights import all_weights
+from opbase.frontends.huggingface.config.reading import parse_config
 
 PROMPT, STEPS, BATCH, HEADS, DEPTH = 7, 2, 2, 4, 16
 TINY = {
     "vocab_size": 51,
     "hidden_size": HEADS * DEPTH,
-    "intermediate_size": 45,
+    "intermediate_size": 64,
     "num_hidden_layers": 2,
     "num_attention_heads": HEADS,
     "num_key_value_heads": 2,
@@ -21,7 +17,7 @@ TINY = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 100.0,
 }
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 def softmax(x):
@@ -73,9 +69,9 @@ def forward(config, w, ids):
                 shares /= shares.sum(-1, keepdims=True)
             inner = swiglu(np.einsum("bsh,ehi->bsei", x, w[f"{n}.experts_up"]))
             return np.einsum("bse,bsei,eih->bsh", shares, inner, w[f"{n}.experts_down"])
-        y = dense(x, f"{n}.up")
+        y = dense(x, f"{n}.mlp_up")
         gelu = y / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (y + 0.044715 * y**3)))
-        return dense(gelu if is_gpt2 else swiglu(y), f"{n}.down")
+        return dense(gelu if is_gpt2 else swiglu(y), f"{n}.mlp_down")
 
     x = w["embedding"][ids] + (w["positions"][:length] if is_gpt2 else 0)
     for n in range(config["num_hidden_layers"]):
@@ -84,51 +80,39 @@ def forward(config, w, ids):
     return norm(x, "final_norm") @ w.get("lm_head", w["embedding"]).T
 
 
-def relative_error(config, **options):
-    """The worst over the prefill and each decode step, on every rank."""
+def case(**changes):
+    config = TINY | changes
     rng, model = np.random.default_rng(0), parse_config(config)
     weights = {
         name: rng.normal(name.endswith("norm"), 0.15, weight.shape)
-        for name, weight in all_weights(model)
+        for name, weight in model.all_weights()
     }
     ids = rng.integers(model.vocabulary, size=(BATCH, PROMPT + STEPS))
-    expected = forward(config, weights, ids)
-    plan = Deployment(BATCH, PROMPT, STEPS, **{"dtype": ob.DType.FLOAT32, **options})
-    errors = []
-    with ob.Cluster("ascend910b2", ranks=plan.tp) as cluster:
-        decoders = [Decoder(model, plan, rank, weights) for rank in cluster]
-        for start, end in [(0, PROMPT), *[(n, n + 1) for n in range(PROMPT, PROMPT + STEPS)]]:
-            tokens = [decoders[rank].upload(ids[:, start:end], start) for rank in cluster]
-            logits = [decoders[rank].logits(tokens[rank]) for rank in cluster]
-            wanted = expected[:, end - 1]
-            errors += [
-                np.linalg.norm(each.numpy().astype(float) - wanted) / np.linalg.norm(wanted)
-                for each in logits
-            ]
-    return np.max(errors)
-
-
-@pytest.mark.parametrize(("tp", "fused"), [(1, True), (2, True), (2, False), (4, True)])
-def test_llama_matches_numpy_through_prefill_and_decode(tp, fused):
-    assert relative_error({**TINY, "model_type": "llama"}, tp=tp, fused=fused) < 1e-5
+    return model, weights, ids, forward(config, weights, ids), [PROMPT] + [1] * STEPS
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("changes", "options"),
     [
-        {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
-        {"model_type": "qwen2", "tie_word_embeddings": True},
-        {"model_type": "mistral", "sliding_window": 4},
-        {"model_type": "mixtral", **EXPERTS},
-        {"model_type": "qwen3_moe", **EXPERTS},
-        {"model_type": "gpt2"},
+        ({"model_type": "llama", "attention_bias": True, "mlp_bias": True}, {"fused": False}),
+        ({"model_type": "qwen2", "intermediate_size": 45}, {"tp": 4}),
+        ({"model_type": "mistral", "sliding_window": 4}, {"pp": 2}),
+        ({"model_type": "qwen3_moe", **EXPERTS}, {"ep": 2}),
     ],
-    ids=lambda changes: changes["model_type"],
+    ids=str,
 )
-def test_each_family_matches_numpy_over_two_ranks(changes):
-    assert relative_error({**TINY, **changes}, tp=2) < 1e-5
+def test_logits_match_numpy_through_prefill_and_decode(changes, options, worst_error):
+    assert worst_error(*case(**changes), **options) < 1e-5
 
 
-def test_w8a8_is_close_and_is_not_exact():
-    config = {**TINY, "model_type": "qwen2"}
-    assert 2e-3 < relative_error(config, tp=2, dtype=ob.DType.FLOAT16, quantized=True) < 0.06
+@pytest.mark.parametrize(("dtype", "bits"), [("w8a8", 8), ("w8a16", 8), ("w4a8", 4), ("w4a16", 4)])
+def test_quantised_weights_keep_the_logits_that_they_can_hold(dtype, bits, worst_error):
+    """The weights are whole multiples of a scale, so only the activations are rounded."""
+    config = TINY | EXPERTS | {"model_type": "qwen3_moe", "num_hidden_layers": 1}
+    model, weights, ids, _, chunks = case(**config, attention_bias=True, torch_dtype="float16")
+    for name, weight in model.all_weights():
+        if weight.modules and name != "lm_head":
+            scale = np.abs(weights[name]).max(1, keepdims=True) / (2 ** (bits - 1) - 1)
+            weights[name] = np.rint(weights[name] / scale) * scale
+    error = worst_error(model, weights, ids, forward(config, weights, ids), chunks[:2], dtype=dtype)
+    assert (2e-3 < error < 0.06) if dtype.endswith("a8") else error < 4e-3

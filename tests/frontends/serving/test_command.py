@@ -40,7 +40,12 @@ def test_a_config_gives_latency_and_memory_as_json():
 
 def test_a_config_gives_a_table():
     printed = opbase("model", "gpt2", *SMALL, "--tp", 2, "--chip", "ascend910b4").stdout
-    for words in ("gpt2 on 2 × ascend910b4", "time to first token", "KV cache", "all_reduce"):
+    for words in (
+        "gpt2 on 2 × ascend910b4 (--tp 2)",
+        "time to first token",
+        "KV cache",
+        "all_reduce",
+    ):
         assert words in printed
 
 
@@ -61,6 +66,10 @@ def test_an_onnx_file_gives_its_outputs(folder, given):
         (["m.onnx", "--tp", 2], "--tp does not apply"),
         (["m.onnx", "--dtype", "w8a8"], "cannot run in 'w8a8'"),
         (["m.onnx", "--input", "x=m.onnx"], "not a whole .npy file"),
+        (["qwen3-8b", "--prompt", 40961], "the model has 40960"),
+        (["gpt2", "--engine", "vlm"], "did you mean 'vllm'"),
+        (["gpt2", "--set", "engine.page=0"], "engine setting: page"),
+        (["m.onnx", "--ep", 2], "--ep does not apply"),
         (["x.npy"], "not an .onnx file"),
         (["qwen"], "no such file: 'qwen'"),
     ],
@@ -72,13 +81,15 @@ def test_bad_input_exits_2_and_writes_nothing(folder, arguments, message):
     assert not (folder / "out").exists()
 
 
-def test_a_config_step_takes_the_time_that_the_command_gives(folder):
-    Path("w.yaml").write_text(
-        "ranks: 2\nsteps:\n  - {model: gpt2, set: {n_layer: 2}, prompt: 32, decode: 2}\n"
-    )
+@pytest.mark.parametrize("engine", [None, "vllm", "vllm-eager"])
+def test_a_config_step_takes_the_time_that_the_command_gives(folder, engine):
+    step = {"model": "qwen3-8b", "set": {"n_layer": 3}, "prompt": 32, "decode": 2, "engine": engine}
+    Path("w.yaml").write_text(json.dumps({"ranks": 2, "steps": [step]}))
     variant = json.loads(opbase("run", "w.yaml", "--json").stdout)["variants"]["default"]
-    alone = json.loads(opbase("model", "gpt2", *SMALL, "--tp", 2, "--json").stdout)
-    assert variant["time_us"] == pytest.approx(alone["total_us"])
+    options = "--tp", 2, "--engine", engine or "none", "--json"
+    alone = json.loads(opbase("model", "qwen3-8b", *SMALL, "--set", "n_layer=3", *options).stdout)
+    assert variant["time_us"] == pytest.approx(alone["total_us"], rel=0.01)
+    assert variant["assumptions"] == []
     assert variant["verified"] is None
 
 

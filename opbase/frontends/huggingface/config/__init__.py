@@ -1,0 +1,1 @@
+"""From `config.json`, and the files beside it, to an architecture."""

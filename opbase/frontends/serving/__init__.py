@@ -1,0 +1,1 @@
+"""Language models at work: what a step costs, a static batch, and requests as they come."""
