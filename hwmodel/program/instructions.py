@@ -54,10 +54,11 @@ _ROUTE_PIPES: dict[RouteName, Pipe] = {
     "ub_to_gm": Pipe.MTE3,
     "ub_to_l1": Pipe.MTE3,
 }
+_SPLIT_ROUTE_PIPES = _ROUTE_PIPES | {"gm_to_ub": Pipe.VECTOR_MTE2, "l0c_to_ub": Pipe.FIX}
 
 
 def route_pipe(chip: Chip, route: RouteName) -> Pipe:
-    return Pipe.VECTOR_MTE2 if chip.is_split and route == "gm_to_ub" else _ROUTE_PIPES[route]
+    return (_SPLIT_ROUTE_PIPES if chip.is_split else _ROUTE_PIPES)[route]
 
 
 def issuing_pipe(chip: Chip, pipe: Pipe) -> Pipe:

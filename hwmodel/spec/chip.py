@@ -1,7 +1,7 @@
 """The parameters of a chip. Each is a physical quantity; `configs/` gives values and origins."""
 
 from functools import cached_property, partial
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,10 +98,31 @@ class RepeatCosts(Section):
     sort: Cycles
 
 
+# The conversions of the 910B's Cast.
+_CASTS = {
+    "float32": ("float16", "bfloat16", "int16", "int32", "int64"),
+    "float16": ("float32", "int4", "int8", "uint8", "int16", "int32"),
+    "bfloat16": ("float32", "int32"),
+    "int4": ("float16",),
+    "int8": ("float16",),
+    "uint8": ("float16",),
+    "int16": ("float16", "float32"),
+    "int32": ("float16", "float32", "int16", "int64"),
+    "int64": ("float32", "int32"),
+}
+IntegerWork = Literal["compare", "divide", "shift_by_tile", "argmax"]
+
+
 class Vector(Section):
     width: Size = Field(ge=32)
     dtypes: tuple[str, ...] = Field(description="What it does arithmetic on")
     cast_dtypes: tuple[str, ...] = Field(description="What it only converts and moves")
+    casts: dict[str, tuple[str, ...]] = Field(
+        _CASTS, description="What one instruction makes of each dtype; of others, float32 and back"
+    )
+    lacks: tuple[IntegerWork, ...] = Field(
+        get_args(IntegerWork), description="Integer work that falls to the scalar unit"
+    )
     startup: Cycles
     repeat: RepeatCosts
     padding: Cycles = Field(description="Added to a copied run that ends inside a block of UB")
@@ -272,6 +293,7 @@ class Chip(Section):
         parts: tuple[Any, ...] = (
             self.name, self.cores, self.vector_cores_per_core, self.buffers, self.limits,
             sorted(self.routes), sorted(self.cube.depth), self.vector.dtypes,
-            self.vector.cast_dtypes, self.vector.width, self.sram.size,
+            self.vector.cast_dtypes, self.vector.casts, self.vector.lacks,
+            self.vector.width, self.sram.size,
         )  # fmt: skip
         return repr(parts)

@@ -12,6 +12,7 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.templates.compose import inline
 from opbase.ops.templates.optional import OptionalInputs
+from opbase.ops.templates.ordering import compare
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Operator
@@ -130,9 +131,9 @@ class MoeDispatch(Operator):
             end, expert = tk.full(tk.UB(), (1,), 0, tk.i32), self.first + local
             for c in tk.loop(chunks.count):
                 chosen = load(c)
-                before = chosen < expert
+                before = compare(tk.less, chosen, expert)
                 if self.first:
-                    before = before & (chosen >= self.first)
+                    before = before & compare(tk.greater_equal, chosen, self.first)
                 tk.add(end, tk.reduce_sum(tk.cast(before, tk.i32)), out=end)
             for c in tk.loop(chunks.count):
                 own = tk.cast(tk.equal(load(c), expert), tk.i32)

@@ -7,6 +7,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.ops.math.binary import Binary, as_tiles
+from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import FLOATS, NUMBERS
 from opbase.runtime.operators.registry import register_kernel
 
@@ -66,7 +67,7 @@ def _power(a: Any, b: Any) -> tk.View:
     for bit in tk.loop(bits):
         tk.where(tk.equal((exponent >> bit) & 1, 1), result * square, result, out=result)
         tk.mul(square, square, out=square)
-    return tk.where((exponent < 0) & tk.not_equal(tk.absolute(base), 1), 0, result)
+    return tk.where(compare(tk.less, exponent, 0) & tk.not_equal(tk.absolute(base), 1), 0, result)
 
 
 def _power_reference(a: Array, b: Array) -> Any:

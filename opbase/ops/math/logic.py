@@ -12,6 +12,7 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.math.binary import Binary
+from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import EVERY_DTYPE, NUMBERS, holds, working_dtype
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.registry import register_kernel
@@ -32,10 +33,10 @@ class _Comparison(Binary):
     def apply(self, a: tk.View, b: tk.View | None = None) -> tk.View:
         dtype = working_dtype(a.dtype)
         if b is not None:
-            return type(self).instruction(tk.cast(a, dtype), tk.cast(b, dtype))
+            return compare(type(self).instruction, tk.cast(a, dtype), tk.cast(b, dtype))
         scalar = self.rounded(a.dtype)
         wide = tk.cast(a, dtype if holds(a.dtype, scalar) else tk.f32)
-        return type(self).instruction(*self.operands(wide, None, scalar))
+        return compare(type(self).instruction, *self.operands(wide, None, scalar))
 
     def rounded(self, dtype: DType) -> Any:
         scalar = self.scalar or 0

@@ -81,9 +81,9 @@ class _Position(Reduction):
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         plan, dtype = self.plan(operands, tiling), summing_dtype(operands[0].dtype)
         for rows, (x,), (out,) in plan.each(1, lambda tile: tk.cast(tile, dtype)):
-            if plan.steps == 1 and len(plan.axes) == 1:
+            if plan.steps == 1 and len(plan.axes) == 1 and dtype.is_float:
                 tile = spread(rows.tile(x, rows.box()), rows.box().of(plan.views[0]))
-                keys = tile if self.fold is MAX else -tile if dtype.is_float else ~tile
+                keys = tile if self.fold is MAX else -tile
                 rows.store_per_row(tk.argmax(keys, *plan.axes), out)
             else:
                 rows.store_per_row(_first_of(rows, x, rows.fold(self.fold, x, dtype)), out)

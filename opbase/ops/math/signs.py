@@ -6,14 +6,15 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.ops.templates.formula import formula
+from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import NUMBERS
 
 
 @formula(np.sign, dtypes=NUMBERS, temporaries=1)
 def sign(x: tk.View) -> tk.View:
     """1, 0 or -1, and NaN for NaN."""
-    positive = tk.where(x > 0, 1, x)
-    return positive if x.dtype is tk.u32 else tk.where(x < 0, -1, positive)
+    positive = tk.where(compare(tk.greater, x, 0), 1, x)
+    return positive if x.dtype is tk.u32 else tk.where(compare(tk.less, x, 0), -1, positive)
 
 
 @formula(lambda x: np.signbit(x) & ~np.isnan(x), result=tk.boolean, temporaries=1)

@@ -6,6 +6,7 @@ import opbase.tile as tk
 from opbase.ops.math.transcendental import expm1
 from opbase.ops.nn import activations
 from opbase.ops.templates.formula import formula
+from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import NUMBERS
 
 
@@ -62,7 +63,7 @@ def hardswish(x: tk.View) -> tk.View:
 
 
 @formula(
-    lambda x, threshold, value: np.where(x <= threshold, value, x),
+    lambda x, threshold, value: np.where(compare(tk.less_equal, x, threshold), value, x),
     dtypes=NUMBERS,
     temporaries=1,
     example={"threshold": 1, "value": 7},

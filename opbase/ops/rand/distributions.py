@@ -12,6 +12,7 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape
 from opbase.ops.rand.threefry import WORD, random_tiles, random_words
 from opbase.ops.templates.boxes import Box, boxes, move
+from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import FLOATS, VectorOperator
 from opbase.runtime.arguments import as_shape, whole_number
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example
@@ -168,7 +169,7 @@ class Bernoulli(Distribution):
         self.threshold = round(self.number("p", p, 0, 1) * 2**_BITS)
 
     def sample(self, first: tk.View, second: tk.View) -> tk.View:
-        return tk.less(first >> 32 - _BITS, self.threshold)
+        return compare(tk.less, first >> 32 - _BITS, self.threshold)
 
     def reference(self) -> Array:
         fraction = _reference_fraction(self.words(self.result.shape)[0])
@@ -206,7 +207,7 @@ class Dropout(Drawing):
             return
         x, out = x.reshape(x.size), out.reshape(out.size)
         for box, words, _ in self.draws(out, **tiling):
-            kept = tk.cast(words >> 32 - _BITS >= self.threshold, tk.f32)
+            kept = tk.cast(compare(tk.greater_equal, words >> 32 - _BITS, self.threshold), tk.f32)
             box.store(tk.cast(box.load(x), tk.f32) * kept * self.scale, out)
 
     def reference(self, x: Array) -> Array:

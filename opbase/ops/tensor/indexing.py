@@ -11,6 +11,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, ceil_div, round_up
 from opbase.ops.templates.boxes import Box, block_of, box_grid, grown, move
+from opbase.ops.templates.ordering import compare
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -132,7 +133,7 @@ class Gather(_Indexed):
             rows = tk.copy(x.tiles(height, size)[i, 0], tk.UB(buffers))
             for j in tk.loop(targets.cols):
                 at = tk.cast(tk.copy(indices.tiles(width)[j], tk.UB(buffers)), tk.i32)
-                at = tk.where(at < 0, at + size, at)
+                at = tk.where(compare(tk.less, at, 0), at + size, at)
                 tk.copy(tk.take(rows, at, out=tk.UB(buffers)), targets[i, j])
 
     def reference(self, x: Array, indices: Array) -> Array:

@@ -114,6 +114,8 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "bitcast": _bitcast,
     "fill": lambda _, x: x,
     "transpose": lambda _, x: x,
+    "gather": lambda _, x: x,
+    "scatter": lambda _, x: x,
     "arange": lambda _, start, length: start + np.arange(length.flat[0]),
     "cumsum": lambda op, x: np.cumsum(x, op.attrs[0] + 1, x.dtype),
     "take": _take,

@@ -247,7 +247,6 @@ class TracedKernel:
     operands: list[Layout]
     stages: list[Loop] = field(default_factory=list)
     bypass: set[int] = field(default_factory=set)
-    in_fractals: set[int] = field(default_factory=set)
     constants: dict[int, Callable[[], Array]] = field(default_factory=dict)  # by operand
     manual_sync: bool = False
     fetches_tiling: bool = False

@@ -10,6 +10,7 @@ from hwmodel.program.instructions import CoreKind, Pipe
 from hwmodel.spec.chip import Chip
 from opbase.core.layout import BLOCK_BYTES, ceil_div, round_up
 from opbase.tile.ir.errors import KernelError
+from opbase.tile.ir.halves import whole_tiles
 from opbase.tile.ir.memory import Storage
 from opbase.tile.ir.nodes import Instruction, Loop, Sync, instructions
 
@@ -42,17 +43,20 @@ class StagePlan:
         self.kind = self._kind()
         # The vector cores beside a cube core each take a share of every tile's rows.
         self.lanes = max(chip.vector_cores_per_core, 1) if self.kind == "mixed" else 1
+        self.whole = whole_tiles(self.instructions, self.lanes) if self.lanes > 1 else set()
         self.grids = [s for s in stage.body if isinstance(s, Loop) and s.is_grid]
         self.cores = self._cores()
 
     def lanes_of(self, instruction: Instruction) -> int:
         """How many vector cores share the instruction's rows."""
-        return self.lanes if instruction.vector_core is None else 1
+        tiles = [v for v in instruction.writes + instruction.reads if v.space == "UB"]
+        is_shared = tiles and instruction.vector_core is None and tiles[0].storage not in self.whole
+        return self.lanes if is_shared else 1
 
     def slot_bytes(self, storage: Storage) -> int:
         """What one slot takes of one core's buffer."""
         is_shared = storage.space == "UB" and storage.vector_core is None
-        if not is_shared or self.lanes == 1 or len(storage.shape) < 2:
+        if not is_shared or self.lanes == 1 or len(storage.shape) < 2 or storage in self.whole:
             return storage.slot_bytes
         rows, *rest = storage.capacity
         return round_up(storage.dtype.nbytes(ceil_div(rows, self.lanes) * prod(rest)), BLOCK_BYTES)

@@ -105,7 +105,6 @@ class Builder:
         dropped = set(range(kept, len(kernel.operands)))
         del kernel.operands[kept:]
         kernel.bypass -= dropped
-        kernel.in_fractals -= dropped
         kernel.constants = {n: make for n, make in kernel.constants.items() if n not in dropped}
 
     def add(self, statement: Statement) -> None:

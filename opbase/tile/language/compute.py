@@ -1,12 +1,16 @@
 """What all vector instructions share: checking operands, and making room for the result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from operator import gt
+from typing import Any
 
 from hwmodel.program.instructions import Pipe
+from hwmodel.spec.chip import IntegerWork
 from opbase.core.dtypes import DType
 from opbase.core.errors import Status
 from opbase.tile.ir import expr
+from opbase.tile.ir.access import has_rows_off_blocks, rearrangement
 from opbase.tile.ir.errors import KernelError, VectorLacksDtype, here
 from opbase.tile.ir.expr import Int
 from opbase.tile.ir.nodes import Compute
@@ -28,10 +32,51 @@ def check_dtype(name: str, dtype: DType, moves_only: bool = False) -> None:
             f"{chip.name} has no {dtype}; use float16 or float32", Status.INVALID_TENSOR
         )
     if not moves_only:
+        wide = DType.FLOAT32 if dtype.is_float else DType.INT32
         raise VectorLacksDtype(
-            f"the vector unit of {chip.name} has no {name} for {dtype}; tk.cast to float32 first",
+            f"the vector unit of {chip.name} has no {name} for {dtype}; tk.cast to {wide} first",
             dtype,
         )
+
+
+def integer_passes(work: IntegerWork, passes: Sequence[str]) -> Sequence[str]:
+    """The vector instructions for some work on integers, or one scalar loop if there are none."""
+    return ["scalar"] if work in current().chip.vector.lacks else passes
+
+
+def streamable(tile: View) -> View:
+    """The tile, or a rearranged copy if one instruction could not stream its elements."""
+    kind = rearrangement(tile) or ("gather" if has_rows_off_blocks(tile) else None)
+    return tile if kind is None else rearranged(tile, kind)
+
+
+def rearranged(tile: View, kind: str) -> View:
+    once = clipped(
+        tile, [n if step else 1 for n, step in zip(tile.shape, tile.strides, strict=True)]
+    )
+    copy = _scratch_like(once, "a strided operand")
+    _add("transpose" if kind == "transpose" else "gather", (once,), copy, once.shape, [kind])
+    return copy if copy.dims == tile.dims else copy.broadcast_to(*tile.shape)
+
+
+@contextmanager
+def written_in_blocks(out: View) -> Iterator[View]:
+    """Gives `out`, or a tile that is then spread over it, if no instruction can write it whole."""
+    kind = rearrangement(out) if out.space == "UB" else None
+    if kind is None:
+        yield out
+        return
+    dense = _scratch_like(out, "a strided result")
+    yield dense
+    # Nothing scatters in UB: the values are gathered to their places, and a mask selects them.
+    passes = [kind] if kind == "transpose" else ["gather", "select"]
+    _add("transpose" if kind == "transpose" else "scatter", (dense,), out, out.shape, passes)
+
+
+def _scratch_like(tile: View, purpose: str) -> View:
+    scratch = new_buffer(UB(), tile.shape, tile.dtype, tile.storage.name)
+    scratch.storage.scratch_of = purpose
+    return scratch
 
 
 def emit(
@@ -63,17 +108,42 @@ def emit(
         if tile.space != "UB":
             raise KernelError(f"{name} works on tiles in UB, not on {tile}; tk.copy it there first")
         check_alignment(tile)
+    if name != "transpose":
+        operands = [streamable(each) if isinstance(each, View) else each for each in operands]
+    direct = nullcontext if [*passes] == ["transpose"] else written_in_blocks
+    with direct(clipped(out, shape)) as target:
+        swept = shape if sizes is None else sizes
+        _add(
+            name,
+            operands,
+            target,
+            swept,
+            passes,
+            scratch_tiles,
+            reduces=reduces,
+            attrs=attrs,
+        )
+    return out
+
+
+def _add(
+    name: str,
+    operands: Sequence[Operand],
+    out: View,
+    sizes: Sequence[Int],
+    passes: Sequence[str],
+    scratch_tiles: int = 0,
+    **fields: Any,
+) -> None:
+    tiles = tuple(operand for operand in operands if isinstance(operand, View))
     itemsize = max(tile.dtype.nbytes(1) for tile in (*tiles, out))
-    swept = tuple(shape if sizes is None else sizes)
     scratch = scratch_tiles * max(tile.size for tile in (*tiles, out)) * itemsize
     current().add(
         Compute(
-            here(), name, Pipe.VECTOR, tiles, (clipped(out, shape),), swept,
-            operands=tuple(operands), attrs=attrs, passes=tuple(passes), itemsize=itemsize,
-            reduces=reduces, scratch_bytes=scratch,
+            here(), name, Pipe.VECTOR, tiles, (out,), tuple(sizes), operands=tuple(operands),
+            passes=tuple(passes), itemsize=itemsize, scratch_bytes=scratch, **fields,
         )
     )  # fmt: skip
-    return out
 
 
 def elementwise(
@@ -84,6 +154,7 @@ def elementwise(
     dtype: DType,
     passes: Sequence[str],
     scratch_tiles: int = 0,
+    attrs: tuple[int, ...] = (),
 ) -> View:
     """Operands broadcast as in NumPy, and all clip to the smallest."""
     tiles = [operand for operand in operands if isinstance(operand, View)]
@@ -99,6 +170,7 @@ def elementwise(
         dtype=dtype,
         passes=passes,
         scratch_tiles=scratch_tiles,
+        attrs=attrs,
     )
 
 

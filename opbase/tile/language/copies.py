@@ -10,6 +10,7 @@ from opbase.core.dtypes import DTypeLike, as_dtype
 from opbase.core.errors import Status
 from opbase.core.layout import Shape
 from opbase.tile.ir import expr
+from opbase.tile.ir.access import rearrangement
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.memory import SpaceName
 from opbase.tile.ir.nodes import Copy
@@ -24,6 +25,7 @@ from opbase.tile.language.buffers import (
     new_buffer,
 )
 from opbase.tile.language.builder import current
+from opbase.tile.language.compute import rearranged, written_in_blocks
 from opbase.tile.language.view import View, clipped
 
 _ATOMIC_DTYPES = tuple(map(as_dtype, ("f16", "bf16", "f32", "int8", "int16", "int32")))
@@ -55,43 +57,58 @@ def copy(
             f"cannot copy {source} to {target}: only a copy out of L0C converts, scales or applies "
             "ReLU; use tk.cast or another vector instruction in UB"
         )
-    if atomic and (target.space != "GM" or target.dtype not in _ATOMIC_DTYPES):
-        raise KernelError(
-            f"atomic adds go to global memory, in {', '.join(map(str, _ATOMIC_DTYPES))}"
-        )
+    if atomic:
+        check_atomic(target)
     shape = common_shape([source, target], "copy")
     for end in (source, target):
         check_alignment(end)
         _check_whole_bytes(end)
+        _check_fractals(end)
     start = clipped(source, shape)
+    if source.space == "UB" and (kind := rearrangement(start)):
+        start = rearranged(start, kind)
+    with written_in_blocks(clipped(target, shape)) as end:
+        _hops(start, end, relu, scale, atomic)
+    return target
+
+
+def _hops(start: View, target: View, relu: bool, scale: View | float | None, atomic: bool) -> None:
+    """One copy for each route on the way."""
     stops = [
         new_buffer(
-            space(_stop_slots(space, source, target)), shape, target.dtype, source.storage.name
+            space(_stop_slots(space, start, target)), start.shape, target.dtype, start.storage.name
         )
-        for space in _stops(source.space, target.space)
+        for space in _stops(start.space, target.space)
     ]
     for stop in stops:
         stop.storage.scratch_of = "copy"
-    for end in [*stops, clipped(target, shape)]:
+    for end in [*stops, target]:
         route = _route(start.space, end.space)
         reads = (start, scale) if isinstance(scale, View) else (start,)
         name, pipe = f"{start.space}→{end.space}", route_pipe(current().chip, route)
         current().add(
             Copy(
-                here(),
-                name,
-                pipe,
-                reads,
-                (end,),
-                shape,
-                route=route,
-                relu=relu,
-                scale=scale,
-                atomic=atomic and end.space == "GM",
+                here(), name, pipe, reads, (end,), target.shape,
+                route=route, relu=relu, scale=scale, atomic=atomic and end.space == "GM",
             )
-        )
+        )  # fmt: skip
         start, relu, scale = end, False, None
-    return target
+
+
+def check_atomic(target: View) -> None:
+    if target.space != "GM" or target.dtype not in _ATOMIC_DTYPES:
+        raise KernelError(
+            f"atomic adds go to global memory, in {', '.join(map(str, _ATOMIC_DTYPES))}"
+        )
+
+
+def _check_fractals(view: View) -> None:
+    steps = [step for size, step in zip(view.dims, view.strides, strict=True) if size > 1]
+    if view.space in ("L1", "L0A", "L0B", "L0C") and len(steps) > 1 and 1 not in steps:
+        raise KernelError(
+            f"{view} skips elements along its rows, and the cube's buffers move whole blocks; take "
+            "the step in the copy from global memory, or in UB"
+        )
 
 
 def stored_strides(view: View) -> Shape:

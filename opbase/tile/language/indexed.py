@@ -9,8 +9,8 @@ from opbase.tile.ir.expr import Int
 from opbase.tile.ir.nodes import Gather, Scatter
 from opbase.tile.language.buffers import UB, Space, check_alignment, common_shape, new_buffer
 from opbase.tile.language.builder import current
-from opbase.tile.language.copies import _ATOMIC_DTYPES
-from opbase.tile.language.vector import _check_number
+from opbase.tile.language.copies import check_atomic
+from opbase.tile.language.vector import check_number
 from opbase.tile.language.view import View, clipped
 
 
@@ -24,7 +24,7 @@ def gather(
 ) -> View:
     """`source[indices]`, from global memory to UB. Where the mask fails it gives `other`."""
     _check_operands("tk.gather", source, indices, mask)
-    _check_number("tk.gather", other, source.dtype)
+    check_number("tk.gather", other, source.dtype)
     if not isinstance(out, View):
         shape = (*indices.shape, *source.shape[1:])
         out = new_buffer(UB() if out is None else out, shape, source.dtype, source.storage.name)
@@ -44,8 +44,8 @@ def scatter(
 ) -> None:
     """`target[indices] = values`, from UB to global memory. Of equal indices the last one wins."""
     _check_operands("tk.scatter", target, indices, mask)
-    if atomic and target.dtype not in _ATOMIC_DTYPES:
-        raise KernelError(f"atomic adds are in {', '.join(map(str, _ATOMIC_DTYPES))}")
+    if atomic:
+        check_atomic(target)
     table, at, live, tile = _fitted("tk.scatter", target, indices, mask, values)
     pipe = route_pipe(current().chip, "ub_to_gm")
     current().add(

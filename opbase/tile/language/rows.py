@@ -4,8 +4,9 @@ from math import log2
 
 from opbase.core.dtypes import DType
 from opbase.tile.ir import expr
+from opbase.tile.ir.access import rearrangement
 from opbase.tile.ir.errors import KernelError
-from opbase.tile.language.compute import Target, check_dtype, emit
+from opbase.tile.language.compute import Target, check_dtype, emit, integer_passes
 from opbase.tile.language.view import View
 
 
@@ -17,12 +18,14 @@ class Reduction:
 
     def __call__(self, tile: View, axis: int = -1, *, out: Target = None) -> View:
         check_dtype(self.name, tile.dtype)
-        axis = _axis(tile, axis)
+        axis, passes = _axis(tile, axis), ["basic"] * (1 if self.result is None else 3)
+        if self.result is not None and not tile.dtype.is_float:
+            passes = [*integer_passes("argmax", passes)]
         return emit(
             self.name, (tile,), out, attrs=(axis,),
             shape=[1 if n == axis else size for n, size in enumerate(tile.shape)],
             dtype=tile.dtype if self.result is None else self.result,
-            passes=["basic"] * (1 if self.result is None else 3), sizes=tile.shape, reduces=axis,
+            passes=passes, sizes=tile.shape, reduces=axis,
         )  # fmt: skip
 
 
@@ -47,10 +50,9 @@ def transpose(tile: View, *axes: int, out: Target = None) -> View:
     """Reorders the axes, by default the last two, into a new tile."""
     check_dtype("transpose", tile.dtype, moves_only=True)
     turned = tile.permute(*axes) if axes else tile.T
-    keeps_rows = bool(axes) and axes[-1] == tile.ndim - 1
     return emit(
         "transpose", (turned,), out,
-        shape=turned.shape, dtype=tile.dtype, passes=["basic" if keeps_rows else "transpose"],
+        shape=turned.shape, dtype=tile.dtype, passes=[rearrangement(turned) or "basic"],
     )  # fmt: skip
 
 

@@ -7,10 +7,12 @@ a space such as `tk.UB(2)` for a result that needs more than one slot.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from hwmodel.spec.chip import IntegerWork
 from opbase.core.dtypes import DType, DTypeLike, as_dtype
 from opbase.core.errors import Status
 from opbase.tile.ir import expr
@@ -18,8 +20,18 @@ from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Int
 from opbase.tile.language.arithmetic import INSTRUCTIONS
 from opbase.tile.language.buffers import Space, new_buffer
-from opbase.tile.language.compute import Operand, Target, check_dtype, elementwise, emit
+from opbase.tile.language.builder import current
+from opbase.tile.language.compute import (
+    Operand,
+    Target,
+    check_dtype,
+    elementwise,
+    emit,
+    integer_passes,
+)
 from opbase.tile.language.view import View
+
+_SAME_INSTRUCTION = {DType.UINT16: DType.INT16, DType.UINT32: DType.INT32}
 
 
 class Elementwise:
@@ -35,8 +47,9 @@ class Elementwise:
         passes: str = "basic",
         kinds: str = "fi",  # of float, integer and bool
         result: DType | None = None,
+        on_integers: IntegerWork | None = None,  # which a chip's vector unit may lack
     ) -> None:
-        self.name, self.kinds, self.result = name, kinds, result
+        self.name, self.kinds, self.result, self.on_integers = name, kinds, result, on_integers
         self.passes, self.arity = passes.split(), arity
         INSTRUCTIONS[name] = self
 
@@ -49,13 +62,20 @@ class Elementwise:
         dtype = _common_dtype(self.name, operands)
         check_dtype(self.name, dtype)
         if ("f" if dtype.is_float else "b" if dtype is DType.BOOL else "i") not in self.kinds:
+            wanted = DType.FLOAT32 if "f" in self.kinds else DType.INT32
             raise KernelError(
-                f"there is no {self.name} for {dtype}; tk.cast first", Status.INVALID_TENSOR
+                f"there is no {self.name} for {dtype}; tk.cast to {wanted} first",
+                Status.INVALID_TENSOR,
             )
+        passes: Sequence[str] = self.passes
+        # A shift by one number is a vector instruction everywhere.
+        is_plain = self.on_integers == "shift_by_tile" and not isinstance(operands[1], View)
+        if self.on_integers and not (dtype.is_float or is_plain):
+            passes = integer_passes(self.on_integers, passes)
         return elementwise(
             self.name, operands, out,
             dtype=dtype if self.result is None else self.result,
-            passes=self.passes, scratch_tiles=int(len(self.passes) > 2),
+            passes=passes, scratch_tiles=int(len(passes) > 2),
         )  # fmt: skip
 
 
@@ -69,11 +89,11 @@ def _common_dtype(name: str, operands: Sequence[Operand]) -> DType:
     dtype = dtypes.pop()
     for operand in operands:
         if not isinstance(operand, View):
-            _check_number(name, operand, dtype)
+            check_number(name, operand, dtype)
     return dtype
 
 
-def _check_number(name: str, number: object, dtype: DType) -> None:
+def check_number(name: str, number: object, dtype: DType) -> None:
     if not isinstance(number, expr.Expr | int | float | np.generic):
         raise KernelError(
             f"{name} takes tiles and numbers, not a {type(number).__name__}; pass an array as an "
@@ -104,9 +124,9 @@ add = Elementwise("add", 2)
 sub = Elementwise("sub", 2)
 mul = Elementwise("mul", 2)
 div = Elementwise("div", 2, "div", "f")
-# As in NumPy, the quotient rounds down. No vector instruction divides integers.
-floor_divide = Elementwise("floor_div", 2, "scalar", "i")
-remainder = Elementwise("remainder", 2, "scalar", "i")
+# As in NumPy, the quotient rounds down.
+floor_divide = Elementwise("floor_div", 2, "div", "i", on_integers="divide")
+remainder = Elementwise("remainder", 2, "div basic basic", "i", on_integers="divide")
 neg = Elementwise("neg", 1)
 absolute = Elementwise("abs", 1)
 relu = Elementwise("relu", 1)
@@ -120,14 +140,14 @@ bitwise_and = Elementwise("and", 2, kinds="ib")
 bitwise_or = Elementwise("or", 2, kinds="ib")
 bitwise_xor = Elementwise("xor", 2, kinds="ib")
 bitwise_not = Elementwise("not", 1, kinds="ib")
-shift_left = Elementwise("shift_left", 2, kinds="i")
-shift_right = Elementwise("shift_right", 2, kinds="i")
+shift_left = Elementwise("shift_left", 2, kinds="i", on_integers="shift_by_tile")
+shift_right = Elementwise("shift_right", 2, kinds="i", on_integers="shift_by_tile")
 equal = Elementwise("equal", 2, kinds="fib", result=DType.BOOL)
 not_equal = Elementwise("not_equal", 2, kinds="fib", result=DType.BOOL)
-less = Elementwise("less", 2, result=DType.BOOL)
-less_equal = Elementwise("less_equal", 2, result=DType.BOOL)
-greater = Elementwise("greater", 2, result=DType.BOOL)
-greater_equal = Elementwise("greater_equal", 2, result=DType.BOOL)
+less = Elementwise("less", 2, result=DType.BOOL, on_integers="compare")
+less_equal = Elementwise("less_equal", 2, result=DType.BOOL, on_integers="compare")
+greater = Elementwise("greater", 2, result=DType.BOOL, on_integers="compare")
+greater_equal = Elementwise("greater_equal", 2, result=DType.BOOL, on_integers="compare")
 
 # Near zero the quotient of exponentials cancels, so a polynomial is chosen there.
 _TANH = "basic basic basic exp basic basic div" + _polynomial(4) + " basic basic select"
@@ -168,7 +188,27 @@ def cast(tile: View, dtype: DTypeLike, *, out: Target = None) -> View:
         return tile
     for each in (tile.dtype, target):
         check_dtype("cast", each, moves_only=True)
-    return elementwise("cast", (tile,), out, dtype=target, passes=["cast"])
+    steps = pairwise([tile.dtype, *_cast_stops(tile.dtype, target), target])
+    widths = tuple(max(old.nbytes(1), new.nbytes(1)) for old, new in steps)
+    return elementwise(
+        "cast", (tile,), out, dtype=target, passes=["cast"] * len(widths), attrs=widths
+    )
+
+
+def _cast_stops(source: DType, target: DType) -> list[DType]:
+    """The fewest dtypes that a conversion passes through on this chip."""
+    if DType.BOOL in (source, target):  # a comparison, or a selection
+        return []
+    casts = current().chip.vector.casts
+    start, end = (_SAME_INSTRUCTION.get(dtype, dtype).label for dtype in (source, target))
+    unlisted = () if end in casts else (end,)
+    paths = [[start]]
+    for path in paths:
+        reached = casts.get(path[-1], ("float32",)) + unlisted * (path[-1] == "float32")
+        if end in (path[-1], *reached):
+            return [*map(as_dtype, path[1:])]
+        paths += [[*path, each] for each in reached if each not in path]
+    raise KernelError(f"{current().chip.name} cannot cast {source} to {target}")
 
 
 def bitcast(tile: View, dtype: DTypeLike) -> View:
@@ -185,7 +225,7 @@ def bitcast(tile: View, dtype: DTypeLike) -> View:
 
 def fill(tile: View, value: Int | float) -> View:
     check_dtype("fill", tile.dtype, moves_only=True)
-    _check_number("fill", value, tile.dtype)
+    check_number("fill", value, tile.dtype)
     return emit("fill", (value,), tile, shape=tile.shape, dtype=tile.dtype, passes=["basic"])
 
 

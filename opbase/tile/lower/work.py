@@ -34,24 +34,29 @@ class WorkDescriber:
             if instruction.route is not None:
                 kept = _fractal_bytes(sizes, instruction.reads[0].dtype)
                 return Transfer(instruction.route, 1, kept * instruction.gap)
-            return self._vector(instruction, self._one_lane(sizes))
+            return self._vector(instruction, self._one_lane(instruction, sizes))
         return ScalarWork(loads=1)
 
-    def _one_lane(self, sizes: list[int]) -> list[int]:
-        return [ceil_div(sizes[0], self._plan.lanes), *sizes[1:]] if len(sizes) > 1 else sizes
+    def _one_lane(self, instruction: Instruction, sizes: list[int]) -> list[int]:
+        lanes = self._plan.lanes_of(instruction)
+        return [ceil_div(sizes[0], lanes), *sizes[1:]] if len(sizes) > 1 else sizes
+
+    def _on_chip(self, copy: Copy, sizes: list[int]) -> Transfer:
+        source = copy.reads[0]
+        if copy.pipe.on_vector_side:
+            sizes = self._one_lane(copy, sizes)
+        if copy.route == "ub_to_ub":
+            return Transfer(copy.route, *_bursts(sizes, source.strides, source.dtype, False)[:2])
+        handover = self._plan.chip.is_split and "ub" in copy.route
+        return Transfer(copy.route, 1, _fractal_bytes(sizes, source.dtype), handover=handover)
 
     def _transfer(self, copy: Copy, sizes: list[int], access: int | None) -> Transfer:
         source, target = copy.reads[0], copy.writes[0]
         far, near = (source, target) if source.space in ("GM", "workspace") else (target, source)
-        lanes = 1
-        if near.space == "UB":
-            lanes = min(self._plan.lanes, sizes[0]) if len(sizes) > 1 else 1
-            sizes = self._one_lane(sizes)
-        dtype = far.dtype
         if far.space not in ("GM", "workspace"):
-            if copy.route == "ub_to_ub":
-                return Transfer(copy.route, *_bursts(sizes, source.strides, dtype, False)[:2])
-            return Transfer(copy.route, 1, _fractal_bytes(sizes, source.dtype))
+            return self._on_chip(copy, sizes)
+        lanes = min(self._plan.lanes_of(copy), sizes[0]) if len(sizes) > 1 else 1
+        sizes, dtype = self._one_lane(copy, sizes), far.dtype
         for_cube = near.space != "UB"
         layout = self._operands[far.storage.operand] if far.space == "GM" else None
         strides = far.strides
@@ -97,6 +102,8 @@ class WorkDescriber:
         by_rows = spread or any(tile.steps and not _is_dense(tile) for tile in tiles)
         repeats = rows * per_row if by_rows else ceil_div(rows * row_bytes, width)
         passes = [(kind, repeats) for kind in compute.passes]
+        if compute.name == "cast":  # each step has the bytes of its wider dtype
+            passes = [("cast", ceil_div(repeats * size, itemsize)) for size in compute.attrs]
         if any(tile.ndim > axis >= 0 and tile.dims[axis] == 1 and tile.size > 1 for tile in spread):
             passes.append(("basic", ceil_div(rows * BLOCK_BYTES, width)))  # each value to a block
         return VectorWork(
@@ -111,7 +118,7 @@ class WorkDescriber:
         return (first - second) % _BANK_SPAN != _BANK_SPAN // 2
 
 
-_MOVES = frozenset({"cast", "fill", "transpose", "take", "where", "bitcast"})
+_MOVES = frozenset({"cast", "fill", "transpose", "take", "gather", "scatter", "where", "bitcast"})
 
 
 def _is_dense(tile: Ref) -> bool:
