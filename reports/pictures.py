@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import opbase as ob
+from hwmodel.spec.units import format_time
 from opbase.frontends.workload import load_workload, run_workload
 from opbase.reporting.activity import tracks
-from opbase.reporting.palette import time_text
 from opbase.reporting.pictures.landscape import draw_landscape
 from opbase.reporting.pictures.sweep_plot import draw_sweep
 from opbase.reporting.pictures.timeline import Panel, draw_panels, pipe_panel
@@ -20,8 +20,8 @@ def async_pipeline():
     serial, overlapped = variants["serial"], variants["default"]
     speedup = serial.time_us / overlapped.time_us
     titles = [
-        (serial, f"One stream: {time_text(serial.time_us)}"),
-        (overlapped, f"Overlapped: {time_text(overlapped.time_us)}, {speedup:.2f}× as fast"),
+        (serial, f"One stream: {format_time(serial.time_us)}"),
+        (overlapped, f"Overlapped: {format_time(overlapped.time_us)}, {speedup:.2f}× as fast"),
     ]
     panels = []
     for variant, title in titles:
@@ -37,7 +37,7 @@ def double_buffering():
     panels = []
     for name, title in (("single", "One buffer"), ("default", "Two buffers")):
         kernel = explained[name].kernels[0]
-        title += f": the kernel takes {time_text(kernel.total_us)}"
+        title += f": the kernel takes {format_time(kernel.total_us)}"
         panels.append(pipe_panel(kernel)._replace(title=title))
     end = min(panel.end_us for panel in panels)
     panels = [Panel(p.title, tracks.window(p.tracks, 0, end), end) for p in panels]

@@ -76,11 +76,11 @@ class Trace:
             return {span.engine: link_us, "ddr": span.size / chip.ddr.bandwidth}
         if span.engine == "d2d":
             return {"ddr": 2 * span.size / chip.ddr.bandwidth}
-        return {"host": span.duration_us} if span.engine == "host" else {}
+        return {span.engine: span.duration_us} if span.engine in ("host", "link") else {}
 
     def utilization(self, elapsed_us: float | None = None) -> dict[str, float]:
         """The share of each resource's peak that was used, from 0 to 1."""
-        busy = dict.fromkeys(("cube", "vector", "ddr", "sram", "h2d", "d2h", "host"), 0.0)
+        busy = dict.fromkeys(("cube", "vector", "ddr", "sram", "h2d", "d2h", "link", "host"), 0.0)
         for span in self.spans:
             for resource, time in self.capacity_us(span).items():
                 busy[resource] += time

@@ -36,7 +36,7 @@ def replay(
             "--out",
             metavar="OUT.csv",
             dir_okay=False,
-            help="Write the rows with their predictions, and a plot beside them.",
+            help="Write the rows with their predictions, and a page and a plot beside them.",
         ),
     ] = None,
     kv_length: KvLength = None,

@@ -1,5 +1,6 @@
 """What running a workload or a model gives."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ from hwmodel.spec.chip import Chip
 from hwmodel.system.trace import Trace
 from opbase.core.dtypes import Array
 from opbase.frontends.modules import ModuleCost
+from opbase.runtime.device import Device
 from opbase.runtime.memory.known import assumptions_in
 from opbase.runtime.operators.checking import Mismatch
 
@@ -30,6 +32,8 @@ class VariantResult:
     host_fallbacks: dict[str, HostFallback] | None = None
     modules: list[ModuleCost] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)  # values that it read, and nothing knew
+    params: dict[str, Any] = field(default_factory=dict)
+    ranks: dict[int, Trace] = field(default_factory=dict)  # of a cluster, all that were simulated
 
     @property
     def utilization(self) -> dict[str, float]:
@@ -56,6 +60,22 @@ class VariantResult:
             data["modules"] = [asdict(module) for module in self.modules]
             data["notes"] = self.notes
         return data
+
+
+def result_of(name: str, devices: Sequence[Device]) -> VariantResult:
+    """Of one device, or of the ranks of a cluster, whose work is finished."""
+    mismatches = [mismatch for device in devices for mismatch in device.mismatches]
+    unchecked = {note: None for device in devices for note in device.checks.unchecked}
+    return VariantResult(
+        name,
+        max(device.now_us for device in devices),
+        devices[0].trace,
+        max(device.memory.peak_bytes for device in devices),
+        verified=False if mismatches else None if unchecked else devices[0].verified,
+        mismatches=mismatches,
+        notes=[*unchecked],
+        ranks={device.rank: device.trace for device in devices},
+    )
 
 
 @dataclass

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 from opbase.core.errors import OpbaseError
 from opbase.core.files import check_outputs
 from opbase.core.inputs import note_input, recording_inputs
-from opbase.frontends.result import RunResult, VariantResult
+from opbase.frontends.result import RunResult, VariantResult, result_of
 from opbase.frontends.workload import Workload, load_workload
 from opbase.reporting.progress import showing_progress
 from opbase.reporting.sweeps import run_sweep
 from opbase.reporting.tables import print_run
 from opbase.reporting.tunings import TUNING_FILES, write_tuning
 from opbase.runtime.device import Device
+from opbase.runtime.distributed.cluster import Cluster
 from opbase.studies.tuning.search import EXHAUSTIVE
 from opbase.studies.tuning.tuner import Tuner, Tuning
 from opbase.studies.workers import workers
@@ -25,15 +26,19 @@ if TYPE_CHECKING:
 
 
 def report(
-    devices: Device | Mapping[str, Device], out: str | Path | None = None, name: str = "run"
+    devices: Device | Cluster | Mapping[str, Device | Cluster],
+    out: str | Path | None = None,
+    name: str = "run",
 ) -> None:
     """Prints what `opbase run` would, and writes the pictures and `report.html` into `out`.
 
     Several devices, by name, are compared as variants. Work that is still queued finishes first.
     """
     named = dict(devices) if isinstance(devices, Mapping) else {"default": devices}
-    if not named or not all(isinstance(device, Device) for device in named.values()):
-        raise OpbaseError(f"report needs a Device, or a dict of them by name, not {devices!r}")
+    if not named or not all(isinstance(each, Device | Cluster) for each in named.values()):
+        raise OpbaseError(
+            f"report needs a Device, a Cluster, or a dict of them by name, not {devices!r}"
+        )
     variants = {str(key): _finished(str(key), device) for key, device in named.items()}
     result = RunResult(name, next(iter(named.values())).chip, variants)
     if out is not None:
@@ -87,14 +92,8 @@ def _loaded(workload: Workload | str | Path) -> Workload:
     return workload if isinstance(workload, Workload) else load_workload(workload)
 
 
-def _finished(name: str, device: Device) -> VariantResult:
-    device.finish()
-    return VariantResult(
-        name,
-        device.now_us,
-        device.trace,
-        device.memory.peak_bytes,
-        device.verified,
-        device.mismatches,
-        notes=[*device.checks.unchecked],
-    )
+def _finished(name: str, run: Device | Cluster) -> VariantResult:
+    devices = run.devices if isinstance(run, Cluster) else [run]
+    for device in devices:
+        device.finish()
+    return result_of(name, devices)

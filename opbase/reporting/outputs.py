@@ -52,12 +52,14 @@ def write_run(
             variant = result.variants[name]
             title = result.name + ("" if len(result.variants) == 1 else f" ({name})")
             title += f" on {variant.trace.chip.name}"
-            _write_variant(draft / subfolder, title, variant, explained[name])
+            title += f", rank {next(iter(variant.ranks))}" if len(variant.ranks) > 1 else ""
+            traced = overview.traced if overview else ""
+            _write_variant(draft / subfolder, title, traced, variant, explained[name])
         for name, content in data.items():
             write_text(draft / name, json.dumps(content, indent=2) + "\n")
         written = (file for file in sorted(draft.rglob("*")) if file.is_file())
         files = {file.relative_to(draft).as_posix(): checksum(file) for file in written}
-        write_page(draft / _PAGE, result, explained, claims, advice or {}, overview, files)
+        write_page(draft / _PAGE, result, explained, claims, advice, overview, files)
 
 
 def file_names(names: Iterable[str], reserved: Iterable[str] = ()) -> dict[str, str]:
@@ -74,13 +76,13 @@ def file_names(names: Iterable[str], reserved: Iterable[str] = ()) -> dict[str, 
 
 
 def _write_variant(
-    folder: Path, title: str, variant: VariantResult, explanation: Explanation
+    folder: Path, title: str, traced: str, variant: VariantResult, explanation: Explanation
 ) -> None:
     folder.mkdir()
-    draw_timeline(folder / "timeline.png", title, explanation)
-    draw_utilization(folder / "utilization.png", title, variant.trace, variant.time_us)
+    draw_timeline(folder / "timeline.png", title, explanation, traced)
+    draw_utilization(folder / "utilization.png", title, variant.trace, variant.time_us, traced)
     write_op_summary(folder / "op_summary.csv", variant.trace)
-    write_trace(folder / "trace.json", explanation)
+    write_trace(folder / "trace.json", explanation, variant.ranks)
     for name, stem in file_names(variant.outputs).items():
         values = variant.outputs[name]
         if values.dtype.name == "bfloat16":  # which NumPy cannot read back

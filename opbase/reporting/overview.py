@@ -1,6 +1,7 @@
 """What a result says first, as data that both the terminal and the page show."""
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 from rich.text import Text
@@ -40,6 +41,7 @@ class Overview(NamedTuple):
     notes: Sequence[str] = ()
     charts: Sequence[Chart] = ()
     traced: str = ""  # what the trace holds if not everything, as in "3 of the 128 decode steps"
+    listings: Mapping[str, str] = MappingProxyType({})  # code, by heading
 
 
 def print_overview(overview: Overview) -> None:
@@ -50,5 +52,7 @@ def print_overview(overview: Overview) -> None:
     for number, (heading, rows) in enumerate(overview.tables.items()):
         out.print(f"\n{heading}" if number else "", style="bold")
         out.print(table(*rows))
+    for heading, text in overview.listings.items():
+        out.print(Text.assemble("\n", (heading, "bold"), "\n", text), soft_wrap=True)
     for note in overview.notes:
         out.print(note, style="dim", soft_wrap=True)

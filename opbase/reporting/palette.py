@@ -1,45 +1,38 @@
-"""Colours and labels, the same in every picture."""
-
-from hwmodel.spec.units import format_time
+"""Colours and labels. A resource has one colour, in every picture and on the page."""
 
 INK, MUTED, RULE, BAND = "#1f2937", "#6b7280", "#e5e7eb", "#f6f7f9"
 _BLUE, _GREEN, _AMBER, _ROSE = "#3566d6", "#17997a", "#e8a02c", "#d9567b"
 _VIOLET, _CYAN, _GREY = "#8358d0", "#3aa7c9", "#7c8798"
 
-COLORS = {
-    "cube": _BLUE,
-    "vector": _GREEN,
-    "mixed": _VIOLET,
-    "h2d": _AMBER,
-    "d2h": _ROSE,
-    "d2d": _CYAN,
-    "link": "#a86a3d",
-    "host": _GREY,
-    "wait": "#e1e4ea",
-    "range": "#b9c4dd",
-    "load": _AMBER,
-    "move": _CYAN,
-    "store": _ROSE,
-    "scalar": _GREY,
-    "ddr": _VIOLET,
-    "sram": _CYAN,
+# Each category's name in legends, and its colour.
+CATEGORIES = {
+    "cube": ("cube", _BLUE),
+    "vector": ("vector", _GREEN),
+    "mixed": ("cube + vector", "#14566b"),
+    "h2d": ("H2D copy", _AMBER),
+    "d2h": ("D2H copy", _ROSE),
+    "d2d": ("D2D copy", "#e8703c"),
+    "link": ("chip link", "#96603a"),
+    "host": ("host", _GREY),
+    "load": ("MTE2", "#8a9a2b"),
+    "move": ("MTE1", _CYAN),
+    "fix": ("FIX", "#a83a5c"),
+    "vector_load": ("vector MTE2", "#b5c25a"),
+    "store": ("MTE3", "#cf8496"),
+    "scalar": ("scalar", "#414b5a"),
+    "stall": ("waiting for memory", "#d9c9f2"),
+    "wait": ("waiting", "#dcdfe6"),
+    "range": ("range", "#c5d3e8"),
 }
-BOUND_COLORS = {
-    "cube": _BLUE,
-    "vector": _GREEN,
-    "DDR": _VIOLET,
-    "L2": _CYAN,
-    "H2D copy": _AMBER,
-    "D2H copy": _ROSE,
-    "D2D copy": "#8fd0e3",
-    "chip link": COLORS["link"],
-    "MTE2": "#8a9a2b",
-    "vector MTE2": "#8a9a2b",
-    "MTE1": "#2b7f99",
-    "FIX": "#a83a5c",
-    "MTE3": "#a83a5c",
-    "launch": "#b9c4dd",
+COLORS = {category: color for category, (_, color) in CATEGORIES.items()}
+COLORS |= {"ddr": _VIOLET, "sram": "#c678c4", "live": "#69717d", "pool": "#d5d9e0"}
+BOUND_COLORS = dict(CATEGORIES.values()) | {
+    "DDR": COLORS["ddr"],
+    "L2": COLORS["sram"],
+    "vector scalar": COLORS["scalar"],
+    "launch": "#e9d8a6",
     "idle": COLORS["wait"],
+    "other ranks": "#d8bfa8",
 }
 SERIES = (_BLUE, _AMBER, _GREEN, _ROSE, _VIOLET, _CYAN, _GREY)
 
@@ -52,15 +45,11 @@ def percent_text(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
-def time_text(microseconds: float) -> str:
-    return format_time(microseconds).replace("us", "µs")
-
-
 def time_unit(longest_us: float) -> tuple[str, float]:
     """The unit for an axis that reaches that far, and the microseconds in it."""
-    if longest_us >= 2e6:
+    if longest_us >= 1e6:
         return "s", 1e6
-    return ("ms", 1e3) if longest_us >= 2e3 else ("µs", 1.0)
+    return ("ms", 1e3) if longest_us >= 1e3 else ("us", 1.0)
 
 
 def shortened(text: str, most: int) -> str:

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from hwmodel.spec.units import format_time
 from opbase.core.files import check_output, earlier_outputs, staged
 from opbase.frontends.msprof.table import column_key
 from opbase.reporting import kinds
 from opbase.reporting.exports.sheets import write_csv
-from opbase.reporting.overview import Overview, Rows, print_overview
-from opbase.reporting.palette import shortened, time_text
+from opbase.reporting.overview import Chart, Overview, Rows, Series, print_overview
+from opbase.reporting.palette import shortened
 from opbase.reporting.terminal import console
 from opbase.studies.replay import Replay
 
@@ -17,13 +18,15 @@ _MAX_OPERATORS = 25
 
 
 def write_replay(result: Replay, path: Path) -> list[Path]:
-    """The rows with their predictions, and a plot if there are measurements. Returns the files."""
+    """The rows with their predictions, a page, and a plot of any measurements."""
+    from opbase.reporting.page.render import write_overview
+
     source, stale = result.profile.table, [column_key(title) for title in _ADDED_COLUMNS]
     kept = [n for n, title in enumerate(source.header) if column_key(title) not in stale]
     rows = zip(source.records, result.predicted_us, result.models, strict=True)
-    picture = path.with_suffix(".png")
+    picture, page = path.with_suffix(".png"), path.with_suffix(".html")
     has_picture = result.errors() is not None and picture != path
-    files = {picture.name: kinds.PICTURE, path.name: kinds.PREDICTIONS}
+    files = {picture.name: kinds.PICTURE, page.name: kinds.PAGE, path.name: kinds.PREDICTIONS}
     check_output(path, kinds.PREDICTIONS)
     with staged(path.parent, earlier_outputs(path.parent, files)) as draft:
         write_csv(
@@ -38,13 +41,17 @@ def write_replay(result: Replay, path: Path) -> list[Path]:
             from opbase.reporting.pictures.agreement import draw_agreement
 
             draw_agreement(draft / picture.name, result)
-    return [path, picture] if has_picture else [path]
+        if page != path:
+            write_overview(
+                draft / page.name, replay_overview(result)._replace(charts=_charts(result))
+            )
+        return [path.with_name(file.name) for file in sorted(draft.iterdir())]
 
 
 def print_replay(result: Replay, written: Sequence[Path] = ()) -> None:
     print_overview(replay_overview(result))
     if written:
-        console().print(f"\nWrote {' and '.join(map(str, written))}")
+        console().print(f"\nWrote {', '.join(map(str, written))}")
 
 
 def replay_overview(result: Replay) -> Overview:
@@ -73,6 +80,24 @@ def replay_overview(result: Replay) -> Overview:
     return Overview(result.profile.table.path.name, result.chip.name, subtitle, shown)
 
 
+def _charts(result: Replay) -> list[Chart]:
+    lines, measured, predicted = result.profile.table.lines, result.measured_us, result.predicted_us
+    totals, points = [], []
+    for name, numbers in result.by_operator.items():
+        times = {"predicted": result.total_us(numbers)}
+        if any(measured):
+            times["measured"] = sum(measured[n] or 0 for n in numbers if predicted[n] is not None)
+        totals.append(Series(name, [*times], [*times.values()]))
+        if both := [n for n in numbers if measured[n] and predicted[n]]:
+            x, y = ([side[n] or 0 for n in both] for side in (measured, predicted))
+            points.append(Series(name, x, y, [f"{name}, line {lines[n]}" for n in both]))
+    charts = [
+        Chart("Time of the rows with a prediction", "bars", "", "time (us)", totals),
+        Chart("Each row", "points", "measured (us)", "predicted (us)", points, True, True),
+    ]
+    return [chart for chart in charts if chart.series]
+
+
 def _summaries(result: Replay, title: str, groups: Iterable[tuple[str, list[int]]]) -> Rows:
     columns = [title, "model", ">rows", ">predicted"]
     if any(result.measured_us):
@@ -81,9 +106,9 @@ def _summaries(result: Replay, title: str, groups: Iterable[tuple[str, list[int]
     for name, numbers in groups:
         models = {result.models[number] for number in numbers}
         cells = [name, "several" if len(models) > 1 else "".join(models), f"{len(numbers):,}"]
-        cells.append(time_text(result.total_us(numbers)))
+        cells.append(format_time(result.total_us(numbers)))
         if measured := sum(result.measured_us[number] or 0 for number in numbers):
-            cells.append(time_text(measured))
+            cells.append(format_time(measured))
         if errors := result.errors(numbers):
             cells += [f"{errors.total:+.1%}", f"{errors.mean:.1%}", f"{errors.time_weighted:.1%}"]
         rows.append(cells)
@@ -103,7 +128,7 @@ def _slowest(result: Replay) -> Rows:
                 shortened(shapes[first].strip('";'), 44),
                 f"{source.lines[first]}",
                 f"{len(group):,}",
-                *map(time_text, (*times, errors.measured_us - errors.predicted_us)),
+                *map(format_time, (*times, errors.measured_us - errors.predicted_us)),
             ]
         )
     columns = ["operator", "inputs", ">line", ">rows", ">measured", ">predicted", ">in all"]

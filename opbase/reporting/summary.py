@@ -7,9 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.result import RunResult
-from opbase.reporting.overview import Rows
-from opbase.reporting.palette import percent_text
-from opbase.studies.explanation.explain import Explanation, KernelGroup, explain, shares_text
+from opbase.reporting.overview import Chart, Overview, Rows, Series
+from opbase.reporting.palette import percent_text, shortened
+from opbase.studies.explanation.explain import (
+    CollectiveGroup,
+    Explanation,
+    KernelGroup,
+    explain,
+    shares_text,
+)
 
 if TYPE_CHECKING:
     from opbase.studies.advice import Advice
@@ -25,6 +31,7 @@ RESOURCE_NAMES = {
     "link": "chip link",
     "host": "host",
 }
+_MAX_SHAPES = 64
 VERDICTS = {True: "correct", False: "WRONG", None: "not checked"}
 
 
@@ -73,20 +80,38 @@ def variant_rows(result: RunResult) -> Rows:
     return Rows(columns, rows)
 
 
-def kernel_rows(groups: list[KernelGroup]) -> Rows:
+def run_overview(result: RunResult, explained: Mapping[str, Explanation]) -> Overview:
+    bounds = dict.fromkeys(bound for each in explained.values() for bound in each.critical_us)
+    series = [
+        Series(bound, [*explained], [e.critical_us.get(bound, 0.0) for e in explained.values()])
+        for bound in bounds
+    ]
+    chart = Chart("Critical path, by what bounds each piece", "bars", "", "time (us)", series)
+    chips = {variant.trace.chip.name: variant.trace.chip for variant in result.variants.values()}
+    about = "; ".join(chip.description for chip in chips.values() if chip.description)
+    return Overview(
+        result.name, ", ".join(chips), about, {"Summary": variant_rows(result)}, (), [chart]
+    )
+
+
+def operator_title(group: KernelGroup | CollectiveGroup) -> str:
+    return f"{group.name} {shortened(group.shapes, _MAX_SHAPES)}"
+
+
+def kernel_rows(groups: Sequence[KernelGroup | CollectiveGroup]) -> Rows:
     columns = ["kernel", ">runs", ">total", "bound", ">roofline", "stalled by"]
     rows = [
-        [
-            f"{group.name} {group.shapes}",
-            f"{len(group.spans):,}",
-            format_time(group.total_us),
-            group.bound,
-            percent_text(group.roofline_share),
-            shares_text(group.stalls_us, group.total_us, 2).replace("waiting for ", ""),
-        ]
-        for group in groups
+        [operator_title(g), f"{len(g.spans):,}", format_time(g.total_us), g.bound, *_losses(g)]
+        for g in groups
     ]
     return Rows(columns, rows)
+
+
+def _losses(group: KernelGroup | CollectiveGroup) -> tuple[str, str]:
+    if isinstance(group, CollectiveGroup):
+        return "-", f"other ranks, {format_time(group.waiting_us)} more" if group.waiting_us else ""
+    stalls = shares_text(group.stalls_us, group.total_us, 2)
+    return percent_text(group.roofline_share), stalls.replace("waiting for ", "")
 
 
 def advice_rows(advice: Sequence[Advice]) -> Rows:

@@ -5,6 +5,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 from opbase.frontends.result import RunResult, VariantResult
+from opbase.reporting.comparison import rank_rows
 from opbase.reporting.modules import fallback_rows, largest_modules, module_rows
 from opbase.reporting.summary import (
     VERDICTS,
@@ -37,11 +38,16 @@ def print_run(result: RunResult, advice: AdviceByVariant | None = None) -> None:
 
 def _print_variant(out: Console, variant: VariantResult, explanation: Explanation) -> None:
     out.print(Text.assemble("\n", (variant.name, "bold"), f": {explanation.headline}"))
-    groups = explanation.kernels
+    groups = explanation.operators
     if groups:
         out.print(Padding(table(*kernel_rows(groups[:_MAX_KERNELS])), (0, 0, 0, 2), expand=False))
     if len(groups) > _MAX_KERNELS:
         out.print(f"  and {len(groups) - _MAX_KERNELS:,} shorter kernels", style="dim")
+    ranks = rank_rows(variant)
+    if len({tuple(row[1:]) for row in ranks.rows}) > 1:
+        out.print(
+            Padding(table(ranks.columns, ranks.rows[:_MAX_MODULES]), (1, 0, 0, 2), expand=False)
+        )
     if variant.modules:
         rows = module_rows(largest_modules(variant.modules, _MAX_MODULES))
         out.print(Padding(table(*rows), (1, 0, 0, 2), expand=False))

@@ -28,10 +28,10 @@ REPLAY = "replay profile.csv --chip ascend910b4 --out o/predicted.csv"
 CALIBRATE = "calibrate profile.csv --chip ascend910b4 --out o/card.yaml"
 WRITTEN = {
     RUN: ["report.html", "default/c.npy", "default/op_summary.csv", "default/timeline.png"],
-    TUNE: ["tuned.yaml", "tuning.json", "landscape.png"],
+    TUNE: ["tuned.yaml", "tuning.json", "landscape.png", "tuning.html"],
     SWEEP: ["sweep.csv", "sweep.png", "sweep.unfinished.jsonl"],
     CHECK: ["junit.xml", "claims.md"],
-    REPLAY: ["predicted.csv", "predicted.png"],
+    REPLAY: ["predicted.csv", "predicted.png", "predicted.html"],
     CALIBRATE: ["card.yaml"],
 }
 

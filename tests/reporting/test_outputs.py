@@ -1,7 +1,5 @@
 import json
 import re
-import shutil
-import subprocess
 from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +13,7 @@ from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting import outputs
 from opbase.reporting.activity import tracks
 from opbase.reporting.exports.perfetto import write_trace
-from opbase.reporting.page.render import write_page
+from opbase.reporting.page.render import page_data, write_page
 from opbase.reporting.summary import explanations
 from opbase.reporting.tables import print_run
 
@@ -29,10 +27,6 @@ def two_streams():
             with ob.profile_range(ODD_NAME):
                 for _ in range(3):
                     ob.ops.matmul(x, x, stream=stream, tiling={"cores": 2})
-
-
-def page_data(text):
-    return json.loads(re.search(r'<script id="data"[^>]*>(.*?)</script>', text)[1])
 
 
 def test_run_writes_every_file(opbase):
@@ -55,7 +49,7 @@ def test_trace_has_named_tracks_and_no_overlaps(timed, tmp_path):
     for event in events:
         if event["ph"] == "X":
             slices[event["tid"]].append(event)
-    assert {ODD_NAME, "host", "ranges (2)", "cube (2)", "MTE2", "MTE1"} <= {
+    assert {ODD_NAME, "host", "ranges (2)", "cube kernels (2)", "MTE2", "MTE1"} <= {
         names[t] for t in slices
     }
     for track in slices.values():
@@ -121,36 +115,5 @@ def test_a_long_run_is_aggregated_and_says_so(tmp_path):
     text = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert len(text.encode()) < 10e6
     assert "aggregated on these tracks: critical path, s, H2D copy" in text
-    stream = page_data(text)["variants"][0]["tracks"][1]["slices"]
+    stream = page_data(tmp_path / "report.html")["views"][0]["streams"][0]["slices"]
     assert sum(piece[3] if len(piece) > 3 else 1 for piece in stream) == count
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_page_draws_and_zooms_in_a_browser(timed, tmp_path):
-    result, page = timed(two_streams, ODD_NAME), tmp_path / "report.html"
-    write_page(page, result, explanations(result), (), {})
-    choose_pipes = """<script>
-        const choice = document.querySelector("select");
-        choice.selectedIndex = 1;
-        choice.onchange();
-        document.title = JSON.stringify({
-            range: document.querySelector(".timeline").layout.xaxis.range,
-            ticks: [...document.querySelectorAll(".ytick text")].map(t => t.textContent.trim()),
-            bars: document.querySelectorAll(".timeline .point").length,
-            charts: document.querySelectorAll(".js-plotly-plot").length,
-            fetched: performance.getEntriesByType("resource").length,
-        }).replaceAll("<", "(").replaceAll(">", ")");
-    </script>"""
-    page.write_text(page.read_text(encoding="utf-8") + choose_pipes, encoding="utf-8")
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking"]
-    flags += ["--enable-logging=stderr", f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom"]
-    done = subprocess.run(
-        ["chromium", *flags, page.as_uri()], capture_output=True, encoding="utf-8", timeout=120
-    )
-    assert "Uncaught" not in done.stderr
-    seen = json.loads(re.search("<title>(.*?)</title>", done.stdout)[1])
-    span = explanations(result)[ODD_NAME].kernels[0].typical
-    assert seen["range"] == pytest.approx([span.start_us, span.end_us])
-    assert {ODD_NAME.replace("<", "(").replace(">", ")"), "MTE2"} <= set(seen["ticks"])
-    assert seen["bars"] > 20
-    assert (seen["charts"], seen["fetched"]) == (4, 0)

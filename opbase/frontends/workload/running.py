@@ -12,7 +12,7 @@ from opbase.core.dtypes import Array
 from opbase.core.host_memory import require_host_memory
 from opbase.frontends.host_needs import working_bytes
 from opbase.frontends.model_files import is_onnx
-from opbase.frontends.result import RunResult, VariantResult
+from opbase.frontends.result import RunResult, VariantResult, result_of
 from opbase.frontends.scripts import add_findings
 from opbase.frontends.workload.evaluator import Evaluator
 from opbase.frontends.workload.ranks import run_in_lockstep
@@ -119,19 +119,9 @@ class _Run:
                 device.finish()
 
     def result(self) -> VariantResult:
-        devices = self._ranks.values()
-        mismatches = [mismatch for device in devices for mismatch in device.mismatches]
-        unchecked = {note: None for device in devices for note in device.checks.unchecked}
-        variant = VariantResult(
-            self._variant,
-            max(device.now_us for device in devices),
-            self._device.trace,
-            max(device.memory.peak_bytes for device in devices),
-            verified=False if mismatches else None if unchecked else self._device.verified,
-            mismatches=mismatches,
-            outputs=self._outputs(),
-            notes=[*unchecked, *self._scope.notes],
-        )
+        variant = result_of(self._variant, [*self._ranks.values()])
+        variant.outputs, variant.params = self._outputs(), self._workload.params_of(self._variant)
+        variant.notes += self._scope.notes
         if self._workload.file_names("script"):
             add_findings(variant, self._device)
         return variant

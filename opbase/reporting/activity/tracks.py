@@ -17,9 +17,9 @@ Floats = NDArray[np.float64]
 
 ENGINE_NAMES = {
     "h2d": "H2D copy",
-    "cube": "cube",
-    "vector": "vector",
-    "mixed": "cube + vector",
+    "cube": "cube kernels",
+    "vector": "vector kernels",
+    "mixed": "mixed kernels",
     "d2d": "D2D copy",
     "link": "chip link",
     "d2h": "D2H copy",
@@ -32,7 +32,7 @@ class Slice(NamedTuple):
     name: str
     category: str  # decides the colour
     span: Span | None = None
-    origin: object = None  # of an instruction
+    source: str = ""  # the file and line of an instruction
 
 
 @dataclass

@@ -12,6 +12,7 @@ from opbase.core.dtypes import Format
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.notation import cann_type, write_call
 from opbase.frontends.msprof.rows import CANN_DTYPES
+from opbase.reporting.activity.pipes import busy_ratio, running_us, stretch_of
 from opbase.reporting.exports.sheets import write_csv
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.launch.launch import KernelDetail
@@ -82,8 +83,7 @@ def _described(span: Span) -> Cells:
     if span.timing is None or not isinstance(span.detail, KernelDetail):
         name = f"hcom_{span.name}"
         return {"Op Name": name, "OP Type": name, "Task Type": "COMMUNICATION", "Block Num": 0}
-    stretch = max(span.duration_us - span.timing.duration_us, 0.0)
-    return _launch_cells(span.detail.compiled) | _counters(span.timing, round(stretch, 3))
+    return _launch_cells(span.detail.compiled) | _counters(span.timing, stretch_of(span))
 
 
 @lru_cache(maxsize=1024)
@@ -124,13 +124,11 @@ def _counters(timing: KernelTiming, stretch_us: float) -> Cells:
     source, chip = timing.source, timing.source.chip
     cells: dict[str, float] = {}
     for prefix, pipes in _cores(chip).items():
-        is_vector = prefix == "aiv_" or (not prefix and not source.cube_cores)
-        cores = source.vector_cores if is_vector else source.cube_cores
-        running = timing.core_us["vector" if is_vector else "cube"] + stretch_us * cores
+        running, cores = running_us(timing, next(iter(pipes.values())), stretch_us)
         cells[_time_column(prefix)] = running / max(cores, 1)
         cells[f"{prefix}total_cycles"] = round(running * chip.clock)
         for name, pipe in pipes.items():
-            ratio = min(timing.busy_us[pipe] / running, 1.0) if running else 0.0
+            ratio = busy_ratio(timing, pipe, stretch_us)
             cells[f"{prefix}{name}_ratio"] = ratio
             cells[f"{prefix}{name}_time(us)"] = ratio * running / max(cores, 1)
     if not chip.is_split and (computing := max(cells["mac_ratio"], cells["vec_ratio"])):

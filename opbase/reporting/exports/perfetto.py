@@ -1,12 +1,13 @@
 """A trace in the Chrome Trace Event format, which ui.perfetto.dev opens."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import count
 from math import ulp
 from pathlib import Path
 from typing import Any
 
+from hwmodel.system.trace import Trace
 from opbase.core.files import write_text
 from opbase.reporting.activity import tracks
 from opbase.reporting.activity.pipes import PIPE_ORDER, coverage_note, pipes_within
@@ -19,10 +20,13 @@ Event = dict[str, Any]
 
 _PIPE_INSTRUCTIONS = 40_000
 _PIPE_KERNELS = 40
+_MAX_RANKS = 16
 _MEMORY_SAMPLES = 20_000
 
 
-def write_trace(path: Path, explanation: Explanation) -> None:
+def write_trace(
+    path: Path, explanation: Explanation, ranks: Mapping[int, Trace] | None = None
+) -> None:
     trace = explanation.trace
     pipes, note = _sampled_pipes(explanation.kernels)
     processes = {
@@ -30,6 +34,11 @@ def write_trace(path: Path, explanation: Explanation) -> None:
         "Streams": tracks.stream_tracks(trace),
         "Engines": tracks.engine_tracks(trace),
         "Pipes of core 0": pipes,
+        **{
+            f"Streams of rank {rank}": tracks.stream_tracks(other)
+            for rank, other in list((ranks or {}).items())[:_MAX_RANKS]
+            if other is not trace
+        },
         "Memory": [],
     }
     threads, described = count(len(processes) + 1), dict[object, Event]()
@@ -59,7 +68,7 @@ def _sampled_pipes(groups: list[KernelGroup]) -> tuple[list[Track], str]:
             merged[track.name].slices += track.slices
     for track in merged.values():
         track.slices.sort(key=lambda piece: piece.start_us)
-    note = coverage_note(found, len(found), sum(len(group.spans) for group in groups))
+    note = coverage_note(found, len(found), sum(len(group.spans) for group in groups), "no more")
     return [track for track in merged.values() if track.slices], note
 
 
@@ -107,8 +116,7 @@ def _duration(start: float, end: float) -> float:
 def _details(piece: Slice, described: dict[object, Event]) -> Event:
     span = piece.span
     if span is None:
-        source = getattr(piece.origin, "source", piece.origin)
-        return {"source": str(source)} if source else {}
+        return {"source": piece.source} if piece.source else {}
     if not isinstance(span.detail, KernelDetail):
         return {"bytes": span.size} if span.size else {}
     key = span.timing, span.detail.source

@@ -12,63 +12,40 @@ import jinja2
 from opbase.core.files import write_text
 from opbase.frontends.result import RunResult
 from opbase.reporting import palette
+from opbase.reporting.comparison import operator_rows, setting_rows
+from opbase.reporting.kinds import PAGE
 from opbase.reporting.overview import Overview, Rows
-from opbase.reporting.page.data import Labels, variant_data
-from opbase.reporting.summary import AdviceByVariant, advice_rows, kernel_rows, variant_rows
+from opbase.reporting.page.data import Labels, chart_data, view_data
+from opbase.reporting.page.views import View, views_of
+from opbase.reporting.summary import AdviceByVariant, run_overview
 from opbase.studies.explanation.explain import Explanation
 from opbase.studies.gates.claims import Verdict
-from opbase.studies.grid import tiling_text
 
-# For the whole file, whatever the number of variants. Plotly takes half of the 10 MB allowed.
+# For the whole file, whatever the number of views. Plotly takes half of the 10 MB allowed.
 _SLICES = 100_000
-_TABLE_ROWS = 600
-_REMARKS = 50
 
 
 def write_page(
     path: Path,
     result: RunResult,
     explained: Mapping[str, Explanation],
-    claims: Sequence[Verdict],
-    advice: AdviceByVariant,
+    claims: Sequence[Verdict] = (),
+    advice: AdviceByVariant | None = None,
     overview: Overview | None = None,
     written: Mapping[str, str] | None = None,
 ) -> None:
-    labels, count = Labels(), max(len(explained), 1)
-    variants = [
-        {"name": name, **variant_data(explanation, labels, max(_SLICES // count, 100))}
-        for name, explanation in explained.items()
-    ]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("opbase.reporting.page", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    page = environment.get_template("report.html").render(
-        result=result,
-        summary=next(iter(overview.tables.values())) if overview else variant_rows(result),
-        claims=Rows(
-            ["result", "claim", "value", "limit", "why"],
-            [[v.outcome, v.name, v.value, v.limit, v.reason] for v in claims],
-        ),
-        advice={name: advice_rows(pieces) for name, pieces in advice.items() if pieces},
-        sections=[
-            _section(result, name, explanation, max(_TABLE_ROWS // count, 5))
-            for name, explanation in explained.items()
-        ],
-        data={
-            "files": written or {},
-            "variants": variants,
-            "labels": list(labels.numbers),
-            "colors": palette.COLORS,
-            "boundColors": palette.BOUND_COLORS,
-        },
-        plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
-    )
-    write_text(path, page)
+    """`written` holds the checksums of the files beside it, for a later run to know them by."""
+    comparison = {
+        "What differs": setting_rows(result, explained),
+        "Time and launches of each operator": operator_rows(explained),
+    }
+    views = views_of(result, explained, advice or {})
+    _write(path, overview or run_overview(result, explained), views, comparison, claims, written)
+
+
+def write_overview(path: Path, overview: Overview) -> None:
+    """The page of a result that has no trace."""
+    _write(path, overview, [], {}, (), None)
 
 
 def page_data(path: Path) -> dict[str, Any]:
@@ -80,18 +57,41 @@ def page_data(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _section(
-    result: RunResult, name: str, explanation: Explanation, most: int
-) -> dict[str, object]:
-    variant, groups = result.variants[name], explanation.kernels[:most]
-    columns, rows = kernel_rows(groups)
-    rows = [[*row, tiling_text(group.tiling)] for row, group in zip(rows, groups, strict=True)]
-    return {
-        "name": name,
-        "time": palette.time_text(variant.time_us),
-        "summary": explanation.summary,
-        "kernels": Rows([*columns, "tiling"], rows),
-        "more_kernels": len(explanation.kernels) - len(groups),
-        "notes": list(dict.fromkeys(variant.notes))[:_REMARKS],
-        "mismatches": variant.mismatches[:_REMARKS],
-    }
+def _write(
+    path: Path,
+    overview: Overview,
+    views: Sequence[View],
+    comparison: Mapping[str, Rows],
+    claims: Sequence[Verdict],
+    written: Mapping[str, str] | None,
+) -> None:
+    labels, budget = Labels(), max(_SLICES // max(len(views), 1), 100)
+    drawn = [{"name": view.name, **view_data(view.explanation, labels, budget)} for view in views]
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("opbase.reporting.page", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.tests["indented"] = lambda cell: cell.startswith("  ")
+    page = environment.get_template("report.html").render(
+        overview=overview,
+        claims=Rows(
+            ["claim", "result", "value", "limit", "why"],
+            [[v.name, v.outcome, v.value, v.limit, v.reason] for v in claims],
+        ),
+        comparison=comparison,
+        views=views,
+        data={
+            "files": written or {},
+            "charts": list(map(chart_data, overview.charts)),
+            "views": drawn,
+            "labels": labels.to_json(),
+            "colors": palette.COLORS,
+            "categories": {key: name for key, (name, _) in palette.CATEGORIES.items()},
+        },
+        plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
+    )
+    write_text(path, page, PAGE)

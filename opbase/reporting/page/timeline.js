@@ -1,134 +1,147 @@
-"use strict";
-const DATA = JSON.parse(document.getElementById("data").textContent);
-const INK = "#1f2937", MUTED = "#6b7280", RULE = "#e5e7eb";
-const MARGIN = {l: 190, r: 20, t: 8, b: 30};
-const CONFIG = {responsive: true, displayModeBar: false, doubleClick: false, showTips: false};
-const ROW_PIXELS = 24, BUCKET_PIXELS = 4, MAX_BARS = 400;
+// A slice is [start, length, label]. One that stands for several adds [count, busy share].
+const ROW_PIXELS = 22, BAR = 0.76, BUCKET_PIXELS = 3, PIPES_PIXELS = 40, DENSE = 0.1;
 
-// Plotly reads a little HTML in every label.
-const plain = text => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-const colorOf = category => DATA.colors[category] ?? DATA.colors.host;
-const timeUnit = us => us >= 2e6 ? ["s", 1e6] : us >= 2e3 ? ["ms", 1e3] : ["µs", 1];
+const labelOf = slice => DATA.labels[slice[2]];
+const overlaps = ([from, to]) => ([start, length]) => start < to && start + length > from;
 
-function timeText(us) {
-  const [unit, scale] = timeUnit(us);
-  return `${+(us / scale).toPrecision(4)} ${unit}`;
+// One pipe's slices in every launch in view. Where a launch is narrow or cut short, its means stand in.
+function pipeSlices(kernels, pipe, range, pixelUs) {
+  return kernels.filter(kernel => pipe in kernel.pipes).flatMap(kernel => {
+    const {slices, means} = kernel.pipes[pipe], {launch_us: launch, duration_us: alone} = kernel;
+    const meansFrom = at => at < alone ? means.map(([label, share]) => [at, alone - at, label, 0, share]) : [];
+    return kernel.launches.filter(overlaps(range)).flatMap(([start, duration]) => {
+      const isWide = duration > PIPES_PIXELS * pixelUs;
+      // Sharing the chip stretches the instructions, but not the launch.
+      const stretch = (duration - launch) / (alone - launch);
+      return (isWide ? slices.concat(meansFrom(kernel.until_us)) : meansFrom(launch)).map(
+        ([at, took, ...more]) => [start + launch + (at - launch) * stretch, took * stretch, ...more]);
+    });
+  });
 }
 
-function layoutWith(more) {
-  const font = {family: getComputedStyle(document.body).fontFamily, size: 12, color: INK};
-  return {font, margin: MARGIN, showlegend: false, hoverlabel: {align: "left"}, ...more};
+// The inked area of a row is its busy time: slices too narrow to draw go into buckets, filled that high.
+function rowBars(slices, [from, to], pixelUs) {
+  const width = BUCKET_PIXELS * pixelUs, buckets = new Map(), bars = [];
+  const inView = slices.filter(overlaps([from, to])), total = some => some.reduce((sum, s) => sum + s[1], 0);
+  // Thin bars would hide the buckets between them.
+  const isDense = total(inView.filter(slice => slice[1] < 2 * pixelUs)) > DENSE * total(inView);
+  for (const slice of inView) {
+    const [at, length, , count = 1, share = 1] = slice;
+    const start = Math.max(at, from), end = Math.min(at + length, to);
+    if (count === 1 && end - start >= (isDense ? 2 * width : 2 * pixelUs)) {
+      // Neighbours that touch differ in shade, since a gap would misstate the idle time.
+      const before = bars.at(-1), {category} = labelOf(slice);
+      const isPale = before?.category === category && !before.isPale && start - before.end < pixelUs;
+      bars.push({start, end, floor: 0, share: 1, slice, isPale, category});
+      continue;
+    }
+    for (let n = Math.floor((start - from) / width); from + n * width < end; n++) {
+      const inside = Math.min(end, from + (n + 1) * width) - Math.max(start, from + n * width);
+      if (!buckets.has(n)) buckets.set(n, {});
+      const part = buckets.get(n)[labelOf(slice).category] ??= {share: 0, slices: 0, slice};
+      part.share += share * inside / width;
+      part.slices += 1;
+    }
+  }
+  return [...bars, ...bucketBars(buckets, from, width)];
 }
 
-function timeAxis(endUs, [from, to] = [0, endUs]) {
-  const [unit, scale] = timeUnit(endUs);
-  return {
-    range: [from / scale, to / scale], ticksuffix: ` ${unit}`, tickformat: ".9~r", gridcolor: RULE,
-    zeroline: false, tickfont: {color: MUTED},
-  };
-}
-
-// The bars of one track between two times. Where slices crowd, those in one bucket become one.
-function visibleBars(slices, from, to, bucket) {
-  const inside = slices.filter(([start, length]) => start < to && start + length > from);
-  const bars = [];
-  for (const [start, length, label, count = 1, share = 1] of inside) {
-    const key = inside.length > MAX_BARS && length < bucket ? Math.floor(start / bucket) : NaN;
-    if (bars.at(-1)?.key !== key) bars.push({key, start, end: start, count: 0, busy: 0, longest: -1});
-    const bar = bars.at(-1);
-    bar.end = Math.max(bar.end, start + length);
-    bar.count += count;
-    bar.busy += length * share;
-    if (length > bar.longest) Object.assign(bar, {longest: length, label});
+function bucketBars(buckets, from, width) {
+  const bars = [], latest = {}, isIdle = category => ["wait", "stall"].includes(category);
+  for (const [n, parts] of [...buckets].sort((a, b) => a[0] - b[0])) {
+    let floor = 0;
+    for (const category of Object.keys(parts).sort((a, b) => isIdle(a) - isIdle(b) || a.localeCompare(b))) {
+      const {slices, slice} = parts[category], share = Math.min(parts[category].share, 1 - floor);
+      const bar = {start: from + n * width, end: from + (n + 1) * width, n, floor, share, category};
+      const before = latest[category], isAlike = key => Math.abs(before[key] - bar[key]) < 1e-3;
+      if (before?.n === n - 1 && isAlike("share") && isAlike("floor")) {
+        Object.assign(before, {end: bar.end, n, isMany: before.isMany || before.slice !== slice});
+      } else if (share > 1e-6) {
+        bars.push(latest[category] = {...bar, slice, isBucket: true, isMany: slices > 1});
+      }
+      floor += share;
+    }
   }
   return bars;
 }
 
-// One pipe's slices in every launch in view. A launch too narrow to read is a single aggregate.
-function pipeSlices(kernels, pipe, from, to, bucket) {
-  const slices = kernels.filter(kernel => pipe in kernel.tracks).flatMap(kernel => {
-    const own = kernel.tracks[pipe], launch = kernel.launch_us;
-    const first = own[0][0], length = own.at(-1)[0] + own.at(-1)[1] - first;
-    const busy = own.reduce((sum, slice) => sum + slice[1], 0) / length;
-    const whole = [[first, length, own[0][2], own.length, busy]];
-    const end = first + length;
-    const rest = kernel.rest === null ? [] : [[end, kernel.duration_us - end, kernel.rest]];
-    const inView = kernel.launches.filter(([start, duration]) => start < to && start + duration > from);
-    return inView.flatMap(([start, duration]) => {
-      // Sharing the chip stretches the instructions, but not the launch.
-      const stretch = (duration - launch) / (kernel.duration_us - launch);
-      return (length > 16 * bucket ? own : whole).concat(rest).map(([at, took, ...more]) =>
-        [start + launch + (at - launch) * stretch, took * stretch, ...more]);
+function hoverText(bar, row) {
+  const [start, length, , count = 1] = bar.slice, {name, details} = labelOf(bar.slice);
+  const lines = count === 1 && !bar.isMany
+    ? [name, `${timeText(length)}, from ${timeText(start, 6)}`, ...details]
+    : [DATA.categories[bar.category], `${digits(100 * bar.share, 2)}% of the time here`, ...count ? [] : details];
+  return [`<b>${plain(lines[0])}</b>`, ...[...lines.slice(1), `on ${row.name}`].map(plain)].join("<br>");
+}
+
+function barTrace(rows, range, pixelUs) {
+  const bars = rows.flatMap(row => {
+    const slices = row.kernels ? pipeSlices(row.kernels, row.name, range, pixelUs) : row.slices;
+    return rowBars(slices, range, pixelUs).map(bar => ({...bar, row}));
+  });
+  // Rare work keeps half a pixel of height. Plotly would widen thin bars of an opaque colour.
+  const height = bar => Math.max(BAR * bar.share, 0.5 / ROW_PIXELS), name = bar => labelOf(bar.slice).name;
+  const color = bar => colorOf(bar.category) + (bar.isPale ? "c0" : "fe");
+  const hasRoom = bar => !bar.isBucket && (bar.end - bar.start) / pixelUs > 7 * name(bar).length + 12;
+  const isLight = bar => ["wait", "range", "stall"].includes(bar.category);
+  return {
+    type: "bar", orientation: "h", width: bars.map(height), customdata: bars.map(bar => bar.category),
+    y: bars.map(bar => bar.row.y + BAR / 2 - BAR * bar.floor - height(bar) / 2),
+    base: bars.map(bar => bar.start / TIME_SCALE), x: bars.map(bar => (bar.end - bar.start) / TIME_SCALE),
+    marker: {color: bars.map(color), line: {width: 0}},
+    text: bars.map(bar => hasRoom(bar) ? plain(name(bar)) : ""), textposition: "inside", textangle: 0,
+    insidetextanchor: "middle", textfont: {size: 11, color: bars.map(bar => isLight(bar) ? INK : "white")},
+    hovertext: bars.map(bar => hoverText(bar, bar.row)), hoverinfo: "text",
+  };
+}
+
+// Each section is {name, tracks}, and has a row of its own for its name.
+function drawTimeline(element, sections, zoom) {
+  let y = -1;
+  const shown = sections.filter(section => section.tracks.length).map(({name, tracks}) =>
+    ({name, y: y += 1.15, rows: tracks.map(track => ({...track, y: ++y}))}));
+  const rows = shown.flatMap(section => section.rows);
+  zoom.drives(element, () => {
+    const margin = margins(element), [from, to] = zoom.range;
+    const trace = barTrace(rows, zoom.range, (to - from) / (element.clientWidth - margin.l - margin.r));
+    const used = Object.entries(DATA.categories).filter(([category]) => trace.customdata.includes(category));
+    legend(element, used.map(([category, name]) => [name, colorOf(category)]));
+    plot(element, [trace], {
+      height: Math.max(y + 1, 1) * ROW_PIXELS + margin.t + margin.b, barmode: "overlay",
+      annotations: shown.map(section => ({
+        text: `<b>${plain(section.name)}</b>`, xref: "paper", x: 0, xshift: -margin.l, xanchor: "left",
+        y: section.y, showarrow: false, bgcolor: "white",
+      })),
+      shapes: rows.map(row => ({
+        type: "rect", xref: "paper", x0: 0, x1: 1, y0: row.y - BAR / 2, y1: row.y + BAR / 2,
+        fillcolor: BAND, line: {width: 0}, layer: "below",
+      })),
+      xaxis: timeAxis(element, zoom.range),
+      yaxis: {
+        range: [y + 0.6, -0.4], fixedrange: true, showgrid: false, zeroline: false,
+        tickvals: rows.map(row => row.y),
+        ticktext: rows.map(row => `${plain(shortened(row.name, isNarrow(element) ? 14 : 22))} `),
+      },
     });
   });
-  return slices.sort((a, b) => a[0] - b[0]);
 }
 
-function describe(bar, pixelUs) {
-  const [name, category, details] = DATA.labels[bar.label];
-  const length = bar.end - bar.start, share = Math.min(bar.busy / length, 1), alone = bar.count === 1;
-  const what = alone ? plain(name) : `${bar.count} slices, ${Math.round(100 * share)}% busy`;
-  const when = `${timeText(length)}, from ${timeText(bar.start)}`;
-  return {
-    hover: [`<b>${what}</b>`, when, alone && plain(details)].filter(Boolean).join("<br>"),
-    text: alone && length / pixelUs > 7 * name.length + 12 ? plain(name) : "",
-    ink: ["wait", "range"].includes(category) ? MUTED : "white",
-    color: colorOf(category),
-    opacity: alone ? 1 : 0.25 + 0.75 * share,
-    length: alone && length > 3 * pixelUs ? length - pixelUs : Math.max(length, pixelUs),
-  };
-}
-
-// Rows of tracks, with a gap and a heading where the section changes.
-function placeRows(tracks) {
-  let y = -1.5;
-  return tracks.map((track, n) => {
-    const first = track.section !== tracks[n - 1]?.section;
-    y += first ? 1.5 : 1;
-    return {...track, y, first};
-  });
-}
-
-function barTrace(rows, from, to, pixelUs, scale) {
-  const bucket = BUCKET_PIXELS * pixelUs;
-  const slicesOf = row => row.kernels ? pipeSlices(row.kernels, row.name, from, to, bucket) : row.slices;
-  const bars = rows.flatMap(row =>
-    visibleBars(slicesOf(row), from, to, bucket).map(bar => {
-      // Clipped to the view, so that a long bar keeps its label in sight.
-      const start = Math.max(bar.start, from), look = describe(bar, pixelUs);
-      return {...look, y: row.y, start, length: Math.min(bar.start + look.length, to) - start};
-    }));
-  const column = name => bars.map(bar => bar[name]);
-  return {
-    type: "bar", orientation: "h", width: 0.76, y: column("y"),
-    base: bars.map(bar => bar.start / scale), x: bars.map(bar => bar.length / scale),
-    marker: {color: column("color"), opacity: column("opacity"), line: {width: 0}},
-    text: column("text"), textposition: "inside", insidetextanchor: "middle", textangle: 0,
-    textfont: {size: 11, color: column("ink")}, hovertext: column("hover"), hoverinfo: "text",
-  };
-}
-
-// Draws a timeline, and returns the function that zooms it. Each zoom redraws at the new detail.
-function timeline(element, tracks, endUs, onZoom = () => {}) {
-  const rows = placeRows(tracks), scale = timeUnit(endUs)[1], last = rows.at(-1)?.y ?? 0;
-  const headings = rows.filter(row => row.first).map(row => ({
-    text: `<b>${plain(row.section)}</b>`, xref: "paper", x: 0, xshift: -MARGIN.l, xanchor: "left",
-    y: row.y, showarrow: false,
-  }));
-  function zoom([from, to] = [0, endUs]) {
-    const pixelUs = (to - from) / (element.clientWidth - MARGIN.l - MARGIN.r);
-    Plotly.react(element, [barTrace(rows, from, to, pixelUs, scale)], layoutWith({
-      height: (last + 1.2) * ROW_PIXELS + MARGIN.t + MARGIN.b, hovermode: "closest",
-      annotations: headings, barmode: "overlay", xaxis: timeAxis(endUs, [from, to]),
-      yaxis: {
-        range: [last + 0.6, -0.6], fixedrange: true, showgrid: false, zeroline: false, ticksuffix: " ",
-        tickvals: rows.map(row => row.y), ticktext: rows.map(row => `${plain(row.name)} `),
-      },
-    }), CONFIG);
-    onZoom([from, to]);
+// The menu always names what the chart shows, and choosing an entry shows that.
+function zoomControls(element, places, zoom) {
+  const menu = element.querySelector("select"), button = element.querySelector("button");
+  const entries = [{name: "the whole run", range: zoom.whole}, ...places], dragged = new Option();
+  menu.append(...entries.map(entry => new Option(entry.name)));
+  menu.onchange = () => zoom.to(entries[menu.selectedIndex]?.range ?? zoom.range);
+  button.onclick = () => zoom.to();
+  function follow() {
+    const isShown = ({range}) => range.every((at, side) => Math.abs(at - zoom.range[side]) < 1e-6);
+    const index = isShown(entries[menu.selectedIndex] ?? entries[0])
+      ? menu.selectedIndex % entries.length : entries.findIndex(isShown);
+    dragged.text = zoom.range.map(at => timeText(at, 6)).join(" to ");
+    if (index < 0) menu.append(dragged);
+    else dragged.remove();
+    menu.selectedIndex = index < 0 ? entries.length : index;
+    button.disabled = index === 0;
   }
-  zoom();
-  element.on("plotly_relayout", () => zoom(element.layout.xaxis.range.map(at => at * scale)));
-  element.on("plotly_doubleclick", () => zoom());
-  return zoom;
+  zoom.followers.push(follow);
+  follow();
 }

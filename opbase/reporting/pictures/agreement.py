@@ -38,7 +38,7 @@ def draw_agreement(path: Path, result: Replay) -> None:
             for n, ((_, numbers), color) in enumerate(zip(groups, SERIES, strict=False))
         ]
         axes.legend(dots, [shortened(name, 32) for name, _ in groups], loc="upper left")
-        axes.set(xlim=ends, ylim=ends, xlabel="measured (µs)", ylabel="predicted (µs)")
+        axes.set(xlim=ends, ylim=ends, xlabel="measured (us)", ylabel="predicted (us)")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter("{x:,g}")
             axis.set_minor_formatter("{x:,g}" if ends[1] < 10 * ends[0] else "")

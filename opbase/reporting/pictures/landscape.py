@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.gridspec import SubplotSpec
 
-from opbase.reporting.palette import COLORS, MUTED, shortened, time_text, time_unit
+from hwmodel.spec.units import format_time
+from opbase.reporting.palette import MUTED, SERIES, shortened, time_unit
 from opbase.reporting.pictures.canvas import add_title, drawing, label_log_axis
 from opbase.studies.grid import value_text
 from opbase.studies.tuning.search import Search
@@ -24,7 +25,7 @@ def draw_landscape(path: Path, tuning: Tuning) -> None:
     searches = [each for each in searches if each[1].trials][:_MAX_SEARCHES]
     height = _HEADER + _ROW * len(searches)
     with drawing(path, _WIDTH, height) as figure:
-        change = f"{time_text(tuning.before.time_us)} → {time_text(tuning.after.time_us)}"
+        change = f"{format_time(tuning.before.time_us)} → {format_time(tuning.after.time_us)}"
         key = "Each dot is a simulated candidate; the star is the fastest, the line the default."
         add_title(
             figure,
@@ -49,8 +50,8 @@ def _draw_search(cell: SubplotSpec, title: str, search: Search, default_us: floa
         settings = [value_text(trial.point[key]) for trial in search.trials]
         places = np.array([names.index(s) if s in names else np.nan for s in settings])
         jitter = 0.4 * ((np.arange(len(times)) * 0.618 + 0.5) % 1 - 0.5)
-        axes.scatter(places + jitter, times / scale, 16, COLORS["cube"], alpha=0.55, linewidths=0)
-        axes.plot(places[0], times[0] / scale, "*", color=COLORS["store"], markersize=12)
+        axes.scatter(places + jitter, times / scale, 16, SERIES[0], alpha=0.55, linewidths=0)
+        axes.plot(places[0], times[0] / scale, "*", color=SERIES[3], markersize=12)
         axes.axhline(default_us / scale, color=MUTED, linestyle="--", linewidth=1)
         slanted: dict[str, Any] = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"}
         labels = [shortened(name, 20) for name in names]

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
-from hwmodel.spec.units import format_size
+from hwmodel.spec.units import format_size, format_time
 from hwmodel.system.trace import Trace
 from opbase.reporting.activity import tracks
-from opbase.reporting.palette import BAND, INK, MUTED, color_of, time_text, time_unit
+from opbase.reporting.palette import BAND, MUTED, color_of, time_unit
 from opbase.reporting.pictures.canvas import add_title, drawing
 from opbase.reporting.summary import RESOURCE_NAMES
 
@@ -16,15 +16,17 @@ _BINS = 600
 _WIDTH, _HEADER, _ROW, _FOOTER = 11.0, 0.85, 0.56, 0.4
 
 
-def draw_utilization(path: Path, title: str, trace: Trace, time_us: float) -> None:
+def draw_utilization(
+    path: Path, title: str, trace: Trace, time_us: float, traced: str = ""
+) -> None:
     edges = np.linspace(0, time_us or 1.0, _BINS + 1)
     series, means = tracks.utilization_over_time(trace, edges), trace.utilization(time_us)
     shown = [r for r in RESOURCE_NAMES if r in series or r in ("cube", "vector", "ddr")]
     unit, scale = time_unit(time_us)
     height = _HEADER + _ROW * (len(shown) + 1) + _FOOTER
     with drawing(path, _WIDTH, height) as figure:
-        subtitle = f"Share of each peak in use (a row is 0 to 100%), over {time_text(time_us)}"
-        add_title(figure, title, subtitle)
+        subtitle = f"Share of each peak in use (a row is 0 to 100%), over {format_time(time_us)}"
+        add_title(figure, title, subtitle + f", which is only {traced}" * bool(traced))
         figure.subplots_adjust(0.09, _FOOTER / height, 0.885, 1 - _HEADER / height, hspace=0.22)
         rows: list[Axes] = figure.subplots(len(shown) + 1, squeeze=False)[:, 0].tolist()
         for axes, resource in zip(rows, shown, strict=False):
@@ -42,8 +44,8 @@ def draw_utilization(path: Path, title: str, trace: Trace, time_us: float) -> No
 
 def _draw_memory(axes: Axes, steps: tracks.Floats, scale: float) -> None:
     times, live, reserved = steps.T
-    for sizes, opacity in ((reserved, 0.15), (live, 0.6)):
-        axes.fill_between(times / scale, sizes, step="post", color=INK, alpha=opacity, linewidth=0)
+    for sizes, kind in ((reserved, "pool"), (live, "live")):
+        axes.fill_between(times / scale, sizes, step="post", color=color_of(kind), linewidth=0)
     axes.set_ylim(0, max(reserved.max(), live.max(), 1))
     _label_row(axes, "memory", format_size(live.max()), "peak; pale: pool")
 

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from hwmodel.program.timing import KernelTiming
+from hwmodel.spec.units import format_size, format_time
 from hwmodel.system.trace import Span, Trace
 from opbase.runtime.device import Device
 from opbase.runtime.launch.compiler import Compiled
@@ -18,6 +19,8 @@ from opbase.studies.explanation.bounds import WORKING, Roofline, kernel_bounds
 from opbase.studies.explanation.critical_path import Link, critical_path
 
 _ENGINE_BOUNDS = {"h2d": "H2D copy", "d2h": "D2H copy", "d2d": "D2D copy", "link": "chip link"}
+# What a gap in the critical path is, by what follows it.
+_GAPS = {"kernel": "launch", "collective": "other ranks"}
 _MAX_JSON_LINKS = 1000
 
 
@@ -140,6 +143,27 @@ class KernelGroup:
         }
 
 
+class CollectiveGroup:
+    """All calls of one collective with the same size."""
+
+    bound = _ENGINE_BOUNDS["link"]
+
+    def __init__(self, spans: list[Span], waiting_us: float) -> None:
+        self.spans, self.name = spans, spans[0].name
+        self.shapes = format_size(spans[0].size)
+        self.total_us = sum(span.duration_us for span in spans)
+        self.waiting_us = waiting_us  # for other ranks to arrive, which `total_us` leaves out
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "bytes": self.spans[0].size,
+            "launches": len(self.spans),
+            "total_us": self.total_us,
+            "waiting_us": self.waiting_us,
+        }
+
+
 @dataclass
 class Explanation:
     trace: Trace
@@ -154,7 +178,7 @@ class Explanation:
         """The critical path's time by what bounds each piece, largest first."""
         path = self.critical_path
         parts = [(bound_of(link.span), link.span.duration_us) for link in path]
-        parts += [("launch" if s.kind == "kernel" else "idle", idle) for s, idle in path]
+        parts += [(_GAPS.get(span.kind, "idle"), idle) for span, idle in path]
         return largest_first(parts)
 
     @property
@@ -179,6 +203,26 @@ class Explanation:
                 alike[span.name, _kind(compiled_of(span)) or span.timing.source].append(span)
         return sorted(map(KernelGroup, alike.values()), key=lambda group: -group.total_us)
 
+    @cached_property
+    def collectives(self) -> list[CollectiveGroup]:
+        """Longest in total first."""
+        alike, waits = defaultdict[object, list[Span]](list), {}
+        for span in self.trace.spans:
+            if span.kind == "collective":
+                alike[span.name, span.size].append(span)
+            elif span.kind == "wait" and span.name == "other ranks":
+                waits[span.stream, span.end_us] = span.duration_us
+        groups = [
+            CollectiveGroup(spans, sum(waits.get((s.stream, s.start_us), 0.0) for s in spans))
+            for spans in alike.values()
+        ]
+        return sorted(groups, key=lambda group: -group.total_us)
+
+    @property
+    def operators(self) -> list[KernelGroup | CollectiveGroup]:
+        groups: list[KernelGroup | CollectiveGroup] = [*self.kernels, *self.collectives]
+        return sorted(groups, key=lambda group: -group.total_us)
+
     @property
     def stalls_us(self) -> dict[str, float]:
         return largest_first(item for group in self.kernels for item in group.stalls_us.items())
@@ -194,6 +238,11 @@ class Explanation:
     def summary(self) -> str:
         """One line that names the bottleneck, and the state of the kernel that matters most."""
         text = self.headline
+        if self.bottleneck == CollectiveGroup.bound and self.collectives:
+            longest = self.collectives[0]
+            return (
+                f"{text}; {longest.name} of {longest.shapes} takes {format_time(longest.total_us)}"
+            )
         alike = [group for group in self.kernels if group.bound == self.bottleneck]
         for group in (alike or self.kernels)[:1]:
             text += f"; {group.name} " + ("" if alike else f"is bound by {group.bound} and ")
@@ -221,6 +270,7 @@ class Explanation:
             "critical_path_length": len(longest),
             "stalls_us": self.stalls_us,
             "kernels": [group.to_json() for group in self.kernels],
+            "collectives": [group.to_json() for group in self.collectives],
         }
 
 

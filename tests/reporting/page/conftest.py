@@ -20,6 +20,7 @@ from websockets.sync.client import connect
 # Told of each request that the page's own policy stops before the browser makes it.
 REPORT_VIOLATIONS = """() => addEventListener("securitypolicyviolation",
     event => console.error("blocked " + event.blockedURI))"""
+KEYS = {"Down": "\ue015", "Home": "\ue011"}
 TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
@@ -102,12 +103,9 @@ class Browser:
         box = self.reveal(selector)
         self.mouse((box["x"] + box["width"] / 2, box["y"] + box["height"] / 2), "down", "up")
 
-    def choose(self, selector, steps):
-        """Moves through a menu with the arrow keys."""
+    def press(self, selector, key):
         self.evaluate(f"document.querySelector({selector!r}).focus()")
-        key = "\ue015" if steps > 0 else "\ue013"
-        press = [{"type": "keyDown", "value": key}, {"type": "keyUp", "value": key}]
-        self._perform("key", press * abs(steps))
+        self._perform("key", [{"type": kind, "value": KEYS[key]} for kind in ("keyDown", "keyUp")])
 
     def screenshot(self, path):
         shot = self.send(
