@@ -37,6 +37,7 @@ class Drawing(VectorOperator):
     """
 
     temporaries = 5
+    launch_scalars = ("seed", "offset")
 
     def seed_with(self, seed: int | None, offset: int | None) -> None:
         self.needs_seed = seed is None and offset is None

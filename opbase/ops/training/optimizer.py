@@ -50,6 +50,7 @@ class AdamW(Elementwise):
     arity = 4
     temporaries = 5
     ulps = 8
+    launch_scalars = ("lr", "step", "decay", "mean_correction", "square_correction")
 
     def init(
         self,
@@ -63,10 +64,10 @@ class AdamW(Elementwise):
         if not isinstance(betas, Sequence) or len(betas) != 2:
             raise OpbaseError(f"adamw: betas must be two numbers, not {betas!r}")
         self.betas = [self.number("a beta", beta, 0, 1 - 1e-9) for beta in betas]
-        self.lr, self.eps = self.number("lr", lr, 0), self.number("eps", eps, 0)
-        self.decay = 1 - lr * self.number("weight_decay", weight_decay, 0)
+        self.lr, self.eps = float(self.number("lr", lr, 0)), self.number("eps", eps, 0)
+        self.decay = 1 - self.lr * self.number("weight_decay", weight_decay, 0)
         self.number("step", step, 1)
-        self.corrections = [1 - beta**step for beta in betas]
+        self.mean_correction, self.square_correction = (1.0 - beta**step for beta in betas)
 
     def infer(self, *inputs: Layout) -> list[Layout]:
         if len(inputs) != 4 or any(
@@ -79,16 +80,16 @@ class AdamW(Elementwise):
     def apply(
         self, param: tk.View, grad: tk.View, mean: tk.View, square: tk.View
     ) -> tuple[tk.View, tk.View, tk.View]:
-        (first, second), (first_fix, second_fix) = self.betas, self.corrections
+        first, second = self.betas
         mean = mean * first + grad * (1 - first)
         square = square * second + grad * grad * (1 - second)
-        spread = tk.sqrt(square * (1 / second_fix)) + self.eps
-        return param * self.decay - mean / spread * (self.lr / first_fix), mean, square
+        spread = tk.sqrt(square * (1 / self.square_correction)) + self.eps
+        return param * self.decay - mean / spread * (self.lr / self.mean_correction), mean, square
 
     def reference(self, param: Array, grad: Array, mean: Array, square: Array) -> list[Array]:
         mean = mean + (grad - mean) * (1 - self.betas[0])
         square = square + (grad**2 - square) * (1 - self.betas[1])
-        step = mean / self.corrections[0] / (np.sqrt(square / self.corrections[1]) + self.eps)
+        step = mean / self.mean_correction / (np.sqrt(square / self.square_correction) + self.eps)
         return [param * self.decay - self.lr * step, mean, square]
 
     @classmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -23,15 +23,18 @@ from opbase.runtime.arguments import whole_number
 from opbase.runtime.launch.fitting import largest_fitting
 from opbase.runtime.launch.structure import KeyedChip, without_speeds
 from opbase.runtime.operators.instances import state_of
+from opbase.runtime.operators.launch_scalars import Scalars, generic, scalars_of
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import Frozen, freeze
 from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.checks.sanitizer import check_kernel
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.nodes import TracedKernel
+from opbase.tile.ir.scope import Data
+from opbase.tile.ir.text import format_kernel
 from opbase.tile.language.tracing import trace
 from opbase.tile.lower.lowering import lower
-from opbase.tile.passes.steering import SteeringLoad, steering_loads, steering_operands
+from opbase.tile.passes.steering import SteeringLoad, steering_inputs, steering_loads
 
 Layouts = tuple[Layout, ...]
 SteeringData = tuple[tuple[int, np.dtype[Any], bytes], ...]  # the flat contents of some operands
@@ -52,11 +55,17 @@ class Compiled:
     steering: list[int]  # inputs whose contents decide how much work there is
     given_tiling: Frozen = ()
     state: Snapshot | None = None  # of a user's Python, when it was traced
+    steering_scalars: Sequence[str] = ()
+    scalars: Scalars = field(default_factory=dict)  # that the kernel gets at launch
 
     @property
     def is_outdated(self) -> bool:
         """The user's Python has changed since, so running it again would mean something else."""
         return self.state is not None and self.state.changed() is not None
+
+    @property
+    def ir(self) -> str:
+        return format_kernel(self.kernel)
 
     @cached_property
     def scratch(self) -> list[Layout]:
@@ -78,11 +87,17 @@ class Compiled:
         return sorted(n for n in {*self.kernel.updated, *updated} if n < self.kernel.arguments)
 
     def timed_for(self, data: SteeringData) -> TimedProgram:
-        return _steered(self, data) if data else self.timed
+        return _steered(self, data, self._steering_values) if data else self.timed
 
-    def check_races(self) -> None:
+    def check_races(self, data: SteeringData = ()) -> None:
         """Raises if the kernel's cores, or the pipes of one, are out of order or out of bounds."""
         _check_races(self.kernel)
+        if data or self.steering_scalars:
+            _check_steered(self.kernel, data, self._steering_values)
+
+    @property
+    def _steering_values(self) -> Frozen:
+        return tuple((name, self.scalars[name]) for name in self.steering_scalars)
 
 
 def steering_data(contents: Iterable[tuple[int, Array]]) -> SteeringData:
@@ -90,9 +105,18 @@ def steering_data(contents: Iterable[tuple[int, Array]]) -> SteeringData:
 
 
 @lru_cache(maxsize=64)
-def _steered(compiled: Compiled, data: SteeringData) -> TimedProgram:
-    contents = {number: np.frombuffer(raw, dtype) for number, dtype, raw in data}
+def _steered(compiled: Compiled, data: SteeringData, scalars: Frozen) -> TimedProgram:
+    contents = _unpacked(data, scalars)
     return TimedProgram(lower(compiled.kernel, contents), compiled.timed.chip, compiled.timed.exact)
+
+
+@lru_cache(maxsize=64)
+def _check_steered(kernel: TracedKernel, data: SteeringData, scalars: Frozen) -> None:
+    check_kernel(kernel, _unpacked(data, scalars), with_rows=bool(data))
+
+
+def _unpacked(data: SteeringData, scalars: Frozen) -> Data:
+    return dict([*[(number, np.frombuffer(raw, dtype)) for number, dtype, raw in data], *scalars])
 
 
 @lru_cache(maxsize=_REMEMBERED)
@@ -113,13 +137,26 @@ def compile_kernel(
     tiling: Frozen = (),
     exact: bool = False,
 ) -> Compiled:
-    return _compile(operator, KeyedChip(chip, chip.fingerprint), inputs, outputs, tiling, exact)
+    keyed = KeyedChip(chip, chip.fingerprint)
+    compile_with = _compile_with_scalars if operator.launch_scalars else _compile
+    return compile_with(operator, keyed, inputs, outputs, tiling, exact)
 
 
 def forget_compiled() -> None:
     """Drops all that earlier launches left behind, so that a benchmark starts cold."""
-    for remembered in (infer, _compile, _lowered, _steered, _check_races):
+    for remembered in (infer, _compile, _compile_with_scalars, _lowered, _steered, _check_races):
         remembered.cache_clear()
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _compile_with_scalars(operator: Operator, *call: Any) -> Compiled:
+    scalars = scalars_of(operator)
+    shared = _compile(generic(operator, scalars), *call)
+    steering = tuple((name, scalars[name]) for name in shared.steering_scalars)
+    timed = _steered(shared, (), steering) if steering else shared.timed
+    return replace(
+        shared, operator=operator, timed=timed, state=state_of(operator), scalars=scalars
+    )
 
 
 @lru_cache(maxsize=_REMEMBERED)
@@ -147,8 +184,10 @@ def _compile(
     log.debug("compiled %s for %s with tiling %s", operator.name, chip.name, tiling)
     timed = TimedProgram(program, chip, exact)
     complete = {**operator.tiling_defaults, **tiling}
-    steering, state = steering_operands(kernel), state_of(operator)
-    return Compiled(operator, inputs, outputs, complete, kernel, timed, steering, frozen, state)
+    (steering, scalars), state = steering_inputs(kernel), state_of(operator)
+    return Compiled(
+        operator, inputs, outputs, complete, kernel, timed, steering, frozen, state, scalars
+    )
 
 
 def _shared(
@@ -176,7 +215,15 @@ def _traced(
     operands = dict(zip(names, inputs + outputs, strict=True))
     compute = operator.trace_into if any(layout.size for layout in outputs) else _nothing
     try:
-        kernel = trace(operator.name, compute, chip, operands, tiling, len(inputs))
+        kernel = trace(
+            operator.name,
+            compute,
+            chip,
+            operands,
+            tiling,
+            len(inputs),
+            bool(operator.launch_scalars),
+        )
     except TypeError:
         operator.check_operands(len(inputs), len(outputs), tiling)
         raise

@@ -44,8 +44,11 @@ def execute(
         if type(operator).check_values is not Operator.check_values:
             operator.check_values(*[data.read(*region) for data, region in operands[:count]])
         if sanitize and compiled.kernel.has_run_time_scalars:
-            check_kernel(compiled.kernel, dict(enumerate(memory[: len(operands)])))
-        evaluate(compiled.kernel, memory, sanitize=sanitize)
+            check_kernel(
+                compiled.kernel,
+                dict([*enumerate(memory[: len(operands)]), *compiled.scalars.items()]),
+            )
+        evaluate(compiled.kernel, memory, compiled.scalars, sanitize)
     except OpbaseError as error:
         # It surfaces at some later wait, whose traceback does not show the launch.
         raise OpbaseError(f"{operator.name} launched at {source}: {error}", error.status) from None

@@ -47,6 +47,8 @@ class Operator:
     fetches_tiling: ClassVar[bool] = False
     # Whether its cube cores start together with their vector cores, even if those stay idle.
     launches_mixed: ClassVar[bool] = False
+    # Attributes, and numbers that `init` keeps on self, which the kernel gets at each launch.
+    launch_scalars: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, **attrs: Any) -> None:
         self.attrs = attrs

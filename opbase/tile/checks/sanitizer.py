@@ -12,9 +12,9 @@ from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.scope import Data
 
 
-def check_kernel(kernel: TracedKernel, given: Data | None = None) -> None:
+def check_kernel(kernel: TracedKernel, given: Data | None = None, with_rows: bool = True) -> None:
     """Without the data of a launch it checks what holds for all, and with it what data decides."""
-    data = resolve(kernel, given or {}, with_rows=given is not None)
+    data = resolve(kernel, given or {}, with_rows and given is not None)
     for stage in kernel.stages:
         plan = StagePlan(stage, kernel.chip)
         check_pipes(plan, kernel.manual_sync, data)

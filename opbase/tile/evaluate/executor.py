@@ -172,6 +172,8 @@ class Executor:
         for operand in compute.operands:
             if not isinstance(operand, Ref):
                 operands.append(self._number(operand, compute.writes[0].ndim))
+                if isinstance(operand, Expr) and compute.route is None:
+                    _check_held(compute, operand, operands[-1])
             elif compute.route is None:
                 operands.append(self.values(operand))
             else:
@@ -188,3 +190,26 @@ class Executor:
         if result.shape[1:] != shape:
             result = np.broadcast_to(result, (len(result), *shape))
         self.slots.write(view, shape, result)
+
+
+def _check_held(compute: Compute, scalar: Expr, values: Array) -> None:
+    """A scalar takes the dtype of the tiles beside it, which must be able to hold it."""
+    dtype = (compute.writes if compute.name in ("where", "fill", "arange") else compute.reads)[
+        0
+    ].dtype
+    if dtype.is_float:
+        if compute.name not in ("add", "sub", "mul", "div", "power"):
+            return
+        lost = np.isfinite(values) & ~np.isfinite(values.astype(np.float64).astype(dtype.numpy))
+    elif dtype is DType.BOOL:
+        return
+    else:
+        least, most = int(dtype.iinfo.min), int(dtype.iinfo.max)
+        if not scalar.is_float and least <= scalar.low and scalar.high <= most:
+            return
+        lost = (values < least) | (values > most) | (values % 1 != 0)
+    if lost.any():
+        raise KernelError(
+            f"{compute.name}: {dtype} cannot hold {values[lost][0]}; tk.cast to a dtype that can",
+            source=compute.source,
+        )

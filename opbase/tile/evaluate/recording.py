@@ -5,7 +5,7 @@ can follow variables, `tk.while_` and loaded indices without knowing of them.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -86,20 +86,19 @@ def _is_of_input(kernel: TracedKernel, load: Definition) -> bool:
 
 
 def _slice(
-    kernel: TracedKernel, flow: Dataflow, is_known: Any, with_rows: bool
+    kernel: TracedKernel, flow: Dataflow, is_known: Callable[[Node], bool], with_rows: bool
 ) -> tuple[set[Node], _Slice]:
     """What control and addresses are made from. It stops where an assumption has to stand in."""
     found = [site for stage in kernel.stages for site in sites(stage.body)]
     roots = nodes_of(n for stage in kernel.stages for n in stage.control)
-    roots |= nodes_of(site.view.offset for site in found)
     moves: set[Instruction] = set()
-    for move in [site.instruction for site in found] if with_rows else ():
-        if isinstance(move, Indexed):
-            tiles = {ref.storage for ref in (move.indices, move.mask) if ref is not None}
-            wanted = tiles | {n for n in flow.needs_of[move] if not isinstance(n, Storage)}
-            if all(map(is_known, wanted)):
-                moves.add(move)
-                roots |= wanted
+    for site in found:
+        address = flow.address_of(site)
+        if not isinstance(site.instruction, Indexed):
+            roots |= address
+        elif with_rows and all(map(is_known, address)):
+            moves.add(site.instruction)
+            roots |= address
     whiles = {
         n: loop
         for n, loop in flow.early_exits.items()

@@ -206,6 +206,11 @@ def is_constant(value: Int, constant: int) -> bool:
     return not isinstance(value, Expr) and value == constant
 
 
+def argument(name: str, is_float: bool) -> Expr:
+    """A scalar that is passed at launch. Until there is one, it is taken to be zero."""
+    return Expr("argument", (0.0 if is_float else 0,), -WIDEST, 2 * WIDEST, 1, name, is_float)
+
+
 def loop_index(level: int, count: Int) -> Int:
     return Expr("index", (), 0, high(count) - 1, payload=level) if high(count) > 1 else 0
 

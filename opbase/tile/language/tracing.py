@@ -67,11 +67,13 @@ def trace(
     operands: Mapping[str, Layout],
     tiling: Mapping[str, Any],
     inputs: int = 0,
+    has_launch_scalars: bool = False,
 ) -> TracedKernel:
     """The first `inputs` operands are only read."""
     unrolled: frozenset[Hashable] = frozenset()
     while True:
         traced = TracedKernel(name, chip, [], arguments=len(operands), inputs=inputs)
+        traced.has_run_time_scalars = has_launch_scalars
         builder = Builder(traced, unrolled)
         token = active.set(builder)
         try:

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from opbase.tile.ir.expr import Int
+from opbase.tile.ir.footprints import Site
 from opbase.tile.ir.memory import Storage
 from opbase.tile.ir.nodes import (
     Assign,
     Definition,
     Guard,
+    Indexed,
     Instruction,
     Loop,
     Read,
@@ -37,7 +39,7 @@ class Dataflow:
         self.loads: dict[Definition, ScalarLoad] = {}
         self.early_exits: dict[Definition, Loop] = {}
         self.guards: dict[Guard, set[Node]] = {}
-        self.needs_of: dict[Instruction, set[Node]] = {}
+        self._needs_of: dict[Instruction, set[Node]] = {}
         self._is_overwritten: dict[Storage, bool] = {}  # before the kernel first reads it
         for stage in kernel.stages:
             for statement, loops, conditions in nested(stage.body):
@@ -56,7 +58,15 @@ class Dataflow:
                 pending += () if stops(node) else self._needs.get(node, ())
         return found
 
-    def inputs(self, roots: Iterable[Node], *, with_overwritten: bool = False) -> frozenset[Input]:
+    def address_of(self, site: Site) -> set[Node]:
+        """What decides where in its operand an instruction works."""
+        move, nodes = site.instruction, nodes_of([site.view.offset])
+        if isinstance(move, Indexed):
+            nodes |= {ref.storage for ref in (move.indices, move.mask) if ref is not None}
+            nodes |= {node for node in self._needs_of[move] if not isinstance(node, Storage)}
+        return nodes
+
+    def inputs(self, roots: Iterable[Node]) -> frozenset[Input]:
         """The operands and launch scalars whose values at the start decide the roots."""
         return frozenset(
             node if isinstance(node, str) else node.operand
@@ -65,7 +75,7 @@ class Dataflow:
             or (
                 isinstance(node, Storage)
                 and 0 <= node.operand < self._kernel.arguments
-                and (with_overwritten or not self._is_overwritten[node])
+                and not self._is_overwritten[node]
             )
         )
 
@@ -80,7 +90,7 @@ class Dataflow:
             numbers = [n for ref in refs for n in (ref.offset, *ref.geometry)]
             needs |= nodes_of([*numbers, *statement.scalars])
             needs |= {ref.storage for ref in statement.reads}
-            self.needs_of[statement], made = needs, [ref.storage for ref in statement.writes]
+            self._needs_of[statement], made = needs, [ref.storage for ref in statement.writes]
             for ref in refs:
                 overwrites = ref.storage not in needs and not is_atomic(statement)
                 self._is_overwritten.setdefault(ref.storage, overwrites)

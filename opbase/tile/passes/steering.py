@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from opbase.core.source import Source
+from opbase.tile.ir.footprints import sites
 from opbase.tile.ir.nodes import Definition, TracedKernel
 from opbase.tile.passes.dataflow import Dataflow, Node, nodes_of
 
@@ -33,17 +34,15 @@ def steering_loads(kernel: TracedKernel) -> list[SteeringLoad]:
     return [load for load in found if load.operands]
 
 
-def steering_operands(kernel: TracedKernel) -> list[int]:
-    """The operands whose contents lowering can use in place of assumptions."""
-    roots = _control(kernel)
-    return sorted(_operands(Dataflow(kernel), roots)) if roots else []
-
-
-def steering_scalars(kernel: TracedKernel) -> list[str]:
-    """The same for the scalars that are passed at launch."""
-    roots = _control(kernel)
-    inputs = Dataflow(kernel).inputs(roots) if roots else ()
-    return sorted(name for name in inputs if isinstance(name, str))
+def steering_inputs(kernel: TracedKernel) -> tuple[list[int], list[str]]:
+    """The operands and the launch scalars whose values lowering can use in place of assumptions."""
+    if not kernel.has_run_time_scalars:
+        return [], []
+    flow, roots = Dataflow(kernel), _control(kernel)
+    for site in (site for stage in kernel.stages for site in sites(stage.body)):
+        roots |= flow.address_of(site)
+    scalars = [name for name in flow.inputs(roots) if isinstance(name, str)]
+    return sorted(_operands(flow, roots)), sorted(scalars)
 
 
 def _control(kernel: TracedKernel) -> set[Node]:
