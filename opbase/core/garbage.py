@@ -53,3 +53,23 @@ class _FullCollections:
 
 
 full_collections = _FullCollections()
+
+
+class _Collector:
+    """Tells the collections that a program asks for from those that Python starts by itself.
+
+    When Python starts one depends on all that ran before, so no result may depend on it.
+    """
+
+    def __init__(self) -> None:
+        self.is_unasked = False  # such a collection is running
+        self.asked = 0  # how many the program has asked for
+        gc.callbacks.append(self._note)
+
+    def _note(self, phase: str, info: dict[str, int]) -> None:
+        is_due = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
+        self.is_unasked = phase == "start" and is_due
+        self.asked += phase == "start" and not is_due and info["generation"] == 2
+
+
+collector = _Collector()

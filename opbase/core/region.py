@@ -17,6 +17,10 @@ class Region(NamedTuple):
     offset: int
     layout: Layout
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.layout.span_bytes
+
     def overlaps(self, other: Region) -> bool:
         mine, theirs = self.layout, other.layout
         end = min(self.offset + mine.span_bytes, other.offset + theirs.span_bytes)
@@ -55,12 +59,19 @@ class RegionIndex:
         # By period and by the bits of the length, each with its start, end and number, in order.
         self._shelves: dict[tuple[int, int], list[tuple[int, int, int]]] = {}
         self._regions: list[Region] = []
+        self._numbers: dict[Region, int] = {}
 
     def add(self, region: Region) -> None:
         period, start, end = _phase(region)
         shelf = self._shelves.setdefault((period, (end - start).bit_length()), [])
         insort(shelf, (start, end, len(self._regions)))
+        self._numbers[region] = len(self._regions)
         self._regions.append(region)
+
+    def remove(self, region: Region) -> None:
+        period, start, end = _phase(region)
+        shelf = self._shelves[period, (end - start).bit_length()]
+        del shelf[bisect_left(shelf, (start, end, self._numbers.pop(region)))]
 
     def near(self, region: Region) -> Iterator[Region]:
         """All that overlap it, and few others."""

@@ -83,6 +83,9 @@ def print_sweep(sweep: Sweep) -> None:
     out.print(table([*columns, "bound by"], rows))
     if shown is not sweep.rows:
         out.print(f"These are the fastest {len(shown)}; --out or --json gives all.", style="dim")
+    assumed = dict.fromkeys(row["assumptions"] for row in sweep.rows if row["assumptions"])
+    for assumption in [*assumed][:_MAX_REASONS]:
+        out.print(assumption, style="yellow", soft_wrap=True)
     for status, style in ((FAILED, "red"), (INFEASIBLE, "dim")):
         by_reason: dict[str, list[Row]] = {}
         for row in by_status[status]:

@@ -210,6 +210,7 @@ class Device:
                     streams.wait_until(producer.position())
                 array = pageable_like(tensor)
                 transfer("d2h", array, tensor, None, streams.blocking_copies, True, moves=False)
+                self.memory.bound_garbage()
             if not tensor.size:
                 return np.empty(tensor.shape, tensor.dtype.numpy)
             return (known.get() if known else buffer.contents.read(*region)).copy()
@@ -219,6 +220,7 @@ class Device:
         with self.lock, nullcontext() if self.values else collection_paused():
             self.flush(awaited=True)
             self.streams.wait_for_all()
+            self.memory.bound_garbage()
             self.host.spend("synchronize", self.chip.host.synchronize)
 
     def finish(self) -> None:

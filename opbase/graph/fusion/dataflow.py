@@ -10,7 +10,7 @@ from opbase.core.errors import OpbaseError
 from opbase.graph.fusion.renaming import renamed
 from opbase.graph.report import Decision
 from opbase.graph.scheduling.costs import sequence_us
-from opbase.graph.scheduling.dependencies import is_barrier
+from opbase.graph.scheduling.dependencies import depends, is_barrier
 from opbase.graph.scheduling.liveness import buffers_of
 from opbase.runtime.device import Device
 from opbase.runtime.launch.launch import Launch
@@ -170,16 +170,9 @@ class Dataflow:
             between = launches[start : bisect_left(launches, high, key=self.position)]
             return [other for other in between if other not in companions]
 
-        for tensor in (*launch.inputs, *launch.outputs):
-            for other in passed(self._writers[tensor.buffer]):
-                if any(tensor.overlaps(written) for written in other.outputs):
-                    return False
-        return not any(
-            tensor.overlaps(read)
-            for tensor in launch.outputs
-            for other in passed(self._readers[tensor.buffer])
-            for read in other.inputs
-        )
+        rivals = [self._writers[tensor.buffer] for tensor in (*launch.inputs, *launch.outputs)]
+        rivals += [self._readers[tensor.buffer] for tensor in launch.outputs]
+        return not any(depends(launch, other) for each in rivals for other in passed(each))
 
     def _lists_with(self, launch: Launch) -> list[list[Launch]]:
         readers = [self._readers[b] for b in {tensor.buffer for tensor in launch.inputs}]

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from operator import attrgetter
 
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
 from opbase.core.region import Region
-from opbase.runtime.launch.launch import Launch
+from opbase.runtime.hazards.accesses import AccessTable, conflict
+from opbase.runtime.launch.launch import Launch, touches_of
 from opbase.runtime.memory.buffer import Buffer
 
 Dependencies = list[set[int]]
 # An access near more regions than this counts as a write to them all, which keeps the cost linear.
 _MOST_NEIGHBOURS = 64
-_START = attrgetter("start")
 
 
 def is_barrier(queued: object) -> bool:
@@ -27,15 +24,16 @@ def is_barrier(queued: object) -> bool:
 
 def dependencies(launches: Sequence[Launch]) -> Dependencies:
     """For each launch, earlier ones that it must follow. Those imply all the rest."""
-    buffers: dict[Buffer, _Accesses] = defaultdict(_Accesses)
+    tables: dict[Buffer, AccessTable[int]] = defaultdict(AccessTable)
     found: Dependencies = []
     barrier = None
     for number, launch in enumerate(launches):
         earlier: set[int] = set()
-        for tensor in launch.inputs:
-            buffers[tensor.buffer].note(tensor.region, number, False, earlier)
-        for tensor in launch.outputs:
-            buffers[tensor.buffer].note(tensor.region, number, True, earlier)
+        for buffer, region, writes in touches_of(launch):
+            table = tables[buffer]
+            region, writes = _widened(table, region, writes)
+            earlier.update([other for other, _ in table.conflicts(region, writes)])
+            table.note(region, writes, number, number)
         earlier.discard(number)
         if is_barrier(launch):
             earlier.update(range(barrier or 0, number))
@@ -60,72 +58,18 @@ def is_chain(launches: Iterable[Launch]) -> bool:
     return True
 
 
-@dataclass(eq=False, slots=True)
-class _Use:
-    """The last write to a region, and the reads since."""
-
-    region: Region
-    start: int = 0
-    end: int = 0
-    writer: int | None = None
-    readers: list[int] = field(default_factory=list)
-
-    def add(self, launch: int, writes: bool) -> None:
-        if writes:
-            self.writer, self.readers = launch, []
-        else:
-            self.readers.append(launch)
-
-    def collect(self, writes: bool, into: set[int]) -> None:
-        if self.writer is not None:
-            into.add(self.writer)
-        if writes:
-            into.update(self.readers)
+def depends(first: Launch, second: Launch) -> bool:
+    """Whether the bytes that the two touch fix their order."""
+    return any(
+        buffer is other and conflict(region, writes, other_region, other_writes)
+        for buffer, region, writes in touches_of(first)
+        for other, other_region, other_writes in touches_of(second)
+    )
 
 
-class _Accesses:
-    """The uses of one buffer. Most buffers have one region, and never need the index."""
-
-    __slots__ = ("_by_length", "_only")
-
-    def __init__(self) -> None:
-        self._only: _Use | None = None
-        self._by_length: dict[int, list[_Use]] = {}  # by the length's bits, in order of start
-
-    def note(self, region: Region, launch: int, writes: bool, into: set[int]) -> None:
-        if not self._by_length:
-            only = self._only = self._only or _Use(region)
-            if only.region == region:
-                only.collect(writes, into)
-                only.add(launch, writes)
-                return
-            self._index(only)
-        start, end = region.offset, region.offset + region.layout.span_bytes
-        near = self._near(start, end)
-        if len(near) > _MOST_NEIGHBOURS:
-            start, end = min(start, *map(_START, near)), max(end, *[use.end for use in near])
-            region, writes = Region(start, Layout.dense((end - start,), DType.UINT8)), True
-            near = self._near(start, end)
-        covers, own = writes and region.layout.is_contiguous, None
-        for use in near:
-            if use.region == region:
-                own = use
-            elif not region.overlaps(use.region):
-                continue
-            use.collect(writes, into)
-            if covers and use is not own and start <= use.start and use.end <= end:
-                self._by_length[(use.end - use.start).bit_length()].remove(use)
-        (own or self._index(_Use(region))).add(launch, writes)
-
-    def _index(self, use: _Use) -> _Use:
-        length = use.region.layout.span_bytes
-        use.start, use.end = use.region.offset, use.region.offset + length
-        insort(self._by_length.setdefault(length.bit_length(), []), use, key=_START)
-        return use
-
-    def _near(self, start: int, end: int) -> list[_Use]:
-        near = []
-        for bits, uses in self._by_length.items():
-            first = bisect_left(uses, start - (1 << bits), key=_START)
-            near += [u for u in uses[first : bisect_left(uses, end, key=_START)] if u.end > start]
-        return near
+def _widened(table: AccessTable[int], region: Region, writes: bool) -> tuple[Region, bool]:
+    near = [region, *table.near(region)]
+    if len(near) <= _MOST_NEIGHBOURS:
+        return region, writes
+    start, end = min(each.offset for each in near), max(each.end for each in near)
+    return Region(start, Layout.dense((end - start,), DType.UINT8)), True

@@ -1,7 +1,6 @@
 """The public calls that allocate and free memory, and that make tensors and views."""
 
 import builtins
-import gc
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -146,8 +145,7 @@ def _allocate(size: int, memory: Placement, pooled: bool) -> Buffer:
         except OpbaseError as error:
             if error.status is not Status.OUT_OF_MEMORY:
                 raise
-            # Queued launches and cycles of garbage may hold tensors that the program has dropped.
+            # Queued launches may hold tensors that the program has dropped.
             device.flush()
-            gc.collect()
             device.memory.place(buffer)
         return buffer

@@ -16,7 +16,7 @@ from opbase.runtime.device import Device, device_of
 from opbase.runtime.launch.compiler import Compiled, SteeringData, steering_data
 from opbase.runtime.launch.execution import execute
 from opbase.runtime.launch.steering import UNSTEERED, Forecast, Steering, assumptions
-from opbase.runtime.memory.buffer import Buffer, Placement
+from opbase.runtime.memory.buffer import Buffer, Placement, Touch
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.unwritten import check_operands, spoil
 from opbase.runtime.operators.instances import is_built_in
@@ -116,6 +116,11 @@ class Launch:
             if (buffer := tensors[number].buffer).known is None and buffer.size:
                 return bool(self.compiled.steering)
         return True
+
+
+def touches_of(launch: Launch) -> list[Touch]:
+    reads = [(tensor.buffer, tensor.region, False) for tensor in launch.inputs]
+    return reads + [(tensor.buffer, tensor.region, True) for tensor in launch.outputs]
 
 
 def load_once(device: Device, binary: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,7 @@ from hwmodel.spec.units import format_size
 from hwmodel.system.machine import Machine
 from hwmodel.system.trace import MemorySample
 from opbase.core.errors import OpbaseError, Status
+from opbase.core.garbage import collector
 from opbase.core.log import log
 from opbase.core.source import Source
 from opbase.runtime.hazards.timeline import HOST, Ticks, Timeline
@@ -19,6 +21,7 @@ from opbase.runtime.memory.usage import MemoryStats
 
 _PINNED_CAPACITY = 1 << 40
 _BLOCKS_A_WAIT = 32
+_GARBAGE_GROWTH, _GARBAGE_BYTES = 1.25, 256 << 20
 
 
 class Allocator:
@@ -34,6 +37,10 @@ class Allocator:
         }
         # A finaliser can run at any point of any thread, so it only leaves a note.
         self._abandoned: deque[tuple[Block, Placement, bool, Ticks]] = deque()
+        # What only cycles of garbage held stays in use until the program asks for a collection.
+        self._in_garbage: list[tuple[Block, Placement, bool, Ticks]] = []
+        self._collections = collector.asked
+        self._garbage_limit: float | None = None
         self.observer: Observer | None = None
         self.unfreed: dict[Buffer, None] = {}  # from malloc, which only `free` gives back
 
@@ -49,7 +56,7 @@ class Allocator:
     def place(self, buffer: Buffer, owner: Timeline | None = None) -> None:
         """Gives a buffer memory that nothing unordered with `owner`, or the host, still uses."""
         owner = owner or self._host
-        if self._abandoned:
+        if self._abandoned or self._collections != collector.asked:
             self.reclaim()
         if self.observer is not None:
             self.observer.on_allocation(buffer)
@@ -58,6 +65,7 @@ class Allocator:
         block = self._take(buffer, owner)
         if block is None:
             self._wait_for_memory(buffer)
+            gc.collect()
             self.reclaim()
             self._pools[buffer.placement].collect(lambda _: True)
             block = self._take(buffer, owner)
@@ -75,9 +83,24 @@ class Allocator:
     def abandon(self, buffer: Buffer) -> None:
         if buffer.block is not None:
             uses = buffer.history.last_uses
-            self._abandoned.append((buffer.block, buffer.placement, buffer.pooled, uses))
+            notes = self._in_garbage if collector.is_unasked else self._abandoned
+            notes.append((buffer.block, buffer.placement, buffer.pooled, uses))
+
+    def bound_garbage(self) -> None:
+        """At a wait for the device: collects garbage if live memory has grown by a quarter."""
+        self.reclaim()
+        if self._garbage_limit is not None:
+            if self.live_bytes <= self._garbage_limit:
+                return
+            gc.collect()
+            self.reclaim()
+        self._garbage_limit = _GARBAGE_GROWTH * self.live_bytes + _GARBAGE_BYTES
 
     def reclaim(self) -> None:
+        if self._collections != collector.asked:
+            self._collections, garbage, self._in_garbage = collector.asked, self._in_garbage, []
+            notes = [*garbage, *[self._abandoned.popleft() for _ in range(len(self._abandoned))]]
+            self._abandoned += sorted(notes, key=lambda note: note[0].address)
         while self._abandoned:
             block, placement, pooled, uses = self._abandoned.popleft()
             # A block grows when it joins a free neighbour.

@@ -28,7 +28,7 @@ METRICS = (
     "time_us", "device_us", "cycles", "instructions", "peak_memory_bytes", "cube_utilization",
     "vector_utilization", "ddr_utilization",
 )  # fmt: skip
-RESULTS = ("status", *METRICS, "bottleneck", "verified", "reason")
+RESULTS = ("status", *METRICS, "bottleneck", "verified", "reason", "assumptions")
 # Distant points share few kernels. Keeping all theirs would only slow the garbage collector.
 _POINTS_REMEMBERED = 128
 _measured = itertools.count(1)
@@ -145,5 +145,6 @@ def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: C
         **{name: figures[name] for name in (*METRICS, "verified")},
         "status": FAILED if result.mismatches else OK,
         "bottleneck": explain(result.trace, result.time_us).bottleneck,
+        "assumptions": "; ".join(result.assumptions) or None,
         "reason": str(result.mismatches[0]) if result.mismatches else None,
     }
