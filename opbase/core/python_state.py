@@ -11,6 +11,7 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from enum import Enum
 from functools import cache, cached_property, partial
 from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -65,6 +66,10 @@ class Snapshot:
             if not all(map(is_, now, before)) and not all(map(_same, now, before)):
                 return label
         return None
+
+    def describe(self) -> list[str]:
+        """The state as text that is the same in every process, to compare with a later one's."""
+        return [f"{label} {_text(tuple(values))}" for label, _, values in self._watched]
 
     def _watch(self, label: str, read: Callable[[], Sequence[Any]]) -> None:
         self._watched.append((label, read, values := read()))
@@ -172,6 +177,15 @@ def _attributes(value: Any) -> list[Any]:
     }
     slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
     return [*own, *own.values(), *[getattr(value, n, _MISSING) for n in slots if n[:2] != "__"]]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, CodeType):
+        return _text((value.co_code, value.co_names, value.co_consts))
+    if isinstance(value, tuple | frozenset):
+        parts = map(_text, value)
+        return f"({', '.join(parts if isinstance(value, tuple) else sorted(parts))})"
+    return repr(value) if isinstance(value, (*_PLAIN, Enum)) else type(value).__name__
 
 
 def _same(now: Any, before: Any) -> bool:

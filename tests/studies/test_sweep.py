@@ -2,6 +2,8 @@ import csv
 import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -179,3 +181,45 @@ def test_a_cluster_with_one_thread_does_the_work():
     ):
         threads = dict(pool.each(lambda _: threading.get_ident(), range(3)))
     assert len(threads) == 3 and threading.get_ident() not in threads.values()
+
+
+PLUGIN = """
+import pathlib, sys
+import opbase as ob, opbase.tile as tk
+sys.path.insert(0, ".")
+FIRST = int(pathlib.Path("first.txt").read_text())
+
+@ob.register_kernel("copying")
+class Copying(ob.Operator):
+    def compute(self, x, out):
+        import helper
+        tile = FIRST * helper.FACTOR * int(pathlib.Path("second.txt").read_text())
+        for i in tk.grid(x.tiles(tile).count):
+            tk.copy(tk.copy(x.tiles(tile)[i], tk.UB()), out.tiles(tile)[i])
+"""
+RESUME = """
+from pathlib import Path
+from opbase.frontends.plugins import load_plugins
+from opbase.frontends.workload import load_workload
+from opbase.studies.sweeps.sweep import Sweeper
+from opbase.studies.workers import Workers
+load_plugins([Path("plugin.py")])
+print(Sweeper(load_workload("w.yaml"), {"n": [64, 128]}, journal=Path("j")).run(Workers()).resumed)
+"""
+
+
+def test_a_new_process_notices_whatever_a_users_kernel_read(tmp_path):
+    files = {"plugin.py": PLUGIN, "helper.py": "FACTOR = 4", "first.txt": "4", "second.txt": "4"}
+    files["w.yaml"] = (
+        "params: {n: 1}\ntensors: {x: {shape: [n]}}\nsteps: [{op: copying, in: x, out: y}]"
+    )
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+
+    def resumed(changed=None):
+        if changed:
+            (tmp_path / changed).write_text(files[changed].replace("4", "16"))
+        return int(subprocess.check_output([sys.executable, "-c", RESUME], cwd=tmp_path))
+
+    counts = map(resumed, [None, None, "helper.py", "first.txt", "second.txt"])
+    assert list(counts) == [0, 2, 0, 0, 0]

@@ -1,5 +1,5 @@
 // A slice is [start, length, label]. One that stands for several adds [count, busy share].
-const ROW_PIXELS = 22, BAR = 0.76, BUCKET_PIXELS = 3, PIPES_PIXELS = 40, DENSE = 0.1;
+const ROW_PIXELS = 22, BAR = 0.76, BUCKET_PIXELS = 3, SHADED_PIXELS = 8, PIPES_PIXELS = 40, DENSE = 0.1;
 
 const labelOf = slice => DATA.labels[slice[2]];
 const overlaps = ([from, to]) => ([start, length]) => start < to && start + length > from;
@@ -31,7 +31,8 @@ function rowBars(slices, [from, to], pixelUs) {
     if (count === 1 && end - start >= (isDense ? 2 * width : 2 * pixelUs)) {
       // Neighbours that touch differ in shade, since a gap would misstate the idle time.
       const before = bars.at(-1), {category} = labelOf(slice);
-      const isPale = before?.category === category && !before.isPale && start - before.end < pixelUs;
+      const touches = before?.category === category && start - before.end < pixelUs;
+      const isPale = touches && !before.isPale && end - start > SHADED_PIXELS * pixelUs;
       bars.push({start, end, floor: 0, share: 1, slice, isPale, category});
       continue;
     }

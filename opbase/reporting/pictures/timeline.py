@@ -34,7 +34,7 @@ _WIDTH, _LEFT, _RIGHT, _HEADER, _ROW, _ABOVE, _BELOW = 11.0, 1.45, 0.6, 0.75, 0.
 _FOOTER, _BAR = 0.3, 0.74
 _MAX_STREAMS, _MAX_RANGES = 14, 4
 _CROWDED = 500  # slices on a track, for it to get a close-up
-_BUCKET_PIXELS = 3
+_BUCKET_PIXELS, _SHADED_PIXELS = 3, 8
 _DENSE = 0.1  # of a track's time in slices too narrow to draw
 _CLOSE_UP_SLICES = 24
 _PIPE_INSTRUCTIONS = 200
@@ -165,11 +165,10 @@ def _draw_lane(
     wide = list(compress(lane.slices, is_wide))
     # Neighbours that touch differ in shade, since a gap would misstate the idle time.
     colors, is_pale = [], False
-    for before, piece in zip([None, *wide], wide, strict=False):
-        is_alike = before is not None and before.category == piece.category
-        is_pale = bool(
-            before and is_alike and not is_pale and piece.start_us - before.end_us < pixel
-        )
+    for number, piece in enumerate(wide):
+        before, is_long = wide[number - 1], piece.end_us - piece.start_us > _SHADED_PIXELS * pixel
+        touches = number > 0 and piece.start_us - before.end_us < pixel
+        is_pale = touches and is_long and before.category == piece.category and not is_pale
         colors.append((color_of(piece.category), 0.75 if is_pale else 1.0))
     bars = [(s.start_us / scale, (s.end_us - s.start_us) / scale) for s in wide]
     axes.broken_barh(bars, (top, height), facecolors=colors, linewidth=0, snap=False)

@@ -7,18 +7,23 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
+from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any
 
 import opbase
 from opbase.core.files import Kind, check_output, checksum
+from opbase.core.python_state import Snapshot
 from opbase.frontends.workload import Workload
 from opbase.studies.workers import users_operators
 
 _JOURNAL = Kind.starting("an unfinished sweep", r'\n(\[("[0-9a-f]{0,16}("|$)|$)|$)')
 _LARGEST_HASHED = 64 << 20
-_LIBRARIES = (
+_WRITING = os.O_WRONLY | os.O_RDWR
+_NOT_INPUTS = (
+    "/proc/",
+    "/sys/",
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *(str(Path(opbase.__file__).parents[1] / name) + os.sep for name in ("opbase", "hwmodel")),
 )
@@ -33,9 +38,8 @@ class Journal:
         if path is not None:
             check_output(path, _JOURNAL)
             installed_at = os.stat(opbase.__file__).st_mtime_ns
-            self._study = _hashed([options, installed_at, sorted(users_operators())])
-            for file in users_modules():
-                self._stamp(str(file))
+            kernels = Snapshot(users_operators()).describe()
+            self._study = _hashed([options, installed_at, kernels])
 
     def read(self) -> dict[str, Any]:
         """The results so far, by key, but for those of other options or of files that changed."""
@@ -51,7 +55,9 @@ class Journal:
 
     def add(self, key: str, result: Any, inputs: Iterable[Path]) -> None:
         if self.path is not None:
-            files = {name: self._stamp(name) for name in map(str, inputs)}
+            files = {
+                name: self._stamp(name) for name in map(str, {*inputs} - {self.path.absolute()})
+            }
             with self.path.open("a", encoding="utf-8") as file:
                 # Starting with the line break sets this entry apart from one that was cut short.
                 file.write("\n" + json.dumps([self._study, key, result, files]))
@@ -67,17 +73,20 @@ def digest(workload: Workload) -> str:
     return _hashed([document.path, document.data, workload.chip.fingerprint, settings])
 
 
-def users_modules() -> list[Path]:
-    """The Python files that users' kernels may come from or call."""
-    return _modules(len(sys.modules)) if users_operators() else []
+@cache
+def opened_files() -> set[Path]:
+    """From now on, all that this process reads outside libraries: users' code may open anything."""
+    files: set[Path] = set()
 
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], str | Path) and not arguments[2] & _WRITING:
+            name = os.path.abspath(arguments[0])
+            if not name.startswith(_NOT_INPUTS):
+                is_cached = "__pycache__" in name and name.endswith(".pyc")
+                files.add(Path(source_from_cache(name) if is_cached else name))
 
-@lru_cache(maxsize=1)
-def _modules(_count: int) -> list[Path]:
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
-    return [
-        Path(f).absolute() for f in files if isinstance(f, str) and not f.startswith(_LIBRARIES)
-    ]
+    sys.addaudithook(note)
+    return files
 
 
 def _stamp(name: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,8 +15,8 @@ from opbase.frontends.workload import Workload, run_variant
 from opbase.runtime.launch.compiler import forget_compiled
 from opbase.studies.explanation.explain import explain
 from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
-from opbase.studies.sweeps.journal import Journal, digest, users_modules
-from opbase.studies.workers import Progress, Workers, portable, quiet
+from opbase.studies.sweeps.journal import Journal, digest, opened_files
+from opbase.studies.workers import Progress, Workers, portable, quiet, users_operators
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -77,7 +77,9 @@ class Sweeper:
         alone = {name: portable(workload).only(name) for name in variants or ["default"]}
         self._cases = [(name, _located(point)) for name in alone for point in points(self.axes)]
         check_size(len(self._cases))
-        self._measure = partial(_recorded, alone, values, exact)
+        has_own_code = bool(users_operators() or workload.file_names("script"))
+        watch = journal is not None and has_own_code
+        self._measure = partial(_recorded, partial(measure, alone, values, exact), watch)
         self._variants = alone
         self.journal = Journal(journal, (values, exact))
 
@@ -90,9 +92,7 @@ class Sweeper:
         for position, (result, inputs) in workers.each(self._measure, [cases[n] for n in left]):
             done[left[position]] = result
             if self.journal.path:
-                self.journal.add(
-                    self._key(cases[left[position]]), result, [*inputs, *users_modules()]
-                )
+                self.journal.add(self._key(cases[left[position]]), result, inputs)
             progress("sweeping", len(done), len(cases))
         return self._collected([done[n] for n in range(len(cases))], resumed)
 
@@ -122,11 +122,11 @@ def _located(point: Point) -> Point:
     return point | {"chip": file.absolute()} if file.is_file() else point
 
 
-def _recorded(
-    variants: Mapping[str, Workload], values: bool, exact: bool, case: Case
-) -> tuple[Row, set[Path]]:
+def _recorded(run: Callable[[Case], Row], watch: bool, case: Case) -> tuple[Row, set[Path]]:
+    """The row, and the files that it may depend on."""
+    opened = opened_files() if watch else set()
     with recording_inputs() as inputs:
-        return measure(variants, values, exact, case), inputs
+        return run(case), inputs | opened
 
 
 def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: Case) -> Row:
