@@ -9,6 +9,7 @@ from .core.errors import get_error_msg as get_error_msg
 from .core.layout import Layout as Layout
 from .frontends.onnx.running import run_onnx as run_onnx
 from .frontends.serving.estimate import estimate_model as estimate_model
+from .frontends.serving.serve import serve_model as serve_model
 from .frontends.workload import Workload as Workload
 from .frontends.workload import load_workload as load_workload
 from .frontends.workload import run_workload as run_workload

@@ -21,6 +21,7 @@ from opbase.cli.ops import ops
 from opbase.cli.replay import replay
 from opbase.cli.run import run
 from opbase.cli.schema import schema
+from opbase.cli.serve import serve
 from opbase.cli.sweep import sweep
 from opbase.cli.tune import tune
 
@@ -31,6 +32,7 @@ COMMANDS: list[Callable[..., None]] = [
     tune,
     sweep,
     model,
+    serve,
     replay,
     calibrate,
     accuracy,

@@ -12,6 +12,13 @@ from opbase.runtime.device import Device
 from opbase.runtime.memory.known import assumptions_in
 from opbase.runtime.operators.checking import Mismatch
 
+SERVING_FIGURES = (
+    *(f"{name}{rank}_us" for name in ("ttft", "tpot") for rank in ("", "_p50", "_p90", "_p99")),
+    "requests_per_second",
+    "tokens_per_second",
+    "chips",
+)
+
 
 class HostFallback(NamedTuple):
     calls: int
@@ -33,6 +40,7 @@ class VariantResult:
     modules: list[ModuleCost] = field(default_factory=list)
     assumed: list[str] = field(default_factory=list)  # values that it read, and nothing knew
     params: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, float] = field(default_factory=dict)  # SERVING_FIGURES, if it served
     ranks: dict[int, Trace] = field(default_factory=dict)  # of a cluster, all that were simulated
 
     @property
@@ -47,6 +55,7 @@ class VariantResult:
     def to_json(self) -> dict[str, Any]:
         data = {
             "time_us": self.time_us,
+            **self.figures,
             "device_us": self.trace.device_us,
             "cycles": round(self.time_us * self.trace.chip.clock),
             "instructions": self.trace.instructions,

@@ -10,6 +10,7 @@ from rich.text import Text
 from hwmodel.spec.units import format_size, format_time
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.files import check_outputs, earlier_outputs, output_folder, staged
+from opbase.frontends.result import SERVING_FIGURES
 from opbase.frontends.workload import Workload
 from opbase.reporting import kinds
 from opbase.reporting.exports.sheets import write_csv
@@ -22,6 +23,13 @@ from opbase.studies.workers import workers
 
 JOURNAL = "sweep.unfinished.jsonl"
 _FILES = {"sweep.csv": kinds.SWEEP, "sweep.png": kinds.PICTURE}
+_SERVED = {
+    ">chips": "chips",
+    ">P99 first token": "ttft_p99_us",
+    ">P99 a token": "tpot_p99_us",
+    ">requests a second": "requests_per_second",
+    ">tokens a second": "tokens_per_second",
+}
 _MAX_ROWS, _MAX_REASONS = 40, 5
 
 
@@ -38,8 +46,9 @@ def run_sweep(
     scheduler: str | None = None,
 ) -> Sweep:
     """Runs a sweep with progress shown, and writes it into `out`."""
-    if metric not in METRICS:
-        raise OpbaseError(unknown("metric", metric, METRICS))
+    metrics = (*METRICS, *SERVING_FIGURES) if workload.file_names("serve") else METRICS
+    if metric not in metrics:
+        raise OpbaseError(unknown("metric", metric, metrics))
     if out is not None:
         check_outputs(out, _FILES)
     sweeper = Sweeper(workload, vary, variants, values, exact, out / JOURNAL if out else None)
@@ -62,7 +71,7 @@ def run_sweep(
 def _write_sweep(sweep: Sweep, folder: Path, metric: str) -> None:
     from opbase.reporting.pictures.sweep_plot import draw_sweep
 
-    rows = ([row[column] for column in sweep.columns] for row in sweep.rows)
+    rows = ([row.get(column) for column in sweep.columns] for row in sweep.rows)
     with staged(folder, earlier_outputs(folder, _FILES)) as draft:
         write_csv(draft / "sweep.csv", sweep.columns, rows)
         draw_sweep(draft / "sweep.png", sweep, metric)
@@ -79,8 +88,11 @@ def print_sweep(sweep: Sweep) -> None:
     if len(shown) > _MAX_ROWS:
         shown = sorted(by_status[OK], key=lambda row: row["time_us"])[: _MAX_ROWS // 2]
     columns = [*sweep.axes, ">time", ">cube", ">vector", ">DDR", ">memory"]
-    rows = ([*(value_text(row[key]) for key in sweep.axes), *_figures(row)] for row in shown)
-    out.print(table([*columns, "bound by"], rows))
+    columns, figures = [*columns, "bound by"], _figures
+    if sweep.figures:
+        columns, figures = [*sweep.axes, *_SERVED], _served
+    rows = ([*(value_text(row[key]) for key in sweep.axes), *figures(row)] for row in shown)
+    out.print(table(columns, rows))
     if shown is not sweep.rows:
         out.print(f"These are the fastest {len(shown)}; --out or --json gives all.", style="dim")
     assumed = dict.fromkeys(row["assumptions"] for row in sweep.rows if row["assumptions"])
@@ -102,3 +114,16 @@ def _figures(row: Row) -> list[str]:
     shares = [percent_text(row[f"{unit}_utilization"]) for unit in ("cube", "vector", "ddr")]
     memory = format_size(row["peak_memory_bytes"])
     return [format_time(row["time_us"]), *shares, memory, row["bottleneck"]]
+
+
+def _served(row: Row) -> list[str]:
+    if row["status"] != OK:
+        return [row["status"]]
+    return [
+        "-"
+        if key not in row
+        else format_time(row[key])
+        if key.endswith("_us")
+        else f"{row[key]:,.5g}"
+        for key in _SERVED.values()
+    ]

@@ -66,6 +66,10 @@ class Duration(NamedTuple):
     def latency_us(self) -> float:
         return sum(self.stages_us) + self.host_us
 
+    def turn_us(self, lanes: int) -> float:
+        """With so many such steps in the pipeline, which all pass its slowest stage."""
+        return max(self.latency_us, lanes * max(self.stages_us))
+
 
 class Cost(NamedTuple):
     time_us: float

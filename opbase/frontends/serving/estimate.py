@@ -19,11 +19,10 @@ from opbase.frontends.result import VariantResult
 from opbase.frontends.serving.batch import Batch, run_step
 from opbase.frontends.serving.costs import STRETCH, Chunk, Cost, Step, StepCosts
 from opbase.frontends.serving.fitting import check_fits, needed_memory
+from opbase.frontends.serving.load import US_PER_SECOND
 from opbase.frontends.serving.memory import Memory
 from opbase.frontends.serving.passes import open_devices
 from opbase.runtime.device import DEFAULT_CHIP
-
-US_PER_SECOND = 1e6
 
 
 @dataclass
@@ -137,11 +136,9 @@ def static_costs(costs: StepCosts, batch: Batch) -> tuple[Cost, Cost | None]:
 
 
 def _summed(costs: StepCosts, lanes: int, steps: Iterable[tuple[Step, float]]) -> Cost:
-    """`lanes` such steps share the pipeline, and wait for each other at its slowest stage."""
     time_us, operators = 0.0, defaultdict[str, float](float)
     for step, times in steps:
-        duration = costs.duration(step)
-        time_us += times * max(duration.latency_us, lanes * max(duration.stages_us))
+        time_us += times * costs.duration(step).turn_us(lanes)
         for name, operator_us in costs.operators_us(step).items():
             operators[name] += times * operator_us
     return Cost(time_us, dict(operators))

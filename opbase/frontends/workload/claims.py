@@ -6,11 +6,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, mod
 
 from opbase.core.errors import unknown
 from opbase.core.forms import Fault, Form
+from opbase.frontends.result import SERVING_FIGURES
 from opbase.frontends.workload.fields import Formula
 
+SERVING = {key.removesuffix("_us"): key for key in SERVING_FIGURES}
 METRICS = (
     "time", "device_time", "cycles", "instructions", "memory", "utilization", "bandwidth",
-    "speedup", "memory_ratio", "output_difference",
+    "speedup", "memory_ratio", "output_difference", *SERVING,
 )  # fmt: skip
 COMPARING = ("speedup", "memory_ratio", "output_difference")
 RESOURCES = {
@@ -19,6 +21,7 @@ RESOURCES = {
 }
 # The metrics that `run --json` prints under other keys.
 JSON_KEYS = {"time": "time_us", "device_time": "device_us", "memory": "peak_memory_bytes"}
+JSON_KEYS |= SERVING
 _SPELLINGS = {"utilisation": "utilization", "speed_up": "speedup", "peak_memory": "memory"}
 _SPELLINGS |= {key: metric for metric, key in JSON_KEYS.items()}
 

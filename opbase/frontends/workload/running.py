@@ -85,7 +85,7 @@ def _wants_values(workload: Workload, variant: str) -> bool:
     reader = Evaluator(workload.document, workload.params_of(variant))
     models = [str(reader.params.get(name, name)) for name in workload.file_names("model").values()]
     # A Hugging Face config has no weights to compute with.
-    has_weights = all(is_onnx(Path(name)) for name in models)
+    has_weights = all(is_onnx(Path(name)) for name in models) and not workload.file_names("serve")
     return has_weights and not reader.flag(workload.spec.timing_only, "timing_only")
 
 
@@ -122,6 +122,7 @@ class _Run:
         variant = result_of(self._variant, [*self._ranks.values()])
         variant.outputs, variant.params = self._outputs(), self._workload.params_of(self._variant)
         variant.notes += self._scope.notes
+        variant.figures = self._scope.figures
         if self._workload.file_names("script"):
             add_findings(variant, self._device)
         return variant

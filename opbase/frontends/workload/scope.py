@@ -54,6 +54,7 @@ class Scope(Evaluator):
         # While a graph is captured: what each name stood for when it was first looked up.
         self.lookups: dict[str, Memory | None] | None = None
         self.notes: list[str] = []
+        self.figures: dict[str, float] = {}  # of a `serve` step
         self.models: dict[object, Any] = {}  # those whose weights are on the device
         self.host_bytes = 0  # of all host and pinned tensors so far
         self.steps_left = MAX_STEPS

@@ -136,7 +136,7 @@ class Workload:
         return replace(self, document=document, spec=_spec(document))
 
     def file_names(self, kind: str) -> dict[tuple[str | int, ...], str]:
-        """What each `model` or `script` step says, by its place: a path, a name or a param."""
+        """What each step with that key says, by its place: a path, a name or a param."""
         places = [(*keys, kind) for keys in _steps(kind, self.document.data)]
         return {keys: str(value_at(self.document.data, keys)) for keys in places}
 

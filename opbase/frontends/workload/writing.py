@@ -44,7 +44,8 @@ def workload_yaml(workload: Writable, folder: Path) -> str:
     files: dict[Keys, str] = {
         ("tensors", k, "file"): t.file for k, t in spec.tensors.items() if t.file
     }
-    files |= workload.file_names("model") | workload.file_names("script")
+    for key in ("model", "script", "serve", "engine", "trace"):
+        files |= workload.file_names(key)
     for holder in (params, *variants.values()):
         for param in holder.keys() & files.values():
             holder[param] = _moved(str(holder[param]), document.path.parent, folder)

@@ -23,12 +23,14 @@ _WIDE_RANGE = 30  # from which on a scale is logarithmic
 
 def draw_sweep(path: Path, sweep: Sweep, metric: str) -> None:
     keys = list(sweep.axes)
-    values = np.array([row[metric] if row["status"] == OK else np.nan for row in sweep.rows], float)
+    values = np.array(
+        [row.get(metric) if row["status"] == OK else np.nan for row in sweep.rows], float
+    )
     label, scale = _unit(metric, float(np.nan_to_num(values).max()))
     # The two keys with most values are drawn. Of the others, each point shows the best.
     order = sorted(range(len(keys)), key=lambda n: -len(sweep.axes[keys[n]]))
     cube = values.reshape([len(axis) for axis in sweep.axes.values()]).transpose(order) / scale
-    best = np.fmax if metric.endswith("utilization") else np.fmin
+    best = np.fmax if metric.endswith(("utilization", "per_second")) else np.fmin
     table = best.reduce(cube.reshape(*(*cube.shape, 1)[:2], -1), axis=2)
     across, *others = [keys[n] for n in order]
     hidden = [key for key in others[1:] if len(sweep.axes[key]) > 1]
@@ -53,8 +55,9 @@ def draw_sweep(path: Path, sweep: Sweep, metric: str) -> None:
 
 def _unit(metric: str, largest: float) -> tuple[str, float]:
     if metric.endswith("_us"):
+        name = {"device_us": "device time"}
         unit, scale = time_unit(largest)
-        return f"{'time' if metric == 'time_us' else 'device time'} ({unit})", scale
+        return f"{name.get(metric, metric[:-3].replace('_', ' '))} ({unit})", scale
     if metric.endswith("utilization"):
         return f"{metric.split('_')[0]} utilisation (%)", 0.01
     return ("peak memory (MiB)", 2**20) if metric.endswith("bytes") else (metric, 1)

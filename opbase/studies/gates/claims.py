@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
+from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.frontends.workload import Workload
-from opbase.frontends.workload.claims import Claim
+from opbase.frontends.workload.claims import SERVING, Claim
 from opbase.frontends.workload.evaluator import Evaluator
 from opbase.studies.explanation.explain import explain
 from opbase.studies.gates.metrics import UNITS, compare, measure
@@ -58,6 +59,8 @@ class Bound:
         variant = variants[claim.variant]
         if claim.metric == "output_difference" and not variant.outputs:
             return self.skipped("no values were computed")
+        if claim.metric in SERVING and SERVING[claim.metric] not in variant.figures:
+            raise OpbaseError(f"{self.source}: {claim.metric} needs a `serve` step that gives it")
         if claim.baseline is None:
             value = measure(claim.metric, variant, claim.resource or "")
         else:
@@ -99,6 +102,8 @@ def bottleneck(metric: str, variant: VariantResult) -> str:
     """What to look at when this metric of this variant is off."""
     if metric == "output_difference":
         return f"compare the outputs of the variants: {', '.join(variant.outputs)}"
+    if metric in SERVING:
+        return "; ".join([*variant.notes, "`opbase serve` with latency limits finds a layout"])
     summary = f"{variant.name} is {explain(variant.trace, variant.time_us).summary}"
     if metric.startswith("memory") and variant.trace.memory:
         peak = max(variant.trace.memory, key=lambda sample: sample.live_bytes)

@@ -8,7 +8,7 @@ import numpy as np
 
 from hwmodel.spec import units
 from opbase.frontends.result import VariantResult
-from opbase.frontends.workload.claims import JSON_KEYS
+from opbase.frontends.workload.claims import JSON_KEYS, SERVING
 
 
 class Unit(NamedTuple):
@@ -31,6 +31,10 @@ UNITS = {
     "speedup": _RATIO,
     "memory_ratio": _RATIO,
     "output_difference": Unit("value", None, "{:.4g}".format),
+    **{
+        metric: _TIME if key.endswith("_us") else Unit("count", None, "{:,.5g}".format)
+        for metric, key in SERVING.items()
+    },
 }
 
 

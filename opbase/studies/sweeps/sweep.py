@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.inputs import recording_inputs
+from opbase.frontends.result import SERVING_FIGURES
 from opbase.frontends.workload import Workload, run_variant
 from opbase.runtime.launch.compiler import forget_compiled
 from opbase.studies.explanation.explain import explain
@@ -48,7 +49,12 @@ class Sweep:
 
     @property
     def columns(self) -> list[str]:
-        return [*self.axes, *RESULTS]
+        return [*self.axes, *self.figures, *RESULTS]
+
+    @property
+    def figures(self) -> list[str]:
+        """Those that a `serve` step gave."""
+        return [key for key in SERVING_FIGURES if any(key in row for row in self.rows)]
 
     def to_frame(self) -> pd.DataFrame:
         import pandas as pd
@@ -107,7 +113,10 @@ class Sweeper:
         if all(result["status"] == INFEASIBLE for result in results):
             self.journal.discard()
             raise OpbaseError(f"no point of the sweep can run. The first: {results[0]['reason']}")
-        names = [f"params.{key}" if key in ("variant", *RESULTS) else key for key in self.axes]
+        names = [
+            f"params.{key}" if key in ("variant", *RESULTS, *SERVING_FIGURES) else key
+            for key in self.axes
+        ]
         axes = {"variant": list(self._variants)} if len(self._variants) > 1 else {}
         axes |= dict(zip(names, self.axes.values(), strict=True))
         rows = [point | result for point, result in zip(points(axes), results, strict=True)]
@@ -143,6 +152,7 @@ def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: C
     figures |= {f"{name}_utilization": share for name, share in figures["utilization"].items()}
     return row | {
         **{name: figures[name] for name in (*METRICS, "verified")},
+        **result.figures,
         "status": FAILED if result.mismatches else OK,
         "bottleneck": explain(result.trace, result.time_us).bottleneck,
         "assumptions": "; ".join(result.assumptions) or None,
