@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+NEEDS = {"pytorch.md": "torch"}
 FILE_NAME = re.compile(r"# ([\w./-]+\.(?:yaml|py))\b")
 
 
@@ -46,6 +48,8 @@ def _run(words):
     "page", [page for page in PAGES if script_of(page)], ids=lambda page: page.name
 )
 def test_examples_run(page, tmp_path):
+    if (package := NEEDS.get(page.name)) and not find_spec(package):
+        pytest.skip(f"needs the {package} extra")
     script = tmp_path / "examples_of_the_page.py"
     script.write_text(PRELUDE + script_of(page), encoding="utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

@@ -66,6 +66,8 @@ def run_variant(
 
 def time_needs_values(workload: Workload) -> bool:
     """Whether some work of the default variant is steered by data that only values can give."""
+    if workload.file_names("script"):  # which may read any value
+        return _wants_values(workload, DEFAULT_VARIANT)
     run = _Run(workload, DEFAULT_VARIANT, values=False, exact=False, check=False, may_guess=True)
     return bool(run.result().assumptions) and _wants_values(workload, DEFAULT_VARIANT)
 

@@ -61,7 +61,11 @@ class Translation:
     def _redirect(self, result: Tensor, target: Tensor) -> bool:
         queue, buffer = self._device.launches.pending, result.buffer
         uses = [t for each in queue for t in (*each.inputs, *each.outputs) if t.buffer is buffer]
-        if len(uses) != 1 or uses[0] not in queue[-1].outputs or uses[0].size != result.size:
+        if (
+            len(uses) != 1
+            or id(uses[0]) not in map(id, queue[-1].outputs)
+            or uses[0].size != result.size
+        ):
             return False
         made, last = uses[0], queue[-1]
         is_whole = made.layout.is_contiguous and result.layout.is_contiguous

@@ -56,7 +56,7 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
 def _strides(shape: Sequence[int], memory_format: torch.memory_format | None) -> Sequence[int]:
     if memory_format in (None, torch.contiguous_format) and 0 not in shape:
         return dense_strides(tuple(shape))
-    return torch.empty(shape, device="meta", memory_format=memory_format).stride()
+    return tuple(torch.empty(shape, device="meta", memory_format=memory_format).stride())
 
 
 def empty_strided(

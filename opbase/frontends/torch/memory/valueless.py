@@ -120,7 +120,7 @@ def _without_values(value: Any) -> Any:
     return valueless(value.shape, value.dtype, value.stride()) if is_tensor else value
 
 
-def _drop_weight(module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
+def _drop_weight(module: torch.nn.Module, name: str, parameter: Any) -> None:
     if type(parameter) is not torch.nn.Parameter or not has_npu() or npu().values:
         return
     is_large = parameter.is_cpu and parameter.numel() >= _SMALLEST_WEIGHT

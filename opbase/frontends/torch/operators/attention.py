@@ -65,7 +65,7 @@ def flash_attention(
     window: int | None = None,
     lse: bool = False,
     kv_lengths: list[int] | None = None,
-) -> Any:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """As our operator, on B,S,N,D. It gives the log-sum-exp if asked, or if a gradient needs it."""
     lse = lse or (torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)))
     out, log_sums = _flash_attention(q, k, v, mask, causal, scale, window, lse, kv_lengths)

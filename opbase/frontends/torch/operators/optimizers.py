@@ -44,12 +44,15 @@ def _scalars(
     lr: float | Tensor, grad_scale: Tensor | None, found_inf: Tensor | None
 ) -> tuple[Tensor, ...]:
     """They are tensors, so that a new learning rate needs no new kernel."""
-    rate = lr if isinstance(lr, Tensor) else ops.fill(shape=(), dtype="float32", value=lr)
-    if grad_scale is None and found_inf is None:
-        return (rate[(0,) * rate.ndim],)
-    scale = grad_scale or ops.fill(shape=(), dtype="float32", value=1)
-    skip = found_inf or ops.fill(shape=(), dtype="float32", value=0)
-    return tuple(each[(0,) * each.ndim] for each in (rate, scale, skip))
+    values = [lr]
+    if grad_scale is not None or found_inf is not None:
+        values += [1 if grad_scale is None else grad_scale, 0 if found_inf is None else found_inf]
+    return tuple(
+        each[(0,) * each.ndim]
+        if isinstance(each, Tensor)
+        else ops.fill(shape=(), dtype="float32", value=each)
+        for each in values
+    )
 
 
 def _fused_adam(

@@ -153,7 +153,7 @@ def npu_fusion_attention(
         if pse is not None:  # which the vendor adds before the scale
             added, visible = pse.float() * scale, options.get("mask")
             options["mask"] = added if visible is None else added.where(visible, -torch.inf)
-        out, lse = flash_attention(*qkv, scale=scale, lse=True, **options)
+        out, lse = flash_attention(qkv[0], qkv[1], qkv[2], scale=scale, lse=True, **options)
     peak = (lse[0].T if layout == "TND" else lse)[..., None]
     shape = (*peak.shape[:-1], _REPEATS)
     out = _LAYOUTS[layout][1](out).contiguous()

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -10,7 +10,7 @@ from opbase.frontends.torch.context import has_npu, npu
 from opbase.frontends.torch.memory.storage import check_device
 from opbase.runtime.device import Device
 
-DeviceLike = torch.device | str | int | None
+DeviceLike: TypeAlias = torch.device | str | int | None
 # Tensors always keep PyTorch's own layout, whatever a script sets here.
 config = SimpleNamespace(allow_internal_format=False)
 
