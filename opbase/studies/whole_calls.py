@@ -1,15 +1,16 @@
 """Tables whose rows time a call of several kernels. Each row runs on simulated devices."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from hwmodel.spec.chip import Chip
 from opbase import ops
 from opbase.core.errors import OpbaseError, unknown
-from opbase.core.layout import ceil_div
+from opbase.frontends.msprof.neighbours import Routing
 from opbase.frontends.msprof.table import Table
-from opbase.ops.templates.groups import even_ends, experts_reached
 from opbase.runtime.calls.memory import create_tensor
+from opbase.runtime.calls.streams import on_stream
 from opbase.runtime.device import Device
 from opbase.runtime.distributed.cluster import Cluster
 
@@ -55,7 +56,7 @@ def whole_calls(table: Table, chip: Chip, exact: bool) -> list[tuple[str, float]
 
 def _period_us(device: Device, call: Callable[[int], object], calls: int) -> float:
     """What events around a stream of calls measure for each, once L2 has settled."""
-    with device.default_stream:
+    with on_stream(device.default_stream):
         for number in range(2 * calls):
             call(number % calls)
     device.drain()
@@ -80,34 +81,33 @@ def _w8a8_linear(row: _Cells, chip: Chip, exact: bool) -> tuple[str, float]:
 
 
 def _expert_block(row: _Cells, chip: Chip, exact: bool) -> tuple[str, float]:
-    """One rank's experts, on the rows that uniform routing sends it, and the way back."""
+    """As vllm-ascend runs one rank's experts: the buffers have room for every token's copies,
+    and int8 weights are NZ.
+    """
     kind = row.text("Quant Type", _EXPERT_TYPES)
     tokens, hidden, inner, experts, top_k, local = row.counts(*_EXPERT_COLUMNS[1:])
-    rows = ceil_div(tokens * top_k * local, experts)
-    reached = ceil_div(experts_reached(tokens * top_k, experts, top_k) * local, experts)
-    assumed = even_ends(rows, min(reached, rows), local)
+    rows = tokens * top_k
+    assumed = Routing(rows, rows, tokens, top_k, experts).ends(local)
     with Device(chip, values=False, exact=exact) as device:
-        x, ends = create_tensor((rows, hidden), "bfloat16"), create_tensor((local,), "int32")
         shapes = (local, hidden, 2 * inner), (local, inner, hidden)
-        dtype = "bfloat16" if kind == "bf16" else "int8"
-        up, down = (create_tensor(shape, dtype) for shape in shapes)
+        dtype, format = ("bfloat16", "ND") if kind == "bf16" else ("int8", "NZ")
+        up, down = (create_tensor(shape, dtype, format=format) for shape in shapes)
+        x, x_scale = create_tensor((rows, hidden), dtype), create_tensor((rows,), "float32")
+        ends = create_tensor((local,), "int32")
         up_scale, down_scale = (create_tensor(shape[::2], "float32") for shape in shapes)
         routes = [create_tensor((tokens, top_k), each) for each in ("float32", "int32")]
-        attrs = {"assumed_ends": assumed}
+        attrs = {"assumed_ends": assumed, "padded": True}
 
         def call(_: int) -> None:
             if kind == "bf16":
                 both = ops.grouped_matmul(x, up, ends, **attrs)
                 results = ops.grouped_matmul(ops.swiglu(both), down, ends, **attrs)
             else:
-                results = x
-                for weight, scale in ((up, up_scale), (down, down_scale)):
-                    quantize = ops.dynamic_quant if weight is up else ops.dequant_swiglu_quant
-                    narrow, row_scale = quantize(results)
-                    results = ops.quant_grouped_matmul(
-                        narrow, weight, ends, scale, row_scale, out_dtype="bfloat16", **attrs
-                    )
-            ops.moe_combine(results, *routes, assumed_rows=rows)
+                project = partial(ops.quant_grouped_matmul, out_dtype="bfloat16", **attrs)
+                both = project(x, up, ends, up_scale, x_scale)
+                narrow, scale = ops.dequant_swiglu_quant(both, ends=ends, assumed_ends=assumed)
+                results = project(narrow, down, ends, down_scale, scale)
+            ops.moe_combine(results, *routes, assumed_rows=assumed[-1])
 
         return f"experts_{kind}", _period_us(device, call, 2)
 
@@ -124,7 +124,7 @@ def _fused_collective(row: _Cells, chip: Chip, exact: bool) -> tuple[str, float]
             )
             getattr(ops, name)(a, b, transpose_b=is_turned)
         cluster.synchronize()
-        return name, float(cluster.devices[0].trace.device_us)
+        return name, float(cluster.now_us)
 
 
 _EXPERT_COLUMNS = (

@@ -19,7 +19,7 @@ _LONG_LIVED = {
     "log_softmax_grad": (1,), "silu_grad": (1,), "softmax_grad": (1,),
     "bn_training_update_grad": (1,), "bn_conv2d_grad_weight": (0,), "conv2d_bn_reduce": (1,),
     "conv2d_grad_input_relu": (1, 2), "gelu_tanh_grad": (1,), "gelu_grad": (1,),
-    "relu_grad": (1,), "quant_grouped_matmul": (1,), "w4a8_matmul": (1,),
+    "quant_grouped_matmul": (1,), "w4a8_matmul": (1,),
     "w4a8_grouped_matmul": (1,), "weight_quant_matmul": (1,), "weight_quant_grouped_matmul": (1,),
     "mla_prolog": (1, 3, 4, 5), "mla_attention": (2, 3), "paged_attention": (1, 2),
 }  # fmt: skip

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
-from opbase.core.layout import Layout
+from opbase.core.layout import Layout, ceil_div
 from opbase.frontends.msprof.estimate import Streaming, traffic
 from opbase.frontends.msprof.mapping import Call, call_for
 from opbase.frontends.msprof.notation import is_written_call, read_call
@@ -51,6 +51,9 @@ def kernel_for(row: Row, chip: Chip, exact: bool = False) -> RowKernel:
 
 
 def _row_kernel(call: Call, chip: Chip, exact: bool) -> RowKernel:
+    if call.blocks > chip.cores:
+        # 32 parts take two turns on 24 cores, as they do on 16.
+        call = call.tiled(cores=ceil_div(call.blocks, ceil_div(call.blocks, chip.cores)))
     compiled = _compiled(call, chip, exact)
     if call.guess:
         return RowKernel("unknown", compiled, call.guess)

@@ -8,7 +8,7 @@ from opbase.core.layout import ceil_div
 from opbase.frontends.msprof.mapping.rules import family
 from opbase.frontends.msprof.profile import Profile
 from opbase.frontends.msprof.rows import Row
-from opbase.ops.templates.groups import experts_reached
+from opbase.ops.templates.groups import experts_reached, scattered_ends
 
 _ATTENTION = (
     "fusedinferattention", "increflashattention", "pagedattention", "mlakernel", "sparseflashatt",
@@ -30,12 +30,12 @@ class Routing(NamedTuple):
     top_k: int
     experts: int | None  # None if the rank has them all
 
-    def load(self, groups: int) -> tuple[int, int]:
-        """The rows that a rank with that many experts gets, and how many of them get any."""
+    def ends(self, groups: int) -> list[int]:
+        """Where each expert's rows end, on a rank with that many."""
         experts = max(self.experts or groups, groups)
         reached = experts_reached(self.tokens * self.top_k, experts, self.top_k)
         rows = min(ceil_div(self.copies * groups, experts), self.capacity)
-        return rows, min(max(round(reached * groups / experts), 1), rows)
+        return scattered_ends(rows, min(max(round(reached * groups / experts), 1), rows), groups)
 
 
 def completed(profile: Profile, assumed: Assumptions) -> list[Row]:

@@ -9,6 +9,7 @@ from opbase.ops.blas.matmul import Matmul
 from opbase.ops.comm import exchanges
 from opbase.ops.comm.collectives import Members, by_rank, share
 from opbase.runtime.arguments import whole_number
+from opbase.runtime.device import device_of
 from opbase.runtime.distributed.collective import Collective, Steps
 from opbase.runtime.distributed.rendezvous import Exchange
 from opbase.runtime.memory.tensor import Tensor
@@ -38,6 +39,9 @@ class _Overlapped(Collective, Matmul):
 
     def _multiply(self, steps: Steps, a: Tensor, b: Tensor, out: Tensor) -> None:
         tiling = {key: value for key, value in steps.tiling.items() if key != "chunks"}
+        if a.ndim > 2 and not b.format.is_blocked:
+            # The rows of different ranks lie apart, so each rank's are tiled by themselves.
+            b = b.strided((*a.shape[:-2], *b.shape), (*[0] * (a.ndim - 2), *b.strides))
         steps.kernel("matmul", [a, b], out, tiling, transpose_b=self.transpose_b)
 
     @classmethod
@@ -63,6 +67,17 @@ def _send(steps: Steps, exchange: Exchange, product: Tensor, target: Tensor) -> 
     """Exchanges a chunk once it is computed, and lets the cube go on meanwhile."""
     steps.order(steps.stream, steps.side_stream)
     steps.exchange(exchange, product, target, steps.side_stream)
+
+
+def _in_whole_lines(steps: Steps, weight: Tensor) -> Tensor:
+    """Every chunk reads the weight, so one whose rows start inside a line of L2 is copied first."""
+    line = weight.dtype.elements_in(device_of(steps.stream).chip.sram.line)
+    (rows, width), pitch = weight.shape, weight.strides[0]
+    if weight.format.is_blocked or width < line or pitch % line == 0:
+        return weight
+    padded = steps.temporary((rows, round_up(width, line)), weight)[:, :width]
+    steps.kernel("copy", [weight], padded)
+    return padded
 
 
 def _flat_rows(*tensors: Tensor) -> Sequence[Tensor]:
@@ -104,7 +119,10 @@ class MatmulReduceScatter(_Overlapped):
 
 @register_kernel("all_gather_matmul")
 class AllGatherMatmul(_Overlapped):
-    """`all_gather(a) @ b` along M: each chunk of rows is multiplied while the next arrives."""
+    """`all_gather(a) @ b` along M: each chunk of rows is multiplied while the next arrives.
+
+    A rank starts with its own rows, which need no exchange.
+    """
 
     def shape_among(self, ranks: int, alone: Shape) -> Shape:
         return (*alone[:-2], alone[-2] * ranks, alone[-1])
@@ -112,10 +130,15 @@ class AllGatherMatmul(_Overlapped):
     def issue(self, steps: Steps, a: Tensor, b: Tensor, out: Tensor) -> None:
         out = by_rank(out, out.ndim - 2, steps.ranks)
         steps.order(steps.stream, steps.side_stream)
-        for rows in _row_chunks(steps, a.shape[-2], out.size):
+        own, chunks = steps.group.index(steps.rank), _row_chunks(steps, a.shape[-2], out.size)
+        b = _in_whole_lines(steps, b) if len(chunks) > 1 else b
+        self._multiply(steps, a, b, out[own])
+        for rows in chunks:
             part = a[..., rows, :]
             gathered = steps.temporary((steps.ranks, *part.shape), a)
             exchange = exchanges.all_gather(part.nbytes, steps.ranks)
             steps.exchange(exchange, part, gathered, steps.side_stream)
             steps.order(steps.side_stream, steps.stream)
-            self._multiply(steps, gathered, b, out[..., rows, :])
+            for others in (slice(own), slice(own + 1, None)):
+                if gathered[others].size:
+                    self._multiply(steps, gathered[others], b, out[others, ..., rows, :])

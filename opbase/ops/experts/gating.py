@@ -5,18 +5,20 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 import opbase.tile as tk
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor, unknown
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.nn.activations import sigmoid
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example
-from opbase.runtime.operators.operator import Operator
+from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import register_kernel
 
 _CHOICES = {"scoring": ("softmax", "sigmoid"), "group_score": ("max", "top2")}
 # Keeps the weights finite where every chosen sigmoid underflows.
 _TINY = 1e-20
+_FEW_EXPERTS = 8
 
 
 @register_kernel("moe_route")
@@ -74,10 +76,16 @@ class MoeRoute(Operator):
             raise OpbaseError(f"top_k is from 1 to the {eligible} experts, not {self.top_k!r}")
         return [Layout.dense((tokens, self.top_k), dtype) for dtype in (tk.f32, tk.i32)]
 
-    def compute(self, *operands: tk.View, tile: int = 4096) -> None:
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        """Huawei's kernels sort many tokens at once only for a few experts of plain scores."""
+        is_plain = self.top_k <= _FEW_EXPERTS and len(inputs) == self.groups == 1
+        share = max(ceil_div(inputs[0].shape[0], chip.vector_cores), 1)
+        return {"rows": share if is_plain else 1, **given}
+
+    def compute(self, *operands: tk.View, tile: int = 4096, rows: int = 1) -> None:
         logits, *bias, weights, experts = operands
         tokens, count = logits.dims
-        rows = max(min(tile // round_up(count, 32), ceil_div(tokens, tk.chip().vector_cores)), 1)
+        rows = max(min(tile // round_up(count, 32), rows), 1)
         for i in tk.grid(ceil_div(tokens, rows)):
             x = tk.cast(tk.copy(logits.tiles(rows, count)[i, 0], tk.UB(2)), tk.f32)
             scores = sigmoid(x) if self.scoring == "sigmoid" else _softmax(x)

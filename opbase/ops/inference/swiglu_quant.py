@@ -73,7 +73,9 @@ class DequantSwigluQuant(OptionalInputs):
                 )
         return Layout.dense((rows, both // 2), tk.i8), Layout.dense((rows,), tk.f32)
 
-    def compute(self, *operands: tk.View, tile: int = 4096, buffers: int = 1) -> None:
+    def compute(
+        self, *operands: tk.View, tile: int = 4096, rows: int | None = None, buffers: int = 1
+    ) -> None:
         x, weight_scale, row_scale, quant_scale, ends = self.spelled(operands[:-2])
         (out, scales), half = operands[-2:], x.dims[1] // 2
         width, pieces = min(half, tile), ceil_div(half, tile)
@@ -98,16 +100,18 @@ class DequantSwigluQuant(OptionalInputs):
                 up *= load(quant_scale.reshape(-1, half), group, col, 0)
             return up
 
-        for band in self._bands(ends, x.dims[0], max(tile // round_up(width, 32), 1)):
-            rows, largest = (*band[1:], 1), tk.full(tk.UB(), (band[2], 1), 0.0, tk.f32)
+        # As in Huawei's kernel, int32 rows outside groups go one at a time.
+        rows = rows or (1 if x.dtype is tk.i32 and ends is None else tile)
+        for band in self._bands(ends, x.dims[0], min(max(tile // round_up(width, 32), 1), rows)):
+            own, largest = (*band[1:], 1), tk.full(tk.UB(), (band[2], 1), 0.0, tk.f32)
             for col in tk.loop(pieces) if pieces > 1 else (0,):
                 values = activated(band, col)
                 tk.maximum(largest, tk.reduce_max(tk.absolute(values)), out=largest)
             scale = tk.div(largest, LEVELS, out=tk.UB(buffers))
-            tk.copy(scale.reshape(band[2]), scales.window(rows))
+            tk.copy(scale.reshape(band[2]), scales.window(own))
             for col in tk.loop(pieces) if pieces > 1 else (0,):
                 levels = quantization_levels(activated(band, col) if pieces > 1 else values, scale)
-                target = out.window(rows, (0, half, 1)).tiles(values.dims[0], width)[0, col]
+                target = out.window(own, (0, half, 1)).tiles(values.dims[0], width)[0, col]
                 tk.copy(tk.cast(levels, tk.i8, out=tk.UB(buffers)), target)
 
     def _bands(self, ends: tk.View | None, rows: int, most: int) -> Iterator[Band]:

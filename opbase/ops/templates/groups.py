@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from math import pi, sqrt
 from typing import Any
 
 import numpy as np
@@ -51,16 +52,30 @@ class Groups:
 
 
 def typical_group(ends: Sequence[int] | None, groups: int, rows: int) -> tuple[int, int]:
-    """How many groups have rows, and their mean size."""
+    """How many groups have rows, and the size of the largest, up to twice the mean."""
+    largest = 0
     if ends:
         groups, rows = len({*ends} - {0}), ends[-1]
+        largest = max(end - start for start, end in pairwise([0, *ends]))
     groups = max(min(groups, rows), 1)
-    return groups, max(ceil_div(rows, groups), 1)
+    mean = max(ceil_div(rows, groups), 1)
+    return groups, min(max(largest, mean), 2 * mean)
 
 
 def even_ends(rows: int, in_use: int, groups: int) -> list[int]:
     """The groups in use are neighbours: at an even stride they could all fall to a few cores."""
     return [min(group + 1, in_use) * rows // max(in_use, 1) for group in range(groups)]
+
+
+def scattered_ends(rows: int, in_use: int, groups: int) -> list[int]:
+    """As `even_ends`, but by turns above and below the mean, by the mean deviation of a count.
+
+    It matters where the mean just fills a tile: half of the groups then need another.
+    """
+    mean = rows // max(in_use, 1)
+    deviation = min(int(sqrt(2 / pi * mean)), max(mean - 1, 0))
+    ends = even_ends(rows, in_use, groups)
+    return [end + deviation * (n % 2 == 0 and n + 1 < in_use) for n, end in enumerate(ends)]
 
 
 def experts_reached(rows: int, experts: int, top_k: int = 1) -> int:

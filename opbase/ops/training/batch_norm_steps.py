@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import opbase.tile as tk
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
@@ -17,6 +18,7 @@ from opbase.ops.rows import as_float32
 from opbase.ops.templates.boxes import boxes, fill, map_tiles, without_repeats
 from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
 _EXAMPLES: list[Shape] = [(2, 19, 7, 11), (3, 2), (2, 3, 9001), (1009, 6)]
@@ -48,7 +50,11 @@ class _Step(VectorOperator):
     def streamed(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Sequence[Layout]:
         return [each for each in (*inputs, *outputs) if each.shape == inputs[0].shape]
 
-    def default_tile(self, chip: Any, inputs: Sequence[Layout], tiling: Any) -> int:
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        """As Huawei's norms do, it has one buffer."""
+        return super().choose_tiling(chip, inputs, {"buffers": 1, **given})
+
+    def default_tile(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> int:
         streamed = self.streamed(inputs, self.outputs_for(inputs))
         share = max(inputs[0].size // chip.vector_cores, 1024)
         return min(self.fitting_tile(chip, streamed, tiling["buffers"]), share)

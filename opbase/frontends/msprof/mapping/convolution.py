@@ -57,7 +57,8 @@ def _convolution(row: Row) -> Call:
     y = image_of(row.output())
     w = filters_of(row.input(1), x, y)
     bias = [row.input(0).shaped(y.shape[1])] if row.input(2).shape else []
-    return call("conv2d", x, w, *bias, **geometry_of(x, w, y), hf32=row.hf32)
+    found = call("conv2d", x, w, *bias, **geometry_of(x, w, y), hf32=row.hf32)
+    return found._replace(blocks=x.shape[0])  # its block counts show whole images to a core
 
 
 @rule("Conv2DBackpropInput DepthwiseConv2DBackpropInput Conv2DTranspose Deconvolution")

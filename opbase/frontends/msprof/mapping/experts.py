@@ -16,7 +16,7 @@ from opbase.frontends.msprof.mapping.matmul import (
 from opbase.frontends.msprof.mapping.rules import Call, call, floats, indices, rule
 from opbase.frontends.msprof.neighbours import Routing
 from opbase.frontends.msprof.rows import Row, Slot
-from opbase.ops.templates.groups import even_ends, experts_reached
+from opbase.ops.templates.groups import even_ends, experts_reached, scattered_ends
 
 # With fewer rows than this for each group, the time is that of the weights that have any.
 _MANY_ROWS = 32
@@ -28,9 +28,9 @@ def _ends(row: Row, rows: int, groups: int) -> tuple[list[int], str]:
         return [*(accumulate(listed) if row.attr("group_list_type") == 1 else listed)], ""
     if given := row.attr("routed_rows"):
         rows = min(given, rows)
-        return even_ends(rows, experts_reached(rows, groups), groups), ""
+        return scattered_ends(rows, experts_reached(rows, groups), groups), ""
     if routing := row.attr("routing"):
-        return even_ends(*Routing(*routing).load(groups), groups), ""
+        return Routing(*routing).ends(groups), ""
     if rows >= _MANY_ROWS * groups or row.attr("is_full", default=True):
         return even_ends(rows, min(groups, rows), groups), ""
     guess = f"its routing is not recorded, and {rows:,} rows is a guess; give --routed-rows"

@@ -172,4 +172,4 @@ def _fused(row: Row) -> Call:
     return call(
         _FusedMatmul, *product.inputs, *extras, **dict(product.attrs), steps=steps,
         extras=len(extras), results=results,
-    )  # fmt: skip
+    )._replace(blocks=product.blocks)  # fmt: skip

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from opbase.core.dtypes import DType
+from opbase.core.dtypes import DType, Format
 from opbase.core.layout import FRACTAL_ROWS, Layout, ceil_div
 from opbase.frontends.msprof.mapping.matmul import matrix
 from opbase.frontends.msprof.mapping.rules import Call, call, indices, rule
@@ -168,18 +168,15 @@ def _latent_write(row: Row) -> Call:
 
 @rule("MlaProlog")
 def _prolog(row: Row) -> Call:
-    """With int8 weights it is timed as with half as many columns of bfloat16."""
+    """Three of its weights are always NZ. In int8 they are timed as half as deep in bfloat16."""
     x, *weights = row.inputs[:5]
-    w_dq, w_uq, w_uk, w_dkv = map(matrix, weights)
+    w_dq, w_uq, w_uk, _ = map(matrix, weights)
     wide = Slot(dtype=w_uk.dtype if w_uk.dtype.bits == 16 else DType.BFLOAT16)
     (heads, plain, rank), depth = w_uk.shape, row.input(7).shape[-1]
     tokens = prod(x.shape[:-1])
     hidden, q_rank = x.shape[-1] * w_dq.dtype.bits // 16, row.input(5).size * w_uq.dtype.bits // 16
     shapes = (hidden, q_rank), (q_rank, heads * (plain + depth)), (hidden, rank + depth)
-    down, up, kv = (
-        Layout.dense(shape, wide.dtype, weight.format)
-        for shape, weight in zip(shapes, (w_dq, w_uq, w_dkv), strict=True)
-    )
+    down, up, kv = (Layout.dense(shape, wide.dtype, Format.NZ) for shape in shapes)
     return call(
         "mla_prolog", wide.shaped(tokens, hidden), down, wide.shaped(q_rank), up,
         wide.shaped(*w_uk.shape), kv, *_latent_caches(wide, tokens, rank, depth), interleaved=True,

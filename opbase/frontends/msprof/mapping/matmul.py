@@ -1,13 +1,15 @@
 """Matrix products. A profile has no attributes, so the shapes have to show the transposes."""
 
 from itertools import product
-from math import prod
+from math import gcd, prod
 
 from opbase.core.dtypes import DType, Format, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import FRACTAL_ROWS, Layout, round_up
 from opbase.frontends.msprof.mapping.rules import Call, call, floats, indices, rule
 from opbase.frontends.msprof.rows import Row, Slot
+
+_MOST_BLOCKS = 32
 
 
 def matrix(slot: Slot) -> Layout:
@@ -64,11 +66,14 @@ def matmul(row: Row) -> Call:
     has_bias = row.input(2).shape and 0 <= columns(b, flip_b) - row.input(2).size < FRACTAL_ROWS
     bias = [Layout.dense((columns(b, flip_b),), a.dtype)] if has_bias else []
     widened = row.output().shape and a.dtype.is_float and row.output().dtype != a.dtype
+    # The first generation's compiler, which keeps results in NZ, cuts M by its factors.
+    is_by_factors = row.output().format == "FRACTAL_NZ" and a.ndim == 2 and not flip_a
+    blocks = gcd(a.shape[0] // FRACTAL_ROWS, _MOST_BLOCKS) if is_by_factors else 0
     return call(
         "matmul", a, b, *bias, transpose_a=flip_a, transpose_b=flip_b,
         out_dtype=row.output().dtype.label if widened else None,
         hf32=a.dtype is DType.FLOAT32 and (row.hf32 or bool(row.attr("hf32", "enable_hf32"))),
-    )  # fmt: skip
+    )._replace(blocks=blocks)  # fmt: skip
 
 
 @rule(like="AllGatherMatmul MatmulReduceScatter")

@@ -13,6 +13,7 @@ _MOST_ROW, _LEAST_ROW = 8192, 8
 
 
 @rule("TensorMove Identity Assign ReadVariableOp MemcpyAsync", like="Reverse Roll Tril Triu")
+@rule(like="ConfusionTranspose")
 def _copy(row: Row) -> Call:
     return call("copy", row.input(0).layout)
 
@@ -117,22 +118,15 @@ def _transpose(row: Row) -> Call:
     return call("transpose", x.layout, perm=order)
 
 
-@rule("ConfusionTranspose")
-def _reshaped_transpose(row: Row) -> Call:
-    """It splits tokens into heads, or joins them. In NZ it moves runs of whole fractals."""
-    x, out = row.input(0), row.output()
-    shape = max(x.shape, out.shape, key=len)
-    run = prod(shape[-3:]) if "NZ" in x.format else shape[-1]
-    batch, heads = (1, 1, *shape)[2:4] if len(shape) > 2 else (1, 1)
-    return call(
-        "transpose", x.shaped(batch, heads, x.size // (batch * heads * run), run), perm=(0, 2, 1, 3)
-    )
-
-
 @rule("TransData")
 def _change_format(row: Row) -> Call:
-    """Its pipe times add up to its duration, so it is single-buffered."""
-    return _as_transpose(row).tiled(buffers=1)
+    """Its pipe times add up to its duration, so it is single-buffered.
+
+    For filters, its scalar time shows many short instructions.
+    """
+    found = _as_transpose(row).tiled(buffers=1)
+    is_filter = "FRACTAL_Z" in (row.input(0).format, row.output().format)
+    return found.tiled(tile=1024) if is_filter else found
 
 
 def _as_transpose(row: Row) -> Call:

@@ -17,6 +17,7 @@ class Call(NamedTuple):
     inputs: tuple[Layout, ...]
     attrs: Frozen = ()
     tiling: Frozen = ()
+    blocks: int = 0  # if the vendor's kernel deals its work to the cores in so many equal parts
     is_stand_in: bool = False  # the operator only resembles the row's
     guess: str = ""  # what the row does not tell, and what is taken for it
 
@@ -28,7 +29,7 @@ class Call(NamedTuple):
 
     def tiled(self, **tiling: Any) -> "Call":
         """For a type whose kernel is cut more finely than the operator's default."""
-        return self._replace(tiling=freeze(tiling))
+        return self._replace(tiling=freeze(dict(self.tiling) | tiling))
 
 
 Rule = Callable[[Row], Call]
