@@ -9,6 +9,7 @@ from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import make_operator
 from opbase.tile.checks.capacity import BufferOverflow, check_stages
 from opbase.tile.language.builder import current
+from opbase.tile.passes.pipelining import pipeline_loops
 
 
 def inline(
@@ -25,6 +26,7 @@ def inline(
     while any(view.size for view in results):
         stages, operands = len(builder.kernel.stages) - 1, len(builder.kernel.operands)
         operator.trace_into(*inputs, *results, **chosen)
+        pipeline_loops(builder.kernel)
         try:
             check_stages(builder.kernel, stages)
             break

@@ -42,16 +42,23 @@ def _collect(value: Int, factor: int, terms: dict[Expr | None, int]) -> None:
         terms[value] = terms.get(value, 0) + factor
 
 
-def substitute(value: Int, index: Expr, replacement: Int) -> Int:
+def substitute(
+    value: Int, index: Expr, replacement: Int, done: dict[Expr, Int] | None = None
+) -> Int:
+    """Calls that share `done` give one object for each scalar that a statement defines."""
     if value is index:
         return replacement
     if not isinstance(value, Expr) or not value.levels & index.levels:
         return value
-    args = tuple(substitute(arg, index, replacement) for arg in value.args)
-    if value.op in ("bounded", "float32", "lookup", *SOURCES):
-        limits = (value.low, value.high, value.step)
-        return Expr(value.op, args, *limits, value.payload, value.is_float)
-    return apply(value.op, *args)
+    done = {} if done is None else done
+    if value not in done:
+        args = tuple(substitute(arg, index, replacement, done) for arg in value.args)
+        if value.op in ("bounded", "float32", "lookup", *SOURCES):
+            limits = (value.low, value.high, value.step)
+            done[value] = Expr(value.op, args, *limits, value.payload, value.is_float)
+        else:
+            done[value] = apply(value.op, *args)
+    return done[value]
 
 
 def outer_parts(values: Iterable[Int], level: int) -> dict[Expr, None]:

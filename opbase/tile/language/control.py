@@ -12,6 +12,7 @@ from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.nodes import Definition, EarlyExit, Loop, Variable, When
 from opbase.tile.language import python_state
+from opbase.tile.language.buffers import MAX_SLOTS
 from opbase.tile.language.builder import Builder, Unroll, current
 from opbase.tile.language.flags import pipe_barrier
 from opbase.tile.language.scalars import assignment, read
@@ -23,8 +24,13 @@ MAX_STAGES = 4096
 
 
 def loop(count: Int, *, stages: int = 1) -> Iterator[Int]:
-    """`for k in tk.loop(n)`: n iterations in order on one core. The body is traced once."""
+    """`for k in tk.loop(n)`: n iterations in order on one core. The body is traced once.
+
+    With `stages`, the cube and the vector cores each have that many iterations under way at once.
+    """
     count = expr.integer(count, "the count of a loop")
+    if type(stages) is not int or not 1 <= stages < MAX_SLOTS:
+        raise KernelError(f"a loop has from 1 to {MAX_SLOTS - 1} stages, not {stages!r}")
     if not isinstance(count, Expr) and count > MAX_ITERATIONS:
         raise KernelError(f"a loop of {count:,} iterations is over the limit of {MAX_ITERATIONS:,}")
     call, builder = _call(sys._getframe(1)), current()

@@ -20,6 +20,7 @@ from opbase.tile.language.builder import Builder, Unroll, active, current
 from opbase.tile.language.control import check_closed
 from opbase.tile.language.view import View
 from opbase.tile.passes.barriers import mark_kept_tiles
+from opbase.tile.passes.pipelining import pipeline_loops
 from opbase.tile.passes.scalar_units import assign_scalar_units
 
 
@@ -85,6 +86,7 @@ def trace(
         finally:
             active.reset(token)
     check_closed(builder)
+    pipeline_loops(traced)
     assign_scalar_units(traced)
     mark_kept_tiles(traced)
     if isinstance(returned, View) and returned.space == "UB" and not traced.written:
