@@ -11,8 +11,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import FRACTAL_ROWS, Layout, Shape
-from opbase.ops.transformer.flash_job import Cache
-from opbase.ops.transformer.online_softmax import Fetch
+from opbase.ops.transformer.flash_kernel import Cache, Fetch, Operands, attend
 from opbase.ops.transformer.paged_attention import (
     PagedCache,
     PagedOperator,
@@ -98,7 +97,7 @@ class MlaAttention(PagedOperator):
             table, lengths = paging
             assumed = self.assumed(table.dims, latent.dims[1])
             cache = PagedCache([latent, rope], [latent], table, lengths, assumed)
-        self.attend(q, cache, None, [out], tiling, q_rope)
+        attend(Operands(self, [q, q_rope], cache, out), tiling)
 
     def reference(self, q: Array, q_rope: Array, latent: Array, rope: Array, *paging: Array) -> Any:
         joined = np.concatenate([q, q_rope], -1), np.concatenate([latent, rope], -1), latent

@@ -13,7 +13,6 @@ from opbase.ops.transformer.semantics import (
     AttentionOperator,
     apply_mask,
     hide_causally,
-    softmax_mix,
 )
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -21,38 +20,52 @@ from opbase.runtime.operators.registry import register_kernel
 
 @register_kernel("attention")
 class Attention(AttentionOperator):
-    """As `flash_attention`, by a product, a softmax and a product. Its memory is quadratic."""
+    """As `flash_attention`, by a matmul, a softmax and a matmul. Its memory is quadratic."""
 
-    def infer(self, q: Layout, k: Layout, v: Layout, mask: Layout | None = None) -> Layout:
+    def infer(
+        self,
+        q: Layout,
+        k: Layout,
+        v: Layout,
+        mask: Layout | None = None,
+        sink_logits: Layout | None = None,
+    ) -> Layout:
         out = self.attended(q, k, v)
-        self.check_mask(mask, q, k)
+        self.check_optional(q, k, mask, sink_logits)
         return out
 
     def compute(self, *operands: tk.View, tile: int = 8192) -> None:
-        q, k, v, *masks, out = operands
-        batch, length, heads, depth = q.dims
-        full = (batch, heads, length, k.dims[1])
+        q, k, v, *optional, out = operands
+        mask, sinks = self.mask_and_sinks(optional)
+        (batch, length, heads, depth), keys = q.dims, k.dims[1]
+        full = (batch, heads, length, keys)
 
         def grouped(view: tk.View) -> tk.View:
             """B,S,N,D as B, key heads, the heads that share one, S, D."""
             return view.reshape(*view.dims[:2], k.dims[2], -1, view.dims[3]).permute(0, 2, 3, 1, 4)
 
-        (scores,) = inline("matmul", [grouped(q), grouped(k)], transpose_b=True, out_dtype=tk.f32)
-        mask = masks[0].broadcast_to(*full) if masks else None
-        self._scale_and_mask(scores.reshape(*full), mask, self.scale_for(depth), tile)
-        weights = tk.scratch(scores.dims, q.dtype)
-        inline("softmax", [scores], [weights], axis=-1)
-        inline("matmul", [weights, grouped(v)], [grouped(out)])
+        # A sink is one more column of scores.
+        logits = tk.scratch((batch, heads, length, keys + self.sinks), tk.f32)
+        weights = tk.scratch(logits.dims, q.dtype)
+        scores, used = (grouped(x[..., :keys].permute(0, 2, 1, 3)) for x in (logits, weights))
+        inline("matmul", [grouped(q), grouped(k)], [scores], transpose_b=True, out_dtype=tk.f32)
+        mask = None if mask is None else mask.broadcast_to(*full)
+        self._scale_and_mask(logits[..., :keys], mask, depth, tile)
+        if sinks is not None:
+            inline(
+                "cast", [sinks[:, None].broadcast_to(*full[:3])], [logits[..., keys]], dtype="f32"
+            )
+        inline("softmax", [logits], [weights], axis=-1)
+        inline("matmul", [used, grouped(v)], [grouped(out)])
 
-    def _scale_and_mask(
-        self, scores: tk.View, mask: tk.View | None, scale: float, tile: int
-    ) -> None:
+    def _scale_and_mask(self, scores: tk.View, mask: tk.View | None, depth: int, tile: int) -> None:
         batch, heads, length, keys = scores.dims
         cols = max(min(keys, tile), 1)
         rows = max(tile // round_up(cols, 32), 1)
         for b, h, i, j in tk.grid(batch, heads, ceil_div(length, rows), ceil_div(keys, cols)):
             part = scores[b, h].tiles(rows, cols)[i, j]
-            s = tk.mul(tk.copy(part, tk.UB(2)), scale, out=tk.UB(2))
+            s = tk.copy(part, tk.UB(3))
+            self.scale_in_place(s, depth)
             if mask is not None:
                 apply_mask(s, mask[b, h].tiles(rows, cols)[i, j])
             if self.causal:
@@ -60,8 +73,9 @@ class Attention(AttentionOperator):
             tk.copy(s, part)
         tk.barrier()
 
-    def reference(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Array:
-        return softmax_mix(self.scores(q, k, mask), v)[0]
+    def reference(self, q: Array, k: Array, v: Array, *optional: Array) -> Array:
+        mask, sinks = self.mask_and_sinks(optional)
+        return self.weighted(self.scores(q, k, mask), v, sinks)[0]
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:

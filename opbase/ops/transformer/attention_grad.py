@@ -11,7 +11,8 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.templates.compose import inline
 from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
-from opbase.ops.transformer.semantics import AttentionOperator, hide_causally, softmax_mix
+from opbase.ops.transformer.flash_attention import FlashAttention
+from opbase.ops.transformer.semantics import AttentionOperator, apply_mask, hide_causally
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
@@ -20,16 +21,29 @@ from opbase.tile.checks.capacity import BufferOverflow
 
 @register_kernel("flash_attention_grad")
 class FlashAttentionGrad(AttentionOperator):
-    """The gradients of q, k and v, from `flash_attention`'s result and its log-sum-exp."""
+    """The gradients of q, k and v, from `flash_attention`'s result, log-sum-exp and mask."""
 
     # Weights and their gradients are rounded before they are multiplied again.
     ulps = 12
 
+    def init(  # type: ignore[override]
+        self, *, causal: bool = False, scale: float | None = None, window: int | None = None
+    ) -> None:
+        super().init(causal=causal, scale=scale, window=window)
+
     def infer(
-        self, q: Layout, k: Layout, v: Layout, grad_out: Layout, out: Layout, lse: Layout
+        self,
+        q: Layout,
+        k: Layout,
+        v: Layout,
+        grad_out: Layout,
+        out: Layout,
+        lse: Layout,
+        mask: Layout | None = None,
     ) -> Sequence[Layout]:
         result = self.attended(q, k, v)
         self.check_same_dtype(q, grad_out, out)
+        self.check_mask(mask, q, k)
         rows = (q.shape[0], q.shape[2], q.shape[1])
         if not grad_out.shape == out.shape == result.shape or (lse.shape, lse.dtype) != (
             rows,
@@ -54,8 +68,9 @@ class FlashAttentionGrad(AttentionOperator):
     def compute(
         self, *operands: tk.View, rows: int = SIDE, chunk: int = 64, cores: int | None = None
     ) -> None:
-        q, k, v, grad_out, out, lse, *grads = operands
+        (q, k, v, grad_out, out, lse, *masks), grads = operands[:-3], operands[-3:]
         batch, length, heads, depth = q.dims
+        masks = [mask.broadcast_to(batch, heads, length, k.dims[1]) for mask in masks]
         group, lead = heads // k.dims[2], k.dims[1] - length
         sums = [inline("fill", [], shape=grad.dims, dtype=tk.f32, value=0)[0] for grad in grads]
         delta = _row_dots(grad_out, out)
@@ -70,52 +85,52 @@ class FlashAttentionGrad(AttentionOperator):
             keys, values = tk.copy(keys, tk.L1()), tk.copy(values, tk.L1())
             cube, width = CubeUnit(q.dtype, rows), keys.shape[0]
             first = tk.maximum(j * rows - lead, 0) // rows if self.causal else 0
-            steps = queries.rows - first
-            # The cube makes the next block's scores while the vector cores work on this one's.
-            for step in tk.loop(steps + 1):
-                scores, grad_p = (
-                    tk.alloc(tk.Workspace(2), (rows, width), tk.f32) for _ in range(2)
+            for step in tk.loop(queries.rows - first, stages=2):
+                i = first + step
+                q1, g1 = (tk.copy(x[i, 0], tk.L1()) for x in (queries, upstream))
+                scores, grad_p, weights, grad_s = (
+                    tk.alloc(tk.Workspace(), (q1.shape[0], width), dtype)
+                    for dtype in (tk.f32, tk.f32, q.dtype, q.dtype)
                 )
-                with tk.when(step < steps):
-                    q1, g1 = (tk.copy(x[first + step, 0], tk.L1(2)) for x in (queries, upstream))
-                    cube.product_into(scores, q1, keys.T)
-                    cube.product_into(grad_p, g1, values.T)
-                with tk.when(step > 0):
-                    i = first + tk.maximum(step - 1, 0)
-                    q1, g1 = q1.earlier(), g1.earlier()
-                    weights, grad_s = (
-                        tk.alloc(tk.Workspace(2), (q1.shape[0], width), q.dtype) for _ in range(2)
+                cube.product_into(scores, q1, keys.T)
+                cube.product_into(grad_p, g1, values.T)
+                statistics = [x[b, h].tiles(rows)[i][:, None] for x in (lse, delta)]
+                hidden = [mask[b, h].tiles(rows, rows)[i, j] for mask in masks]
+                for r in tk.loop(tk.ceil_div(q1.shape[0], chunk)):
+                    part = slice(r * chunk, (r + 1) * chunk)
+                    row_lse, row_delta, p, g = (
+                        tk.copy(x[part], tk.UB()) for x in (*statistics, scores, grad_p)
                     )
-                    row_lse, row_delta = (x[b, h].tiles(rows)[i][:, None] for x in (lse, delta))
-                    for r in tk.loop(tk.ceil_div(q1.shape[0], chunk)):
-                        part = slice(r * chunk, (r + 1) * chunk)
-                        peak, dot = (tk.copy(x[part], tk.UB()) for x in (row_lse, row_delta))
-                        p, g = (
-                            tk.copy(x.earlier()[part][: peak.shape[0]], tk.UB())
-                            for x in (scores, grad_p)
-                        )
-                        tk.mul(p, self.scale_for(depth), out=p)
-                        if self.causal:
-                            hide_causally(p, lead + (i - j) * rows, r * chunk, window=self.window)
-                        tk.exp(tk.sub(p, peak, out=p), out=p)
-                        tk.mul(
-                            tk.mul(tk.sub(g, dot, out=g), p, out=g), self.scale_for(depth), out=g
-                        )
-                        tk.copy(tk.cast(p, q.dtype), weights[part])
-                        tk.copy(tk.cast(g, q.dtype), grad_s[part])
-                    p1, s1 = tk.copy(weights, tk.L1()), tk.copy(grad_s, tk.L1())
-                    cube.product_into(grad_v, p1.T, g1, atomic=True)
-                    cube.product_into(grad_k, s1.T, q1, atomic=True)
-                    cube.product_into(grad_q[i, 0], s1, keys, atomic=True)
+                    self.scale_in_place(p, depth)
+                    for mask in hidden:
+                        apply_mask(p, mask[part])
+                    if self.causal:
+                        hide_causally(p, lead + (i - j) * rows, r * chunk, window=self.window)
+                    # p = exp(scores - lse), and grad_s = scale · p · (grad_p - delta).
+                    tk.exp(tk.sub(p, row_lse, out=p), out=p)
+                    self.scale_in_place(tk.mul(tk.sub(g, row_delta, out=g), p, out=g), depth)
+                    tk.copy(tk.cast(p, q.dtype), weights[part])
+                    tk.copy(tk.cast(g, q.dtype), grad_s[part])
+                p1, s1 = tk.copy(weights, tk.L1()), tk.copy(grad_s, tk.L1())
+                cube.product_into(grad_v, p1.T, g1, atomic=True)
+                cube.product_into(grad_k, s1.T, q1, atomic=True)
+                cube.product_into(grad_q[i, 0], s1, keys, atomic=True)
         tk.barrier()
         for total, grad in zip(sums, grads, strict=True):
             inline("cast", [total], [grad], dtype=grad.dtype)
 
     def reference(
-        self, q: Array, k: Array, v: Array, grad_out: Array, out: Array, lse: Array
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        grad_out: Array,
+        out: Array,
+        lse: Array,
+        mask: Array | None = None,
     ) -> Sequence[Array]:
         group, scale = q.shape[2] // k.shape[2], self.scale_for(q.shape[3])
-        weights = np.exp(self.scores(q, k) - lse[..., None])
+        weights = np.exp(self.scores(q, k, mask) - lse[..., None])
         queries, upstream, result = (x.transpose(0, 2, 1, 3) for x in (q, grad_out, out))
         keys, values = (np.repeat(x, group, axis=2).transpose(0, 2, 1, 3) for x in (k, v))
         grad_s = (
@@ -135,6 +150,10 @@ class FlashAttentionGrad(AttentionOperator):
         yield cls._example(rng, dtype, (1, 2, 1, 1), (3, 1), causal=False)
         yield cls._example(rng, dtype, (2, 131, 4, 23), (307, 2), causal=True)
         yield cls._example(rng, dtype, (1, 150, 1, 160), (53, 1), causal=False)
+        padding = np.arange(140) < np.array([0, 99]).reshape(2, 1, 1, 1)
+        yield cls._example(rng, dtype, (2, 131, 2, 16), (140, 2), padding, causal=False)
+        bias = random_array(rng, (2, 41, 41), tk.f32)
+        yield cls._example(rng, dtype, (1, 41, 2, 16), (41, 1), bias, causal=True)
 
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
@@ -151,15 +170,15 @@ class FlashAttentionGrad(AttentionOperator):
         dtype: DType,
         shape: Sequence[int],
         keys: Sequence[int],
+        *masks: Array,
         causal: bool,
     ) -> Example:
         q = random_array(rng, tuple(shape), dtype)
         k, v = (random_array(rng, (shape[0], *keys, shape[3]), dtype) for _ in range(2))
-        scores = cls(causal=causal).scores(q.astype(np.float32), k.astype(np.float32))
-        out, lse = softmax_mix(scores, v.astype(np.float32))
-        return Example(
-            [q, k, v, q.shape, out.astype(dtype.numpy), lse.astype(np.float32)], {"causal": causal}
-        )
+        forward = FlashAttention(causal=causal, zero_hidden_rows=True, return_lse=True)
+        out, lse = forward.reference(*[x.astype(np.float32) for x in (q, k, v)], *masks)
+        saved = out.astype(dtype.numpy), lse.astype(np.float32)
+        return Example([q, k, v, q.shape, *saved, *masks], {"causal": causal})
 
 
 def _blocks(tensor: tk.View, batch: tk.Int, head: tk.Int, rows: int) -> tk.Tiles:

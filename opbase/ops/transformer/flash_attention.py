@@ -9,9 +9,8 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
-from opbase.ops.transformer.flash_kernel import FlashOperator
-from opbase.ops.transformer.online_softmax import Fetch
-from opbase.ops.transformer.semantics import softmax_mix
+from opbase.ops.transformer.flash_kernel import Fetch, Operands, attend
+from opbase.ops.transformer.flash_operator import FlashOperator
 from opbase.runtime.arguments import check_counts
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.registry import register_kernel
@@ -41,6 +40,10 @@ class FlashAttention(FlashOperator):
     last key, and `window` limits each to that many. `kv_lengths` gives the keys in use for each of
     the batch. The mask broadcasts to B,N,Sq,Skv, and is bool (true attends) or added. `return_lse`
     adds each row's log-sum-exp as B,N,S, for the gradient.
+
+    `softcap` bounds the scores as `softcap · tanh(scores / softcap)`, before the mask. With `sinks`
+    the last input has a logit for each head, which takes a share of the softmax and adds no value.
+    A row that sees no key gives NaN, or zeros with `zero_hidden_rows`.
     """
 
     def init(
@@ -51,15 +54,27 @@ class FlashAttention(FlashOperator):
         window: int | None = None,
         kv_lengths: Sequence[int] | None = None,
         return_lse: bool = False,
+        softcap: float | None = None,
+        sinks: bool = False,
+        zero_hidden_rows: bool = False,
     ) -> None:
-        super().init(causal=causal, scale=scale, window=window)
-        self.kv_lengths, self.return_lse = kv_lengths, return_lse
+        super().init(causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks)
+        self.kv_lengths, self.return_lse, self.zero_hidden_rows = (
+            kv_lengths,
+            return_lse,
+            zero_hidden_rows,
+        )
 
     def infer(
-        self, q: Layout, k: Layout, v: Layout, mask: Layout | None = None
+        self,
+        q: Layout,
+        k: Layout,
+        v: Layout,
+        mask: Layout | None = None,
+        sink_logits: Layout | None = None,
     ) -> Sequence[Layout]:
         out, lengths = self.attended(q, k, v), self.kv_lengths
-        self.check_mask(mask, q, k)
+        self.check_optional(q, k, mask, sink_logits)
         if lengths is not None:
             check_counts("kv_lengths", lengths, k.shape[0], most=k.shape[1])
         lse = Layout.dense((q.shape[0], q.shape[2], q.shape[1]), tk.f32)
@@ -67,21 +82,31 @@ class FlashAttention(FlashOperator):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         outputs = 1 + self.return_lse
-        q, k, v, *masks = operands[:-outputs]
-        mask = masks[0].broadcast_to(q.dims[0], q.dims[2], q.dims[1], k.dims[1]) if masks else None
-        self.attend(q, _DenseCache(k, v, self.kv_lengths), mask, operands[-outputs:], tiling)
+        (q, k, v, *optional), (out, *lse) = operands[:-outputs], operands[-outputs:]
+        mask, sinks = self.mask_and_sinks(optional)
+        if mask is not None:
+            mask = mask.broadcast_to(q.dims[0], q.dims[2], q.dims[1], k.dims[1])
+        cache = _DenseCache(k, v, self.kv_lengths)
+        attend(Operands(self, [q], cache, out, lse[0] if lse else None, mask, sinks), tiling)
 
-    def reference(self, q: Array, k: Array, v: Array, mask: Array | None = None) -> Sequence[Array]:
+    def reference(self, q: Array, k: Array, v: Array, *optional: Array) -> Sequence[Array]:
+        mask, sinks = self.mask_and_sinks(optional)
         if self.kv_lengths is not None:
             in_use = np.arange(k.shape[1]) < np.array(self.kv_lengths)[:, None]
             v = np.where(in_use[:, :, None, None], v, 0)
-        return softmax_mix(self.scores(q, k, mask, self.kv_lengths), v)[: 1 + self.return_lse]
+        return self.weighted(self.scores(q, k, mask, self.kv_lengths), v, sinks)[
+            : 1 + self.return_lse
+        ]
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         yield from attention_examples(rng, dtype)
         decode = [(3, 1, 4, 40), (3, 701, 2, 40), (3, 701, 2, 40)]
         yield Example(decode, {"kv_lengths": [701, 1, 130]})
+        yield Example([*decode, (4,)], {"sinks": True, "return_lse": True}, {"split": 3})
+        for split in (1, 2):
+            hidden = {"kv_lengths": [0, 701, 0], "zero_hidden_rows": True, "return_lse": True}
+            yield Example(decode, hidden, {"split": split})
         yield Example(decode, {"kv_lengths": [300, 5, 700]}, {"split": 3})
         yield Example([(1, 140, 4, 24), (1, 600, 2, 24), (1, 600, 2, 24)], {}, {"heads": 4})
         yield Example([(1, 150, 2, 16)] * 3, {"causal": True, "return_lse": True})
@@ -101,6 +126,8 @@ def attention_examples(rng: np.random.Generator, dtype: DType) -> Iterable[Examp
     yield Example([(1, 37, 1, 300), (1, 137, 1, 300), (1, 137, 1, 200)], {"scale": 0.03})
     yield Example([(1, 301, 2, 16)] * 3, {"causal": True, "window": 70})
     yield Example([(2, 1, 4, 16), (2, 99, 2, 16), (2, 99, 2, 16)], {"causal": True, "window": 9})
+    yield Example([(1, 150, 4, 16), *[(1, 150, 2, 16)] * 2, (4,)], {"causal": True, "sinks": True})
+    yield Example([(2, 3, 6, 8), *[(2, 20, 2, 8)] * 2, (6,)], {"sinks": True, "softcap": 1.5})
     padding = np.arange(200) >= np.array([150, 0]).reshape(2, 1, 1, 1)
     yield Example([(2, 70, 2, 32), (2, 200, 2, 32), (2, 200, 2, 32), padding])
     yield Example([(1, 41, 3, 16)] * 3 + [random_array(rng, (3, 41, 41), dtype)], {"causal": True})

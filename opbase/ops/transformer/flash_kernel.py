@@ -1,125 +1,334 @@
-"""The kernel of flash attention, whatever holds the keys, and its tiling rule."""
+"""The kernel of flash attention, whatever holds the keys. For each block of keys:
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from math import gcd, prod
-from typing import Any
+    scores  = scale · q kᵀ                                  cube
+    new_max = max(row_max, max(scores))                     vector
+    weights = exp(scores - new_max)
+    alpha   = exp(row_max - new_max)
+    row_sum = alpha · row_sum + sum(weights)
+    acc     = alpha · acc + weights v                       cube, then vector
+
+and at the end `out = acc / row_sum`. `examples/flash_attention.py` is the plain form of this.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import gcd, lcm, prod
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
 
 import opbase.tile as tk
-from hwmodel.spec.chip import Chip
-from opbase.core.errors import OpbaseError
-from opbase.core.layout import Layout, ceil_div, round_up
-from opbase.ops.transformer.cube_unit import SIDE
-from opbase.ops.transformer.flash_job import Cache, Cut, FlashJob, Operands, Shares
-from opbase.ops.transformer.online_softmax import OnlineSoftmax
-from opbase.ops.transformer.semantics import AttentionOperator
+from opbase.core.layout import FRACTAL_ROWS, ceil_div, round_up
+from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
+from opbase.ops.transformer.semantics import AttentionOperator, apply_mask, hide_causally
 from opbase.runtime.operators.operator import Tiling
-from opbase.tile.checks.capacity import BufferOverflow
 
-# Fewer keys than this are not worth a share of their own, since shares must be merged.
-_LEAST_SHARE = 1024
-# Each tiling key is a multiple of the first number, up to the second.
-_LIMITS = {
-    "rows": (16, SIDE),
-    "cols": (SIDE, 16 * SIDE),
-    "chunk": (8, SIDE),
-    "heads": (1, 64),
-    "split": (1, 64),
-}
+# Brings keys or values into L1, given the first one, how many (SIDE at most) and their columns.
+Fetch = Callable[[tk.Int, tk.Int, slice], tk.View]
+
+# Finite, so that a block in which every key is masked gives weights of 0 and not NaN.
+_LOWEST = float(np.finfo(np.float32).min)
+# For the queries, and again for the keys. Weights and values have the rest.
+_SHARE_OF_L1 = 0.3
+_TILES_SHARE_OF_UB = 0.9
 
 
-class FlashOperator(AttentionOperator):
-    """Its tiling keys: a grid point takes `rows` queries of `heads` heads, one head after another,
-    and one of `split` shares of the keys, `cols` at a time. UB holds `chunk` rows of scores.
-    """
+class Cache(Protocol):
+    """Where keys and values lie."""
 
-    @cached_property
-    def tiling_defaults(self) -> dict[str, Any]:
-        return dict.fromkeys((*_LIMITS, "cores"))
+    heads: int
 
-    def longest(self, inputs: Sequence[Layout]) -> int:
-        """How many keys a query meets at most."""
-        return inputs[1].shape[1]
+    def length(self, batch: tk.Int) -> tk.Int: ...
+    def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]: ...
 
-    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        _check(self.name, given)
-        (batch, length, heads, _), kv_heads = inputs[0].shape, inputs[1].shape[2]
-        rows = given.get("rows", SIDE if chip.is_split else SIDE // 2)
-        cut = Cut.fitting(length, heads // kv_heads, rows)
-        tasks = batch * heads // cut.heads * ceil_div(length, rows)
-        cores = given.get("cores") or chip.cores
-        cores_for_a_task = cores // max(tasks, 1)
-        is_uniform = length >= rows and not self.causal
-        keys = self.longest(inputs)
-        if self.window:
-            keys = min(keys, length + self.window)
-        return {
-            "rows": rows,
-            "cols": min(max(round_up(keys, SIDE), SIDE), 4 * SIDE),
-            "chunk": 16 * max(chip.vector_cores_per_core, 1),
-            "split": max(min(cores_for_a_task, keys // _LEAST_SHARE), 1),
-            "heads": 2 if is_uniform and tasks >= 4 * cores else 1,
-            **given,
-        }
 
-    def shrink_tiling(
-        self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
-    ) -> Tiling | None:
-        steps = [("cols", 2 * SIDE), ("rows", 64), ("cols", SIDE), ("rows", 16), ("chunk", 8)]
-        if overflow.space == "UB":
-            steps.insert(0, ("chunk", 16))
-        for key, least in steps:
-            if key not in given and tiling[key] > least:
-                return {**tiling, key: max(round_up(tiling[key] // 2, least), least)}
-        return None
+class QueryTile(NamedTuple):
+    """The rows of a tile. A few tokens fill it with the heads that share their keys."""
 
-    def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
-        few_queries = inputs[0].shape[1] < SIDE
-        return {
-            "rows": [64, 128],
-            "cols": [128, 256, 512, 1024],
-            "chunk": [16, 32, 64],
-            "heads": [1, 2, 4],
-            "split": [1, 2, 4, 8] if few_queries else [1],
-        }
+    tokens: int
+    heads: int
 
-    def attend(
+    @classmethod
+    def fitting(cls, length: int, group: int, rows: int) -> Self:
+        shares = [n for n in range(1, group + 1) if group % n == 0 and n * length <= rows]
+        return cls(min(length, rows), max(shares, default=1))
+
+
+@dataclass(frozen=True)
+class Operands:
+    operator: AttentionOperator
+    queries: Sequence[tk.View]  # B,S,N,·, joined along the last axis
+    cache: Cache
+    out: tk.View
+    lse: tk.View | None = None  # B,N,S
+    mask: tk.View | None = None  # B,N,Sq,Skv
+    sinks: tk.View | None = None  # N
+
+
+def attend(operands: Operands, tiling: Tiling) -> None:
+    (batch, length, heads, _), split = operands.queries[0].dims, tiling["split"]
+    group = heads // operands.cache.heads if operands.mask is None else 1
+    tile = QueryTile.fitting(length, group, tiling["rows"])
+    in_turn = gcd(tiling["heads"], heads // tile.heads)
+    results = [operands.out]
+    if operands.lse is not None:
+        results.append(operands.lse.permute(0, 2, 1)[..., None])
+    # Flash decoding: several cores each take a share of the keys, and their results are merged.
+    widths = (operands.out.dims[3], 1, 1) if split > 1 else ()
+    shares = [tk.scratch((split, batch, length, heads, width), tk.f32) for width in widths]
+    counts = (batch, heads // tile.heads // in_turn, ceil_div(length, tile.tokens), split)
+    for point in tk.grid(prod(counts), cores=tiling.get("cores")):
+        b, h, i, share = tk.unravel(point, counts)
+        if operands.operator.causal:
+            # Tiles grow with their row, so each head starts elsewhere to even out the cores.
+            i = (i + point // (counts[2] * split)) % counts[2]
+        task = _Task(operands, tiling, tile, b, i * tile.tokens, share)
+        task.run(h * in_turn, in_turn, [each[share] for each in shares] or results)
+    if shares:
+        tk.barrier()
+        _merge(operands.operator, shares, results)
+
+
+class _Block(NamedTuple):
+    """Some keys, for the queries of the heads from `head` on."""
+
+    head: tk.Int
+    start: tk.Int
+    width: tk.Int
+    is_first: tk.Int
+    is_last: tk.Int
+
+
+class _Task:
+    """One grid point: a run of tokens of one sequence, against one share of the keys."""
+
+    def __init__(
         self,
-        q: tk.View,
-        cache: Cache,
-        mask: tk.View | None,
-        outputs: Sequence[tk.View],
+        operands: Operands,
         tiling: Tiling,
-        q_rope: tk.View | None = None,
+        tile: QueryTile,
+        batch: tk.Int,
+        token: tk.Int,
+        share: tk.Int,
     ) -> None:
-        """`outputs` is the result, and perhaps the log-sum-exp of each row as B,N,S."""
-        batch, length, heads, depth = q.dims
-        scale = self.scale_for(depth + (0 if q_rope is None else q_rope.dims[3]))
-        out, split, group = outputs[0], tiling["split"], heads // cache.heads
-        lse = [rows.permute(0, 2, 1)[..., None] for rows in outputs[1:]]
-        cut = Cut.fitting(length, 1 if mask is not None else group, tiling["rows"])
-        shares = Shares(out, split) if split > 1 else None
-        in_flight = gcd(tiling["heads"], heads // cut.heads)
-        counts = (batch, heads // cut.heads // in_flight, ceil_div(length, cut.tokens), split)
-        for point in tk.grid(prod(counts), cores=tiling.get("cores")):
-            b, h, i, share = tk.unravel(point, counts)
-            if self.causal:
-                # Tiles grow with their row, so each head starts elsewhere to even out the cores.
-                i = (i + point // (counts[2] * split)) % counts[2]
-            results = [out, *lse] if shares is None else [part[share] for part in shares.parts]
-            operands = Operands(self, q, cache, mask, results, cut, q_rope)
-            job = FlashJob(operands, (b, h * in_flight, i), in_flight, tiling["chunk"] * 2 * SIDE)
-            stream = OnlineSoftmax(job, scale, tiling["cols"], tiling["chunk"])
-            stream.run(*job.keys(share, split))
-        if shares is not None:
-            tk.barrier()
-            shares.merge(lse[0] if lse else None)
+        self._operands, self._tiling, self._tile = operands, tiling, tile
+        self._batch, self._token, self._share = batch, token, share
+        q, self._value_depth = operands.queries[0], operands.out.dims[3]
+        self._tokens = self._rows_of(q, 0).shape[0]
+        self._length = operands.cache.length(batch)
+        # The key that belongs to the first token, given that the last query has the last key.
+        self._lead = self._length - q.dims[1] + token
+        self._rows, depth = self._tokens * tile.heads, sum(x.dims[3] for x in operands.queries)
+        # The most rows of queries or keys of which L1 holds two slots.
+        self._room = int(_SHARE_OF_L1 * tk.chip().buffers.l1) // (2 * q.dtype.nbytes(depth))
+        self._q = tk.alloc(
+            tk.L1(2 if prod(tile) <= self._room else 1), (self._rows, depth), q.dtype
+        )
+        self._cube = CubeUnit(q.dtype, prod(tile))
+
+    def run(self, first_tile: tk.Int, tiles: int, results: Sequence[tk.View]) -> None:
+        """All tiles of heads share one loop, so that the next enters before the last has left."""
+        rows, cols = self._rows, self._tiling["cols"]
+        for_scores, for_weights, for_product = self._spaces()
+        row_max, row_sum = (tk.full(tk.UB(), (rows, 1), 0.0, tk.f32) for _ in range(2))
+        acc = tk.alloc(for_product(), (rows, self._value_depth), tk.f32)
+        start, count = self._keys()
+        steps = tk.maximum(tk.ceil_div(count, cols), 1)
+        for j in tk.loop(tiles * steps, stages=2):
+            tile, step = (j // steps, j % steps) if tiles > 1 else (0, j)
+            width = tk.maximum(tk.minimum(count - step * cols, cols), 0)
+            head = (first_tile + tile) * self._tile.heads
+            block = _Block(head, start + step * cols, width, step == 0, step == steps - 1)
+            scores = tk.alloc(for_scores(2), (rows, cols), tk.f32)
+            weights = tk.alloc(for_weights(), (rows, cols), self._q.dtype)
+            product = tk.alloc(for_product(), (rows, self._value_depth), tk.f32)
+            self._score(block, scores)
+            statistics = self._softmax(block, scores, weights, row_max, row_sum)
+            self._multiply_values(block, weights, product)
+            self._accumulate(block, product, acc, statistics, results)
+
+    def _spaces(self) -> list[type[tk.Space]]:
+        """Where scores, weights and products pass between the cube and the vector cores.
+
+        That is on chip wherever there is a route and room, and otherwise in global memory.
+        """
+        chip, (rows, depth), cols = tk.chip(), self._q.dims, self._tiling["cols"]
+        on_chip: list[type[tk.Space]] = [tk.UB, tk.L1, tk.UB]
+        if not chip.is_split:
+            return on_chip
+        column = tk.f32.nbytes(ceil_div(rows, chip.vector_cores_per_core))
+        chunk = tk.f32.nbytes(min(self._tiling["chunk"], rows) * cols) // chip.vector_cores_per_core
+        ub = _TILES_SHARE_OF_UB * chip.buffers.ub * ("l0c_to_ub" in chip.routes) - chunk
+        ub -= 2 * column * self._value_depth  # a product and the accumulator
+        # Each operand of the cube has two slots.
+        l1 = 2 * self._q.dtype.nbytes(
+            round_up(rows, FRACTAL_ROWS) * (cols + depth) + SIDE * (depth + SIDE)
+        )
+        fit = (
+            ub >= 2 * column * cols,
+            "ub_to_l1" in chip.routes and l1 <= chip.buffers.l1,
+            ub >= 2 * chunk,
+        )
+        return [space if fits else tk.Workspace for space, fits in zip(on_chip, fit, strict=True)]
+
+    def _keys(self) -> tuple[tk.Int, tk.Int]:
+        """The first and the count of this task's share of the keys that it may look at."""
+        operator, shares = self._operands.operator, self._tiling["split"]
+        end = tk.maximum(self._lead + self._tokens, 0) if operator.causal else self._length
+        start = 0 if operator.window is None else tk.maximum(self._lead + 1 - operator.window, 0)
+        each = tk.ceil_div(end - start, shares * SIDE) * SIDE if shares > 1 else end - start
+        start = start + self._share * each
+        return start, tk.maximum(tk.minimum(end - start, each), 0)
+
+    def _score(self, block: _Block, scores: tk.View) -> None:
+        with tk.when(block.is_first):
+            self._load_queries(block.head, tk.next_slot(self._q))
+        keys, _ = self._fetchers(block)
+        step = max((n for n in (SIDE, 64, 32) if n <= self._room), default=FRACTAL_ROWS)
+        for n in tk.loop(tk.ceil_div(block.width, step)):
+            first = n * step
+            tile = keys(block.start + first, tk.minimum(block.width - first, step), slice(None))
+            self._cube.product_into(scores[:, first:], self._q, tile.T)
+
+    def _softmax(
+        self, block: _Block, scores: tk.View, weights: tk.View, row_max: tk.View, row_sum: tk.View
+    ) -> Sequence[tk.View]:
+        """Gives alpha, and the maximum and the sum of each row as this block leaves them."""
+        with tk.when(block.is_first):
+            self._reset(block, row_max, row_sum)
+        new_max = tk.copy(row_max, tk.UB())
+        block_sum = tk.full(tk.UB(), row_sum.shape, 0.0, tk.f32)
+        for first, rows in self._chunks(self._tiling["chunk"], block.width > 0):
+            s = _moved(scores[rows, : block.width], tk.UB(2))
+            self._operands.operator.scale_in_place(s, self._q.dims[1])
+            self._hide(block, s, first)
+            tk.sub(s, tk.maximum(row_max[rows], tk.reduce_max(s), out=new_max[rows]), out=s)
+            tk.exp(s, out=s)
+            tk.reduce_sum(s, out=block_sum[rows])
+            tk.copy(tk.buffered(tk.cast(s, weights.dtype), 2), weights[rows, : block.width])
+        alpha = tk.exp(row_max - new_max)
+        new_sum = row_sum * alpha + block_sum
+        tk.copy(new_max, row_max)
+        tk.copy(new_sum, row_sum)
+        return alpha, new_max, new_sum
+
+    def _reset(self, block: _Block, row_max: tk.View, row_sum: tk.View) -> None:
+        """A sink is a first key whose value is zero. Only one share counts it."""
+        sinks, heads = self._operands.sinks, self._tile.heads
+        tk.fill(row_max, _LOWEST)
+        tk.fill(row_sum, 0.0)
+        if sinks is None:
+            return
+        own = sinks.window((block.head, heads, 1))
+        logits = tk.copy(own.broadcast_to(self._tokens, heads) if heads > 1 else own, tk.UB())
+        column = tk.cast(logits, tk.f32).reshape(self._rows if heads > 1 else 1, 1)
+        tk.maximum(row_max, column, out=row_max)
+        with tk.when(self._share == 0):
+            tk.exp(column - row_max, out=row_sum)
+
+    def _hide(self, block: _Block, scores: tk.View, row: tk.Int) -> None:
+        operands, (rows, keys) = self._operands, scores.shape
+        if operands.mask is not None:
+            mask = operands.mask[self._batch, block.head]
+            apply_mask(scores, mask.window((self._token + row, rows, 1), (block.start, keys, 1)))
+        if operands.operator.causal and operands.out.dims[1] > 1:
+            lead = self._lead - block.start
+            hide_causally(scores, lead, row, self._tile.heads, operands.operator.window)
+
+    def _multiply_values(self, block: _Block, weights: tk.View, product: tk.View) -> None:
+        """SIDE keys by SIDE columns at a time."""
+        _, values = self._fetchers(block)
+        in_l1 = _moved(weights[:, : block.width], tk.L1())
+        pieces = in_l1.tiles(in_l1.dims[0], SIDE)
+        for n in tk.loop(tk.select(block.width > 0, ceil_div(self._value_depth, SIDE), 0)):
+            total, columns = self._cube.accumulator(), slice(n * SIDE, (n + 1) * SIDE)
+            for k in tk.loop(pieces.cols):
+                tile = values(block.start + k * SIDE, pieces[0, k].shape[1], columns)
+                self._cube.multiply(total, pieces[0, k], tile, init=k == 0)
+            tk.copy(total, product[:, columns])
+
+    def _accumulate(
+        self,
+        block: _Block,
+        product: tk.View,
+        acc: tk.View,
+        statistics: Sequence[tk.View],
+        results: Sequence[tk.View],
+    ) -> None:
+        alpha, row_max, row_sum = statistics
+        # Whole tokens, and a multiple of 8 so that each chunk's statistics start a block.
+        unit, elements = lcm(self._tile.heads, 8), self._tiling["chunk"] * 2 * SIDE
+        height = max(elements // round_up(self._value_depth, 16) // unit, 1) * unit
+        for first, rows in self._chunks(height):
+            total = _moved(product[rows], tk.UB(2))
+            with tk.when(block.width == 0):
+                tk.fill(total, 0.0)
+            with tk.when(block.is_first == 0):
+                before = _moved(acc[rows], tk.UB())
+                tk.add(total, tk.mul(before, alpha[rows], out=before), out=total)
+            with tk.when(block.is_last == 0):
+                tk.copy(total, acc[rows])
+            with tk.when(block.is_last):
+                self._store(block, first, [total, row_max[rows], row_sum[rows]], results)
+
+    def _store(
+        self, block: _Block, row: tk.Int, parts: list[tk.View], results: Sequence[tk.View]
+    ) -> None:
+        """A share stores its accumulator and statistics as they are."""
+        heads, (acc, row_max, row_sum) = self._tile.heads, parts
+        if self._tiling["split"] == 1:
+            row_sum = self._operands.operator.divisor(row_sum)
+            parts = [tk.cast(tk.div(acc, row_sum, out=acc), results[0].dtype)]
+            parts += [row_max + tk.log(row_sum) for _ in results[1:]]
+        for part, result in zip(parts, results, strict=True):
+            target = self._rows_of(result, block.head)[row // heads :][: acc.shape[0] // heads]
+            if heads == 1:
+                tk.copy(part, target[:, 0])
+            else:
+                tk.copy(part.reshape(*target.shape), target)
+
+    def _load_queries(self, head: tk.Int, into: tk.View) -> None:
+        first = 0
+        for part in self._operands.queries:
+            source, end = self._rows_of(part, head), first + part.dims[3]
+            if source.dims[1] == 1:
+                tk.copy(source[:, 0], into[:, first:end])
+            else:
+                tk.copy(source, into.reshape(*source.shape[:2], into.shape[1])[..., first:end])
+            first = end
+
+    def _fetchers(self, block: _Block) -> tuple[Fetch, Fetch]:
+        cache = self._operands.cache
+        return cache.fetchers(
+            self._batch, block.head // (self._operands.out.dims[2] // cache.heads)
+        )
+
+    def _rows_of(self, tensor: tk.View, head: tk.Int) -> tk.View:
+        """Tokens × heads × the rest, of a tensor whose first axes are B,S,N."""
+        tokens = tensor[self._batch, self._token :][: self._tile.tokens]
+        heads = (head, self._tile.heads, 1)
+        return tokens.window((0, tokens.shape[0], 1), heads, (0, tensor.dims[3], 1))
+
+    def _chunks(self, size: int, needed: tk.Int = 1) -> Iterator[tuple[tk.Int, slice]]:
+        for r in tk.loop(tk.select(needed, tk.ceil_div(self._rows, size), 0)):
+            yield r * size, slice(r * size, (r + 1) * size)
 
 
-def _check(name: str, given: Tiling) -> None:
-    for key, (multiple, most) in _LIMITS.items():
-        value = given.get(key, multiple)
-        if not isinstance(value, int) or not 0 < value <= most or value % multiple:
-            raise OpbaseError(
-                f"{name}: {key} is a multiple of {multiple} up to {most}, not {value!r}"
-            )
+def _merge(operator: AttentionOperator, shares: list[tk.View], results: list[tk.View]) -> None:
+    """out = Σ alpha · acc / Σ alpha · row_sum, over the shares."""
+    (count, *rows, depth), (out, *lse) = shares[0].dims, results
+    for at in tk.grid(*rows):
+        maxima, sums = (tk.copy(part[:, *at], tk.UB(2)) for part in shares[1:])
+        row_max = tk.reduce_max(maxima, 0)
+        alpha = tk.exp(maxima - row_max)
+        row_sum = operator.divisor(tk.reduce_sum(sums * alpha, 0))
+        columns = shares[0][:, *at].tiles(count, SIDE)
+        for n in tk.loop(ceil_div(depth, SIDE)):
+            acc = tk.reduce_sum(tk.copy(columns[0, n], tk.UB(2)) * alpha, 0)
+            tk.copy(tk.cast(acc / row_sum, out.dtype)[0], out[at].tiles(SIDE)[n])
+        for target in lse:
+            tk.copy((row_max + tk.log(row_sum))[0], target[at])
+
+
+def _moved(tile: tk.View, space: tk.Space) -> tk.View:
+    return tile if tile.space == space.name else tk.copy(tile, space)

@@ -12,9 +12,8 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div
 from opbase.ops.transformer.cube_unit import SIDE
-from opbase.ops.transformer.flash_kernel import FlashOperator
-from opbase.ops.transformer.online_softmax import Fetch
-from opbase.ops.transformer.semantics import softmax_mix
+from opbase.ops.transformer.flash_kernel import Fetch, Operands, attend
+from opbase.ops.transformer.flash_operator import FlashOperator
 from opbase.runtime.arguments import check_counts
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -80,7 +79,7 @@ def join(parts: Sequence[tk.View], first: tk.Int, rows: tk.Int, tile: tk.View, r
 
 
 class PagedOperator(FlashOperator):
-    """Its last two inputs are the block table and the lengths."""
+    """Its last inputs are the block table and the lengths, and then any sink logits."""
 
     assumed_lengths: Sequence[int] | int | None
 
@@ -94,7 +93,7 @@ class PagedOperator(FlashOperator):
             )
 
     def longest(self, inputs: Sequence[Layout]) -> int:
-        return max(self.assumed(inputs[-2].shape, inputs[1].shape[1]), default=0)
+        return max(self.assumed(inputs[-2 - self.sinks].shape, inputs[1].shape[1]), default=0)
 
     def assumed(self, table: Sequence[int], page: int) -> Sequence[int]:
         batch, most = table[0], table[1] * page
@@ -110,7 +109,7 @@ class PagedAttention(PagedOperator):
 
     Row b of `block_table` lists the pages of sequence b, which has `lengths[b]` keys, the new ones
     included. Timing without values takes the lengths to be `assumed_lengths`, by default full.
-    `window` limits each query to that many keys.
+    `window`, `softcap` and `sinks` are as in `flash_attention`.
     """
 
     def init(  # type: ignore[override]
@@ -119,31 +118,48 @@ class PagedAttention(PagedOperator):
         scale: float | None = None,
         window: int | None = None,
         assumed_lengths: Sequence[int] | int | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
     ) -> None:
-        super().init(causal=True, scale=scale, window=window)
+        super().init(causal=True, scale=scale, window=window, softcap=softcap, sinks=sinks)
         self.assumed_lengths = assumed_lengths
 
     def infer(
-        self, q: Layout, k_pages: Layout, v_pages: Layout, block_table: Layout, lengths: Layout
+        self,
+        q: Layout,
+        k_pages: Layout,
+        v_pages: Layout,
+        block_table: Layout,
+        lengths: Layout,
+        sink_logits: Layout | None = None,
     ) -> Layout:
         out = self.attended(q, k_pages, v_pages, paged=True)
+        if (sink_logits is not None) != self.sinks:
+            raise invalid_tensor(f"{self.name} takes sink logits together with sinks=true")
+        self.check_optional(q, k_pages, sink_logits)
         self.check_table(q.shape[0], k_pages.shape[1], block_table, lengths)
         return out
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        q, k, v, table, lengths, out = operands
+        q, k, v, table, lengths, *sinks, out = operands
         assumed = self.assumed(table.dims, k.dims[1])
         cache = PagedCache([k], [v], table, lengths, assumed, self.window is not None)
-        self.attend(q, cache, None, [out], tiling)
+        attend(Operands(self, [q], cache, out, sinks=sinks[0] if sinks else None), tiling)
 
     def reference(
-        self, q: Array, k_pages: Array, v_pages: Array, block_table: Array, lengths: Array
+        self,
+        q: Array,
+        k_pages: Array,
+        v_pages: Array,
+        block_table: Array,
+        lengths: Array,
+        *sinks: Array,
     ) -> Array:
         out = np.empty((*q.shape[:3], v_pages.shape[3]), q.dtype)
         for b, length in enumerate(lengths.tolist()):
             pages = block_table[b, : ceil_div(length, k_pages.shape[1])]
             k, v = (x[pages].reshape(1, -1, *x.shape[2:])[:, :length] for x in (k_pages, v_pages))
-            out[b] = softmax_mix(self.scores(q[b : b + 1], k), v)[0][0]
+            out[b] = self.weighted(self.scores(q[b : b + 1], k), v, *sinks)[0][0]
         return out
 
     @classmethod
@@ -152,6 +168,8 @@ class PagedAttention(PagedOperator):
         yield paged_example(rng, (3, 3, 1, 19), 24, [53, 211])
         yield paged_example(rng, (1, 2, 2, 8), 256, [2300])
         yield paged_example(rng, (3, 4, 2, 16), 32, [701, 20, 333], window=150)
+        inputs, attrs, _ = paged_example(rng, (1, 8, 2, 16), 32, [77, 0], window=40, softcap=3)
+        yield Example([*inputs, (8,)], {**attrs, "sinks": True})
 
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:

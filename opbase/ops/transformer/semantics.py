@@ -1,6 +1,7 @@
 """What every attention operator means: its shapes, its attributes and its reference."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +19,16 @@ _DROWNED = -1000
 class AttentionOperator(Operator):
     """Queries are B,S,N,D. Keys and values may have fewer heads, and another length."""
 
+    zero_hidden_rows = False  # whether a row that sees no key gives zeros, and not NaN
+
     def init(
-        self, *, causal: bool = False, scale: float | None = None, window: int | None = None
+        self,
+        *,
+        causal: bool = False,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        sinks: bool = False,
     ) -> None:
         if window is not None and not (causal and isinstance(window, int) and window > 0):
             raise OpbaseError(
@@ -27,10 +36,39 @@ class AttentionOperator(Operator):
             )
         if not isinstance(scale, int | float | None):
             raise OpbaseError(f"{self.name}: scale must be a number, not {scale!r}")
+        if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < np.inf):
+            raise OpbaseError(f"{self.name}: softcap must be a positive number, not {softcap!r}")
         self.causal, self.scale, self.window = bool(causal), scale, window
+        self.softcap, self.sinks = softcap, sinks
 
     def scale_for(self, depth: int) -> float:
         return max(depth, 1) ** -0.5 if self.scale is None else float(self.scale)
+
+    def scale_in_place(self, scores: tk.View, depth: int) -> None:
+        tk.mul(scores, self.scale_for(depth) / (self.softcap or 1), out=scores)
+        if self.softcap:
+            tk.mul(tk.tanh(scores, out=scores), self.softcap, out=scores)
+
+    def divisor(self, row_sum: tk.View) -> tk.View:
+        """A row that sees any key sums to at least 1."""
+        return tk.maximum(row_sum, 1.0) if self.zero_hidden_rows else row_sum
+
+    def mask_and_sinks(self, optional: Sequence[Any]) -> tuple[Any, Any]:
+        """The inputs after q, k and v, or None for each that is absent."""
+        given = [each for each in optional if each is not None]
+        if len(given) - self.sinks not in (0, 1):
+            raise invalid_tensor(f"{self.name} takes sink logits, last, together with sinks=true")
+        sinks = given.pop() if self.sinks else None
+        return given[0] if given else None, sinks
+
+    def check_optional(self, q: Layout, k: Layout, *optional: Layout | None) -> None:
+        mask, sinks = self.mask_and_sinks(optional)
+        self.check_mask(mask, q, k)
+        if sinks is not None and (sinks.shape != q.shape[2:3] or not sinks.dtype.is_float):
+            raise invalid_tensor(
+                f"{self.name} needs {q.shape[2]} float sink logits, one for each head, not "
+                f"{list(sinks.shape)} {sinks.dtype}"
+            )
 
     def attended(self, q: Layout, k: Layout, v: Layout, paged: bool = False) -> Layout:
         """Checks the operands, and gives the result's layout."""
@@ -63,10 +101,10 @@ class AttentionOperator(Operator):
         """What hidden values that are not finite may spoil, and rows that a mask drowns."""
         q, k, v, *others = inputs
         spoilt: Array = ~np.isfinite(expected) & ~np.isfinite(v).all()
-        if len(others) != 1 or others[0].dtype == bool:
+        if len(others) - self.sinks != 1 or others[0].dtype == bool:
             return spoilt
-        peaks = self.scores(q, k, others[0]).max(-1, keepdims=True, initial=-np.inf)
-        return np.asarray(spoilt | (peaks.transpose(0, 2, 1, 3) < _DROWNED))
+        row_max = self.scores(q, k, others[0]).max(-1, keepdims=True, initial=-np.inf)
+        return np.asarray(spoilt | (row_max.transpose(0, 2, 1, 3) < _DROWNED))
 
     def scores(
         self, q: Array, k: Array, mask: Array | None = None, lengths: Sequence[int] | None = None
@@ -75,6 +113,8 @@ class AttentionOperator(Operator):
         keys = np.repeat(k, q.shape[2] // k.shape[2], axis=2)
         scores: Array = q.transpose(0, 2, 1, 3) @ keys.transpose(0, 2, 3, 1)
         scores *= self.scale_for(q.shape[3])
+        if self.softcap:
+            scores = self.softcap * np.tanh(scores / self.softcap)
         if mask is not None:
             scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
         if self.causal or lengths is not None:
@@ -85,14 +125,16 @@ class AttentionOperator(Operator):
             scores = np.where((age >= 0) & (age < (self.window or np.inf)), scores, -np.inf)
         return scores
 
-
-def softmax_mix(scores: Array, v: Array) -> tuple[Array, Array]:
-    """The attended values as B,S,N,D, and the logarithm of each row's sum of exponentials."""
-    peak = scores.max(-1, keepdims=True, initial=np.finfo(np.float32).min)
-    weights = np.exp(scores - peak)
-    total = weights.sum(-1, keepdims=True)
-    values = np.repeat(v, scores.shape[1] // v.shape[2], axis=2).transpose(0, 2, 1, 3)
-    return (weights @ values / total).transpose(0, 2, 1, 3), (peak + np.log(total))[..., 0]
+    def weighted(self, scores: Array, v: Array, sinks: Array | None = None) -> tuple[Array, Array]:
+        """The attended values as B,S,N,D, and the logarithm of each row's sum of exponentials."""
+        sink = -np.inf if sinks is None else sinks[:, None, None]
+        row_max = np.maximum(scores.max(-1, keepdims=True, initial=np.finfo(np.float32).min), sink)
+        weights = np.exp(scores - row_max)
+        row_sum = weights.sum(-1, keepdims=True) + np.exp(sink - row_max)
+        row_sum = np.maximum(row_sum, 1) if self.zero_hidden_rows else row_sum
+        values = np.repeat(v, scores.shape[1] // v.shape[2], axis=2).transpose(0, 2, 1, 3)
+        lse = (row_max + np.log(row_sum))[..., 0]
+        return (weights @ values / row_sum).transpose(0, 2, 1, 3), lse
 
 
 def apply_mask(scores: tk.View, mask: tk.View) -> None:

@@ -30,7 +30,7 @@ def pipeline_loops(kernel: TracedKernel) -> None:
 
 
 def _skew(loop: Loop, stage: Loop) -> None:
-    """Each core's later phases run `stages - 1` iterations behind the one before."""
+    """Each of a core's phases runs `stages - 1` iterations behind the one before."""
     inside = {*instructions(loop.body)}
     others = [each for each in instructions(stage.body) if each not in inside]
     used_outside = {ref.storage for each in others for ref in each.reads + each.writes}
