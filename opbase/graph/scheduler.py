@@ -139,8 +139,9 @@ def _is_predictable(device: Device, queue: deque[Launch], awaited: bool) -> bool
         if not (awaited and device.cluster is None and device.default_stream.is_after(running)):
             return False
     return not any(map(is_barrier, queue)) and all(
-        len(steering.known) == len(launch.compiled.steering)
+        load.operands <= steering.operands
         for launch, steering in zip(queue, steering_of(queue), strict=True)
+        for load in launch.compiled.steering_loads
     )
 
 

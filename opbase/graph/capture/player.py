@@ -84,7 +84,7 @@ class Player:
             launch.submit(stream, steering=steering[number])
         else:
             task = copy.copy(task)
-            if launch.compiled.steering_loads:
+            if launch.compiled.steering:
                 launch.steer(task, self._device, steering[number])
             stream.submit(task, (), launch.source)
 

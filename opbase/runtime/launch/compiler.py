@@ -52,7 +52,7 @@ class Compiled:
     tiling: Tiling  # complete
     kernel: TracedKernel
     timed: TimedProgram
-    steering: list[int]  # inputs whose contents decide how much work there is
+    steering: list[int]  # inputs whose contents decide its work or its addresses
     given_tiling: Frozen = ()
     state: Snapshot | None = None  # of a user's Python, when it was traced
     steering_scalars: Sequence[str] = ()

@@ -65,7 +65,7 @@ class Launch:
             tensors += scratch
         ranges = [placed_range(tensor, stream) for tensor in tensors]
         task = self.task(device, ranges)
-        if compiled.steering_loads:
+        if compiled.steering:
             self.steer(task, device, steering or UNSTEERED)
         load_once(device, compiled.operator.binary)
         if by_host:
@@ -92,7 +92,7 @@ class Launch:
         return task
 
     def steer(self, task: KernelTask, device: Device, steering: Steering) -> None:
-        """Gives a task whose work depends on data the program for that data."""
+        """Gives a task whose work or addresses depend on data the program for that data."""
         compiled, source = self.compiled, self.source
         known = set(compiled.steering) if device.values else steering.operands
         assumed = assumptions(compiled, known, source, device.launches.may_guess)
@@ -108,7 +108,10 @@ class Launch:
                 steering_data((n, contents.flat(*region)) for n, contents, region in bound)
             )
         else:
-            task.program = program_for(steering.data())
+            data = steering.data()
+            if device.sanitize and not is_built_in(compiled.operator):
+                compiled.check_races(data)
+            task.program = program_for(data)
 
     def _involves_known_values(self, tensors: Sequence[Tensor]) -> bool:
         """A quick test. Most launches read something unknown, and are steered by nothing."""

@@ -134,7 +134,10 @@ def assumptions(
             what = f"{compiled.operator.name} at {source}: its work depends on "
             what += " and ".join(f"'{_name(compiled, number)}'" for number in sorted(missing))
             if not (load.has_assumption or may_guess):
-                raise UnknownValue(f"{what}, {_remedy(compiled, load)}")
+                raise UnknownValue(
+                    f"{what}, which is not known; give the load or loop at {load.source} an "
+                    f"assume= to time it with, or run with values. {WHAT_IS_KNOWN}"
+                )
             assumed = _assumed(compiled.operator, load)
             found[f"{what}, which is not known, so it is timed with {assumed}"] = None
     return tuple(found)
@@ -151,11 +154,4 @@ def _assumed(operator: Operator, load: SteeringLoad) -> str:
         if key.startswith("assumed_"):
             value = operator.attrs.get(key)
             return f"the default of {key}" if value is None else f"{key}={reprlib.repr(value)}"
-    return f"the assume= of the tk.load at {Path(load.source.file).name}:{load.source.line}"
-
-
-def _remedy(compiled: Compiled, load: SteeringLoad) -> str:
-    remedy = f"give the tk.load at {load.source} an assume=, to time it with"
-    if not load.operands <= set(compiled.steering):
-        return f"which it writes itself; {remedy}"
-    return f"which is not known; {remedy}, or run with values. {WHAT_IS_KNOWN}"
+    return f"the assume= at {Path(load.source.file).name}:{load.source.line}"
