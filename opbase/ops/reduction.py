@@ -37,22 +37,23 @@ class Reduction(RowOperator, Broadcasting):
 
     def output_dtype(self, *inputs: Layout) -> DType:
         dtype = self.input_dtype(*inputs)
-        return summing_dtype(dtype) if self.fold is SUM and not dtype.is_float else dtype
+        return summing_dtype(dtype) if not (self.fold.is_extreme or dtype.is_float) else dtype
 
     def infer(self, *inputs: Layout) -> Layout:
         shape = self.input_shape(inputs)
         axes = self.axes_of(self.axis, len(shape))
-        if self.fold is not SUM and not all(shape[axis] for axis in axes):
+        if self.fold.is_extreme and not all(shape[axis] for axis in axes):
             raise invalid_tensor(f"{self.name} has no value for an empty axis of {list(shape)}")
         kept = [size for axis, size in enumerate(shape) if axis not in axes]
-        dims = _with_ones(shape, axes) if self.keepdims else tuple(kept)
+        dims = with_ones(shape, axes) if self.keepdims else tuple(kept)
         return Layout.dense(dims, self.output_dtype(*inputs))
 
     def plan(self, operands: Sequence[tk.View], tiling: Mapping[str, Any]) -> RowPlan:
-        *inputs, out = operands
+        inputs, outputs = operands[: self.arity], operands[self.arity :]
         shape = np.broadcast_shapes(*[view.dims for view in inputs])
         axes = self.axes_of(self.axis, len(shape))
-        return RowPlan([*inputs, out.reshape(*_with_ones(shape, axes))], shape, axes, tiling)
+        kept = [out.reshape(*with_ones(shape, axes)) for out in outputs]
+        return RowPlan([*inputs, *kept], shape, axes, tiling)
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         plan, dtype = self.plan(operands, tiling), summing_dtype(operands[-1].dtype)
@@ -67,7 +68,7 @@ class Reduction(RowOperator, Broadcasting):
             rows.store_per_row(self.finish(total, length), out)
 
     def _partial_results(self, plan: RowPlan, shares: int, dtype: DType) -> tk.View:
-        parts = tk.scratch((shares, *_with_ones(plan.shape, plan.axes)), dtype)
+        parts = tk.scratch((shares, *with_ones(plan.shape, plan.axes)), dtype)
         for rows, values, _ in plan.each(len(plan.views) - 1, shares=shares):
             total = rows.fold(self.fold, rows.map(self.prologue, *values), dtype)
             rows.store_per_row(total, parts[rows.share])
@@ -87,7 +88,7 @@ class Reduction(RowOperator, Broadcasting):
         yield Example([extreme_array(rng, (67, 5), dtype)] * cls.arity, {"axis": 1})
         cases: list[tuple[Shape, Axes]] = [
             *ROW_CASES, ((), None), ((211, 1009), None), ((5, 67, 3, 131), (0, 2)),
-            ((37, 3, 1013), (0, -1)), ((7, 3), ()), *([((3, 0), 1)] if cls.fold is SUM else []),
+            ((37, 3, 1013), (0, -1)), ((7, 3), ()), *([] if cls.fold.is_extreme else [((3, 0), 1)]),
         ]  # fmt: skip
         for number, (shape, axis) in enumerate(cases):
             inputs = [shape, *[shape[-1:]] * (cls.arity - 1)]
@@ -101,7 +102,7 @@ class Reduction(RowOperator, Broadcasting):
         }
 
 
-def _with_ones(shape: Shape, axes: Sequence[int]) -> Shape:
+def with_ones(shape: Shape, axes: Sequence[int]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import inf, prod
+from math import inf, isinf, prod
 from typing import Any, ClassVar, NamedTuple
 
 import opbase.tile as tk
@@ -40,10 +40,14 @@ class Fold(NamedTuple):
     between: Callable[..., tk.View]
     neutral: float
 
+    @property
+    def is_extreme(self) -> bool:
+        return isinf(self.neutral)
+
     def start(self, dtype: DType) -> float:
         if dtype.is_float:
             return self.neutral
-        return integer_range(dtype)[self.neutral > 0] if self.neutral else 0
+        return integer_range(dtype)[self.neutral > 0] if self.is_extreme else int(self.neutral)
 
 
 SUM = Fold(tk.reduce_sum, tk.add, 0.0)
@@ -162,14 +166,22 @@ class Rows:
         return tk.full(tk.UB(), sizes, value, dtype)
 
     def fold(self, fold: Fold, value: Value, dtype: DType = tk.f32) -> tk.View:
-        total = None if self.plan.steps == 1 else self.per_row(fold.start(dtype), dtype)
+        return self.fold_all(fold, [value], dtype)[0]
+
+    def fold_all(self, fold: Fold, values: Sequence[Value], dtype: DType = tk.f32) -> list[tk.View]:
+        """A result for each of the values, from one pass."""
+        is_long = self.plan.steps != 1
+        totals = [self.per_row(fold.start(dtype), dtype) for _ in values if is_long]
         for box in self.boxes():
-            tile = spread(tk.cast(self.tile(value, box), dtype), box.of(self.plan.views[0]))
-            for axis in self.plan.axes:
-                tile = fold.within(tile, axis) if tile.dims[axis] > 1 else tile
-            total = tile if total is None else fold.between(total, tile, out=total)
-        assert total is not None
-        return total
+            for number, value in enumerate(values):
+                tile = spread(tk.cast(self.tile(value, box), dtype), box.of(self.plan.views[0]))
+                for axis in self.plan.axes:
+                    tile = fold.within(tile, axis) if tile.dims[axis] > 1 else tile
+                if is_long:
+                    fold.between(totals[number], tile, out=totals[number])
+                else:
+                    totals.append(tile)
+        return totals
 
     def mean(self, value: Value) -> tk.View:
         return self.fold(SUM, value) * (1 / self.length)

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
 from opbase.frontends.onnx.file import Constant
 from opbase.frontends.onnx.node import Node, Site
@@ -75,7 +75,7 @@ def _host_dtype(site: Site, position: int) -> Any:
         return value.dtype
     if dtype.is_float and site.values.floats is not None:
         return np.float32
-    return np.int64 if dtype is DType.INT32 else dtype.numpy
+    return site.values.stood_for.get(site.name(position), dtype.numpy)
 
 
 def _check_size(node: Node, inputs: list[Array]) -> None:

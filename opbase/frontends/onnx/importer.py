@@ -10,10 +10,10 @@ from typing import Self
 import numpy as np
 import onnx
 
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import Array, DType, as_dtype
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
-from opbase.frontends.launching import launch, model_error
+from opbase.frontends.launching import model_error
 from opbase.frontends.onnx import converters as converters  # which register themselves
 from opbase.frontends.onnx.file import (
     STEERING_ELEMENTS,
@@ -27,7 +27,9 @@ from opbase.frontends.onnx.folding import fold, foldable
 from opbase.frontends.onnx.node import CONVERTERS, Node, Site
 from opbase.frontends.onnx.patterns import recompose
 from opbase.frontends.onnx.precision import device_dtype
-from opbase.frontends.onnx.values import Unsupported, Value, Values, cast
+from opbase.frontends.onnx.stand_ins import file_dtype, made_exact, note_dtype, refuse_float64
+from opbase.frontends.onnx.values import Unsupported, Value, Values
+from opbase.ops.decompositions.calls import cast, checked_cast, launch
 from opbase.runtime.caller import called_from
 from opbase.runtime.device import current_device
 from opbase.runtime.memory.tensor import Tensor
@@ -69,8 +71,6 @@ class Network:
     def start(self, floats: DType | None = None, given: Mapping[str, Array] = {}) -> Values:
         """The values before the first node. Keep them: they hold the weights on the device."""
         device = current_device()
-        if floats is None and "float32" not in device.chip.cube.depth:
-            floats = DType.FLOAT16
         values = Values(self.opset, floats, given)
         values.constants.update(self.constants)
         if not device.values:
@@ -81,8 +81,10 @@ class Network:
         """Makes the calls of every node. A tensor is let go after its last use."""
         values.keep_only_weights()
         for declared in self.inputs:
-            dtype = device_dtype(numpy_dtype(declared.type.tensor_type.elem_type), values.floats)
-            values.computed[declared.name] = cast(inputs[declared.name], dtype)
+            name, dtype = declared.name, numpy_dtype(declared.type.tensor_type.elem_type)
+            convert = cast if inputs[name].dtype.is_float else checked_cast
+            values.computed[name] = convert(inputs[name], device_dtype(dtype, values.floats))
+            note_dtype(values, name, dtype)
         last_use = {name: node for node in self.nodes for name in node.inputs}
         for node in self.nodes:
             if not all(values.known(name).all() == taken for name, taken in node.guards):
@@ -94,15 +96,19 @@ class Network:
             for name in (*node.inputs, *node.outputs):
                 if last_use.get(name, node) is node and name not in self.outputs:
                     values.computed.pop(name, None)
+        for name in self.outputs:
+            is_given = name in inputs or isinstance(values[name], Constant)
+            if is_given and file_dtype(values, name) == np.float64:
+                refuse_float64(values, f"output {name!r} is")
         outputs = {name: _own_memory(values, name, inputs) for name in self.outputs}
         values.computed.clear()
         return outputs
 
-    def as_declared(self, name: str, output: Array) -> Array:
-        """Integers get back the width that the file gives them."""
-        if output.dtype != np.int32 or not self.outputs[name]:
+    def as_declared(self, name: str, output: Array, floats: DType | None) -> Array:
+        """In the file's dtype, unless `floats` replaced it."""
+        if not self.outputs[name] or (floats is not None and as_dtype(output.dtype).is_float):
             return output
-        return output.astype(numpy_dtype(self.outputs[name]))
+        return output.astype(numpy_dtype(self.outputs[name]), copy=False)
 
     def _convert(self, site: Site) -> Sequence[Value]:
         node = site.node
@@ -111,6 +117,8 @@ class Network:
                 return fold(site)
             with called_from(Source(f"{self.path.name}: {node.name or node.outputs[0]}", 0)):
                 results = CONVERTERS[node.kind].convert(site)
+                first, *others = [results] if isinstance(results, Tensor | Constant) else results
+                return [made_exact(site, first), *others]
         except OpbaseError as error:
             raise model_error(node, error) from None
         except (ArithmeticError, LookupError, TypeError, ValueError) as error:
@@ -118,7 +126,6 @@ class Network:
             raise OpbaseError(
                 f"{node}: its attributes do not go with inputs of shapes {shapes} ({error!r})"
             ) from None
-        return [results] if isinstance(results, Tensor | Constant) else results
 
     def _stand_ins(self) -> Iterator[tuple[str, Constant]]:
         """For the constants whose values timing does not depend on, so that none is read."""
@@ -164,11 +171,13 @@ def unsupported(model: onnx.ModelProto) -> list[str]:
     return Network(model).unsupported()
 
 
-def evaluate(model: onnx.ModelProto, inputs: Sequence[Array]) -> list[Array]:
+def evaluate(
+    model: onnx.ModelProto, inputs: Sequence[Array], floats: DType | None = None
+) -> list[Array]:
     """Runs a model on the current device, one launch at a time, and gives its outputs."""
     network = Network(model).checked()
     given = {each.name: np.asarray(x) for each, x in zip(network.inputs, inputs, strict=True)}
-    values = network.start(given=given)
-    tensors = {name: values.upload(Constant.of(array)) for name, array in given.items()}
+    values = network.start(floats, given)
+    tensors = {name: values.upload(Constant.of(array), name) for name, array in given.items()}
     outputs = network.launch(values, tensors)
-    return [network.as_declared(name, tensor.numpy()) for name, tensor in outputs.items()]
+    return [network.as_declared(name, tensor.numpy(), floats) for name, tensor in outputs.items()]

@@ -122,8 +122,6 @@ class Inputs:
             raise OpbaseError(
                 f"input {name!r} needs {dtype}, which its {array.dtype} values are not"
             )
-        if dtype.kind in "iu" and not np.array_equal(converted.astype(np.int32), array):
-            raise OpbaseError(f"input {name!r} has values past 32 bits, which the chip computes in")
         return converted
 
 

@@ -14,6 +14,10 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import Shape
 from opbase.frontends.onnx.file import Constant
 from opbase.frontends.onnx.values import Value, Values
+from opbase.ops.decompositions.calls import normalized_axis
+from opbase.ops.decompositions.matmuls import cube_dtype
+from opbase.ops.tensor.convert import check_fits
+from opbase.runtime.device import current_device
 from opbase.runtime.memory.tensor import Tensor
 
 
@@ -77,6 +81,22 @@ class Site:
     def optional(self, position: int, dtype: DType | None = None) -> Tensor | None:
         return self.tensor(position, dtype) if self.has(position) else None
 
+    def parameter(self, position: int) -> Tensor | None:
+        """A norm's parameter. A float32 constant stays so, whatever the activations are in."""
+        if not self.has(position):
+            return None
+        is_wide = isinstance(value := self.value(position), Constant) and value.dtype.itemsize > 2
+        return self.tensor(position, DType.FLOAT32 if is_wide else None)
+
+    def for_cube(self, position: int) -> Tensor:
+        """An operand of the cube. A weight is stored in the dtype in which that multiplies."""
+        value, dtype = self.value(position), self.dtype(position)
+        if position == 0 or not isinstance(value, Constant) or cube_dtype(dtype) is dtype:
+            return self.tensor(position)
+        if current_device().values:
+            check_fits(value.read(), cube_dtype(dtype))
+        return self.tensor(position, cube_dtype(dtype))
+
     def scalar(self, position: int) -> Any:
         """The input as a Python number if it is a constant with one element, or else None."""
         value = self.value(position)
@@ -97,12 +117,6 @@ class Site:
 
     def constant(self, values: Any, dtype: DType) -> Tensor:
         return self.values.resident(Constant.of(np.asarray(values)), dtype)
-
-
-def normalized_axis(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise OpbaseError(f"axis {axis} is outside a tensor of {rank} axes")
-    return axis % rank
 
 
 Convert = Callable[[Site], Value | Sequence[Value]]

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from opbase.frontends.onnx.file import Constant
@@ -64,6 +65,7 @@ _RULES: list[tuple[str, dict[str, Any], list[Pattern]]] = [
     ("Gelu", {}, [form for gate in _ERF_GATES for form in _half_x_times(gate)]),
     ("Gelu", {"approximate": "tanh"}, [f for gate in _TANH_GATES for f in _half_x_times(gate)]),
     ("Swish", {}, [("Mul", "x", ("Sigmoid", "x"))]),
+    ("NanToZero", {}, [("Where", ("IsNaN", "x"), 0.0, "x")]),
 ]
 _RULES_BY_ROOT: dict[str, list[tuple[str, dict[str, Any], Pattern]]] = {}
 for _kind, _attrs, _forms in _RULES:
@@ -71,7 +73,7 @@ for _kind, _attrs, _forms in _RULES:
         assert isinstance(_form, tuple)
         _RULES_BY_ROOT.setdefault(_form[0], []).append((_kind, _attrs, _form))
 # Every form has one of these within reach of its last node, which rules out most nodes quickly.
-_LANDMARKS, _REACH = ("Sqrt", "Erf", "Tanh", "Sigmoid"), 4
+_LANDMARKS, _REACH = ("Sqrt", "Erf", "Tanh", "Sigmoid", "IsNaN"), 4
 
 Bindings = dict[str | Node, str]  # what each name stands for, and the nodes that were matched
 
@@ -136,17 +138,14 @@ class _Matcher:
         if node is None or node.kind != pattern[0] or len(node.inputs) < len(pattern) - 1:
             return None
         bound = {**bound, node: name}
-        if len(pattern) == 2:
-            if node.kind == "ReduceMean" and not self._is_over_last_axis(node):
-                return None
-            return self._match(pattern[1], node.inputs[0], bound, then)
+        if node.kind == "ReduceMean" and not self._is_over_last_axis(node):
+            return None
         orders = [node.inputs, node.inputs[::-1]] if node.kind in _COMMUTATIVE else [node.inputs]
-        for first, second, *_ in orders:
-
-            def rest(so_far: Bindings, second: str = second) -> Bindings | None:
-                return self._match(pattern[2], second, so_far, then)
-
-            if found := self._match(pattern[1], first, bound, rest):
+        for inputs in orders:
+            rest = then
+            for operand in reversed([*zip(pattern[1:], inputs, strict=False)]):
+                rest = partial(self._match, *operand, then=rest)
+            if found := rest(bound):
                 return found
         return None
 

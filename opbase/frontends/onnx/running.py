@@ -21,6 +21,11 @@ from opbase.graph.graph import Graph
 from opbase.runtime.device import DEFAULT_CHIP, Device, current_device
 from opbase.runtime.memory.tensor import Tensor
 
+_NARROWED = (
+    "the cube has no float32, so its operands are rounded to float16; with --dtype fp16 all floats "
+    "are, and no casts are needed"
+)
+
 
 def launch_network(
     network: Network, values: Values, inputs: Mapping[str, Tensor], fused: bool
@@ -59,14 +64,14 @@ def run_network(
     checked = values and check
     with Device(chip, values, exact, check=checked, warm=True) as device:
         held = network.start(dtype, inputs.arrays)
-        tensors = {name: held.upload(each) for name, each in inputs.constants.items()}
+        tensors = {name: held.upload(each, name) for name, each in inputs.constants.items()}
         outputs, notes = launch_network(network, held, tensors, fused)
-        if held.floats is not dtype:
-            notes.insert(0, f"floats run in {held.floats}, since the cube has no float32")
         device.flush(awaited=True)
         device.drain()
+    if any(span.name == "checked_cast" for span in device.trace.kernels):
+        notes.insert(0, _NARROWED)
     arrays: dict[str, Array] = {
-        name: network.as_declared(name, tensor.buffer.contents.read(*tensor.region))
+        name: network.as_declared(name, tensor.buffer.contents.read(*tensor.region), dtype)
         for name, tensor in outputs.items()
         if values
     }

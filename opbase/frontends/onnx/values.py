@@ -1,12 +1,15 @@
 """The named values of a graph: constants on the host, and tensors on the device."""
 
 from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
 
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
-from opbase.frontends.launching import launch
 from opbase.frontends.onnx.file import Constant
 from opbase.frontends.onnx.precision import device_dtype, narrowed
+from opbase.ops.decompositions.calls import cast
 from opbase.runtime.calls.copies import initialize
 from opbase.runtime.calls.memory import create_tensor
 from opbase.runtime.device import current_device
@@ -28,10 +31,11 @@ class Values:
         # Half-precision values that are held in float32 for a while, with their own dtype.
         self.widened: dict[str, DType] = {}
         self.accumulators: set[str] = set()  # integer products, too large for half precision
+        self.stood_for: dict[str, np.dtype[Any]] = {}  # the file's dtype, where the chip lacks it
         self._resident: dict[tuple[Constant, DType], Tensor] = {}
 
     def __getitem__(self, name: str) -> Value:
-        value = self.computed.get(name) or self.constants.get(name)
+        value = self.computed.get(name, self.constants.get(name))
         if value is None:
             raise OpbaseError(f"{name!r} is not an input, a weight or an earlier node's output")
         return value
@@ -62,8 +66,11 @@ class Values:
         weights = set(self.constants.values())
         self._resident = {key: each for key, each in self._resident.items() if key[0] in weights}
 
-    def upload(self, constant: Constant) -> Tensor:
-        return self.resident(constant, device_dtype(constant.dtype, self.floats))
+    def upload(self, constant: Constant, name: str) -> Tensor:
+        try:
+            return self.resident(constant, device_dtype(constant.dtype, self.floats))
+        except OpbaseError as error:
+            raise OpbaseError(f"input {name!r}: {error}") from None
 
     def resident(self, constant: Constant, dtype: DType) -> Tensor:
         """The constant on the device, where it has been since before time zero."""
@@ -74,7 +81,3 @@ class Values:
             if device.values:
                 initialize(tensor, narrowed(constant.read(), dtype))
         return self._resident[constant, dtype]
-
-
-def cast(tensor: Tensor, dtype: DType) -> Tensor:
-    return tensor if tensor.dtype is dtype else launch("cast", tensor, dtype=dtype)

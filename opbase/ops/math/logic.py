@@ -13,7 +13,7 @@ from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.math.binary import Binary
 from opbase.ops.templates.ordering import compare
-from opbase.ops.templates.vector import EVERY_DTYPE, NUMBERS, holds, working_dtype
+from opbase.ops.templates.vector import EVERY_DTYPE, FLOATS, NUMBERS, holds, working_dtype
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.registry import register_kernel
 
@@ -167,6 +167,19 @@ class MaskedFill(Where):
     @classmethod
     def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:
         return super().example(rng, *inputs)._replace(attrs={"value": 1})
+
+
+@register_kernel("masked_scale")
+class MaskedScale(MaskedFill):
+    """`x * value` where `condition` is true, and `x * 0` elsewhere, as dropout applies its mask."""
+
+    dtypes, ulps, temporaries = FLOATS, 2, 2
+
+    def apply(self, condition: tk.View, x: tk.View) -> tk.View:  # type: ignore[override]
+        return tk.cast(x, tk.f32) * (tk.cast(condition, tk.f32) * self.value)
+
+    def reference(self, condition: Array, x: Array) -> Any:  # type: ignore[override]
+        return x * (condition * self.value)
 
 
 @register_kernel("clip")

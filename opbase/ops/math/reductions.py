@@ -1,17 +1,22 @@
 """Sums and extremes over any axes."""
 
-from math import nan
+from collections.abc import Iterable
+from functools import partial
+from math import isfinite, nan
 from typing import Any
 
 import numpy as np
 
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
+from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, dense_strides
-from opbase.ops.reduction import Reduction
-from opbase.ops.rows import MAX, MIN, RowPlan, Rows, Value
-from opbase.ops.templates.boxes import Box, spread
+from opbase.ops.math.scans import PRODUCT, near_one
+from opbase.ops.reduction import Axes, Reduction
+from opbase.ops.rows import MAX, MIN, SUM, Rows, Value, as_float32
+from opbase.ops.templates.boxes import index_dtype, offsets, spread
 from opbase.ops.templates.vector import EVERY_DTYPE, NUMBERS, integer_range, summing_dtype
+from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
 
 
@@ -70,71 +75,168 @@ class Min(Reduction):
         return self.reduced(np.min, x)
 
 
+@register_kernel("prod")
+class Prod(Reduction):
+    """The product over `axis`. Floats multiply in float32; narrow integers and bool give int32."""
+
+    dtypes, fold, temporaries = EVERY_DTYPE, PRODUCT, 4
+
+    def reference(self, x: Array) -> Any:
+        return self.reduced(np.prod, x)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        return map(partial(near_one, rng, dtype), super().examples(rng, dtype))
+
+
+@register_kernel("norm")
+class Norm(Reduction):
+    """`sum(|x| ** p) ** (1 / p)` over `axis`, for a finite `p` other than 0."""
+
+    temporaries = 3
+
+    def init(self, *, p: float = 2, axis: Axes = None, keepdims: bool = False) -> None:
+        super().init(axis=axis, keepdims=keepdims)
+        self.p = self.number("p", p)
+        if not p or not isfinite(p):
+            raise OpbaseError(f"norm: p is finite and not 0, unlike {p}; use max, min or sum")
+
+    def prologue(self, *tiles: tk.View) -> tk.View:
+        x = tk.cast(tiles[0], tk.f32)
+        return x * x if self.p == 2 else tk.absolute(x) if self.p == 1 else tk.absolute(x) ** self.p
+
+    def finish(self, total: tk.View, length: int) -> tk.View:
+        return tk.sqrt(total) if self.p == 2 else total if self.p == 1 else total ** (1 / self.p)
+
+    def reference(self, x: Array) -> Any:
+        return self.reduced(np.sum, np.abs(x) ** self.p) ** (1 / self.p)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        for number, example in enumerate(super().examples(rng, dtype)):
+            yield example._replace(attrs={**example.attrs, "p": (2, 1, 2.5)[number % 3]})
+
+
+@register_kernel("var_mean")
+class VarMean(Reduction):
+    """The variance and the mean over `axis`. The squares are divided by n - `correction`.
+
+    With `root` the first result is the standard deviation.
+    """
+
+    temporaries = 3
+
+    def init(
+        self,
+        *,
+        axis: Axes = None,
+        keepdims: bool = False,
+        correction: float = 1,
+        root: bool = False,
+    ) -> None:
+        super().init(axis=axis, keepdims=keepdims)
+        self.correction, self.root = self.number("correction", correction), root
+
+    def infer(self, *inputs: Layout) -> Any:
+        return [super().infer(*inputs)] * 2
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        plan = self.plan(operands, tiling)
+        for rows, (values,), targets in plan.each(1, as_float32):
+            mean = rows.fold(SUM, values) / float(plan.length)
+            centred = rows.map(tk.sub, values, mean)
+            squares = rows.fold(SUM, rows.map(tk.mul, centred, centred))
+            variance = squares / float(max(plan.length - self.correction, 0))
+            rows.store_per_row(tk.sqrt(variance) if self.root else variance, targets[0])
+            rows.store_per_row(mean, targets[1])
+
+    def reference(self, x: Array) -> Any:
+        length, axes = self.reduction_length(x), self.axes_of(self.axis, x.ndim)
+        squares = np.square(x - x.sum(axes, keepdims=True) / length)
+        variance = self.reduced(np.sum, squares) / max(length - self.correction, 0)
+        return np.sqrt(variance) if self.root else variance, self.reduced(np.sum, x) / length
+
+
 class _Position(Reduction):
     dtypes = NUMBERS
     temporaries = 3
 
-    def output_dtype(self, *inputs: Layout) -> DType:
-        self.input_dtype(*inputs)
-        return tk.i64
+    def init(self, *, axis: Axes = None, keepdims: bool = False, with_values: bool = False) -> None:
+        super().init(axis=axis, keepdims=keepdims)
+        self.with_values = with_values
+
+    def infer(self, *inputs: Layout) -> Any:
+        values = super().infer(*inputs)
+        return [*[values] * self.with_values, Layout.dense(values.shape, tk.i64)]
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         plan, dtype = self.plan(operands, tiling), summing_dtype(operands[0].dtype)
-        for rows, (x,), (out,) in plan.each(1, lambda tile: tk.cast(tile, dtype)):
-            if plan.steps == 1 and len(plan.axes) == 1 and dtype.is_float:
+        for rows, (x,), (*values, out) in plan.each(1, lambda tile: tk.cast(tile, dtype)):
+            is_short = plan.steps == 1 and len(plan.axes) == 1 and dtype.is_float
+            if values or not is_short:
+                best = rows.fold(self.fold, x, dtype)
+            for view in values:
+                rows.store_per_row(best, view)
+            if is_short:
                 tile = spread(rows.tile(x, rows.box()), rows.box().of(plan.views[0]))
                 keys = tile if self.fold is MAX else -tile
                 rows.store_per_row(tk.argmax(keys, *plan.axes), out)
             else:
-                rows.store_per_row(_first_of(rows, x, rows.fold(self.fold, x, dtype)), out)
+                rows.store_per_row(_first_of(rows, x, best), out)
 
-    def position(self, function: Any, x: Array) -> Array:
+    def position(self, function: Any, extreme: Any, x: Array) -> Any:
         axes = self.axes_of(self.axis, x.ndim)
         last = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
         rows = last.reshape(*last.shape[: x.ndim - len(axes)], self.reduction_length(x))
         found = np.asarray(function(rows, axis=-1))
-        return np.expand_dims(found, axes) if self.keepdims else found
+        found = np.expand_dims(found, axes) if self.keepdims else found
+        return (self.reduced(extreme, x), found) if self.with_values else found
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        for number, example in enumerate(super().examples(rng, dtype)):
+            yield example._replace(attrs={**example.attrs, "with_values": number % 3 == 1})
 
 
 def _first_of(rows: Rows, x: Value, best: tk.View) -> tk.View:
     """The first place in each row that holds its best value, or NaN."""
-    dtype = tk.i32 if rows.length < 2**31 else tk.i64
+    dtype = index_dtype(rows.length)
 
     def candidates(tile: tk.View, positions: tk.View) -> tk.View:
         found = tk.equal(tile, best)
         found = found | tk.not_equal(tile, tile) if tile.dtype.is_float else found
         return tk.where(found, positions, integer_range(dtype)[1])
 
-    positions = Value(lambda box: _positions(rows.plan, box, dtype))
+    plan = rows.plan
+    steps = dict(
+        zip(plan.axes, dense_strides(tuple(plan.shape[n] for n in plan.axes)), strict=True)
+    )
+    strides = [steps.get(axis, 0) for axis in range(len(plan.shape))]
+    positions = Value(lambda box: offsets(box, plan.views[0], strides, dtype))
     return rows.fold(MIN, rows.map(candidates, x, positions), dtype)
-
-
-def _positions(plan: RowPlan, box: Box, dtype: DType) -> tk.View:
-    """Each element's place in its row."""
-    shape, total = box.of(plan.views[0]).shape, None
-    strides = dense_strides(tuple(plan.shape[axis] for axis in plan.axes))
-    for axis, stride in zip(plan.axes, strides, strict=True):
-        steps = tk.arange(shape[axis], dtype, box.start(axis))
-        steps = (steps * stride if stride > 1 else steps)[(..., *[None] * (len(shape) - axis - 1))]
-        total = steps if total is None else total + steps
-    return tk.full(tk.UB(), (1,), 0, dtype) if total is None else total
 
 
 @register_kernel("argmax")
 class ArgMax(_Position):
-    """Where the first largest value, or NaN, lies, as int64. Several axes count as one, flat."""
+    """Where the first largest value, or NaN, lies, as int64. Several axes count as one, flat.
+
+    `with_values` gives that value first.
+    """
 
     fold = MAX
 
-    def reference(self, x: Array) -> Array:
-        return self.position(np.argmax, x)
+    def reference(self, x: Array) -> Any:
+        return self.position(np.argmax, np.max, x)
 
 
 @register_kernel("argmin")
 class ArgMin(_Position):
-    """Where the first smallest value, or NaN, lies, as int64. Several axes count as one, flat."""
+    """Where the first smallest value, or NaN, lies, as int64. Several axes count as one, flat.
+
+    `with_values` gives that value first.
+    """
 
     fold = MIN
 
-    def reference(self, x: Array) -> Array:
-        return self.position(np.argmin, x)
+    def reference(self, x: Array) -> Any:
+        return self.position(np.argmin, np.min, x)

@@ -13,8 +13,8 @@ from opbase.runtime.operators.registry import register_kernel
 class Embedding(Gather):
     """The row of `table` for each of `ids`."""
 
-    def init(self) -> None:  # type: ignore[override]
-        self.axis = 0
+    def init(self, *, negative: bool = True) -> None:  # type: ignore[override]
+        super().init(axis=0, negative=negative)
 
     def infer(self, table: Layout, ids: Layout) -> Layout:
         if table.ndim != 2:

@@ -9,14 +9,19 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
+from opbase.ops.reduction import with_ones
 from opbase.ops.rows import RowNormaliser, RowPlan, Rows, Value, as_float32
 from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.registry import register_kernel
 
 
-def rms_normalised(rows: Rows, x: Value, eps: float) -> Value:
-    return rows.map(tk.mul, x, tk.rsqrt(rows.mean(rows.map(tk.mul, x, x)) + eps))
+def rms_normalised(rows: Rows, x: Value, eps: float, *rstd: tk.View) -> Value:
+    """Given a view, it also stores each row's factor there."""
+    factor = tk.rsqrt(rows.mean(rows.map(tk.mul, x, x)) + eps)
+    for view in rstd:
+        rows.store_per_row(factor, view)
+    return rows.map(tk.mul, x, factor)
 
 
 def standardised(rows: Rows, x: Value, eps: float) -> Value:
@@ -107,22 +112,44 @@ class Norm(RowNormaliser):
         return {label: cls.example(shape) for label, shape in BENCHMARK_SHAPES.items()}
 
 
-@register_kernel("rms_norm")
-class RmsNorm(Norm):
-    """`x / sqrt(mean(x²) + eps) * weight`, over as many last axes as `weight` has."""
+class _WithRstd(Norm):
+    def init(self, *, eps: float = 1e-6, return_rstd: bool = False) -> None:
+        super().init(eps=eps)
+        self.return_rstd = return_rstd
 
-    def infer(self, x: Layout, weight: Layout | None = None) -> Layout:
-        return self.result(x, weight)
+    def rstd(self, x: Layout, weight: Layout | None) -> list[Layout]:
+        shape = with_ones(x.shape, self.row_axes(x, [weight] if weight else []))
+        return [Layout.dense(shape, tk.f32)] * self.return_rstd
+
+    def rstd_reference(self, x: Array, *weight: Array) -> list[Array]:
+        squares = mean_of(np.square(x), self.row_axes(x, weight))
+        return [1 / np.sqrt(squares + self.eps)] * self.return_rstd
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield from super().examples(rng, dtype)
+        yield cls.example((5, 7, 131))._replace(attrs={"return_rstd": True})
+
+
+@register_kernel("rms_norm")
+class RmsNorm(_WithRstd):
+    """`x / sqrt(mean(x²) + eps) * weight`, over as many last axes as `weight` has.
+
+    `return_rstd` adds each row's `1 / sqrt(...)` in float32, for the gradient.
+    """
+
+    def infer(self, x: Layout, weight: Layout | None = None) -> Sequence[Layout]:
+        return [self.result(x, weight), *self.rstd(x, weight)]
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        inputs = len(operands) - 1
-        for rows, (x, *weight), (out,) in self.plan(operands, inputs, tiling).each(
-            inputs, as_float32
-        ):
-            rows.store((affine(rows, rms_normalised(rows, x, self.eps), weight), out))
+        inputs = len(operands) - 1 - self.return_rstd
+        plan = self.plan(operands, inputs, tiling)
+        for rows, (x, *weight), (out, *rstd) in plan.each(inputs, as_float32):
+            rows.store((affine(rows, rms_normalised(rows, x, self.eps, *rstd), weight), out))
 
     def reference(self, x: Array, *weight: Array) -> Any:
-        return self.rms_reference(x, *weight)
+        normed = self.rms_reference(x, *weight)
+        return [normed, *self.rstd_reference(x, *weight)] if self.return_rstd else normed
 
 
 @register_kernel("layer_norm")
@@ -154,8 +181,8 @@ class LayerNorm(Norm):
 
 
 @register_kernel("add_rms_norm")
-class AddRmsNorm(Norm):
-    """`rms_norm(x + residual, weight)` and `x + residual`, from one kernel."""
+class AddRmsNorm(_WithRstd):
+    """`rms_norm(x + residual, weight)` and `x + residual`, from one kernel, and perhaps `rstd`."""
 
     full_inputs = 2
 
@@ -165,17 +192,22 @@ class AddRmsNorm(Norm):
             raise invalid_tensor(
                 f"{self.name} needs a residual of {list(x.shape)}, not {list(residual.shape)}"
             )
-        return [self.result(x, weight)] * 2
+        return [self.result(x, weight)] * 2 + self.rstd(x, weight)
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        inputs, dtype = len(operands) - 2, operands[0].dtype
+        inputs, dtype = len(operands) - 2 - self.return_rstd, operands[0].dtype
         plan = self.plan(operands, inputs, tiling)
-        for rows, (x, residual, *weight), (out, sums) in plan.each(inputs, as_float32):
+        for rows, (x, residual, *weight), (out, sums, *rstd) in plan.each(inputs, as_float32):
             # The norm sees the rounded sum, as it would after a separate `add`.
             total = rows.map(lambda a, b: tk.cast(a + b, dtype), x, residual)
-            normed = rms_normalised(rows, rows.map(as_float32, total), self.eps)
+            normed = rms_normalised(rows, rows.map(as_float32, total), self.eps, *rstd)
             rows.store((affine(rows, normed, weight), out), (total, sums))
 
     def reference(self, x: Array, residual: Array, *weight: Array) -> Sequence[Any]:
         total = x + residual
-        return self.rms_reference(total, *weight), total
+        return self.rms_reference(total, *weight), total, *self.rstd_reference(total, *weight)
+
+    def absolute_error(self, *inputs: Array) -> Any:
+        """`rstd` is that of the sum after its rounding to 16 bits, which arrive as float32."""
+        rstd = self.rstd_reference(inputs[0] + inputs[1], *inputs[2:])
+        return [0.0, 0.0, *[each * 2**-8 * (each.dtype == np.float32) for each in rstd]]

@@ -108,7 +108,7 @@ class MaxPool2d(Pooling):
         if self.covers(x.dims) and not x.format.is_blocked:
             inline("max", [x], [out], {"cores": cores}, axis=(2, 3), keepdims=True)
             return
-        x, out = _as_one_image(x, out)
+        x, out = as_one_image(x, out)
         for block in blocks(x, self.axes(x.dims), tile, cores):
             largest = block.full(-np.inf)
             for seen in block.taps(x, -np.inf):
@@ -162,13 +162,13 @@ class AvgPool2d(Pooling):
             return
         axes = self.axes(x.dims)
         counted = self.counted(axes)
-        x, out = _as_one_image(x, out)
+        x, out = as_one_image(x, out)
         for block in blocks(x, axes, tile, cores):
             total = block.full(0)
             for seen in block.taps(x, 0):
                 tk.add(total, seen, out=total)
             if any(axis.is_padded for axis in counted):
-                mean = total / _counts(block._replace(boxes=block.boxes.over(counted)))
+                mean = total / counts_in(block._replace(boxes=block.boxes.over(counted)))
             else:
                 mean = total * (1 / (self.kernel[0] * self.kernel[1]))
             block.store(mean, out)
@@ -209,7 +209,7 @@ class MaxPool2dGrad(Pooling):
         cores: int | None = None,
     ) -> None:
         inline("fill", [], [out], shape=out.dims, dtype=out.dtype, value=0)
-        x, grad_out, out = _as_one_image(x, grad_out, out)
+        x, grad_out, out = as_one_image(x, grad_out, out)
         for block in blocks(x, self.axes(x.dims), tile, cores):
             largest = block.full(-np.inf)
             for _, box in block.parts():
@@ -237,7 +237,7 @@ class MaxPool2dGrad(Pooling):
         return Example([shape, cls(**attrs).pooled(Layout.dense(shape, tk.f32)).shape], attrs)
 
 
-def _as_one_image(*tensors: tk.View) -> Sequence[tk.View]:
+def as_one_image(*tensors: tk.View) -> Sequence[tk.View]:
     """Images that lie by planes join, so that a block can take the planes of several."""
     if any(has_channels_last(images) or images.format.is_blocked for images in tensors):
         return tensors
@@ -255,7 +255,7 @@ def _claim(patch: tk.View, block: Block, box: Box, largest: tk.View, unclaimed: 
     return grads
 
 
-def _counts(block: Block) -> tk.View:
+def counts_in(block: Block) -> tk.View:
     """How many elements of each window lie in the image."""
     counts = block.full(0)
     for _, box in block.parts():

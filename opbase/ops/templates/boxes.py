@@ -5,6 +5,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import opbase.tile as tk
+from opbase.core.dtypes import DType
 from opbase.core.layout import Shape, block_elements, ceil_div, round_up
 
 # Timing looks at every point of a grid but skips through loops, so larger grids become loops.
@@ -117,6 +118,55 @@ class Box(NamedTuple):
             target = _packed(target)
             tile = tile.reshape(*target.shape)
         tk.copy(tile, target)
+
+
+def offsets(box: Box, like: tk.View, strides: Sequence[int], dtype: DType = tk.i32) -> tk.View:
+    """For each element of the box, the sum of its indices in `like` times the strides.
+
+    The tile has size 1 along an axis whose stride is 0.
+    """
+    shape, total = box.of(like).shape, None
+    for axis, stride in enumerate(strides):
+        if stride and like.dims[axis] > 1:
+            steps = tk.arange(shape[axis], dtype, box.start(axis))
+            steps = (steps * stride if stride > 1 else steps)[(None,) * axis]
+            steps = steps[(..., *[None] * (len(shape) - axis - 1))]
+            total = steps if total is None else total + steps
+    return tk.full(tk.UB(), (1,) * len(shape), 0, dtype) if total is None else total
+
+
+def index_dtype(count: int) -> DType:
+    """int64 is slow, so it counts only what int32 cannot."""
+    return tk.i32 if count < 2**31 else tk.i64
+
+
+def plain_boxes(
+    like: tk.View,
+    *,
+    tile: int,
+    buffers: int,
+    cores: int | None,
+    block: int = 32,
+    in_order: int | None = None,
+) -> Iterator[Box]:
+    """A grid over a view whose axes stay as they are.
+
+    Boxes of one size take effect in row-major order. Along the axis `in_order` a smaller last one
+    does too, since it waits for the others.
+    """
+    sizes = grown((1,) * like.ndim, like.dims, reversed(range(like.ndim)), tile, block)
+    ranges = [range(ceil_div(size, part)) for size, part in zip(like.dims, sizes, strict=True)]
+    grids = [ranges]
+    if in_order is not None and like.dims[in_order] % sizes[in_order]:
+        whole = ranges[in_order]
+        grids = [[*ranges[:in_order], r, *ranges[in_order + 1 :]] for r in (whole[:-1], whole[-1:])]
+    for number, ranges in enumerate(grids):
+        if number:
+            tk.barrier()
+        counts = [*map(len, ranges)]
+        for point in tk.grid(prod(counts), cores=cores):
+            at = zip(ranges, tk.unravel(point, counts), strict=True)
+            yield Box(sizes, tuple(each.start + index for each, index in at), buffers)
 
 
 def _packed(part: tk.View) -> tk.View:

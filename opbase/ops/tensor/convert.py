@@ -90,14 +90,21 @@ class CheckedCast(Movement):
         return x.astype(self.dtype.numpy)
 
 
-def check_fits(values: Array, dtype: DType) -> None:
-    """Refuses finite values beyond the dtype's range, and floats that all lie beneath it."""
-    finite = values[np.isfinite(values)]
-    ends = finite.min(initial=0).item(), finite.max(initial=0).item()
+def check_range(values: Array, dtype: DType) -> float:
+    """Refuses finite values beyond the dtype's range. It gives the size of the largest."""
+    ends = [values.min(initial=0).item(), values.max(initial=0).item()]
+    if not np.isfinite(np.array(ends, float)).all():
+        return check_range(values[np.isfinite(values)], dtype)
     for end in ends:
         if not holds(dtype, end):
             raise invalid_tensor(f"{dtype} cannot hold the value {end:.9g}")
-    if dtype.is_float and 0 < (largest := max(map(abs, ends))) < dtype.finfo.smallest_normal:
+    return float(max(map(abs, ends)))
+
+
+def check_fits(values: Array, dtype: DType) -> None:
+    """Also refuses floats that are all so small that the dtype has few bits left for them."""
+    largest = check_range(values, dtype)
+    if dtype.is_float and 0 < largest < dtype.finfo.smallest_normal:
         raise invalid_tensor(f"{dtype} cannot hold values that are all within {largest:.3g} of 0")
 
 

@@ -1,17 +1,19 @@
 """Tensors of one value, and borders of one value."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
-from opbase.core.errors import OpbaseError
+from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.templates.boxes import along, fill, move
+from opbase.ops.templates.boxes import along, boxes, fill, index_dtype, move, offsets, plain_boxes
+from opbase.ops.templates.vector import NUMBERS
 from opbase.ops.tensor.movement import Movement
-from opbase.runtime.arguments import as_shape
+from opbase.runtime.arguments import as_shape, whole_number
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example
 from opbase.runtime.operators.registry import register_kernel
 
@@ -43,6 +45,83 @@ class Fill(Movement):
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         attrs: Mapping[str, Any] = {"dtype": dtype.label, "value": -0.3 if dtype.is_float else 1}
         return [Example([], {"shape": shape, **attrs}) for shape in RAGGED_SHAPES]
+
+
+@register_kernel("arange")
+class Arange(Movement):
+    """The `count` numbers `start, start + step, ...`."""
+
+    dtypes, ulps, temporaries = NUMBERS, 2, 2
+    sized = tuple(
+        Example([], {"count": prod(shape), "dtype": "int32"}) for shape in BENCHMARK_SHAPES.values()
+    )
+
+    def init(
+        self, *, count: int, dtype: DTypeLike = "int64", start: float = 0, step: float = 1
+    ) -> None:
+        self.result = Layout.dense([whole_number(count, "arange: count")], as_dtype(dtype))
+        self.start, self.step = self.number("start", start), self.number("step", step)
+        self.ends = (start, start + step * (count - 1)) if count else ()
+        for value in (*self.ends, *[start + step] * (count > 1)):
+            self.check_holds(self.result.dtype, "value", value)
+
+    def infer(self) -> Layout:
+        return self.result
+
+    def compute(self, out: tk.View, **tiling: Any) -> None:
+        is_whole = not (self.start % 1 or self.step % 1) and max(map(abs, self.ends)) < 2**62
+        reach = max(out.size, 2 * max(map(abs, self.ends)), abs(self.step))
+        for box, (view,) in boxes([out], **tiling):
+            values = offsets(box, view, [1], index_dtype(int(reach) if is_whole else out.size))
+            if is_whole:
+                values = values if self.step == 1 else values * int(self.step)
+                box.store(values + int(self.start) if self.start else values, view)
+            else:
+                box.store(tk.cast(values, tk.f32) * self.step + self.start, view)
+
+    def reference(self) -> Array:
+        return np.arange(self.result.size) * self.step + self.start
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        cases = [(0, 0, 1), (1, 5, 1), (41, 120, -3)]
+        cases += [(40009, 7, 1)] * (dtype.bits > 16) + [(1009, -1.5, 0.1)] * dtype.is_float  # type: ignore[list-item]
+        cases += [(7, 2**60 + 1, 2**40)] * (dtype is tk.i64)
+        for count, start, step in cases:
+            yield Example([], {"count": count, "start": start, "step": step, "dtype": dtype.label})
+
+
+@register_kernel("triangle")
+class Triangle(Movement):
+    """`tril`, or `triu` if `upper`: the last two axes, with zeros beyond the `diagonal`."""
+
+    temporaries = 2
+    cases = (
+        Example([(3, 37, 131)], {"diagonal": 5}),
+        Example([(1, 1)], {"upper": True, "diagonal": 1}),
+        Example([(2, 20011)], {"upper": True}),
+        Example([(1009, 3)], {"upper": True, "diagonal": -900}),
+    )
+    sized = tuple(Example([shape]) for shape in BENCHMARK_SHAPES.values())
+
+    def init(self, *, diagonal: int = 0, upper: bool = False) -> None:
+        self.diagonal, self.upper = int(self.number("diagonal", diagonal)), upper
+
+    def infer(self, x: Layout) -> Layout:
+        if x.ndim < 2:
+            raise invalid_tensor(f"triangle needs two axes or more, not {list(x.shape)}")
+        return Layout.dense(x.shape, x.dtype)
+
+    def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
+        *leading, rows, cols = x.dims
+        diagonal, batch = min(max(self.diagonal, -rows), cols), [0] * len(leading)
+        for box in plain_boxes(out, **tiling):
+            row, col = (offsets(box, out, [*batch, *strides]) for strides in ((1, 0), (0, 1)))
+            kept = col >= row + diagonal if self.upper else col <= row + diagonal
+            box.store(tk.where(kept, box.load(x), 0), out)
+
+    def reference(self, x: Array) -> Array:
+        return (np.triu if self.upper else np.tril)(x, self.diagonal)
 
 
 @register_kernel("pad")

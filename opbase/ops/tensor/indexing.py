@@ -1,6 +1,6 @@
-"""Reading and writing at positions that another tensor holds."""
+"""Reading at positions that another tensor holds."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -9,10 +9,22 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
-from opbase.core.layout import Layout, Shape, ceil_div, round_up
-from opbase.ops.templates.boxes import Box, block_of, box_grid, grown, move
+from opbase.core.layout import Layout, Shape, ceil_div, dense_strides, round_up
+from opbase.ops.elementwise import Elementwise
+from opbase.ops.templates.boxes import (
+    Box,
+    block_of,
+    box_grid,
+    grown,
+    index_dtype,
+    offsets,
+    plain_boxes,
+    replaced,
+    spread,
+)
 from opbase.ops.templates.ordering import compare
 from opbase.ops.tensor.movement import Movement
+from opbase.runtime.arguments import as_shape
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
 
@@ -21,6 +33,8 @@ _INDEX_DTYPES = (tk.i32, tk.i64)
 _ASSUMED_STRIDE = 1_000_003
 # From this many rows on, picking single elements in UB is quicker than copying each.
 _LEAST_ROWS = 8
+# One element from global memory takes about as long as this many in a row.
+_DENSE = 64
 
 # The shape of the tensor, that of the indices, and the axis.
 Case = tuple[Shape, Shape, int]
@@ -42,15 +56,34 @@ def _position(indices: tk.View, number: tk.Int, size: int) -> tk.Int:
     return index % size
 
 
-def _around(view: tk.View, first: int, count: int) -> tk.View:
+def from_start(indices: tk.View, size: int, dtype: DType = tk.i32) -> tk.View:
+    """Negative indices count from the end."""
+    at = tk.cast(indices, dtype)
+    return tk.where(compare(tk.less, at, 0), at + size, at)
+
+
+def check_indices(indices: Array, size: int, negative: bool = True) -> None:
+    for index in (indices.min(), indices.max()) if indices.size else ():
+        if not -size * negative <= index < size:
+            raise invalid_tensor(f"index {index} is out of range for an axis of size {size}")
+
+
+def around(view: tk.View, first: int, count: int) -> tk.View:
     """The view in three axes: those before `first`, the next `count`, and the rest."""
     dims, end = view.dims, first + count
     return view.reshape(prod(dims[:first]), prod(dims[first:end]), prod(dims[end:]))
 
 
-class _Indexed(Movement):
-    def init(self, *, axis: int = 0) -> None:
-        self.axis = axis
+class Indexed(Movement):
+    """Its first input is a tensor, and its second has indices along `axis`."""
+
+    negative = True
+
+    def init(self, *, axis: int = 0, negative: bool = True) -> None:
+        self.axis, self.negative = axis, negative
+
+    def check_values(self, *inputs: Array) -> None:
+        check_indices(inputs[1], inputs[0].shape[self.axis], self.negative)
 
     def picked_shape(self, x: Layout, indices: Layout) -> Shape:
         axis = self.axis_of(self.axis, x.ndim)
@@ -61,25 +94,6 @@ class _Indexed(Movement):
         if indices.size and not x.shape[axis]:
             raise invalid_tensor(f"{self.name}: axis {axis} of {list(x.shape)} is empty")
         return (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-
-    def slices(
-        self, x: tk.View, indices: tk.View, picked: tk.View, tiling: Mapping[str, Any]
-    ) -> Iterator[tuple[tk.View, tk.View]]:
-        """A grid over tiles of the slices of `x` that the indices name, and of their partners."""
-        axis = self.axis % x.ndim
-        x, picked, flat = (
-            _around(x, axis, 1),
-            _around(picked, axis, indices.ndim),
-            indices.reshape(-1),
-        )
-        shape, cores = picked.dims, tiling["cores"]
-        sizes = grown((1, 1, 1), shape, (2, 0), tiling["tile"], block_of([x]))
-        for box in self.walk(Box(sizes, (0, 0, 0), 1), shape, cores):
-            index = _position(flat, box.start(1), x.dims[1])
-            yield box.of(x[:, index, None].broadcast_to(*shape)), box.of(picked)
-
-    def walk(self, first: Box, shape: Shape, cores: int | None) -> Iterator[Box]:
-        return (box for box, _ in box_grid(first, shape, range(len(shape)), cores))
 
     @classmethod
     def example(cls, rng: np.random.Generator, case: Case) -> Example:
@@ -97,10 +111,11 @@ class _Indexed(Movement):
 
 
 @register_kernel("gather")
-class Gather(_Indexed):
+class Gather(Indexed):
     """The slices of `x` along `axis` that `indices` names, as `numpy.take` gives them.
 
-    Negative indices count from the end. One that is out of range is an error.
+    An index that is out of range is an error. Negative ones count from the end, unless `negative`
+    is false.
     """
 
     def infer(self, x: Layout, indices: Layout) -> Layout:
@@ -116,98 +131,129 @@ class Gather(_Indexed):
             rows, flat = x.reshape(-1, x.dims[axis]), indices.reshape(-1)
             self._pick_in_rows(rows, flat, out.reshape(-1, flat.size), **tiling)
             return
-        for source, target in self.slices(x, indices, out, tiling):
-            tk.copy(tk.copy(source, tk.UB(tiling["buffers"])), target)
+        x, out, flat = around(x, axis, 1), around(out, axis, indices.ndim), indices.reshape(-1)
+        sizes = grown((1, 1, 1), out.dims, (2, 0), tiling["tile"], block_of([x]))
+        for box, _ in box_grid(Box(sizes, (0, 0, 0), 1), out.dims, range(3), tiling["cores"]):
+            index = _position(flat, box.start(1), x.dims[1])
+            source = box.of(x[:, index, None].broadcast_to(*out.dims))
+            tk.copy(tk.copy(source, tk.UB(tiling["buffers"])), box.of(out))
 
     def _pick_in_rows(
         self, x: tk.View, indices: tk.View, out: tk.View, tile: int, buffers: int, cores: int | None
     ) -> None:
         (count, size), width = x.dims, min(indices.size, max(tile // 8, 32))
-        # The vector unit clips indices, so the scalar unit looks at each of them once.
-        for number in tk.grid(indices.size, cores=cores):
-            _position(indices, number, size)
         share = ceil_div(count, cores or tk.chip().vector_cores)
         height = max(min(tile // round_up(max(size, width), 32), share), 1)
         targets = out.tiles(height, width)
         for i in tk.grid(targets.rows, cores=cores):
             rows = tk.copy(x.tiles(height, size)[i, 0], tk.UB(buffers))
             for j in tk.loop(targets.cols):
-                at = tk.cast(tk.copy(indices.tiles(width)[j], tk.UB(buffers)), tk.i32)
-                at = tk.where(compare(tk.less, at, 0), at + size, at)
+                at = from_start(tk.copy(indices.tiles(width)[j], tk.UB(buffers)), size)
                 tk.copy(tk.take(rows, at, out=tk.UB(buffers)), targets[i, j])
 
     def reference(self, x: Array, indices: Array) -> Array:
         return np.take(x, indices, self.axis, mode="wrap")
 
 
-@register_kernel("scatter")
-class Scatter(_Indexed):
-    """A copy of `x` in which `updates` replaces what `gather(x, indices, axis)` would read.
+@register_kernel("gather_elements")
+class GatherElements(Indexed):
+    """One element for each index, along `axis`, as `torch.gather` gives them."""
 
-    If `updates` has the shape of `indices` and the rank of `x`, each index places one element, as
-    in `torch.scatter`. Where indices repeat, the last one counts.
-    """
+    temporaries = 4
 
-    def infer(self, x: Layout, indices: Layout, updates: Layout) -> Layout:
-        wanted, axis = self.picked_shape(x, indices), self.axis % x.ndim
-        fits = updates.shape == wanted or (
-            _is_by_element(x, indices, updates)
-            and all(n == axis or indices.shape[n] <= x.shape[n] for n in range(x.ndim))
-        )
-        if not fits:
+    def infer(self, x: Layout, indices: Layout) -> Layout:
+        self.picked_shape(x, indices)
+        if not lies_within(indices, x, self.axis):
             raise invalid_tensor(
-                f"scatter into {list(x.shape)} at indices of {list(indices.shape)} needs updates "
-                f"of {list(wanted)}, or one for each index within the tensor, not "
-                f"{list(updates.shape)}"
+                f"{self.name}: indices of {list(indices.shape)} do not lie within {list(x.shape)}"
             )
-        return Layout.dense(x.shape, self.input_dtype(x, updates))
+        return Layout.dense(indices.shape, x.dtype)
 
-    def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        x, indices, updates, out = operands
-        move(x, out, **tiling)
-        if not updates.size:
+    def compute(self, x: tk.View, indices: tk.View, out: tk.View, **tiling: Any) -> None:
+        axis, tile = self.axis % x.ndim, tiling["tile"]
+        size, count = x.dims[-1], out.dims[-1]
+        # A row that is read densely is cheaper to load whole.
+        if axis == x.ndim - 1 and max(size, count) <= tile and size <= _DENSE * count:
+            x = x.window(*[(0, n, 1) for n in (*out.dims[:-1], size)])
+            widest = max(x, out, key=lambda view: view.dims[-1])
+            for box in plain_boxes(widest, **tiling):
+                rows, picks = (box._replace(sizes=(*box.sizes[:-1], n)) for n in (size, count))
+                at = from_start(tk.copy(picks.of(indices), tk.UB(box.buffers)), size)
+                picks.store(tk.take(tk.copy(rows.of(x), tk.UB(box.buffers)), at), out)
             return
-        tk.barrier()
-        walk = self._elements if _is_by_element(x, indices, updates) else self.slices
-        for target, source in walk(out, indices, updates, tiling):
-            tk.copy(tk.copy(source, tk.UB(tiling["buffers"])), target)
+        for box in plain_boxes(out, **tiling):
+            box.store(tk.gather(x.reshape(-1), element_offsets(box, indices, x.dims, axis)), out)
 
-    def walk(self, first: Box, shape: Shape, cores: int | None) -> Iterator[Box]:
-        """A plain grid, in which later indices come later."""
-        for at in tk.grid(*map(ceil_div, shape, first.sizes), cores=cores):
-            yield first._replace(at=at)
-
-    def _elements(
-        self, x: tk.View, indices: tk.View, updates: tk.View, tiling: Mapping[str, Any]
-    ) -> Iterator[tuple[tk.View, tk.View]]:
-        axis, flat = self.axis % x.ndim, indices.reshape(-1)
-        for number in tk.grid(flat.size, cores=tiling["cores"]):
-            at = tk.unravel(number, indices.dims)
-            index = _position(flat, number, x.dims[axis])
-            yield x[(*at[:axis], index, *at[axis + 1 :], None)], updates[(*at, None)]
-
-    def reference(self, x: Array, indices: Array, updates: Array) -> Array:
-        result, axis = x.copy(), self.axis % x.ndim
-        key: list[Any] = [slice(None)] * x.ndim
-        if _is_by_element(x, indices, updates):
-            key = list(np.indices(indices.shape, sparse=True))
-        key[axis] = indices % max(x.shape[axis], 1)
-        result[tuple(key)] = updates
-        return result
+    def reference(self, x: Array, indices: Array) -> Array:
+        picked: Array = x[element_key(indices, x.shape, self.axis)]
+        return picked
 
     @classmethod
     def example(cls, rng: np.random.Generator, case: Case) -> Example:
-        (shape, picks, axis), example = case, super().example(rng, case)
-        axis %= len(shape)
-        return example._replace(
-            inputs=[*example.inputs, (*shape[:axis], *picks, *shape[axis + 1 :])]
-        )
+        shape, picks, axis = case
+        others = [max(size - 1, 1) for size in shape]
+        others[axis] = prod(picks)
+        indices = rng.integers(-shape[axis], shape[axis], others)
+        return Example([shape, indices], {"axis": axis})
+
+
+def lies_within(indices: Any, x: Any, axis: int) -> bool:
+    """Whether each index can stand for one element of `x`."""
+    return bool(indices.ndim == x.ndim) and all(
+        n == axis % x.ndim or indices.shape[n] <= x.shape[n] for n in range(x.ndim)
+    )
+
+
+def element_offsets(box: Box, indices: tk.View, shape: Shape, axis: int) -> tk.View:
+    """Where, in a flat tensor of that shape, the box's indices along `axis` point."""
+    strides, dtype = dense_strides(shape), index_dtype(prod(shape))
+    at = from_start(box.load(indices), shape[axis], dtype)
+    others = offsets(box, indices, replaced(strides, axis, 0), dtype)
+    return spread((at * strides[axis] if strides[axis] > 1 else at) + others, box.of(indices))
+
+
+def element_key(indices: Array, shape: Shape, axis: int) -> tuple[Array, ...]:
+    key = list(np.indices(indices.shape, sparse=True))
+    key[axis] = indices % max(shape[axis], 1)
+    return tuple(key)
+
+
+@register_kernel("flat_index")
+class FlatIndex(Elementwise):
+    """One index for each of the axes of `sizes`, as a position in those axes joined.
+
+    The indices broadcast, and negative ones count from the end.
+    """
+
+    dtypes, ulps = _INDEX_DTYPES, 0
+
+    def init(self, *, sizes: Sequence[int]) -> None:
+        self.sizes = as_shape(sizes)
+        self.arity = len(self.sizes)
+
+    def output_dtype(self, *inputs: Layout) -> DType:
+        for each in inputs:
+            self.input_dtype(each)
+        return index_dtype(prod(self.sizes) + 1)
+
+    def check_values(self, *inputs: Array) -> None:
+        for indices, size in zip(inputs, self.sizes, strict=True):
+            check_indices(indices, size)
+
+    def apply(self, *tiles: tk.View) -> tk.View:
+        total = prod(self.sizes)
+        flat = tk.full(tk.UB(), (1,), 0, index_dtype(total + 1))
+        for tile, size in zip(tiles, self.sizes, strict=True):
+            at = from_start(tile, size, flat.dtype)
+            # Fused with its neighbours it goes unchecked, so a bad index stays out of range.
+            flat = tk.where((at >= 0) & (at < size) & (flat < total), flat * size + at, total)
+        return flat
+
+    def reference(self, *inputs: Array) -> Any:
+        return np.ravel_multi_index(inputs, self.sizes, "wrap") if all(self.sizes) else sum(inputs)
 
     @classmethod
-    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        yield from super().examples(rng, dtype)
-        yield Example([(7, 31), rng.integers(-31, 31, (5, 13)), (5, 13)], {"axis": 1})
-
-
-def _is_by_element(x: Any, indices: Any, updates: Any) -> bool:
-    return bool(indices.shape == updates.shape and x.ndim == indices.ndim > 1)
+    def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:
+        shape = inputs[0].shape if isinstance(inputs[0], np.ndarray) else inputs[0]
+        indices = [np.asarray(rng.integers(-7, 7, each)) for each in (shape, shape[-1:])]
+        return Example(indices, {"sizes": (7, 11)})

@@ -11,7 +11,8 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div
 from opbase.ops.templates.boxes import Box, block_of, box_grid, grown
-from opbase.ops.templates.vector import NUMBERS, VectorOperator, working_dtype
+from opbase.ops.templates.vector import NUMBERS, VectorOperator
+from opbase.ops.tensor.sorting import sorted_reference, sorting_order, sorting_tile
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.operator import Tiling
@@ -23,12 +24,14 @@ class TopK(VectorOperator):
     """The `k` largest values along `axis` in falling order, and their positions as int64.
 
     NaN is the largest value, and equal values keep their order. For a row longer than the tile,
-    `k` is at most half of the tile, which is about 2,000.
+    `k` is at most half of the tile, which is about 2,000. Without `largest`, it gives the smallest
+    in rising order.
     """
 
     dtypes, ulps = NUMBERS, 0
 
-    def init(self, *, k: int, axis: int = -1) -> None:
+    def init(self, *, k: int, axis: int = -1, largest: bool = True) -> None:
+        self.largest = largest
         self.k, self.axis = whole_number(k, "top_k: k"), axis
 
     def infer(self, x: Layout) -> Sequence[Layout]:
@@ -39,8 +42,7 @@ class TopK(VectorOperator):
         return [Layout.dense(tuple(shape), dtype) for dtype in (self.input_dtype(x), tk.i64)]
 
     def default_tile(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> int:
-        # The values, their positions and the scratch of the sort.
-        return chip.buffers.ub // 48 // 256 * 256
+        return sorting_tile(chip)
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         """Each stage keeps the best of every tile, until the candidates of a row fit one tile."""
@@ -72,7 +74,7 @@ class TopK(VectorOperator):
         first = Box(sizes, (0,) * x.ndim, buffers)
         for box, _ in box_grid(first, x.dims, range(x.ndim), tiling["cores"]):
             tile = tk.copy(box.of(x), tk.UB(buffers))
-            best = tk.argsort(tk.cast(tile, working_dtype(x.dtype)))[..., : self.k]
+            best = sorting_order(tile, self.largest)[..., : self.k]
             found = (
                 best + box.start(x.ndim - 1)
                 if origins is None
@@ -83,17 +85,15 @@ class TopK(VectorOperator):
                 tk.copy(tk.buffered(tk.cast(result, view.dtype), buffers), results.of(view))
 
     def reference(self, x: Array) -> Sequence[Array]:
-        keys = np.moveaxis(x, self.axis, -1)
-        keys = keys if keys.dtype.kind in "iu" else keys.astype(np.float32)
-        falling = ~keys if keys.dtype.kind in "iu" else -keys
-        order = np.lexsort((falling, keys == keys))[..., : self.k]
-        positions = np.moveaxis(order, -1, self.axis)
-        return np.take_along_axis(x, positions, self.axis), positions
+        return sorted_reference(x, self.axis, self.largest, self.k)
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         yield Example([extreme_array(rng, (23, 37), dtype)], {"k": 37})
         yield Example([(2, 3001)], {"k": 100}, {"tile": 256})
+        yield Example(
+            [extreme_array(rng, (3, 701), dtype)], {"k": 9, "largest": False}, {"tile": 256}
+        )
         for shape, axis in ROW_CASES:
             yield Example([shape], {"k": min(shape[axis], 5), "axis": axis})
 

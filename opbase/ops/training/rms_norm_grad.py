@@ -29,7 +29,10 @@ def _row_sums(grad: tk.View, x: tk.View, weight: tk.View) -> tuple[tk.View, tk.V
 
 @register_kernel("rms_norm_grad")
 class RmsNormGrad(VectorOperator):
-    """The gradients of `rms_norm(x, weight)`: for `x`, and in float32 for `weight`."""
+    """The gradients of `rms_norm(x, weight)`: for `x`, and in float32 for `weight`.
+
+    The `rstd` of the forward pass, if given, takes the place of `eps`.
+    """
 
     fetches_tiling = True
     ulps = 16
@@ -37,7 +40,11 @@ class RmsNormGrad(VectorOperator):
     def init(self, *, eps: float = 1e-6) -> None:
         self.eps = self.number("eps", eps, 0)
 
-    def infer(self, grad_out: Layout, x: Layout, weight: Layout) -> tuple[Layout, Layout]:
+    def infer(
+        self, grad_out: Layout, x: Layout, weight: Layout, rstd: Layout | None = None
+    ) -> tuple[Layout, Layout]:
+        if rstd is not None and rstd.size != prod(x.shape[:-1]):
+            raise invalid_tensor(f"{self.name} needs an rstd for each row of {list(x.shape)}")
         self.check_same_dtype(grad_out, x)
         if grad_out.shape != x.shape or weight.ndim != 1 or weight.shape != x.shape[-1:]:
             shapes = ", ".join(str(list(each.shape)) for each in (grad_out, x, weight))
@@ -56,18 +63,8 @@ class RmsNormGrad(VectorOperator):
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
         return {"tile": [1024, 2048, 4096, 6144], "buffers": [1, 2]}
 
-    def compute(
-        self,
-        grad_out: tk.View,
-        x: tk.View,
-        weight: tk.View,
-        grad_x: tk.View,
-        grad_weight: tk.View,
-        *,
-        tile: int,
-        buffers: int,
-        cores: int | None,
-    ) -> None:
+    def compute(self, *operands: tk.View, tile: int, buffers: int, cores: int | None) -> None:
+        grad_out, x, weight, *rstd, grad_x, grad_weight = operands
         count, width = prod(x.dims[:-1]), x.dims[-1]
         cols = min(width, tile)
         rows = max(tile // round_up(cols, 16), 1)
@@ -87,7 +84,10 @@ class RmsNormGrad(VectorOperator):
                 squares, along = (
                     _row_sums(g, v, w) if stored is None else (_load(s[i, 0]) for s in stored)
                 )
-                scale = tk.rsqrt(squares * (1 / width) + self.eps)
+                if rstd:
+                    scale = _load(rstd[0].reshape(count, 1).tiles(rows, 1)[i, 0], buffers)
+                else:
+                    scale = tk.rsqrt(squares * (1 / width) + self.eps)
                 normed = tk.mul(v, scale, out=v)
                 by_row = g * normed
                 tk.add(total, tk.reduce_sum(by_row, 0) if rows > 1 else by_row, out=total)
@@ -97,15 +97,19 @@ class RmsNormGrad(VectorOperator):
         tk.barrier()
         _add_rows(partial, grad_weight)
 
-    def reference(self, grad_out: Array, x: Array, weight: Array) -> tuple[Array, Array]:
+    def reference(
+        self, grad_out: Array, x: Array, weight: Array, *rstd: Array
+    ) -> tuple[Array, Array]:
         scale = 1 / np.sqrt((x * x).mean(-1, keepdims=True) + self.eps)
+        scale = rstd[0].reshape(scale.shape) if rstd else scale
         normed, scaled = x * scale, grad_out * weight
         grad_x = (scaled - normed * (scaled * normed).mean(-1, keepdims=True)) * scale
         return grad_x, (grad_out * normed).sum(tuple(range(x.ndim - 1)))
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        return map(_example, [(7,), (0, 8), (3, 131, 26), (101, 1030), (3, 20001)])
+        yield Example([(37, 131), (37, 131), (131,), rng.random((37, 1), np.float32)])
+        yield from map(_example, [(7,), (0, 8), (3, 131, 26), (101, 1030), (3, 20001)])
 
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:

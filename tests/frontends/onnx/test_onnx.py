@@ -84,11 +84,11 @@ def test_a_model_that_only_rearranges_its_input_still_writes_its_output():
     assert np.array_equal(got, expected)
 
 
-def test_a_chip_with_no_fp32_cube_runs_the_model_in_fp16_and_says_so():
+def test_a_chip_with_no_fp32_cube_multiplies_in_fp16_and_says_so():
     network = Network(resnet((1,), 4, 8, 2))
     run = run_network(network, Inputs(network, {}, {}), ob.load_chip("ascend910a"))
-    assert run.verified and run.outputs["logits"].dtype == np.float16
-    assert any("floats run in float16" in note for note in run.notes)
+    assert run.verified and run.outputs["logits"].dtype == np.float32
+    assert any("operands are rounded to float16" in note for note in run.notes)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), ("fp16", 0.02)])
@@ -188,7 +188,6 @@ def test_seeded_inputs_are_valid_ids_and_a_full_mask():
         (PADDED, {"sequence": 4}, r"has shape \[2, 9\], and needs \[2, 4\]"),
         ({"ids": np.ones((1, 4))}, {}, "unknown input 'ids'"),
         ({"input_ids": np.full((1, 4), 0.5)}, {}, "needs int64"),
-        ({"input_ids": np.full((1, 4), 1 << 40)}, {}, "past 32 bits"),
     ],
 )
 def test_bad_inputs_name_the_cause(arrays, sizes, message):

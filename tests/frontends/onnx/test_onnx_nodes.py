@@ -34,11 +34,13 @@ def applies(case):
 def outcome(case):
     with ob.Device("ascend910b2", check=True) as device:
         for inputs, outputs in case.data_sets:
-            for got, expected in zip(evaluate(case.model, inputs), outputs, strict=True):
+            is_double = any(each.dtype == np.float64 for each in (*inputs, *outputs))
+            results = evaluate(case.model, inputs, ob.DType.FLOAT32 if is_double else None)
+            for got, expected in zip(results, outputs, strict=True):
                 assert got.shape == expected.shape
-                np.testing.assert_allclose(
-                    got.astype(float), expected.astype(float), max(case.rtol, 1e-3), 1e-5
-                )
+                # The expected values of 16-bit floats were rounded after every step.
+                rtol = {"float16": 4e-3, "bfloat16": 3e-2}.get(got.dtype.name, max(case.rtol, 1e-3))
+                np.testing.assert_allclose(got.astype(float), expected.astype(float), rtol, 1e-5)
     assert not device.mismatches
     return {span.name for span in device.trace.kernels}
 
@@ -56,5 +58,5 @@ def test_node_cases():
             failed[case.name] = error
     launching, kernels = sum(map(bool, passed.values())), set().union(*passed.values())
     print(f"{len(passed)} of {len(cases)} pass; {launching} launch {len(kernels)} operators")
-    assert not failed
+    assert not failed, {name: str(error)[:200] for name, error in failed.items()}
     assert len(passed) > 0.9 * len(cases) and launching > 400

@@ -1,10 +1,11 @@
 """One function for each ONNX operator, which makes the operator calls that stand for it."""
 
 from opbase.frontends.onnx.converters import (
+    attention,
     elementwise,
     indexing,
+    matmuls,
     norms,
-    products,
     quantized,
     reductions,
     shapes,
@@ -12,10 +13,11 @@ from opbase.frontends.onnx.converters import (
 )
 
 __all__ = [
+    "attention",
     "elementwise",
     "indexing",
+    "matmuls",
     "norms",
-    "products",
     "quantized",
     "reductions",
     "shapes",

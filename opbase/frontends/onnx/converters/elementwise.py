@@ -5,16 +5,25 @@ from functools import reduce
 import numpy as np
 
 from opbase.core.dtypes import DType
-from opbase.frontends.launching import launch
-from opbase.frontends.onnx.file import Constant, numpy_dtype
+from opbase.frontends.onnx.file import STEERING_ELEMENTS, Constant, numpy_dtype
 from opbase.frontends.onnx.node import Site, converts
-from opbase.frontends.onnx.precision import device_dtype, narrowed
-from opbase.frontends.onnx.values import Unsupported, Value, cast
+from opbase.frontends.onnx.precision import MASKED, device_dtype, narrowed
+from opbase.frontends.onnx.values import Unsupported, Value
+from opbase.ops.decompositions.calls import (
+    cast,
+    launch,
+)
+from opbase.ops.templates.vector import holds
 from opbase.runtime.memory.tensor import Tensor
 
 _UNARY = {
     **{kind: kind.lower() for kind in ("Abs", "Cos", "Erf", "Exp", "Log", "Mish", "Neg")},
     **{kind: kind.lower() for kind in ("Floor", "Relu", "Round", "Sigmoid", "Sin", "Tanh")},
+    **{kind: kind.lower() for kind in ("Ceil", "Sign", "Tan", "Sinh", "Cosh", "Softplus")},
+    **{kind: kind.lower() for kind in ("Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh")},
+    "HardSwish": "hardswish",
+    "Not": "logical_not",
+    "BitwiseNot": "bitwise_not",
 }
 _BINARY = {
     **{kind: kind.lower() for kind in ("Add", "Sub", "Mul", "Div")},
@@ -25,7 +34,13 @@ _BINARY = {
     "GreaterOrEqual": "greater_equal",
 }
 _VARIADIC = {"Sum": "add", "Mean": "add", "Max": "maximum", "Min": "minimum"}
-_LOGIC = {"And": "logical_and", "Or": "logical_or", "Xor": "not_equal"}
+_PAIRWISE = {
+    "And": "logical_and",
+    "Or": "logical_or",
+    "Xor": "not_equal",
+    "PRelu": "prelu",
+    **{f"Bitwise{kind}": f"bitwise_{kind.lower()}" for kind in ("And", "Or", "Xor")},
+}
 _HALVES = (DType.FLOAT16, DType.BFLOAT16)
 
 
@@ -52,8 +67,29 @@ def _scalar(site: Site, position: int, dtype: DType) -> float | None:
         return None
     if len(value.shape) > len(site.shape(1 - position)):
         return None
-    number: float = narrowed(value.read(), dtype).item()
-    return number
+    number: float = value.read().item()
+    # An epsilon and a mask's value adapt to half precision. Other numbers keep their value.
+    kind = site.node.kind
+    is_mask = number <= MASKED and kind in ("Add", "Mul")
+    is_plain = holds(dtype, number) and (kind == "Add" or not _is_tiny(number, dtype))
+    return (
+        narrowed(value.read(), dtype).item() if dtype.is_float and (is_mask or is_plain) else number
+    )
+
+
+def _is_tiny(number: float, dtype: DType) -> bool:
+    return dtype.is_float and abs(number) < dtype.finfo.smallest_normal
+
+
+def _dtype_for(site: Site, position: int) -> DType:
+    """float32 also for a few numbers, such as a divisor for each channel, that need its range."""
+    value, dtype = site.value(position), held_dtype(site, position)
+    if dtype in _HALVES and isinstance(value, Constant) and value.size <= STEERING_ELEMENTS:
+        is_scalar = position == 1 and _scalar(site, 1, dtype) is not None
+        numbers = [] if is_scalar else value.read().ravel().tolist()
+        if any(x > MASKED and (not holds(dtype, x) or (x and _is_tiny(x, dtype))) for x in numbers):
+            return DType.FLOAT32
+    return dtype
 
 
 @converts(*_UNARY)
@@ -73,9 +109,8 @@ def binary(site: Site) -> Tensor:
         x = site.tensor(0, _squaring_dtype(site))
         return keep_wide(site, launch("mul", x, x))
     if name == "div" and not site.dtype(0).is_float:
-        quotient = launch("div", site.tensor(0, DType.FLOAT32), site.tensor(1, DType.FLOAT32))
-        return cast(quotient, site.dtype(0))
-    dtype = max(held_dtype(site, 0), held_dtype(site, 1), key=lambda each: each.itemsize)
+        name = "trunc_divide"
+    dtype = max(_dtype_for(site, 0), _dtype_for(site, 1), key=lambda each: each.itemsize)
     for position in (1, 0) if name in ("add", "mul") else (1,):
         if (scalar := _scalar(site, position, dtype)) is not None:
             return keep_wide(site, launch(name, site.tensor(1 - position, dtype), scalar=scalar))
@@ -87,15 +122,29 @@ def binary(site: Site) -> Tensor:
 
 @converts("Pow")
 def power(site: Site) -> Tensor:
+    if not (site.dtype(0).is_float or site.dtype(1).is_float):
+        return launch("pow", site.tensor(0), site.tensor(1, site.dtype(0)))
+    if not site.dtype(0).is_float:
+        if site.scalar(1) is None or site.scalar(1) % 1:
+            raise Unsupported("an integer to a float power is not exact without float64")
+        return launch("pow", site.tensor(0), scalar=int(site.scalar(1)))
     x = site.tensor(0, DType.FLOAT32)
     exponent = _scalar(site, 1, DType.FLOAT32)
     if exponent is None:
         result = launch("pow", x, site.tensor(1, DType.FLOAT32))
     else:
         result = launch("mul", x, x) if exponent == 2 else launch("pow", x, scalar=exponent)
-    if site.dtype(0).is_float:
-        return keep_wide(site, result)
-    return cast(launch("round", result), site.dtype(0))
+    return keep_wide(site, result)
+
+
+@converts("Mod")
+def modulo(site: Site) -> Tensor:
+    return launch("fmod" if site.attrs.get("fmod") else "remainder", site.tensor(0), site.tensor(1))
+
+
+@converts("BitShift")
+def shift(site: Site) -> Tensor:
+    return launch(f"shift_{site.attrs['direction'].lower()}", site.tensor(0), site.tensor(1))
 
 
 @converts(*_VARIADIC)
@@ -105,14 +154,19 @@ def variadic(site: Site) -> Tensor:
     return launch("div", result, scalar=count) if site.node.kind == "Mean" else result
 
 
-@converts(*_LOGIC)
-def logic(site: Site) -> Tensor:
-    return launch(_LOGIC[site.node.kind], site.tensor(0), site.tensor(1))
+@converts(*_PAIRWISE)
+def pairwise(site: Site) -> Tensor:
+    return launch(_PAIRWISE[site.node.kind], site.tensor(0), site.tensor(1))
 
 
-@converts("Not")
-def logical_not(site: Site) -> Tensor:
-    return launch("logical_not", site.tensor(0))
+@converts("IsInf", detect_negative=[1], detect_positive=[1])
+def is_inf(site: Site) -> Tensor:
+    return launch("is_inf", site.tensor(0))
+
+
+@converts("NanToZero")
+def nan_to_zero(site: Site) -> Tensor:
+    return launch("nan_to_num", site.tensor(0), posinf=np.inf, neginf=-np.inf)
 
 
 @converts("IsNaN")
@@ -133,7 +187,8 @@ def clip(site: Site) -> Tensor:
     for position, key, name in ((1, "min", "maximum"), (2, "max", "minimum")):
         bound = site.scalar(position) if site.has(position) else site.attrs.get(key)
         if bound is not None:
-            bounds[key] = narrowed(np.array(bound), x.dtype, headroom=1).item()
+            is_lowest = key == "min" and x.dtype.is_float and -np.inf < bound < x.dtype.finfo.min
+            bounds[key] = float(x.dtype.finfo.min) if is_lowest else bound
         elif site.has(position):
             x = launch(name, x, site.tensor(position, x.dtype))
     return keep_wide(site, launch("clip", x, **bounds) if bounds else x)
@@ -149,35 +204,17 @@ def swish(site: Site) -> Tensor:
     return launch("silu", site.tensor(0))
 
 
-def _by_sign(x: Tensor, negative: Tensor) -> Tensor:
-    return launch("where", launch("less", x, scalar=0), negative, x)
-
-
 @converts("LeakyRelu")
 def leaky_relu(site: Site) -> Tensor:
-    x = site.tensor(0)
-    return _by_sign(x, launch("mul", x, scalar=site.attrs.get("alpha", 0.01)))
+    return launch("leaky_relu", site.tensor(0), slope=site.attrs.get("alpha", 0.01))
 
 
-@converts("PRelu")
-def prelu(site: Site) -> Tensor:
-    x = site.tensor(0)
-    return _by_sign(x, launch("mul", x, site.tensor(1)))
-
-
-def _elu(x: Tensor, alpha: float) -> Tensor:
-    return _by_sign(x, launch("mul", launch("sub", launch("exp", x), scalar=1), scalar=alpha))
-
-
-@converts("Elu")
+@converts("Elu", "Selu", "Celu")
 def elu(site: Site) -> Tensor:
-    return _elu(site.tensor(0), site.attrs.get("alpha", 1.0))
-
-
-@converts("Selu")
-def selu(site: Site) -> Tensor:
-    unscaled = _elu(site.tensor(0), site.attrs.get("alpha", 1.67326319))
-    return launch("mul", unscaled, scalar=site.attrs.get("gamma", 1.05070102))
+    alpha, scale = (1.67326319, 1.05070102) if site.node.kind == "Selu" else (1.0, 1.0)
+    alpha, scale = site.attrs.get("alpha", alpha), site.attrs.get("gamma", scale)
+    input_scale = 1 / alpha if site.node.kind == "Celu" else 1
+    return launch("elu", site.tensor(0), alpha=alpha, scale=scale, input_scale=input_scale)
 
 
 @converts("Softsign")
@@ -186,24 +223,10 @@ def softsign(site: Site) -> Tensor:
     return launch("div", x, launch("add", launch("abs", x), scalar=1))
 
 
-@converts("Ceil")
-def ceil(site: Site) -> Tensor:
-    return launch("neg", launch("floor", launch("neg", site.tensor(0))))
-
-
-@converts("Softplus")
-def softplus(site: Site) -> Tensor:
-    x = site.tensor(0)
-    decay = launch("exp", launch("neg", launch("abs", x)))
-    return launch("add", launch("relu", x), launch("log", launch("add", decay, scalar=1)))
-
-
-@converts("HardSigmoid", "HardSwish")
+@converts("HardSigmoid")
 def hard_sigmoid(site: Site) -> Tensor:
-    x, is_swish = site.tensor(0), site.node.kind == "HardSwish"
-    scaled = launch("mul", x, scalar=1 / 6 if is_swish else site.attrs.get("alpha", 0.2))
-    gate = launch("clip", launch("add", scaled, scalar=site.attrs.get("beta", 0.5)), min=0, max=1)
-    return launch("mul", x, gate) if is_swish else gate
+    alpha, beta = site.attrs.get("alpha", 0.2), site.attrs.get("beta", 0.5)
+    return launch("hardsigmoid", site.tensor(0), alpha=alpha, beta=beta)
 
 
 @converts("Cast")

@@ -1,21 +1,25 @@
 """Operators that pick elements: slices, gathers, padding and resizing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial, reduce
+from itertools import product
+from math import prod
+from typing import Any
 
 import numpy as np
 
 from opbase.core.dtypes import Array, DType
-from opbase.core.layout import dense_strides
-from opbase.frontends.launching import launch, reshaped
-from opbase.frontends.onnx.converters.shapes import along, listed_axes
+from opbase.frontends.onnx.converters.shapes import listed_axes
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import narrowed
 from opbase.frontends.onnx.values import Unsupported
+from opbase.ops.decompositions import indexing
+from opbase.ops.decompositions.calls import (
+    along,
+    cast,
+    launch,
+)
 from opbase.runtime.memory.tensor import Tensor
-
-
-def _take(site: Site, x: Tensor, indices: Array, axis: int) -> Tensor:
-    return launch("gather", x, site.constant(indices, DType.INT32), axis=axis)
 
 
 @converts("Slice")
@@ -28,7 +32,7 @@ def slice_(site: Site) -> Tensor:
         if step > 0:
             x = along(x, axis, part)
         else:
-            x = _take(site, x, np.arange(x.shape[axis])[part], axis)
+            x = indexing.resampled(x, {axis: range(x.shape[axis])[part]})
     return x
 
 
@@ -36,59 +40,49 @@ def slice_(site: Site) -> Tensor:
 def gather(site: Site) -> Tensor:
     x, axis = site.tensor(0), site.axis(0)
     if site.shape(1) == () and (index := site.scalar(1)) is not None:
-        return x[(*[slice(None)] * axis, index)]
+        return along(x, axis, index)
     return launch("gather", x, site.tensor(1), axis=axis)
-
-
-def _from_start(site: Site, indices: Tensor, sizes: Sequence[int] | int) -> Tensor:
-    wrapped = launch("add", indices, site.constant(sizes, indices.dtype))
-    return launch("where", launch("less", indices, scalar=0), wrapped, indices)
 
 
 @converts("GatherElements")
 def gather_elements(site: Site) -> Tensor:
-    x, axis = site.tensor(0), site.axis(0)
-    indices, strides = _from_start(site, site.tensor(1), x.shape[axis]), dense_strides(x.shape)
-    grid = np.indices(indices.shape, sparse=True)
-    others = sum((grid[a] * strides[a] for a in range(x.ndim) if a != axis), np.array(0))
-    scaled = launch("mul", indices, scalar=strides[axis])
-    flat = launch("add", scaled, site.constant(others, indices.dtype))
-    return launch("gather", reshaped(x, [-1]), flat, axis=0)
+    return launch("gather_elements", site.tensor(0), site.tensor(1), axis=site.axis(0))
 
 
-def _rows_and_numbers(site: Site) -> tuple[Tensor, Tensor]:
-    """The data with its indexed axes joined into one, and the indices into that axis."""
-    x, depth = site.tensor(0), site.shape(1)[-1]
-    indices = _from_start(site, site.tensor(1), x.shape[:depth])
-    scaled = launch("mul", indices, site.constant(dense_strides(x.shape[:depth]), indices.dtype))
-    rows = reshaped(x, (-1, *x.shape[depth:]))
-    return rows, launch("sum", scaled, axis=-1)
+def _coordinates(site: Site) -> list[Tensor | None]:
+    indices = site.tensor(1)
+    return [indices[..., axis] for axis in range(indices.shape[-1])]
 
 
 @converts("GatherND", batch_dims=[0])
 def gather_nd(site: Site) -> Tensor:
-    return launch("gather", *_rows_and_numbers(site), axis=0)
+    return indexing.index(site.tensor(0), _coordinates(site))
 
 
-@converts("ScatterND", reduction=["none"])
+@converts("ScatterND", reduction=["none", "add"])
 def scatter_nd(site: Site) -> Tensor:
-    rows, numbers = _rows_and_numbers(site)
-    updates = reshaped(site.tensor(2), (numbers.size, *rows.shape[1:]))
-    scattered = launch("scatter", rows, reshaped(numbers, [-1]), updates, axis=0)
-    return reshaped(scattered, site.shape(0))
+    adds = site.attrs.get("reduction") == "add"
+    return indexing.index_put(site.tensor(0), _coordinates(site), site.tensor(2), adds)
 
 
-@converts("ScatterElements", reduction=["none"])
+@converts("ScatterElements", reduction=["none", "add"])
 def scatter_elements(site: Site) -> Tensor:
-    return launch("scatter", site.tensor(0), site.tensor(1), site.tensor(2), axis=site.axis(0))
+    x, indices, updates = map(site.tensor, range(3))
+    return indexing.scatter(x, indices, updates, site.axis(0), site.attrs.get("reduction") == "add")
 
 
 @converts("Trilu")
 def trilu(site: Site) -> Tensor:
-    x, k = site.tensor(0), site.known(1).item() if site.has(1) else 0
-    lower = np.tri(x.shape[-2], x.shape[-1], k - site.attrs.get("upper", 1), dtype=bool)
-    kept = site.constant(~lower if site.attrs.get("upper", 1) else lower, DType.BOOL)
-    return launch("where", kept, x, site.constant(0, x.dtype))
+    diagonal, upper = site.known(1).item() if site.has(1) else 0, bool(site.attrs.get("upper", 1))
+    return launch("triangle", site.tensor(0), diagonal=diagonal, upper=upper)
+
+
+@converts("Range")
+def range_(site: Site) -> Tensor:
+    """With bounds that are given as inputs. One with constants is folded."""
+    start, limit, step = (site.known(position).item() for position in range(3))
+    count = max(int(-((start - limit) // step)), 0)
+    return launch("arange", count=count, start=start, step=step, dtype=site.dtype(0))
 
 
 @converts("Pad", mode=["constant", "edge", "reflect", "wrap"])
@@ -97,25 +91,15 @@ def pad(site: Site) -> Tensor:
     widths = [(0, 0)] * x.ndim
     for n, axis in enumerate(listed_axes(site.setting("axes", 3), x.ndim, x.ndim)):
         widths[axis] = (pads[n], pads[n + len(pads) // 2])
-    if mode != "constant":
-        x = _cropped(x, widths)
-        for axis, width in enumerate(np.maximum(widths, 0)):
-            if width.any():
-                x = _take(site, x, np.pad(np.arange(x.shape[axis]), width, mode), axis)
-        return x
-    if np.max(widths) > 0:
+    if mode == "constant":
         value = narrowed(np.ravel(site.setting("value", 2, 0))[:1], x.dtype).item()
-        x = launch("pad", x, pad_width=np.maximum(widths, 0).tolist(), value=value)
-    return _cropped(x, widths)
-
-
-def _cropped(x: Tensor, widths: Sequence[tuple[int, int]]) -> Tensor:
-    """Negative padding takes elements away."""
-    return x[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)]
+        return indexing.padded(x, widths, value)
+    x, added = indexing.cropped(x, widths), np.maximum(widths, 0).tolist()
+    return indexing.resampled(x, indexing.border_positions(x.shape, added, mode))
 
 
 # Where each output position falls in the input, given the scale and the input's size.
-_COORDINATES: dict[str, Callable[[Array, float, int], Array]] = {
+_COORDINATES: dict[str, Callable[[Array, Any, int], Array]] = {
     "half_pixel": lambda at, scale, size: (at + 0.5) / scale - 0.5,
     "pytorch_half_pixel": lambda at, scale, size: ((at + 0.5) / scale - 0.5) * (len(at) > 1),
     "align_corners": lambda at, scale, size: at * (size - 1) / max(len(at) - 1, 1),
@@ -144,6 +128,7 @@ def resize(site: Site) -> Tensor:
     scales, sizes = site.setting("scales", 1 if site.opset < 11 else 2), site.setting("sizes", 3)
     if not (scales or sizes):
         raise Unsupported("it has neither scales nor sizes")
+    positions: dict[int, Any] = {}
     for n, axis in enumerate(listed_axes(attrs.get("axes"), x.ndim, x.ndim)):
         size = x.shape[axis]
         scale, count = (sizes[n] / size, sizes[n]) if sizes else (scales[n], int(size * scales[n]))
@@ -152,14 +137,35 @@ def resize(site: Site) -> Tensor:
         locate = _COORDINATES[attrs.get("coordinate_transformation_mode", "half_pixel")]
         at = locate(np.arange(count), scale, size).clip(0, size - 1)
         if attrs.get("mode", "nearest") == "nearest":
-            nearest = _ROUNDINGS[attrs.get("nearest_mode", "round_prefer_floor")](at)
-            x = _take(site, x, nearest.astype(int), axis)
-        else:
-            x = _interpolated(site, x, at, axis)
-    return x
+            at = _ROUNDINGS[attrs.get("nearest_mode", "round_prefer_floor")](at).astype(int)
+        elif not x.dtype.is_float:
+            at = locate(np.arange(count, dtype=np.float32), np.float32(scale), size).clip(
+                0, size - 1
+            )
+        positions[axis] = at
+    if attrs.get("mode") == "linear" and not x.dtype.is_float:
+        return _interpolated_integers(site, x, positions)
+    return indexing.resampled(x, positions) if positions else x
 
 
-def _interpolated(site: Site, x: Tensor, at: Array, axis: int) -> Tensor:
-    low, high = (_take(site, x, ends.astype(int), axis) for ends in (np.floor(at), np.ceil(at)))
-    share = site.constant((at % 1).reshape(-1, *[1] * (x.ndim - axis - 1)), x.dtype)
-    return launch("add", low, launch("mul", launch("sub", high, low), share))
+def _interpolated_integers(site: Site, x: Tensor, positions: dict[int, Array]) -> Tensor:
+    """The result is cut to an integer, so its last bit counts: this adds as onnxruntime does."""
+    choices = []
+    for axis, at in positions.items():
+        low = at.astype(int)
+        high = np.minimum(low + 1, x.shape[axis] - 1)
+        shares = [
+            np.where(low == high, 0.5, abs(at - end.astype(np.float32))) for end in (high, low)
+        ]
+        shape = (-1, *[1] * (x.ndim - axis - 1))
+        choices.append(
+            [(ends, w.reshape(shape)) for ends, w in zip((low, high), shares, strict=True)]
+        )
+    wide, terms = cast(x, DType.FLOAT32), []
+    for corner in product(*choices):
+        share = prod((w for _, w in reversed(corner)), start=np.ones((), np.float32))
+        values = indexing.resampled(
+            wide, dict(zip(positions, [at for at, _ in corner], strict=True))
+        )
+        terms.append(launch("mul", values, site.constant(share, DType.FLOAT32)))
+    return cast(reduce(partial(launch, "add"), terms), x.dtype)

@@ -1,12 +1,13 @@
 """Normalisations."""
 
-from functools import partial
-from math import prod
-
 from opbase.core.dtypes import DType
-from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.node import Site, converts
-from opbase.frontends.onnx.values import cast
+from opbase.ops.decompositions import norms
+from opbase.ops.decompositions.calls import (
+    cast,
+    launch,
+    reshaped,
+)
 from opbase.runtime.memory.tensor import Tensor
 
 
@@ -16,39 +17,21 @@ def _epsilon(site: Site) -> float:
 
 @converts("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def row_norm(site: Site) -> list[Tensor]:
-    wants_statistics = site.node.kind == "LayerNormalization" and any(site.node.outputs[1:])
-    return [_normalized(site), *(_statistics(site) if wants_statistics else ())]
-
-
-def _statistics(site: Site) -> list[Tensor]:
-    """The mean, and one over the deviation."""
-    x = site.tensor(0, DType.FLOAT32)
-    mean = partial(launch, "mean", axis=tuple(range(site.axis(-1), x.ndim)), keepdims=True)
-    centre = mean(x)
-    centred = launch("sub", x, centre)
-    variance = mean(launch("mul", centred, centred))
-    return [centre, launch("rsqrt", launch("add", variance, scalar=_epsilon(site)))]
-
-
-def _normalized(site: Site) -> Tensor:
-    name = "layer_norm" if site.node.kind == "LayerNormalization" else "rms_norm"
-    x, axis = site.tensor(0), site.axis(-1)
-    rows = reshaped(x, (*x.shape[:axis], prod(x.shape[axis:])))
-    affine = [each for n in (1, 2) if (each := site.optional(n, x.dtype)) is not None]
-    if all(each.shape == x.shape[axis:] for each in affine):
-        flat = [reshaped(each, [-1]) for each in affine]
-        return reshaped(launch(name, rows, *flat, eps=_epsilon(site)), x.shape)
-    result = reshaped(launch(name, rows, eps=_epsilon(site)), x.shape)
-    for step, operand in zip(("mul", "add"), affine, strict=False):
-        result = launch(step, result, operand)
-    return result
+    name = "layer_norm_train" if any(site.node.outputs[1:]) else "layer_norm"
+    name = name if site.node.kind == "LayerNormalization" else "rms_norm"
+    x = site.tensor(0)
+    weight, bias = (site.optional(position, x.dtype) for position in (1, 2))
+    return norms.row_norm(name, x, site.axis(-1), weight, bias, _epsilon(site))
 
 
 @converts("BatchNormalization", training_mode=[0], spatial=[1])
 def batch_norm(site: Site) -> Tensor:
     x = site.tensor(0)
-    statistics = [site.tensor(n, x.dtype) for n in range(1, 5)]
-    return launch("batch_norm", x, *statistics, eps=_epsilon(site))
+    parameters = [site.parameter(position) for position in range(1, 5)]
+    parameters = [
+        p if p is None or p.dtype is x.dtype else cast(p, DType.FLOAT32) for p in parameters
+    ]
+    return launch("batch_norm", x, *parameters, eps=_epsilon(site))
 
 
 @converts("InstanceNormalization", "GroupNormalization")

@@ -2,15 +2,20 @@
 
 from math import prod
 
-from opbase import ops
 from opbase.core.dtypes import DType
-from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.converters.elementwise import held_dtype, keep_wide
-from opbase.frontends.onnx.node import Site, converts, normalized_axis
-from opbase.frontends.onnx.values import cast
+from opbase.frontends.onnx.node import Site, converts
+from opbase.frontends.onnx.values import Unsupported
+from opbase.ops.decompositions import indexing
+from opbase.ops.decompositions.calls import (
+    cast,
+    launch,
+    normalized_axis,
+    reshaped,
+)
 from opbase.runtime.memory.tensor import Tensor
 
-_REDUCTIONS = {"ReduceSum": "sum", "ReduceMean": "mean", "ReduceMax": "max", "ReduceMin": "min"}
+_REDUCTIONS = {f"Reduce{kind}": kind.lower() for kind in ("Sum", "Mean", "Max", "Min", "Prod")}
 
 
 def _reduced(site: Site, name: str, x: Tensor) -> Tensor:
@@ -37,7 +42,9 @@ def reduce_l1(site: Site) -> Tensor:
 
 @converts("ReduceL2", "ReduceSumSquare")
 def reduce_squares(site: Site) -> Tensor:
-    x = site.tensor(0, DType.FLOAT32)
+    if site.node.kind == "ReduceL2" and not site.dtype(0).is_float:
+        raise Unsupported("the root of an integer is not exact without float64")
+    x = site.tensor(0, DType.FLOAT32 if site.dtype(0).is_float else None)
     total = _reduced(site, "sum", launch("mul", x, x))
     return keep_wide(site, launch("sqrt", total) if site.node.kind == "ReduceL2" else total)
 
@@ -53,8 +60,7 @@ def global_pool(site: Site) -> Tensor:
 @converts("ArgMax", "ArgMin", select_last_index=[0])
 def arg_extreme(site: Site) -> Tensor:
     keepdims = bool(site.attrs.get("keepdims", 1))
-    found = launch(site.node.kind.lower(), site.tensor(0), axis=site.axis(0), keepdims=keepdims)
-    return cast(found, DType.INT32)
+    return launch(site.node.kind.lower(), site.tensor(0), axis=site.axis(0), keepdims=keepdims)
 
 
 @converts("Softmax", "LogSoftmax")
@@ -68,16 +74,13 @@ def softmax(site: Site) -> Tensor:
     return reshaped(launch(name, rows, axis=-1), x.shape)
 
 
-@converts("CumSum", reverse=[0])
+@converts("CumSum")
 def cumsum(site: Site) -> Tensor:
-    x = site.tensor(0)
-    sums = launch("cumsum", x, axis=normalized_axis(site.known(1).item(), x.ndim))
-    return launch("sub", sums, x) if site.attrs.get("exclusive") else sums
+    x, flags = site.tensor(0), [bool(site.attrs.get(key)) for key in ("exclusive", "reverse")]
+    return cast(indexing.cumsum(x, normalized_axis(site.known(1).item(), x.ndim), *flags), x.dtype)
 
 
 @converts("TopK")
 def top_k(site: Site) -> list[Tensor]:
-    x, axis, is_largest = site.tensor(0), site.axis(-1), site.attrs.get("largest", 1)
     k = site.known(1).item() if site.has(1) else site.attrs["k"]
-    values, indices = ops.top_k(x if is_largest else launch("neg", x), k=k, axis=axis)
-    return [values if is_largest else launch("neg", values), cast(indices, DType.INT32)]
+    return indexing.top_k(site.tensor(0), k, site.axis(-1), bool(site.attrs.get("largest", 1)))

@@ -8,18 +8,16 @@ import numpy as np
 
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import ceil_div
-from opbase.frontends.launching import launch, reshaped
 from opbase.frontends.onnx.folding import taken_results
-from opbase.frontends.onnx.node import Site, converts, normalized_axis
+from opbase.frontends.onnx.node import Site, converts
+from opbase.ops.decompositions.calls import (
+    along,
+    launch,
+    normalized_axis,
+    reshaped,
+)
+from opbase.ops.decompositions.indexing import repeated
 from opbase.runtime.memory.tensor import Tensor
-
-
-def along(x: Tensor, axis: int, part: slice) -> Tensor:
-    return x[(*[slice(None)] * axis, part)]
-
-
-def expanded(x: Tensor, shape: Sequence[int]) -> Tensor:
-    return x if x.shape == tuple(shape) else launch("broadcast_to", x, shape=tuple(shape))
 
 
 @converts("Reshape")
@@ -58,16 +56,13 @@ def transpose(site: Site) -> Tensor:
 @converts("Expand")
 def expand(site: Site) -> Tensor:
     x = site.tensor(0)
-    return expanded(x, np.broadcast_shapes(x.shape, tuple(site.known(1).tolist())))
+    shape = np.broadcast_shapes(x.shape, tuple(site.known(1).tolist()))
+    return x if x.shape == shape else launch("broadcast_to", x, shape=shape)
 
 
 @converts("Tile")
 def tile(site: Site) -> Tensor:
-    x = site.tensor(0)
-    pairs = list(zip(site.known(1).tolist(), x.shape, strict=True))
-    spaced = reshaped(x, [each for _, size in pairs for each in (1, size)])
-    repeated = expanded(spaced, [each for pair in pairs for each in pair])
-    return reshaped(repeated, [count * size for count, size in pairs])
+    return repeated(site.tensor(0), site.known(1).tolist())
 
 
 @converts("Concat")

@@ -121,7 +121,7 @@ class ModelStep(WithModel):
         tensors = {name: scope.tensor(reference, "in") for name, reference in self.inputs.items()}
         sizes = self._size(scope, "batch"), self._size(scope, "prompt")
         inputs = Inputs(network, {}, scope.value(self.settings, "set"), *sizes, tensors=tensors)
-        tensors |= {name: values.upload(each) for name, each in inputs.constants.items()}
+        tensors |= {name: values.upload(each, name) for name, each in inputs.constants.items()}
         outputs, notes = launch_network(network, values, tensors, scope.flag(self.fused, "fused"))
         scope.notes += inputs.notes + notes
         for name, reference in self.out.items():

@@ -1,0 +1,143 @@
+"""What training needs of pooling besides `max_pool2d_grad`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+import opbase.tile as tk
+from opbase.core.dtypes import Array, DType
+from opbase.core.errors import invalid_tensor
+from opbase.core.layout import Layout, Shape
+from opbase.ops.nn.planes import blocks, tap, taps_in
+from opbase.ops.nn.pooling import AvgPool2d, Pooling, as_one_image, counts_in
+from opbase.ops.nn.sliding import Padding, Sizes, padded, pair, unpadded, windows_of
+from opbase.ops.templates.compose import inline
+from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.registry import register_kernel
+
+_EXACT_IN_FLOAT32 = 1 << 24
+
+
+@register_kernel("max_pool2d_with_indices")
+class MaxPool2dWithIndices(Pooling):
+    """`max_pool2d`, and where in its plane each value lies, as int64.
+
+    Of equal values the first counts, and of several NaNs the last.
+    """
+
+    def infer(self, x: Layout) -> Sequence[Layout]:
+        result = self.pooled(x)
+        if x.shape[2] * x.shape[3] > _EXACT_IN_FLOAT32:
+            raise invalid_tensor(f"{self.name} takes planes of at most 2²⁴ elements")
+        return result, Layout.dense(result.shape, tk.i64)
+
+    def compute(
+        self,
+        x: tk.View,
+        out: tk.View,
+        places: tk.View,
+        *,
+        tile: int = 4096,
+        cores: int | None = None,
+    ) -> None:
+        x, out, places = as_one_image(x, out, places)
+        axes = self.axes(x.dims)
+        for block in blocks(x, axes, tile, cores):
+            largest, found = block.full(-np.inf), block.full(-1)
+            for _, box in block.parts():
+                patch = block.load(x, box, -np.inf)
+                for row, col in taps_in(box):
+                    ys, are_rows = _coordinates(box.down, box.starts[0], row)
+                    xs, are_columns = _coordinates(box.across, box.starts[1], col)
+                    seen = tap(patch, box, row, col)
+                    is_better = (seen > largest) | tk.not_equal(seen, seen) | (found < 0.0)
+                    wins = is_better & (are_rows[:, None, None] & are_columns[None, :, None])
+                    at = (ys * float(x.dims[3]))[:, None, None] + xs[None, :, None]
+                    tk.where(wins, seen, largest, out=largest)
+                    tk.where(wins, at, found, out=found)
+            block.store(largest, out)
+            block.store(found, places)
+
+    def reference(self, x: Array) -> tuple[Array, Array]:
+        axes, plane = self.axes(x.shape), x.shape[2:]
+        places = np.arange(plane[0] * plane[1], dtype=float).reshape(1, 1, *plane)
+        seen = windows_of(padded(x.astype(float), axes, -np.inf), axes)
+        at = windows_of(padded(places, axes, -1), axes)
+        largest, found = np.full(seen.shape[:4], -np.inf), np.full(seen.shape[:4], -1)
+        for row, col in np.ndindex(self.kernel):
+            value, place = seen[..., row, col], at[..., row, col]
+            wins = ((value > largest) | np.isnan(value) | (found < 0)) & (place >= 0)
+            largest, found = np.where(wins, value, largest), np.where(wins, place, found)
+        return largest, found.astype(np.int64)
+
+
+def _coordinates(sweep: tk.Sweep, start: tk.Int, tap: tk.Int) -> tuple[tk.View, tk.View]:
+    """Where one tap of each window lies in the image, and whether that is inside it."""
+    inside = tk.arange(sweep.windows, tk.i32) * sweep.stride + (tap * sweep.dilation - sweep.before)
+    return tk.cast(inside + start, tk.f32), (inside >= 0) & (inside < sweep.size)
+
+
+@register_kernel("avg_pool2d_grad")
+class AvgPool2dGrad(AvgPool2d):
+    """The gradient of `avg_pool2d` for an input whose height and width are `input_size`."""
+
+    def init(  # type: ignore[override]
+        self,
+        *,
+        input_size: Sizes,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Padding = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> None:
+        super().init(
+            kernel_size=kernel_size, stride=stride, padding=padding, ceil_mode=ceil_mode,
+            count_include_pad=count_include_pad,
+        )  # fmt: skip
+        self.size = pair(self.name, "input_size", input_size)
+
+    def infer(self, grad_out: Layout) -> Layout:
+        x = Layout.dense((*grad_out.shape[:2], *self.size), grad_out.dtype)
+        if grad_out.shape != (shape := super().infer(x).shape):
+            raise invalid_tensor(
+                f"{self.name} needs grad_out of shape {list(shape)}, not {list(grad_out.shape)}"
+            )
+        return x
+
+    def compute(
+        self, grad_out: tk.View, out: tk.View, *, tile: int = 6144, cores: int | None = None
+    ) -> None:
+        inline("fill", [], [out], shape=out.dims, dtype=out.dtype)
+        (grad_out, out), axes = as_one_image(grad_out, out), self.axes(out.dims)
+        for block in blocks(out, axes, tile, cores):
+            counts = counts_in(block._replace(boxes=block.boxes.over(self.counted(axes))))
+            shares = block.load_outputs(grad_out) / counts
+            for _, box in block.parts():
+                grads = block.canvas(box, 0)
+                for row, col in taps_in(box):
+                    tk.add(sums := tap(grads, box, row, col), shares, out=sums)
+                block.add_patch(grads, box, out)
+
+    def reference(self, grad_out: Array) -> Array:
+        axes = self.axes((*grad_out.shape[:2], *self.size))
+        counted = self.counted(axes)
+        ones = padded(np.ones((1, 1, counted[0].size, counted[1].size)), counted)
+        shares = grad_out / windows_of(ones, counted).sum((4, 5))
+        grads = padded(np.zeros((*grad_out.shape[:2], *self.size)), axes)
+        for row, col in np.ndindex(self.kernel):
+            windows_of(grads, axes)[..., row, col] += shares
+        return unpadded(grads, axes)
+
+    @classmethod
+    def example(cls, shape: Shape, attrs: Mapping[str, Any]) -> Example:
+        attrs = {key: value for key, value in attrs.items() if key != "dilation"}
+        pooled = AvgPool2d(**attrs).pooled(Layout.dense(shape, tk.f32))
+        return Example([pooled.shape], {**attrs, "input_size": shape[2:]})
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield from super(AvgPool2d, cls).examples(rng, dtype)
+        attrs = {"kernel_size": 3, "stride": 2, "padding": 1, "count_include_pad": False}
+        yield cls.example((2, 5, 11, 13), attrs)
