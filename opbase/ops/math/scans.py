@@ -11,6 +11,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
 from opbase.ops.rows import MAX, MIN, SUM, Fold
 from opbase.ops.templates.along_axis import AlongAxis
+from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import EVERY_DTYPE, MOST_TILE, summing_dtype
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -29,7 +30,7 @@ def _scanned(combine: Callable[..., tk.View], rows: tk.View) -> tk.View:
     at = tk.arange(rows.shape[-1], tk.i32)
     for step in range((rows.dims[-1] - 1).bit_length()):
         before = at - (1 << step)
-        rows = tk.where(before < 0, rows, combine(tk.take(rows, tk.relu(before)), rows))
+        rows = tk.where(compare(tk.less, before, 0), rows, combine(tk.take(rows, tk.maximum(before, 0)), rows))
     return rows
 
 

@@ -11,6 +11,7 @@ from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.templates.boxes import along, boxes, fill, index_dtype, move, offsets, plain_boxes
+from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import NUMBERS
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape, whole_number
@@ -117,7 +118,7 @@ class Triangle(Movement):
         diagonal, batch = min(max(self.diagonal, -rows), cols), [0] * len(leading)
         for box in plain_boxes(out, **tiling):
             row, col = (offsets(box, out, [*batch, *strides]) for strides in ((1, 0), (0, 1)))
-            kept = col >= row + diagonal if self.upper else col <= row + diagonal
+            kept = compare(tk.greater_equal if self.upper else tk.less_equal, col, row + diagonal)
             box.store(tk.where(kept, box.load(x), 0), out)
 
     def reference(self, x: Array) -> Array:

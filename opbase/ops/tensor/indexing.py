@@ -246,7 +246,8 @@ class FlatIndex(Elementwise):
         for tile, size in zip(tiles, self.sizes, strict=True):
             at = from_start(tile, size, flat.dtype)
             # Fused with its neighbours it goes unchecked, so a bad index stays out of range.
-            flat = tk.where((at >= 0) & (at < size) & (flat < total), flat * size + at, total)
+            is_inside = tk.equal(tk.minimum(tk.maximum(at, 0), size - 1), at)
+            flat = tk.where(is_inside & tk.not_equal(flat, total), flat * size + at, total)
         return flat
 
     def reference(self, *inputs: Array) -> Any:

@@ -75,7 +75,8 @@ class MaxPool2dWithIndices(Pooling):
 def _coordinates(sweep: tk.Sweep, start: tk.Int, tap: tk.Int) -> tuple[tk.View, tk.View]:
     """Where one tap of each window lies in the image, and whether that is inside it."""
     inside = tk.arange(sweep.windows, tk.i32) * sweep.stride + (tap * sweep.dilation - sweep.before)
-    return tk.cast(inside + start, tk.f32), (inside >= 0) & (inside < sweep.size)
+    is_inside = tk.equal(tk.minimum(tk.maximum(inside, 0), sweep.size), inside)
+    return tk.cast(inside + start, tk.f32), is_inside & tk.not_equal(inside, sweep.size)
 
 
 @register_kernel("avg_pool2d_grad")
