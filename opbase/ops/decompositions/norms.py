@@ -20,7 +20,13 @@ def parameters(weight: Tensor | None, bias: Tensor | None) -> list[Tensor]:
 
 
 def row_norm(
-    name: str, x: Tensor, axis: int, weight: Tensor | None, bias: Tensor | None, eps: float
+    name: str,
+    x: Tensor,
+    axis: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    **attrs: bool,
 ) -> list[Tensor]:
     """The result of that kernel over the axes from `axis` on, and any statistics that it has.
 
@@ -28,7 +34,7 @@ def row_norm(
     """
     is_fused = all(each is None or each.shape == x.shape[axis:] for each in (weight, bias))
     fused = parameters(weight, bias) if is_fused else []
-    y, *statistics = launch_all(name, as_rows(x, axis), *fused, eps=eps)
+    y, *statistics = launch_all(name, as_rows(x, axis), *fused, eps=eps, **attrs)
     y = reshaped(y, x.shape)
     for step, operand in () if is_fused else (("mul", weight), ("add", bias)):
         y = y if operand is None else launch(step, y, operand)

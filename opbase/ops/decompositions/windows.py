@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from opbase.core.dtypes import DType
 from opbase.core.errors import invalid_tensor
-from opbase.core.layout import Shape
-from opbase.ops.decompositions.calls import launch, launch_all, reshaped
+from opbase.core.layout import Shape, ceil_div
+from opbase.ops.decompositions.calls import cast, expanded, filled, launch, launch_all, reshaped
 from opbase.ops.decompositions.matmuls import on_cube
+from opbase.ops.templates.boxes import replaced
 from opbase.runtime.memory.tensor import Tensor
 
 
@@ -79,3 +81,42 @@ def pool(name: str, x: Tensor, kernel: Sequence[int], window: Window, **attrs: A
     """The results of one of the pooling operators."""
     results = launch_all(name, _planar(x), kernel_size=_two(kernel), **window.attrs, **attrs)
     return [_like(x, y) for y in results]
+
+
+def adaptive_spans(size: int, count: int) -> list[tuple[int, int]]:
+    """The start and the end of each of `count` windows that cover an axis."""
+    return [(n * size // count, ceil_div((n + 1) * size, count)) for n in range(count)]
+
+
+def _window_sums(x: Tensor, axis: int, size: int, count: int, backwards: bool) -> Tensor:
+    """Each element of a window is read once, and added to that window; backwards, the reverse."""
+    spans = adaptive_spans(size, count)
+    elements = [at for span in spans for at in range(*span)]
+    owners = [number for number, span in enumerate(spans) for _ in range(*span)]
+    read, written = (owners, elements) if backwards else (elements, owners)
+    shape = replaced(x.shape, axis, size if backwards else count)
+    terms = launch("resample", x, axes=[axis], positions=[read])
+    return launch("resample_grad", terms, shape=shape, axes=[axis], positions=[written])
+
+
+def _window_sizes(sizes: Sequence[int], counts: Sequence[int]) -> Tensor:
+    total = expanded(filled((), 1, DType.FLOAT32), sizes)
+    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True)):
+        total = _window_sums(total, axis, size, count, backwards=False)
+    return total
+
+
+def adaptive_means(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """Over windows that may differ in size and overlap, along the last axes."""
+    sizes, y = x.shape[-len(counts) :], cast(x, DType.FLOAT32)
+    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), x.ndim - len(counts)):
+        y = _window_sums(y, axis, size, count, backwards=False)
+    return cast(launch("div", y, _window_sizes(sizes, counts)), x.dtype)
+
+
+def adaptive_means_grad(grad: Tensor, sizes: Sequence[int]) -> Tensor:
+    counts = grad.shape[-len(sizes) :]
+    y = launch("div", cast(grad, DType.FLOAT32), _window_sizes(sizes, counts))
+    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), y.ndim - len(counts)):
+        y = _window_sums(y, axis, size, count, backwards=True)
+    return cast(y, grad.dtype)

@@ -34,3 +34,10 @@ def addcdiv(a: tk.View, b: tk.View, c: tk.View, *, value: float = 1) -> tk.View:
 def lerp(a: tk.View, b: tk.View, *, weight: float) -> tk.View:
     """`a + weight * (b - a)`, measured from the nearer end."""
     return a + (b - a) * weight if abs(weight) < 0.5 else b - (b - a) * (1 - weight)
+
+
+@formula(lambda a, b, w: np.where(abs(w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w)))
+def lerp_by(a: tk.View, b: tk.View, weight: tk.View) -> tk.View:
+    """`lerp` with a tensor of weights."""
+    gap = b - a
+    return tk.where(tk.absolute(weight) < 0.5, a + gap * weight, b - gap * (1.0 - weight))

@@ -30,7 +30,9 @@ def _scanned(combine: Callable[..., tk.View], rows: tk.View) -> tk.View:
     at = tk.arange(rows.shape[-1], tk.i32)
     for step in range((rows.dims[-1] - 1).bit_length()):
         before = at - (1 << step)
-        rows = tk.where(compare(tk.less, before, 0), rows, combine(tk.take(rows, tk.maximum(before, 0)), rows))
+        rows = tk.where(
+            compare(tk.less, before, 0), rows, combine(tk.take(rows, tk.maximum(before, 0)), rows)
+        )
     return rows
 
 

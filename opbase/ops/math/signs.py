@@ -1,20 +1,23 @@
 """Signs, rounding in one direction, and tests for special values."""
 
 from math import inf
+from math import nan as NAN
 
 import numpy as np
 
 import opbase.tile as tk
 from opbase.ops.templates.formula import formula
-from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import NUMBERS
 
 
-@formula(np.sign, dtypes=NUMBERS, temporaries=1)
-def sign(x: tk.View) -> tk.View:
-    """1, 0 or -1, and NaN for NaN."""
-    positive = tk.where(compare(tk.greater, x, 0), 1, x)
-    return positive if x.dtype is tk.u32 else tk.where(compare(tk.less, x, 0), -1, positive)
+@formula(
+    lambda x, nan=np.nan: np.where(np.isnan(x), nan, np.sign(x)), dtypes=NUMBERS, temporaries=1
+)
+def sign(x: tk.View, *, nan: float = NAN) -> tk.View:
+    """1, 0 or -1, and `nan` for NaN."""
+    if not x.dtype.is_float:
+        return tk.minimum(x if x.dtype is tk.u32 else tk.maximum(x, -1), 1)
+    return tk.where(x > 0.0, 1.0, tk.where(x < 0.0, -1.0, tk.where(tk.equal(x, x), x, nan)))
 
 
 @formula(lambda x: np.signbit(x) & ~np.isnan(x), result=tk.boolean, temporaries=1)

@@ -27,7 +27,8 @@ class Formula(Elementwise):
     def output_dtype(self, *inputs: Layout) -> DType:
         dtype = self.input_dtype(*inputs)
         for key, value in self.numbers.items():
-            self.check_holds(tk.f32 if dtype.is_float else dtype, key, value)
+            if value == value or key != "nan":
+                self.check_holds(tk.f32 if dtype.is_float else dtype, key, value)
         return dtype if self.result is None else self.result
 
     def apply(self, *tiles: tk.View) -> tk.View:

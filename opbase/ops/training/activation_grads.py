@@ -48,11 +48,14 @@ def leaky_relu_grad(grad_out: tk.View, x: tk.View, *, slope: float = 0.01) -> tk
 
 
 @formula(
-    lambda g, x, min, max: np.where((x <= min) | (x >= max), 0, g), example={"min": -1, "max": 0.5}
+    lambda g, x, min, max, scale: np.where((x <= min) | (x >= max), 0, g * scale),
+    example={"min": -1, "max": 0.5},
 )
-def clip_grad(grad_out: tk.View, x: tk.View, *, min: float, max: float) -> tk.View:
-    """The gradient of `clip(x)` for `x`, which is 0 at the bounds."""
-    return tk.where((x <= min) | (x >= max), 0.0, grad_out)
+def clip_grad(
+    grad_out: tk.View, x: tk.View, *, min: float, max: float, scale: float = 1
+) -> tk.View:
+    """The gradient of `scale * clip(x)` for `x`, which is 0 at the bounds."""
+    return tk.where((x <= min) | (x >= max), 0.0, grad_out if scale == 1 else grad_out * scale)
 
 
 @formula(lambda g, y: g * (1 - y) * y)
@@ -84,6 +87,18 @@ def elu_grad(
     """The gradient of `elu(x)` for `x`."""
     slope = tk.exp(x * input_scale) * (scale * alpha * input_scale)
     return grad_out * tk.where(x > 0.0, scale, slope)
+
+
+@formula(
+    lambda g, y, alpha, scale, input_scale: (
+        g * np.where(y > 0, scale, (y + scale * alpha) * input_scale)
+    )
+)
+def elu_grad_from_result(
+    grad_out: tk.View, y: tk.View, *, alpha: float = 1, scale: float = 1, input_scale: float = 1
+) -> tk.View:
+    """The gradient of `y = elu(x)` for `x`, when `y` has replaced it."""
+    return grad_out * tk.where(y > 0.0, scale, (y + scale * alpha) * input_scale)
 
 
 @formula(lambda g, x, beta, threshold: g * np.where(x * beta > threshold, 1, logistic(x * beta)))

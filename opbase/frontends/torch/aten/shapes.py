@@ -1,0 +1,107 @@
+"""Joining, repeating, padding and resizing."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from opbase.core.dtypes import Array, DType
+from opbase.frontends.torch.aten.arguments import as_number, axes_of, require
+from opbase.frontends.torch.aten.table import entry
+from opbase.ops.decompositions import indexing
+from opbase.ops.decompositions.calls import launch
+from opbase.runtime.memory.tensor import Tensor
+
+Positions = dict[int, Sequence[float] | Array]
+
+
+@entry("cat", promote="tensors")
+def concat(tensors: list[Tensor], dim: int) -> Tensor:
+    require(tensors and all(isinstance(each, Tensor) for each in tensors), "it needs tensors")
+    kept = [each for each in tensors if each.shape != (0,)]  # those go with any shape
+    return launch("concat", *kept, axis=dim) if kept else tensors[0]
+
+
+entry("flip")(lambda x, dims: indexing.flipped(x, axes_of(x, dims) if dims else []))
+entry("repeat")(indexing.repeated)
+entry("tril")(lambda x, diagonal: launch("triangle", x, diagonal=diagonal))
+entry("triu")(lambda x, diagonal: launch("triangle", x, diagonal=diagonal, upper=True))
+
+
+def _widths(rank: int, pads: Sequence[int]) -> indexing.Widths:
+    """PyTorch lists them from the last axis."""
+    require(len(pads) % 2 == 0 and len(pads) <= 2 * rank, "the padding does not fit")
+    pairs = [*zip(pads[::2], pads[1::2], strict=True)]
+    return [(0, 0)] * (rank - len(pairs)) + pairs[::-1]
+
+
+@entry("constant_pad_nd")
+def pad(x: Tensor, pads: Sequence[int], value: float) -> Tensor:
+    widths = _widths(x.ndim, pads)
+    for size, (before, after) in zip(x.shape, widths, strict=True):
+        require(size + min(before, 0) + min(after, 0) >= 0, "it crops more than there is")
+    y = indexing.padded(x, widths, as_number(value, x.dtype))
+    return y if y.layout.is_contiguous else launch("copy", y)
+
+
+def _border(mode: str, rank: int, shape: Sequence[int], pads: Sequence[int]) -> Positions:
+    require(len(shape) - rank in (1, 2) and len(pads) == 2 * rank, "the padding does not fit")
+    widths = _widths(len(shape), pads)
+    for size, pair in zip(shape[-rank:], widths[-rank:], strict=True):
+        fits = size + sum(pair) > 0 and -min(pair) < size
+        require(fits and (mode == "edge" or max(pair) < size), "the padding does not fit")
+    return indexing.border_positions(shape, widths, mode)
+
+
+def _resample_grad(grad: Tensor, shape: Sequence[int], positions: Positions) -> Tensor:
+    axes, tables = [*positions], [*positions.values()]
+    return launch("resample_grad", grad, shape=shape, axes=axes, positions=tables)
+
+
+def _register_border(name: str, border: Callable[..., Positions]) -> None:
+    entry(name)(lambda x, pads: indexing.resampled(x, border(x.shape, pads)))
+    entry(f"{name}_backward")(lambda g, x, pads: _resample_grad(g, x.shape, border(x.shape, pads)))
+
+
+def _sources(
+    kind: str, shape: Sequence[int], sizes: Sequence[int], *options: float | bool | None
+) -> Positions:
+    """Where each output lies in the input. PyTorch works that out in float32."""
+    corners, scales = (options[0], options[1:]) if kind == "linear" else (False, options)
+    require(len(shape) == len(sizes) + 2 and min(*shape[1:], *sizes) > 0, "the sizes do not fit")
+    positions: Positions = {}
+    for axis, (size, count, scale) in enumerate(zip(shape[2:], sizes, scales, strict=True), 2):
+        at = np.arange(count, dtype=np.float32)
+        step = np.float32(1 / scale) if scale else np.float32(size) / np.float32(count)
+        if kind == "nearest":
+            at = at // (count // size) if count in (size, 2 * size) else np.floor(at * step)
+        elif kind == "exact":
+            at = np.floor((at + 0.5) * step)
+        elif corners:
+            at = at * (np.float32(size - 1) / np.float32(max(count - 1, 1)))
+        elif count != size:
+            at = (at + 0.5) * step - 0.5
+        positions[axis] = at.clip(0, size - 1)
+    return positions
+
+
+def _register_resize(name: str, kind: str) -> None:
+    @entry(name)
+    def resize(x: Tensor, sizes: Sequence[int], *options: float | bool | None) -> Tensor:
+        require(x.dtype.is_float or x.dtype is DType.UINT8, f"it does not take {x.dtype}")
+        require(x.dtype.is_float or kind != "linear", "it does not interpolate integers")
+        return indexing.resampled(x, _sources(kind, x.shape, sizes, *options))
+
+    @entry(f"{name}_backward")
+    def backward(
+        grad: Tensor, sizes: Sequence[int], shape: Sequence[int], *options: float | bool | None
+    ) -> Tensor:
+        return _resample_grad(grad, shape, _sources(kind, shape, sizes, *options))
+
+
+for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
+    _register_border(f"reflection_pad{_rank}d", partial(_border, "reflect", _rank))
+    _register_border(f"replication_pad{_rank}d", partial(_border, "edge", _rank))
+    _register_resize(f"upsample_nearest{_rank}d", "nearest")
+    _register_resize(f"_upsample_nearest_exact{_rank}d", "exact")
+    _register_resize(f"upsample_{_linear}{_rank}d", "linear")
