@@ -155,7 +155,7 @@ class Replay:
         numbers = defaultdict(list)
         for number, row in enumerate(self.profile.rows):
             if self.models[number] != "skipped":
-                numbers[row.op_type].append(number)
+                numbers[row.op_type + " (AI CPU)" * row.is_on_ai_cpu].append(number)
         return dict(sorted(numbers.items(), key=lambda item: -self.total_us(item[1])))
 
     def total_us(self, numbers: Sequence[int] | None = None) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -84,7 +85,7 @@ class Moe(Operator):
         x, weights, experts, w_gate_up, w_down, *scales, out = operands
         local = w_down.dims[0]
         total = self.num_experts or local
-        assumed = self._assumed_ends(*experts.dims, local, total)
+        assumed = self._assumed_ends(experts.dims[0], experts.dims[1], local, total)
         name = self._matmul(w_down.dtype, [scale.ndim for scale in scales])
         takes_int8 = name in _ON_INT8_ROWS
         tokens, *row_scale = inline("dynamic_quant", [x]) if takes_int8 else [x]
@@ -92,14 +93,13 @@ class Moe(Operator):
             "moe_dispatch", [tokens, experts, *row_scale], num_experts=total,
             first_expert=self.first_expert, local_experts=local, assumed_rows=assumed[-1],
         )  # fmt: skip
+        attrs: dict[str, Any] = {"assumed_ends": assumed, "padded": local < total}
+        attrs |= {"out_dtype": x.dtype} if takes_int8 else {}
 
         def project(rows: tk.View, weight: tk.View, *factors: tk.View) -> tk.View:
             is_turned = lies_by_columns(weight)
-            return inline(
-                name, [rows, weight.T if is_turned else weight, ends, *factors],
-                assumed_ends=assumed, padded=local < total, transpose_b=is_turned,
-                **({"out_dtype": x.dtype} if takes_int8 else {}),
-            )[0]  # fmt: skip
+            inputs = [rows, weight.T if is_turned else weight, ends, *factors]
+            return inline(name, inputs, transpose_b=is_turned, **attrs)[0]
 
         both = project(rows, w_gate_up, *scales[:1], *row_scale)
         if takes_int8:

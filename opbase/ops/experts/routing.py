@@ -38,11 +38,11 @@ def check_choices(name: str, choices: Layout, tokens: int) -> None:
 def _place(places: tk.View, token: tk.Int, choice: tk.Int, kept: int) -> tk.Int:
     """Timing without values takes `kept` of the copies to have a row, spread over the tokens."""
     copies, number = places.size, token * places.dims[1] + choice
-    if kept >= copies:
-        return tk.load(places[token, choice], assume=number)
-    stride = next(n for n in count(round(copies * _GOLDEN)) if gcd(n, copies) == 1)
-    row = number * stride % copies
-    return tk.load(places[token, choice], assume=tk.select(row < kept, row, -1))
+    if kept < copies:
+        stride = next(n for n in count(round(copies * _GOLDEN)) if gcd(n, copies) == 1)
+        number = tk.select(number * stride % copies < kept, number * stride % copies, -1)
+    place: tk.Int = tk.load(places[token, choice], assume=number)
+    return place
 
 
 def _assumed_rows(operator: str, rows: int | None) -> int | None:
@@ -107,14 +107,13 @@ class MoeDispatch(Operator):
             row = tk.copy(pieces[token, piece][0], tk.UB(2))
             scale = [tk.copy(each.tiles(1)[token], tk.UB(2)) for each in scale]
             for choice in tk.loop(places.dims[1]):
-                place, is_kept = _place(places, token, choice, kept), 1
+                place = _place(places, token, choice, kept)
                 # With all experts, one that does not exist leaves a -1 for the index check.
                 if self.local < self.num_experts:
                     expert = tk.load(experts[token, choice], assume=0, most=2**62)
                     exists = (expert >= 0) & (expert < self.num_experts)
                     tk.require(exists, f"expert {{}} is not among {self.num_experts}", expert)
-                    is_kept = place >= 0
-                with tk.when(is_kept):
+                with tk.when(self.local == self.num_experts or place >= 0):
                     tk.copy(row, rows[place].tiles(tile)[piece])
                     for own, target in zip(scale, scales, strict=True):
                         with tk.when(piece == 0):

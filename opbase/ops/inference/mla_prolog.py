@@ -5,17 +5,18 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import Layout, ceil_div, round_up
+from opbase.core.layout import FRACTAL_ROWS, Layout, ceil_div, round_up
 from opbase.ops.inference.kv_cache import check_cache, entries, random_slots, written
-from opbase.ops.templates.compose import alongside, inline
+from opbase.ops.templates.compose import alongside
 from opbase.ops.transformer.rope import rotate, rotated
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import register_kernel
 
 _ROPE_TILE = 4096
+_TILE_ROWS = 128
 
 
 @register_kernel("mla_cache_write")
@@ -75,10 +76,14 @@ class MlaCacheWrite(Operator):
         rank, weight = gamma.size, _widened(gamma)
         for token in tk.grid(slots.size):
             for latent_row, rope_row in entries([latent, rope], slots, token):
-                x = _widened(kv[token, :rank])
-                normed = x * tk.rsqrt(tk.reduce_sum(x * x) * (1 / rank) + self.eps) * weight
-                tk.copy(tk.cast(normed, latent.dtype, out=tk.UB(2)), latent_row[0])
+                self.norm(kv[token, :rank], weight, latent_row[0])
                 self.turn(kv[token, None, rank:], cos[token], sin[token], rope_row)
+
+    def norm(self, row: tk.View, weight: tk.View, out: tk.View) -> None:
+        """RMS norm of one token, from global memory to global memory."""
+        x = _widened(row)
+        normed = x * tk.rsqrt(tk.reduce_sum(x * x) * (1 / row.size) + self.eps) * weight
+        tk.copy(tk.cast(normed, out.dtype, out=tk.UB(2)), out)
 
     def turn(self, x: tk.View, cos: tk.View, sin: tk.View, out: tk.View) -> None:
         """RoPE of some heads of one token, from global memory to global memory."""
@@ -176,7 +181,9 @@ class MlaProlog(MlaCacheWrite):
         (compressed,), (kv,) = (_projected(x, weight) for weight in (w_dq, w_dkv))
         tk.barrier()
         super().compute(kv, *cache_inputs, latent, rope)
-        (normed,) = alongside("rms_norm", [compressed, gamma_q], eps=self.eps)
+        normed, weight = tk.scratch(compressed.dims, x.dtype), _widened(gamma_q)
+        for token in tk.grid(tokens):
+            self.norm(compressed[token], weight, normed[token])
         tk.barrier()
         (both,) = _projected(normed, w_uq)
         both = both.reshape(tokens, heads, plain + depth)
@@ -188,7 +195,7 @@ class MlaProlog(MlaCacheWrite):
                 view[token].tiles(height, depth)[n, 0] for view in (both[..., plain:], q_rope)
             )
             self.turn(source, cache_inputs[1][token], cache_inputs[2][token], target)
-        inline("matmul", [both[..., :plain].permute(1, 0, 2), w_uk], [q.permute(1, 0, 2)])
+        alongside("matmul", [both[..., :plain].permute(1, 0, 2), w_uk], [q.permute(1, 0, 2)])
 
     def reference(self, x: Array, w_dq: Array, *others: Array) -> Sequence[Array]:
         gamma_q, w_uq, w_uk, w_dkv, gamma_kv, cos, sin, *paging = others
@@ -217,8 +224,14 @@ class MlaProlog(MlaCacheWrite):
 
 def _projected(x: tk.View, weight: tk.View) -> Sequence[tk.View]:
     """A weight may be a transposed view, which the tiling has to know."""
-    is_turned = weight.strides[0] == 1 < weight.strides[1]
-    return alongside("matmul", [x, weight.T if is_turned else weight], transpose_b=is_turned)
+    is_turned, tiling = weight.strides[0] == 1 < weight.strides[1], {}
+    width = round_up(ceil_div(weight.dims[1], tk.chip().cores), FRACTAL_ROWS)
+    # Narrow tiles of an NZ weight load as well as wide ones, so every core can take one.
+    if weight.format is Format.NZ and x.dims[0] <= _TILE_ROWS and width < _TILE_ROWS:
+        rows = round_up(x.dims[0], FRACTAL_ROWS)
+        tiling = {"l0": (rows, width, _TILE_ROWS * 2 // x.dtype.itemsize)}
+    operands = [x, weight.T if is_turned else weight]
+    return alongside("matmul", operands, (), tiling, transpose_b=is_turned)
 
 
 def _widened(view: tk.View) -> tk.View:

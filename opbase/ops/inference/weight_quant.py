@@ -11,7 +11,7 @@ import opbase.tile as tk
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import invalid_tensor
-from opbase.core.layout import Layout, Shape, block_elements
+from opbase.core.layout import Layout, Shape, block_elements, ceil_div
 from opbase.ops.blas.epilogue import Epilogue, Output, Place
 from opbase.ops.blas.gemm import steps
 from opbase.ops.blas.order import output_tiles
@@ -98,7 +98,7 @@ class _NarrowMatmul(OptionalInputs, CubeOperator):
                 (i * height, tk.minimum(m - i * height, height))
             ]
             if groups is not None:
-                bands = groups.bands(group, i, tk.ceil_div(rows, height), height)
+                bands = groups.bands(group, i, ceil_div(rows, height), height)
             for row, count in bands:
                 place = Place((), row, j * width, count, tk.minimum(n - j * width, width))
                 own = [None if factor is None else factor[group] for factor in weight[1:]]
@@ -208,7 +208,7 @@ class WeightQuantMatmul(_NarrowMatmul):
         narrow, bias = self.stacked(weight, scale, offset), bias and bias.reshape(-1)
         has_few_rows = x.dims[0] <= MOST_ROWS and x.dtype is not tk.f32
         if has_few_rows and weight.dtype is tk.i8 and scale.size == out.dims[1]:
-            only = NarrowWeight(*[view and view[0] for view in narrow])
+            only = NarrowWeight(narrow.values[0], *[view and view[0] for view in narrow[1:]])
             expanded_matmul(x, only, bias, out, self.transpose_b)
         else:
             self.multiply(x, narrow, None, bias, out, Policy(**tiling))

@@ -41,11 +41,15 @@ def inline(
 
 
 def alongside(
-    name: str, inputs: Sequence[tk.View], outputs: Sequence[tk.View] = (), **attrs: Any
+    name: str,
+    inputs: Sequence[tk.View],
+    outputs: Sequence[tk.View] = (),
+    tiling: Tiling | None = None,
+    **attrs: Any,
 ) -> Sequence[tk.View]:
     """As `inline`, but in the stage at hand, for work that is independent of the rest of that."""
     operator = make_operator(name, attrs)
-    results, tiling = _prepared(operator, inputs, outputs, {})
+    results, tiling = _prepared(operator, inputs, outputs, tiling or {})
     operator.trace_into(*inputs, *results, **tiling)
     return results
 
