@@ -9,6 +9,7 @@ from opbase.core.files import update_text
 from opbase.core.inputs import read_text
 from opbase.studies.accuracy.figures import Figures
 from opbase.studies.accuracy.ladders import busiest
+from opbase.studies.accuracy.sources import FUSED_COLLECTIVES
 from opbase.studies.replay import Errors, Replay, replay
 
 
@@ -21,6 +22,10 @@ def accuracy_tables(figures: Figures) -> dict[str, str]:
         ),
         "profiles": _markdown(
             ("Profile", "Chip file", "By kernels", "Total", "Time-weighted"), _profile_rows(figures)
+        ),
+        "others": _markdown(
+            ("Data", "Chip", "Rows", "Covered", "Total", "Mean error", "Time-weighted"),
+            _other_rows(figures),
         ),
         "ladders": _markdown(
             ("Step", "Measured µs", "Error", "Busiest pipe, measured", "Simulated"),
@@ -83,6 +88,17 @@ def _profile_rows(figures: Figures) -> Iterable[Sequence[object]]:
             assert errors is not None
             first = (f"`{name}`", f"{stock.coverage:.1%}") if chip[0] == "`" else ("", "")
             yield first[0], chip, first[1], f"{errors.total:+.1%}", f"{errors.time_weighted:.1%}"
+
+
+def _other_rows(figures: Figures) -> Iterable[Sequence[object]]:
+    overhead, fused = figures.fused_collectives
+    others, source = figures.others.items(), FUSED_COLLECTIVES
+    rows = [(f"`{name}`", each.chip.name, each.coverage, each.errors()) for name, each in others]
+    rows.append((f"`{source.name}`, plus {overhead} µs", source.chip, 1, fused))
+    for name, chip, coverage, errors in rows:
+        assert errors is not None
+        shares = f"{errors.total:+.1%}", f"{errors.mean:.1%}", f"{errors.time_weighted:.1%}"
+        yield name, f"`{chip}`", errors.rows, f"{coverage:.0%}", *shares
 
 
 def _markdown(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

@@ -13,7 +13,7 @@ from opbase.frontends.msprof.notation import is_written_call, read_call
 from opbase.frontends.msprof.rows import Row
 from opbase.runtime.launch.compiler import Compiled, compile_kernel, infer
 from opbase.runtime.operators.operator import Operator
-from opbase.runtime.operators.registry import Frozen, make_operator
+from opbase.runtime.operators.registry import make_operator
 from opbase.tile.language.view import NeedsContiguous
 
 Model = Literal["kernel", "ai_cpu", "stand-in", "estimate", "unknown", "skipped"]
@@ -68,7 +68,7 @@ def _untiled(row: Row) -> Call:
 
 
 def _compiled(call: Call, chip: Chip, exact: bool) -> Compiled:
-    operator, inputs = _operator(call.operator, call.attrs), call.inputs
+    operator, inputs = _operator(Call(call.operator, (), call.attrs)), call.inputs
     try:
         return compile_kernel(operator, chip, inputs, infer(operator, inputs), call.tiling, exact)
     except NeedsContiguous:
@@ -79,7 +79,8 @@ def _compiled(call: Call, chip: Chip, exact: bool) -> Compiled:
 def _in_dtypes_of(chip: Chip, call: Call) -> Call:
     """A job that moves to a chip without bfloat16, or without float32 products, uses float16."""
     lacking = {DType.BFLOAT16}
-    if getattr(call.operator, "name", call.operator).startswith(_CUBE_OPERATORS):
+    name = call.operator if isinstance(call.operator, str) else call.operator.name
+    if name.startswith(_CUBE_OPERATORS):
         lacking.add(DType.FLOAT32)
     lacking = {dtype for dtype in lacking if dtype.label not in chip.cube.depth}
     if not lacking:
@@ -94,5 +95,6 @@ def _in_dtypes_of(chip: Chip, call: Call) -> Call:
 
 
 @lru_cache(maxsize=4096)
-def _operator(kind: str | type[Operator], attrs: Frozen) -> Operator:
-    return make_operator(kind, dict(attrs)) if isinstance(kind, str) else kind(**dict(attrs))
+def _operator(call: Call) -> Operator:
+    kind, attrs = call.operator, dict(call.attrs)
+    return make_operator(kind, attrs) if isinstance(kind, str) else kind(**attrs)

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opbase.core.layout import ceil_div
-from opbase.frontends.msprof.mapping.rules import family
 from opbase.frontends.msprof.profile import Profile
-from opbase.frontends.msprof.rows import Row
+from opbase.frontends.msprof.rows import Row, family
 from opbase.ops.templates.groups import experts_reached, scattered_ends
 
 _ATTENTION = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from math import prod
 from typing import Any, NamedTuple
 
@@ -101,6 +102,11 @@ class Row(NamedTuple):
     @property
     def is_on_ai_cpu(self) -> bool:
         return self.task_type.upper().replace("_", "") == "AICPU"
+
+
+def family(op_type: str) -> str:
+    """`MatMulV3` is a `matmul`, and `ConcatD`, with its constants compiled in, a `concat`."""
+    return re.sub(r"(?<=[a-z])(V\d+)?D?(V\d+)?$|(?<=\dD)V\d+$|_", "", op_type).lower()
 
 
 class Protocol(NamedTuple):

@@ -329,7 +329,7 @@ class W4A8GroupedMatmul(W4A8Matmul):
 
     is_grouped = True
 
-    def init(  # type: ignore[override]
+    def init(
         self,
         *,
         assumed_ends: Sequence[int] | None = None,

@@ -46,9 +46,12 @@ class Groups:
             yield first + done, tk.maximum(tk.minimum(left - done, height), 0)
 
     def _end(self, group: tk.Int) -> tk.Int:
-        if self._assumed is None:
-            return tk.load(self._ends[group], assume=(group + 1) * self._rows // self.count)
-        return tk.load(self._ends[group], assume=tk.lookup(self._assumed, group))
+        assumed = self._assumed
+        even = (group + 1) * self._rows // self.count
+        end: tk.Int = tk.load(
+            self._ends[group], assume=even if assumed is None else tk.lookup(assumed, group)
+        )
+        return end
 
 
 def typical_group(ends: Sequence[int] | None, groups: int, rows: int) -> tuple[int, int]:

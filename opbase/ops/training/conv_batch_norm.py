@@ -41,7 +41,7 @@ class _Cases:
 class Conv2dBnReduce(_Cases, Conv2d):
     """`conv2d`, and `bn_training_reduce` of its result as that is stored."""
 
-    dtypes = FLOATS
+    dtypes = FLOATS  # type: ignore[assignment]
 
     def infer(self, x: Layout, weight: Layout, bias: Layout | None = None) -> Sequence[Layout]:  # type: ignore[override]
         y = super().infer(x, weight, bias)

@@ -8,10 +8,21 @@ from opbase.core.chips import load_chip
 from opbase.core.errors import OpbaseError
 from opbase.studies.accuracy.collectives import compare_collectives, mean_errors
 from opbase.studies.accuracy.ladders import Rung, rungs
-from opbase.studies.accuracy.sources import COLLECTIVES, LADDERS, PROFILES, TABLES, TILINGS
+from opbase.studies.accuracy.sources import (
+    COLLECTIVES,
+    FUSED_COLLECTIVES,
+    LADDERS,
+    OTHER_PROFILES,
+    OTHER_TABLES,
+    PROFILES,
+    TABLES,
+    TILINGS,
+)
 from opbase.studies.accuracy.tilings import Ranking, rank_tilings
 from opbase.studies.calibration.calibrate import Calibration, calibrate
-from opbase.studies.replay import Replay
+from opbase.studies.replay import Errors, Replay, errors_of
+
+_MOST_OVERHEAD_US = 400
 
 
 @dataclass
@@ -19,7 +30,8 @@ class Figures:
     folder: Path
 
     def __post_init__(self) -> None:
-        for source in (*TABLES, *PROFILES, LADDERS, TILINGS, COLLECTIVES):
+        replayed = (*TABLES, *OTHER_TABLES, *PROFILES, *OTHER_PROFILES, FUSED_COLLECTIVES)
+        for source in (*replayed, LADDERS, TILINGS, COLLECTIVES):
             if not source.path(self.folder).is_file():
                 raise OpbaseError(f"'{self.folder}' is not the data folder: no {source.name}.csv")
 
@@ -30,6 +42,23 @@ class Figures:
     @cached_property
     def profiles(self) -> dict[str, Replay]:
         return {Path(source.name).name: source.replay(self.folder) for source in PROFILES}
+
+    @cached_property
+    def others(self) -> dict[str, Replay]:
+        sources = (*OTHER_TABLES, *OTHER_PROFILES)
+        return {Path(source.name).name: source.replay(self.folder) for source in sources}
+
+    @cached_property
+    def fused_collectives(self) -> tuple[int, Errors]:
+        """The benchmark's fixed overhead in µs that fits best, and the errors with it added."""
+        result = FUSED_COLLECTIVES.replay(self.folder)
+        pairs = [*zip(result.measured_us, result.predicted_us, strict=True)]
+        tried = {
+            overhead: errors
+            for overhead in range(0, _MOST_OVERHEAD_US + 1, 10)
+            if (errors := errors_of((real, (guess or 0) + overhead) for real, guess in pairs))
+        }
+        return min(tried.items(), key=lambda item: item[1].mean)
 
     @cached_property
     def calibrations(self) -> dict[str, Calibration]:

@@ -36,6 +36,18 @@ PROFILES = (
     Source("profiles/transformer-910b4", "ascend910b4", 0.9, 50),
     Source("profiles/cnn-910b2", "ascend910b2", 0.3, 30),
 )
+# No figure of the 910B's cores or memory was fitted to these.
+OTHER_TABLES = (
+    Source("inference-910b2", "ascend910b2", 0, 0),
+    Source("w8a8-910b2", "ascend910b2", 0, 0),
+    Source("experts-910b2", "ascend910b2", 0, 0),
+)
+OTHER_PROFILES = (
+    Source("profiles/moe-decode-910c", "ascend910c", 0, 0),
+    Source("profiles/bert-910a", "ascend910a", 0, 0),
+    Source("profiles/resnet50-910a", "ascend910a", 0, 0),
+)
+FUSED_COLLECTIVES = Source("fused-collectives-910b2", "ascend910b2", 0, 0)
 LADDERS = Source("ladders-910b1", "ascend910b1", 0.9, 9)
 TILINGS = Source("tilings-int8", "ascend910b2", 0, 0)
 COLLECTIVES = Source("collectives-a3", "ascend910c", 0, 0)

@@ -147,7 +147,12 @@ KINDS = [
     ("MoeFinalizeRouting", "128,512;64,512;;8,512;64,2;i128;i64,2", "64,512", "moe_combine"),
     ("MoeGatingTopKSoftmaxV2", "64,128", "64,8;i64,8", "moe_route"),
     ("ForeachAddcdivScalarList", "f64;f8,8;f64;f8,8;f64;f8,8;f2", "f64;f8,8", "elementwise steps"),
-    ("ForeachNorm", "f64;f8,8;f", "f1;f1", "square_sum"),
+    ("ForeachNorm", "f64;f8,8;f", "f1;f1", "norm"),
+    ("LayerNormGradV3", "8,64;8,64;f8,1;f8,1;64", "8,64;f64;f64", "layer_norm_grad"),
+    ("BatchNormV3", "2,8,5,5;f8;f8;f8;f8", "2,8,5,5;f8;f8;f8;f8", "batch_norm_train"),
+    ("BatchNormGrad", "2,8,5,5;2,8,5,5;f8;f8;f8", "2,8,5,5;f8;f8", "batch_norm_grad"),
+    ("AvgPoolV2Grad", "i4;2,8,5,5", "2,8,10,10", "avg_pool2d_grad"),
+    ("Sort", "f2,4096", "f2,4096;i2,4096", "sort"),
     ("AscendQuantV2", "12,512;512;512", "q12,512", "elementwise steps"),
 ]  # fmt: skip
 
@@ -159,7 +164,7 @@ def test_types_reach_their_kernels(replayed, op_type, inputs, outputs, operator)
 
 
 def test_a_stand_in_counts_in_the_errors_but_not_in_the_coverage(replayed):
-    result = replayed(row("Tril", "64,64", "64,64"), row("Cast", "i", "l", "AI_CPU"))
+    result = replayed(row("Roll", "64,64", "64,64"), row("Cast", "i", "l", "AI_CPU"))
     assert (result.models, result.coverage, result.errors().rows) == (
         ["stand-in", "ai_cpu"],
         0.5,

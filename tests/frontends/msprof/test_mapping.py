@@ -95,7 +95,7 @@ def test_a_mask_for_each_sequence_is_not_the_causal_one(mapped):
         ("MatMul", "64;64,32", "32", "matmul", (1, 64)),
         ("AllGatherMatmul", "8,64;64,32", "16,32", "matmul", (16, 64)),
         ("MatmulReduceScatter", "16,64;64,32", "8,32", "matmul", (16, 64)),
-        ("LayerNormGradV3", "2,8,64;2,8,64;16;16;64", "2,8,64", "rms_norm_grad", (16, 64)),
+        ("LayerNormGradV3", "2,8,64;2,8,64;16;16;64", "2,8,64", "layer_norm_grad", (16, 64)),
         ("BNTrainingReduce", "2,8,5,5", "8", "bn_training_reduce", (2, 8, 5, 5)),
         ("GeluGrad", "8,64;8,64;8,64", "8,64", "gelu_tanh_grad", (8, 64)),
         ("LogSoftmaxGrad", "8,64;8,64", "8,64", "log_softmax_grad", (8, 64)),

@@ -18,7 +18,20 @@ def _activations(row: Row, number: int = 0) -> tuple[Layout, Layout]:
     return x, floats(x.shape[1])
 
 
-@rule("BNInfer", like="BatchNorm")
+@rule("BatchNorm")
+def _whole(row: Row) -> Call:
+    """In training it also gives the batch's statistics."""
+    x, channel = _activations(row)
+    return call("batch_norm_train", x, channel, channel) if row.output(3).shape else _inference(row)
+
+
+@rule("BatchNormGrad")
+def _whole_grad(row: Row) -> Call:
+    x, channel = _activations(row)
+    return call("batch_norm_grad", x, x, *[channel] * 3)
+
+
+@rule("BNInfer")
 def _inference(row: Row) -> Call:
     x, channel = _activations(row)
     return call("batch_norm", x, *[channel._replace(dtype=x.dtype)] * 4)

@@ -93,7 +93,7 @@ def _has_gradient_first(first: Layout, second: Layout, filters: Slot) -> bool:
     return first.shape[1] == count != second.shape[1]
 
 
-@rule("MaxPool MaxPoolWithArgmax AvgPool")
+@rule("MaxPool AvgPool", like="MaxPoolWithArgmax")
 def _pooling(row: Row) -> Call:
     x = image_of(row.input(0))
     operator = "max_pool2d" if row.op_type.lower().startswith("max") else "avg_pool2d"
@@ -106,6 +106,13 @@ def _pooling(row: Row) -> Call:
 def _pooling_grad(row: Row) -> Call:
     x, grad_out = image_of(row.input(0)), image_of(row.input(1))
     return call("max_pool2d_grad", x, grad_out, **_pooling_window(x, grad_out))
+
+
+@rule("AvgPoolGrad AvgPoolV2Grad")
+def _average_pooling_grad(row: Row) -> Call:
+    x = image_of(row.output())
+    grad_out = image_of(min((s for s in row.inputs if len(s.shape) > 3), key=lambda s: s.size))
+    return call("avg_pool2d_grad", grad_out, input_size=x.shape[2:], **_pooling_window(x, grad_out))
 
 
 def _pooling_window(x: Layout, y: Layout) -> dict[str, Any]:

@@ -11,9 +11,9 @@ import opbase.tile as tk
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.mapping.matmul import matmul, matrix
-from opbase.frontends.msprof.mapping.rules import Call, call, call_for, family, rule
+from opbase.frontends.msprof.mapping.rules import Call, call, call_for, rule
 from opbase.frontends.msprof.mapping.vector import elementwise_operator
-from opbase.frontends.msprof.rows import Row, Slot
+from opbase.frontends.msprof.rows import Row, Slot, family
 from opbase.ops.blas.epilogue import Epilogue, Place
 from opbase.ops.blas.matmul import Matmul
 from opbase.ops.blas.policy import Policy, Problem
@@ -140,7 +140,7 @@ def _for_each(row: Row) -> Call:
     total = sum(slot.size for slot in row.inputs if slot.shape) // lists
     x = Slot((total,), row.input(0).dtype)
     if name == "norm":
-        return call("square_sum", x.layout)
+        return call("norm", x.layout)
     op_type = {"copy": "TensorMove", "zero": "ZerosLike", "nonfinitecheckandunscale": "Mul"}
     return call_for(Row(op_type.get(name, name), (x,) * lists, (x,)))
 

@@ -20,7 +20,7 @@ _USUAL_LENGTH = 2048
 
 
 class _Pages(NamedTuple):
-    count: int
+    number: int
     size: int
     heads: int
     depth: int
@@ -96,11 +96,11 @@ def paged(row: Row, query: Slot, keys: Slot, values: Slot, table: Slot) -> Call:
     pages = _pages(keys, depth)
     q = _queries(row, query, table.shape[0], pages)
     (batch, steps), width = q.shape[:2], table.shape[1]
-    capacity = min(width, pages.count) * pages.size
+    capacity = min(width, pages.number) * pages.size
     # A pool with just a page for each entry of the table was sized for these very sequences.
-    is_fitted = 0 <= pages.count - table.size <= 1
+    is_fitted = 0 <= pages.number - table.size <= 1
     likely = steps if steps > DECODE_TOKENS else capacity if is_fitted else _USUAL_LENGTH
-    length, guess = assumed_length(row, capacity, min(likely, pages.count * pages.size // batch))
+    length, guess = assumed_length(row, capacity, min(likely, pages.number * pages.size // batch))
     paging = indices(batch, width), indices(batch)
     attrs = {"assumed_lengths": min(max(length, steps), width * pages.size)}
     rope = rope_depth(row, query, pages.depth)

@@ -5,15 +5,16 @@ from math import prod
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.layout import Layout, Shape, ceil_div, dense_strides
 from opbase.frontends.msprof.mapping.kv_cache import cache_write
-from opbase.frontends.msprof.mapping.rules import Call, call, family, rule
-from opbase.frontends.msprof.rows import Row
+from opbase.frontends.msprof.mapping.rules import Call, call, rule
+from opbase.frontends.msprof.rows import Row, family
 
 # An update of more elements is shared among the cores, and one of fewer is no row.
 _MOST_ROW, _LEAST_ROW = 8192, 8
 
 
-@rule("TensorMove Identity Assign ReadVariableOp MemcpyAsync", like="Reverse Roll Tril Triu")
-@rule(like="ConfusionTranspose")
+@rule(
+    "TensorMove Identity Assign ReadVariableOp MemcpyAsync", like="Reverse Roll ConfusionTranspose"
+)
 def _copy(row: Row) -> Call:
     return call("copy", row.input(0).layout)
 
@@ -34,7 +35,7 @@ def _cast(row: Row) -> Call:
     return call("cast", row.input(0).layout, dtype=dtype.label)
 
 
-@rule("ZerosLike OnesLike Fill Fills MemSet AtomicAddrClean", like="NLLLossGrad OneHot Range")
+@rule("ZerosLike OnesLike Fill Fills MemSet AtomicAddrClean", like="NLLLossGrad OneHot")
 def _fill(row: Row) -> Call:
     filled = (
         row.output() if row.outputs else max(row.inputs or [row.input(0)], key=lambda x: x.size)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
-from opbase.frontends.msprof.rows import Row
+from opbase.frontends.msprof.rows import Row, family
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import Frozen, freeze
 
@@ -40,11 +40,6 @@ def call(operator: str | type[Operator], *inputs: Layout, **attrs: Any) -> Call:
     """Attributes that are None or False keep the operator's defaults."""
     given = {key: value for key, value in attrs.items() if value is not None and value is not False}
     return Call(operator, inputs, freeze(given))
-
-
-def family(op_type: str) -> str:
-    """`MatMulV3` is a `matmul`, and `ConcatD`, with its constants compiled in, a `concat`."""
-    return re.sub(r"(?<=[a-z])(V\d+)?D?(V\d+)?$|(?<=\dD)V\d+$|_", "", op_type).lower()
 
 
 def rule(op_types: str = "", like: str = "") -> Callable[[Rule], Rule]:

@@ -9,8 +9,8 @@ from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape
 from opbase.frontends.msprof.mapping.matmul import matrix
-from opbase.frontends.msprof.mapping.rules import Call, Rule, call, family, rule
-from opbase.frontends.msprof.rows import Row, Slot
+from opbase.frontends.msprof.mapping.rules import Call, Rule, call, floats, rule
+from opbase.frontends.msprof.rows import Row, Slot, family
 
 # Each operator with the CANN types that do its work, and after a slash those that only resemble it.
 _UNARY = {
@@ -27,9 +27,10 @@ _BINARY = {
     "add": "Add Adds AssignAdd BiasAdd TensorAdd / Axpy", "equal": "Equal", "greater": "Greater",
     "div": "Div Divs RealDiv / DivNoNan", "greater_equal": "GreaterEqual", "less": "Less",
     "less_equal": "LessEqual", "maximum": "Maximum Maxs", "minimum": "Minimum Mins",
-    "mul": "Mul Muls Square / FloorDiv FloorMod Mod RsqrtGrad SqrtGrad", "not_equal": "NotEqual",
+    "mul": "Mul Muls Square / RsqrtGrad SqrtGrad", "not_equal": "NotEqual",
     "pow": "Pow Pows Power", "sub": "Sub Subs AssignSub", "logical_and": "LogicalAnd",
     "logical_or": "LogicalOr", "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr",
+    "floor_divide": "FloorDiv", "remainder": "FloorMod / Mod",
 }  # fmt: skip
 _GRADIENTS = {
     "gelu_tanh_grad": "GeluGrad GeLUGrad", "hardswish_grad": "HardSwishGrad HSwishGrad",
@@ -40,9 +41,9 @@ _GRADIENTS = {
 _REDUCTIONS = {
     "argmax": "ArgMax Argmax / ArgMaxWithValue", "argmin": "ArgMin / ArgMinWithValue",
     "max": "ReduceMax / ReduceAny", "mean": "ReduceMean", "min": "ReduceMin / ReduceAll",
-    "square_sum": "SquareSum LpNorm LpNormReduce L2Loss", "sum": "ReduceSum",
+    "norm": "LpNorm LpNormReduce SquareSum L2Loss", "sum": "ReduceSum",
 }  # fmt: skip
-_MOST_SORTED = 1024
+_MOST_TOP_K = 1024
 _OPERATORS = {
     family(op_type): operator
     for operator, op_types in (_UNARY | _BINARY | _GRADIENTS | _REDUCTIONS).items()
@@ -198,7 +199,6 @@ def _norm_of_two(operator: str, weight_number: int, row: Row) -> Call:
 
 
 rule("RmsNormGrad")(partial(_norm_of_two, "rms_norm_grad", 3))
-rule(like="LayerNormGrad")(partial(_norm_of_two, "rms_norm_grad", 4))
 rule("AddRmsNormDynamicQuant", like="AddRmsNormQuant")(
     partial(_norm_of_two, "add_rms_norm_quant", 2)
 )
@@ -213,6 +213,12 @@ def _layer_norm(row: Row) -> Call:
     weights = [n for n, s in enumerate(row.inputs) if n and s.shape and s.dtype.is_float]
     x, weight = _rows_and_weight(row, weights[0] if weights else len(row.inputs))
     return call("layer_norm", x, *[weight] * len(weights[:2]))
+
+
+@rule("LayerNormGrad", like="AddLayerNormGrad")
+def _layer_norm_grad(row: Row) -> Call:
+    x, weight = _rows_and_weight(row, 5 if family(row.op_type).startswith("add") else 4)
+    return call("layer_norm_grad", x, x, *[floats(x.shape[0])] * 2, weight)
 
 
 @rule(like="LayerNormBetaGammaBackprop")
@@ -257,7 +263,19 @@ def _adamw(row: Row) -> Call:
     return call("adamw", *[row.input(0).shaped(row.input(0).size)] * 4)
 
 
-@rule("TopK", like="Sort")
+@rule("TopK Sort")
 def _top_k(row: Row) -> Call:
-    k = row.attr("k") or row.output().shape[-1]
-    return call("top_k", row.input(0).layout, k=min(k, _MOST_SORTED)).standing_in(k > _MOST_SORTED)
+    k = row.attr("k") or (row.output().shape or row.input(0).shape)[-1]
+    if k > _MOST_TOP_K:
+        return call("sort", row.input(0).layout)
+    return call("top_k", row.input(0).layout, k=k)
+
+
+@rule("Tril Triu")
+def _triangle(row: Row) -> Call:
+    return call("triangle", row.input(0).layout)
+
+
+@rule("Range")
+def _range(row: Row) -> Call:
+    return call("arange", count=row.output().size, dtype=row.output().dtype.label)
