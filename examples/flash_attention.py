@@ -13,6 +13,8 @@ import opbase.tile as tk
 class TextbookAttention(ob.Operator):
     """`softmax(q kᵀ / √D) v` on tensors of batch × tokens × heads × D."""
 
+    dtypes = (tk.f16, tk.bf16)
+
     def compute(self, q, k, v, out, *, bm=128, bn=128, stages=3):
         batch, tokens, heads, depth = q.dims
         for b, h, i in tk.grid(batch, heads, tk.ceil_div(tokens, bm)):
@@ -37,6 +39,10 @@ class TextbookAttention(ob.Operator):
         scores = np.einsum("bqhd,bkhd->bhqk", q, k) / np.sqrt(q.shape[-1])
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return np.einsum("bhqk,bkhd->bqhd", weights / weights.sum(-1, keepdims=True), v)
+
+    @classmethod
+    def examples(cls, rng, dtype):
+        return [ob.Example([shape] * 3) for shape in ((1, 1, 1, 1), (2, 659, 2, 40))]
 
 
 def matmul(a, b):

@@ -67,6 +67,7 @@ from .runtime.memory.descriptions import ShapeRange as ShapeRange
 from .runtime.memory.descriptions import TensorDesc as TensorDesc
 from .runtime.memory.tensor import Tensor as Tensor
 from .runtime.memory.usage import MemoryStats as MemoryStats
+from .runtime.operators.examples import Example as Example
 from .runtime.operators.operator import Operator as Operator
 from .runtime.operators.registry import register_kernel as register_kernel
 from .runtime.stream import Event as Event

@@ -79,6 +79,7 @@ class Scalar(Section):
 
 class Cube(Section):
     depth: dict[str, Count] = Field(description="K covered in a cycle by a 16x16 block, by dtype")
+    scale_block: Count | None = Field(None, description="K that shares a scale in the MX formats")
     startup: Cycles = Field(description="Holds the cube once for each product")
     latency: Cycles = Field(description="Until a product lands; later ones overlap it")
     drain_overlap: Cycles = Field(description="How early a product may refill a draining L0C")
@@ -292,7 +293,7 @@ class Chip(Section):
         """Equal for chips that run the same instructions, at whatever speed."""
         parts: tuple[Any, ...] = (
             self.name, self.cores, self.vector_cores_per_core, self.buffers, self.limits,
-            sorted(self.routes), sorted(self.cube.depth), self.vector.dtypes,
+            sorted(self.routes), sorted(self.cube.depth), self.cube.scale_block, self.vector.dtypes,
             self.vector.cast_dtypes, self.vector.casts, self.vector.lacks,
             self.vector.width, self.sram.size,
         )  # fmt: skip

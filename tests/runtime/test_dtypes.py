@@ -85,3 +85,17 @@ def test_bitcast_unpacks_words_of_int4():
         out = ob.create_tensor([1, 16], "float16")
         ob.launch_kernel(unpack, ob.from_numpy(np.array([[0x76543210, -1]], np.int32)), out=out)
         assert out.numpy().tolist() == [[*range(8), *[-1] * 8]]
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float4_e2m1fn"])
+def test_mx_scales_apply_to_each_32_terms(name):
+    a, b = (RNG.standard_normal(s).astype(getattr(ml_dtypes, name)) for s in [(3, 4160), (4160, 6)])
+    of_a, of_b = (2.0 ** RNG.integers(-3, 4, shape) for shape in [(3, 130), (130, 6)])
+    arrays = [a, b, *[scale.astype(ml_dtypes.float8_e8m0fnu) for scale in (of_a, of_b)]]
+    with ob.Device(ob.load_chip("ascend910b2", WITH_SMALL_FLOATS | {"cube.scale_block": 32})):
+        got = ob.ops.mx_matmul(*map(ob.from_numpy, arrays), out_dtype="float32").numpy()
+    expected = (a.astype(float) * of_a.repeat(32, 1)) @ (b.astype(float) * of_b.repeat(32, 0))
+    np.testing.assert_allclose(got, expected, atol=0.02)
+    without = ob.load_chip("ascend910b2", WITH_SMALL_FLOATS)
+    with ob.Device(without), pytest.raises(ob.OpbaseError, match="no MX formats"):
+        ob.ops.mx_matmul(*map(ob.from_numpy, arrays))

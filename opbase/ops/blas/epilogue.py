@@ -105,7 +105,7 @@ class Output(NamedTuple):
     relu: bool = False
     scale: tk.View | None = None
 
-    def drain(self, sums: tk.View, place: Place, policy: Policy) -> None:
+    def drain(self, acc: tk.View, place: Place, policy: Policy) -> None:
         scale = None
         if self.scale is not None:
             scale = tk.copy(self.scale.window((place.col, place.cols, 1)), tk.L1(policy.l0_slots))
@@ -116,26 +116,26 @@ class Output(NamedTuple):
             and self.view is not None
             and (chip.is_split or not lies_by_columns(self.view))
         ):
-            tk.copy(sums, place.of(self.view), relu=self.relu, scale=scale)
+            tk.copy(acc, place.of(self.view), relu=self.relu, scale=scale)
             return
-        dtype = sums.dtype if scale is None else tk.f32
+        dtype = acc.dtype if scale is None else tk.f32
         # Split cores hand the whole tile over at once, so that the cube can go on.
         if chip.is_split:
-            sums = tk.copy(sums, tk.Workspace(2), dtype=dtype, relu=self.relu, scale=scale)
-        height = max(policy.tile // sums.dims[1], 1) * max(chip.vector_cores_per_core, 1)
+            acc = tk.copy(acc, tk.Workspace(2), dtype=dtype, relu=self.relu, scale=scale)
+        height = max(policy.tile // acc.dims[1], 1) * max(chip.vector_cores_per_core, 1)
         for before, slab in place.slabs(height):
-            part = sums.window((before, slab.rows, 1), (0, slab.cols, 1))
+            part = acc.window((before, slab.rows, 1), (0, slab.cols, 1))
             if chip.is_split:
                 self.store(tk.copy(part, tk.UB(2)), slab)
             else:
                 self.store(tk.copy(part, tk.UB(), dtype=dtype, relu=self.relu, scale=scale), slab)
 
-    def finish(self, sums: tk.View, place: Place) -> None:
+    def finish(self, acc: tk.View, place: Place) -> None:
         """As `drain`, for sums that are in UB already."""
         if self.scale is not None:
             scale = tk.copy(self.scale.window((place.col, place.cols, 1)), tk.UB(2))
-            sums = tk.cast(sums, tk.f32) * scale
-        self.store(tk.relu(sums) if self.relu else sums, place)
+            acc = tk.cast(acc, tk.f32) * scale
+        self.store(tk.relu(acc) if self.relu else acc, place)
 
     def store(self, tile: tk.View, place: Place) -> None:
         result: tk.View | None = tile

@@ -1,4 +1,4 @@
-"""The one kernel behind every matrix product. Its variants are policies."""
+"""The one kernel behind every matmul. Its variants are policies."""
 
 from collections.abc import Callable, Iterable
 from math import prod
@@ -44,14 +44,14 @@ def gemm(
     depth = policy.part_depth(k)
     parts = ceil_div(k, depth)
     if parts == 1:
-        for product, i, j in output_tiles(prod(batch), m, n, policy):
-            place = _place(product, i, j, (*batch, m, n), policy.l1[:2])
-            sums = accumulate(a[place.batch], b[place.batch], place, policy, bias, hf32)
-            output.drain(sums, place, policy)
+        for matrix, i, j in output_tiles(prod(batch), m, n, policy):
+            place = place_of(matrix, i, j, (*batch, m, n), policy.l1[:2])
+            acc = accumulate(a[place.batch], b[place.batch], place, policy, bias, hf32)
+            output.drain(acc, place, policy)
         return
     partial = tk.scratch((parts, *batch, m, n), tk.accumulator_dtype(a.dtype))
-    for product, i, j in output_tiles(prod(batch) * parts, m, n, policy):
-        place, part = _place(product // parts, i, j, (*batch, m, n), policy.l1[:2]), product % parts
+    for matrix, i, j in output_tiles(prod(batch) * parts, m, n, policy):
+        place, part = place_of(matrix // parts, i, j, (*batch, m, n), policy.l1[:2]), matrix % parts
         a_part = a[place.batch].tiles(m, depth)[0, part]
         b_part = b[place.batch].tiles(depth, n)[part, 0]
         tk.copy(accumulate(a_part, b_part, place, policy, None, hf32), place.of(partial[part]))
@@ -65,25 +65,23 @@ def accumulate(
     """One tile of the product of two matrices, in L0C."""
     a = a.window((place.row, place.rows, 1), (0, a.shape[1], 1))
     b = b.window((0, b.shape[0], 1), (place.col, place.cols, 1))
-    sums = new_accumulator(place.rows, place.cols, a, policy)
+    acc = new_accumulator(place.rows, place.cols, a, policy)
     if bias is not None:
         bias = tk.copy(bias.window((place.col, place.cols, 1)), tk.L1(policy.l0_slots))
     (depth_a, depth_b), l1 = policy.depths, tk.L1(policy.buffers)
     deep, shallow = max(depth_a, depth_b), min(depth_a, depth_b)
     for outer in steps(a.shape[1], deep):
-        a_deep, b_deep = _k_parts(a, b, outer, deep)
+        a_deep, b_deep = k_parts(a, b, outer, deep)
         a_deep = tk.copy(a_deep, l1) if depth_a == deep else a_deep
         b_deep = tk.copy(b_deep, l1) if depth_b == deep else b_deep
         for inner in steps(a_deep.shape[1], shallow):
             a1, b1 = (
                 part if part.space == "L1" else tk.copy(part, l1)
-                for part in _k_parts(a_deep, b_deep, inner, shallow)
+                for part in k_parts(a_deep, b_deep, inner, shallow)
             )
             is_first = (outer == 0) & (inner == 0)
-            multiply_tiles(
-                sums, (copier(a1), copier(b1)), a1.shape[1], policy, is_first, bias, hf32
-            )
-    return sums
+            multiply_tiles(acc, (copier(a1), copier(b1)), a1.shape[1], policy, is_first, bias, hf32)
+    return acc
 
 
 def new_accumulator(rows: tk.Int, cols: tk.Int, operand: tk.View, policy: Policy) -> tk.View:
@@ -109,8 +107,8 @@ def add_parts(partial: tk.View, output: Output, policy: Policy, bias: tk.View | 
     share = round_up(ceil_div(partial.size // parts, tk.chip().vector_cores), 256)
     cols = min(policy.l1[1], n)
     rows = max(min(policy.tile, share) // cols, 1)
-    for product, i, j in tk.grid(prod(batch), ceil_div(m, rows), ceil_div(n, cols)):
-        place = _place(product, i, j, (*batch, m, n), (rows, cols))
+    for matrix, i, j in tk.grid(prod(batch), ceil_div(m, rows), ceil_div(n, cols)):
+        place = place_of(matrix, i, j, (*batch, m, n), (rows, cols))
         total = tk.copy(place.of(partial[0]), tk.UB(2))
         for part in tk.loop(parts - 1):
             tk.add(total, tk.copy(place.of(partial[part + 1]), tk.UB(2)), out=total)
@@ -121,25 +119,33 @@ def add_parts(partial: tk.View, output: Output, policy: Policy, bias: tk.View | 
 
 
 def multiply_tiles(
-    sums: tk.View,
+    acc: tk.View,
     loaders: tuple[Loader, Loader],
     depth: tk.Int,
     policy: Policy,
     is_first: tk.Int,
     bias: tk.View | None,
     hf32: bool,
+    scales: Callable[[Span, Span, Span], tuple[tk.View, tk.View]] | None = None,
 ) -> None:
-    """Adds the product of two tiles in L1, an L0 tile at a time."""
+    """Adds the product of two tiles in L1, an L0 tile at a time.
+
+    `scales` gives those of the MX formats for some rows, terms and columns.
+    """
     (m0, n0, k0), (load_a, load_b) = policy.l0, loaders
     for step in steps(depth, k0):
         terms = span(depth, k0, step)
-        for i in steps(sums.shape[0], m0):
-            a0 = load_a(tk.L0A(policy.l0_slots), span(sums.shape[0], m0, i), terms)
-            for j in steps(sums.shape[1], n0):
-                b0 = load_b(tk.L0B(policy.l0_slots), terms, span(sums.shape[1], n0, j))
-                row = None if bias is None else bias.tiles(n0)[j]
-                init = is_first & (step == 0)
-                tk.mmad(sums.tiles(m0, n0)[i, j], a0, b0, init=init, bias=row, hf32=hf32)
+        for i in steps(acc.shape[0], m0):
+            rows = span(acc.shape[0], m0, i)
+            a0 = load_a(tk.L0A(policy.l0_slots), rows, terms)
+            for j in steps(acc.shape[1], n0):
+                cols = span(acc.shape[1], n0, j)
+                b0 = load_b(tk.L0B(policy.l0_slots), terms, cols)
+                tk.mmad(
+                    acc.tiles(m0, n0)[i, j], a0, b0, init=is_first & (step == 0), hf32=hf32,
+                    bias=None if bias is None else bias.tiles(n0)[j],
+                    scales=None if scales is None else scales(rows, terms, cols),
+                )  # fmt: skip
 
 
 def copier(tile: tk.View) -> Loader:
@@ -156,14 +162,14 @@ def steps(size: tk.Int, part: int) -> Iterable[tk.Int]:
     return (0,) if high(size) <= part else tk.loop(tk.ceil_div(size, part))
 
 
-def _k_parts(a: tk.View, b: tk.View, number: tk.Int, depth: int) -> tuple[tk.View, tk.View]:
+def k_parts(a: tk.View, b: tk.View, number: tk.Int, depth: int) -> tuple[tk.View, tk.View]:
     return a.tiles(a.dims[0], depth)[0, number], b.tiles(depth, b.dims[1])[number, 0]
 
 
-def _place(product: tk.Int, i: tk.Int, j: tk.Int, shape: Shape, tile: Shape) -> Place:
+def place_of(matrix: tk.Int, i: tk.Int, j: tk.Int, shape: Shape, tile: Shape) -> Place:
     *batch, m, n = shape
     row, col = i * tile[0], j * tile[1]
-    indices = tk.unravel(product, batch) if batch else ()
+    indices = tk.unravel(matrix, batch) if batch else ()
     return Place(indices, row, col, tk.minimum(m - row, tile[0]), tk.minimum(n - col, tile[1]))
 
 

@@ -12,10 +12,10 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType, DTypeLike
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.blas.census import least_work
 from opbase.ops.blas.defaults import complete
 from opbase.ops.blas.epilogue import Activation, Epilogue, Output
 from opbase.ops.blas.gemm import gemm
+from opbase.ops.blas.least_work import least_work
 from opbase.ops.blas.policy import Policy, Problem, is_misaligned
 from opbase.ops.blas.template import FLOATS, Product, as_multiplied
 from opbase.runtime.operators.examples import Example

@@ -69,7 +69,7 @@ def convolve(
     grid = tk.grid(batch, groups, boxes.count, ceil_div(features, width), cores=policy.cores)
     for image, group, number, j in grid:
         box, cols = boxes.under(number), span(features, width, j)
-        sums = new_accumulator(box.pixels, cols[1], images, policy)
+        acc = new_accumulator(box.pixels, cols[1], images, policy)
         row = None
         if bias is not None:
             row = tk.copy(bias[group].window((*cols, 1)), tk.L1(policy.l0_slots))
@@ -83,8 +83,8 @@ def convolve(
                 tile = weights(group, inputs, cols, (part * taps, taps), tk.L1(policy.buffers))
                 loaders = _unfolder(patch, seen, first * taps, flip), copier(tile)
                 is_first = (step == 0) & (inner == 0)
-                multiply_tiles(sums, loaders, count * taps, policy, is_first, row, hf32)
-        output.drain(sums, Place((image, group), box.first, cols[0], box.pixels, cols[1]), policy)
+                multiply_tiles(acc, loaders, count * taps, policy, is_first, row, hf32)
+        output.drain(acc, Place((image, group), box.first, cols[0], box.pixels, cols[1]), policy)
 
 
 def correlate(
@@ -103,7 +103,7 @@ def correlate(
     counts = (parts, groups, ceil_div(features, height), ceil_div(terms, width))
     for part, group, i, j in tk.grid(*counts, cores=policy.cores):
         rows, cols = span(features, height, i), span(terms, width, j)
-        sums = new_accumulator(rows[1], cols[1], images, policy)
+        acc = new_accumulator(rows[1], cols[1], images, policy)
         first, count = span(batch * boxes.count, share, part)
         channels = cols[0] // (boxes.taps * boxes.parts), cols[1] // boxes.taps
         for step in tk.loop(count):
@@ -114,8 +114,8 @@ def correlate(
                 copier(tk.copy(grad, tk.L1(policy.buffers))),
                 _unfolder(_load_patch(images[image, group], channels, box, policy), box, 0),
             )
-            multiply_tiles(sums, loaders, box.pixels, policy, step == 0, None, hf32)
-        tk.copy(sums, partial[part, group].window((*rows, 1), (*cols, 1)))
+            multiply_tiles(acc, loaders, box.pixels, policy, step == 0, None, hf32)
+        tk.copy(acc, partial[part, group].window((*rows, 1), (*cols, 1)))
     if parts > 1:
         tk.barrier()
         add_parts(partial, Output(out), policy, None)

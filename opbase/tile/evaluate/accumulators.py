@@ -74,6 +74,14 @@ class Accumulator:
         return self._total
 
 
+def scaled(factors: list[Factor], scales: list[Array], block: int) -> list[Factor]:
+    """A and B, each times its scales, which are repeated along K."""
+    a, b = map(_array, factors)
+    of_a, of_b = (scale.astype(np.float32) for scale in scales)
+    depth = a.shape[2]
+    return [a * of_a.repeat(block, 2)[:, :, :depth], b * of_b.repeat(block, 1)[:, :depth]]
+
+
 def _array(factor: Factor) -> Array:
     return factor.read() if isinstance(factor, Window) else factor
 

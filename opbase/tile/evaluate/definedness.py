@@ -90,7 +90,8 @@ class Definedness:
 
     def _mmad(self, mmad: Mmad, marks: list[Array]) -> Array:
         a, b, *bias = marks
-        parts = [m.max(axis, keepdims=True) for m, axis in ((a, 2), (b, 1)) if m is not _SOUND]
+        factors = zip(marks if mmad.scale_block else (a, b), (2, 1, 2, 1), strict=False)
+        parts = [m.max(axis, keepdims=True) for m, axis in factors if m is not _SOUND]
         if not self._executor.scope(mmad.init):
             parts.append(self._read(mmad, mmad.writes[0]))
         elif mmad.reads[2:] and mmad.reads[2].ndim == 1 and bias[0] is not _SOUND:

@@ -11,7 +11,7 @@ import numpy as np
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Shape
 from opbase.tile.evaluate import opcodes
-from opbase.tile.evaluate.accumulators import Accumulator, Widener
+from opbase.tile.evaluate.accumulators import Accumulator, Widener, scaled
 from opbase.tile.evaluate.slots import Slots, as_array
 from opbase.tile.evaluate.windows import Window
 from opbase.tile.ir.errors import KernelError
@@ -161,10 +161,13 @@ class Executor:
             total = None
             if not starts:
                 total = as_array(self._read(view))
-            elif len(mmad.reads) > 2:
+            elif len(mmad.reads) == 3:
                 total = as_array(self._read(mmad.reads[2])).astype(view.dtype.numpy)[:, None]
             accumulator = Accumulator(total, shape, not view.dtype.is_float)
-        accumulator.add(*[self._widen(self._read(factor), mmad.mode) for factor in mmad.reads[:2]])
+        factors = [self._widen(self._read(factor), mmad.mode) for factor in mmad.reads[:2]]
+        if mmad.scale_block:
+            factors = scaled(factors, [*map(self.values, mmad.reads[2:])], mmad.scale_block)
+        accumulator.add(*factors)
         self.slots.write(view, shape, accumulator)
 
     def operands(self, compute: Compute) -> list[Array]:

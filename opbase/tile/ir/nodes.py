@@ -53,10 +53,11 @@ class Copy(Instruction):
 
 @dataclass(eq=False, kw_only=True)
 class Mmad(Instruction):
-    """Reads A, B and perhaps a bias; `sizes` is M, N, K."""
+    """Reads A and B, then their scales or a bias if it has them; `sizes` is M, N, K."""
 
     init: Int
     mode: str  # a key of the chip's cube.depth
+    scale_block: int = 0  # K that shares a scale, if there are scales
 
     @property
     def scalars(self) -> tuple[Any, ...]:

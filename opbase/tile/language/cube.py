@@ -1,8 +1,11 @@
 """The cube unit's instruction."""
 
+from operator import ge
+
 from hwmodel.program.instructions import Pipe
 from opbase.core.dtypes import DType
 from opbase.core.errors import Status
+from opbase.core.layout import ceil_div
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import CubeLacksDtype, KernelError, here
 from opbase.tile.ir.expr import Int
@@ -18,9 +21,20 @@ def accumulator_dtype(dtype: DType) -> DType:
 
 
 def mmad(
-    acc: View, a: View, b: View, *, init: Int = False, bias: View | None = None, hf32: bool = False
+    acc: View,
+    a: View,
+    b: View,
+    *,
+    init: Int = False,
+    bias: View | None = None,
+    hf32: bool = False,
+    scales: tuple[View, View] | None = None,
 ) -> None:
-    """`acc += a @ b`. Where `init` holds, `acc` starts from zero, or from a row of bias in L1."""
+    """`acc += a @ b`. Where `init` holds, `acc` starts from zero, or from a row of bias in L1.
+
+    In the MX formats, `scales` are two matrices of E8M0 in L1, for `a` and for `b`, each with a
+    value for every block of K.
+    """
     chip = current().chip
     for view, space in ((acc, "L0C"), (a, "L0A"), (b, "L0B")):
         if view.space != space or view.ndim != 2:
@@ -51,6 +65,11 @@ def mmad(
         clipped(b, (k, n)),
         *([] if bias is None else [clipped(bias, (n,))]),
     )
+    block = 0
+    if scales is not None:
+        block = _scale_block(a, b, scales, bias)
+        blocks = expr.ceil_div(k, block)
+        reads += (clipped(scales[0], (m, blocks)), clipped(scales[1], (blocks, n)))
     start = init if isinstance(init, expr.Expr) else int(init)
     current().add(
         Mmad(
@@ -62,5 +81,23 @@ def mmad(
             (m, n, k),
             init=start,
             mode=mode,
+            scale_block=block,
         )
     )
+
+
+def _scale_block(a: View, b: View, scales: tuple[View, View], bias: View | None) -> int:
+    chip = current().chip
+    if (block := chip.cube.scale_block) is None:
+        raise CubeLacksDtype(
+            f"the cube unit of {chip.name} has no MX formats; apply the scales in UB",
+            Status.INVALID_TENSOR,
+        )
+    if not a.dtype.is_float or a.dtype.bits > 8 or bias is not None:
+        raise KernelError(f"mmad takes scales with fp8 or fp4 and no bias, not with {a}")
+    blocks = ceil_div(min(a.dims[1], b.dims[0]), block)
+    for scale, shape in zip(scales, ((a.dims[0], blocks), (blocks, b.dims[1])), strict=True):
+        fits = scale.ndim == 2 and all(map(ge, scale.dims, shape))
+        if not fits or scale.space != "L1" or scale.dtype is not DType.FLOAT8_E8M0FNU:
+            raise KernelError(f"mmad needs scales of {list(shape)} in E8M0 in L1, not {scale}")
+    return block
