@@ -16,7 +16,7 @@ _PLAIN_FORMATS = (0, 2)  # NCHW and ND
 
 @custom("rms_norm(Tensor x, Tensor gamma, float eps) -> (Tensor, Tensor)", has_gradient=True)
 def _rms_norm(x: Tensor, gamma: Tensor, eps: float) -> Any:
-    return ops.rms_norm(x, gamma, eps=eps, return_stats=True)
+    return ops.rms_norm(x, gamma, eps=eps, return_rstd=True)
 
 
 @custom("rms_norm_grad(Tensor grad, Tensor x, Tensor gamma, float eps) -> (Tensor, Tensor)")
@@ -41,7 +41,7 @@ def npu_rms_norm(self: torch.Tensor, gamma: torch.Tensor, epsilon: float) -> Any
     has_gradient=True,
 )
 def _add_rms_norm(a: Tensor, b: Tensor, gamma: Tensor, eps: float) -> Any:
-    return ops.add_rms_norm(a, b, gamma, eps=eps, return_stats=True)
+    return ops.add_rms_norm(a, b, gamma, eps=eps, return_rstd=True)
 
 
 @gradient(_add_rms_norm, lambda inputs, outputs: (outputs[1], *inputs[2:]))

@@ -1,0 +1,120 @@
+"""`torch.npu`: streams, events, memory, seeds and graphs."""
+
+import pytest
+
+import opbase as ob
+
+torch = pytest.importorskip("torch", reason="needs the torch extra")
+opbase_torch = pytest.importorskip("opbase.torch")
+MIB = 1 << 20
+
+
+def test_events_give_the_simulated_time(npu):
+    x = torch.ones(1024, 1024, dtype=torch.float16).npu()
+    x @ x  # loads the kernel
+    start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
+    start.record()
+    for _ in range(4):
+        x @ x
+    end.record()
+    elapsed_us = start.elapsed_time(end) * 1000
+    kernels_us = sum(kernel.duration_us for kernel in npu.trace.kernels[1:])
+    assert kernels_us <= elapsed_us <= kernels_us + 4 * 13
+    assert end.query()
+
+
+def test_forgetting_wait_stream_is_a_race_at_the_scripts_lines(npu):
+    side = torch.npu.Stream()
+    x = torch.ones(64).npu()
+    y = x + 1
+    with pytest.raises(ob.OpbaseError, match="wait_stream") as caught, torch.npu.stream(side):
+        y * 2
+    line = caught.tb.tb_lineno
+    assert caught.value.status == ob.Status.RACE
+    assert f"{__file__}:{line} " in str(caught.value) and f"{__file__}:{line - 2};" in str(
+        caught.value
+    )
+
+    side.wait_stream(torch.npu.current_stream())
+    with torch.npu.stream(side):
+        assert torch.npu.current_stream() == side != torch.npu.default_stream()
+        z = y * 2
+    with pytest.raises(ob.OpbaseError, match="race"):
+        z.cpu()
+    while not side.query():
+        pass
+    assert z.tolist() == [4] * 64
+
+
+def test_backward_follows_the_stream_of_its_forward(npu):
+    x = torch.full((64,), 3.0).npu().requires_grad_()
+    with torch.npu.stream(torch.npu.Stream()):
+        y = (x * x).exp()
+    y.backward(torch.ones(64).npu())
+    torch.testing.assert_close(x.grad.cpu(), torch.full((64,), 9.0).exp() * 6)
+
+
+def test_a_pinned_copy_overlaps_the_host_and_takes_the_values_of_its_call(npu):
+    pageable, pinned = torch.ones(4 * MIB), torch.ones(4 * MIB, pin_memory=True)
+    assert pinned.is_pinned() and pageable.pin_memory().is_pinned() and not pageable.is_pinned()
+    times = []
+    for source in (pageable, pinned):
+        start = npu.now_us
+        there = source.to("npu", non_blocking=True)
+        times.append(npu.now_us - start)
+    assert times[1] < 16 * MIB / npu.chip.host_link.bandwidth / 5 and times[0] > 5 * times[1]
+    assert there.to("cpu", non_blocking=True).eq(1).all()
+
+
+def test_memory_statistics(npu):
+    kept = torch.empty(MIB, device="npu")
+    view = torch.empty(4 * MIB, device="npu")[:1]
+    assert torch.npu.memory_allocated() == 20 * MIB
+    del view
+    assert (torch.npu.memory_allocated(), torch.npu.max_memory_allocated()) == (4 * MIB, 20 * MIB)
+    torch.npu.reset_peak_memory_stats()
+    assert torch.npu.max_memory_allocated() == 4 * MIB and npu.memory.peak_bytes == 20 * MIB
+    del kept
+    torch.npu.empty_cache()
+    assert torch.npu.memory_reserved() == 0
+    with pytest.raises(torch.OutOfMemoryError, match="out of memory"):
+        torch.empty(1 << 40, device="npu")
+
+
+def test_seeds(npu):
+    def draw():
+        return torch.cat([torch.rand(8, device="npu"), torch.randn(8, device="npu")]).tolist()
+
+    torch.manual_seed(1)
+    first, state, second, on_host = draw(), torch.npu.get_rng_state(), draw(), torch.rand(2)
+    assert first != second
+    torch.npu.set_rng_state(state)
+    assert draw() == second
+    torch.manual_seed(1)
+    assert torch.equal(torch.rand(2), on_host) and draw() == first
+
+    generator = torch.Generator("npu")
+    own = [torch.rand(4, device="npu", generator=generator.manual_seed(5)).tolist() for _ in "ab"]
+    assert own[0] == own[1] and draw() == second
+    assert generator.device.type == "npu" and isinstance(torch.default_generator, torch.Generator)
+
+
+def test_a_captured_graph_replays_on_new_values_for_one_launch(npu):
+    x, graph = torch.ones(64).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        y = (x + 1) * 2 - x
+    x.fill_(5)
+    start = npu.now_us
+    graph.replay()
+    assert npu.now_us - start == pytest.approx(npu.chip.host.launch)
+    assert y.tolist() == [7] * 64
+
+
+def test_the_hosts_cost_for_a_call_is_a_parameter(npu, tmp_path):
+    (tmp_path / "slow.yaml").write_text("call: 40 us\n")
+    x = torch.ones(8).npu().add_(1)
+    for engine, call_us in ((None, 12.1), (tmp_path / "slow.yaml", 40)):
+        opbase_torch.configure(engine)
+        start = npu.now_us
+        x.add_(1)
+        assert npu.now_us - start == pytest.approx(call_us)
