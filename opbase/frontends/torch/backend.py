@@ -16,7 +16,7 @@ from opbase.frontends.torch.eager.dispatch import Kernel
 from opbase.frontends.torch.eager.fallback import run_on_host
 from opbase.frontends.torch.eager.signatures import Signature, overload
 from opbase.frontends.torch.memory import storage, transfers, valueless
-from opbase.frontends.torch.operators import autocast, copying, optimizers
+from opbase.frontends.torch.operators import autocast, copying, optimizers, recurrent
 from opbase.frontends.torch.operators.attention import scaled_dot_product_attention
 
 _KEY = "PrivateUse1"
@@ -34,9 +34,10 @@ def install() -> None:
 
     kernels = {op: kernel for op, kernel in _table_kernels().items() if _takes_kernels(op)}
     kernels |= storage.KERNELS | transfers.KERNELS | copying.KERNELS | optimizers.kernels()
-    attention = {overload("scaled_dot_product_attention"): scaled_dot_product_attention}
-    _register(kernels | attention, _KEY)
-    _register(attention, f"Autograd{_KEY}")
+    # Autograd sees the parts of these.
+    composites = {overload("scaled_dot_product_attention"): scaled_dot_product_attention}
+    _register(kernels | composites | recurrent.KERNELS, _KEY)
+    _register(composites | recurrent.KERNELS, f"Autograd{_KEY}")
     _register(autocast.kernels(), f"Autocast{_KEY}")
     _register(transfers.HOST_KERNELS, "CPU")
     _register(transfers.HOST_KERNELS, _KEY)

@@ -5,6 +5,8 @@ It reads the Python stack, where hooks would slow every module and change what `
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import os
 import sys
 from bisect import bisect_right
@@ -23,7 +25,13 @@ from opbase.runtime.device import Device
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.stream import Stream
 
-_LIBRARIES = (PACKAGE_FOLDER, os.path.dirname(torch.__file__) + os.sep, "<eval_with_key>")
+_LIBRARIES = (
+    PACKAGE_FOLDER,
+    os.path.dirname(torch.__file__) + os.sep,
+    contextlib.__file__,
+    copy.__file__,
+    "<eval_with_key>",
+)
 _MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _running_node = torch._C._current_autograd_node
 _next_node_number = torch.autograd._get_sequence_nr

@@ -20,7 +20,6 @@ _LIKE = tuple(f"{name}_like" for name in _PINNING[:7])
 FACTORIES = (*_PINNING, *_LIKE, "as_tensor", "asarray", "eye", "linspace", "normal", "randperm")
 _ACCELERATOR = """synchronize current_stream set_stream empty_cache memory_stats memory_allocated
     max_memory_allocated memory_reserved max_memory_reserved reset_peak_memory_stats"""
-_HostGenerator = torch.Generator
 
 
 def wrap_function(owner: Any, name: str, wrap: Callable[[Function], Function]) -> None:
@@ -41,26 +40,71 @@ def _pinning(factory: Function) -> Function:
     return make
 
 
-class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
-    def __instancecheck__(cls, instance: Any) -> bool:
-        return type.__instancecheck__(_HostGenerator, instance)
-
-
-class Generator(_HostGenerator, metaclass=_AnyGenerator):  # type: ignore[misc, valid-type]
+class _Generator(torch.Generator):
     """One for the npu lives on the host, and gives each random kernel its seed."""
 
-    def __new__(cls, device: Any = "cpu") -> Any:
-        if torch.device(device).type != NPU.type:
-            return _HostGenerator(device)
-        check_device(torch.device(device))
+    def __new__(cls) -> Any:
         return super().__new__(cls)
 
-    def __init__(self, device: Any = "cpu") -> None:
+    def __init__(self) -> None:
         pass
 
     @property
     def device(self) -> torch.device:
         return NPU
+
+
+def _or_for_npu(original: Any, for_npu: Function, default_device: str) -> Any:
+    """A class that stands for `original`, but calls `for_npu` when its device is the npu."""
+
+    def make(cls: Any, *args: Any, **options: Any) -> Any:
+        if cls is not stand_in:  # a subclass
+            return type(original).__call__(cls, *args, **options)
+        device = (args[0] if args else options.get("device")) or default_device
+        if "stream_id" in options or len(args) > 2 or torch.device(device).type != NPU.type:
+            return original(*args, **options)
+        check_device(torch.device(device))
+        return for_npu(**{name: value for name, value in options.items() if name != "device"})
+
+    def has_subclass(cls: Any, other: type) -> bool:
+        return bool(type.__subclasscheck__(original if cls is stand_in else cls, other))
+
+    methods = {
+        "__call__": make,
+        "__subclasscheck__": has_subclass,
+        "__instancecheck__": lambda cls, instance: has_subclass(cls, type(instance)),
+    }
+    metaclass = type("StandIn", (type(original),), methods)
+    stand_in = metaclass(original.__name__, (original,), {"__module__": "torch"})
+    return stand_in
+
+
+def _storage_new(original: Function) -> Function:
+    def new(cls: type, *args: Any, **options: Any) -> Any:
+        if torch.device(options.get("device") or "cpu").type != NPU.type:
+            return original(cls, *args, **options)
+        (size,) = args or (0,)
+        return allocate(size) if isinstance(size, int) else _copied_to_npu(original(cls, size))
+
+    return new
+
+
+def _storage_write(original: Function) -> Function:
+    return lambda storage, *args: original(
+        storage.cpu() if storage.device == NPU else storage, *args
+    )
+
+
+def _storage_read(original: Function) -> Function:
+    """For pickles, and checkpoints in the old format."""
+
+    def read(storage: Any, *args: Any) -> Any:
+        if storage.device != NPU:
+            return original(storage, *args)
+        storage.copy_(original(torch.UntypedStorage(storage.nbytes()), *args))
+        return storage
+
+    return read
 
 
 def _storage_to(original: Function) -> Function:
@@ -109,10 +153,18 @@ def _with_weights_forgotten(original: Function) -> Function:
 def install(npu: ModuleType) -> None:
     for name in (*_PINNING, *_LIKE):
         wrap_function(torch, name, _pinning)
+    wrap_function(torch.UntypedStorage, "__new__", _storage_new)
+    wrap_function(torch.UntypedStorage, "_write_file", _storage_write)
+    wrap_function(torch.UntypedStorage, "_set_from_file", _storage_read)
     wrap_function(torch.UntypedStorage, "to", _storage_to)
     wrap_function(torch.UntypedStorage, "clone", _storage_clone)
     wrap_function(torch._tensor_str, "_tensor_str", _printing_from_host)
     wrap_function(torch, "clear_autocast_cache", _with_weights_forgotten)
-    torch.Generator = Generator
+    torch.Generator = _or_for_npu(torch.Generator, _Generator, "cpu")
+    torch.Stream = _or_for_npu(torch.Stream, npu.Stream, NPU.type)
+    torch.Event = _or_for_npu(torch.Event, npu.Event, NPU.type)
+    torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)
+    # The fast path's kernels, some on nested tensors, exist only for the CPU and CUDA.
+    torch.backends.mha.set_fastpath_enabled(False)
     for name in _ACCELERATOR.split():
         setattr(torch.accelerator, name, getattr(npu, name))

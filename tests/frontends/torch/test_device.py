@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import pickle
 import weakref
 
 import numpy as np
@@ -142,3 +143,13 @@ def test_a_device_is_collected_after_use(npu):
     del device
     gc.collect()
     assert reference() is None
+
+
+def test_pickles_and_the_old_format(npu):
+    x = pickle.loads(pickle.dumps(torch.arange(4.0).npu()))
+    assert x.is_npu and x.tolist() == [0, 1, 2, 3]
+
+
+def test_reading_what_was_never_written_names_the_line(npu):
+    with pytest.raises(ob.OpbaseError, match=r"uninitialised read.* at \S*test_device.py"):
+        torch.empty(4, device="npu").cpu()

@@ -118,3 +118,13 @@ def test_the_hosts_cost_for_a_call_is_a_parameter(npu, tmp_path):
         start = npu.now_us
         x.add_(1)
         assert npu.now_us - start == pytest.approx(call_us)
+
+
+def test_pytorchs_own_stream_and_event_classes_are_the_npus(npu):
+    stream, event = torch.Stream("npu"), torch.Event()
+    with stream:
+        x = torch.ones(4, device="npu")
+        event.record()
+    torch.accelerator.current_stream().wait_event(event)
+    assert (x + 1).tolist() == [2] * 4 and isinstance(stream, torch.Stream)
+    assert {kernel.stream for kernel in npu.trace.kernels} == {"stream 1", "default"}

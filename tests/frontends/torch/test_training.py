@@ -119,3 +119,14 @@ def test_costs_by_module(npu):
     assert (first.parameter_bytes, whole.parameter_bytes) == (8 << 20, (8 << 20) + (128 << 10))
     assert first.kept_bytes == 256 * 2048 * 4
     assert whole.peak_bytes == npu.memory.peak_bytes
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(npu, layer):
+    torch.manual_seed(0)
+    reference, x = layer(4, 8, bidirectional=True), torch.randn(3, 2, 4)
+    results = []
+    for model, device in ((copy.deepcopy(reference).npu(), "npu"), (reference, "cpu")):
+        y, _ = model(x.to(device))
+        results.append((y, torch.autograd.grad(y.square().sum(), [*model.parameters()])))
+    torch.testing.assert_close(*results, check_device=False)

@@ -20,6 +20,7 @@ from opbase.runtime.device import device_of
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.known import is_small
 from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.memory.unwritten import check_written
 from opbase.runtime.stream import Stream
 from opbase.runtime.transfer import pageable_like, transfer
 
@@ -99,6 +100,7 @@ def download(source: torch.Tensor, to_pinned: bool = False, waits: bool = True) 
     if not bits.size:
         return staged
     with _copying(bits) as stream:
+        check_written(bits, "a copy to the host", call_site())
         host = _pinned_like(bits) if to_pinned else pageable_like(bits)
         transfer("d2h", host, bits, None, stream, blocks=False, moves=False)
         has_values = device_of(bits).values

@@ -15,7 +15,7 @@ _TAKE_DEVICES = {
     torch: (*FACTORIES, "load", "set_default_device", "get_device_module", "is_autocast_enabled"),
     torch.Tensor: ("to", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
     torch.nn.Module: ("to", "to_empty"),
-    torch.Generator: ("__new__", "__init__"),
+    **{type(each): ("__call__",) for each in (torch.Generator, torch.Stream, torch.Event)},
     torch.autocast: ("__init__",),
     torch.amp.GradScaler: ("__init__",),
     torch.amp: ("custom_fwd", "custom_bwd"),

@@ -1,5 +1,9 @@
 """`torch.npu`. Its times and sizes are the simulated chip's."""
 
+from typing import Any
+
+import torch
+
 from opbase.frontends.torch.torch_npu.npu import amp
 from opbase.frontends.torch.torch_npu.npu.amp import (
     get_amp_supported_dtype,
@@ -105,3 +109,10 @@ __all__ = [
     "stream",
     "synchronize",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`FloatTensor` and its like."""
+    if name.endswith("Tensor") and hasattr(torch, name):
+        return lambda *args: getattr(torch, name)(*args).npu()
+    raise AttributeError(f"opbase's torch.npu has no {name}")
