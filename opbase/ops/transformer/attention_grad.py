@@ -1,6 +1,7 @@
 """The gradient of flash attention. It recomputes the weights, so memory stays linear."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,15 +22,21 @@ from opbase.tile.checks.capacity import BufferOverflow
 
 @register_kernel("flash_attention_grad")
 class FlashAttentionGrad(AttentionOperator):
-    """The gradients of q, k and v, from `flash_attention`'s result, log-sum-exp and mask."""
+    """The gradients of q, k and v, from `flash_attention`'s result, log-sum-exp and masks."""
 
     # Weights and their gradients are rounded before they are multiplied again.
     ulps = 12
 
     def init(  # type: ignore[override]
-        self, *, causal: bool = False, scale: float | None = None, window: int | None = None
+        self,
+        *,
+        causal: bool = False,
+        scale: float | None = None,
+        window: int | None = None,
+        dropout: float = 0,
     ) -> None:
         super().init(causal=causal, scale=scale, window=window)
+        self.set_dropout(dropout)
 
     def infer(
         self,
@@ -40,10 +47,11 @@ class FlashAttentionGrad(AttentionOperator):
         out: Layout,
         lse: Layout,
         mask: Layout | None = None,
+        keep: Layout | None = None,
     ) -> Sequence[Layout]:
         result = self.attended(q, k, v)
         self.check_same_dtype(q, grad_out, out)
-        self.check_mask(mask, q, k)
+        self.check_optional(q, k, mask, keep)
         rows = (q.shape[0], q.shape[2], q.shape[1])
         if not grad_out.shape == out.shape == result.shape or (lse.shape, lse.dtype) != (
             rows,
@@ -71,6 +79,7 @@ class FlashAttentionGrad(AttentionOperator):
         (q, k, v, grad_out, out, lse, *masks), grads = operands[:-3], operands[-3:]
         batch, length, heads, depth = q.dims
         masks = [mask.broadcast_to(batch, heads, length, k.dims[1]) for mask in masks]
+        masks, keep = self.without_keep(masks)
         group, lead = heads // k.dims[2], k.dims[1] - length
         sums = [inline("fill", [], shape=grad.dims, dtype=tk.f32, value=0)[0] for grad in grads]
         delta = _row_dots(grad_out, out)
@@ -108,8 +117,12 @@ class FlashAttentionGrad(AttentionOperator):
                         hide_causally(p, lead + (i - j) * rows, r * chunk, window=self.window)
                     # p = exp(scores - lse), and grad_s = scale · p · (grad_p - delta).
                     tk.exp(tk.sub(p, row_lse, out=p), out=p)
+                    used = p  # by the values
+                    if keep is not None:
+                        used = tk.copy(p, tk.UB())
+                        self.drop_in_place(keep[b, h].tiles(rows, rows)[i, j][part], used, g)
                     self.scale_in_place(tk.mul(tk.sub(g, row_delta, out=g), p, out=g), depth)
-                    tk.copy(tk.cast(p, q.dtype), weights[part])
+                    tk.copy(tk.cast(used, q.dtype), weights[part])
                     tk.copy(tk.cast(g, q.dtype), grad_s[part])
                 p1, s1 = tk.copy(weights, tk.L1()), tk.copy(grad_s, tk.L1())
                 cube.product_into(grad_v, p1.T, g1, atomic=True)
@@ -127,15 +140,16 @@ class FlashAttentionGrad(AttentionOperator):
         grad_out: Array,
         out: Array,
         lse: Array,
-        mask: Array | None = None,
+        *optional: Array,
     ) -> Sequence[Array]:
+        masks, keep = self.without_keep(optional)
         group, scale = q.shape[2] // k.shape[2], self.scale_for(q.shape[3])
-        weights = np.exp(self.scores(q, k, mask) - lse[..., None])
+        weights = np.exp(self.scores(q, k, *masks) - lse[..., None])
         queries, upstream, result = (x.transpose(0, 2, 1, 3) for x in (q, grad_out, out))
         keys, values = (np.repeat(x, group, axis=2).transpose(0, 2, 1, 3) for x in (k, v))
-        grad_s = (
-            weights * (upstream @ values.mT - (upstream * result).sum(-1, keepdims=True)) * scale
-        )
+        grad_p = self.dropped(upstream @ values.mT, keep)
+        grad_s = weights * (grad_p - (upstream * result).sum(-1, keepdims=True)) * scale
+        weights = self.dropped(weights, keep)
         per_head = [
             x.transpose(0, 2, 1, 3)
             for x in (grad_s @ keys, grad_s.mT @ queries, weights.mT @ upstream)
@@ -154,6 +168,8 @@ class FlashAttentionGrad(AttentionOperator):
         yield cls._example(rng, dtype, (2, 131, 2, 16), (140, 2), padding, causal=False)
         bias = random_array(rng, (2, 41, 41), tk.f32)
         yield cls._example(rng, dtype, (1, 41, 2, 16), (41, 1), bias, causal=True)
+        keep = rng.random((1, 2, 41, 41)) > 0.25
+        yield cls._example(rng, dtype, (1, 41, 2, 16), (41, 1), bias, keep, dropout=0.25)
 
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
@@ -171,14 +187,14 @@ class FlashAttentionGrad(AttentionOperator):
         shape: Sequence[int],
         keys: Sequence[int],
         *masks: Array,
-        causal: bool,
+        **attrs: Any,
     ) -> Example:
         q = random_array(rng, tuple(shape), dtype)
         k, v = (random_array(rng, (shape[0], *keys, shape[3]), dtype) for _ in range(2))
-        forward = FlashAttention(causal=causal, zero_hidden_rows=True, return_lse=True)
+        forward = FlashAttention(**attrs, zero_hidden_rows=True, return_lse=True)
         out, lse = forward.reference(*[x.astype(np.float32) for x in (q, k, v)], *masks)
         saved = out.astype(dtype.numpy), lse.astype(np.float32)
-        return Example([q, k, v, q.shape, *saved, *masks], {"causal": causal})
+        return Example([q, k, v, q.shape, *saved, *masks], attrs)
 
 
 def _blocks(tensor: tk.View, batch: tk.Int, head: tk.Int, rows: int) -> tk.Tiles:

@@ -43,7 +43,8 @@ class FlashAttention(FlashOperator):
 
     `softcap` bounds the scores as `softcap · tanh(scores / softcap)`, before the mask. With `sinks`
     the last input has a logit for each head, which takes a share of the softmax and adds no value.
-    A row that sees no key gives NaN, or zeros with `zero_hidden_rows`.
+    A row that sees no key gives NaN, or zeros with `zero_hidden_rows`. With `dropout`, a last bool
+    input that broadcasts as the mask does picks the weights to keep, which grow to make up for it.
     """
 
     def init(
@@ -57,8 +58,10 @@ class FlashAttention(FlashOperator):
         softcap: float | None = None,
         sinks: bool = False,
         zero_hidden_rows: bool = False,
+        dropout: float = 0,
     ) -> None:
         super().init(causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks)
+        self.set_dropout(dropout)
         self.kv_lengths, self.return_lse, self.zero_hidden_rows = (
             kv_lengths,
             return_lse,
@@ -72,9 +75,10 @@ class FlashAttention(FlashOperator):
         v: Layout,
         mask: Layout | None = None,
         sink_logits: Layout | None = None,
+        keep: Layout | None = None,
     ) -> Sequence[Layout]:
         out, lengths = self.attended(q, k, v), self.kv_lengths
-        self.check_optional(q, k, mask, sink_logits)
+        self.check_optional(q, k, mask, sink_logits, keep)
         if lengths is not None:
             check_counts("kv_lengths", lengths, k.shape[0], most=k.shape[1])
         lse = Layout.dense((q.shape[0], q.shape[2], q.shape[1]), tk.f32)
@@ -83,24 +87,27 @@ class FlashAttention(FlashOperator):
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         outputs = 1 + self.return_lse
         (q, k, v, *optional), (out, *lse) = operands[:-outputs], operands[-outputs:]
+        optional, keep = self.without_keep(optional)
         mask, sinks = self.mask_and_sinks(optional)
-        if mask is not None:
-            mask = mask.broadcast_to(q.dims[0], q.dims[2], q.dims[1], k.dims[1])
+        shape = q.dims[0], q.dims[2], q.dims[1], k.dims[1]
+        mask, keep = (None if x is None else x.broadcast_to(*shape) for x in (mask, keep))
         cache = _DenseCache(k, v, self.kv_lengths)
-        attend(Operands(self, [q], cache, out, lse[0] if lse else None, mask, sinks), tiling)
+        attend(Operands(self, [q], cache, out, lse[0] if lse else None, mask, sinks, keep), tiling)
 
     def reference(self, q: Array, k: Array, v: Array, *optional: Array) -> Sequence[Array]:
-        mask, sinks = self.mask_and_sinks(optional)
+        others, keep = self.without_keep(optional)
+        mask, sinks = self.mask_and_sinks(others)
         if self.kv_lengths is not None:
             in_use = np.arange(k.shape[1]) < np.array(self.kv_lengths)[:, None]
             v = np.where(in_use[:, :, None, None], v, 0)
-        return self.weighted(self.scores(q, k, mask, self.kv_lengths), v, sinks)[
-            : 1 + self.return_lse
-        ]
+        scores = self.scores(q, k, mask, self.kv_lengths)
+        return self.weighted(scores, v, sinks, keep)[: 1 + self.return_lse]
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         yield from attention_examples(rng, dtype)
+        keep = rng.random((2, 4, 3, 150)) > 0.3
+        yield Example([(2, 3, 4, 16), *[(2, 150, 2, 16)] * 2, keep], {"dropout": 0.3})
         decode = [(3, 1, 4, 40), (3, 701, 2, 40), (3, 701, 2, 40)]
         yield Example(decode, {"kv_lengths": [701, 1, 130]})
         yield Example([*decode, (4,)], {"sinks": True, "return_lse": True}, {"split": 3})

@@ -63,11 +63,13 @@ class Operands:
     lse: tk.View | None = None  # B,N,S
     mask: tk.View | None = None  # B,N,Sq,Skv
     sinks: tk.View | None = None  # N
+    keep: tk.View | None = None  # B,N,Sq,Skv: the weights that dropout leaves
 
 
 def attend(operands: Operands, tiling: Tiling) -> None:
     (batch, length, heads, _), split = operands.queries[0].dims, tiling["split"]
-    group = heads // operands.cache.heads if operands.mask is None else 1
+    is_masked = operands.mask is not None or operands.keep is not None
+    group = 1 if is_masked else heads // operands.cache.heads
     tile = QueryTile.fitting(length, group, tiling["rows"])
     in_turn = gcd(tiling["heads"], heads // tile.heads)
     results = [operands.out]
@@ -205,6 +207,8 @@ class _Task:
             tk.sub(s, tk.maximum(row_max[rows], tk.reduce_max(s), out=new_max[rows]), out=s)
             tk.exp(s, out=s)
             tk.reduce_sum(s, out=block_sum[rows])
+            if (keep := self._operands.keep) is not None:
+                self._operands.operator.drop_in_place(self._over(keep, block, s, first), s)
             tk.copy(tk.buffered(tk.cast(s, weights.dtype), 2), weights[rows, : block.width])
         alpha = tk.exp(row_max - new_max)
         new_sum = row_sum * alpha + block_sum
@@ -226,11 +230,15 @@ class _Task:
         with tk.when(self._share == 0):
             tk.exp(column - row_max, out=row_sum)
 
+    def _over(self, mask: tk.View, block: _Block, scores: tk.View, row: tk.Int) -> tk.View:
+        """The part of a mask that lies over a tile of scores."""
+        (rows, keys), own = scores.shape, mask[self._batch, block.head]
+        return own.window((self._token + row, rows, 1), (block.start, keys, 1))
+
     def _hide(self, block: _Block, scores: tk.View, row: tk.Int) -> None:
-        operands, (rows, keys) = self._operands, scores.shape
+        operands = self._operands
         if operands.mask is not None:
-            mask = operands.mask[self._batch, block.head]
-            apply_mask(scores, mask.window((self._token + row, rows, 1), (block.start, keys, 1)))
+            apply_mask(scores, self._over(operands.mask, block, scores, row))
         if operands.operator.causal and operands.out.dims[1] > 1:
             lead = self._lead - block.start
             hide_causally(scores, lead, row, self._tile.heads, operands.operator.window)

@@ -20,6 +20,7 @@ class AttentionOperator(Operator):
     """Queries are B,S,N,D. Keys and values may have fewer heads, and another length."""
 
     zero_hidden_rows = False  # whether a row that sees no key gives zeros, and not NaN
+    dropout = 0.0
 
     def init(
         self,
@@ -41,6 +42,11 @@ class AttentionOperator(Operator):
         self.causal, self.scale, self.window = bool(causal), scale, window
         self.softcap, self.sinks = softcap, sinks
 
+    def set_dropout(self, dropout: float) -> None:
+        if not (isinstance(dropout, int | float) and 0 <= dropout < 1):
+            raise OpbaseError(f"{self.name}: dropout is at least 0 and below 1, not {dropout!r}")
+        self.dropout = dropout
+
     def scale_for(self, depth: int) -> float:
         return max(depth, 1) ** -0.5 if self.scale is None else float(self.scale)
 
@@ -61,9 +67,27 @@ class AttentionOperator(Operator):
         sinks = given.pop() if self.sinks else None
         return given[0] if given else None, sinks
 
+    def without_keep(self, optional: Sequence[Any]) -> tuple[list[Any], Any]:
+        """With dropout, the last input says which weights to keep."""
+        given = [each for each in optional if each is not None]
+        if self.dropout and not (given and given[-1].dtype in (tk.boolean, np.dtype(bool))):
+            raise invalid_tensor(f"{self.name} with dropout takes, last, the bool weights to keep")
+        return (given[:-1], given[-1]) if self.dropout else (given, None)
+
+    def drop_in_place(self, keep: tk.View, *tiles: tk.View) -> None:
+        """`keep` is a view in global memory."""
+        kept = tk.copy(without_repeats(keep), tk.UB())
+        for tile in tiles:
+            tk.where(kept, tk.mul(tile, 1 / (1 - self.dropout), out=tile), 0.0, out=tile)
+
+    def dropped(self, weights: Array, keep: Array | None) -> Array:
+        return weights if keep is None else np.where(keep, weights / (1 - self.dropout), 0)
+
     def check_optional(self, q: Layout, k: Layout, *optional: Layout | None) -> None:
-        mask, sinks = self.mask_and_sinks(optional)
+        others, keep = self.without_keep(optional)
+        mask, sinks = self.mask_and_sinks(others)
         self.check_mask(mask, q, k)
+        self.check_mask(keep, q, k)
         if sinks is not None and (sinks.shape != q.shape[2:3] or not sinks.dtype.is_float):
             raise invalid_tensor(
                 f"{self.name} needs {q.shape[2]} float sink logits, one for each head, not "
@@ -125,7 +149,9 @@ class AttentionOperator(Operator):
             scores = np.where((age >= 0) & (age < (self.window or np.inf)), scores, -np.inf)
         return scores
 
-    def weighted(self, scores: Array, v: Array, sinks: Array | None = None) -> tuple[Array, Array]:
+    def weighted(
+        self, scores: Array, v: Array, sinks: Array | None = None, keep: Array | None = None
+    ) -> tuple[Array, Array]:
         """The attended values as B,S,N,D, and the logarithm of each row's sum of exponentials."""
         sink = -np.inf if sinks is None else sinks[:, None, None]
         row_max = np.maximum(scores.max(-1, keepdims=True, initial=np.finfo(np.float32).min), sink)
@@ -134,7 +160,7 @@ class AttentionOperator(Operator):
         row_sum = np.maximum(row_sum, 1) if self.zero_hidden_rows else row_sum
         values = np.repeat(v, scores.shape[1] // v.shape[2], axis=2).transpose(0, 2, 1, 3)
         lse = (row_max + np.log(row_sum))[..., 0]
-        return (weights @ values / row_sum).transpose(0, 2, 1, 3), lse
+        return (self.dropped(weights, keep) @ values / row_sum).transpose(0, 2, 1, 3), lse
 
 
 def apply_mask(scores: tk.View, mask: tk.View) -> None:

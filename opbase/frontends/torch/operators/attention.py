@@ -12,7 +12,8 @@ from opbase.frontends.torch.operators.custom import blank, custom, gradient, not
 from opbase.runtime.memory.tensor import Tensor
 
 aten = torch.ops.aten
-_OPTIONS = "Tensor? mask, bool causal, float? scale, int? window"
+_OPTIONS = "Tensor? mask, Tensor? keep, bool causal, float? scale, int? window, float dropout"
+_ATTRIBUTES = ("causal", "scale", "window", "dropout")
 
 
 @custom(
@@ -20,20 +21,16 @@ _OPTIONS = "Tensor? mask, bool causal, float? scale, int? window"
     " -> (Tensor, Tensor)",
     has_gradient=True,
 )
-def _flash_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    window: int | None,
-    lse: bool,
-    kv_lengths: list[int] | None,
-) -> Any:
-    options = {"causal": causal, "scale": scale, "window": window, "kv_lengths": kv_lengths}
-    out = blank((*q.shape[:-1], v.shape[-1]), like=q)
-    results = ops.flash_attention(q, k, v, mask, out=out, return_lse=lse, **options)
+def _flash_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    mask, keep, *attributes, lse, kv_lengths = rest
+    results = ops.flash_attention(
+        *[each for each in (q, k, v, mask, keep) if each is not None],
+        out=blank((*q.shape[:-1], v.shape[-1]), like=q),
+        return_lse=lse,
+        kv_lengths=kv_lengths,
+        zero_hidden_rows=mask is not None or kv_lengths is not None or q.shape[1] > k.shape[1],
+        **dict(zip(_ATTRIBUTES, attributes, strict=True)),
+    )
     return results if lse else (results, nothing())
 
 
@@ -42,9 +39,10 @@ def _flash_attention(
     f"{_OPTIONS}) -> (Tensor, Tensor, Tensor)"
 )
 def _flash_attention_grad(*operands: Any) -> Any:
-    *tensors, causal, scale, window = operands
+    tensors = [each for each in operands[: -len(_ATTRIBUTES)] if each is not None]
+    attributes = dict(zip(_ATTRIBUTES, operands[-len(_ATTRIBUTES) :], strict=True))
     grads = [blank(each.shape, like=each) for each in tensors[:3]]
-    return ops.flash_attention_grad(*tensors, out=grads, causal=causal, scale=scale, window=window)
+    return ops.flash_attention_grad(*tensors, out=grads, **attributes)
 
 
 @gradient(_flash_attention, lambda inputs, outputs: (*inputs, *outputs))
@@ -63,12 +61,18 @@ def flash_attention(
     causal: bool = False,
     scale: float | None = None,
     window: int | None = None,
+    dropout: float = 0.0,
     lse: bool = False,
     kv_lengths: list[int] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """As our operator, on B,S,N,D. It gives the log-sum-exp if asked, or if a gradient needs it."""
     lse = lse or (torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)))
-    out, log_sums = _flash_attention(q, k, v, mask, causal, scale, window, lse, kv_lengths)
+    keep = None
+    if dropout:  # as the vendor does, a kernel of its own draws the mask
+        keep = q.new_empty((len(q), q.shape[2], q.shape[1], k.shape[1]), dtype=torch.bool)
+        keep = keep.bernoulli_(1 - dropout)
+    options = mask, keep, causal, scale, window, dropout
+    out, log_sums = _flash_attention(q, k, v, *options, lse, kv_lengths)
     return out, log_sums.detach()
 
 
@@ -85,10 +89,10 @@ def scaled_dot_product_attention(
 ) -> torch.Tensor:
     if causal and mask is not None:
         raise RuntimeError("Explicit attn_mask should not be set when is_causal=True")
-    reason = _why_not_flash(q, k, v, mask, dropout, enable_gqa)
+    reason = _why_not_flash(q, k, v, mask, enable_gqa)
     if reason is None:
         try:
-            return _as_flash(q, k, v, mask, causal, scale)
+            return _as_flash(q, k, v, mask, causal, scale, dropout)
         except NoKernel as error:
             reason = str(error)
     if q.is_npu:
@@ -105,11 +109,8 @@ def _why_not_flash(
     k: torch.Tensor,
     v: torch.Tensor,
     mask: torch.Tensor | None,
-    dropout: float,
     enable_gqa: bool,
 ) -> str | None:
-    if dropout:
-        return "the fused kernel has no dropout"
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
         return "its mask needs a gradient"
     if not torch._C._get_flash_sdp_enabled():
@@ -129,6 +130,7 @@ def _as_flash(
     mask: torch.Tensor | None,
     causal: bool,
     scale: float | None,
+    dropout: float,
 ) -> torch.Tensor:
     shape, queries, keys = (*q.shape[:-1], v.shape[-1]), q.shape[-2], k.shape[-2]
     if q.ndim < 4:
@@ -139,5 +141,5 @@ def _as_flash(
     elif causal and keys < queries:
         mask, causal = torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(), False
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    out = flash_attention(q, k, v, mask, causal, scale)[0].transpose(1, 2)
+    out = flash_attention(q, k, v, mask, causal, scale, dropout=dropout)[0].transpose(1, 2)
     return out if len(shape) == 4 else out.view(shape)

@@ -128,12 +128,14 @@ def npu_fusion_attention(
     pse: torch.Tensor | None,
     atten_mask: torch.Tensor | None,
     scale: float,
+    keep_prob: float,
     pre_tockens: int,
     next_tockens: int,
     actual_seq_qlen: list[int] | None,
     actual_seq_kvlen: list[int] | None,
     sparse_mode: int,
-    # Our kernel always keeps float32 scores and minds empty rows; the others concern dropout.
+    # Our kernel always keeps float32 scores and minds empty rows; the others only say
+    # where dropout's mask is drawn.
     inner_precise: int,
     gen_mask_parallel: bool,
     sync: bool,
@@ -142,10 +144,11 @@ def npu_fusion_attention(
     kv_heads = head_num * key.shape[-1] // query.shape[-1]  # where heads share an axis
     qkv = _as_bsnd(layout, head_num, kv_heads, query, key, value)
     masking = _Masking(sparse_mode, atten_mask, pre_tockens, next_tockens)
+    common: dict[str, Any] = {"scale": scale, "dropout": 1 - keep_prob, "lse": True}
     if pse is not None and (layout == "TND" or pse.requires_grad):
         raise Refused("a pse with TND, or one that needs a gradient")
     if layout == "TND":
-        out, lse = _packed(qkv, actual_seq_qlen, actual_seq_kvlen, masking, scale=scale, lse=True)
+        out, lse = _packed(qkv, actual_seq_qlen, actual_seq_kvlen, masking, **common)
     elif actual_seq_qlen or actual_seq_kvlen:
         raise Refused("actual_seq_qlen and actual_seq_kvlen outside TND")
     else:
@@ -153,7 +156,7 @@ def npu_fusion_attention(
         if pse is not None:  # which the vendor adds before the scale
             added, visible = pse.float() * scale, options.get("mask")
             options["mask"] = added if visible is None else added.where(visible, -torch.inf)
-        out, lse = flash_attention(qkv[0], qkv[1], qkv[2], scale=scale, lse=True, **options)
+        out, lse = flash_attention(qkv[0], qkv[1], qkv[2], **common, **options)
     peak = (lse[0].T if layout == "TND" else lse)[..., None]
     shape = (*peak.shape[:-1], _REPEATS)
     out = _LAYOUTS[layout][1](out).contiguous()
