@@ -150,6 +150,21 @@ def _with_weights_forgotten(original: Function) -> Function:
     return clear
 
 
+def _unscaling_in_float32(original: Function) -> Function:
+    """`GradScaler` inverts its scale in float64, which would send that one number to the host."""
+
+    def unscale(scaler: Any, optimizer: Any) -> None:
+        scale = getattr(scaler, "_scale", None)
+        own = vars(scale) if scale is not None and scale.is_npu else {}
+        own["double"] = lambda: scale
+        try:
+            original(scaler, optimizer)
+        finally:
+            del own["double"]
+
+    return unscale
+
+
 def install(npu: ModuleType) -> None:
     for name in (*_PINNING, *_LIKE):
         wrap_function(torch, name, _pinning)
@@ -159,6 +174,7 @@ def install(npu: ModuleType) -> None:
     wrap_function(torch.UntypedStorage, "to", _storage_to)
     wrap_function(torch.UntypedStorage, "clone", _storage_clone)
     wrap_function(torch._tensor_str, "_tensor_str", _printing_from_host)
+    wrap_function(torch.amp.GradScaler, "unscale_", _unscaling_in_float32)
     wrap_function(torch, "clear_autocast_cache", _with_weights_forgotten)
     torch.Generator = _or_for_npu(torch.Generator, _Generator, "cpu")
     torch.Stream = _or_for_npu(torch.Stream, npu.Stream, NPU.type)

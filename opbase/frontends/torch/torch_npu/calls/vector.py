@@ -26,7 +26,8 @@ def _rms_norm_grad(grad: Tensor, x: Tensor, gamma: Tensor, eps: float) -> Any:
 
 @gradient(_rms_norm, lambda inputs, outputs: inputs)
 def _rms_norm_backward(x: Any, gamma: Any, eps: float, grad: Any, _: Any) -> Any:
-    grad_x, grad_gamma = _rms_norm_grad(grad, x.flatten(-gamma.ndim), gamma.flatten(), eps)
+    rows = (each.flatten(-gamma.ndim) for each in (grad, x, gamma))
+    grad_x, grad_gamma = _rms_norm_grad(*rows, eps)
     return grad_x.view(x.shape), grad_gamma.view(gamma.shape)
 
 
