@@ -73,7 +73,11 @@ def by_kind(kernels):
     times = Counter()
     for name, duration_us in kernels:
         times[next(k for k, names in KINDS.items() if re.search(names, name))] += duration_us / 1000
-    return {**{kind: times[kind] for kind in KINDS}, "total": times.total(), "kernels": len(kernels)}
+    return {
+        **{kind: times[kind] for kind in KINDS},
+        "total": times.total(),
+        "kernels": len(kernels),
+    }
 
 
 if __name__ == "__main__":

@@ -153,3 +153,13 @@ def test_pickles_and_the_old_format(npu):
 def test_reading_what_was_never_written_names_the_line(npu):
     with pytest.raises(ob.OpbaseError, match=r"uninitialised read.* at \S*test_device.py"):
         torch.empty(4, device="npu").cpu()
+
+
+def test_eye_and_isin(npu):
+    def program(device):
+        x = torch.arange(6, device=device).view(2, 3)
+        found = [torch.isin(x, x[0] * 2, invert=invert) for invert in (False, True)]
+        return *found, torch.eye(3, 5, device=device), torch.eye(2, dtype=torch.bool, device=device)
+
+    on_both(program)
+    assert opbase_torch.host_fallbacks() == []

@@ -20,7 +20,7 @@ assert torch.npu.get_device_name(0) == "Ascend910B2"
 device = torch.device("cuda:0")
 model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.ReLU()).cuda()
 x = torch.rand(32, 32, generator=torch.Generator("cuda"), device=device)
-x += torch.eye(32, device="cuda")
+x += torch.eye(32).cuda()
 with torch.autocast("cuda", dtype=torch.float16):
     y = model(x)
 assert y.dtype == torch.float16 and y.is_cuda and y.cpu().to(device).is_npu

@@ -7,7 +7,7 @@ import torch
 
 from opbase.core.dtypes import DType
 from opbase.frontends.torch.aten.arguments import default_float, require
-from opbase.frontends.torch.aten.table import entry
+from opbase.frontends.torch.aten.table import composite, entry
 from opbase.frontends.torch.context import next_seed
 from opbase.ops.decompositions import indexing
 from opbase.ops.decompositions.calls import (
@@ -140,3 +140,17 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 @entry("native_dropout_backward")
 def dropout_backward(grad: Tensor, kept: Tensor, scale: float) -> Tensor:
     return reshaped(launch("masked_scale", cast(kept, DType.BOOL), grad, value=scale), grad.shape)
+
+
+@composite("eye.out", "eye.m_out")
+def eye(rows: int, columns: int | None = None, *, out: torch.Tensor) -> torch.Tensor:
+    out.resize_(rows, rows if columns is None else columns).zero_().diagonal().fill_(1)
+    return out
+
+
+@composite("isin.Tensor_Tensor")
+def is_in(
+    x: torch.Tensor, among: torch.Tensor, *, assume_unique: bool = False, invert: bool = False
+) -> torch.Tensor:
+    found = (x[..., None] == among.flatten()).any(-1)
+    return ~found if invert else found
