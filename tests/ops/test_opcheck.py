@@ -63,6 +63,14 @@ def problems(name, inputs, *results, **attrs):
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_every_operator_agrees_with_its_reference(name):
     reports = [check_operator(name, ob.load_chip(chip), quick=True) for chip in DEFAULT_CHIPS]
+    if not reports[-1].cases:
+        small = ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"]
+        with_mx = {
+            "cube.depth": dict.fromkeys(small, 32),
+            "cube.scale_block": 32,
+            "vector.cast_dtypes": ["bfloat16", "float8_e8m0fnu", *small],
+        }
+        reports.append(check_operator(name, ob.load_chip("ascend910b2", with_mx), quick=True))
     assert [failure for report in reports for failure in report.failures] == []
     assert reports[-1].cases
 

@@ -104,7 +104,7 @@ def check_atomic(target: View) -> None:
 
 def _check_fractals(view: View) -> None:
     steps = [step for size, step in zip(view.dims, view.strides, strict=True) if size > 1]
-    if view.space in ("L1", "L0A", "L0B", "L0C") and len(steps) > 1 and 1 not in steps:
+    if view.space in ("L1", "L0A", "L0B", "L0C") and len(steps) > 1 and 1 not in view.strides:
         raise KernelError(
             f"{view} skips elements along its rows, and the cube's buffers move whole blocks; take "
             "the step in the copy from global memory, or in UB"
