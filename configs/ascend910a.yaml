@@ -55,7 +55,7 @@ ddr:
   bandwidth: 1.2 TB/s            # assumed
   read_efficiency: 0.88          # assumed
   turnaround: 0.8                # assumed
-  queueing: 0.25                 # assumed
+  queueing: 0.5                  # assumed
   write_efficiency: 0.93         # assumed
   latency: 250 cycles            # assumed
   burst: 1.5 cycles              # assumed
@@ -68,8 +68,6 @@ sram:
   interleave: 8 KiB              # assumed
   bank_wait: 4 cycles            # assumed
   realign: 2 cycles              # assumed
-  cores_in_step: 4               # assumed
-  conflict_free: 0.75            # assumed
   reformat_width: 110 B/cycle    # assumed
   shifted_width: 16 B/cycle      # assumed
 launch:

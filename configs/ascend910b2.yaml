@@ -42,7 +42,7 @@ vector:
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 700 cycles, burst: 2 cycles}  # measured width; the rest fitted by hand to the matmul ladder
+  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 860 cycles, burst: 2 cycles}  # measured width, fitted latency; the rest fitted by hand to the matmul ladder
   gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 1.8 cycles}  # documented width, measured latency, fitted burst
   ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 1.7 cycles}  # documented width, measured latency, fitted burst
   l0c_to_gm: {width: 86 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width, measured setup; the rest assumed
@@ -53,30 +53,28 @@ routes:
 ddr:
   size: 64 GiB                   # documented
   bandwidth: 1.6 TB/s            # documented
-  read_efficiency: 0.91          # fitted
-  turnaround: 1.1                # fitted
-  queueing: 0.26                 # fitted
-  write_efficiency: 0.95         # fitted
-  latency: 145 cycles            # fitted
-  burst: 1.5 cycles              # fitted
-  core_width: 57 B/cycle         # fitted
+  read_efficiency: 0.94          # fitted
+  turnaround: 1.02               # fitted
+  queueing: 0.54                 # fitted
+  write_efficiency: 0.8          # fitted
+  latency: 135 cycles            # fitted
+  burst: 1.3 cycles              # fitted
+  core_width: 55 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
-  bandwidth: 7 TB/s              # fitted by hand: sources give 5 to 5.2, and 7 for reads and writes together
+  bandwidth: 7 TB/s              # fitted: sources give 5 to 5.2, and 7 for reads and writes together
   line: 512 B                    # documented
   sector: 128 B                  # documented
   interleave: 8 KiB              # fitted by hand: products slow down from a pitch of 16 KiB
   bank_wait: 4 cycles            # fitted
   realign: 1.4 cycles            # fitted
-  cores_in_step: 1.95            # fitted
-  conflict_free: 0.8             # assumed
   reformat_width: 98 B/cycle     # fitted
   shifted_width: 16 B/cycle      # measured
 # Three of these were adjusted by hand after the fit, so a refit does not reproduce them exactly.
 launch:
-  cube: 0.64 us                  # fitted
+  cube: 0.57 us                  # fitted
   vector: 1 us                   # fitted by hand to the shortest kernels in the profiles
-  mixed: 6.1 us                  # fitted
+  mixed: 6.8 us                  # fitted
   per_cube_core: 0.052 us        # fitted
   per_vector_core: 0.018 us      # fitted
   gap: 1.9 us                    # fitted

@@ -1,139 +1,188 @@
-"""The chip-wide SRAM between kernels: a write-back cache of address ranges, least recent out."""
+"""L2 between kernels: a write-back cache of whole operands' ranges, least recently used out.
+
+A kernel is taken to walk all its operands side by side, from their starts to their ends.
+"""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import takewhile
 
+from hwmodel.fast.reuse import Use
+from hwmodel.program.addresses import Range
 from hwmodel.program.timing import PINNED, CacheState
 
 # Shares are kept in steps, so that launches that find much the same state share one timing.
-_STEPS = 32
-
-
-class Range(NamedTuple):
-    """An operand's addresses. Pinned ranges were placed in the SRAM and never leave it."""
-
-    start: int
-    end: int
-    pinned: bool = False
-
-
-class Use(NamedTuple):
-    """How a kernel uses one operand."""
-
-    size: float  # distinct bytes that pass through the cache
-    writes: bool
+_STEPS = 64
 
 
 class _Lines:
-    """The cached part of one range. It is taken to be spread evenly over the range."""
+    """The `held` bytes of one range, spread evenly up to `end`. Eviction moves its start."""
 
-    __slots__ = ("dirty", "end", "held")
+    __slots__ = ("dirty", "end", "held", "start", "used")
 
-    def __init__(self, end: int, held: float, dirty: bool) -> None:
-        self.end, self.held, self.dirty = end, held, dirty
+    def __init__(self, start: int, end: int, held: float, dirty: float, used: float) -> None:
+        self.start, self.end, self.held = start, end, held
+        self.dirty = dirty  # a share of them
+        self.used = used  # the bytes that had passed through the cache before its last launch
+
+    def within(self, start: int, end: int) -> float:
+        return self.held * (min(end, self.end) - max(start, self.start)) / (self.end - self.start)
 
 
 class L2:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._held = 0.0
-        self._ranges: OrderedDict[int, _Lines] = OrderedDict()
-        self._starts: list[int] = []
+        self._held = self._passed = 0.0
+        self._lines: OrderedDict[int, _Lines] = OrderedDict()  # by end, the oldest first
+        self._ends: list[int] = []
 
     def launch(self, ranges: Sequence[Range], uses: Sequence[Use]) -> CacheState:
         """Passes a kernel's operands through the cache, and says what it found."""
-        resident, touched = [], 0.0
-        for (start, end, pinned), (size, _) in zip(ranges, uses, strict=True):
-            if pinned or not size:
-                resident.append(PINNED if pinned else 0.0)
-                continue
-            share = self._held_within(start, end) / size
-            resident.append(1.0 if share >= 1 else round(share * _STEPS) / _STEPS)
-            touched += size
-        # Operands stream past each other, so each keeps the same share when they do not all fit.
-        kept = 1.0 if touched <= self.size else self.size / touched
-        evicted = 0.0
-        for (start, end, pinned), (size, writes) in zip(ranges, uses, strict=True):
-            if size and not pinned:
-                was_dirty = self._put(start, end, size * kept, writes)
-                if kept < 1:
-                    evicted += (size if writes else was_dirty) * (1 - kept)
+        homes: tuple[int, ...] = ()
+        if len(set(ranges)) < len(ranges):
+            homes, uses = _merged(ranges, uses)
+        resident = [PINNED if each.pinned else 0.0 for each in ranges]
+        cached = [
+            (number, start + use.low, min(start + use.high, end), use)
+            for number, ((start, end, pinned), use) in enumerate(zip(ranges, uses, strict=True))
+            if use.size and not pinned and start + use.low < end
+        ]
+        touched = sum([use.size for _, _, _, use in cached])
+        for number, start, end, use in cached:
+            share = self._found(start, end, use.size, touched)
+            resident[number] = 1.0 if share >= 1 else round(share * _STEPS) / _STEPS
+        # If the operands do not all fit, the same share of each stays: the last.
+        kept, evicted = min(self.size / (touched or 1), 1.0), 0.0
+        for number, start, end, use in cached:
+            evicted += self._put(start, end, use, resident[number], kept)
+        self._passed += touched
         if self._held > self.size:
             evicted += self._evict()
         write_back = round(evicted / touched * _STEPS) / _STEPS if evicted and touched else 0.0
-        return CacheState(tuple(resident), write_back, self.size)
+        if homes:
+            resident = [resident[home] for home in homes]
+        return CacheState(tuple(resident), write_back, self.size, homes)
 
     def invalidate(self, start: int, end: int) -> None:
         """Forgets a range that a DMA engine has overwritten in DDR."""
         self._carve(start, end)
 
-    def flush(self) -> None:
-        """Empties the cache at no cost, as a benchmark does between measurements."""
-        self._ranges.clear()
-        self._starts.clear()
-        self._held = 0.0
+    def _overlapping(self, start: int, end: int) -> list[_Lines]:
+        lines = self._lines.get(end)
+        if lines is not None and lines.start == start:
+            return [lines]
+        later = range(bisect_left(self._ends, start + 1), len(self._ends))
+        return list(takewhile(lambda x: x.start < end, (self._lines[self._ends[n]] for n in later)))
 
-    def _overlapping(self, start: int, end: int) -> list[int]:
-        first = bisect_left(self._starts, start)
-        if first and self._ranges[self._starts[first - 1]].end > start:
-            first -= 1
-        return self._starts[first : bisect_left(self._starts, end)]
+    def _found(self, start: int, end: int, size: float, touched: float) -> float:
+        """The share of `size` bytes in a range that are still held when the kernel gets to them."""
+        share = 0.0
+        for lines in self._overlapping(start, end):
+            low, high = max(start, lines.start), min(end, lines.end)
+            part = min(lines.within(start, end) / size, (high - low) / (end - start))
+            if min(self._passed - lines.used, self._held) + touched > self.size:
+                progress = ((low - start) / (end - start), (high - start) / (end - start))
+                part *= self._surviving(lines, (low, high), progress, touched)
+            share += part
+        return share
 
-    def _held_within(self, start: int, end: int) -> float:
-        lines = self._ranges.get(start)
-        if lines is not None and lines.end == end:
-            return lines.held
-        held = 0.0
-        for other in self._overlapping(start, end):
-            lines = self._ranges[other]
-            held += lines.held * (min(end, lines.end) - max(start, other)) / (lines.end - other)
-        return held
+    def _surviving(
+        self, lines: _Lines, bounds: tuple[int, int], progress: tuple[float, float], touched: float
+    ) -> float:
+        """A byte hits if the distinct bytes touched since its last use fit the cache.
 
-    def _put(self, start: int, end: int, held: float, dirty: bool) -> float:
-        """Makes a range the most recent. Returns the dirty bytes that it held before."""
-        lines = self._ranges.get(start)
-        if lines is None or lines.end != end:
-            was_dirty = self._carve(start, end)
-            self._insert(start, _Lines(end, held, dirty or was_dirty > held / 2))
-            return was_dirty
-        was_dirty = lines.held if lines.dirty else 0.0
-        self._held += held - lines.held
-        lines.held, lines.dirty = held, dirty or lines.dirty
-        self._ranges.move_to_end(start)
-        return was_dirty
+        distance = later launches' bytes + the rest of its own launch's + this kernel's so far
+        """
+        later = beside = 0.0
+        for other in takewhile(lambda x: x.used >= lines.used, reversed(self._lines.values())):
+            if other.used > lines.used:
+                later += other.held
+            else:
+                beside += other.held
+        distances = [
+            later + beside * (lines.end - at) / (lines.end - lines.start) + touched * done
+            for at, done in zip(bounds, progress, strict=True)
+        ]
+        least, most = sorted(distances)
+        return 1.0 if most <= self.size else max(self.size - least, 0) / (most - least + 1)
 
-    def _insert(self, start: int, lines: _Lines) -> None:
-        self._ranges[start] = lines
-        insort(self._starts, start)
+    def _put(self, start: int, end: int, use: Use, found: float, kept: float) -> float:
+        """Makes a range the most recent. Returns the dirty bytes of it that leave meanwhile."""
+        lines = self._lines.get(end)
+        if lines is not None and lines.start == start and kept == 1:
+            before, was_dirty = lines.held, lines.held * lines.dirty
+            self._held -= before
+            self._lines.move_to_end(end)
+        else:
+            before, was_dirty = self._carve(start, end)
+            lines = self._insert(
+                _Lines(int(end - (end - start) * kept) - (kept < 1e-9), end, 0, 0, 0)
+            )
+        # A kernel that touches few bytes of a range leaves the others there.
+        lost = (
+            min(max(before / use.size - found, 0.0) * use.size / before, 1 - found) if before else 0
+        )
+        size = max(use.size, before * (1 - lost)) if kept == 1 else use.size
+        lines.held, lines.used = size * kept, self._passed
+        lines.dirty = max(use.written, was_dirty * (1 - lost)) / size
         self._held += lines.held
+        # The kernel's own writes are counted where it is timed.
+        unwritten = max(was_dirty * (1 - lost) - use.written, 0.0)
+        return was_dirty * lost + unwritten * (1 - kept)
 
-    def _remove(self, start: int) -> None:
-        self._held -= self._ranges.pop(start).held
-        del self._starts[bisect_left(self._starts, start)]
+    def _insert(self, lines: _Lines) -> _Lines:
+        self._lines[lines.end] = lines
+        insort(self._ends, lines.end)
+        self._held += lines.held
+        return lines
 
-    def _carve(self, start: int, end: int) -> float:
-        """Removes whatever overlaps the range. Returns the dirty bytes removed."""
-        dirty = 0.0
-        for other in self._overlapping(start, end):
-            lines = self._ranges[other]
-            density = lines.held / (lines.end - other)
-            dirty += lines.dirty * density * (min(end, lines.end) - max(start, other))
-            self._remove(other)
-            for low, high in ((other, start), (end, lines.end)):
-                if low < high:
-                    self._insert(low, _Lines(high, density * (high - low), lines.dirty))
-        return dirty
+    def _remove(self, lines: _Lines) -> None:
+        self._held -= self._lines.pop(lines.end).held
+        del self._ends[bisect_left(self._ends, lines.end)]
+
+    def _carve(self, start: int, end: int) -> tuple[float, float]:
+        """Removes whatever overlaps the range. Returns the bytes removed, and the dirty ones."""
+        removed = dirty = 0.0
+        for lines in self._overlapping(start, end):
+            inside, below = lines.within(start, end), lines.start < start
+            removed, dirty = removed + inside, dirty + inside * lines.dirty
+            head = _Lines(lines.start, start, lines.within(0, start), lines.dirty, lines.used)
+            if lines.end > end:
+                self._shrink(lines, end)
+            else:
+                self._remove(lines)
+            if below:
+                # A list cannot be entered in the middle, so the head counts as newly used.
+                head.used = self._passed
+                self._insert(head)
+        return removed, dirty
+
+    def _shrink(self, lines: _Lines, start: int) -> None:
+        held = lines.within(start, lines.end)
+        self._held -= lines.held - held
+        lines.start, lines.held = start, held
 
     def _evict(self) -> float:
+        """Takes from the starts of the oldest launch's ranges, the same share of each."""
         dirty = 0.0
-        while self._ranges and (excess := self._held - self.size) > 0.5:
-            start, lines = next(iter(self._ranges.items()))
-            dirty += lines.dirty * min(excess, lines.held)
-            if lines.held <= excess:
-                self._remove(start)
-            else:
-                lines.held -= excess
-                self._held -= excess
+        while self._lines and (excess := self._held - self.size) > 1:
+            oldest = next(iter(self._lines.values())).used
+            launch = list(takewhile(lambda x: x.used == oldest, self._lines.values()))  # noqa: B023
+            share = min(excess / (sum([lines.held for lines in launch]) or 1), 1.0)
+            for lines in launch:
+                dirty += lines.held * lines.dirty * share
+                start = lines.start + int((lines.end - lines.start) * share) + 1
+                if start < lines.end:
+                    self._shrink(lines, start)
+                else:
+                    self._remove(lines)
         return dirty
+
+
+def _merged(ranges: Sequence[Range], uses: Sequence[Use]) -> tuple[tuple[int, ...], list[Use]]:
+    """For each operand the first with the same range, which also takes over its use."""
+    homes, merged = tuple(map(ranges.index, ranges)), [Use()] * len(uses)
+    for home, use in zip(homes, uses, strict=True):
+        merged[home] = merged[home].joined(use, max)
+    return homes, merged

@@ -105,12 +105,14 @@ class _Price(NamedTuple):
 
 
 class Pricer:
-    """Prices each body of a stage once. `miss_shares` has an entry for each access.
+    """Prices each body of a stage once.
 
+    `miss_shares` has three shares of each access's bytes: those that it fetches from DDR, those for
+    which it follows another core's fetch, and all that come late for either reason.
     Vector cores that all do the same are simulated as one.
     """
 
-    def __init__(self, stage: Stage, chip: Chip, miss_shares: Sequence[float]) -> None:
+    def __init__(self, stage: Stage, chip: Chip, miss_shares: Sequence[Sequence[float]]) -> None:
         self.chip, self.miss_shares = chip, miss_shares
         self.lanes = Lanes(stage, chip, stage.lanes(chip) if stage.names_vector_cores else 1)
         self.first_flag, self._flags = self.lanes.count * PIPES, stage.flags
@@ -140,8 +142,9 @@ class Pricer:
         price = _Price([], [], [], [(PIPE_BYTES + pipe, cost.link_bytes)])
         held = late = 0
         if isinstance(work, Transfer) and work.access is not None:
-            share = self.miss_shares[work.access]
-            held, late = round(share * cost.miss_cycles), round(share * self.chip.ddr.latency)
+            fetched, followed, awaited = self.miss_shares[work.access]
+            held = round(fetched * cost.miss_cycles)
+            late = round(followed * cost.miss_cycles + awaited * self.chip.ddr.latency)
             price.amounts.append((MISS_CYCLES + work.access, cost.miss_cycles))
             self.access_pipes[work.access] = instruction.pipe
         share_of_lanes = 1 / self.lanes.count if instruction.pipe.on_vector_side else 1.0

@@ -1,179 +1,274 @@
-"""The chip-wide SRAM within one kernel: which reads find their bytes there.
+"""L2 within one stage: which reads find their bytes there, and which writes are evicted.
 
-A read hits if the distinct bytes touched since the last use of its addresses fit the cache. That
-distance comes from the average footprint of a window of waves (Denning's working set).
+It works on regions, each one task's use of a piece of an operand, in the order of the waves. If all
+regions fit, only the first use of each misses. If not, they pass through an LRU list.
 """
 
-from collections import defaultdict
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import ceil, gcd
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from hwmodel.program.instructions import Access, Operand, Stage
-from hwmodel.program.timing import Floats
+from hwmodel.program.addresses import Floats, Ints
+from hwmodel.program.instructions import Body, Instruction, Repeat, Stage, Transfer
 
-
-def _sum_by(bins: NDArray[np.integer], amounts: Floats, count: int) -> Floats:
-    return np.bincount(bins, amounts, count).astype(np.float64)
-
-
-class Cache(NamedTuple):
-    size: int
-    conflict_free: float
-    cores_in_step: float
-
-    def miss_chance(self, distance: Floats | float) -> Floats:
-        """Rises from 0 to 1 around the size, because some sets fill before others."""
-        margin = max(self.size * (1 - self.conflict_free), 1.0)
-        return np.minimum(np.maximum((distance - self.size + margin) / (2 * margin), 0.0), 1.0)
+UNCACHED = -1
+# Operands are laid this far apart, so that one sort orders the regions of them all.
+_SPACING = 1 << 44
+# Where one wave fills more than this share of L2, order within tasks matters, and up to so many
+# copies are followed one by one.
+_LARGE_WAVE, _MOST_COPIES = 0.25, 100_000
+# Neighbours that are used only once pass through the list together, up to this share of L2.
+_MERGED = 1 / 256
 
 
-@dataclass
-class Reads:
-    """The bytes that a stage reads from one operand, by wave."""
+class Use(NamedTuple):
+    """How a stage or a kernel uses one operand."""
 
-    total: Floats
-    first: Floats  # not touched before in this stage
-    missed: Floats  # touched before, and evicted since
-    first_awaited: Floats  # those two, with the reads of other cores that wait for the same fetch
-    missed_awaited: Floats
+    size: float = 0.0  # distinct bytes that pass through the cache
+    written: float = 0.0  # of those
+    low: int = 0  # they lie between these two, from the operand's start
+    high: int = 0
+
+    def joined(self, other: Use, combine: Callable[[float, float], float]) -> Use:
+        """Both uses together. No more bytes count than lie between the bounds."""
+        if not (self.size and other.size):
+            return self if self.size else other
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        size = min(combine(self.size, other.size), high - low)
+        return Use(size, min(combine(self.written, other.written), size), low, high)
 
 
 @dataclass
 class Reuse:
-    reads: dict[int, Reads]
-    touched: dict[int, float]  # distinct bytes, by operand
-    fill: Floats  # distinct bytes that each wave adds to the cache
+    """Bytes of whole sectors. The arrays have a row for each access and a column for each wave."""
+
+    body_bytes: Floats  # but here a row for each task body, and a column for each access
+    total: Floats
+    first: Floats  # not touched before in this stage
+    missed: Floats  # touched before, and evicted since
+    sharers: Floats  # how many cores ask for each of those bytes in the same wave
+    written_back: Floats  # of the stage's own writes, by wave alone
+    uses: dict[int, Use]
 
 
-class _Touches:
-    """Every task's use of one operand, ordered by region and then by time."""
+def analyse(stage: Stage, homes: Sequence[int], capacity: int, sector: int) -> Reuse:
+    """Operand n has the addresses of operand `homes[n]`, or is UNCACHED."""
+    body_bytes = _sector_bytes(stage, sector)
+    pieces = _Pieces(stage, body_bytes, homes, sector, each_copy=False)
+    if pieces.first.sum() <= capacity:
+        return pieces.summary(None, np.zeros(len(stage.schedule)))
+    wave_bytes = pieces.wave_bytes()
+    if wave_bytes > capacity * _LARGE_WAVE and _copies(stage) <= _MOST_COPIES:
+        pieces = _Pieces(stage, body_bytes, homes, sector, each_copy=True)
+    return pieces.summary(*_through_the_cache(pieces, capacity, wave_bytes))
 
-    def __init__(self, stage: Stage, numbers: list[int], size: int) -> None:
-        accesses = [stage.accesses[number] for number in numbers]
-        tasks = np.concatenate([a.first_task + np.arange(len(a.regions)) for a in accesses])
-        regions = np.concatenate([a.regions for a in accesses])
-        which = np.repeat(np.arange(len(accesses)), [len(a.regions) for a in accesses])
-        # Only the bodies that these tasks run: a stage may have as many bodies as operands.
-        run = stage.schedule.ravel()[tasks]
-        total = np.zeros(len(tasks))
-        end = 0
-        for number, access in zip(numbers, accesses, strict=True):
-            start, end = end, end + len(access.regions)
-            bodies = np.flatnonzero(np.bincount(run[start:end]))
-            moved = np.zeros(len(stage.bodies))
-            moved[bodies] = [stage.bodies[n].access_bytes.get(number, 0) for n in bodies.tolist()]
-            total[start:end] = moved[run[start:end]]
-        order = np.lexsort((tasks, regions))
-        order = order[total[order] > 0]
-        self.accesses, self.which = accesses, which[order]
-        self.total = total[order].astype(np.float64)
-        self.distinct = self.total / self.each("passes")
-        self.wave = tasks[order] // stage.cores
-        if len(order):
-            self._find_gaps(tasks[order], regions[order], len(stage.schedule), size)
 
-    def each(self, attribute: str) -> Floats:
-        values: Floats = np.array([getattr(a, attribute) for a in self.accesses], np.float64)
-        return np.asarray(values[self.which], np.float64)
+class _Pieces:
+    """The regions of all cached accesses, ordered by address and then by time."""
 
-    def _find_gaps(
-        self, tasks: NDArray[np.int64], regions: NDArray[np.int64], waves: int, size: int
+    def __init__(
+        self, stage: Stage, body_bytes: Floats, homes: Sequence[int], sector: int, each_copy: bool
     ) -> None:
-        opens = np.concatenate([[True], regions[1:] != regions[:-1]])
-        starts = np.flatnonzero(opens)
-        ends = np.append(starts[1:], len(opens)) - 1
-        self.gap = np.concatenate([[0], self.wave[1:] - self.wave[:-1]]).astype(np.float64)
-        self.gap[starts] = waves - (self.wave[ends] - self.wave[starts])
-        self._fetches = np.flatnonzero(opens | (self.gap > 0))
-        # Cores of one wave move in step, so they meet a region about one copy apart. A second
-        # statement of the same task comes back to it about a task later.
-        same_task = np.concatenate([[False], tasks[1:] == tasks[:-1]])
-        self.wait = np.where(
-            self.gap > 0, self.gap, np.where(same_task, 1, 1 / self.each("copies"))
+        self.stage, self.body_bytes = stage, body_bytes
+        self.found = {
+            number: access.regions(each_copy)
+            for number, access in enumerate(stage.accesses)
+            if homes[access.operand] != UNCACHED
+        }
+        self.access = np.repeat(
+            np.array(list(self.found), np.intp), [len(each.tasks) for each in self.found.values()]
         )
+        self._order: Ints | slice = slice(None)
+        tasks = self.each("tasks").astype(np.intp)
+        base = np.array([homes[access.operand] * _SPACING for access in stage.accesses], np.int64)
+        starts, wave = self.each("starts") + base[self.access], tasks // stage.cores
+        total = body_bytes[stage.schedule.ravel()[tasks], self.access] * self.each("shares")
+        time = wave + self.each("phases")
+        order = np.lexsort((time, starts))
+        self._order = order = order[total[order] > 0]
+        self.access, self.wave, self.time = self.access[order], wave[order], time[order]
+        self.total, starts = total[order], starts[order].astype(np.int64)
+        self.is_write = np.array([a.is_write for a in stage.accesses], np.bool_)[self.access]
+        self.opens = np.ones(len(order), np.bool_)  # the first use of its region
+        self.opens[1:] = starts[1:] != starts[:-1]
+        if any(each.is_spread for each in self.found.values()):
+            self.opens |= self.each("is_spread") > 0
+        self.low = starts // sector * sector
+        self.high = -(-(self.each("ends").astype(np.int64) + base[self.access]) // sector) * sector
+        self.distinct = np.minimum(self.total / self.each("passes"), self.high - self.low)
+        self._find_new_bytes()
+
+    def each(self, field: str) -> Floats:
+        """A field of Regions, for every piece."""
+        values = np.empty(sum([len(regions.tasks) for regions in self.found.values()]))
+        at = 0
+        for regions in self.found.values():
+            values[at : at + len(regions.tasks)] = getattr(regions, field)
+            at += len(regions.tasks)
+        return values[self._order]
+
+    def _find_new_bytes(self) -> None:
+        if not len(self.total):
+            self.reached = self.first = self.share = self.hull = self.total
+            return
         # A region may grow from task to task, as under a causal mask: only the growth is new.
-        lift = np.cumsum(opens) * (self.distinct.max() + 1)
-        reached = np.maximum.accumulate(self.distinct + lift) - lift
-        grown = np.where(opens, reached, reached - np.concatenate([[0], reached[:-1]]))
-        # Regions overlap where they add up to more than the operand, as halos and gathers do.
-        self.share = min(1.0, size / grown.sum())
-        self.first, self.overlap = grown * self.share, grown * (1 - self.share)
+        lift = np.cumsum(self.opens) * (self.distinct.max() + 1)
+        self.reached = np.maximum.accumulate(self.distinct + lift) - lift
+        grown = self.reached.copy()
+        grown[1:] -= self.reached[:-1] * ~self.opens[1:]
+        # Regions whose bounds overlap, as halos do, cannot hold more than lies within those bounds:
+        # share = min(1, bytes within the bounds / Σ bytes of the regions)
+        reach = np.maximum.accumulate(self.high)
+        apart = np.ones(len(reach), np.bool_)
+        apart[1:] = self.low[1:] >= reach[:-1]
+        firsts, cluster = np.flatnonzero(apart), np.cumsum(apart) - 1
+        hull = np.maximum.reduceat(self.high, firsts) - self.low[firsts]
+        self.hull = hull[cluster]
+        self.share = np.minimum(hull / np.add.reduceat(grown, firsts), 1.0)[cluster]
+        self.first = grown * self.share
 
-    def awaited(self, fetched: Floats, cache: Cache) -> Floats:
-        """Cores that read a region in one wave wait for its fetch, but for those that lag."""
-        starts = self._fetches
-        if len(starts) == len(fetched):
-            return fetched
-        waiting = np.minimum(
-            np.add.reduceat(self.distinct, starts) / np.maximum.reduceat(self.distinct, starts),
-            cache.cores_in_step,
-        )
-        share = waiting * np.add.reduceat(fetched, starts) / np.add.reduceat(self.distinct, starts)
-        each = np.repeat(np.minimum(share, 1.0), np.diff(starts, append=len(fetched)))
-        awaited: Floats = np.maximum(fetched, self.distinct * each)
-        return awaited
+    def starts_of_fetches(self) -> Ints:
+        """The first of each run of pieces that meet one region in one wave."""
+        starts = self.opens.copy()
+        starts[1:] |= self.wave[1:] != self.wave[:-1]
+        return np.flatnonzero(starts)
 
+    def wave_bytes(self) -> float:
+        """Distinct bytes in the fullest wave."""
+        starts = self.starts_of_fetches()
+        sizes = np.maximum.reduceat(self.distinct * self.share, starts)
+        return float(np.bincount(self.wave[starts], sizes).max())
 
-def analyse(stage: Stage, operands: list[Operand], cache: Cache) -> Reuse:
-    waves = len(stage.schedule)
-    by_operand: dict[int, list[int]] = defaultdict(list)
-    for number, access in enumerate(stage.accesses):
-        by_operand[access.operand].append(number)
-    touches = {
-        operand: _Touches(stage, numbers, operands[operand].size)
-        for operand, numbers in by_operand.items()
-    }
-    touches = {operand: use for operand, use in touches.items() if len(use.total)}
-    cached = [use for operand, use in touches.items() if not operands[operand].bypass]
-    fill = sum((_sum_by(use.wave, use.first, waves) for use in cached), np.zeros(waves))
-    fits = fill.sum() <= cache.size * cache.conflict_free
-    footprints = None if fits else _footprints(cached, waves)
-    reads = {}
-    for operand, use in touches.items():
-        if all(access.is_write for access in use.accesses):
-            continue
-        reading = 1 - use.each("is_write")
-        total = _sum_by(use.wave, use.total * reading, waves)
-        none = missed = missed_awaited = np.zeros(waves)
-        if operands[operand].bypass:
-            reads[operand] = Reads(total, none, total, none, total)
-            continue
-        if footprints is not None:
-            evicted = _evicted(use, operands[operand].size, footprints, cache) * reading
-            missed = _sum_by(use.wave, evicted, waves)
-            missed_awaited = _sum_by(use.wave, use.awaited(evicted, cache) * reading, waves)
-        first = _sum_by(use.wave, use.first * reading, waves)
-        first_awaited = _sum_by(use.wave, use.awaited(use.first * reading, cache) * reading, waves)
-        reads[operand] = Reads(total, first, missed, first_awaited, missed_awaited)
-    return Reuse(reads, {operand: float(use.first.sum()) for operand, use in touches.items()}, fill)
+    def summary(self, missed: Floats | None, written_back: Floats) -> Reuse:
+        shape = (len(self.stage.accesses), len(self.stage.schedule))
+        cells = self.access * shape[1] + self.wave
 
+        def by_cell(amounts: Floats) -> Floats:
+            return np.bincount(cells, amounts, shape[0] * shape[1]).reshape(shape).astype(float)
 
-def _footprints(touches: list[_Touches], waves: int) -> Floats:
-    """Distinct bytes in a window of 0, 1, 2... waves, on average."""
-    by_gap = sum(
-        (_sum_by(u.gap.astype(np.intp), u.distinct * u.share, waves + 1) for u in touches),
-        np.zeros(waves + 1),
-    )
-    at_least = np.cumsum(by_gap[::-1])[::-1]
-    return np.concatenate([[0.0], np.cumsum(at_least[1:]) / waves])
+        first = by_cell(self.first)
+        again = np.zeros(shape) if missed is None else by_cell(missed)
+        sharers = np.ones(shape)
+        if len(starts := self.starts_of_fetches()) < len(cells):
+            fetched = self.first if missed is None else self.first + missed
+            asking = np.add.reduceat(self.distinct, starts)
+            asking /= np.maximum.reduceat(self.distinct, starts)
+            asked = np.repeat(asking, np.diff(starts, append=len(cells))) * fetched
+            sharers = np.maximum(by_cell(asked) / np.maximum(first + again, 1e-9), 1.0)
+        total = by_cell(self.total)
+        return Reuse(self.body_bytes, total, first, again, sharers, written_back, self._uses())
+
+    def _uses(self) -> dict[int, Use]:
+        if not len(self.total):
+            return {}
+        homes = self.low // _SPACING
+        firsts = np.flatnonzero(np.diff(homes, prepend=-2))
+        written = self.distinct * self.share * self.is_write
+        sizes, written = np.add.reduceat([self.first, written], firsts, axis=1).tolist()
+        lows, highs = self.low[firsts].tolist(), np.maximum.reduceat(self.high, firsts).tolist()
+        return {
+            home: Use(size, min(dirty, size), low - home * _SPACING, high - home * _SPACING)
+            for home, size, dirty, low, high in zip(
+                homes[firsts].tolist(), sizes, written, lows, highs, strict=True
+            )
+        }
 
 
-def _evicted(use: _Touches, size: int, footprints: Floats, cache: Cache) -> Floats:
-    def chance(waves: Floats) -> Floats:
-        return cache.miss_chance(np.interp(waves, np.arange(len(footprints)), footprints))
+def _through_the_cache(pieces: _Pieces, capacity: int, wave_bytes: float) -> tuple[Floats, Floats]:
+    """The bytes of each piece that were evicted before it, and the bytes written back by wave."""
+    # Cores that meet a region at one time are one use of it.
+    is_use = pieces.opens.copy()
+    is_use[1:] |= pieces.time[1:] != pieces.time[:-1]
+    uses = np.flatnonzero(is_use)
+    opens, count = pieces.opens[uses], len(uses)
+    sizes = np.maximum.reduceat(pieces.reached * pieces.share, uses)
+    by_time = np.argsort(pieces.time[uses], kind="stable")
+    place = np.empty(count, np.int64)
+    place[by_time] = np.arange(count)
+    previous = np.where(opens, -1, np.roll(place, 1))
+    following = np.where(np.append(opens[1:], True), count, np.roll(place, -1))
+    evicted_at = _evictions(sizes[by_time], previous[by_time], following[by_time] < count, capacity)
+    is_evicted = evicted_at[place] < following
+    is_lost = np.roll(is_evicted, 1) & ~opens
 
-    across_tasks = (use.distinct - use.first - use.overlap) * chance(use.wait)
-    within_task = (use.total - use.distinct) * chance(use.each("pass_share"))
-    scattered = any(_is_scattered_read(access) for access in use.accesses)
-    overlap_chance = (
-        max(0.0, 1 - cache.size / size) if scattered else cache.miss_chance(footprints[1])
-    )
-    evicted: Floats = across_tasks + within_task + use.overlap * overlap_chance
-    return evicted
+    missed = np.zeros(len(pieces.total))
+    needed = np.maximum.reduceat(pieces.distinct * pieces.share, uses)
+    missed[uses] = np.maximum(needed - np.add.reduceat(pieces.first, uses), 0) * is_lost
+    # A task that passes over its region again finds it, unless all tasks' passes overflow L2.
+    too_long = pieces.each("pass_share") * pieces.each("passes") * wave_bytes > capacity
+    missed += (pieces.total - pieces.distinct) * too_long / _sharing(is_use)
+    # Overlapping regions are neighbours in time, but spread bytes come back only after the rest.
+    cycles_through = pieces.each("is_spread") * (pieces.hull > capacity)
+    missed += pieces.distinct * (1 - pieces.share) * cycles_through
+
+    # A region is dirty from a write until it is evicted.
+    stay = np.cumsum(opens | is_lost) - 1
+    written = np.maximum.reduceat(pieces.distinct * pieces.share * pieces.is_write, uses)
+    dirty = np.maximum.reduceat(written, np.flatnonzero(opens | is_lost))[stay] * is_evicted
+    when = pieces.wave[uses][by_time][np.minimum(evicted_at[place], count - 1)]
+    return missed, np.bincount(when, dirty, len(pieces.stage.schedule)).astype(np.float64)
 
 
-def _is_scattered_read(access: Access) -> bool:
-    return access.scattered and not access.is_write
+def _sharing(is_use: np.typing.NDArray[np.bool_]) -> Ints:
+    """For each piece, how many there are in its use."""
+    use = np.cumsum(is_use) - 1
+    return np.bincount(use)[use]
+
+
+def _evictions(sizes: Floats, previous: Ints, is_reused: Ints, capacity: int) -> Ints:
+    """For uses in order of time: the use during which each leaves the cache, or their number.
+
+    The cache holds the latest uses of different regions, as many as fit.
+    """
+    alone = (previous < 0) & ~is_reused
+    lot = np.cumsum(sizes) // (capacity * _MERGED)
+    starts_entry = np.ones(len(sizes), np.bool_)
+    starts_entry[1:] = ~(alone[1:] & alone[:-1]) | (lot[1:] != lot[:-1])
+    firsts, entry = np.flatnonzero(starts_entry), np.cumsum(starts_entry) - 1
+    held = np.add.reduceat(sizes, firsts).tolist()
+    earlier = np.where(previous < 0, -1, entry[previous])[firsts].tolist()
+    total, oldest, oldest_after = 0.0, 0, []
+    for number, before in enumerate(earlier):
+        total += held[number]
+        if before >= oldest:
+            total -= held[before]
+            held[before] = 0.0
+        # An entry counts as gone once half of it is.
+        while total - held[oldest] / 2 > capacity:
+            total -= held[oldest]
+            oldest += 1
+            if oldest > number:
+                break
+        oldest_after.append(oldest)
+    during = np.searchsorted(oldest_after, entry, side="right")
+    return np.append(firsts, len(sizes))[during]
+
+
+def _sector_bytes(stage: Stage, sector: int) -> Floats:
+    """For each task body and access, the bytes of the sectors that its copies touch."""
+    totals: dict[Body, list[float]] = {}
+    for body in reversed(stage.all_bodies):
+        own = totals[body] = [0.0] * len(stage.accesses)
+        for item in body.items:
+            if isinstance(item, Repeat):
+                own[:] = [a + b * item.times for a, b in zip(own, totals[item.body], strict=True)]
+            elif (work := _global_copy(item)) and work.access is not None:
+                # On average over where a burst may start: ⌈bytes / step⌉ step - step + sector
+                step = gcd(work.alignment, sector)
+                burst = ceil(work.burst_bytes / step) * step - step + sector
+                own[work.access] += work.bursts * burst * work.lanes
+    return np.array([totals[body] for body in stage.bodies])
+
+
+def _global_copy(item: object) -> Transfer | None:
+    return item.work if isinstance(item, Instruction) and isinstance(item.work, Transfer) else None
+
+
+def _copies(stage: Stage) -> int:
+    copies = [(_global_copy(instruction), times) for instruction, times in stage.runs.items()]
+    return sum(times for work, times in copies if work and work.access is not None)

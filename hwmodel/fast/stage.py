@@ -6,29 +6,22 @@ load pipe, wave by wave, and where the cores together ask much of a link all of 
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hwmodel.fast.core import FastCore
 from hwmodel.fast.pricing import MISS_CYCLES, PIPE_BYTES, SCALARS, PricedBody, Pricer
+from hwmodel.fast.traffic import DdrTraffic
+from hwmodel.program.addresses import Floats
+from hwmodel.program.costs import queued_time
 from hwmodel.program.instructions import Pipe, Stage
 from hwmodel.program.lanes import PIPES
-from hwmodel.program.timing import COLUMNS, MEMORY_STALLS, WORKING, Floats, StageProfile
+from hwmodel.program.timing import COLUMNS, MEMORY_STALLS, WORKING, StageProfile
 from hwmodel.spec.chip import Chip
 
 Indices = NDArray[np.intp]
 _LOAD_PIPES = [Pipe.MTE2, Pipe.VECTOR_MTE2]
-
-
-class DdrTraffic(NamedTuple):
-    """What of a stage's traffic reaches DDR, by wave."""
-
-    fetched: Floats  # the share of each access's bytes
-    awaited: Floats  # the same, with reads that wait for another core's fetch
-    mean_awaited: list[float]  # of each access over the whole stage
-    write_back: Floats  # bytes
 
 
 @dataclass
@@ -92,7 +85,12 @@ class StageTiming:
 
 
 def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
-    pricer = Pricer(stage, chip, traffic.mean_awaited)
+    is_read = np.array([not access.is_write for access in stage.accesses], np.float64)
+    fetched, awaited = np.array([traffic.fetched, traffic.awaited]) * is_read[:, None]
+    # The pipes run with the misses that every wave has, and with the mean delay of the data.
+    least = fetched.min(axis=1, where=traffic.weights > 0, initial=1.0) * is_read
+    means = (np.array([awaited - fetched, awaited]) * traffic.weights).sum(axis=2)
+    pricer = Pricer(stage, chip, np.array([least, *means]).T.tolist())
     bodies = [pricer.price(body) for body in stage.bodies]
     table = np.array([body.totals for body in bodies])
     columns, kinds = distinct_cores(stage)
@@ -101,8 +99,9 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     # Rows are distinct cores and columns are waves, from here on.
     ends = _running_total(np.array([run.durations for run in runs], np.float64) + 1e-6)
     last = int(ends[:, -1].argmax())
-    demands = _link_bytes(stage, table[columns], columns, weights, traffic) * weights[:, None]
-    busy, loading, missing = _load_pipe(table[columns[last]], traffic, pricer.access_pipes)
+    demands = _link_bytes(table[columns], columns, weights, is_read, traffic) * weights[:, None]
+    further = np.maximum(fetched.T - least, 0)
+    busy, loading, missing = _load_pipe(table[columns[last]], further, pricer.access_pipes)
 
     # Tasks draw their bytes evenly until the last load ends. What follows cannot overlap it.
     length = ends[last, -1]
@@ -117,8 +116,11 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
         _demand(unshared, drawing[last, None], cycles[None]) for cycles in (busy, loading, missing)
     )
     alone = _with_misses(np.diff(unshared), busy, loading, missing)
-    duty = np.minimum((loading + missing) / alone, 1.0)
-    lengths = _shared(alone / chip.clock, np.maximum(ddr_us, sram_us), duty, chip.ddr.queueing)
+    idle = np.maximum(np.diff(unshared) - busy, 0)
+    link_us = np.maximum(ddr_us, sram_us)
+    lengths = _shared(
+        alone / chip.clock, link_us, (loading + missing) / chip.clock, idle / chip.clock, chip
+    )
     return StageTiming(
         stage,
         pricer,
@@ -136,25 +138,22 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
 
 
 def _link_bytes(
-    stage: Stage, tasks: Floats, columns: Indices, weights: Indices, traffic: DdrTraffic
+    tasks: Floats, columns: Indices, weights: Indices, is_read: Floats, traffic: DdrTraffic
 ) -> Floats:
     """Each task's bytes from DDR, to DDR, from the SRAM and to the SRAM."""
-    numbers = range(len(stage.accesses))
-    moved = np.array([[body.access_bytes.get(n, 0) for n in numbers] for body in stage.bodies])
-    fetched = moved[columns] * traffic.fetched.T
-    is_write = np.array([access.is_write for access in stage.accesses], np.float64)
+    fetched = traffic.body_bytes[columns] * traffic.fetched.T
     moved = tasks[..., PIPE_BYTES:MISS_CYCLES]
     loaded, link = moved[..., _LOAD_PIPES].sum(axis=-1), moved.sum(axis=-1)
     evicted = link / np.maximum(weights @ link, 1) * traffic.write_back
-    return np.array([fetched @ (1 - is_write), fetched @ is_write + evicted, loaded, link - loaded])
+    return np.array([fetched @ is_read, fetched @ (1 - is_read) + evicted, loaded, link - loaded])
 
 
 def _load_pipe(
-    tasks: Floats, traffic: DdrTraffic, access_pipes: list[Pipe]
+    tasks: Floats, shares: Floats, access_pipes: list[Pipe]
 ) -> tuple[Floats, Floats, Floats]:
     """For each task of one core: cycles of its busiest pipe, its loads, and further misses."""
     occupancy = tasks[:, :PIPE_BYTES]
-    misses = tasks[:, MISS_CYCLES:] * np.maximum(traffic.awaited.T - traffic.mean_awaited, 0)
+    misses = tasks[:, MISS_CYCLES:] * shares
     by_pipe = [(occupancy[:, p], misses @ np.equal(access_pipes, p)) for p in _LOAD_PIPES]
     loading, missing = max(by_pipe, key=lambda pipe: (pipe[1].sum(), pipe[0].sum()))
     return occupancy.max(axis=1), loading, missing
@@ -168,13 +167,17 @@ def _with_misses(cycles: Floats, busy: Floats, loading: Floats, missing: Floats)
     return idle + np.maximum(busy + exposed * missing, loading + missing)
 
 
-def _shared(alone: Floats, link: Floats, duty: Floats, queueing: float) -> Floats:
-    """The longer of the two times, and more where they are close, because queues form.
+def _shared(alone: Floats, link: Floats, loading: Floats, idle: Floats, chip: Chip) -> Floats:
+    """The time T of an interval in which the cores ask `link` of DDR or L2, by Newton's method.
 
-    `duty` is the share of the time in which the cores are loading, and so feel the queue.
+    T = max(alone, queued_time(link, pace)), where pace = loading / (T - idle)
     """
-    longer, shorter = np.maximum(alone, link), np.minimum(alone, link)
-    return longer * (1 + queueing * duty * (shorter / longer) ** 2)
+    time = np.maximum(alone, link)
+    for _ in range(3):
+        in_flight = np.maximum(time - idle, 1e-9)
+        served = queued_time(link, np.minimum(loading / in_flight, 1.0), chip)
+        time = time + np.maximum(served - time, 0) / (1 + 2 * (served - link) / in_flight)
+    return time
 
 
 def distinct_cores(stage: Stage) -> tuple[Indices, Indices]:

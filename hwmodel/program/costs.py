@@ -11,7 +11,7 @@ from hwmodel.program.instructions import (
     VectorWork,
     Work,
 )
-from hwmodel.spec.chip import Chip
+from hwmodel.spec.chip import Amount, Chip
 
 FRACTAL = 16
 _BLOCK_BYTES = 32
@@ -63,6 +63,17 @@ def requested_bytes(burst_bytes: int, alignment: int, chip: Chip) -> float:
         request *= 2
     step = gcd(alignment, request)
     return ceil(burst_bytes / step) * step - step + request
+
+
+def queued_time(busy_us: Amount, pace: Amount, chip: Chip) -> Amount:
+    """How long DDR or L2 takes for what would keep it busy for `busy_us` behind a long queue.
+
+    Only a queue lets a controller keep all its banks at work. `pace` is 1 for a copy that does not
+    have to wait, and falls towards 0 as the wait grows: pace = own time / (wait + service).
+
+    time = busy * (1 + queueing * pace²)
+    """
+    return busy_us * (1 + chip.ddr.queueing * pace * pace)
 
 
 def _transfer_cost(work: Transfer, chip: Chip) -> Cost:

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hwmodel.program.addresses import Access
 from hwmodel.spec.chip import Chip, RouteName
 
 CoreKind = Literal["cube", "vector", "mixed"]
@@ -146,35 +147,6 @@ class Body:
     """One iteration of a loop. Equal iterations share one object."""
 
     items: tuple[Item, ...] = ()
-
-    @cached_property
-    def access_bytes(self) -> dict[int, int]:
-        """Bytes moved by each access to global memory."""
-        totals: dict[int, int] = {}
-        for item in self.items:
-            if isinstance(item, Repeat):
-                for access, size in item.body.access_bytes.items():
-                    totals[access] = totals.get(access, 0) + size * item.times
-            elif isinstance(item, Rotation):
-                continue
-            elif isinstance(work := item.work, Transfer) and work.access is not None:
-                size = work.bursts * work.burst_bytes * work.lanes
-                totals[work.access] = totals.get(work.access, 0) + size
-        return totals
-
-
-@dataclass(eq=False)
-class Access:
-    """One copy statement that touches an operand, over the tasks of one grid."""
-
-    operand: int
-    is_write: bool
-    first_task: int
-    regions: NDArray[np.int64]  # for each task; equal numbers mean the same addresses
-    copies: float = 1.0  # how often a task makes the copy
-    passes: float = 1.0  # how many of those copies cover the same addresses
-    pass_share: float = 1.0  # the part of a task that lies between two such passes
-    scattered: bool = False  # the addresses come from data
 
 
 @dataclass(eq=False)

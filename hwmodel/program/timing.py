@@ -10,14 +10,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from hwmodel.program.addresses import Floats
 from hwmodel.program.costs import Cost, cost_of
 from hwmodel.program.instructions import Instruction, MatrixProduct, Pipe, Program, Stage
 from hwmodel.program.lanes import CAUSES, PIPES, Cause, Stall
 from hwmodel.spec.chip import Chip
 
-Floats = NDArray[np.float64]
 # A row of a tally has the time spent waiting for each cause, and then the time spent working.
 WORKING = len(CAUSES)
 COLUMNS = WORKING + 1
@@ -31,6 +30,7 @@ class CacheState(NamedTuple):
     resident: tuple[float, ...]  # the share of each operand that it will find there, or PINNED
     write_back: float  # earlier kernels' dirty bytes that it evicts, for each byte that it touches
     size: int  # what pinned ranges leave for caching
+    homes: tuple[int, ...] = ()  # if operands share addresses: for each, the first that has them
 
 
 class LoadedProgram:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 from hwmodel.spec import units
 
@@ -77,8 +77,18 @@ class Scalar(Section):
     queue_depth: Count = Field(description="How many instructions issue may run ahead")
 
 
+def _without_nulls(value: object) -> object:
+    """A file takes an entry away from the chip that it extends by making it null."""
+    if isinstance(value, dict):
+        return {key: entry for key, entry in value.items() if entry is not None}
+    return value
+
+
 class Cube(Section):
-    depth: dict[str, Count] = Field(description="K covered in a cycle by a 16x16 block, by dtype")
+    depth: Annotated[
+        dict[str, Count],
+        BeforeValidator(_without_nulls, json_schema_input_type=dict[str, Count | None]),
+    ] = Field(description="K covered in a cycle by a 16x16 block, by dtype")
     scale_block: Count | None = Field(None, description="K that shares a scale in the MX formats")
     startup: Cycles = Field(description="Holds the cube once for each product")
     latency: Cycles = Field(description="Until a product lands; later ones overlap it")
@@ -145,7 +155,7 @@ class Ddr(Section):
     read_efficiency: Fraction
     write_efficiency: Fraction
     turnaround: float = Field(ge=0, le=8, description="Bus time lost to a write after a read")
-    queueing: Share = Field(description="How much slower a link is when it is just saturated")
+    queueing: Share = Field(description="How much slower DDR and L2 serve with no queue")
     latency: Cycles = Field(description="Added to a read that misses the SRAM")
     core_width: Width = Field(description="The most that one core draws from DDR")
     burst: Cycles = Field(description="Added to each contiguous run of bytes that misses")
@@ -167,10 +177,16 @@ class Sram(Section):
     interleave: Size = Field(description="Rows a larger power of two apart crowd into few banks")
     bank_wait: Cycles = Field(description="For each line that queues at a crowded bank")
     realign: Cycles = Field(description="Added to a run of bytes that starts inside a 32 B block")
-    cores_in_step: float = Field(ge=1, le=4096, description="The most that wait on one fetch")
-    conflict_free: Fraction = Field(description="Share that fills before any line is evicted")
     reformat_width: Width = Field(description="ND to NZ conversion on the way to a core")
     shifted_width: Width = Field(description="The same for rows that start inside a 32 B block")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_retired_keys(cls, data: Any) -> Any:
+        """Files of release 0.1.0 have two figures for effects that are now simulated."""
+        if not isinstance(data, dict):
+            return data
+        return {k: v for k, v in data.items() if k not in ("cores_in_step", "conflict_free")}
 
 
 class Launch(Section):

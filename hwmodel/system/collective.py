@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import simpy
 
-from hwmodel.fast.l2 import Range
+from hwmodel.program.addresses import Range
 from hwmodel.system.fabric import Transfer
 from hwmodel.system.machine import Machine
 from hwmodel.system.stream import Steps, Stream, Task

@@ -1,28 +1,28 @@
 """Hands cores to kernels, first come first served."""
 
+from collections.abc import Callable
 from math import ceil
 
 import simpy
 
 from hwmodel.spec.chip import Chip
-from hwmodel.system.links import Flow, Network
 
 
 class Claim:
     """One kernel's cores. With fewer than it wants, it runs its blocks in turns."""
 
-    __slots__ = ("flow", "granted", "ready", "speed", "wanted")
+    __slots__ = ("granted", "on_speed_up", "ready", "speed", "wanted")
 
     def __init__(self, wanted: tuple[int, int]) -> None:
         self.wanted, self.granted = wanted, (0, 0)
         self.speed = 0.0
         self.ready: simpy.Event | None = None  # set only if the kernel has to wait
-        self.flow: Flow | None = None
+        self.on_speed_up: Callable[[float], None] | None = None
 
 
 class Dispatcher:
-    def __init__(self, chip: Chip, network: Network) -> None:
-        self._network, self._is_split = network, chip.is_split
+    def __init__(self, chip: Chip, env: simpy.Environment) -> None:
+        self._env, self._is_split = env, chip.is_split
         self._free = (chip.cores, chip.vector_cores if chip.is_split else 0)
         self._short: list[Claim] = []
 
@@ -33,7 +33,7 @@ class Dispatcher:
         if claim.speed < 1:
             self._short.append(claim)
         if not claim.speed:
-            claim.ready = self._network.env.event()
+            claim.ready = self._env.event()
         return claim
 
     def release(self, claim: Claim) -> None:
@@ -51,8 +51,8 @@ class Dispatcher:
         if claim.speed > before:
             if not before and claim.ready is not None:
                 claim.ready.succeed()
-            if claim.flow is not None and not claim.flow.triggered:
-                self._network.set_limit(claim.flow, claim.speed)
+            if claim.on_speed_up is not None:
+                claim.on_speed_up(claim.speed)
 
     def _top_up(self, claim: Claim) -> None:
         cube, vector = self._free[0] + claim.granted[0], self._free[1] + claim.granted[1]

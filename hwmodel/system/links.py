@@ -37,6 +37,7 @@ class Network:
     def __init__(self, env: simpy.Environment) -> None:
         self.env = env
         self._flows: list[Flow] = []
+        self._queues: dict[Link, Flow] = {}
         self._settled = 0.0
         self._timer: simpy.Event | None = None
 
@@ -53,7 +54,25 @@ class Network:
         rate = min(cap, *(link.bandwidth for link in links))
         return self.start(size / rate, [(link, rate / link.bandwidth) for link in links])
 
+    def squeeze_in(self, link: Link, busy_us: float) -> float:
+        """How long work that needs all of a link for `busy_us` takes beside the flows on it.
+
+        Such work queues up in one flow, so it slows the others for as long as there is any.
+        """
+        queue = self._queues.get(link)
+        if not any(on is link for flow in self._flows if flow is not queue for on, _ in flow.usage):
+            return busy_us
+        if queue is None or queue.triggered:
+            queue = self._queues[link] = self.start(busy_us, [(link, 1.0)])
+        else:
+            self._settle()
+            queue.remaining += busy_us
+            self._share()
+        return busy_us / queue.speed
+
     def set_limit(self, flow: Flow, limit: float) -> None:
+        if flow.triggered:
+            return
         self._settle()
         flow.limit = limit
         self._share()

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import threading
+from functools import cached_property, partial
+from typing import Protocol
 
 import simpy
 from simpy.core import EmptySchedule
 
+from hwmodel.event.memory import GlobalMemory
 from hwmodel.fast.l2 import L2
+from hwmodel.program.addresses import Range
 from hwmodel.spec.chip import Chip
 from hwmodel.system.dispatch import Dispatcher
 from hwmodel.system.links import Link, Network
-from hwmodel.system.stream import Stream
 from hwmodel.system.trace import Span, Trace
+
+
+class TaskQueue(Protocol):
+    """A stream, as the clock and the host see it."""
+
+    name: str
+    completed: int
+
+    def waiting_for(self) -> str: ...
 
 
 class Deadlock(Exception):
@@ -26,10 +38,10 @@ class Clock:
         self.env = simpy.Environment()
         self.network = Network(self.env)
         self.lock = threading.RLock()
-        self.busy_streams: dict[Stream, Machine] = {}
+        self.busy_streams: dict[TaskQueue, Machine] = {}
         self.failures: list[Exception] = []
 
-    def run_until(self, stream: Stream, count: int) -> None:
+    def run_until(self, stream: TaskQueue, count: int) -> None:
         """Simulates until the stream has completed `count` tasks."""
         step = self.env.step
         try:
@@ -46,14 +58,11 @@ class Clock:
         while self.env.peek() <= time_us:
             self.env.step()
 
-    def _who_waits(self, awaited: Stream) -> str:
+    def _who_waits(self, awaited: TaskQueue) -> str:
         lines = [f"deadlock: the host waits for stream '{awaited.name}'"]
         for stream, machine in self.busy_streams.items():
-            if stream.current is not None:
-                lines.append(
-                    f"stream '{stream.name}' of {machine.name} waits for "
-                    f"{stream.current.waiting_for()}"
-                )
+            if lacking := stream.waiting_for():
+                lines.append(f"stream '{stream.name}' of {machine.name} waits for {lacking}")
         return "\n  ".join(lines)
 
 
@@ -69,7 +78,7 @@ class Host:
         self.now_us = start + duration_us
         self._machine.trace.spans.append(Span("host", name, "host", "host", start, self.now_us))
 
-    def wait(self, stream: Stream, count: int) -> None:
+    def wait(self, stream: TaskQueue, count: int) -> None:
         """Blocks until the stream has completed `count` tasks."""
         try:
             self._machine.clock.run_until(stream, count)
@@ -91,7 +100,7 @@ class Machine:
         self.env, self.network = self.clock.env, self.clock.network
         self.trace = Trace(chip)
         self.host = Host(self)
-        self.dispatcher = Dispatcher(chip, self.network)
+        self.dispatcher = Dispatcher(chip, self.env)
         self.l2 = L2(chip.sram.size)
         self.ddr = Link("ddr", chip.ddr.bandwidth)
         self.sram = Link("sram", chip.sram.bandwidth)
@@ -100,3 +109,16 @@ class Machine:
         upload = simpy.Resource(self.env, link.h2d_engines)
         download = upload if link.shared_engines else simpy.Resource(self.env, link.d2h_engines)
         self.dma = {"h2d": upload, "d2h": download, "d2d": simpy.Resource(self.env)}
+
+    @cached_property
+    def memory(self) -> GlobalMemory:
+        """The event engine's L2 and DDR."""
+        return GlobalMemory(self.env, self.chip, partial(self.network.squeeze_in, self.ddr))
+
+    def overwritten(self, written: Range) -> None:
+        """A DMA engine has written these addresses in DDR, so L2 forgets them."""
+        self.l2.invalidate(written.start, written.end)
+        if "memory" in vars(self) and not written.pinned:
+            sector, start = self.chip.sram.sector, written.physical_start
+            end = start + written.end - written.start
+            self.memory.l2.invalidate(start // sector, -(-end // sector))

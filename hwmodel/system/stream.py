@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING
 
 import simpy
 
-if TYPE_CHECKING:
-    from hwmodel.system.machine import Machine
+from hwmodel.system.machine import Machine
 
 Steps = Generator[simpy.Event, object, None]
 
@@ -45,6 +43,9 @@ class Stream:
             self._machine.clock.busy_streams[self] = self._machine
             self._machine.env.process(self._serve())
         self.submitted += 1
+
+    def waiting_for(self) -> str:
+        return "" if self.current is None else self.current.waiting_for()
 
     def _serve(self) -> Steps:
         machine, env = self._machine, self._machine.env

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
 import simpy
 
-from hwmodel.fast.l2 import Range
+from hwmodel.event.kernel import EventTiming
+from hwmodel.program.addresses import Range
+from hwmodel.program.timing import KernelTiming
 from hwmodel.system.kernel import TimedProgram
 from hwmodel.system.machine import Machine
 from hwmodel.system.stream import Steps, Stream, Task
@@ -32,13 +35,23 @@ class KernelTask(Task):
         if claim.ready is not None:
             yield claim.ready
         try:
-            timing = program.timing(machine.l2.launch(self.ranges, program.uses))
+            state = machine.l2.launch(self.ranges, program.uses)
             start = env.now + machine.chip.launch.gap
-            yield env.timeout(machine.chip.launch.gap + timing.launch_us)
-            for duration, ddr, sram in timing.segments:
-                usage = ((machine.ddr, ddr), (machine.sram, sram))
-                claim.flow = machine.network.start(duration, usage, claim.speed)
-                yield claim.flow
+            timing: KernelTiming
+            if program.exact:
+                timing = EventTiming(program, state, claim.speed)
+                claim.on_speed_up = timing.speed_up
+                yield env.timeout(machine.chip.launch.gap)
+                yield from timing.run(machine.memory, self.ranges)
+            else:
+                timing = program.estimate(state)
+                yield env.timeout(machine.chip.launch.gap + timing.launch_us)
+                for duration, ddr, sram in timing.segments:
+                    usage = ((machine.ddr, ddr), (machine.sram, sram))
+                    flow = machine.network.start(duration, usage, claim.speed)
+                    if claim.speed < 1:
+                        claim.on_speed_up = partial(machine.network.set_limit, flow)
+                    yield flow
         finally:
             machine.dispatcher.release(claim)
         engine = program.program.kind
@@ -79,7 +92,7 @@ class CopyTask(Task):
                 links = [machine.host_links[self.direction], machine.ddr]
                 yield machine.network.transfer(self.size, links)
         if self.written is not None:
-            machine.l2.invalidate(self.written.start, self.written.end)
+            machine.overwritten(self.written)
         machine.trace.spans.append(
             Span(
                 "copy",

@@ -23,7 +23,7 @@ def run(
     timing_only: options.TimingOnlyOption = False,
     exact: options.ExactOption = False,
     explain: Annotated[
-        bool, Option("--explain", help="Simulate other tilings and chips, and say what they gain.")
+        bool, Option("--explain", help="Show hot lines, and what other tilings and chips gain.")
     ] = False,
     as_json: options.JsonOption = False,
     out: options.OutOption = None,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.result import RunResult
+from opbase.reporting.hot_lines import KERNELS_WITH_LINES, hot_lines_json
 from opbase.reporting.overview import Chart, Overview, Rows, Series
 from opbase.reporting.palette import percent_text, shortened
 from opbase.studies.explanation.explain import (
@@ -49,6 +50,12 @@ def run_json(result: RunResult, advice: AdviceByVariant | None = None) -> dict[s
     for name, explanation in explanations(result).items():
         data["variants"][name]["chip"] = explanation.trace.chip.name
         data["variants"][name]["explain"] = explanation.to_json()
+        if advice and name in advice:
+            kernels = data["variants"][name]["explain"]["kernels"]
+            for described, group in zip(
+                kernels[:KERNELS_WITH_LINES], explanation.kernels, strict=False
+            ):
+                described["hot_lines"] = hot_lines_json(group)
     for name, pieces in (advice or {}).items():
         data["variants"][name]["advice"] = [piece._asdict() for piece in pieces]
     return data

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting.comparison import rank_rows
+from opbase.reporting.hot_lines import KERNELS_WITH_LINES, hot_line_rows
 from opbase.reporting.modules import fallback_rows, largest_modules, module_rows
 from opbase.reporting.summary import (
     VERDICTS,
@@ -14,6 +15,7 @@ from opbase.reporting.summary import (
     chip_names,
     explanations,
     kernel_rows,
+    operator_title,
     variant_rows,
 )
 from opbase.reporting.terminal import console, table
@@ -32,8 +34,18 @@ def print_run(result: RunResult, advice: AdviceByVariant | None = None) -> None:
     out.print(table(columns, ([*row[:-1], Text(row[-1], _STYLES[row[-1]])] for row in rows)))
     for name, explanation in explanations(result).items():
         _print_variant(out, result.variants[name], explanation)
+        if advice and name in advice:
+            _print_hot_lines(out, explanation)
         if advice and advice.get(name):
             out.print(Padding(table(*advice_rows(advice[name])), (1, 0, 0, 2), expand=False))
+
+
+def _print_hot_lines(out: Console, explanation: Explanation) -> None:
+    for group in explanation.kernels[:KERNELS_WITH_LINES]:
+        timing = group.timing
+        cycles = (timing.duration_us - timing.launch_us) * timing.source.chip.clock
+        out.print(Text(f"\n  Hot lines of {operator_title(group)}, in {cycles:,.0f} cycles:"))
+        out.print(Padding(table(*hot_line_rows(group)), (0, 0, 0, 2), expand=False))
 
 
 def _print_variant(out: Console, variant: VariantResult, explanation: Explanation) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hwmodel.fast.l2 import Range
+from hwmodel.program.addresses import Range
 from hwmodel.system.tasks import CopyTask, Direction
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor

@@ -47,7 +47,7 @@ def test_fair_shares(transfers, expected):
 
 
 def dispatcher(chip):
-    return Dispatcher(load_chip(chip), Network(simpy.Environment()))
+    return Dispatcher(load_chip(chip), simpy.Environment())
 
 
 def test_a_kernel_short_of_cores_runs_in_turns_until_they_are_free():

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from hwmodel.fast.l2 import Range
+from hwmodel.program.addresses import Range
 from opbase.core.layout import Layout
 from opbase.runtime.launch.compiler import Compiled
 

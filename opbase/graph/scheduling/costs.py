@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from hwmodel.fast.l2 import L2, Range
+from hwmodel.fast.l2 import L2
+from hwmodel.program.addresses import Range
 from hwmodel.program.timing import CacheState
 from opbase.runtime.launch.compiler import Compiled, SteeringData
 from opbase.runtime.launch.launch import Launch

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from hwmodel.fast.l2 import Range
+from hwmodel.program.addresses import Range
 from hwmodel.system.kernel import TimedProgram
 from hwmodel.system.tasks import KernelTask
 from opbase.core.layout import Layout

@@ -15,11 +15,11 @@ from opbase.studies.replay import Errors, Replay, errors_of, replay
 BASE = "ascend910b2"
 # These belong to the design and not to one card, so `calibrate` leaves them alone.
 _OF_THE_DESIGN = (
-    Parameter("ddr.queueing", 0.05, 0.5, 0.5),
+    Parameter("ddr.queueing", 0.05, 1.0, 0.5),
+    Parameter("routes.gm_to_l1.latency", 100, 1500, 0.5),
     Parameter("ddr.burst", 0.2, 8, 0.7),
     Parameter("sram.bank_wait", 0.5, 12, 0.7),
     Parameter("sram.realign", 0.5, 40, 1.0),
-    Parameter("sram.cores_in_step", 1, 24, 0.7),
     Parameter("routes.gm_to_ub.burst", 0.5, 30, 0.7),
     Parameter("routes.ub_to_gm.burst", 0.5, 30, 0.7),
     Parameter("vector.padding", 2, 150, 0.7),
@@ -29,7 +29,7 @@ _OF_THE_DESIGN = (
 # Documented, measured or set by hand, so the refit leaves them alone.
 _KNOWN = (
     "clock", "routes.gm_to_ub.width", "routes.ub_to_gm.width", "routes.l0c_to_gm.width",
-    "vector.startup", "launch.vector", "sram.bandwidth",
+    "vector.startup", "launch.vector",
 )  # fmt: skip
 # With this much data the starting point hardly needs defending.
 _PRIOR = 0.0035

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import least_squares
 
-from hwmodel.program.timing import Floats
+from hwmodel.program.addresses import Floats
 from hwmodel.spec.chip import Chip
 from opbase.core.chips import load_chip
 from opbase.studies.calibration.parameters import Parameter

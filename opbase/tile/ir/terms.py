@@ -30,6 +30,13 @@ def difference(a: Int, b: Int) -> Int:
     return total
 
 
+def linear_terms(value: Int) -> dict[Expr | None, int]:
+    """The value as Σ term * factor, with None for the constant's term."""
+    terms: dict[Expr | None, int] = {}
+    _collect(value, 1, terms)
+    return terms
+
+
 def _collect(value: Int, factor: int, terms: dict[Expr | None, int]) -> None:
     if not isinstance(value, Expr):
         terms[None] = terms.get(None, 0) + factor * value

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from hwmodel.program import instructions as hw
+from hwmodel.program.addresses import Access
 from opbase.core.layout import ceil_div
 from opbase.tile.checks.capacity import check_capacity
 from opbase.tile.evaluate.recording import resolve
-from opbase.tile.ir import classes, expr
-from opbase.tile.ir.memory import Ref, Storage
+from opbase.tile.ir import classes
+from opbase.tile.ir.memory import Storage
 from opbase.tile.ir.nodes import (
-    Copy,
     Indexed,
     Instruction,
     Loop,
@@ -23,12 +22,11 @@ from opbase.tile.ir.nodes import (
     Statement,
     Sync,
     TracedKernel,
-    When,
 )
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.scope import Data, Scope
-from opbase.tile.ir.terms import sources_in
 from opbase.tile.ir.walker import Walker
+from opbase.tile.lower.addresses import CopyAccess, Grid, IndexedAccess, copy_sites
 from opbase.tile.lower.scalar_work import indexed_work, scalar_work
 from opbase.tile.lower.work import WorkDescriber
 from opbase.tile.passes.flag_inference import Flags
@@ -46,7 +44,7 @@ def lower(kernel: TracedKernel, data: Data | None = None) -> hw.Program:
     plans = [StagePlan(stage, kernel.chip) for stage in kernel.stages]
     for plan in plans:
         check_capacity(plan)
-    known = resolve(kernel, data or {})
+    known = resolve(kernel, data or {}, with_rows=bool(data))
     stages = [_StageLowering(kernel, plan, known).stage() for plan in plans if plan.instructions]
     operands = [
         hw.Operand(layout.nbytes, n in kernel.bypass) for n, layout in enumerate(kernel.operands)
@@ -57,11 +55,11 @@ def lower(kernel: TracedKernel, data: Data | None = None) -> hw.Program:
 class _StageLowering(Walker):
     def __init__(self, kernel: TracedKernel, plan: StagePlan, data: Data) -> None:
         super().__init__(Scope(data))
-        self._plan = plan
+        self._plan, self._data, self._operands = plan, data, kernel.operands
         self._items: list[hw.Item] = []  # of the body that is being lowered
         self._flags = Flags(plan, kernel.manual_sync)
         self._describer = WorkDescriber(plan, kernel)
-        self._accesses: list[hw.Access] = []
+        self._accesses: list[Access] = []
         self._access_numbers: dict[Instruction, int] = {}
         self._bodies: dict[tuple[Loop, tuple[int, ...]], hw.Body] = {}
         self._lowered: dict[tuple[Instruction, tuple[int, ...]], hw.Instruction] = {}
@@ -174,44 +172,9 @@ class _StageLowering(Walker):
         self._lowered[instruction, sizes] = lowered
         return lowered
 
-    def _note_accesses(self, grid: Loop, first_task: int) -> None:
-        """Names the region that each task covers by where its first copy starts."""
-        points, scope = int(grid.count), Scope({})
-        scope.enter(grid.level, grid.index, np.arange(points))
-        for copy, view, loops in tensor_copies(grid.body, ()):
-            counts = []
-            for loop in loops:
-                counts.append(max(float(np.mean(scope(loop.count))), 1.0))
-                scope.enter(loop.level, loop.index, 0)
-            levels = view.offset.levels if isinstance(view.offset, expr.Expr) else 0
-            repeating = [
-                n for n, loop in enumerate(loops) if not levels >> loop.level & 1 and counts[n] > 1
-            ]
-            self._access_numbers[copy] = len(self._accesses)
-            self._accesses.append(
-                hw.Access(
-                    view.storage.operand,
-                    is_write=view is copy.writes[0],
-                    first_task=first_task,
-                    regions=np.zeros(points, np.int64) + scope(view.offset),
-                    copies=prod(counts),
-                    passes=prod(counts[n] for n in repeating),
-                    pass_share=1 / prod(counts[: repeating[-1] + 1]) if repeating else 1.0,
-                    scattered=isinstance(copy, Indexed) or bool(sources_in([view.offset])),
-                )
-            )
-
-
-def tensor_copies(
-    body: list[Statement], loops: tuple[Loop, ...]
-) -> Iterator[tuple[Instruction, Ref, tuple[Loop, ...]]]:
-    """Each copy to or from an operand, with the operand's view and the loops around it."""
-    for statement in body:
-        if isinstance(statement, Loop):
-            yield from tensor_copies(statement.body, (*loops, statement))
-        elif isinstance(statement, When):
-            yield from tensor_copies(statement.body, loops)
-        elif isinstance(statement, Copy | Indexed):
-            for view in (statement.reads[0], statement.writes[0]):
-                if view.space == "GM":
-                    yield statement, view, loops
+    def _note_accesses(self, loop: Loop, first_task: int) -> None:
+        grid = Grid(loop, first_task, self._data)
+        for site in copy_sites(loop.body):
+            kind = IndexedAccess if isinstance(site.instruction, Indexed) else CopyAccess
+            self._access_numbers[site.instruction] = len(self._accesses)
+            self._accesses.append(kind(site, grid, self._operands[site.view.storage.operand]))

@@ -1,0 +1,37 @@
+# The 950PR_9579. What it does not list is the 910B2's, and so assumed.
+extends: ascend910b2
+name: ascend950pr
+description: Ascend 950PR, 28 cube and 56 vector cores, with direct routes between them
+validation: datasheet only, with the 910B2's fitted figures
+clock: 1650 MHz                  # documented
+cores: 28                        # documented
+buffers:
+  l0c: 256 KiB                   # documented
+  ub: 248 KiB                    # documented
+  bias_table: 4 KiB              # documented
+cube:
+  depth: {float32: 1, int4: null, float8_e4m3fn: 32, float8_e5m2: 32, float4_e2m1fn: 64}  # documented
+  scale_block: 32                # documented: the block of the MX formats
+vector:
+  dtypes: [float16, bfloat16, float32, int8, uint8, int16, uint16, int32, uint32, bool]  # documented
+  cast_dtypes: [int4, int64, float8_e4m3fn, float8_e5m2, float4_e2m1fn, float8_e8m0fnu]  # assumed: the types that its cube and its profiler name
+  lacks: []                      # assumed: its registers take integers of every width up to 32 bits
+routes:
+  gm_to_ub: {width: 100 B/cycle}  # documented
+  ub_to_gm: {width: 100 B/cycle}  # documented
+  l0c_to_gm: {width: 100 B/cycle}  # documented
+  l1_to_l0b: {width: 256 B/cycle}  # documented
+  l0c_to_ub: {width: 128 B/cycle, setup: 60 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width; the rest assumed
+  ub_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width; the rest assumed
+  l1_to_ub: {width: 128 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented width; the rest assumed
+ddr:
+  size: 128 GiB                  # documented
+  bandwidth: 1.6 TB/s            # documented; other bins have 1.4
+sram:
+  size: 128 MiB                  # documented
+cluster:
+  server:
+    chips: 4                     # documented for the Atlas 350
+    bandwidth: 159 GB/s          # documented: three links of 53
+    latency: 1.5 us              # documented
+  direct: {peer_bandwidth: 53 GB/s}  # assumed: all of one link
