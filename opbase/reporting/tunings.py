@@ -193,6 +193,7 @@ def _listings(tuned: StepTuning) -> dict[str, str]:
     meaning = "for one of the step's matmuls"
     if tuned.cube_tiling_us:
         meaning = f"a rectangle and all of K for each core: {format_time(tuned.cube_tiling_us)}"
+        meaning += ", without padding the operands" * bool(tuned.compiled.tiling.get("realign"))
     fields = [f"{name}={value}" for name, value in forms["TCubeTiling"].items()]
     lines = [" ".join(fields[first : first + 5]) for first in range(0, len(fields), 5)]
     return {"catlass": "\n".join(forms["catlass"]), f"TCubeTiling, {meaning}": "\n".join(lines)}

@@ -34,7 +34,7 @@ function drawPoints(element, chart) {
   const traces = series.map(({name, color, x, y, labels}) => ({
     type: "scatter", mode: style === "lines" ? (x.length > 40 ? "lines" : "lines+markers") : "markers",
     x: x.map(value => value / across.scale), y: y.map(value => value / up.scale),
-    line: {color, width: 2}, marker: {color, size: 7, opacity: 0.7}, hoverinfo: "text",
+    line: {color, width: 2}, marker: {color, size: x.length > 1 ? 7 : 13, opacity: 0.7}, hoverinfo: "text",
     hovertext: x.map((value, n) => [
       `<b>${plain(labels[n] ?? name)}</b>`,
       ...[[across, value], [up, y[n]]].map(([{title, text}, at]) => `${plain(title.replace(/ \((us|ms|s)\)$/, ""))}: ${text(at)}`),

@@ -1,3 +1,5 @@
+const FIRST_ROWS = 12;
+
 function drawView(article, view) {
   const part = selector => article.querySelector(selector), zoom = new Zoom(view.time_us);
   drawTimeline(part(".timeline"), [
@@ -40,6 +42,17 @@ function foldTree(table) {
   show();
 }
 
+// A long table starts with its first rows, and its total.
+function foldRows(table) {
+  const extra = [...table.tBodies[0].rows].slice(FIRST_ROWS).filter(row => row.cells[0].textContent !== "total");
+  if (extra.length < 4) return;
+  const button = Object.assign(document.createElement("button"), {textContent: `Show ${extra.length} more rows`});
+  const hide = isHidden => extra.forEach(row => row.hidden = isHidden);
+  button.onclick = () => (hide(false), button.remove());
+  table.parentElement.after(button);
+  hide(true);
+}
+
 const drawn = new Set();
 
 function showChosenView() {
@@ -55,5 +68,6 @@ function showChosenView() {
 document.querySelectorAll(".chart").forEach((element, n) => drawChart(element, DATA.charts[n]));
 document.querySelectorAll("#side-by-side").forEach(drawCompared);
 document.querySelectorAll("table.tree").forEach(foldTree);
+document.querySelectorAll("table:not(.tree)").forEach(foldRows);
 addEventListener("hashchange", showChosenView);
 showChosenView();

@@ -89,7 +89,7 @@ function barTrace(rows, range, pixelUs) {
     y: bars.map(bar => bar.row.y + BAR / 2 - BAR * bar.floor - height(bar) / 2),
     base: bars.map(bar => bar.start / TIME_SCALE), x: bars.map(bar => (bar.end - bar.start) / TIME_SCALE),
     marker: {color: bars.map(color), line: {width: 0}},
-    text: bars.map(bar => hasRoom(bar) ? plain(name(bar)) : ""), textposition: "inside", textangle: 0,
+    text: bars.map(bar => hasRoom(bar) ? plain(name(bar)) : ""), textposition: "inside", textangle: 0, constraintext: "none",
     insidetextanchor: "middle", textfont: {size: 11, color: bars.map(bar => isLight(bar) ? INK : "white")},
     hovertext: bars.map(bar => hoverText(bar, bar.row)), hoverinfo: "text",
   };
@@ -129,7 +129,7 @@ function drawTimeline(element, sections, zoom) {
 // The menu always names what the chart shows, and choosing an entry shows that.
 function zoomControls(element, places, zoom) {
   const menu = element.querySelector("select"), button = element.querySelector("button");
-  const entries = [{name: "the whole run", range: zoom.whole}, ...places], dragged = new Option();
+  const entries = [{name: "everything", range: zoom.whole}, ...places], dragged = new Option();
   menu.append(...entries.map(entry => new Option(entry.name)));
   menu.onchange = () => zoom.to(entries[menu.selectedIndex]?.range ?? zoom.range);
   button.onclick = () => zoom.to();

@@ -1,16 +1,24 @@
 """The tabs of a page: one for each variant, and for each of its ranks that differs."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from hwmodel.spec.units import format_time
 from opbase.frontends.result import RunResult, VariantResult
+from opbase.reporting.activity.tracks import Slice, range_tracks
 from opbase.reporting.comparison import rank_rows
 from opbase.reporting.modules import fallback_rows, module_rows
 from opbase.reporting.overview import Rows
 from opbase.reporting.page.source import Listing, listing_of
 from opbase.reporting.summary import AdviceByVariant, advice_rows, kernel_rows
-from opbase.studies.explanation.explain import Explanation, KernelGroup, explain
+from opbase.studies.explanation.explain import (
+    Explanation,
+    KernelGroup,
+    explain,
+    largest_first,
+    shares_text,
+)
 from opbase.studies.grid import tiling_text
 
 # Each is for the whole page.
@@ -43,7 +51,10 @@ def views_of(
     listings = min(max(_LISTINGS // max(len(explained), 1), 1), 4)
     views = []
     for title, variant, explanation, is_first in shown:
-        tables = {"Operators": _operator_rows(explanation, rows)}
+        tables = {
+            "Ranges": _range_rows(explanation),
+            "Operators": _operator_rows(explanation, rows),
+        }
         if title != variant.name:
             tables["Ranks"] = rank_rows(variant)
         if is_first:
@@ -81,6 +92,21 @@ def _operator_rows(explanation: Explanation, most: int) -> Rows:
     numbered = enumerate(zip(rows, tilings, strict=True), 1)
     rows = [[f"{n}. {name}", *rest, tiling] for n, ((name, *rest), tiling) in numbered]
     return Rows([*columns, "tiling"], rows)
+
+
+def _range_rows(explanation: Explanation) -> Rows:
+    """The outermost ranges by name, with what bounds the run while the host is in each."""
+    by_name = defaultdict[str, list[Slice]](list)
+    for track in range_tracks(explanation.trace)[:1]:
+        for piece in track.slices:
+            by_name[piece.name].append(piece)
+    rows = []
+    for name, pieces in [*by_name.items()][:_MAX_REMARKS]:
+        total = sum(piece.end_us - piece.start_us for piece in pieces)
+        parts = (part for p in pieces for part in explanation.critical_within(*p[:2]).items())
+        bounds = shares_text(largest_first(parts), total, 4)
+        rows.append([name, f"{len(pieces):,}", format_time(total), bounds])
+    return Rows(["range", ">runs", ">total", "bound by"], rows)
 
 
 def _remarks(variant: VariantResult) -> list[tuple[str, str]]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from math import inf
 from typing import Any
 
 from hwmodel.program.timing import KernelTiming
@@ -176,9 +178,22 @@ class Explanation:
     @cached_property
     def critical_us(self) -> dict[str, float]:
         """The critical path's time by what bounds each piece, largest first."""
+        return self.critical_within(0.0, inf)
+
+    def critical_within(self, start_us: float, end_us: float) -> dict[str, float]:
+        """The same for the part of the path between two times."""
         path = self.critical_path
-        parts = [(bound_of(link.span), link.span.duration_us) for link in path]
-        parts += [(_GAPS.get(span.kind, "idle"), idle) for span, idle in path]
+        first = bisect_right(path, start_us, key=lambda link: link.span.end_us)
+        parts = []
+        for span, idle_us in path[first : bisect_left(path, end_us, key=_gap_start)]:
+            begin, middle, end = (
+                min(max(at, start_us), end_us)
+                for at in (span.start_us - idle_us, span.start_us, span.end_us)
+            )
+            parts += [
+                (bound_of(span), end - middle),
+                (_GAPS.get(span.kind, "idle"), middle - begin),
+            ]
         return largest_first(parts)
 
     @property
@@ -272,6 +287,10 @@ class Explanation:
             "kernels": [group.to_json() for group in self.kernels],
             "collectives": [group.to_json() for group in self.collectives],
         }
+
+
+def _gap_start(link: Link) -> float:
+    return link.span.start_us - link.idle_us
 
 
 def explain(run: Trace | Device, time_us: float | None = None) -> Explanation:

@@ -128,13 +128,13 @@ def test_the_menu_follows_drags_and_zooms_out(shown, result):
     assert view(shown) == pytest.approx([whole[1] / 4, 3 * whole[1] / 4], rel=0.03)
     assert view(shown, UTILIZATION) == view(shown) and " to " in chosen(shown)
     shown.press(MENU, "Home")
-    assert (view(shown), chosen(shown)) == (whole, "the whole run")
+    assert (view(shown), chosen(shown)) == (whole, "everything")
     shown.press(MENU, "Down")
     assert chosen(shown).startswith("the pipes of") and view(shown) != whole
     drag(shown, 0.1, 0.6, UTILIZATION)
     assert " to " in chosen(shown)
     shown.click("article .zoom button")
-    assert (view(shown), chosen(shown)) == (whole, "the whole run")
+    assert (view(shown), chosen(shown)) == (whole, "everything")
 
 
 @widths
