@@ -11,7 +11,7 @@ TRACE = Kind.starting("a trace", r'\{"traceEvents":\[\{"ph":"M","pid":\d+,"tid":
 OP_SUMMARY = Kind.starting("a table of kernels", r"Device_id,Model ID,.*,cube_utilization\(%\)\n")
 ESTIMATE = Kind.starting("an estimate", r'\{\n  "chip": .*\n  "family": ')
 TUNING = Kind.starting("a tuning", r'\{\n  "chip": .*\n  "default_us": ')
-SWEEP = Kind.starting("a sweep", r".*,status,time_us,device_us,cycles,.*,reason\n")
+SWEEP = Kind.starting("a sweep", r".*,status,time_us,device_us,cycles,.*,reason(,assumptions)?\n")
 PREDICTIONS = Kind.starting("a replay", r".*,Predicted Duration\(us\),Model\n")
 JUNIT = Kind.starting("a JUnit report", r'<\?xml .*\n<testsuites name="opbase claims"')
 CLAIMS = Kind(

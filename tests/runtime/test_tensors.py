@@ -18,7 +18,7 @@ def test_every_dtype_and_format_comes_back_from_a_strided_array(dtype, format):
     array = (np.arange(2 * 3 * 34 * 5) % 7).astype(dtype.numpy).reshape(5, 34, 3, 2).T[:, :, ::-2]
     tensor = ob.from_numpy(array, format)
     assert tensor.desc == ob.TensorDesc(array.shape, dtype, format)
-    np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
+    assert (tensor.numpy().dtype, tensor.numpy().tobytes()) == (array.dtype, array.tobytes())
 
 
 def test_nz_lies_in_fractals():

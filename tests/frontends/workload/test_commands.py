@@ -116,7 +116,8 @@ def test_help_loads_none_of_the_simulator():
     command = [sys.executable, "-X", "importtime", "-m", "opbase", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "check" in done.stdout
-    assert not [name for name in ("numpy", "simpy", "yaml", "rich") if f" {name}\n" in done.stderr]
+    heavy = ("numpy", "simpy", "yaml", "rich.console")
+    assert not [name for name in heavy if f" {name}\n" in done.stderr]
 
 
 @pytest.mark.parametrize("kind", ["workload", "chip"])

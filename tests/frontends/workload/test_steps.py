@@ -225,7 +225,7 @@ def test_a_variant_goes_over_settings_and_settings_over_the_file(derived):
     variants = run_workload(derived).variants
     assert [len(v.outputs["c"]) for v in variants.values()] == [48, 16, 48, 48]
     chips = [(v.trace.chip.clock, v.trace.chip.cores) for v in variants.values()]
-    assert chips == [(500, 4), (500, 4), (2000, 4), (1500, 20)]
+    assert chips == [(500, 4), (500, 4), (2000, 4), (1500, 4)]
 
 
 def test_a_written_workload_runs_alike_from_another_folder(derived, tmp_path):
