@@ -2,9 +2,11 @@
 description: vLLM with vllm-ascend, which replays decode steps as graphs
 graphs: decode
 call: 58 us                # fitted
-collective: 900 us         # fitted
-step: 1000 us              # fitted
-sequence: 30 us            # fitted
+collective: 330 us         # fitted
+experts: 1900 us           # fitted
+worker: 2500 us            # fitted
+step: 0 us                 # fitted
+sequence: 56 us            # fitted
 reserved_memory: 3 GiB     # measured: torch_npu reports 60.97 GiB on a 64 GiB card
 memory_utilization: 0.95   # assumed: the rest is left for graphs and HCCL
 batch_tokens: 4096         # as in the measured runs

@@ -24,8 +24,10 @@ class Framework(Form):
     description: str = ""
     call: Time | None = Field(None, description="One eager operator call; else `host.launch`")
     collective: Time = Field(0.0, description="What an eager collective costs beyond `call`")
+    experts: Time = Field(0.0, description="What an eager layer of experts costs beyond its calls")
     step: Time = Field(0.0, description="Scheduling and sampling, while the device waits")
     sequence: Time = Field(0.0, description="The same, for each sequence in a step")
+    worker: Time = Field(0.0, description="How late a worker process starts a step, on average")
     graphs: Literal["fused", "decode", "none"] = Field(
         "fused", description="Which steps replay as graphs: all with fused kernels, or decode steps"
     )
@@ -37,6 +39,15 @@ class Framework(Form):
 
     def call_us(self, chip: Chip) -> float:
         return chip.host.launch if self.call is None else self.call
+
+    def step_us(self, sequences: int, workers: int) -> float:
+        """The host's time between two steps.
+
+        A step waits for its last worker, and the longest of n exponential delays is
+        1 + 1/2 + ... + 1/n times their mean. A lone worker runs in the scheduler's process.
+        """
+        waiting_us = self.worker * sum(1 / n for n in range(2, workers + 1))
+        return self.step + sequences * self.sequence + waiting_us
 
     def on(self, chip: Chip) -> Chip:
         """The chip as a program meets it under this framework: each launch costs one call."""

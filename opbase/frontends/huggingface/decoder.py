@@ -25,7 +25,7 @@ class Tokens(NamedTuple):
     """A step's token ids, as one rank needs them."""
 
     rows: Tensor  # of this rank's part of the embedding table
-    owned: Tensor | None  # 1 for a token that is in that part, and 0 for the others
+    owned: Array  # whether each token is in that part
 
 
 class Hidden(NamedTuple):
@@ -97,11 +97,9 @@ class Decoder:
         if not self._is_first:
             return None
         count = self._outer["embedding"].shape[0]
-        rows = from_numpy((ids % count).astype(np.int32))
-        if self._plan.parallel.tp == 1:
-            return Tokens(rows, None)
-        owned = (ids // count == self._place.tensor)[:, None]
-        return Tokens(rows, from_numpy(owned.astype(self._plan.dtype.numpy)))
+        return Tokens(
+            from_numpy((ids % count).astype(np.int32)), ids // count == self._place.tensor
+        )
 
     def forward(self, run: Pass, tokens: Tokens | None) -> Tensor | None:
         """On the last stage, the logits of each sequence's next token."""
@@ -124,8 +122,9 @@ class Decoder:
     def embed(self, run: Pass, tokens: Tokens) -> Hidden:
         model, outer = self._model, self._outer
         x = run.op("embedding", outer["embedding"], tokens.rows)
-        if tokens.owned is not None:
-            x = run.summed(run.op("mul", x, tokens.owned))
+        if run.tp > 1:
+            owned = run.table("owned", (run.tokens, 1), run.dtype, lambda: tokens.owned)
+            x = run.summed(run.op("mul", x, owned))
         if model.embedding_scale:
             x = run.op("mul", x, scalar=model.embedding_scale)
         if model.is_draft:

@@ -9,9 +9,8 @@ from opbase.core.layout import ceil_div
 from opbase.frontends.huggingface.decoder import Decoder, Tokens
 from opbase.frontends.huggingface.deployment import Deployment, counted
 from opbase.frontends.huggingface.parts.cache import Room
-from opbase.frontends.huggingface.parts.forward import Group, Pass
+from opbase.frontends.huggingface.parts.forward import CALLS, Group, Pass
 from opbase.frontends.serving.costs import Usual, is_replayed
-from opbase.graph.graph import Graph
 from opbase.runtime.calls.host import host_work, profile_range
 from opbase.runtime.device import current_device
 from opbase.runtime.memory.tensor import Tensor
@@ -83,9 +82,11 @@ def generate(decoder: Decoder, plan: Deployment, batch: Batch, prefill: bool = T
 
 def run_step(decoder: Decoder, plan: Deployment, group: Group, prompt: int) -> None:
     """With the framework's costs on the host, which waits for the step if it is alone."""
+    from opbase.graph.graph import Graph  # which an estimate never needs
+
     device, framework, number = current_device(), plan.framework, group.end - prompt
     with profile_range(f"decode {number}" if number > 0 else "prefill"):
-        if host_us := framework.step + framework.sequence * group.count:
+        if host_us := framework.step_us(group.count, plan.parallel.workers):
             host_work("framework", host_us)
         run = decoder.start([group])
         tokens = decoder.upload(np.arange(run.tokens))
@@ -96,7 +97,9 @@ def run_step(decoder: Decoder, plan: Deployment, group: Group, prompt: int) -> N
             graph.replay()
         else:
             beyond_us = max(framework.call_us(plan.chip) - plan.chip.host.launch, 0)
-            run.delays_us = {"operator": beyond_us, "collective": framework.collective}
+            run.delays_us = dict(
+                zip(CALLS, (beyond_us, framework.collective, framework.experts), strict=True)
+            )
             _next_tokens(decoder, run, tokens)
         # A rank cannot wait for a token before the other ranks have made their calls.
         if device.cluster is None or len(device.cluster.devices) == 1:

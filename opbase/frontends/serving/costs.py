@@ -18,7 +18,7 @@ from opbase.core.dtypes import Array
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.huggingface.parts.forward import Group
 from opbase.frontends.serving.memory import weight_bytes
-from opbase.frontends.serving.passes import CALLS, COLLECTIVES, DEVICE_US, Timer, Timing
+from opbase.frontends.serving.passes import DEVICE_US, Timer, Timing
 
 # Decode steps between two events are timed by their middle one, at most so many at once.
 STRETCH = 32
@@ -140,18 +140,16 @@ def under_framework(plan: Deployment, step: Step, figures: Array) -> Duration:
     if is_replayed(plan, bool(step.chunks)):
         stages_us = [sum(parts) + host.launch for parts in figures[DEVICE_US].T.tolist()]
     else:
-        launches = (
-            figures[CALLS] * framework.call_us(plan.chip)
-            + figures[COLLECTIVES] * framework.collective
-        )
+        each_us = framework.call_us(plan.chip), framework.collective, framework.experts
+        launches = figures[1:].T @ each_us
         stages_us = [
             max(body + head, launching_body + max(head, launching_head))
             for body, head, launching_body, launching_head in zip(
-                *figures[DEVICE_US].tolist(), *launches.tolist(), strict=True
+                *figures[DEVICE_US].tolist(), *launches.T.tolist(), strict=True
             )
         ]
     sequences = step.decoding + sum(chunk.count for chunk in step.chunks)
-    host_us = host.synchronize + framework.step + sequences * framework.sequence
+    host_us = host.synchronize + framework.step_us(sequences, plan.parallel.workers)
     return Duration(stages_us, host_us)
 
 

@@ -16,14 +16,14 @@ from opbase.frontends.huggingface.architecture import Mixer
 from opbase.frontends.huggingface.decoder import Decoder, Hidden
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.huggingface.parts.cache import Room
-from opbase.frontends.huggingface.parts.forward import Group, Part, Pass
+from opbase.frontends.huggingface.parts.forward import CALLS, Group, Part, Pass
 from opbase.frontends.launching import model_error
 from opbase.runtime.calls.memory import create_tensor
 from opbase.runtime.device import Device, InOrder
 from opbase.runtime.distributed.cluster import Cluster
 
-# The first two axes of a timing's figures.
-DEVICE_US, CALLS, COLLECTIVES = range(3)
+# The first axis of a timing's figures has the device's time, and then the count of each of CALLS.
+DEVICE_US = 0
 BODY, HEAD = range(2)
 # The host's costs are the framework's, and are added later. Memory is judged by the caller.
 _DEVICE_ALONE = {
@@ -129,7 +129,7 @@ class Timer:
         for stage in range(len(self._stages) - 1):
             time_us = send_us(plan.chip, size, stage * width, (stage + 1) * width)
             meter.figures[DEVICE_US, BODY, stage] += time_us
-            meter.figures[CALLS:, BODY, stage : stage + 2] += 1
+            meter.figures[1:3, BODY, stage : stage + 2] += 1
             meter.operators["send"] = meter.operators.get("send", 0) + time_us
 
 
@@ -163,7 +163,7 @@ class _Meter:
     """Adds up what stretches of a pass cost on the first rank."""
 
     def __init__(self, ranks: list[_Rank], stages: int) -> None:
-        self.ranks, self.figures = ranks, np.zeros((3, 2, stages))
+        self.ranks, self.figures = ranks, np.zeros((1 + len(CALLS), 2, stages))
         self.operators: dict[str, float] = {}
 
     def add(self, launch: Callable[[_Rank], None], counts: Array, part: int = BODY) -> None:
@@ -177,7 +177,7 @@ class _Meter:
         for rank in self.ranks:
             rank.device.synchronize()
         made = calls - earlier
-        figures = device.now_us - began_us, made["operator"], made["collective"]
+        figures = device.now_us - began_us, *(made[kind] for kind in CALLS)
         self.figures[:, part] += np.outer(figures, counts)
         times = float(counts.sum())
         for span in spans[recorded:]:

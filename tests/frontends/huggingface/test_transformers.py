@@ -217,8 +217,6 @@ def converted(x, name, family, mixer):
 @cache
 def small_model(kind):
     """Our model and its weights, token ids, and the logits that `transformers` gives them."""
-    if kind == "gpt_oss":
-        pytest.skip("attention has no sinks yet")
     keys = SMALL | CASES[kind]
     torch.manual_seed(0)
     reference, model = reference_model(kind, **keys), parse_config({"model_type": kind, **keys})

@@ -93,6 +93,7 @@ class Experts:
         its own column of the experts, and exchanges them only with the other ranks of that column.
         """
         parallel, load = run.place.parallel, self.load(run.tokens, run.place.parallel)
+        run.count("experts")
         if self.weighs_input:
             x = run.op("mul", x, run.op("cast", shares, dtype=x.dtype))
             shares = run.table("ones", shares.shape, shares.dtype, lambda: [1] * run.tokens)

@@ -25,6 +25,8 @@ from opbase.runtime.operators.registry import make_operator
 
 # The work of a step that follows its tokens, its sequences' lengths, and its sequences.
 Part = Literal["tokens", "attention", "head"]
+# What costs a framework time on the host, unless the step is a graph.
+CALLS = ("operator", "collective", "experts")
 
 
 class Group(NamedTuple):
@@ -65,7 +67,7 @@ class Pass:
     eps: float
     fused: bool = True
     only: Part | None = None
-    calls: Counter[str] = field(default_factory=Counter)  # "operator" and "collective"
+    calls: Counter[str] = field(default_factory=Counter)  # by CALLS
     # Without them, kernels are timed by their `assumed_` attributes, which is quicker and the same.
     fills_tables: bool = True
     delays_us: Mapping[str, float] = field(default_factory=dict)  # of the host, before each call
@@ -97,7 +99,7 @@ class Pass:
                 self.empty(r.shape, r.dtype) for r in infer(make_operator(name, attrs), given)
             ]
             return results[0] if len(results) == 1 else results
-        self._count("operator")
+        self.count("operator")
         return getattr(ops, name)(*inputs, **attrs)
 
     def op(self, name: str, *inputs: Tensor | None, **attrs: Any) -> Tensor:
@@ -106,10 +108,10 @@ class Pass:
 
     def collective(self, name: str, *inputs: Tensor, **attrs: Any) -> Any:
         if not self.is_muted:
-            self._count("collective")
+            self.count("collective")
         return self.many(name, *inputs, **attrs)
 
-    def _count(self, kind: str) -> None:
+    def count(self, kind: str) -> None:
         if self._is_counted:
             self.calls[kind] += 1
             if delay_us := self.delays_us.get(kind):

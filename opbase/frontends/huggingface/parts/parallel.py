@@ -41,6 +41,11 @@ class Parallel:
         return self.stage_ranks * self.pp
 
     @property
+    def workers(self) -> int:
+        """The processes that one scheduler drives."""
+        return self.tp * self.pp
+
+    @property
     def expert_slices(self) -> int:
         """How many ranks split the columns of one expert."""
         return max(self.tp // self.ep, 1)
