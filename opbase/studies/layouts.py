@@ -15,7 +15,7 @@ from opbase.core.errors import OpbaseError
 from opbase.frontends.huggingface.deployment import Deployment, counted
 from opbase.frontends.serving.costs import Step
 from opbase.frontends.serving.instance import Instance
-from opbase.frontends.serving.load import US_PER_SECOND, Load
+from opbase.frontends.serving.load import Load
 from opbase.frontends.serving.memory import resident_memory
 from opbase.frontends.serving.service import Service
 from opbase.frontends.serving.simulation import Pool, simulate
@@ -198,16 +198,20 @@ def _replicated(
         return not targets.misses(served(replicas).ttft.p99, served(replicas).tpot.p99)
 
     top = parallel.instances if fixed else most // parallel.ranks
-    least = _steady_replicas(instance, load, targets, top if fixed else 1, top)
-    if least > top:
-        failure = f"{top * parallel.ranks} chips cannot keep up; {instance.limit()}"
-        return Attempt(instance.plan, [], None, failure, least / top)
+    least = top if fixed else 1
+    if load.rate is not None:
+        # A short run can pass on too few chips, since its queues have no time to grow.
+        pace = instance.best_pace(load.rate / least, targets.tpot_us)
+        least = max(ceil(load.rate / pace.requests_per_second), least)
+        if least > top:
+            failure = f"{top * parallel.ranks} chips cannot keep up; {instance.limit(pace)}"
+            return Attempt(instance.plan, [], None, failure, least / top)
     failing, passing, stride = least - 1, least, 1
     while not meets(passing):
         if passing == top:
             ttft_us, tpot_us = served(top).ttft.p99, served(top).tpot.p99
             failure = f"on {top * parallel.ranks} chips it takes {targets.misses(ttft_us, tpot_us)}"
-            failure += f"; {instance.limit()}"
+            failure += f"; {instance.limit(instance.best_pace(inf, targets.tpot_us))}"
             return Attempt(
                 instance.plan, services, None, failure, _excess(targets, ttft_us, tpot_us)
             )
@@ -216,25 +220,6 @@ def _replicated(
         middle = (failing + passing) // 2
         failing, passing = (failing, middle) if meets(middle) else (middle, passing)
     return Attempt(instance.plan, services, served(passing))
-
-
-def _steady_replicas(instance: Instance, load: Load, targets: Targets, least: int, top: int) -> int:
-    """A short run can pass on too few chips, since its queues have no time to grow.
-
-    By Little's law, a scheduler holds at most `rate · decode · tpot` sequences within the target.
-    """
-    if load.rate is None:
-        return least
-    life_seconds = max(float(load.decodes.mean()), 1) * targets.tpot_us / US_PER_SECOND
-    while least <= top:
-        batch = min(
-            load.rate * life_seconds / least / instance.schedulers, instance.limits.sequences
-        )
-        needed = ceil(load.rate / instance.pace(batch).requests_per_second)
-        if needed <= least:
-            break
-        least = needed
-    return least
 
 
 def _excess(targets: Targets, ttft_us: float, tpot_us: float) -> float:

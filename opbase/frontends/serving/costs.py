@@ -23,12 +23,13 @@ from opbase.frontends.serving.passes import DEVICE_US, Timer, Timing
 # Decode steps between two events are timed by their middle one, at most so many at once.
 STRETCH = 32
 _POWERS = [1 << n for n in range(31)]
-# Time rises in stairs of a tile of rows, so the larger knots stand in the middle of a stair.
-_TOKENS = [1, 4, 16, 32, 64, 128, 192, *(n + 64 for n in _POWERS[8:])]
-_SEQUENCES = [1, 2, 4, *_POWERS[3:]]
-_SAMPLED = [1, 16, *_POWERS[6:]]
+# Time rises in stairs of 128 rows. The first stairs are steep, and have a knot on either side; the
+# later knots stand in the middle of a stair.
+_TOKENS = [1, 4, 16, 64, 128, 129, 256, 257, *(n + 64 for n in _POWERS[9:])]
+_SEQUENCES = [1, 4, 8, 16, 32, *_POWERS[6::2]]
+_SAMPLED = [1, *_POWERS[6::2]]
 _CONTEXTS = [1, *_POWERS[7:]]
-_CHUNKS = [1, 16, *_POWERS[6:]]
+_CHUNKS = [1, 128, *_POWERS[9:]]
 
 Terms = list[tuple[Timing, float]]
 
@@ -156,6 +157,8 @@ def under_framework(plan: Deployment, step: Step, figures: Array) -> Duration:
 class _Table:
     def __init__(self, plan: Deployment, usual: Usual, every_step: bool, exact: bool) -> None:
         self._usual, self._every_step = usual, every_step
+        full = plan.framework.batch_tokens or _TOKENS[-1]
+        self._tokens = sorted({full, *(n for n in _TOKENS if not 0 < n - full <= 64)})
         self._contexts = sorted({*_CONTEXTS, *usual.contexts} - {0})
         # Weights that fit in L2 are still there for a decode step, and others never are.
         self._fits_l2 = max(weight_bytes(plan)) <= plan.chip.sram.size
@@ -187,7 +190,7 @@ class _Table:
         return [self._dense(_tokens(step, width), warm), self._head(sampled, warm), *attention]
 
     def _dense(self, tokens: int, warm: bool) -> Terms:
-        knots = _between(tokens, _TOKENS, self._usual.tokens)
+        knots = _between(tokens, self._tokens, self._usual.tokens)
         return [(self.timing((Group(n, (0,)),), 0, "tokens", warm), share) for n, share in knots]
 
     def _head(self, sampled: int, warm: bool) -> Terms:

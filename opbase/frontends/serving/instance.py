@@ -1,6 +1,7 @@
 """What one instance of a model can take of a load: its limits, and its pace in the long run."""
 
-from math import ceil
+from bisect import bisect_left
+from math import ceil, inf
 from typing import NamedTuple
 
 import numpy as np
@@ -88,13 +89,36 @@ class Instance:
         decode_us = self._turn_us(Step((), contexts)) if steps else 0
         prompt = round(float(self._load.prompts.mean()))
         chunks = self.chunks(prompt)
+        room = self.limits.tokens - len(contexts) * self.limits.width
         middle, new = chunks[(len(chunks) - 1) // 2], sum(chunk.tokens for chunk in chunks)
-        filling = middle._replace(count=min(max(self.limits.tokens // middle.tokens, 1), count))
+        middle = middle._replace(tokens=max(min(middle.tokens, room), 1))
+        filling = middle._replace(count=min(max(room // middle.tokens, 1), count))
         extra_us = self._turn_us(Step([filling], contexts)) - decode_us
         prefill_us = extra_us * new / (filling.tokens * filling.count)
         return Pace(
             count, prefill_us / self.schedulers, steps * decode_us / count / self.schedulers
         )
+
+    def best_pace(self, rate: float, tpot_us: float = inf) -> Pace:
+        """The fastest within a mean time for a token, or the first that reaches `rate`.
+
+        By Little's law, a request stays for `batch / rate`.
+        """
+        life_us = max(float(self._load.decodes.mean()), 1) * tpot_us
+
+        def is_quick(batch: int) -> bool:
+            pace = self.pace(batch)
+            return (pace.batch - 1) * self.schedulers * (
+                pace.prefill_us + pace.decode_us
+            ) <= life_us
+
+        low = 1
+        while (pace := self.pace(low)).requests_per_second < rate and pace.batch == low:
+            if not is_quick(2 * low):
+                beyond = bisect_left(range(low, 2 * low), True, key=lambda n: not is_quick(n))
+                return self.pace(low + beyond - 1)
+            low *= 2
+        return pace
 
     def chunks(self, prompt: int) -> list[Chunk]:
         """Of a prompt that has the steps to itself."""
@@ -108,18 +132,18 @@ class Instance:
         name = max(times, key=times.__getitem__)
         return f"{times[name] / whole_us:.0%} of it in {name}"
 
-    def limit(self) -> str:
-        """Why it cannot go faster than its pace."""
-        pace = self.pace()
+    def limit(self, pace: Pace) -> str:
+        """Why it cannot go faster."""
         if (share := pace.prefill_us / (pace.prefill_us + pace.decode_us)) > 0.5:
             step = Step(self.chunks(round(float(self._load.prompts.mean())))[:1])
             return f"prefill takes {share:.0%} of the time, {self.mostly(step)}"
-        if pace.batch < self.limits.sequences:
+        if pace.batch == self.cached_sequences:
             return f"the KV cache holds only {pace.batch * self.schedulers:,} sequences at once"
         step = Step((), np.full(pace.batch, self._context))
+        cause = "the engine" if pace.batch == self.limits.sequences else "the time for a token"
         return (
-            f"decoding takes {1 - share:.0%} of the time at the engine's limit of "
-            f"{pace.batch * self.lanes:,} sequences, {self.mostly(step)}"
+            f"{cause} allows {pace.batch * self.lanes:,} sequences at once, and decoding takes "
+            f"{1 - share:.0%} of the time, {self.mostly(step)}"
         )
 
     def _turn_us(self, step: Step) -> float:
@@ -127,7 +151,7 @@ class Instance:
 
 
 def _usual(plan: Deployment, load: Load) -> Usual:
-    """A full step, and what a load of one length has in common with a batch of one."""
+    """A full step, all clients decoding, and what a load of one length shares with one request."""
     tokens, sequences, contexts = {plan.framework.batch_tokens or 1}, set[int](), set[int]()
     if load.is_uniform:
         alone, cached = (
@@ -136,4 +160,7 @@ def _usual(plan: Deployment, load: Load) -> Usual:
         )
         tokens |= {*alone.tokens, load.longest.prompt - cached}
         sequences, contexts = {*alone.sequences}, {*alone.contexts, cached}
+    if load.concurrency:
+        rows = load.concurrency * (1 + plan.drafted)
+        tokens, sequences = tokens | {rows}, sequences | {load.concurrency, rows}
     return Usual(tokens, sequences, contexts)

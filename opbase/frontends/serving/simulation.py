@@ -220,15 +220,16 @@ def _overload(load: Load, pool: Pool, prefill_pool: Pool | None) -> str | None:
     if load.arrivals_us is None or len(load) < 2 or not load.arrivals_us[-1]:
         return None
     rate = load.rate or (len(load) - 1) * US_PER_SECOND / load.arrivals_us[-1]
-    pace, replicas = pool.instance.pace(), pool.plan.parallel.instances
+    replicas = pool.plan.parallel.instances
     if prefill_pool is None:
+        pace = pool.instance.best_pace(rate / replicas)
         most = pace.requests_per_second * replicas
-        cause = pool.instance.limit() if rate > most else ""
+        cause = pool.instance.limit(pace) if rate > most else ""
     else:
         prefill_us = prefill_pool.instance.pace().prefill_us
         costs = {
             "the prefill pool is full": prefill_us / prefill_pool.plan.parallel.instances,
-            "the decode pool is full": pace.decode_us / replicas,
+            "the decode pool is full": pool.instance.pace().decode_us / replicas,
         }
         cause = max(costs, key=costs.__getitem__)
         most = US_PER_SECOND / costs[cause]

@@ -104,7 +104,7 @@ def test_one_layer_of_each_kind_stands_for_all():
 
 def test_an_eager_step_goes_at_the_pace_of_the_host_if_that_is_slower():
     slow = load_framework("none", {"graphs": "none", "call": "1 ms", "step": "7 ms"})
-    calls = 32 * 11  # norms, four matmuls, two ropes, cache, attention and SwiGLU
+    calls = 32 * 10  # two norms, four matmuls, rope, cache, attention and SwiGLU
     assert run(load(), engine=slow).decode.time_us == pytest.approx((calls + 7) * 1e3, rel=0.02)
 
 

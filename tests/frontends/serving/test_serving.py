@@ -58,7 +58,7 @@ def test_no_load_beats_the_cube_or_ddr():
     # At most 16 sequences share one reading of the weights.
     ddr_seconds = DECODE / 16 * 2 * LAYERS / 1.6e12
     assert 0.4 < flood.requests_per_second * max(cube_seconds, ddr_seconds) < 1
-    assert "at the engine's limit of 16 sequences" in flood.overload
+    assert "the engine allows 16 sequences" in flood.overload
 
 
 def test_a_light_load_is_served_at_its_rate_and_replicas_share_a_heavy_one():
@@ -139,7 +139,7 @@ def test_the_search_gives_the_fewest_replicas_that_meet_the_limits():
             Targets(tpot_us=5e3),
             r"even one request alone takes [\d.]+ ms a token, \d+% of it in linear",
         ),
-        (Targets(ttft_us=1e9), "2 chips cannot keep up; decoding takes"),
+        (Targets(ttft_us=1e9), "2 chips cannot keep up; the engine allows 16"),
     ],
 )
 def test_a_load_that_cannot_be_met_says_what_limits_it(targets, cause):

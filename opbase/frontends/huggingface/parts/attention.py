@@ -89,10 +89,17 @@ class Attention:
         if self.value_norm:
             v = run.norm(v)
         if self.qk_norm in ("head", "plain"):
-            q, k = run.norm(q, weights.get("q_norm")), run.norm(k, weights.get("k_norm"))
+            both, heads = (
+                run.empty((run.tokens, q.shape[1] + k.shape[1], self.head_dim)),
+                q.shape[1],
+            )
+            q = run.op("rms_norm", q, weights.get("q_norm"), eps=run.eps, out=both[:, :heads])
+            k = run.op("rms_norm", k, weights.get("k_norm"), eps=run.eps, out=both[:, heads:])
         if self.rope:
-            self.rope.apply(run, q)
-            self.rope.apply(run, k)
+            # Where K's heads follow Q's in one buffer, one launch turns both.
+            joined = (run.tokens, q.shape[1] + k.shape[1], self.head_dim)
+            for each in [q.strided(joined, q.strides)] if q.buffer is k.buffer else [q, k]:
+                self.rope.apply(run, each)
         if self.temperature:
             q = run.op("mul", q, _temperatures(run, *self.temperature))
         mixed = run.empty(q.shape)
