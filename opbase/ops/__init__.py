@@ -4,7 +4,6 @@ from collections.abc import Callable
 from importlib import import_module
 from inspect import signature
 from numbers import Real
-from pkgutil import walk_packages
 from typing import Any
 
 from opbase.core.errors import OpbaseError
@@ -14,10 +13,9 @@ from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import make_operator, operator_class
 from opbase.runtime.stream import Stream
 
-for _module in walk_packages(__path__, f"{__name__}."):
-    import_module(_module.name)
 # `ops.fft` is the operator, not the library that shares its name.
-globals().pop("fft", None)
+import_module(f"{__name__}.fft")
+del globals()["fft"]
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

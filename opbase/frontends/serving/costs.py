@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import cache
-from math import ceil
+from math import ceil, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -25,11 +25,16 @@ STRETCH = 32
 _POWERS = [1 << n for n in range(31)]
 # Time rises in stairs of 128 rows. The first stairs are steep, and have a knot on either side; the
 # later knots stand in the middle of a stair.
-_TOKENS = [1, 4, 16, 64, 128, 129, 256, 257, *(n + 64 for n in _POWERS[9:])]
+_TOKENS = [1, 4, 16, 64, 128, 129, 256, 257, 384, 448, *(n + 64 for n in _POWERS[9:])]
 _SEQUENCES = [1, 4, 8, 16, 32, *_POWERS[6::2]]
 _SAMPLED = [1, *_POWERS[6::2]]
 _CONTEXTS = [1, *_POWERS[7:]]
-_CHUNKS = [1, 128, *_POWERS[9:]]
+_CHUNKS = [1, 32, 128, *_POWERS[9:]]
+# Up to here a chunk's attention is mostly start-up, and beyond it mostly arithmetic.
+_SHORT_CHUNK = 512
+# Unequal lengths load the cores unevenly. Their spread is their deviation over their mean, and its
+# knots are equal lengths, up to this spread, and exponentially distributed ones, whose spread is 1.
+_EVEN = 0.15
 
 Terms = list[tuple[Timing, float]]
 
@@ -164,6 +169,7 @@ class _Table:
         self._fits_l2 = max(weight_bytes(plan)) <= plan.chip.sram.size
         self.decode_lengths: set[int] = set()
         self.timing = cache(Timer(plan, exact).time)
+        self._attending = cache(self._simulate_attention)
         self._summed = cache(lambda part, *sizes: _total(part(*sizes)))
 
     def figures(self, step: Step, width: int, sampled: int) -> Array:
@@ -197,9 +203,9 @@ class _Table:
         knots = _between(sampled, _SAMPLED, self._usual.sequences)
         return [(self.timing((Group(n, (0,)),), n, "head", warm), share) for n, share in knots]
 
-    def _attention(self, tokens: int, start: int, count: int, decodes: bool) -> Terms:
+    def _attention(self, tokens: int, start: int, count: int, decodes: bool, spread: float) -> Terms:
         sizes = _between(tokens, _CHUNKS, (tokens,) if decodes else self._usual.tokens)
-        if len(sizes) > 1:
+        if len(sizes) > 1 and tokens > _SHORT_CHUNK:
             # The work grows as tokens · (start + tokens / 2).
             low, own, high = (n * (2 * start + n) for n in (sizes[0][0], tokens, sizes[1][0]))
             share = (own - low) / (high - low)
@@ -207,11 +213,21 @@ class _Table:
         contexts = _between(start, self._contexts, (0,))
         self.decode_lengths.update(context for context, _ in contexts if decodes)
         return [
-            (self.timing((Group(size, (context,) * n),), 0, "attention", self._fits_l2), a * b * c)
+            (self._attending(size, context, n, is_spread and n > 1), a * b * c * d)
             for size, a in sizes
             for context, b in contexts
             for n, c in _between(count, _SEQUENCES, self._usual.sequences)
+            for is_spread, d in ((False, 1 - spread), (True, spread))
+            if d
         ]
+
+    def _simulate_attention(self, tokens: int, start: int, count: int, is_spread: bool) -> Timing:
+        starts = np.full(count, start)
+        if is_spread:
+            # Steps of the golden ratio cover the quantiles evenly, in no order.
+            lengths = -np.log((np.arange(1, count + 1) * 0.618034) % 1)
+            starts = np.ceil(lengths / lengths.mean() * start).astype(int)
+        return self.timing((Group(tokens, tuple(starts.tolist())),), 0, "attention", self._fits_l2)
 
 
 def whole_groups(step: Step, width: int) -> tuple[Group, ...]:
@@ -226,11 +242,14 @@ def _tokens(step: Step, width: int) -> int:
     return step.decoding * width + sum(chunk.tokens * chunk.count for chunk in step.chunks)
 
 
-def _groups(step: Step, width: int) -> list[tuple[int, int, int, bool]]:
-    """Sequences that decode together are taken to have their mean length."""
-    groups = [(*chunk, False) for chunk in step.chunks]
+def _groups(step: Step, width: int) -> list[tuple[int, int, int, bool, float]]:
+    """Sequences that decode together are known by the mean and the spread of their lengths."""
+    groups = [(*chunk, False, 0.0) for chunk in step.chunks]
     if step.contexts is not None and (count := step.decoding):
-        groups.insert(0, (width, round(float(step.contexts.sum()) / count), count, True))
+        mean = float(step.contexts.sum()) / count
+        spread = sqrt(max(float(step.contexts @ step.contexts) / count / mean**2 - 1, 0))
+        share = round(min(max(spread - _EVEN, 0) / (1 - _EVEN), 1), 2)
+        groups.insert(0, (width, round(mean), count, True, share))
     return groups
 
 
