@@ -1,7 +1,7 @@
 """The operator libraries. `ob.ops.NAME(*inputs, out=, tiling=, stream=, **attrs)` launches any."""
 
-from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
 from inspect import signature
 from numbers import Real
 from typing import Any
@@ -18,7 +18,9 @@ import_module(f"{__name__}.fft")
 del globals()["fft"]
 
 
-def __getattr__(name: str) -> Callable[..., Any]:
+def __getattr__(name: str) -> Any:
+    if name.isidentifier() and name != "fft" and find_spec(f"{__name__}.{name}"):  # a library
+        return import_module(f"{__name__}.{name}")
     try:
         documented = operator_class(name)
     except OpbaseError as error:

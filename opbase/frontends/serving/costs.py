@@ -203,7 +203,9 @@ class _Table:
         knots = _between(sampled, _SAMPLED, self._usual.sequences)
         return [(self.timing((Group(n, (0,)),), n, "head", warm), share) for n, share in knots]
 
-    def _attention(self, tokens: int, start: int, count: int, decodes: bool, spread: float) -> Terms:
+    def _attention(
+        self, tokens: int, start: int, count: int, decodes: bool, spread: float
+    ) -> Terms:
         sizes = _between(tokens, _CHUNKS, (tokens,) if decodes else self._usual.tokens)
         if len(sizes) > 1 and tokens > _SHORT_CHUNK:
             # The work grows as tokens · (start + tokens / 2).

@@ -1,8 +1,10 @@
 """The process-wide table of operators."""
 
+import re
 from collections.abc import Callable, Hashable, Mapping
 from functools import cache, lru_cache, partial
 from importlib import import_module
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +20,9 @@ OperatorClass = TypeVar("OperatorClass", bound=type[Operator])
 ENTRY_POINTS = "opbase.operators"
 _LIBRARY = "opbase.ops"
 _PLAIN = frozenset({int, float, bool, str})
-_operators: dict[str, type[Operator]] = {}
+_REGISTRATION = re.compile(rb'\n@register_kernel\("(\w+)"\)')
+_built_in: dict[str, type[Operator]] = {}  # those whose modules have been imported
+_operators: dict[str, type[Operator]] = {}  # users' own, which win
 
 
 def register_kernel(name: str) -> Callable[[OperatorClass], OperatorClass]:
@@ -33,12 +37,14 @@ def register_kernel(name: str) -> Callable[[OperatorClass], OperatorClass]:
                 f"register_kernel needs a subclass of Operator, not {describe(operator)}; a bare "
                 "kernel goes to launch_kernel, or is the `compute` of such a class"
             )
-        # The library comes first, so that a user's operator replaces one of the same name.
-        _load_library()
-        if _spelling(name) in _operators:
+        spelled = _spelling(name)
+        if operator.__module__.startswith(f"{_LIBRARY}.") and spelled not in _built_in:
+            operator.name, _built_in[spelled] = name, operator
+            return operator
+        if spelled in _operators or _library_class(spelled):
             log.warning("the operator '%s' is replaced by one from %s", name, operator.__module__)
         operator.name = name
-        _operators[_spelling(name)] = operator
+        _operators[spelled] = operator
         _instance.cache_clear()
         return operator
 
@@ -48,17 +54,18 @@ def register_kernel(name: str) -> Callable[[OperatorClass], OperatorClass]:
 def operator_classes() -> dict[str, type[Operator]]:
     _load_library()
     _load_installed()
-    return {operator.name: operator for _, operator in sorted(_operators.items())}
+    return {operator.name: operator for _, operator in sorted((_built_in | _operators).items())}
 
 
 def operator_class(name: str) -> type[Operator]:
     """`MatMul`, `matmul` and `mat_mul` are one name."""
-    _load_library()
-    if _spelling(name) not in _operators:
-        failures = _load_installed()
-        if _spelling(name) not in _operators:
-            raise OpbaseError("; ".join([unknown("operator", name, operator_classes()), *failures]))
-    return _operators[_spelling(name)]
+    spelled = _spelling(name)
+    if found := _operators.get(spelled) or _library_class(spelled):
+        return found
+    failures = _load_installed()
+    if spelled not in _operators:
+        raise OpbaseError("; ".join([unknown("operator", name, operator_classes()), *failures]))
+    return _operators[spelled]
 
 
 def make_operator(name: str, attrs: Mapping[str, Any]) -> Operator:
@@ -110,9 +117,34 @@ def _spelling(name: str) -> str:
     return str(name).lower().replace("_", "")
 
 
+def _library_class(spelled: str) -> type[Operator] | None:
+    """Importing the whole library is slow, and a program needs little of it."""
+    if spelled not in _built_in and spelled in _library_modules():
+        import_module(_library_modules()[spelled])
+    if spelled not in _built_in:
+        _load_library()
+    return _built_in.get(spelled)
+
+
+@cache
+def _library_modules() -> dict[str, str]:
+    """The module of each operator that is registered in the usual way, from reading the source."""
+    folder = Path(import_module(_LIBRARY).__path__[0])
+    return {
+        _spelling(name.decode()): ".".join(
+            [_LIBRARY, *file.relative_to(folder).with_suffix("").parts]
+        )
+        for file in folder.rglob("*.py")
+        for name in _REGISTRATION.findall(file.read_bytes())
+    }
+
+
 @cache
 def _load_library() -> None:
-    import_module(_LIBRARY)
+    from pkgutil import walk_packages
+
+    for module in walk_packages(import_module(_LIBRARY).__path__, f"{_LIBRARY}."):
+        import_module(module.name)
 
 
 @cache

@@ -47,7 +47,7 @@ def test_a_larger_batch_reaches_more_experts_and_takes_longer():
 
 def test_a_kernel_that_does_not_fit_gives_no_tiling_advice():
     with pytest.raises(ob.OpbaseError, match=r"llama model cannot run: \w+ overflows") as caught:
-        run(load(head_dim=4096, num_hidden_layers=1), prompt=16, decode=0)
+        ob.estimate_model("llama-3.1-8b", ob.load_chip(CHIP, {"buffers.l0a": "256 B"}), prompt=16)
     assert "smaller tiles" not in str(caught.value)
 
 
