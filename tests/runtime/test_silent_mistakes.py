@@ -110,3 +110,15 @@ def test_output_difference_sees_one_in_a_large_integer(tmp_path):
     variants: {next: {n: 9007199254740993}}
     """
     assert compare("output_difference", *run(tmp_path, text).variants.values()) == 1
+
+
+def test_a_tensor_as_a_python_value_is_its_value_or_an_error():
+    with ob.Device():
+        one, rows = ob.from_numpy(np.ones(1, "f4")), ob.from_numpy(np.arange(6).reshape(3, 2))
+        assert ob.ops.equal(one, 1) and not ob.ops.equal(one, 2)
+        assert (float(ob.ops.div(one, 4)), int(rows[2, 1]), len(rows)) == (0.25, 5, 3)
+        assert [row.numpy().tolist() for row in rows] == [[0, 1], [2, 3], [4, 5]]
+        assert one in {one: 1} and one != None  # noqa: E711
+        for mistake in (bool, float, lambda x: x == 0, lambda x: x != one, lambda x: 3 in x):
+            with pytest.raises(ob.OpbaseError, match=r"\.numpy\(\)"):
+                mistake(rows)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import gcd, prod
+from numbers import Number
 from typing import Any
+
+import numpy as np
 
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import invalid_tensor
@@ -91,6 +94,44 @@ class Tensor:
                 return True
             self.device.flush()
             return self.buffer.known_values(self.region) is not None
+
+    def item(self) -> Any:
+        """Its one element as a Python number. It waits, as `numpy` does."""
+        if self.fixed().size != 1:
+            raise invalid_tensor(
+                f"{self} is not one number, so it is neither true nor false, nor a float or an "
+                "int; use .numpy(), or `is None` to ask whether there is a tensor"
+            )
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError(f"{self} has no axes, so it has no length")
+        return self.fixed().shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        if other is self:  # as containers ask
+            return True
+        if isinstance(other, Tensor | Number | np.ndarray | np.generic | list | tuple):
+            raise invalid_tensor(
+                f"== and != do not compare the values of {self}; use ob.ops.equal or .numpy(), "
+                "or `is` to ask whether it is the same tensor"
+            )
+        return NotImplemented
+
+    __hash__ = object.__hash__
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self.numpy() if dtype is None else self.numpy().astype(dtype)
