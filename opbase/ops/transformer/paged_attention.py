@@ -49,12 +49,15 @@ class PagedCache:
         )
         return keys, values
 
+    def new_tile(self, parts: Sequence[tk.View], rows: tk.Int) -> tk.View:
+        return joined_tile(parts, rows)
+
     def _fetch(
         self, parts: list[tk.View], table: tk.View, first: tk.Int, count: tk.Int, columns: slice
     ) -> tk.View:
         """A piece never crosses the end of a page, wherever a window starts."""
         parts, piece = [pages[..., columns] for pages in parts], gcd(self._page, SIDE)
-        tile = joined_tile(parts, count)
+        tile = self.new_tile(parts, count)
         lead = first % piece if self._has_window else 0
         for n in tk.loop(tk.select(count > 0, tk.ceil_div(lead + count, piece), 0)):
             row = tk.maximum(n * piece - lead, 0)
