@@ -114,7 +114,7 @@ class MlaAttention(PagedOperator):
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         yield _paged(rng, (1, 4, 1, 16), 8, 24, [53, 1, 211])
-        yield _paged(rng, (2, 16, 1, 512), 64, 128, [300])
+        yield _paged(rng, (2, 32, 1, 512), 64, 128, [300])
         yield Example(_shapes((2, 37, 3, 32), (2, 150, 1, 32), 6))
         yield Example(_shapes((1, 1, 5, 16), (1, 2100, 1, 16), 16), {"causal": False})
 

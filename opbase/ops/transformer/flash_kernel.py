@@ -264,9 +264,11 @@ class _Task:
         results: Sequence[tk.View],
     ) -> None:
         alpha, row_max, row_sum = statistics
-        # Whole tokens, and a multiple of 8 so that each chunk's statistics start a block.
-        unit, elements = lcm(self._tile.heads, 8), self._tiling["chunk"] * 2 * SIDE
-        height = max(elements // round_up(self._value_depth, 16) // unit, 1) * unit
+        # Whole tokens or equal parts of one, in eights so that the statistics start a block.
+        heads = self._tile.heads
+        most = self._tiling["chunk"] * 2 * SIDE // round_up(self._value_depth, 16)
+        parts = [n for n in range(8, max(most, 8) + 1, 8) if heads % n == 0]
+        height = most // lcm(heads, 8) * lcm(heads, 8) or max(parts, default=lcm(heads, 8))
         for first, rows in self._chunks(height):
             total = _moved(product[rows], tk.UB(2))
             with tk.when(block.width == 0):
@@ -289,8 +291,11 @@ class _Task:
             parts = [tk.cast(tk.div(acc, row_sum, out=acc), results[0].dtype)]
             parts += [row_max + tk.log(row_sum) for _ in results[1:]]
         for part, result in zip(parts, results, strict=True):
-            target = self._rows_of(result, block.head)[row // heads :][: acc.shape[0] // heads]
-            if heads == 1:
+            tokens = self._rows_of(result, block.head)[row // heads :]
+            target = tokens[: acc.shape[0] // heads]
+            if acc.dims[0] < heads:
+                tk.copy(part, tokens[0, row % heads :][: acc.shape[0]])
+            elif heads == 1:
                 tk.copy(part, target[:, 0])
             else:
                 tk.copy(part.reshape(*target.shape), target)

@@ -41,6 +41,7 @@ OTHER_TABLES = (
     Source("inference-910b2", "ascend910b2", 0, 0),
     Source("w8a8-910b2", "ascend910b2", 0, 0),
     Source("experts-910b2", "ascend910b2", 0, 0),
+    Source("kernels-950pr", "ascend950pr", 0, 0),
 )
 OTHER_PROFILES = (
     Source("profiles/moe-decode-910c", "ascend910c", 0, 0),

@@ -153,7 +153,7 @@ KINDS = [
     ("BatchNormGrad", "2,8,5,5;2,8,5,5;f8;f8;f8", "2,8,5,5;f8;f8", "batch_norm_grad"),
     ("AvgPoolV2Grad", "i4;2,8,5,5", "2,8,10,10", "avg_pool2d_grad"),
     ("Sort", "f2,4096", "f2,4096;i2,4096", "sort"),
-    ("AscendQuantV2", "12,512;512;512", "q12,512", "elementwise steps"),
+    ("AscendQuantV2", "12,512;512;512", "q12,512", "quantize"),
 ]  # fmt: skip
 
 

@@ -30,7 +30,6 @@ _FORMULAS = {
     "Addcdiv": "div mul add", "Addcmul": "mul mul add", "Lerp": "sub mul add",
     "ApplyMomentum SGD": "mul add mul sub", "FusedMulApplyMomentum": "mul mul add mul sub",
     "ApplyRMSProp": "mul sub mul add add sqrt div mul mul add sub",
-    "AscendQuant Quantize QuantPerChannel* QuantKernel": "mul add round",
     "AscendDequant AscendAntiQuant DequantBias": "mul add",
     "ClipByNormNoDivSum": "maximum sqrt maximum", "CrossEntropyLossGrad": "exp mul sub",
     "FusedMulAdd FusedMulAddN": "mul add", "LambApplyWeightAssign": "mul mul sub",

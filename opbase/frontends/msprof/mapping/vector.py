@@ -234,6 +234,12 @@ def _group_norm(row: Row) -> Call:
     return call("group_norm", x.layout, *[x.shaped(x.shape[1])] * 2, num_groups=groups)
 
 
+@rule("AscendQuant Quantize QuantPerChannel* QuantKernel")
+def _quantize(row: Row) -> Call:
+    x, scale = row.input(0), row.input(1)
+    return call("quantize", x.layout, x.shaped(*x.shape[-1:] if scale.size > 1 else ()))
+
+
 @rule("DynamicQuant")
 def _dynamic_quant(row: Row) -> Call:
     return call("dynamic_quant", row.input(0).layout)
