@@ -106,7 +106,10 @@ def _live_ranges(plan: StagePlan) -> list[LiveRange]:
         # Other pipes, or later iterations, use it while any instruction of the grid runs.
         overlaps = plan.users[storage].is_shared or storage.slots > 1
         for loop in {loop for use in uses for loop in around[int(use)]}:
-            if loop.level > storage.owner.level or (overlaps and loop.level == 1):
+            is_held = overlaps and loop.level == 1
+            if plan.stage.is_planned:
+                is_held = storage.slots > 1 and loop is storage.owner and "L0" not in storage.space
+            if is_held or loop.level > storage.owner.level:
                 first, last = min(first, extents[loop][0]), max(last, extents[loop][1])
         if storage in plan.stage.kept:
             continue

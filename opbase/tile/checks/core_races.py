@@ -54,7 +54,7 @@ def _per_core(site: Site, cores: int, data: Data) -> Boxes:
 
 
 def _is_atomic(site: Site) -> bool:
-    return site.writes and is_atomic(site.instruction)
+    return is_atomic(site.instruction)
 
 
 def _lie_apart(sets: list[Boxes]) -> bool:
@@ -117,4 +117,4 @@ def _who(grid: Loop | None, point: int) -> str:
 
 
 def _does(site: Site) -> str:
-    return "adds to" if _is_atomic(site) else "writes" if site.writes else "reads"
+    return "updates" if _is_atomic(site) else "writes" if site.writes else "reads"

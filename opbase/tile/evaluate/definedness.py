@@ -78,9 +78,8 @@ class Definedness:
         )
 
     def _indexed(self, move: Indexed, marks: list[Array]) -> Array:
-        moved, at, *mask = marks
-        if mask:
-            self._report(move, mask[0])
+        moved, at, *others = marks
+        self._report(move, _worst(others))
         live = True if move.mask is None else self._executor.values(move.mask)
         self._report(move, at * live)
         if isinstance(move, Gather) or moved is _SOUND:

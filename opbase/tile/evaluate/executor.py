@@ -12,6 +12,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Shape
 from opbase.tile.evaluate import opcodes
 from opbase.tile.evaluate.accumulators import Accumulator, Widener, scaled
+from opbase.tile.evaluate.atomics import apply_atomic
 from opbase.tile.evaluate.slots import Slots, as_array
 from opbase.tile.evaluate.windows import Window
 from opbase.tile.ir.errors import KernelError
@@ -64,20 +65,31 @@ class Executor:
         values = self.values(view).reshape(-1)
         return as_scalars(values if len(values) > 1 else values[0])
 
-    def row_offsets(self, move: Indexed) -> tuple[Array, Array]:
-        """Which indices of each task take part, and where the rows that those name start."""
-        table, shape = move.table, (self.tasks, *self.shape(move.indices))
-        indices = np.broadcast_to(self.values(move.indices), shape)
+    def row_offsets(self, move: Indexed | Copy) -> tuple[Array, Array]:
+        """Which indices of each task take part, and where the rows that those name start.
+
+        The rows of a copy are its elements.
+        """
+        if isinstance(move, Indexed):
+            table, indices = move.table, self.values(move.indices)
+            count, stride = self.scope(table.shape[0]), table.strides[0]
+        else:
+            table = move.reads[0] if move.reads[0].space == "GM" else move.writes[0]
+            count, stride = len(self._memory[table.storage.operand]), 1
+            indices = self._window(table).positions()
+        shape = (self.tasks, *indices.shape[1:])
         live = np.broadcast_to(True if move.mask is None else self.values(move.mask), shape)
-        starts = np.broadcast_to(self._number(table.offset, len(shape) - 1), shape)[live]
-        picked, count = indices[live].astype(np.int64), self.scope(table.shape[0])
+        picked = np.broadcast_to(indices, shape)[live].astype(np.int64)
         if (outside := (picked < 0) | (picked >= count)).any():
             raise KernelError(
                 f"index {picked[outside][0]} is out of range for {table.storage.name}, whose axis "
                 f"has size {count}",
                 source=move.source,
             )
-        return live, starts + picked * table.strides[0]
+        if isinstance(move, Copy):
+            return live, picked
+        starts = np.broadcast_to(self._number(table.offset, len(shape) - 1), shape)[live]
+        return live, starts + picked * stride
 
     def _rows(self, move: Indexed) -> tuple[Array, Window]:
         (live, offsets), table = self.row_offsets(move), move.table
@@ -97,8 +109,34 @@ class Executor:
     def _scatter(self, scatter: Scatter) -> None:
         live, rows = self._rows(scatter)
         values = np.broadcast_to(self.values(scatter.tile), (*live.shape, *rows.shape))
-        if len(rows.offsets):
+        if isinstance(scatter.atomic, str):
+            expected = (
+                None
+                if scatter.expected is None
+                else np.broadcast_to(self.values(scatter.expected), live.shape)[live]
+            )
+            old = np.zeros(values.shape, values.dtype)
+            old[live] = apply_atomic(
+                scatter.atomic, rows.flat, rows.positions().ravel(), values[live].ravel(), expected
+            ).reshape(-1, *rows.shape)
+            if scatter.old is not None:
+                self.slots.write(scatter.old, old.shape[1:], old)
+        elif len(rows.offsets):
             rows.write(values[live], scatter.atomic)
+
+    def _copy_elements(self, copy: Copy) -> None:
+        (live, positions), (source, *_), (target,) = self.row_offsets(copy), copy.reads, copy.writes
+        if source.space == "GM":
+            tile = np.zeros(live.shape, source.dtype.numpy)
+            tile[live] = self._memory[source.storage.operand][positions]
+            self.slots.write(target, tile.shape[1:], tile)
+            return
+        flat, values = self._memory[target.storage.operand], self.values(source)
+        values = np.broadcast_to(values, live.shape)[live]
+        if isinstance(copy.atomic, str):
+            apply_atomic(copy.atomic, flat, positions, values)
+        elif len(positions):
+            Window(flat, positions, (), ()).write(values, copy.atomic)
 
     def _number(self, number: Any, axes: int) -> Array:
         return np.asarray(self.scope(number)).reshape((-1,) + (1,) * axes)
@@ -126,6 +164,9 @@ class Executor:
         return window.read().copy() if view.storage.operand in self.changing else window
 
     def _copy(self, copy: Copy) -> None:
+        if copy.mask is not None or isinstance(copy.atomic, str):
+            self._copy_elements(copy)
+            return
         source, target = copy.reads[0], copy.writes[0]
         contents = self._drain(copy) if source.space == "L0C" else self._read(source)
         self._write(target, contents, copy.atomic)
@@ -187,7 +228,7 @@ class Executor:
         view = compute.writes[0]
         shape, result = self.shape(view), opcodes.compute(compute, self.operands(compute))
         # What a copy pipe rearranges goes to the cube, which wants it wide: convert it only once.
-        feeds_cube = compute.route is not None
+        feeds_cube = compute.route is not None and bool(compute.reads)
         if not feeds_cube:
             result = result.astype(view.dtype.numpy, copy=False)
         if result.shape[1:] != shape:

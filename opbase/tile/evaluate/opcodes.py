@@ -20,10 +20,18 @@ def _rsqrt(x: Array) -> Any:
     return 1 / np.sqrt(x)
 
 
-def _erf(x: Array) -> Any:
-    from scipy.special import erf
+def _special(name: str) -> Callable[[Array], Any]:
+    def apply(x: Array) -> Any:
+        from scipy import special  # which is slow to load
 
-    return erf(x)
+        return getattr(special, name)(x)
+
+    return apply
+
+
+def _round_away(x: Array) -> Any:
+    whole = np.trunc(x)
+    return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
 
 
 def _sum(x: Array, **where: Any) -> Any:
@@ -65,6 +73,11 @@ def _bitcast(op: Compute, x: Array) -> Any:
     return raw.view(target.numpy)
 
 
+_AS_IN_NUMPY = (
+    "exp2", "log2", "log10", "log1p", "expm1", "ceil", "trunc", "tan", "sinh", "cosh", "cbrt", "fmax",
+    "fmin", "fmod", "copysign", "hypot",
+)  # fmt: skip
+_INVERSES = ("atan", "asin", "acos", "asinh", "acosh", "atanh", "atan2")
 ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -94,17 +107,28 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "greater": np.greater,
     "greater_equal": np.greater_equal,
     "tanh": np.tanh,
-    "erf": _erf,
+    "erf": _special("erf"),
     "sin": np.sin,
     "cos": np.cos,
     "power": np.power,
     "maximum": np.maximum,
     "minimum": np.minimum,
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY},
+    **{name: getattr(np, f"arc{name[1:]}") for name in _INVERSES},
+    "round": _round_away,
+    "erfc": _special("erfc"),
+    "erfinv": _special("erfinv"),
+    "lgamma": _special("gammaln"),
+    "tgamma": _special("gamma"),
+    "trunc_rem": np.fmod,
+    "trunc_div": lambda a, b: (a - np.fmod(a, b)) // b,
 }
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "reduce_sum": _sum,
     "reduce_max": np.max,
     "reduce_min": np.min,
+    "reduce_fmax": np.fmax.reduce,
+    "reduce_fmin": np.fmin.reduce,
     "argmax": np.argmax,
 }
 # These take the instruction first. The result is converted to its destination's dtype.

@@ -17,6 +17,7 @@ from opbase.tile.ir.expr import Expr
 from opbase.tile.ir.footprints import Boxes, sites
 from opbase.tile.ir.memory import Storage
 from opbase.tile.ir.nodes import (
+    Copy,
     Definition,
     Guard,
     Indexed,
@@ -26,6 +27,7 @@ from opbase.tile.ir.nodes import (
     ScalarLoad,
     Statement,
     TracedKernel,
+    is_selective,
     nested,
 )
 from opbase.tile.ir.scope import Data, Recording, key_of
@@ -73,7 +75,7 @@ def _needs_running(kernel: TracedKernel, with_rows: bool) -> bool:
     """Loads from inputs are simply looked up."""
     return any(
         isinstance(statement, Read)
-        or (with_rows and isinstance(statement, Indexed))
+        or (with_rows and isinstance(statement, Instruction) and is_selective(statement))
         or (isinstance(statement, ScalarLoad) and not _is_of_input(kernel, statement.value.payload))
         or any(loop.early_exit for loop in loops)
         for stage in kernel.stages
@@ -94,11 +96,13 @@ def _slice(
     moves: set[Instruction] = set()
     for site in found:
         address = flow.address_of(site)
-        if not isinstance(site.instruction, Indexed):
+        if not is_selective(site.instruction):
             roots |= address
         elif with_rows and all(map(is_known, address)):
             moves.add(site.instruction)
             roots |= address
+        else:
+            roots |= nodes_of([site.view.offset])
     whiles = {
         n: loop
         for n, loop in flow.early_exits.items()
@@ -168,7 +172,7 @@ class _Recorder(Evaluator):
             super().on_read(read)
 
     def on_instruction(self, instruction: Instruction, sizes: tuple[int, ...]) -> None:
-        if isinstance(instruction, Indexed) and instruction in self._needed.moves:
+        if isinstance(instruction, Copy | Indexed) and instruction in self._needed.moves:
             self._note_rows(instruction)
         if instruction not in self._needed.statements:
             return
@@ -181,13 +185,15 @@ class _Recorder(Evaluator):
         super().define(scalar, value)
         self._log.scalars[scalar].append((*map(self.scope, scalar.args[2:]), value))
 
-    def _note_rows(self, move: Indexed) -> None:
+    def _note_rows(self, move: Copy | Indexed) -> None:
         live, offsets = self.executor.row_offsets(move)
-        points = np.reshape(self._point, (-1,) + (1,) * (live.ndim - 1))
-        sizes = [np.full(len(offsets), size) for size in self.executor.shape(move.table)[1:]]
-        self._log.rows[move].append(
-            Boxes(np.broadcast_to(points, live.shape)[live], offsets, sizes, move.table.strides[1:])
+        points = np.broadcast_to(
+            np.reshape(self._point, (-1,) + (1,) * (live.ndim - 1)), live.shape
         )
+        table = move.table if isinstance(move, Indexed) else None
+        shape, strides = (self.executor.shape(table)[1:], table.strides[1:]) if table else ((), ())
+        sizes = [np.full(len(offsets), size) for size in shape]
+        self._log.rows[move].append(Boxes(points[live], offsets, sizes, strides))
 
 
 def _columns(entries: list[tuple[Any, ...]]) -> list[Array]:

@@ -52,6 +52,13 @@ class Window:
         else:
             self._boxes()[self.offsets] = values
 
+    def positions(self) -> Array:
+        """Of each element in the flat array, in range or not."""
+        grids = np.ix_(
+            self.offsets, *[np.arange(n) * s for n, s in zip(self.shape, self.strides, strict=True)]
+        )
+        return sum(grids[1:], grids[0])
+
     def at(self, offsets: Array) -> Window:
         return Window(self.flat, offsets, self.shape, self.strides)
 

@@ -1,12 +1,16 @@
 """Faults in kernels, each with the line that has it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.source import Source, caller_outside
 
 _LANGUAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_blamed: ContextVar[Source | None] = ContextVar("line being translated", default=None)
 
 
 class KernelError(OpbaseError):
@@ -49,4 +53,14 @@ def unwritten_read(tile: str, reader: Source, user: Source) -> KernelError:
 
 
 def here() -> Source:
-    return caller_outside(_LANGUAGE_FOLDER)
+    return _blamed.get() or caller_outside(_LANGUAGE_FOLDER)
+
+
+@contextmanager
+def blamed_on(source: Source) -> Iterator[None]:
+    """For a front end: what it emits in the block comes from that line of its user's program."""
+    token = _blamed.set(source)
+    try:
+        yield
+    finally:
+        _blamed.reset(token)

@@ -14,12 +14,12 @@ from opbase.tile.ir import expr
 from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import (
-    Indexed,
     Instruction,
     Loop,
     Statement,
     TracedKernel,
     is_atomic,
+    is_selective,
     nested,
 )
 from opbase.tile.ir.scope import Data, Scope
@@ -55,7 +55,7 @@ class Site(NamedTuple):
         ]
 
     def is_decided_by(self, data: Data) -> bool:
-        if isinstance(self.instruction, Indexed):
+        if is_selective(self.instruction):
             return self.instruction in data
         return Scope(data).decides(self.numbers)
 
@@ -108,7 +108,7 @@ def all_runs(
 def boxes(site: Site, data: Data, most: int = MOST_RUNS) -> Boxes:
     """Runs that touch nothing are left out, and so are axes that never have two elements."""
     view = site.view
-    if isinstance(site.instruction, Indexed):
+    if is_selective(site.instruction):
         recorded: Boxes = data[site.instruction]
         return recorded
     scope, indices, runs = all_runs(site.loops, site.numbers, data, most)

@@ -17,6 +17,7 @@ from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.memory import LoopHeader, Ref, Storage
 from opbase.tile.ir.terms import outer_parts
 
+Atomic = bool | str  # True adds; the other operations are named in `evaluate/atomics.py`
 # As kernels and Ascend C call them.
 PIPE_NAMES = {pipe: pipe.name.removeprefix("VECTOR_") for pipe in Pipe} | {
     Pipe.CUBE: "M", Pipe.VECTOR: "V", Pipe.SCALAR: "S", Pipe.VECTOR_SCALAR: "S",
@@ -44,7 +45,8 @@ class Copy(Instruction):
     route: RouteName
     relu: bool = False
     scale: Ref | Expr | float | None = None
-    atomic: bool = False
+    atomic: Atomic = False
+    mask: Ref | None = None  # it takes the time of all elements, and touches only these
 
     @property
     def scalars(self) -> tuple[Any, ...]:
@@ -103,7 +105,9 @@ class Gather(Indexed):
 
 @dataclass(eq=False, kw_only=True)
 class Scatter(Indexed):
-    atomic: bool = False
+    atomic: Atomic = False
+    old: Ref | None = None  # gets what an atomic operation found
+    expected: Ref | None = None  # by a compare-and-swap
 
 
 @dataclass(eq=False)
@@ -210,6 +214,8 @@ class Loop(LoopHeader):
     early_exit: EarlyExit | None = None  # if there is one, `count` is the trips that it makes
     # A stage whose grid goes on from the barrier at which the stage before it stopped.
     resumes: bool = False
+    # A stage whose memory a compiler plans: it aligns tiles, and lets any two share room in turn.
+    is_planned: bool = False
     kept: list[Storage] = field(default_factory=list)  # a stage's tiles that cross such a barrier
     body: list[Statement] = field(default_factory=list)
     buffers: list[Storage] = field(default_factory=list)
@@ -282,6 +288,12 @@ class TracedKernel:
 
 def is_atomic(instruction: Instruction) -> bool:
     return isinstance(instruction, Copy | Scatter) and bool(instruction.atomic)
+
+
+def is_selective(instruction: Instruction) -> bool:
+    """Whether the contents of tiles decide which elements of global memory it touches."""
+    is_masked = isinstance(instruction, Copy) and instruction.mask is not None
+    return is_masked or isinstance(instruction, Indexed)
 
 
 def phases(stages: Sequence[Loop]) -> Iterator[list[Loop]]:

@@ -74,7 +74,7 @@ def new_buffer(
 
 def check_alignment(view: View) -> None:
     """On-chip addresses and rows start on 32-byte blocks."""
-    if view.space in ("GM", "workspace"):
+    if view.space in ("GM", "workspace") or current().loops[0].is_planned:
         return
     block = block_elements(view.dtype)
     if expr.step(view.offset) % block:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import prod
@@ -112,6 +113,31 @@ class Builder:
             self._check_scopes(statement)
             self._place(statement)
         self.bodies[-1].append(statement)
+
+    def is_inside(self, body: list[Statement]) -> bool:
+        return any(each is body for each in self.bodies)
+
+    @contextmanager
+    def back_in(self, body: list[Statement]) -> Iterator[None]:
+        """Statements go to an enclosing body, before the loop or the branch that is open there."""
+        if self.bodies[-1] is body or not self.is_inside(body):
+            yield
+            return
+        stacks = self.bodies, self.loops, self.controls
+        depth = max(n for n, each in enumerate(self.bodies) if each is body) + 1
+        self.bodies, opened = self.bodies[:depth], body.pop()
+        loops = sum(self.is_inside(loop.body) for loop in self.loops)
+        self.loops, self.controls = self.loops[:loops], self.controls[:loops]
+        yield
+        body.append(opened)
+        self.bodies, self.loops, self.controls = stacks
+
+    @contextmanager
+    def continuing(self, body: list[Statement]) -> Iterator[None]:
+        """Statements go to the end of a branch that has been closed."""
+        self.bodies.append(body)
+        yield
+        self.bodies.pop()
 
     def is_shared(self, owner: LoopHeader | None) -> bool:
         """Whether what the owner holds is common to all points of the open grid."""

@@ -9,7 +9,7 @@ from opbase.core.layout import ceil_div
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import CubeLacksDtype, KernelError, here
 from opbase.tile.ir.expr import Int
-from opbase.tile.ir.nodes import Mmad
+from opbase.tile.ir.nodes import Compute, Mmad
 from opbase.tile.language.builder import current
 from opbase.tile.language.view import View, clipped
 
@@ -101,3 +101,13 @@ def _scale_block(a: View, b: View, scales: tuple[View, View], bias: View | None)
         if not fits or scale.space != "L1" or scale.dtype is not DType.FLOAT8_E8M0FNU:
             raise KernelError(f"mmad needs scales of {list(shape)} in E8M0 in L1, not {scale}")
     return block
+
+
+def fill_l1(tile: View, value: Int | float) -> None:
+    """The load pipe does it, at about the speed at which L1 is read."""
+    current().add(
+        Compute(
+            here(), "fill", Pipe.MTE2, (), (tile,), tile.shape,
+            operands=(value,), passes=(), itemsize=tile.dtype.nbytes(1), route="l1_to_l0a",
+        )
+    )  # fmt: skip

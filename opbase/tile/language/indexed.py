@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from hwmodel.program.instructions import route_pipe
+from hwmodel.spec.chip import RouteName
 from opbase.core.dtypes import DType, Format
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Int
-from opbase.tile.ir.nodes import Gather, Scatter
+from opbase.tile.ir.nodes import Atomic, Copy, Gather, Scatter
 from opbase.tile.language.buffers import UB, Space, check_alignment, common_shape, new_buffer
 from opbase.tile.language.builder import current
 from opbase.tile.language.copies import check_atomic
@@ -43,15 +44,45 @@ def scatter(
     target: View, indices: View, values: View, *, mask: View | None = None, atomic: bool = False
 ) -> None:
     """`target[indices] = values`, from UB to global memory. Of equal indices the last one wins."""
-    _check_operands("tk.scatter", target, indices, mask)
     if atomic:
         check_atomic(target)
+    update(target, indices, values, mask=mask, atomic=bool(atomic))
+
+
+def update(
+    target: View,
+    indices: View,
+    values: View,
+    *,
+    mask: View | None,
+    atomic: Atomic,
+    old: View | None = None,
+    expected: View | None = None,
+) -> None:
+    """A scatter with any atomic operation, which may give the values that it found."""
+    _check_operands("tk.scatter", target, indices, mask)
     table, at, live, tile = _fitted("tk.scatter", target, indices, mask, values)
-    pipe = route_pipe(current().chip, "ub_to_gm")
+    reads = (tile, at, *live, *[each for each in (expected, old and table) if each is not None])
     current().add(
         Scatter(
-            here(), "scatter", pipe, (tile, at, *live), (table,), tile.shape,
+            here(), "scatter", route_pipe(current().chip, "ub_to_gm"), reads,
+            (table,) if old is None else (table, old), tile.shape,
             table=table, indices=at, tile=tile, mask=live[0] if live else None, atomic=atomic,
+            old=old, expected=expected,
+        )
+    )  # fmt: skip
+
+
+def masked_copy(source: View, target: View, mask: View | None, atomic: Atomic = False) -> None:
+    """One copy between global memory and UB, of which only some elements count."""
+    builder = current()
+    route: RouteName = "gm_to_ub" if source.space == "GM" else "ub_to_gm"
+    builder.kernel.has_run_time_scalars = True
+    builder.add(
+        Copy(
+            here(), f"{source.space}→{target.space}", route_pipe(builder.chip, route),
+            (source,) if mask is None else (source, mask), (target,), target.shape,
+            route=route, atomic=atomic, mask=mask,
         )
     )  # fmt: skip
 

@@ -116,7 +116,7 @@ def _holds(dtype: DType, number: Any) -> bool:
     return dtype is DType.BOOL or bool(dtype.iinfo.min <= number <= dtype.iinfo.max)
 
 
-def _polynomial(terms: int) -> str:
+def polynomial(terms: int) -> str:
     return " basic" * (2 * terms)
 
 
@@ -150,11 +150,11 @@ greater = Elementwise("greater", 2, result=DType.BOOL, on_integers="compare")
 greater_equal = Elementwise("greater_equal", 2, result=DType.BOOL, on_integers="compare")
 
 # Near zero the quotient of exponentials cancels, so a polynomial is chosen there.
-_TANH = "basic basic basic exp basic basic div" + _polynomial(4) + " basic basic select"
+_TANH = "basic basic basic exp basic basic div" + polynomial(4) + " basic basic select"
 tanh = Elementwise("tanh", 1, _TANH, "f")
-erf = Elementwise("erf", 1, "basic basic" + _polynomial(8) + " div", "f")
-sin = Elementwise("sin", 1, "basic cast" + _polynomial(7), "f")
-cos = Elementwise("cos", 1, "basic cast" + _polynomial(7), "f")
+erf = Elementwise("erf", 1, "basic basic" + polynomial(8) + " div", "f")
+sin = Elementwise("sin", 1, "basic cast" + polynomial(7), "f")
+cos = Elementwise("cos", 1, "basic cast" + polynomial(7), "f")
 power = Elementwise("power", 2, "basic exp basic exp cast basic select select", "f")
 
 _maximum = Elementwise("maximum", 2, kinds="fib")

@@ -32,7 +32,7 @@ class WorkDescriber:
             return self._transfer(instruction, sizes, access)
         if isinstance(instruction, Compute):
             if instruction.route is not None:
-                kept = _fractal_bytes(sizes, instruction.reads[0].dtype)
+                kept = _fractal_bytes(sizes, instruction.writes[0].dtype)
                 return Transfer(instruction.route, 1, kept * instruction.gap)
             return self._vector(instruction, self._one_lane(instruction, sizes))
         return ScalarWork(loads=1)

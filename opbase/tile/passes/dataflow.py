@@ -8,6 +8,7 @@ from opbase.tile.ir.footprints import Site
 from opbase.tile.ir.memory import Storage
 from opbase.tile.ir.nodes import (
     Assign,
+    Copy,
     Definition,
     Guard,
     Indexed,
@@ -19,6 +20,7 @@ from opbase.tile.ir.nodes import (
     TracedKernel,
     Variable,
     is_atomic,
+    is_selective,
     nested,
 )
 from opbase.tile.ir.terms import sources_in
@@ -59,10 +61,11 @@ class Dataflow:
         return found
 
     def address_of(self, site: Site) -> set[Node]:
-        """What decides where in its operand an instruction works."""
+        """What decides which elements of its operand an instruction touches."""
         move, nodes = site.instruction, nodes_of([site.view.offset])
-        if isinstance(move, Indexed):
-            nodes |= {ref.storage for ref in (move.indices, move.mask) if ref is not None}
+        if isinstance(move, Copy | Indexed) and is_selective(move):
+            tiles = (move.indices if isinstance(move, Indexed) else None, move.mask)
+            nodes |= {ref.storage for ref in tiles if ref is not None}
             nodes |= {node for node in self._needs_of[move] if not isinstance(node, Storage)}
         return nodes
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from opbase.core.source import Source
 from opbase.tile.ir.footprints import sites
-from opbase.tile.ir.nodes import Definition, TracedKernel
+from opbase.tile.ir.nodes import Copy, Definition, TracedKernel
 from opbase.tile.passes.dataflow import Dataflow, Node, nodes_of
 
 
@@ -40,7 +40,8 @@ def steering_inputs(kernel: TracedKernel) -> tuple[list[int], list[str]]:
         return [], []
     flow, roots = Dataflow(kernel), _control(kernel)
     for site in (site for stage in kernel.stages for site in sites(stage.body)):
-        roots |= flow.address_of(site)
+        is_copy = isinstance(site.instruction, Copy)  # whose mask changes no time
+        roots |= nodes_of([site.view.offset]) if is_copy else flow.address_of(site)
     scalars = [name for name in flow.inputs(roots) if isinstance(name, str)]
     return sorted(_operands(flow, roots)), sorted(scalars)
 
