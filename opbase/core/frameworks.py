@@ -23,6 +23,7 @@ class Framework(Form):
     name: str
     description: str = ""
     call: Time | None = Field(None, description="One eager operator call; else `host.launch`")
+    triton_call: Time | None = Field(None, description="One Triton launch; else `call`")
     collective: Time = Field(0.0, description="What an eager collective costs beyond `call`")
     experts: Time = Field(0.0, description="What an eager layer of experts costs beyond its calls")
     step: Time = Field(0.0, description="Scheduling and sampling, while the device waits")

@@ -19,7 +19,7 @@ class Source(NamedTuple):
 _source = lru_cache(maxsize=1024)(Source)
 
 
-def caller_outside(folder: str = PACKAGE_FOLDER) -> Source:
+def caller_outside(folder: str | tuple[str, ...] = PACKAGE_FOLDER) -> Source:
     """The innermost call that is not made from a file in `folder`."""
     frame = sys._getframe(1)
     while frame.f_back is not None and frame.f_code.co_filename.startswith(folder):

@@ -6,18 +6,21 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from opbase.core.errors import OpbaseError
-from opbase.core.frameworks import FrameworkLike
+from opbase.core.frameworks import FrameworkLike, load_framework
 from opbase.core.inputs import note_input
 from opbase.core.source import PACKAGE_FOLDER
 from opbase.frontends.imports import provide, when_imported
 from opbase.frontends.result import VariantResult
+from opbase.frontends.triton import HOW_TO_INSTALL
 from opbase.runtime.device import Device, active, current_device
 
-_TORCH = "opbase.frontends.torch"
+_TORCH, _TRITON = "opbase.frontends.torch", "opbase.frontends.triton.backend"
 
 
 class ScriptFailure(OpbaseError):
@@ -50,6 +53,7 @@ def run_script(
     provide("torch_npu", f"{_TORCH}.torch_npu", needs="torch")
     with ExitStack() as stack:
         stack.callback(when_imported("torch", set_up_torch))
+        stack.callback(when_imported("triton", partial(_set_up_triton, device, engine)))
         stack.enter_context(_as_python_would(path, arguments))
         try:
             runpy.run_path(str(path), run_name="__main__")
@@ -61,7 +65,16 @@ def run_script(
         except OpbaseError as error:
             raise OpbaseError(f"{error}{_script_lines(error, path)}", error.status) from None
         except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+                raise ScriptFailure(f"{path} needs Triton: {HOW_TO_INSTALL}") from None
             raise ScriptFailure(f"{path} failed\n{_traceback(error)}") from None
+
+
+def _set_up_triton(device: Device, engine: FrameworkLike) -> None:
+    """PyTorch imports any Triton that it finds, so another maker's is no fault yet."""
+    if find_spec("triton.backends.ascend"):
+        import_module(_TRITON).install()
+        import_module(_TRITON).frameworks[device] = load_framework(engine)
 
 
 def add_findings(variant: VariantResult, device: Device) -> None:

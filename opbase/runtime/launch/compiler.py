@@ -177,7 +177,7 @@ def _compile(
         except BufferOverflow as overflow:
             smaller = operator.shrink_tiling(tiling, given, overflow)
             if smaller is None or smaller == tiling:
-                attempt = partial(_traced, operator, chip, inputs, outputs)
+                attempt = partial(trace_operator, operator, chip, inputs, outputs)
                 overflow.fitting = largest_fitting({**operator.tiling_defaults, **tiling}, attempt)
                 raise
             tiling = smaller
@@ -203,11 +203,11 @@ def _shared(
 def _lowered(
     operator: Operator, keyed: KeyedChip, inputs: Layouts, outputs: Layouts, frozen: Frozen
 ) -> tuple[TracedKernel, Program]:
-    kernel = _traced(operator, keyed.chip, inputs, outputs, dict(frozen))
+    kernel = trace_operator(operator, keyed.chip, inputs, outputs, dict(frozen))
     return kernel, lower(kernel)
 
 
-def _traced(
+def trace_operator(
     operator: Operator, chip: Chip, inputs: Layouts, outputs: Layouts, tiling: dict[str, Any]
 ) -> TracedKernel:
     names = operator.operand_names(len(inputs), len(outputs))

@@ -51,7 +51,8 @@ def execute(
         evaluate(compiled.kernel, memory, compiled.scalars, sanitize)
     except OpbaseError as error:
         # It surfaces at some later wait, whose traceback does not show the launch.
-        raise OpbaseError(f"{operator.name} launched at {source}: {error}", error.status) from None
+        message = operator.explained(f"{operator.name} launched at {source}: {error}")
+        raise OpbaseError(message, error.status) from None
     for (contents, region), flat in zip(operands[count:], memory[count:], strict=False):
         if not region.layout.is_plain:
             contents.write(*region, strided(flat, region.layout))

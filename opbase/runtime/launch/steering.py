@@ -150,6 +150,8 @@ def _name(compiled: Compiled, operand: int) -> str:
 
 def _assumed(operator: Operator, load: SteeringLoad) -> str:
     """By convention, an operator takes what its loads assume as an attribute `assumed_...`."""
+    if operator.is_translated:
+        return f"zero for the value at {Path(load.source.file).name}:{load.source.line}"
     for key in inspect.signature(operator.init).parameters:
         if key.startswith("assumed_"):
             value = operator.attrs.get(key)

@@ -34,7 +34,7 @@ def is_built_in(operator: Operator) -> bool:
 def state_of(operator: Operator) -> Snapshot | None:
     """What the user's Python could change of its meaning, if anything."""
     attrs = {key: value for key, value in operator.attrs.items() if not isinstance(value, _PLAIN)}
-    if not is_built_in(operator):
+    if not (is_built_in(operator) or operator.is_translated):
         return Snapshot({"self": operator, "compute": operator.compute, **attrs})
     calls = {key: value for key, value in attrs.items() if callable(value)}
     return Snapshot(calls) if calls else None

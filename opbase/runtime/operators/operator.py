@@ -49,6 +49,8 @@ class Operator:
     launches_mixed: ClassVar[bool] = False
     # Attributes, and numbers that `init` keeps on self, which the kernel gets at each launch.
     launch_scalars: ClassVar[tuple[str, ...]] = ()
+    # Whether a front end made it from a program in another language, so that it reads no Python.
+    is_translated: ClassVar[bool] = False
 
     def __init__(self, **attrs: Any) -> None:
         self.attrs = attrs
@@ -81,6 +83,10 @@ class Operator:
     def compute(self, *operands: Any, **tiling: Any) -> None:
         """The tile kernel. It gets a view of each input and output; the tiling is keyword-only."""
         raise OpbaseError(f"{type(self).__name__} has no kernel; give it a compute method")
+
+    def explained(self, message: str) -> str:
+        """The message of a fault that shows only when the kernel runs, with what would help."""
+        return message
 
     def check_values(self, *inputs: Array) -> None:
         """Raises for values that the kernel would get wrong. It is called with values only."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -75,8 +76,9 @@ class Executor:
             count, stride = self.scope(table.shape[0]), table.strides[0]
         else:
             table = move.reads[0] if move.reads[0].space == "GM" else move.writes[0]
-            count, stride = len(self._memory[table.storage.operand]), 1
-            indices = self._window(table).positions()
+            count, stride = self.scope(prod(table.storage.shape)), 1
+            offsets = np.zeros(self.tasks, np.int64) + self.scope(table.offset)
+            indices = Window(np.empty(0), offsets, self.shape(table), table.strides).positions()
         shape = (self.tasks, *indices.shape[1:])
         live = np.broadcast_to(True if move.mask is None else self.values(move.mask), shape)
         picked = np.broadcast_to(indices, shape)[live].astype(np.int64)

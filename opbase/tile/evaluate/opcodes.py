@@ -74,8 +74,8 @@ def _bitcast(op: Compute, x: Array) -> Any:
 
 
 _AS_IN_NUMPY = (
-    "exp2", "log2", "log10", "log1p", "expm1", "ceil", "trunc", "tan", "sinh", "cosh", "cbrt", "fmax",
-    "fmin", "fmod", "copysign", "hypot",
+    "exp2", "log2", "log10", "log1p", "expm1", "ceil", "trunc", "tan", "sinh", "cosh", "cbrt",
+    "fmax", "fmin", "fmod", "copysign", "hypot",
 )  # fmt: skip
 _INVERSES = ("atan", "asin", "acos", "asinh", "acosh", "atanh", "atan2")
 ELEMENTWISE: dict[str, Callable[..., Any]] = {

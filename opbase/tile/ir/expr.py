@@ -275,6 +275,8 @@ def _is_on_host(value: Int) -> bool:
 def _simplified(op: str, a: Int, b: Int, c: Int = 0) -> Int | None:
     if op == "select":
         return b if low(a) > 0 else c if high(a) == low(a) == 0 else None
+    if op == "wrap":
+        return a if -low(b) <= low(a) and high(a) < low(b) else None
     if op in ("min", "max"):
         if a is b or high(a) <= low(b):
             return a if op == "min" else b
@@ -331,6 +333,8 @@ def _range(op: str, a: Int, b: Int, c: Int = 0) -> tuple[int, int, int]:
             return bl, max(bh, 0), 1
         case "|" if min(al, bl) >= 0:
             return max(al, bl), (1 << max(ah, bh).bit_length()) - 1, 1
+        case "wrap":
+            return -bl, bl - 1, common
         case "select":
             return min(bl, low(c)), max(bh, high(c)), gcd(step(b), step(c))
     return -WIDEST, WIDEST - 1, 1

@@ -260,6 +260,7 @@ class TracedKernel:
     arguments: int = 0
     inputs: int = 0
     has_run_time_scalars: bool = False  # or gathers and scatters, whose indices are such
+    findings: Sequence[Any] = ()  # of a front end: what its compiler makes slow
 
     @cached_property
     def written(self) -> dict[int, Instruction]:

@@ -51,6 +51,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     ">>": lambda a, b: a >> (b & 63),
     "select": _select,
     "bounded": lambda a: a,
+    "wrap": lambda a, half: ((a + half) & (2 * half - 1)) - half,
     "/": _plain(np.divide),
     "**": _plain(np.power),
     "float": _plain(lambda a: a),

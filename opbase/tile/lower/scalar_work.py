@@ -14,7 +14,9 @@ def scalar_work(instruction: ScalarInstruction) -> ScalarWork:
     """An address is part of the cost of issue, so only a new value's arithmetic counts."""
     spaces = [ref.space for ref in instruction.reads + instruction.writes]
     steps = () if isinstance(instruction, ScalarLoad) else parts([instruction.value])
-    operations = sum(step.op not in ("index", "float32", "bounded", *SOURCES) for step in steps)
+    operations = sum(
+        step.op not in ("index", "float32", "bounded", "wrap", *SOURCES) for step in steps
+    )
     return ScalarWork(spaces.count("GM"), 0, spaces.count("UB"), operations)
 
 

@@ -1,0 +1,144 @@
+"""Takes Triton's launches, and its autotuner's measurements, to the current device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib import import_module
+from math import prod
+from types import SimpleNamespace
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import triton
+import triton.testing
+from triton.runtime import Autotuner, JITFunction, KernelInterface
+
+from opbase.core.frameworks import Framework, load_framework
+from opbase.core.source import PACKAGE_FOLDER, Source, caller_outside
+from opbase.frontends.imports import when_imported
+from opbase.frontends.triton.calls import Call
+from opbase.frontends.triton.compiler import LIBRARY
+from opbase.frontends.triton.driver import Driver, do_bench, do_bench_npu
+from opbase.frontends.triton.trials import bench
+from opbase.runtime.caller import called_from
+from opbase.runtime.calls.operators import call_operator
+from opbase.runtime.device import Device
+
+frameworks: WeakKeyDictionary[Device, Framework] = WeakKeyDictionary()
+observers: list[Callable[[Call], None]] = []  # each sees a call just before its launch
+_outermost: list[Call] = []  # as the script made it, before heuristics and autotuning
+
+
+@cache
+def install() -> None:
+    triton.runtime.driver.set_active(Driver())
+    triton.testing.do_bench = do_bench
+    KernelInterface.__getitem__ = _with_grid
+    JITFunction.run = _run
+    Autotuner._bench = _bench
+    # Its cache on disk would not know one simulated chip from another.
+    Autotuner.check_disk_cache = lambda self, key, configs, benchmark: bool(benchmark())
+    for module, owner, name, ours in (
+        ("backends.ascend.testing", None, "do_bench_npu", do_bench_npu),
+        ("backends.ascend.runtime.autotuner", "AutoTilingTuner", "_batch_bench", _bench_all),
+        ("runtime.libentry", "LibEntry", "run", _run_inner),
+    ):
+        _replace_when_imported(f"triton.{module}", owner, name, ours)
+
+
+def _replace_when_imported(module: str, owner: str | None, name: str, ours: Any) -> None:
+    def replace() -> None:
+        imported = import_module(module)
+        setattr(getattr(imported, owner) if owner else imported, name, ours)
+
+    when_imported(module, replace)
+
+
+def _source() -> Source:
+    return caller_outside((PACKAGE_FOLDER, LIBRARY))
+
+
+def _call(kernel: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], grid: Any) -> Call:
+    names = kernel.arg_names
+    if len(args) > len(names):
+        raise TypeError(f"the kernel takes {len(names)} arguments, but got {len(args)}")
+    if twice := kwargs.keys() & names[: len(args)]:
+        raise TypeError(f"the kernel got multiple values for argument {twice.pop()!r}")
+    return Call(kernel, {**dict(zip(names, args, strict=False)), **kwargs}, grid, _source())
+
+
+def _with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        _outermost[:] = [_call(kernel, args, kwargs, grid)] if observers else []
+        try:
+            return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+        finally:
+            _outermost.clear()
+
+    return launch
+
+
+def _run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:
+    for hook in function.pre_run_hooks:
+        hook(*args, **kwargs)
+    call = _call(function, args, kwargs, grid)
+    with call.explaining_faults():
+        if not warmup and prod(call.sizes):
+            for observer in observers:
+                observer(call if not _outermost else _outermost[0])
+            _launch(call)
+    return CompiledKernel(call)
+
+
+def _launch(call: Call) -> None:
+    device, (tensors, _, inputs, _) = call.device, call.operands
+    framework = frameworks.get(device) or load_framework("torch")
+    host_us = (framework.triton_call or framework.call_us(device.chip)) - device.chip.host.launch
+    with device.lock, called_from(call.source):
+        device.flush()
+        device.host.spend(call.operator.name, max(host_us, 0.0))
+        if any(each.is_from_torch for each in call.pointers.values()):
+            torch = import_module("opbase.frontends.torch.context")
+            context = torch.context_of(device)
+            stream, _ = torch.begin_call(device, context, [x.buffer for x in tensors[:inputs]])
+            torch.submit(device, context, call.launch(), stream)
+        else:
+            call_operator(call.operator, tensors[:inputs], tensors[inputs:], call.tiling)
+
+
+class CompiledKernel:
+    """What a launch gives back. It holds none of the launch's tensors."""
+
+    n_regs = n_spills = 0
+
+    def __init__(self, call: Call) -> None:
+        function = self._function = call.function
+        names = {param.name for param in function.params if not param.is_constexpr}
+        self._settings = {k: v for k, v in call.arguments.items() if k not in names}
+        self.name = function.__name__
+        self.metadata = SimpleNamespace(name=self.name, shared=0)
+        self.asm = {"ttir": call.binding.module.text} if "binding" in vars(call) else {}
+
+    def _init_handles(self) -> None:
+        """There is nothing to load."""
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        def launch(*args: Any, stream: object = None) -> None:
+            given = dict(zip(self._function.arg_names, args, strict=False))
+            self._function[grid](**(self._settings | given))
+
+        return launch
+
+
+def _bench(tuner: Any, *args: Any, config: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+    return bench(_call(tuner.fn, args, kwargs, grid), config)
+
+
+def _bench_all(tuner: Any, *args: Any, configs: list[Any], **kwargs: Any) -> dict[Any, Any]:
+    return {config: _bench(tuner, *args, config=config, **kwargs) for config in configs}
+
+
+def _run_inner(entry: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    """`libentry` only keeps compiled kernels at hand."""
+    return entry.fn.run(*args, **kwargs), {}

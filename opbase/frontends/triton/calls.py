@@ -1,0 +1,153 @@
+"""One call of a Triton kernel, from its arguments to a launch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from triton.compiler.errors import CompilationError
+from triton.runtime import Autotuner, Heuristics, JITFunction
+
+from opbase.core.errors import OpbaseError
+from opbase.core.source import Source
+from opbase.frontends.triton.arguments import Operands, Pointed, operands_of, pointed
+from opbase.frontends.triton.compiler import Binding, bind
+from opbase.frontends.triton.kernel import TritonKernel, check_supported, kernel_for, with_quotes
+from opbase.frontends.triton.translate.analysis import uses_of
+from opbase.frontends.triton.translate.translator import Finding
+from opbase.runtime.device import Device, current_device, device_of
+from opbase.runtime.launch.compiler import trace_operator
+from opbase.runtime.launch.fitting import largest_fitting
+from opbase.runtime.launch.launch import Launch
+from opbase.runtime.launch.planning import plan_launches
+from opbase.runtime.operators.registry import freeze
+from opbase.tile.checks.capacity import BufferOverflow
+from opbase.tile.ir.nodes import TracedKernel
+
+_BLOCK_NAME = re.compile(r"(?i:block|blk|tile|chunk|sub)|^B_?[A-Z]{1,2}$")
+
+
+@dataclass(frozen=True)
+class Call:
+    """`kernel` may still be wrapped in heuristics, or in an autotuner that has made its choice."""
+
+    kernel: Any
+    named: Mapping[str, Any]  # all arguments, and the compiler's options
+    grid: Any
+    source: Source
+    mended: Finding | None = None
+
+    def configured(self, settings: Mapping[str, Any]) -> Call:
+        return replace(self, named={**self.named, **settings})
+
+    @cached_property
+    def _resolved(self) -> tuple[Any, dict[str, Any]]:
+        kernel, named = self.kernel, dict(self.named)
+        while not isinstance(kernel, JITFunction):
+            if isinstance(kernel, Autotuner):
+                named = kernel.best_config.all_kwargs() | named
+            elif isinstance(kernel, Heuristics):
+                for name, heuristic in kernel.values.items():
+                    named[name] = heuristic({**named, "grid": self.grid})
+            kernel = kernel.fn
+        defaults = {param.name: param.default for param in kernel.params if param.has_default}
+        return kernel, defaults | named
+
+    @property
+    def function(self) -> Any:
+        return self._resolved[0]
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return self._resolved[1]
+
+    @cached_property
+    def binding(self) -> Binding:
+        return bind(self.function, {k: pointed(k, v) for k, v in self.arguments.items()})
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """Of the grid, on all three axes."""
+        grid = self.grid(self.arguments) if callable(self.grid) else self.grid
+        if not isinstance(grid, tuple | list) or not 1 <= len(grid) <= 3:
+            raise OpbaseError(f"a grid is a tuple of one to three sizes, not {grid!r}")
+        if not all(hasattr(size, "__index__") and size >= 0 for size in grid):
+            raise OpbaseError(f"the sizes of a grid are whole numbers, unlike {grid!r}")
+        return (*map(int, grid), 1, 1)[:3]
+
+    @property
+    def pointers(self) -> dict[str, Pointed]:
+        return {k: v for k, v in self.binding.values.items() if isinstance(v, Pointed)}
+
+    @cached_property
+    def device(self) -> Device:
+        first = next(iter(self.pointers.values()), None)
+        return current_device() if first is None else device_of(first.tensor)
+
+    @cached_property
+    def operands(self) -> Operands:
+        names = [*self.binding.values]
+        written = {names[n] for n in uses_of(self.binding.module).written_arguments}
+        return operands_of({name: each.tensor for name, each in self.pointers.items()}, written)
+
+    @cached_property
+    def operator(self) -> TritonKernel:
+        binding, operands = self.binding, self.operands
+        check_supported(binding.module)
+        arguments, floats = [], []
+        for name, value in binding.values.items():
+            is_float = binding.types[name].startswith(("fp", "bf"))
+            floats += [float(np.float32(value))] if is_float else []
+            integer = None if is_float or name in operands.addresses else binding.as_signed(name)
+            arguments.append(operands.addresses.get(name, integer))
+        outputs = tuple(tensor.layout for tensor in operands.tensors[operands.inputs :])
+        call = (binding.module, self.sizes, tuple(arguments), operands.names, outputs, self.mended)
+        return kernel_for(*call, freeze({f"float{n}": x for n, x in enumerate(floats)}))
+
+    @property
+    def tiling(self) -> dict[str, int]:
+        stages, is_on = self.arguments.get("num_stages"), self.arguments.get("multibuffer")
+        return {"buffers": 1} if stages == 1 or is_on is False else {}
+
+    @property
+    def blocks(self) -> dict[str, int]:
+        """The constants that, going by their names, are sizes of blocks."""
+        values = {p.name: self.arguments[p.name] for p in self.function.params if p.is_constexpr}
+        return {
+            name: int(value)
+            for name, value in values.items()
+            if isinstance(value, Integral) and not isinstance(value, bool)
+            if _BLOCK_NAME.search(name) and value > 0
+        }
+
+    def launch(self) -> Launch:
+        """Compiled, and not yet submitted."""
+        tensors, count = self.operands.tensors, self.operands.inputs
+        call = (tensors[:count], tensors[count:], freeze(self.tiling), self.source)
+        return plan_launches(self.device, self.operator, *call)[0][0]
+
+    @contextmanager
+    def explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except BufferOverflow as overflow:
+            fitting = largest_fitting(self.blocks, lambda sizes: self.configured(sizes)._traced())
+            remedy = f": the largest that fit are {fitting}" if fitting else ""
+            message = f"{overflow.args[0]}\nUse smaller blocks{remedy}"
+            raise OpbaseError(with_quotes(message), overflow.status) from None
+        except OpbaseError as error:
+            raise OpbaseError(with_quotes(str(error)), error.status) from None
+
+    def _traced(self) -> TracedKernel:
+        try:
+            operator, (tensors, _, count, _) = self.operator, self.operands
+        except CompilationError as error:
+            raise OpbaseError(str(error)) from None
+        layouts, chip = tuple(tensor.layout for tensor in tensors), self.device.chip
+        return trace_operator(operator, chip, layouts[:count], layouts[count:], {"buffers": 1})

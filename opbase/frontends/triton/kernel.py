@@ -1,0 +1,156 @@
+"""A Triton kernel as an operator: one translation for each grid and set of integer arguments."""
+
+from __future__ import annotations
+
+import linecache
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
+from math import prod
+from typing import Any, NamedTuple
+
+import opbase.tile as tk
+from opbase.core.errors import OpbaseError
+from opbase.core.layout import Layout
+from opbase.frontends.triton.translate import vector
+from opbase.frontends.triton.translate.analysis import ATOMICS
+from opbase.frontends.triton.translate.control import TranslateAgain, run_function
+from opbase.frontends.triton.translate.elementwise import function_of
+from opbase.frontends.triton.translate.translator import (
+    TERMINATORS,
+    TRANSLATIONS,
+    Choices,
+    Finding,
+    Translator,
+)
+from opbase.frontends.triton.translate.values import DTYPES, Pointer
+from opbase.frontends.triton.ttir import Module, Op
+from opbase.runtime.operators.operator import Operator, Tiling
+from opbase.tile.checks.capacity import BufferOverflow
+from opbase.tile.ir.errors import blamed_on
+from opbase.tile.language.builder import current
+
+_PLACE = re.compile(r"([^\s(]+\.py):(\d+)")
+_ELEMENT = re.compile(r"[\s<(x](f64|f8\w+|f4\w+|i4|i128)\b")
+
+
+class Address(NamedTuple):
+    """A tensor argument: the operand that it lies in, and where."""
+
+    operand: int
+    offset: int
+
+
+class TritonKernel(Operator):
+    """Each operand is the flat memory of some arguments. The kernel writes those that come last."""
+
+    is_translated = True
+
+    def init(
+        self,
+        *,
+        module: Module,
+        grid: tuple[int, ...],
+        arguments: tuple[Address | int | None, ...],  # None for each of the floats
+        names: tuple[str, ...],
+        outputs: tuple[Layout, ...],
+        mended: Finding | None,
+        **floats: float,
+    ) -> None:
+        self.name = module.name
+        self.module, self.grid, self.arguments = module, grid, arguments
+        self.names, self.outputs, self.mended = names, outputs, mended
+        vars(self).update(floats, launch_scalars=tuple(floats))
+
+    def explained(self, message: str) -> str:
+        return with_quotes(message)
+
+    def infer(self, *inputs: Layout) -> Sequence[Layout]:
+        return self.outputs
+
+    def operand_names(self, inputs: int, outputs: int) -> list[str]:
+        return [*self.names]
+
+    def shrink_tiling(
+        self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
+    ) -> Tiling | None:
+        """When a buffer overflows, the compiler tries again without doubling."""
+        return {**tiling, "buffers": 1}
+
+    def compute(self, *operands: tk.View, buffers: int = 2) -> None:
+        builder, choices = current(), Choices(buffers, self.mended)
+        while True:
+            try:
+                self._translate(operands, choices)
+                break
+            except TranslateAgain:
+                builder.rewind(0, len(operands))
+        builder.kernel.findings = [*choices.findings]
+
+    def _translate(self, operands: Sequence[tk.View], choices: Choices) -> None:
+        entry, programs = self.module.functions[self.module.entry], prod(self.grid)
+        translator = Translator(self.module, operands, choices, self.grid)
+        floats = (getattr(self, f"float{n}") for n in count())
+        arguments = [
+            Pointer(((x.operand, 1),), x.offset, DTYPES[kind.element])
+            if isinstance(x, Address)
+            else next(floats)
+            if x is None
+            else x
+            for x, kind in zip(self.arguments, self.module.parameters, strict=True)
+        ]
+        current().loops[0].is_planned = True
+        limit = tk.chip().limits.blocks
+        is_folded = not any(
+            op.name in ATOMICS or "isVolatile = true" in op.text for op in self.module.walk()
+        )
+        with blamed_on(entry[0].ops[0].source):
+            if programs > limit and not is_folded:
+                raise tk.KernelError(
+                    f"the grid has {programs:,} programs, and a kernel with atomics or volatile "
+                    f"loads at most {limit:,}; launch one for each core, and loop inside it"
+                )
+            for program in tk.grid(programs):
+                translator.program_ids = tk.unravel(program, self.grid)
+                run_function(translator, entry, arguments)
+                tk.pipe_barrier()  # the next program takes over the same buffers
+
+
+@lru_cache(maxsize=2048)
+def kernel_for(*attrs: Any) -> TritonKernel:
+    """One for equal calls, since all that is compiled is kept by operator."""
+    keys = ("module", "grid", "arguments", "names", "outputs", "mended")
+    return TritonKernel(**dict(zip(keys, attrs, strict=False)), **dict(attrs[-1]))
+
+
+@lru_cache(maxsize=512)
+def check_supported(module: Module) -> None:
+    """Lists all that has no translation at once."""
+    found = {(op.source, what): None for op in module.walk() if (what := _lack(op))}
+    if found:
+        lines = [f"{what} at {source}" for source, what in sorted(found)]
+        raise OpbaseError(
+            "\n  ".join([f"{module.name} uses what opbase cannot translate:", *lines])
+        )
+
+
+def _lack(op: Op) -> str:
+    if op.name not in TRANSLATIONS and op.name not in TERMINATORS:
+        return op.name
+    if op.name == "tt.extern_elementwise" and function_of(op) not in vector.INSTRUCTIONS:
+        return f"libdevice's {function_of(op)}"
+    return next(
+        (f"the type {name}" for name in _ELEMENT.findall(op.text) if name not in DTYPES), ""
+    )
+
+
+def with_quotes(message: str) -> str:
+    """Adds the text of each line that the message names."""
+    places = dict.fromkeys((file, int(line)) for file, line in _PLACE.findall(message))
+    quotes = [
+        f"  {line:>4} | {text}"
+        for file, line in places
+        if (text := linecache.getline(file, line).strip()) and f"| {text}" not in message
+    ]
+    return "\n".join([message, *quotes])

@@ -1,0 +1,152 @@
+"""What follows from Triton's IR alone: who uses each value, and which pointers are written."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+
+from opbase.frontends.triton.ttir import Block, Module, Op, symbol_of
+
+VIEWS = (
+    "tt.broadcast",
+    "tt.expand_dims",
+    "tt.trans",
+    "tt.reshape",
+    "tensor.extract_slice",
+    "tt.split",
+)
+ATOMICS = ("tt.atomic_rmw", "tt.atomic_cas")
+
+
+class Uses:
+    """Names repeat in sibling regions, so a value is known by what made it."""
+
+    def __init__(self, module: Module) -> None:
+        self.inputs: dict[Op, list[Key]] = {}
+        self.users: dict[Key, list[Op]] = defaultdict(list)
+        self.block_of: dict[Op | Block, Block] = {}
+        self.owner_of: dict[Block, Op] = {}
+        self._module = module
+        for blocks in module.functions.values():
+            self._read(blocks, {})
+
+    def _read(self, region: list[Block], outer: "dict[str, Key]") -> None:
+        names = dict(outer)
+        for block in region:
+            self.block_of[block] = block
+            names |= {name: (block, n) for n, name in enumerate(block.arguments)}
+            for op in block.ops:
+                self.block_of[op], self.inputs[op] = block, [names[name] for name in op.operands]
+                for key in self.inputs[op]:
+                    self.users[key].append(op)
+                if op.name in ("scf.for", "scf.while"):
+                    op.regions[0][0].arguments = op.bound
+                for inner in op.regions:
+                    self.owner_of |= dict.fromkeys(inner, op)
+                    self._read(inner, names)
+                names |= {name: (op, n) for n, name in enumerate(op.results)}
+
+    def final_users(self, key: "Key", through: tuple[str, ...]) -> Iterator[tuple[Op, "Key"]]:
+        for user in self.users[key]:
+            if user.name in through:
+                yield from self.final_users((user, 0), through)
+            else:
+                yield user, key
+
+    def is_dead_after(self, key: "Key", op: Op) -> bool:
+        """Whether nothing reads the value after `op`, which stands in the block that made it.
+
+        An index or a mask may be worked out only where it is used, so its users count too.
+        """
+        block = self.block_of[op]
+        if self.block_of[key[0]] is not block:
+            return False
+        later, pending = set(block.ops[block.ops.index(op) + 1 :]), [key]
+        while pending:
+            for user in self.users[pending.pop()]:
+                outer = self._in_block(user, block)
+                if outer is None or outer in later or (outer is op and user is not op):
+                    return False
+                if user is not op and (user.name in VIEWS or not _makes_floats(user)):
+                    pending += [(user, n) for n in range(len(user.results))]
+        return True
+
+    @cached_property
+    def written_arguments(self) -> set[int]:
+        """The entry's pointers that some store may go through."""
+        sources = self._pointer_sources()
+        stores = [op for op in self._module.walk() if op.name in ("tt.store", *ATOMICS)]
+        pending, reached = [self.inputs[op][0] for op in stores], set()
+        while pending:
+            if (key := pending.pop()) not in reached:
+                reached.add(key)
+                pending += sources[key]
+        entry = self._module.functions[self._module.entry][0]
+        return {number for maker, number in reached if maker is entry}
+
+    def _pointer_sources(self) -> "dict[Key, list[Key]]":
+        sources: dict[Key, list[Key]] = defaultdict(list)
+        for op, inputs in self.inputs.items():
+            for target, keys in self._handed_on(op, inputs):
+                for number, key in enumerate(keys):
+                    sources[target, number].append(key)
+            if op.name == "arith.select":
+                sources[op, 0] += inputs[1:]
+            elif op.name in (
+                "tt.addptr",
+                "tt.splat",
+                "tt.bitcast",
+                "tt.advance",
+                "tt.make_tensor_ptr",
+                *VIEWS,
+            ):
+                sources[op, 0] += inputs[:1]
+        return sources
+
+    def _handed_on(self, op: Op, inputs: "list[Key]") -> "Iterator[tuple[Op | Block, list[Key]]]":
+        """Where control flow passes values on: to a block's arguments or an operation's results."""
+        functions, owner = self._module.functions, self.owner_of.get(self.block_of[op])
+        if op.name == "scf.for":
+            yield from ((op.regions[0][0], [inputs[0], *inputs[3:]]), (op, inputs[3:]))
+        elif op.name == "scf.while":
+            yield op.regions[0][0], inputs
+        elif op.name == "scf.condition" and owner is not None:
+            yield from ((owner.regions[1][0], inputs[1:]), (owner, inputs[1:]))
+        elif op.name == "scf.yield" and owner is not None:
+            index = [(op, 0)] if owner.name == "scf.for" else []
+            yield from ((owner.regions[0][0], [*index, *inputs]), (owner, inputs))
+        elif op.name == "tt.call":
+            callee = functions[symbol_of(op)]
+            yield callee[0], inputs
+            ends = [block.ops[-1] for block in callee if block.ops[-1].name == "tt.return"]
+            yield from ((op, self.inputs[end]) for end in ends)
+        elif op.name.startswith("cf."):
+            blocks = next(each for each in functions.values() if self.block_of[op] in each)
+            yield from self.branches(op, blocks)
+
+    def branches(self, op: Op, blocks: list[Block]) -> "list[tuple[Block, list[Key]]]":
+        """Where a jump may go, with the arguments for each."""
+        by_label, passed = {block.label: block for block in blocks}, iter(self.inputs[op])
+        head, *targets = op.text.split("^")
+        if "%" in head:
+            next(passed)
+        found = [by_label["^" + target.split("(")[0].strip(", ")] for target in targets]
+        return [(block, [next(passed) for _ in block.arguments]) for block in found]
+
+    def _in_block(self, op: Op, block: Block) -> Op | None:
+        """The operation of that block which is, or holds, this one."""
+        inner: Op | None = op
+        while inner is not None and self.block_of[inner] is not block:
+            inner = self.owner_of.get(self.block_of[inner])
+        return inner
+
+
+Key = tuple[Op | Block, int]
+uses_of = lru_cache(maxsize=256)(Uses)
+
+
+def _makes_floats(op: Op) -> bool:
+    """Those are worked out at once, and so are the results of memory operations and regions."""
+    is_at_once = op.name in ("tt.load", "tt.store", "tt.dot", "tensor.insert_slice") or op.regions
+    return bool(is_at_once or not op.results) or (
+        op.type.element[0] in "fb" and "cmp" not in op.name
+    )
