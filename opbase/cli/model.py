@@ -153,13 +153,14 @@ def _time_config(
     first, *others = (each.to_json() for each in estimates)
     data = first | {each["mode"]: each for each in others}
     if job.out is not None or not job.as_json:
-        from opbase.reporting.deployment import describe_estimates
+        from opbase.reporting.deployment import describe_bounds, describe_estimates
         from opbase.reporting.overview import print_overview
 
         overview = describe_estimates(job.subject.name, estimates)
     if job.out is not None:
         runs, steps = zip(*(each.traced() for each in estimates), strict=True)
-        overview = overview._replace(traced=steps[0])
+        notes = [*overview.notes, *map(describe_bounds, estimates, runs)]
+        overview = overview._replace(traced=steps[0], notes=notes)
         job.write(job.result([*runs]), overview=overview, data={"estimate.json": data})
     if job.as_json:
         options.print_json(data)

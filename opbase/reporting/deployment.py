@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.huggingface.deployment import Deployment
+from opbase.frontends.result import VariantResult
 from opbase.frontends.serving.costs import Cost
 from opbase.frontends.serving.estimate import Estimate
 from opbase.reporting.overview import Chart, Overview, Rows, Series
+from opbase.studies.explanation.explain import explain, largest_first, shares_text
 
 
 def describe_estimates(name: str, estimates: Sequence[Estimate]) -> Overview:
@@ -24,6 +26,26 @@ def describe_estimates(name: str, estimates: Sequence[Estimate]) -> Overview:
     sizes = f"batch {batch.size:,}, prompt {batch.prompt:,}, {batch.decode:,} decode steps"
     subtitle = f"{describe_model(plan)}; {sizes}"
     return Overview(name, describe_chips(plan), subtitle, tables, first.notes, [_shares(estimates)])
+
+
+def describe_bounds(estimate: Estimate, sample: VariantResult) -> str:
+    """The critical path of the sampled steps, with each phase weighted by its whole time."""
+    explanation, parts = explain(sample.trace, sample.time_us), []
+    phases = {
+        "prefill": estimate.prefill.time_us,
+        "decode": estimate.total_us - estimate.prefill.time_us,
+    }
+    for phase, time_us in phases.items():
+        steps = [s for s in sample.trace.spans if s.kind == "range" and s.name.startswith(phase)]
+        for step in steps:
+            within = explanation.critical_within(step.start_us, step.end_us)
+            weight = time_us / sum(each.duration_us for each in steps)
+            parts += [(bound, weight * part) for bound, part in within.items()]
+    bounds = largest_first(parts)
+    return (
+        f"The whole {estimate.plan.mode} request is bound by {next(iter(bounds))} "
+        f"({shares_text(bounds, estimate.total_us, 4)}), going by the steps below."
+    )
 
 
 def describe_chips(plan: Deployment) -> str:

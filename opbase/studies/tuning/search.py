@@ -26,7 +26,8 @@ TOLERANCE = 0.005
 # or after a share of the feasible points if that is more, up to a limit.
 PATIENCE, _POINTS_PER_TRY, _MOST_PATIENCE = 48, 13, 100
 # A neighbour is worth a last try only if its bound is this many times below the best time.
-_ROOM = 1.25
+# With no bound that far below it, little is left to gain, and the search gives up sooner.
+_ROOM, _LEAST_PATIENCE = 1.25, 16
 EXHAUSTIVE = float("inf")  # the budget that also simulates what the bounds rule out
 # The same however many workers there are, so that they all find the same point.
 _ROUND = 4
@@ -74,7 +75,11 @@ def search(
         tried = np.flatnonzero(np.isfinite(times))
         best = times[tried].min(initial=np.inf)
         if budget is None and best < to_beat:
-            limit, to_beat = len(tried) + patience, best / (1 + 2 * TOLERANCE)
+            is_close = bounds.min() * _ROOM > best
+            limit, to_beat = (
+                len(tried) + (_LEAST_PATIENCE if is_close else patience),
+                best / (1 + 2 * TOLERANCE),
+            )
         is_open = np.isnan(times) & (bounds * (1 + TOLERANCE) < best)
         untried = int(is_open.sum())
         count = int(min(_ROUND, limit - len(tried), untried))

@@ -33,6 +33,12 @@ steps:
 variants:
   other: {chip: ascend910b4, buffers: 1}
 """
+SMALL = "qwen3-8b --set num_hidden_layers=4 --prompt 1024 --decode 200"
+SCRIPT = """
+import torch, torch_npu
+layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).npu()
+layers(torch.ones(8, 64).npu()).sum().backward()
+"""
 # Each command, where its page goes, and the keys of the times that its JSON leads with.
 COMMANDS = {
     "run ranks.yaml --timing-only": ("o", "o/report.html", ["variants.other.time_us"]),
@@ -42,6 +48,17 @@ COMMANDS = {
         ["default_us", "tuned_us"],
     ),
     f"replay {PROFILE} --chip ascend910b4": ("p.csv", "p.html", ["predicted_us"]),
+    f"model {SMALL} --batch 3 --tp 2": (
+        "o",
+        "o/report.html",
+        ["prefill_us", "decode_us_per_token", "total_us"],
+    ),
+    f"serve {SMALL} --rate 50 --requests 9": (
+        "o",
+        "o/report.html",
+        ["ttft_us.p99", "tpot_us.mean"],
+    ),
+    "exec script.py": ("o", "o/report.html", ["variants.default.time_us"]),
 }
 
 
@@ -61,7 +78,12 @@ def text_of(page):
 @pytest.mark.parametrize("line", COMMANDS, ids=lambda line: line.split()[0])
 def test_the_page_has_every_figure_of_the_terminal_and_the_json(run, line):
     out, page, keys = COMMANDS[line]
-    printed, data = run(f"{line} --out {out}"), json.loads(run(f"{line} --json"))
+    command, _, rest = line.partition(" ")
+    if command == "exec":
+        pytest.importorskip("torch")
+        Path("script.py").write_text(SCRIPT)
+    printed = run(f"{command} --out {out} {rest}")
+    data = json.loads(run(f"{command} --json {rest}"))
     text = text_of(page)
     figures = set(FIGURE.findall(printed))
     assert len(figures) > 5 and figures - set(FIGURE.findall(text)) == set()
@@ -71,6 +93,15 @@ def test_the_page_has_every_figure_of_the_terminal_and_the_json(run, line):
         for part in key.split("."):
             value = value[part]
         assert format_time(value) in text
+
+
+def test_a_models_page_does_not_pass_its_sample_off_as_the_request(run):
+    run(f"model {SMALL} --out o")
+    text = text_of("o/report.html")
+    assert "batch 1, prompt 1,024, 200 decode steps" in text
+    assert "request is bound by DDR" in text and "2 of the 200 decode steps" in text
+    sampled_us = page_data(Path("o/report.html"))["views"][0]["time_us"]
+    assert format_time(sampled_us) not in text
 
 
 def test_collectives_ranks_and_differences_are_shown(run):
