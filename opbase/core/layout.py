@@ -74,6 +74,13 @@ class Layout(NamedTuple):
                 return ceil_div(c, c0) * h * w, ceil_div(n, FRACTAL_ROWS), FRACTAL_ROWS, c0
         return self.shape
 
+    def as_stored(self) -> Layout:
+        """The shape and the format that a profile shows. A view of NHWC as NCHW is NHWC again."""
+        if self.format is Format.NCHW and self.strides[1] == 1 and not self.is_contiguous:
+            batch, channels, height, width = self.shape
+            return Layout.dense((batch, height, width, channels), self.dtype, Format.NHWC)
+        return Layout.dense(self.storage_shape, self.dtype, self.format)
+
     def stored_stride(self, stride: int) -> int:
         """How far a logical step through an image or a filter goes in memory, inside one block."""
         if self.format not in (Format.NC1HWC0, Format.FRACTAL_Z) or not self.size:

@@ -45,6 +45,13 @@ def write_call(compiled: Compiled) -> str:
     settings = dict(operator.attrs)
     if compiled.given_tiling:
         settings["tiling"] = dict(compiled.given_tiling)
+    # The cells give shapes as stored, which hide the sizes and the order that the kernel saw.
+    if images := {
+        number: (x.shape, x.format, x.strides)
+        for number, x in enumerate(compiled.inputs)
+        if x.format.channel_axis and x.as_stored() != Layout.dense(x.shape, x.dtype, x.format)
+    }:
+        settings["images"] = images
     try:
         words = [f"{key}={_literal(value)!r}" for key, value in settings.items()]
     except TypeError:
@@ -86,4 +93,6 @@ def read_call(row: Row) -> Call:
         else matrix(slot)
         for slot in row.inputs
     ]
+    for number, (shape, format, strides) in attrs.pop("images", {}).items():
+        inputs[number] = Layout(shape, inputs[number].dtype, strides, Format(format))
     return Call(row.name.partition("(")[0], tuple(inputs), freeze(attrs), freeze(tiling))

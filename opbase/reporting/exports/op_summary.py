@@ -106,7 +106,8 @@ def _launch_cells(compiled: Compiled) -> Cells:
 def _tensor_cells(side: str, layouts: Sequence[Layout]) -> Cells:
     if not layouts:
         return {}
-    shapes = ";".join(",".join(map(str, layout.storage_shape)) for layout in layouts)
+    layouts = [layout.as_stored() for layout in layouts]
+    shapes = ";".join(",".join(map(str, layout.shape)) for layout in layouts)
     formats = ["FRACTAL_NZ" if each.format is Format.NZ else each.format for each in layouts]
     return {
         f"{side} Shapes": f'"{shapes}"',
