@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
 from typing import Any
 
 from opbase.tile.checks.capacity import BufferOverflow, check_capacity
@@ -13,6 +12,8 @@ from opbase.tile.ir.nodes import Loop, Statement, Sync, TracedKernel, When, inst
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.terms import substitute
 from opbase.tile.passes.schedule import Unit, phases_of, units_of
+
+_SHIFTED = (Expr, Ref, tuple)
 
 
 def pipeline_loops(kernel: TracedKernel) -> None:
@@ -70,8 +71,9 @@ def _append(body: list[Statement], unit: Unit, shift: _Shift) -> None:
             body.append(last := When(condition))
         body = last.body
     for statement in walk([unit.statement]):
-        for each in fields(statement):
-            setattr(statement, each.name, shift(getattr(statement, each.name)))
+        for name, value in vars(statement).items():
+            if name != "source" and isinstance(value, _SHIFTED):
+                setattr(statement, name, shift(value))
         for storage in statement.buffers if isinstance(statement, Loop) else ():
             storage.shape = shift(storage.shape)
     body.append(unit.statement)
@@ -90,13 +92,15 @@ class _Shift:
         if isinstance(value, Expr):
             return substitute(value, self._index, self._replacement, self._numbers)
         if isinstance(value, tuple):
-            return getattr(value, "_make", tuple)(map(self, value))
+            items = [self(each) if isinstance(each, _SHIFTED) else each for each in value]
+            return tuple.__new__(type(value), items)
         if not isinstance(value, Ref):
             return value
         if value not in self._refs:
-            self._refs[value] = replace(
-                value, shape=self(value.shape), offset=self(value.offset), steps=self(value.steps),
-                age=value.age + self.ages.get(value.storage, 0),
+            storage = value.storage
+            self._refs[value] = type(value)(
+                storage, self(value.shape), value.strides, self(value.offset), self(value.steps),
+                value.age + self.ages.get(storage, 0),
             )  # fmt: skip
         return self._refs[value]
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 from math import inf
 from typing import Any
@@ -48,14 +48,15 @@ class Unit:
     writes: dict[Hashable, set[bool]] = field(default_factory=lambda: defaultdict(set))
 
     def __post_init__(self) -> None:
+        numbers = [*self.conditions]
         for each in walk([self.statement]):
             side = isinstance(each, Instruction) and _is_on_vector_side(each)
-            for scalar in sources_in([*self.conditions, *_numbers(each)]):
-                self.reads[scalar.payload].add(side)
+            numbers += _numbers(each)
             for used in _read_by(each):
                 self.reads[used].add(side)
             for made in _written_by(each):
                 self.writes[made].add(side)
+        self.reads |= {scalar.payload: set() for scalar in sources_in(numbers)}
 
 
 def units_of(body: Sequence[Statement], conditions: tuple[Int, ...] = ()) -> Iterator[Unit]:
@@ -157,11 +158,11 @@ def _refs(statement: Statement) -> Sequence[Ref]:
     return [statement.tile] if isinstance(statement, Guard) and statement.tile is not None else []
 
 
-def _numbers(statement: Statement) -> Iterator[Int]:
-    yield from (n for ref in _refs(statement) for n in (ref.offset, *ref.geometry))
-    for each in fields(statement):
-        value = getattr(statement, each.name)
-        yield from (n for n in (value if isinstance(value, tuple) else [value]) if type(n) is Expr)
+def _numbers(statement: Statement) -> list[Int]:
+    numbers = [n for ref in _refs(statement) for n in (ref.offset, *ref.geometry)]
+    if isinstance(statement, Instruction):
+        return [*numbers, *statement.sizes, *statement.scalars]
+    return numbers + [value for value in vars(statement).values() if isinstance(value, Expr)]
 
 
 def _read_by(statement: Statement) -> Sequence[Hashable]:
