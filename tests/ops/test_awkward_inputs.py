@@ -5,7 +5,7 @@ import pytest
 
 import opbase as ob
 from opbase.runtime.operators.checking import Expectation
-from opbase.runtime.operators.registry import make_operator
+from opbase.runtime.operators.registry import make_operator, operator_classes
 
 
 def normal(*shape, spoilt=None):
@@ -86,3 +86,35 @@ def test_the_check_sees_one_percent_in_float16(name, shapes):
     arrays = [normal(*shape).astype(np.float16) for shape in shapes]
     wrong = checked(name, *arrays) * np.float16(1.01)
     assert list(Expectation(make_operator(name, {}), arrays).problems([wrong]))
+
+
+# Elementwise operators all share one kernel. The last three cannot take inputs that repeat.
+VECTOR_OPERATORS = [
+    name
+    for name, operator in operator_classes().items()
+    if operator.__module__.startswith(
+        ("opbase.ops.math", "opbase.ops.tensor", "opbase.ops.training", "opbase.ops.nn")
+    )
+    and (name == "add" or not issubclass(operator, ob.ops.elementwise.Elementwise))
+    and name not in ("nonzero", "grouped_matmul_grad", "batch_norm_train")
+]
+
+
+@pytest.mark.parametrize("name", VECTOR_OPERATORS)
+def test_an_input_that_repeats_its_elements(name):
+    """Views with a stride of 0, such as the gradient of a sum."""
+    operator, rng = operator_classes()[name], np.random.default_rng(0)
+    dtype = ob.DType.FLOAT32 if ob.DType.FLOAT32 in operator.dtypes else operator.dtypes[0]
+    examples = [(each, each.arrays(rng, dtype)) for each in operator.examples(rng, dtype)]
+    small = [pair for pair in examples if pair[1] and 100 < max(x.size for x in pair[1]) < 10_000]
+    with ob.Device(check=True) as device:
+        for example, arrays in small[:1]:
+            for axis in (0, -1):
+                inputs = [repeating(ob.from_numpy(x), axis) for x in arrays]
+                getattr(ob.ops, name)(*inputs, tiling=example.tiling, **example.attrs)
+    assert not device.mismatches
+
+
+def repeating(x, axis):
+    strides = [step * (n != axis % x.ndim) for n, step in enumerate(x.strides)]
+    return x.strided(x.shape, tuple(strides))

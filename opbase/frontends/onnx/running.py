@@ -83,7 +83,7 @@ def run_network(
         verified=device.verified if checked else None,
         mismatches=device.mismatches,
         outputs=arrays,
-        notes=inputs.notes + notes,
+        notes=[*inputs.notes, *notes, *device.checks.unchecked],
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from math import inf, prod
 from typing import Any
@@ -16,17 +16,64 @@ from opbase.runtime.launch.launch import Launch
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.operators.registry import make_operator
 
+_LONGEST_CHAIN = 8  # of launches between a softmax and either of its matmuls
+
 
 def fuse_attention(flow: Dataflow) -> None:
+    explained: set[Launch] = set()
     for launch in flow.each():
         if name_of(launch) == "attention":
             attrs = launch.compiled.operator.attrs
             _dispatch(flow, [launch], launch.inputs, launch.outputs[0], attrs)
         elif _is_plain_product(launch) and (path := _path(flow, launch)):
+            explained.update(path)
             try:
                 _as_flash(flow, path)
             except _UnmatchedError as reason:
                 flow.decline("attention", path, str(reason))
+    for launch in flow.each():
+        if name_of(launch) == "softmax" and launch not in explained:
+            _explain(flow, launch)
+
+
+def _explain(flow: Dataflow, softmax: Launch) -> None:
+    """Says why a softmax between two matmuls does not even have the form of attention."""
+    size = softmax.outputs[0].size
+
+    def before(launch: Launch) -> Iterable[Launch | None]:
+        return (flow.producer(launch, each) for each in launch.inputs if each.size == size)
+
+    def after(launch: Launch) -> Iterable[Launch | None]:
+        return flow.readers(launch.outputs[0]) if launch.outputs[0].size == size else ()
+
+    first, last = (_to_matmul([softmax], neighbours) for neighbours in (before, after))
+    if first and last:
+        path = [*reversed(first), *last[1:]]
+        shared = [name_of(step) for step in path[:-1] if flow.consumer(step) is None]
+        odd = [name_of(step) for step in path[1:-1] if step is not softmax and not _is_step(step)]
+        reason = "a matmul has a bias, or the scores change their shape on the way"
+        reason = f"{odd[0]} is neither a scale nor a mask" if odd else reason
+        reason = f"the result of {shared[0]} is needed elsewhere too" if shared else reason
+        flow.decline("attention", path, reason)
+
+
+def _to_matmul(
+    chain: list[Launch], neighbours: Callable[[Launch], Iterable[Launch | None]]
+) -> list[Launch] | None:
+    if name_of(chain[-1]) == "matmul":
+        return chain
+    for step in neighbours(chain[-1]) if len(chain) < _LONGEST_CHAIN else ():
+        if (
+            step is not None
+            and step not in chain
+            and (found := _to_matmul([*chain, step], neighbours))
+        ):
+            return found
+    return None
+
+
+def _is_step(launch: Launch) -> bool:
+    return isinstance(launch.compiled.operator, Elementwise)
 
 
 def _dispatch(
@@ -64,7 +111,7 @@ def _path(flow: Dataflow, first: Launch) -> list[Launch] | None:
             return None
         if name_of(step) == "softmax" and not is_normalized:
             is_normalized = True
-        elif not isinstance(step.compiled.operator, Elementwise):
+        elif not _is_step(step):
             return None
     return None
 
@@ -74,7 +121,7 @@ def _scale_and_mask(flow: Dataflow, path: Sequence[Launch]) -> tuple[float, Tens
     for before, step in pairwise(path[:-1]):
         name, attrs, shape = name_of(step), step.compiled.operator.attrs, step.outputs[0].shape
         others = [t for t in step.inputs if t.buffer is not before.outputs[0].buffer]
-        if name == "cast":
+        if name == "cast" or (is_normalized and _is_guard(step)):
             continue
         if is_normalized:
             raise _UnmatchedError(f"{name} comes after the softmax")
@@ -83,7 +130,10 @@ def _scale_and_mask(flow: Dataflow, path: Sequence[Launch]) -> tuple[float, Tens
                 raise _UnmatchedError("the softmax is not over the last axis")
             is_normalized = True
         elif name in ("mul", "div"):
-            if not (attrs.get("scalar") or 0) > 0 or (mask is not None and mask.dtype.is_float):
+            is_factor = name == "mul" or not attrs.get("scalar_first")
+            if not (is_factor and (attrs.get("scalar") or 0) > 0) or (
+                mask is not None and mask.dtype.is_float
+            ):
                 raise _UnmatchedError("a scale must be a positive `scalar`, before any added mask")
             scale *= attrs["scalar"] if name == "mul" else 1 / attrs["scalar"]
         elif name in ("add", "where") and others and mask is None:
@@ -93,6 +143,11 @@ def _scale_and_mask(flow: Dataflow, path: Sequence[Launch]) -> tuple[float, Tens
         else:
             raise _UnmatchedError(f"{name} is neither a scale nor the one mask")
     return scale, mask
+
+
+def _is_guard(launch: Launch) -> bool:
+    """Exporters put zeros for the NaN that softmax gives a row whose keys are all hidden."""
+    return name_of(launch) == "nan_to_num" and not _attr(launch, "nan")
 
 
 def _is_minus_infinity(flow: Dataflow, reader: Launch, tensor: Tensor) -> bool:
@@ -125,7 +180,8 @@ def _as_flash(flow: Dataflow, path: Sequence[Launch]) -> None:
     if (operands := all_or_none(views)) is None:
         raise _UnmatchedError("the operands have no view as batch, tokens, heads, size")
     out = operands.pop(3)
-    _dispatch(flow, parts, operands, out, {"scale": scale})
+    guard = {"zero_hidden_rows": True} if any(map(_is_guard, path)) else {}
+    _dispatch(flow, parts, operands, out, {"scale": scale, **guard})
 
 
 def _operand(

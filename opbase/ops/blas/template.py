@@ -14,7 +14,7 @@ from opbase.core.layout import Layout
 from opbase.ops.blas.defaults import complete, search_space
 from opbase.ops.blas.epilogue import Activation, Epilogue
 from opbase.ops.blas.policy import Policy, Problem
-from opbase.ops.nn.activations import GELU_ERROR
+from opbase.ops.templates.vector import GELU_ERROR
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.tile.checks.capacity import BufferOverflow
 

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import DType
 from opbase.core.errors import invalid_tensor
 from opbase.ops.decompositions.calls import (
     along,
@@ -17,6 +17,7 @@ from opbase.ops.decompositions.calls import (
     moved,
     reshaped,
 )
+from opbase.ops.decompositions.resampling import flipped
 from opbase.runtime.memory.tensor import Tensor
 
 Widths = Sequence[tuple[int, int]]  # before and after, for each axis
@@ -110,29 +111,6 @@ def cumsum(x: Tensor, axis: int, exclusive: bool = False, reverse: bool = False)
     return flipped(sums, [axis]) if reverse else sums
 
 
-def resampled(x: Tensor, positions: dict[int, Sequence[float] | Array]) -> Tensor:
-    """`positions` are by axis."""
-    return launch("resample", x, axes=[*positions], positions=[*positions.values()])
-
-
-def flipped(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return resampled(x, {n: range(x.shape[n] - 1, -1, -1) for n in axes if x.shape[n] > 1})
-
-
-def border_positions(
-    shape: Sequence[int], widths: Widths, mode: str
-) -> dict[int, Sequence[float] | Array]:
-    """Where a tensor with an `edge`, `reflect` or `wrap` border has its elements from."""
-    positions: dict[int, Sequence[float] | Array] = {}
-    for axis, (size, (before, after)) in enumerate(zip(shape, widths, strict=True)):
-        if before or after:
-            if not size:
-                raise invalid_tensor(f"axis {axis} of {list(shape)} is empty, so it has no border")
-            whole = np.pad(np.arange(size), (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
-            positions[axis] = whole[_kept(before, after)]
-    return positions
-
-
 def padded(x: Tensor, widths: Widths, value: float = 0) -> Tensor:
     """With a border of one value. A negative width takes elements away."""
     if any(max(pair) > 0 for pair in widths):
@@ -141,11 +119,7 @@ def padded(x: Tensor, widths: Widths, value: float = 0) -> Tensor:
 
 
 def cropped(x: Tensor, widths: Widths) -> Tensor:
-    return x[tuple(_kept(*pair) for pair in widths)]
-
-
-def _kept(before: int, after: int) -> slice:
-    return slice(max(-before, 0), min(after, 0) or None)
+    return x[tuple(slice(max(-before, 0), min(after, 0) or None) for before, after in widths)]
 
 
 def repeated(x: Tensor, counts: Sequence[int]) -> Tensor:

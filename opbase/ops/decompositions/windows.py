@@ -1,14 +1,19 @@
-"""Convolution and pooling along one or two axes. One runs as two, the first of size 1."""
+"""Convolution and pooling. The kernels have two spatial axes.
+
+One runs as two, the first of size 1. Of three, the first joins the batch, and its taps channels.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opbase.core.dtypes import DType
+import numpy as np
+
 from opbase.core.errors import invalid_tensor
-from opbase.core.layout import Shape, ceil_div
-from opbase.ops.decompositions.calls import cast, expanded, filled, launch, launch_all, reshaped
+from opbase.core.layout import Shape
+from opbase.ops.decompositions.calls import launch, launch_all, moved, reshaped
+from opbase.ops.decompositions.indexing import padded
 from opbase.ops.decompositions.matmuls import on_cube
-from opbase.ops.templates.boxes import replaced
+from opbase.ops.decompositions.resampling import resampled, resampled_grad
 from opbase.runtime.memory.tensor import Tensor
 
 
@@ -40,7 +45,46 @@ def _like(x: Tensor, y: Tensor) -> Tensor:
     return y if x.ndim == 4 else y[:, :, 0]
 
 
+class _Depth:
+    """The first of three spatial axes, whose windows are laid out as images of their own."""
+
+    def __init__(self, size: int, taps: int, window: Window) -> None:
+        stride, dilation, before, after = (each[0] for each in window)
+        self.size, self.widths, self.taps = size, (before, after), taps
+        self.count = (before + size + after - (taps - 1) * dilation - 1) // stride + 1
+        if self.count < 1:
+            raise invalid_tensor(f"a kernel of {taps} does not fit a depth of {size}")
+        self.planes = (np.arange(self.count)[:, None] * stride + np.arange(taps) * dilation).ravel()
+        self.rest = Window(*[each[1:] for each in window])
+
+    def unfolded(self, x: Tensor) -> Tensor:
+        """[N, C, D, H, W] as [N·windows, C·taps, H, W]."""
+        x = padded(x, [(0, 0), (0, 0), self.widths, (0, 0), (0, 0)])
+        if not np.array_equal(self.planes, range(x.shape[2])):
+            x = resampled(x, {2: self.planes})
+        (n, c), plane = x.shape[:2], x.shape[3:]
+        x = moved(reshaped(x, (n, c, self.count, self.taps, *plane)), [2], 1)
+        return reshaped(x, (n * self.count, c * self.taps, *plane))
+
+    def folded(self, grad: Tensor) -> Tensor:
+        """The gradient of `unfolded`."""
+        n, c, plane = grad.shape[0] // self.count, grad.shape[1] // self.taps, grad.shape[2:]
+        grad = moved(reshaped(grad, (n, self.count, c, self.taps, *plane)), [1], 2)
+        grad = reshaped(grad, (n, c, self.planes.size, *plane))
+        whole = resampled_grad(grad, (n, c, self.size + sum(self.widths), *plane), {2: self.planes})
+        return whole[:, :, self.widths[0] :][:, :, : self.size]
+
+
+def _joined(x: Tensor, axis: int) -> Tensor:
+    """That axis and the next as one."""
+    return reshaped(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
+
+
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
+    if x.ndim == 5:
+        depth = _Depth(x.shape[2], weight.shape[2], window)
+        y = conv(depth.unfolded(x), _joined(weight, 1), bias, depth.rest, groups)
+        return launch("copy", moved(reshaped(y, (x.shape[0], depth.count, *y.shape[1:])), [1], 2))
     y = on_cube("conv2d", _planar(x), _planar(weight), bias, groups=groups, **window.attrs)
     return _like(x, y)
 
@@ -49,6 +93,12 @@ def conv_grad_input(
     grad_out: Tensor, weight: Tensor, size: Sequence[int], window: Window, groups: int
 ) -> Tensor:
     """`size` is that of the input's spatial axes."""
+    if grad_out.ndim == 5:
+        depth = _Depth(size[0], weight.shape[2], window)
+        if depth.count != grad_out.shape[2]:
+            raise invalid_tensor(f"a depth of {size[0]} does not give {list(grad_out.shape)}")
+        images, filters = _joined(moved(grad_out, [2], 1), 0), _joined(weight, 1)
+        return depth.folded(conv_grad_input(images, filters, size[1:], depth.rest, groups))
     operands, attrs = map(_planar, (grad_out, weight)), {"input_size": _two(size), "groups": groups}
     return _like(grad_out, on_cube("conv2d_grad_input", *operands, **attrs, **window.attrs))
 
@@ -56,6 +106,10 @@ def conv_grad_input(
 def conv_grad_weight(
     x: Tensor, grad_out: Tensor, kernel: Sequence[int], window: Window, groups: int
 ) -> Tensor:
+    if x.ndim == 5:
+        depth, images = _Depth(x.shape[2], kernel[0], window), _joined(moved(grad_out, [2], 1), 0)
+        y = conv_grad_weight(depth.unfolded(x), images, kernel[1:], depth.rest, groups)
+        return reshaped(y, (y.shape[0], x.shape[1] // groups, *kernel))
     operands, attrs = map(_planar, (x, grad_out)), {"kernel_size": _two(kernel), "groups": groups}
     return _like(x, on_cube("conv2d_grad_weight", *operands, **attrs, **window.attrs))
 
@@ -81,42 +135,3 @@ def pool(name: str, x: Tensor, kernel: Sequence[int], window: Window, **attrs: A
     """The results of one of the pooling operators."""
     results = launch_all(name, _planar(x), kernel_size=_two(kernel), **window.attrs, **attrs)
     return [_like(x, y) for y in results]
-
-
-def adaptive_spans(size: int, count: int) -> list[tuple[int, int]]:
-    """The start and the end of each of `count` windows that cover an axis."""
-    return [(n * size // count, ceil_div((n + 1) * size, count)) for n in range(count)]
-
-
-def _window_sums(x: Tensor, axis: int, size: int, count: int, backwards: bool) -> Tensor:
-    """Each element of a window is read once, and added to that window; backwards, the reverse."""
-    spans = adaptive_spans(size, count)
-    elements = [at for span in spans for at in range(*span)]
-    owners = [number for number, span in enumerate(spans) for _ in range(*span)]
-    read, written = (owners, elements) if backwards else (elements, owners)
-    shape = replaced(x.shape, axis, size if backwards else count)
-    terms = launch("resample", x, axes=[axis], positions=[read])
-    return launch("resample_grad", terms, shape=shape, axes=[axis], positions=[written])
-
-
-def _window_sizes(sizes: Sequence[int], counts: Sequence[int]) -> Tensor:
-    total = expanded(filled((), 1, DType.FLOAT32), sizes)
-    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True)):
-        total = _window_sums(total, axis, size, count, backwards=False)
-    return total
-
-
-def adaptive_means(x: Tensor, counts: Sequence[int]) -> Tensor:
-    """Over windows that may differ in size and overlap, along the last axes."""
-    sizes, y = x.shape[-len(counts) :], cast(x, DType.FLOAT32)
-    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), x.ndim - len(counts)):
-        y = _window_sums(y, axis, size, count, backwards=False)
-    return cast(launch("div", y, _window_sizes(sizes, counts)), x.dtype)
-
-
-def adaptive_means_grad(grad: Tensor, sizes: Sequence[int]) -> Tensor:
-    counts = grad.shape[-len(sizes) :]
-    y = launch("div", cast(grad, DType.FLOAT32), _window_sizes(sizes, counts))
-    for axis, (size, count) in enumerate(zip(sizes, counts, strict=True), y.ndim - len(counts)):
-        y = _window_sums(y, axis, size, count, backwards=True)
-    return cast(y, grad.dtype)

@@ -17,6 +17,7 @@ class Add(Binary):
     """`a + b`."""
 
     instruction, function = tk.add, np.add
+    shares_kernels = True
 
 
 @register_kernel("sub")
@@ -24,6 +25,7 @@ class Sub(Binary):
     """`a - b`."""
 
     instruction, function = tk.sub, np.subtract
+    shares_kernels = True
 
 
 @register_kernel("mul")
@@ -31,6 +33,7 @@ class Mul(Binary):
     """`a * b`."""
 
     instruction, function = tk.mul, np.multiply
+    shares_kernels = True
 
 
 @register_kernel("div")
@@ -39,6 +42,7 @@ class Div(Binary):
 
     dtypes = FLOATS
     instruction, function = tk.div, np.divide
+    shares_kernels = True
 
 
 @register_kernel("maximum")

@@ -10,7 +10,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise
-from opbase.ops.templates.vector import NUMBERS
+from opbase.ops.templates.vector import NUMBERS, is_fraction
 from opbase.runtime.operators.examples import Example
 
 
@@ -25,12 +25,19 @@ class Binary(Elementwise):
     instruction: ClassVar[Callable[..., tk.View]]
     function: ClassVar[Callable[..., Any]]
 
+    # Whether one kernel serves all scalars with a fraction, which change from step to step.
+    shares_kernels: ClassVar[bool] = False
+
     def init(self, *, scalar: float | None = None, scalar_first: bool = False) -> None:
         if scalar_first and scalar is None:
             raise OpbaseError(f"{self.name}: scalar_first needs the attribute scalar")
         self.scalar_first = scalar_first
         self.scalar = None if scalar is None else self.number("scalar", scalar)
         self.arity = 2 if scalar is None else 1
+        with np.errstate(over="ignore"):
+            self.fits_half = scalar is None or float(np.float16(scalar)) == scalar
+        if self.shares_kernels and is_fraction(self.scalar):
+            self.launch_scalars = ("scalar",)  # type: ignore[misc]
 
     def infer(self, *inputs: Layout) -> Any:
         if len(inputs) != self.arity:
@@ -44,10 +51,8 @@ class Binary(Elementwise):
 
     def widen(self, tile: tk.View) -> tk.View:
         """A scalar keeps its precision: one that float16 would round is applied in float32."""
-        if tile.dtype is tk.f16 and self.scalar is not None:
-            with np.errstate(over="ignore"):
-                if float(np.float16(self.scalar)) != self.scalar:
-                    return tk.cast(tile, tk.f32)
+        if tile.dtype is tk.f16 and not self.fits_half:
+            return tk.cast(tile, tk.f32)
         return super().widen(tile)
 
     def operands(self, a: Any, b: Any, scalar: Any) -> tuple[Any, Any]:

@@ -3,23 +3,34 @@
 import numpy as np
 
 import opbase.tile as tk
-from opbase.ops.templates.formula import formula
+from opbase.ops.formula import formula
 from opbase.ops.templates.vector import NUMBERS
 
 
-@formula(lambda a, b, alpha: a + b * alpha, dtypes=NUMBERS, temporaries=2, example={"alpha": 3})
+@formula(
+    lambda a, b, alpha: a + b * alpha,
+    dtypes=NUMBERS,
+    temporaries=2,
+    example={"alpha": 3},
+    varying=["alpha"],
+)
 def axpy(a: tk.View, b: tk.View, *, alpha: float) -> tk.View:
     """`a + alpha * b`."""
     return a + b * alpha
 
 
-@formula(lambda a, b, c, value: a + value * b * c, dtypes=NUMBERS, example={"value": 3})
+@formula(
+    lambda a, b, c, value: a + value * b * c,
+    dtypes=NUMBERS,
+    example={"value": 3},
+    varying=["value"],
+)
 def addcmul(a: tk.View, b: tk.View, c: tk.View, *, value: float = 1) -> tk.View:
     """`a + value * b * c`."""
     return a + b * value * c
 
 
-@formula(lambda a, b, c, value: a + value * b / c, example={"value": -0.3})
+@formula(lambda a, b, c, value: a + value * b / c, example={"value": -0.3}, varying=["value"])
 def addcdiv(a: tk.View, b: tk.View, c: tk.View, *, value: float = 1) -> tk.View:
     """`a + value * b / c`."""
     return a + b * value / c

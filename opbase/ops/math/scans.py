@@ -9,8 +9,9 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
+from opbase.ops.along_axis import AlongAxis
 from opbase.ops.rows import MAX, MIN, SUM, Fold
-from opbase.ops.templates.along_axis import AlongAxis
+from opbase.ops.templates.boxes import spread
 from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import EVERY_DTYPE, MOST_TILE, summing_dtype
 from opbase.runtime.operators.examples import Example
@@ -68,7 +69,7 @@ class Scan(AlongAxis):
         for rows, (values,), (target,) in plan.each(1, lambda tile: tk.cast(tile, dtype)):
             before = rows.per_row(fold.start(dtype), dtype) if plan.steps > 1 else None
             for box in rows.boxes():
-                tile = rows.tile(values, box)
+                tile = spread(rows.tile(values, box), box.of(target))
                 running = self.within(tile, *plan.axes) if plan.axes else tile
                 if before is not None:
                     running = fold.between(running, before)

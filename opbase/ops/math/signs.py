@@ -6,7 +6,7 @@ from math import nan as NAN
 import numpy as np
 
 import opbase.tile as tk
-from opbase.ops.templates.formula import formula
+from opbase.ops.formula import formula
 from opbase.ops.templates.vector import NUMBERS
 
 

@@ -1,17 +1,33 @@
 """Functions that the vector unit builds from `exp`, `log`, `sqrt` and polynomials."""
 
-from collections.abc import Sequence
-from math import factorial, inf, pi
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from math import factorial, inf, pi, sqrt
 from math import log as ln
+from typing import Any
 
 import numpy as np
 
 import opbase.tile as tk
+from opbase.core.dtypes import Array
+from opbase.ops.formula import formula
 from opbase.ops.math.signs import copysign, signbit
-from opbase.ops.templates.formula import formula
 
 # From here on, float32 cannot tell x² + 1 from x².
 _LARGE = 1e4
+# log(erfc(x) e^x² / t) in rising powers of t = 1 / (1 + x / 2): a least-squares fit up to x = 10.
+_ERFC = (
+    -1.26544317,
+    0.998557008,
+    0.387064666,
+    0.0338053738,
+    -0.000368538268,
+    -0.0691560779,
+    -0.719950407,
+    1.18253787,
+    -0.695285428,
+    0.148238835,
+)
 
 
 def polynomial(x: tk.View, coefficients: Sequence[float]) -> tk.View:
@@ -151,3 +167,36 @@ def logaddexp(a: tk.View, b: tk.View) -> tk.View:
     """`log(e ** a + e ** b)`, without overflow."""
     gap = tk.where(tk.equal(a, b), 0.0, tk.absolute(a - b))
     return tk.maximum(a, b) + log1p(tk.exp(-gap))
+
+
+def _special(name: str) -> Callable[[Array], Any]:
+    """SciPy is slow to load, so only a reference that runs asks for it."""
+    return lambda x: getattr(import_module("scipy.special"), name)(x)
+
+
+def _log_erfc(size: tk.View) -> tuple[tk.View, tk.View]:
+    """`log(erfc(x)) + x²` as `log(t) + p`, for x ≥ 0. It gives t and p."""
+    t = 1.0 / (size * 0.5 + 1.0)
+    return t, polynomial(t, _ERFC)
+
+
+@formula(_special("erfc"), temporaries=4, ulps=32)
+def erfc(x: tk.View) -> tk.View:
+    """`1 - erf(x)`, also where that is tiny."""
+    t, fit = _log_erfc(tk.absolute(x))
+    tail = t * tk.exp(fit - x * x)
+    return tk.where(x < 0.0, 2.0 - tail, tail)
+
+
+@formula(_special("erfinv"), temporaries=8, ulps=32)
+def erfinv(x: tk.View) -> tk.View:
+    """The inverse of `erf`."""
+    size = tk.absolute(x)
+    rest = log1p(-size)
+    y = tk.sqrt(-(rest + log1p(size))) * 0.9
+    for _ in tk.loop(3):  # Newton's method: on erf near 0, and on log(erfc) in the tail
+        t, fit = _log_erfc(y)
+        near = (size - tk.erf(y)) * tk.exp(y * y)
+        far = (tk.log(t) + fit - y * y - rest) * t * tk.exp(fit)
+        y += tk.where(size < 0.5, near, far) * (sqrt(pi) / 2)
+    return copysign(tk.where(tk.equal(size, 1.0), inf, y), x)

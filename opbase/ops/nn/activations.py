@@ -12,7 +12,7 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise, broadcast_shape
 from opbase.ops.templates.boxes import along, map_tiles
-from opbase.ops.templates.vector import NUMBERS, VectorOperator
+from opbase.ops.templates.vector import GELU_ERROR, NUMBERS, VectorOperator
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.registry import register_kernel
 
@@ -24,7 +24,6 @@ _LOG_ODDS = (
     -3.61124702e-09, 2.66893457e-07, -7.93822931e-06, 0.000110480393, 6.62597323e-05,
     -0.0726685667, -1.59576843,
 )  # fmt: skip
-GELU_ERROR = 2e-7  # of the long fit, with its roundings
 _SHORT_LOG_ODDS = (7.030e-04, -7.4011e-02, -1.595016)
 
 

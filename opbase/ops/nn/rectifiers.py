@@ -3,9 +3,9 @@
 import numpy as np
 
 import opbase.tile as tk
+from opbase.ops.formula import formula
 from opbase.ops.math.transcendental import expm1
 from opbase.ops.nn import activations
-from opbase.ops.templates.formula import formula
 from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import NUMBERS
 

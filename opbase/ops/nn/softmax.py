@@ -8,8 +8,8 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.layout import Layout
+from opbase.ops.along_axis import AlongAxis
 from opbase.ops.rows import MAX, SUM, RowNormaliser, Rows, Value, as_float32
-from opbase.ops.templates.along_axis import AlongAxis
 from opbase.runtime.operators.registry import register_kernel
 
 

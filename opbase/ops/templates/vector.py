@@ -24,6 +24,7 @@ EVERY_DTYPE: tuple[DType, ...] = (*NUMBERS, tk.boolean)
 # Smaller copies spend their time starting up.
 _LEAST_TILE_BYTES = 4096
 MOST_TILE = 16384
+GELU_ERROR = 2e-7  # of the polynomial in `gelu`, with its roundings; epilogues inherit it
 _HOPELESS_BYTES = 1 << 40
 
 
@@ -135,7 +136,7 @@ class VectorOperator(Operator):
 
     def check_holds(self, dtype: DType, key: str, value: float | None) -> None:
         """Refuses a number that the dtype would clip, wrap round or make infinite."""
-        if value is not None and not holds(dtype, value):
+        if isinstance(value, int | float) and not holds(dtype, value):
             raise invalid_tensor(
                 f"{self.name}: {dtype} cannot hold the {key} {value}; cast to a dtype that can"
             )
@@ -152,3 +153,8 @@ def holds(dtype: DType, value: float) -> bool:
 
 def integer_range(dtype: DType) -> tuple[int, int]:
     return (0, 1) if dtype is tk.boolean else (int(dtype.iinfo.min), int(dtype.iinfo.max))
+
+
+def is_fraction(value: float | None) -> bool:
+    """Only floats can meet such a number, so it may reach a kernel as a float32."""
+    return isinstance(value, float) and isfinite(value) and not value.is_integer()

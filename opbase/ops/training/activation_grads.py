@@ -11,9 +11,9 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise
+from opbase.ops.formula import formula
 from opbase.ops.nn.activations import GELU_CUBIC, GELU_TANH_SCALE, logistic, sigmoid, softplus
 from opbase.ops.rows import SUM, RowOperator, RowPlan, Rows, Value, as_float32
-from opbase.ops.templates.formula import formula
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example
 from opbase.runtime.operators.registry import register_kernel
 

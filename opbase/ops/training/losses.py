@@ -3,8 +3,8 @@
 import numpy as np
 
 import opbase.tile as tk
+from opbase.ops.formula import formula
 from opbase.ops.math.transcendental import log1p
-from opbase.ops.templates.formula import formula
 
 # PyTorch's floors, for a logarithm and for the gradient's denominator.
 _LEAST_LOG, _LEAST_VARIANCE = -100.0, 1e-12

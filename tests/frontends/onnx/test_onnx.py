@@ -198,12 +198,12 @@ def test_bad_inputs_name_the_cause(arrays, sizes, message):
 def test_all_unsupported_operators_are_listed_at_once():
     b = Builder()
     x = b.input("x", [1, 1, 4, 4])
-    cubic = b.Resize(b.Det(b.Det(b.NonZero(x))), "", [1.0] * 4, mode="cubic")
+    cubic = b.Resize(b.Det(b.Det(b.NonZero(x))), "", [1.0] * 4, mode="cubic", antialias=1)
     model = b.model(y=b.Add(cubic, b.Atan(b.weight(1))), z=b.Fancy(x, domain="com.example"))
     assert Network(model).unsupported() == [
         "Det (×2)",
         "NonZero (×1)",
-        "Resize with mode=cubic (×1)",
+        "Resize with antialias=1 (×1)",
         "com.example.Fancy (×1)",
     ]
 
@@ -264,3 +264,31 @@ def test_a_file_cut_anywhere_is_refused(external):
         external.write_bytes(whole[:length])
         with pytest.raises(ob.OpbaseError, match="truncated or is not an ONNX model"):
             load_network(external)
+
+
+def guarded_attention(scores_too=False):
+    """As PyTorch's exporters write it. The second of the batch has no key to see."""
+    b = Builder()
+    q, k, v = (b.input(name, [2, 2, 32, 16]) for name in "qkv")
+    mask = b.Where(b.Less(b.input("m", [2, 1, 1, 32]), 0.5), -np.inf, 0.0)
+    weights = b.Softmax(b.Add(b.MatMul(q, b.Transpose(k, perm=[0, 1, 3, 2])), mask))
+    y = b.MatMul(b.Where(b.IsNaN(weights), 0.0, weights), v)
+    seen = (np.arange(32) < np.array([20, 0]).reshape(2, 1, 1, 1)).astype(np.float32)
+    return b.model(y=y, **({"w": b.Neg(weights)} if scores_too else {})), {"m": seen}
+
+
+def test_masked_attention_fuses_despite_its_guard():
+    run, got, expected = compare(*guarded_attention(), "fp16", check=True)
+    assert run.verified and "flash_attention" in kernels(run) and "softmax" not in kernels(run)
+    assert not got[1].any()
+    np.testing.assert_allclose(got, expected, atol=2e-2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scores_too", "reason"),
+    [(None, False, "float32 is not"), ("fp16", True, "softmax is needed elsewhere")],
+)
+def test_attention_that_stays_unfused_says_why(dtype, scores_too, reason):
+    run, _, _ = compare(*guarded_attention(scores_too), dtype)
+    assert "softmax" in kernels(run)
+    assert any(note.startswith("attention") and reason in note for note in run.notes)

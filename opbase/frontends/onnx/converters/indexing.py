@@ -13,7 +13,7 @@ from opbase.frontends.onnx.converters.shapes import listed_axes
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import narrowed
 from opbase.frontends.onnx.values import Unsupported
-from opbase.ops.decompositions import indexing
+from opbase.ops.decompositions import indexing, resampling
 from opbase.ops.decompositions.calls import (
     along,
     cast,
@@ -32,7 +32,7 @@ def slice_(site: Site) -> Tensor:
         if step > 0:
             x = along(x, axis, part)
         else:
-            x = indexing.resampled(x, {axis: range(x.shape[axis])[part]})
+            x = resampling.resampled(x, {axis: range(x.shape[axis])[part]})
     return x
 
 
@@ -95,7 +95,7 @@ def pad(site: Site) -> Tensor:
         value = narrowed(np.ravel(site.setting("value", 2, 0))[:1], x.dtype).item()
         return indexing.padded(x, widths, value)
     x, added = indexing.cropped(x, widths), np.maximum(widths, 0).tolist()
-    return indexing.resampled(x, indexing.border_positions(x.shape, added, mode))
+    return resampling.resampled(x, resampling.border(x.shape, added, mode))
 
 
 # Where each output position falls in the input, given the scale and the input's size.
@@ -116,7 +116,8 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 @converts(
     "Resize",
     "Upsample",
-    mode=["nearest", "linear"],
+    mode=["nearest", "linear", "cubic"],
+    exclude_outside=[0],
     coordinate_transformation_mode=_COORDINATES,
     antialias=[0],
     keep_aspect_ratio_policy=["stretch"],
@@ -135,7 +136,11 @@ def resize(site: Site) -> Tensor:
         if scale == 1:
             continue
         locate = _COORDINATES[attrs.get("coordinate_transformation_mode", "half_pixel")]
-        at = locate(np.arange(count), scale, size).clip(0, size - 1)
+        at = locate(np.arange(count), scale, size)
+        if attrs.get("mode") == "cubic":
+            positions[axis] = resampling.cubic(at, size, attrs.get("cubic_coeff_a", -0.75))
+            continue
+        at = at.clip(0, size - 1)
         if attrs.get("mode", "nearest") == "nearest":
             at = _ROUNDINGS[attrs.get("nearest_mode", "round_prefer_floor")](at).astype(int)
         elif not x.dtype.is_float:
@@ -145,7 +150,7 @@ def resize(site: Site) -> Tensor:
         positions[axis] = at
     if attrs.get("mode") == "linear" and not x.dtype.is_float:
         return _interpolated_integers(site, x, positions)
-    return indexing.resampled(x, positions) if positions else x
+    return resampling.resampled(x, positions) if positions else x
 
 
 def _interpolated_integers(site: Site, x: Tensor, positions: dict[int, Array]) -> Tensor:
@@ -164,7 +169,7 @@ def _interpolated_integers(site: Site, x: Tensor, positions: dict[int, Array]) -
     wide, terms = cast(x, DType.FLOAT32), []
     for corner in product(*choices):
         share = prod((w for _, w in reversed(corner)), start=np.ones((), np.float32))
-        values = indexing.resampled(
+        values = resampling.resampled(
             wide, dict(zip(positions, [at for at, _ in corner], strict=True))
         )
         terms.append(launch("mul", values, site.constant(share, DType.FLOAT32)))

@@ -11,8 +11,8 @@ from opbase.runtime.memory.tensor import Tensor
 
 def window_of(site: Site, kernel: Sequence[int]) -> windows.Window:
     attrs, rank = site.attrs, len(kernel)
-    if rank not in (1, 2):
-        raise Unsupported(f"it has {rank} spatial axes, and only 1 or 2 are supported")
+    if not 0 < rank <= (3 if "Conv" in site.node.kind else 2):
+        raise Unsupported(f"it has {rank} spatial axes; convolution takes up to 3, and pooling 2")
     stride, dilation = attrs.get("strides", [1] * rank), attrs.get("dilations", [1] * rank)
     pads = attrs.get("pads", [0] * 2 * rank)
     before, after = pads[:rank], pads[rank:]

@@ -116,7 +116,7 @@ entry("logical_xor")(partial(_logical, "not_equal"))
 for _name in (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "reciprocal"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh"),
-    *("atanh", "erf", "sigmoid"),
+    *("atanh", "erf", "erfc", "erfinv", "sigmoid"),
 ):
     entry(_name, promote="self", floats=True)(partial(launch, _name))
 for _name in ("neg", "abs", "bitwise_not"):

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from opbase.core.dtypes import Array, DType
-from opbase.frontends.torch.aten.arguments import as_number, axes_of, require
+from opbase.core.dtypes import DType
+from opbase.frontends.torch.aten.arguments import as_number, axes_of, axis_of, require
 from opbase.frontends.torch.aten.table import entry
-from opbase.ops.decompositions import indexing
-from opbase.ops.decompositions.calls import launch
+from opbase.ops.decompositions import indexing, resampling
+from opbase.ops.decompositions.calls import along, launch, reshaped
+from opbase.ops.decompositions.resampling import Positions, resampled, resampled_grad
 from opbase.runtime.memory.tensor import Tensor
-
-Positions = dict[int, Sequence[float] | Array]
 
 
 @entry("cat", promote="tensors")
@@ -22,7 +22,7 @@ def concat(tensors: list[Tensor], dim: int) -> Tensor:
     return launch("concat", *kept, axis=dim) if kept else tensors[0]
 
 
-entry("flip")(lambda x, dims: indexing.flipped(x, axes_of(x, dims) if dims else []))
+entry("flip")(lambda x, dims: resampling.flipped(x, axes_of(x, dims) if dims else []))
 entry("repeat")(indexing.repeated)
 entry("tril")(lambda x, diagonal: launch("triangle", x, diagonal=diagonal))
 entry("triu")(lambda x, diagonal: launch("triangle", x, diagonal=diagonal, upper=True))
@@ -48,28 +48,23 @@ def _border(mode: str, rank: int, shape: Sequence[int], pads: Sequence[int]) -> 
     require(len(shape) - rank in (1, 2) and len(pads) == 2 * rank, "the padding does not fit")
     widths = _widths(len(shape), pads)
     for size, pair in zip(shape[-rank:], widths[-rank:], strict=True):
-        fits = size + sum(pair) > 0 and -min(pair) < size
+        fits = size + sum(pair) > 0
         require(fits and (mode == "edge" or max(pair) < size), "the padding does not fit")
-    return indexing.border_positions(shape, widths, mode)
-
-
-def _resample_grad(grad: Tensor, shape: Sequence[int], positions: Positions) -> Tensor:
-    axes, tables = [*positions], [*positions.values()]
-    return launch("resample_grad", grad, shape=shape, axes=axes, positions=tables)
+    return resampling.border(shape, widths, mode)
 
 
 def _register_border(name: str, border: Callable[..., Positions]) -> None:
-    entry(name)(lambda x, pads: indexing.resampled(x, border(x.shape, pads)))
-    entry(f"{name}_backward")(lambda g, x, pads: _resample_grad(g, x.shape, border(x.shape, pads)))
+    entry(name)(lambda x, pads: resampled(x, border(x.shape, pads)))
+    entry(f"{name}_backward")(lambda g, x, pads: resampled_grad(g, x.shape, border(x.shape, pads)))
 
 
 def _sources(
     kind: str, shape: Sequence[int], sizes: Sequence[int], *options: float | bool | None
 ) -> Positions:
     """Where each output lies in the input. PyTorch works that out in float32."""
-    corners, scales = (options[0], options[1:]) if kind == "linear" else (False, options)
+    corners, scales = (options[0], options[1:]) if kind in ("linear", "cubic") else (False, options)
     require(len(shape) == len(sizes) + 2 and min(*shape[1:], *sizes) > 0, "the sizes do not fit")
-    positions: Positions = {}
+    positions: dict[int, Any] = {}
     for axis, (size, count, scale) in enumerate(zip(shape[2:], sizes, scales, strict=True), 2):
         at = np.arange(count, dtype=np.float32)
         step = np.float32(1 / scale) if scale else np.float32(size) / np.float32(count)
@@ -79,9 +74,9 @@ def _sources(
             at = np.floor((at + 0.5) * step)
         elif corners:
             at = at * (np.float32(size - 1) / np.float32(max(count - 1, 1)))
-        elif count != size:
+        elif count != size or kind == "cubic":
             at = (at + 0.5) * step - 0.5
-        positions[axis] = at.clip(0, size - 1)
+        positions[axis] = resampling.cubic(at, size) if kind == "cubic" else at.clip(0, size - 1)
     return positions
 
 
@@ -89,14 +84,13 @@ def _register_resize(name: str, kind: str) -> None:
     @entry(name)
     def resize(x: Tensor, sizes: Sequence[int], *options: float | bool | None) -> Tensor:
         require(x.dtype.is_float or x.dtype is DType.UINT8, f"it does not take {x.dtype}")
-        require(x.dtype.is_float or kind != "linear", "it does not interpolate integers")
-        return indexing.resampled(x, _sources(kind, x.shape, sizes, *options))
+        return resampled(x, _sources(kind, x.shape, sizes, *options))
 
     @entry(f"{name}_backward")
     def backward(
         grad: Tensor, sizes: Sequence[int], shape: Sequence[int], *options: float | bool | None
     ) -> Tensor:
-        return _resample_grad(grad, shape, _sources(kind, shape, sizes, *options))
+        return resampled_grad(grad, shape, _sources(kind, shape, sizes, *options))
 
 
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
@@ -105,3 +99,17 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _register_resize(f"upsample_nearest{_rank}d", "nearest")
     _register_resize(f"_upsample_nearest_exact{_rank}d", "exact")
     _register_resize(f"upsample_{_linear}{_rank}d", "linear")
+_register_resize("upsample_bicubic2d", "cubic")
+
+
+@entry("roll")
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int]) -> Tensor:
+    require(len(shifts) == max(len(dims), 1), "it needs a shift for each axis")
+    y = x if dims and x.ndim else reshaped(x, [x.size])
+    for shift, dim in zip(shifts, dims or [0], strict=True) if x.size else ():
+        axis = axis_of(y, dim)
+        cut = -shift % y.shape[axis]
+        y = launch(
+            "concat", along(y, axis, slice(cut, None)), along(y, axis, slice(cut)), axis=axis
+        )
+    return reshaped(y, x.shape)

@@ -1,13 +1,25 @@
 """Convolution and pooling, forward and backward."""
 
 from collections.abc import Sequence
+from functools import partial
+from math import prod
 from typing import Any
 
+import numpy as np
+
+from opbase.core.dtypes import Array
 from opbase.frontends.torch.aten.arguments import repeated_for, require
 from opbase.frontends.torch.aten.table import entry
 from opbase.ops.decompositions import windows
-from opbase.ops.decompositions.calls import launch, launch_all, reshaped, scaled
+from opbase.ops.decompositions.calls import expanded, launch, launch_all, moved, reshaped
 from opbase.ops.decompositions.norms import as_rows
+from opbase.ops.decompositions.resampling import (
+    Positions,
+    adaptive_windows,
+    resampled,
+    resampled_grad,
+    window_sums,
+)
 from opbase.runtime.memory.tensor import Tensor
 
 Sizes = Sequence[int]
@@ -90,14 +102,6 @@ def _max_pooling(
     return {**_pooling(kernel, stride, padding, ceil_mode), "dilation": repeated_for(dilation, 2)}
 
 
-def _avg_pooling(*options: Any) -> tuple[dict[str, Any], float]:
-    """Its attributes, and a factor for the result."""
-    *geometry, counts_padding, divisor = options
-    attrs = {**_pooling(*geometry), "count_include_pad": counts_padding or divisor is not None}
-    require(divisor is None or (divisor and not attrs["ceil_mode"]), "it has its own divisor")
-    return attrs, attrs["kernel_size"][0] * attrs["kernel_size"][1] / divisor if divisor else 1
-
-
 @entry("max_pool2d_with_indices")
 def max_pool(x: Tensor, *options: Any) -> tuple[Tensor, ...]:
     results = launch_all("max_pool2d_with_indices", _images(x), **_max_pooling(*options))
@@ -110,61 +114,139 @@ def max_pool_backward(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
     return _as_given(x, launch("max_pool2d_grad", _images(x), _images(grad), **attrs))
 
 
+def _means(shape: Sequence[int], rank: int, *options: Any) -> Positions:
+    """Any average pooling, one axis at a time."""
+    kernel, stride, padding, ceil_mode, counts_padding, divisor = options
+    require(len(shape) - rank in (1, 2) and min(shape[1:]) > 0 and divisor != 0, "it does not fit")
+    axes = zip(
+        *[repeated_for(each, rank) for each in (kernel, stride or kernel, padding)], strict=True
+    )
+    tables = {}
+    for axis, (taps, step, pad) in enumerate(axes, len(shape) - rank):
+        size = shape[axis]
+        require(0 <= 2 * pad <= taps and step > 0, "it pads too much")
+        starts = np.arange(-pad, min(size + pad - taps + (step if ceil_mode else 1), size), step)
+        require(starts.size, "its result is empty")
+        ends = np.minimum(starts + taps, size + pad)
+        inside = starts.clip(0), np.minimum(ends, size)
+        counts = ends - starts if counts_padding else inside[1] - inside[0]
+        tables[axis] = window_sums(*inside, counts if divisor is None else 1 if tables else divisor)
+    return tables
+
+
+def _plain_means(*options: Any) -> dict[str, Any]:
+    return {**_pooling(*options[:4]), "count_include_pad": options[4]}
+
+
 @entry("avg_pool2d")
 def avg_pool(x: Tensor, *options: Any) -> Tensor:
-    attrs, factor = _avg_pooling(*options)
-    return _as_given(x, scaled(launch("avg_pool2d", _images(x), **attrs), factor))
+    if options[-1] is not None:
+        return resampled(x, _means(x.shape, 2, *options))
+    return _as_given(x, launch("avg_pool2d", _images(x), **_plain_means(*options)))
 
 
 @entry("avg_pool2d_backward")
 def avg_pool_backward(grad: Tensor, x: Tensor, *options: Any) -> Tensor:
-    attrs, factor = _avg_pooling(*options)
-    y = launch("avg_pool2d_grad", _images(grad), input_size=x.shape[-2:], **attrs)
-    return _as_given(x, scaled(y, factor))
+    if options[-1] is not None:
+        return resampled_grad(grad, x.shape, _means(x.shape, 2, *options))
+    attrs = _plain_means(*options)
+    return _as_given(x, launch("avg_pool2d_grad", _images(grad), input_size=x.shape[-2:], **attrs))
 
 
-def _even_windows(sizes: Sizes, counts: Sizes) -> tuple[Any, ...] | None:
-    """The options of a plain pooling that adapts to the sizes, if there is one."""
+entry("avg_pool3d")(lambda x, *options: resampled(x, _means(x.shape, 3, *options)))
+entry("avg_pool3d_backward")(lambda g, x, *a: resampled_grad(g, x.shape, _means(x.shape, 3, *a)))
+
+
+def _even_windows(sizes: Sizes, counts: Sizes) -> tuple[Any, ...]:
+    """The options of a plain 2-D pooling that adapts to the sizes, if there is one."""
     kernel, stride = [], []
     for size, count in zip(sizes, counts, strict=True):
-        spans = windows.adaptive_spans(size, count)
-        kernel.append(spans[0][1])
-        stride.append(spans[1][0] if count > 1 else 1)
-        if not stride[-1] or spans != [
-            (n * stride[-1], n * stride[-1] + kernel[-1]) for n in range(count)
-        ]:
-            return None
-    return kernel, stride, [0], False, True, None
+        starts, ends = adaptive_windows(size, count)
+        kernel += {*(ends - starts).tolist()}
+        stride += {*np.diff(starts).tolist()} or {1}
+    is_planar = len(counts) == len(kernel) == len(stride) == 2
+    return (kernel, stride, [0]) if is_planar and all(stride) else ()
+
+
+def _adaptive_means(shape: Sequence[int], counts: Sizes) -> Positions:
+    axes = enumerate(counts, len(shape) - len(counts))
+    spans = {axis: adaptive_windows(shape[axis], count) for axis, count in axes}
+    return {
+        axis: window_sums(starts, ends, ends - starts) for axis, (starts, ends) in spans.items()
+    }
 
 
 @entry("_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
 def adaptive_avg_pool(x: Tensor, counts: Sizes) -> Tensor:
-    rank = len(counts)
-    require(x.ndim - rank in (1, 2) and min(*x.shape[1:], *counts) > 0, "the sizes do not fit")
-    if rank == 2 and (options := _even_windows(x.shape[-2:], counts)):
-        return avg_pool(x, *options)
-    return windows.adaptive_means(x, counts)
+    require(x.ndim - len(counts) in (1, 2) and min(*x.shape[1:], *counts) > 0, "it does not fit")
+    if options := _even_windows(x.shape[-len(counts) :], counts):
+        return avg_pool(x, *options, False, True, None)
+    return resampled(x, _adaptive_means(x.shape, counts))
 
 
-@entry("_adaptive_avg_pool2d_backward")
-def adaptive_avg_pool_backward(grad: Tensor, x: Tensor) -> Tensor:
-    if options := _even_windows(x.shape[-2:], grad.shape[-2:]):
-        return avg_pool_backward(grad, x, *options)
-    return windows.adaptive_means_grad(grad, x.shape[-2:])
+def _adaptive_avg_pool_backward(rank: int, grad: Tensor, x: Tensor) -> Tensor:
+    require(grad.size, "it is empty")
+    if options := _even_windows(x.shape[-rank:], grad.shape[-rank:]):
+        return avg_pool_backward(grad, x, *options, False, True, None)
+    return resampled_grad(grad, x.shape, _adaptive_means(x.shape, grad.shape[-rank:]))
 
 
-entry("_adaptive_avg_pool3d_backward")(lambda g, x: windows.adaptive_means_grad(g, x.shape[-3:]))
+def _max_over(x: Tensor, places: Sequence[Array]) -> tuple[Tensor, Tensor]:
+    """Each of the last axes has the places of its windows' elements, by output and then by tap."""
+    first, counts = x.ndim - len(places), [len(each) for each in places]
+    gathered = resampled(x, {axis: each.ravel() for axis, each in enumerate(places, first)})
+    leading = x.shape[:first]
+    spread = reshaped(gathered, (*leading, *[size for each in places for size in each.shape]))
+    taps = range(first + 1, spread.ndim, 2)
+    values, winners = launch_all("argmax", spread, axis=[*taps], with_values=True)
+    numbers = reshaped(launch("arange", count=prod(x.shape[first:])), x.shape[first:])
+    numbers = resampled(numbers, {axis: each.ravel() for axis, each in enumerate(places)})
+    numbers = moved(reshaped(numbers, spread.shape[first:]), [n - first for n in taps], len(places))
+    rows = expanded(
+        as_rows(numbers, len(places)), (*leading, *counts, numbers.size // prod(counts))
+    )
+    return values, launch("gather_elements", rows, reshaped(winners, (*values.shape, 1)), axis=-1)[
+        ..., 0
+    ]
 
 
-@entry("adaptive_max_pool2d")
+@entry("adaptive_max_pool2d", "adaptive_max_pool3d")
 def adaptive_max_pool(x: Tensor, counts: Sizes) -> tuple[Tensor, ...]:
-    options = _even_windows(_images(x).shape[2:], counts) if min(counts) > 0 else None
-    require(options, "its windows are uneven")
-    return max_pool(x, *(options or ())[:3], [1], False)
+    require(x.ndim - len(counts) in (1, 2) and min(*x.shape[1:], *counts) > 0, "it does not fit")
+    sizes = x.shape[-len(counts) :]
+    if options := _even_windows(sizes, counts):
+        return max_pool(x, *options, [1], False)
+    spans = map(adaptive_windows, sizes, counts)
+    return _max_over(x, [window_sums(starts, ends, 1).indices.T for starts, ends in spans])
 
 
-@entry("adaptive_max_pool2d_backward")
-def adaptive_max_pool_backward(grad: Tensor, x: Tensor, places: Tensor) -> Tensor:
-    zeros = launch("fill", shape=(*x.shape[:-2], x.shape[-2] * x.shape[-1]), dtype=x.dtype)
-    operands = [as_rows(each, x.ndim - 2) for each in (places, grad)]
+@entry("max_pool3d_with_indices")
+def max_pool3d(
+    x: Tensor, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, ceil_mode: bool
+) -> tuple[Tensor, ...]:
+    require(x.ndim in (4, 5) and min(x.shape[1:]) > 0, "it needs volumes")
+    options = [repeated_for(each, 3) for each in (kernel, stride or kernel, padding, dilation)]
+    places = []
+    for size, taps, step, pad, gap in zip(x.shape[-3:], *options, strict=True):
+        require(0 <= 2 * pad <= taps and min(step, gap) > 0, "it pads too much")
+        end = size + pad - (taps - 1) * gap + (step - 1) * ceil_mode
+        at = np.arange(-pad, min(end, size), step)[:, None] + np.arange(taps) * gap
+        is_inside = (at >= 0) & (at < size)
+        require(at.size and is_inside.any(1).all(), "a window lies outside")
+        # A tap in the padding repeats the window's first element.
+        places.append(np.where(is_inside, at, np.where(is_inside, at, size).min(1, keepdims=True)))
+    return _max_over(x, places)
+
+
+def _to_winners(rank: int, grad: Tensor, x: Tensor, *others: Any) -> Tensor:
+    """The last of the arguments has the place in its plane that each gradient goes to."""
+    first = x.ndim - rank
+    zeros = launch("fill", shape=(*x.shape[:first], prod(x.shape[first:])), dtype=x.dtype)
+    operands = [as_rows(each, first) for each in (others[-1], grad)]
     return reshaped(launch("scatter_add", zeros, *operands, axis=-1, inplace=True), x.shape)
+
+
+entry("max_pool3d_with_indices_backward")(partial(_to_winners, 3))
+for _rank in (2, 3):
+    entry(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive_avg_pool_backward, _rank))
+    entry(f"adaptive_max_pool{_rank}d_backward")(partial(_to_winners, _rank))

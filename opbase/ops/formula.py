@@ -1,6 +1,6 @@
 """Makes an elementwise operator from a function of tiles."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from inspect import Parameter, Signature, signature
 from typing import Any, ClassVar, TypeVar
 
@@ -10,7 +10,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
-from opbase.ops.templates.vector import FLOATS
+from opbase.ops.templates.vector import FLOATS, is_fraction
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
 
@@ -22,12 +22,16 @@ class Formula(Elementwise):
     expected: ClassVar[Callable[..., Any]]
     result: ClassVar[DType | None]
     example_attrs: ClassVar[Mapping[str, float]]
-    numbers: dict[str, float]
+    keys: ClassVar[Sequence[str]]
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {key: vars(self)[key] for key in self.keys}
 
     def output_dtype(self, *inputs: Layout) -> DType:
         dtype = self.input_dtype(*inputs)
         for key, value in self.numbers.items():
-            if value == value or key != "nan":
+            if dtype.is_float or key != "nan":  # which integers never meet
                 self.check_holds(tk.f32 if dtype.is_float else dtype, key, value)
         return dtype if self.result is None else self.result
 
@@ -51,11 +55,13 @@ def formula(
     temporaries: int = 3,
     ulps: float = 8,
     example: Mapping[str, float] = {},
+    varying: Sequence[str] = (),
 ) -> Callable[[Function], Function]:
     """Registers the function under its name. Floats reach it in float32.
 
     Its positional parameters are the inputs, and its keywords are attributes, all numbers.
     `reference` takes the same, with arrays. The function stays usable in other kernels.
+    One kernel serves all fractions in the attributes that are `varying`.
     """
 
     def register(function: Function) -> Function:
@@ -65,7 +71,8 @@ def formula(
 
         def init(self: Formula, **attrs: float) -> None:
             given = {p.name: attrs.get(p.name, p.default) for p in keywords}
-            self.numbers = {key: self.number(key, value) for key, value in given.items()}
+            vars(self).update({key: self.number(key, value) for key, value in given.items()})
+            self.launch_scalars = tuple(key for key in varying if is_fraction(given[key]))  # type: ignore[misc]
 
         own = Parameter("self", Parameter.POSITIONAL_ONLY)
         init.__signature__ = Signature([own, *keywords])  # type: ignore[attr-defined]
@@ -74,6 +81,7 @@ def formula(
             "function": function, "expected": reference, "result": result, "ulps": ulps,
             "arity": len(inputs), "input_names": inputs, "dtypes": tuple(dtypes),
             "temporaries": temporaries, "example_attrs": example,
+            "keys": [p.name for p in keywords],
         }  # fmt: skip
         title = function.__name__.title().replace("_", "")
         register_kernel(name or function.__name__)(type(title, (Formula,), members))

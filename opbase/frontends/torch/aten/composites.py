@@ -1,0 +1,101 @@
+"""Rarer operators, written in PyTorch's own calls. Each costs several launches."""
+
+from collections.abc import Sequence
+
+import torch
+from torch._decomp import decomposition_table
+
+from opbase.frontends.torch.aten.table import composite
+
+# PyTorch's own decompositions, of those operators that it breaks into ones in our table.
+_BORROWED = """
+    linalg_cross heaviside linspace logspace logaddexp2 logit logit_backward sinc xlogy
+    special_xlog1py special_entr im2col col2im unfold_backward glu glu_backward hardshrink nansum
+    renorm trace multi_margin_loss multilabel_margin_loss_forward addr grid_sampler_2d
+    max_unpool2d max_unpool3d native_channel_shuffle channel_shuffle pixel_shuffle pixel_unshuffle
+    _weight_norm_interface tril_indices triu_indices cauchy geometric log_normal cauchy_ geometric_
+    log_normal_ softshrink
+"""
+for _name in _BORROWED.split():
+    _packet = getattr(torch.ops.aten, _name)
+    for _overload in _packet.overloads():
+        _op = getattr(_packet, _overload)
+        if _op in decomposition_table and not _op._can_decompose():
+            composite(f"{_name}.{_overload}")(decomposition_table[_op])
+
+
+@composite("hardshrink_backward", "softshrink_backward")
+def shrink_backward(grad: torch.Tensor, x: torch.Tensor, limit: float) -> torch.Tensor:
+    return grad.masked_fill(x.abs() <= limit, 0)
+
+
+@composite("addbmm")
+def addbmm(
+    c: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1
+) -> torch.Tensor:
+    return torch.addmm(c, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@composite("round.decimals")
+def round_to(x: torch.Tensor, *, decimals: int) -> torch.Tensor:
+    wide, scale = x.float() if x.element_size() < 4 else x, 10.0 ** abs(decimals)
+    y = (wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale
+    return y.to(x.dtype)
+
+
+@composite("put_")
+def put(x: torch.Tensor, at: torch.Tensor, values: torch.Tensor, add: bool = False) -> torch.Tensor:
+    return x.copy_(x.flatten().index_put((at.flatten(),), values.flatten(), add).view(x.shape))
+
+
+@composite("_weight_norm_interface_backward")
+def weight_norm_backward(
+    grad: torch.Tensor, v: torch.Tensor, g: torch.Tensor, norms: torch.Tensor, dim: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of `w = g v / |v|`, for `v` and `g`."""
+    for_g = (grad * v).sum([axis for axis in range(v.ndim) if axis != dim], keepdim=True) / norms
+    return (g / norms * (grad - v * (for_g / norms))).to(v.dtype), for_g.to(g.dtype)
+
+
+@composite("_cdist_forward")
+def distances(a: torch.Tensor, b: torch.Tensor, p: float, mode: int | None) -> torch.Tensor:
+    norms: torch.Tensor = torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+    return norms
+
+
+@composite("_pad_circular")
+def pad_circular(x: torch.Tensor, pads: Sequence[int]) -> torch.Tensor:
+    """PyTorch's own copies its corners before it has written them."""
+    for number, (before, after) in enumerate(zip(pads[::2], pads[1::2], strict=True), 1):
+        if max(before, after) > x.shape[-number]:
+            raise RuntimeError("Padding value causes wrapping around more than once.")
+        size = x.shape[-number] + min(before, 0) + min(after, 0)
+        x = x.narrow(-number, max(-before, 0), size)
+        head, tail = x.narrow(-number, 0, max(after, 0)), max(before, 0)
+        x = torch.cat([x.narrow(-number, size - tail, tail), x, head], -number)
+    return x
+
+
+def _runs(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Each run's value, the run of each element, and each run's length."""
+    is_new = torch.ones_like(values, dtype=torch.bool)
+    is_new[1:] = values[1:] != values[:-1]
+    starts = is_new.nonzero().flatten()
+    lengths = starts.diff(append=starts.new_full([1], len(values)))
+    return values[starts], is_new.cumsum(0) - 1, lengths
+
+
+@composite("_unique2")
+def unique(
+    x: torch.Tensor,
+    is_sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    values, order = x.flatten().sort()
+    distinct, runs, counts = _runs(values)
+    inverse = runs.scatter(0, order, runs).view(x.shape) if return_inverse else runs.new_empty(0)
+    return distinct, inverse, counts if return_counts else runs.new_empty(0)
+
+
+composite("_unique")(lambda *args, **kwargs: unique(*args, **kwargs)[:2])
