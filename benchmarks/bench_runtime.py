@@ -90,7 +90,7 @@ def main():
         "launches on four streams": four_streams,
     }.items():
         few, many = seconds(program, 2000), seconds(program, 20_000)
-        report(f"{name}, a launch", many / 20_000 / timeout, 50, "timeouts")
+        report(f"{name}, a launch", many / 20_000 / timeout, 20, "timeouts")
         report(f"{name}, ten times as many", many / few, 12, "times")
     for name, program, count in (
         ("rows of one buffer", partial(views, axis=0), 1000),

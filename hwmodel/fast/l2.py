@@ -6,6 +6,7 @@ A kernel is taken to walk all its operands side by side, from their starts to th
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import takewhile
 
 from hwmodel.fast.reuse import Use
@@ -41,7 +42,10 @@ class L2:
         """Passes a kernel's operands through the cache, and says what it found."""
         homes: tuple[int, ...] = ()
         if len(set(ranges)) < len(ranges):
-            homes, uses = _merged(ranges, uses)
+            homes = tuple(map(ranges.index, ranges))
+            uses = _merged(homes, tuple(uses))
+        if self._hits_throughout(ranges, uses):
+            return _all_resident(tuple([not use.size for use in uses]), self.size, homes)
         resident = [PINNED if each.pinned else 0.0 for each in ranges]
         cached = [
             (number, start + use.low, min(start + use.high, end), use)
@@ -67,6 +71,29 @@ class L2:
     def invalidate(self, start: int, end: int) -> None:
         """Forgets a range that a DMA engine has overwritten in DDR."""
         self._carve(start, end)
+
+    def _hits_throughout(self, ranges: Sequence[Range], uses: Sequence[Use]) -> bool:
+        """The launch in short, if it finds just what it needs, too recently used to be evicted."""
+        found, touched, oldest = [], 0.0, self._passed
+        for (start, end, pinned), (size, written, low, high) in zip(ranges, uses, strict=True):
+            if not (size or pinned):
+                continue
+            lines = self._lines.get(start + high if start + high < end else end)
+            if pinned or lines is None or lines.start != start + low or lines.held != size:
+                return False
+            found.append((lines, written / size))
+            touched += size
+            if lines.used < oldest:
+                oldest = lines.used
+        if self._passed - oldest + touched > self.size or self._held > self.size:
+            return False
+        for lines, dirty in found:
+            self._lines.move_to_end(lines.end)
+            lines.used = self._passed
+            if dirty > lines.dirty:
+                lines.dirty = dirty
+        self._passed += touched
+        return True
 
     def _overlapping(self, start: int, end: int) -> list[_Lines]:
         lines = self._lines.get(end)
@@ -180,9 +207,16 @@ class L2:
         return dirty
 
 
-def _merged(ranges: Sequence[Range], uses: Sequence[Use]) -> tuple[tuple[int, ...], list[Use]]:
-    """For each operand the first with the same range, which also takes over its use."""
-    homes, merged = tuple(map(ranges.index, ranges)), [Use()] * len(uses)
+@lru_cache(maxsize=1024)
+def _merged(homes: tuple[int, ...], uses: tuple[Use, ...]) -> list[Use]:
+    """The home of an operand is the first with the same range. It takes over the operand's use."""
+    merged = [Use()] * len(uses)
     for home, use in zip(homes, uses, strict=True):
         merged[home] = merged[home].joined(use, max)
-    return homes, merged
+    return merged
+
+
+@lru_cache(maxsize=1024)
+def _all_resident(unused: tuple[bool, ...], size: int, homes: tuple[int, ...]) -> CacheState:
+    resident = [0.0 if unused[home] else 1.0 for home in homes or range(len(unused))]
+    return CacheState(tuple(resident), 0.0, size, homes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from functools import cached_property, partial
+from math import inf
 from typing import Protocol
 
 import simpy
@@ -15,7 +16,7 @@ from hwmodel.program.addresses import Range
 from hwmodel.spec.chip import Chip
 from hwmodel.system.dispatch import Dispatcher
 from hwmodel.system.links import Link, Network
-from hwmodel.system.trace import Span, Trace
+from hwmodel.system.trace import Span, Trace, record
 
 
 class TaskQueue(Protocol):
@@ -40,19 +41,28 @@ class Clock:
         self.lock = threading.RLock()
         self.busy_streams: dict[TaskQueue, Machine] = {}
         self.failures: list[Exception] = []
+        self._awaited: tuple[TaskQueue | None, int] = (None, 0)
 
     def run_until(self, stream: TaskQueue, count: int) -> None:
         """Simulates until the stream has completed `count` tasks."""
-        step = self.env.step
+        step, self._awaited = self.env.step, (stream, count)
         try:
             while stream.completed < count:
                 step()
         except EmptySchedule:
             if not self.failures:
                 raise Deadlock(self._who_waits(stream)) from None
+        finally:
+            self._awaited = (None, 0)
         if self.failures:
             first, self.failures = self.failures[0], []
             raise first
+
+    def tasks_alone(self, stream: TaskQueue) -> int:
+        """How many more tasks of the stream meet nothing, as the host waits and all else idles."""
+        awaited, count = self._awaited
+        is_alone = awaited is stream and len(self.busy_streams) == 1 and self.env.peek() == inf
+        return count - stream.completed if is_alone else 0
 
     def run_to(self, time_us: float) -> None:
         while self.env.peek() <= time_us:
@@ -76,7 +86,8 @@ class Host:
     def spend(self, name: str, duration_us: float) -> None:
         start = self.now_us
         self.now_us = start + duration_us
-        self._machine.trace.spans.append(Span("host", name, "host", "host", start, self.now_us))
+        fields = ("host", name, "host", "host", start, self.now_us, 0.0, 0, None, None)
+        self._machine.trace.spans.append(record(Span, fields))
 
     def wait(self, stream: TaskQueue, count: int) -> None:
         """Blocks until the stream has completed `count` tasks."""

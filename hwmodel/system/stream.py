@@ -23,6 +23,10 @@ class Task:
     def run(self, machine: Machine, stream: Stream) -> Steps:
         raise NotImplementedError
 
+    def run_alone(self, machine: Machine, stream: Stream, now_us: float) -> float | None:
+        """As `run` from `now_us` on an idle chip, with no events. Its end, or None if it cannot."""
+        return None
+
     def waiting_for(self) -> str:
         """What the task lacks if it never ends, for a deadlock report."""
         return self.name
@@ -50,6 +54,12 @@ class Stream:
     def _serve(self) -> Steps:
         machine, env = self._machine, self._machine.env
         while self._queue:
+            done, end_us = self._run_alone(machine.clock.tasks_alone(self))
+            if done:
+                while env.now < end_us:  # the first wait may round down
+                    yield env.timeout(end_us - env.now)
+                self.completed += done
+                continue
             task = self.current = self._queue.popleft()
             if task.issued_us > env.now:
                 yield env.timeout(task.issued_us - env.now)
@@ -63,3 +73,22 @@ class Stream:
             self.completed += 1
         self.current = None
         del machine.clock.busy_streams[self]
+
+    def _run_alone(self, most: int) -> tuple[int, float]:
+        """Tasks that nothing can disturb need no events. Gives how many ran, and their end."""
+        machine, queue = self._machine, self._queue
+        done, now_us = 0, machine.env.now
+        while done < most and queue:
+            task = queue[0]
+            try:
+                end_us = task.run_alone(machine, self, max(now_us, task.issued_us))
+                if end_us is None:
+                    break
+                now_us = end_us
+                if task.effect is not None:
+                    task.effect()
+            except Exception as error:
+                machine.clock.failures.append(error)
+            queue.popleft()
+            done += 1
+        return done, now_us

@@ -14,7 +14,7 @@ from hwmodel.program.timing import KernelTiming
 from hwmodel.system.kernel import TimedProgram
 from hwmodel.system.machine import Machine
 from hwmodel.system.stream import Steps, Stream, Task
-from hwmodel.system.trace import Span
+from hwmodel.system.trace import Span, record
 
 Direction = Literal["h2d", "d2h", "d2d"]
 
@@ -54,21 +54,26 @@ class KernelTask(Task):
                     yield flow
         finally:
             machine.dispatcher.release(claim)
-        engine = program.program.kind
-        machine.trace.spans.append(
-            Span(
-                "kernel",
-                self.name,
-                stream.name,
-                engine,
-                start,
-                env.now,
-                self.issued_us,
-                0,
-                timing,
-                self.detail,
-            )
-        )
+        self._record(machine, stream, start, env.now, timing)
+
+    def run_alone(self, machine: Machine, stream: Stream, now_us: float) -> float | None:
+        if self.program.exact:
+            return None
+        program = self.program if self.late_program is None else self.late_program()
+        timing = program.estimate(machine.l2.launch(self.ranges, program.uses))
+        gap = machine.chip.launch.gap
+        end_us = now_us + (gap + timing.launch_us)
+        for duration, _, _ in timing.segments:
+            end_us += duration
+        self._record(machine, stream, now_us + gap, end_us, timing)
+        return end_us
+
+    def _record(
+        self, machine: Machine, stream: Stream, start: float, end: float, timing: KernelTiming
+    ) -> None:
+        name, engine, issued = self.name, self.program.program.kind, self.issued_us
+        fields = ("kernel", name, stream.name, engine, start, end, issued, 0, timing, self.detail)
+        machine.trace.spans.append(record(Span, fields))
 
 
 class CopyTask(Task):

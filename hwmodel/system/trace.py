@@ -32,6 +32,10 @@ class Span(NamedTuple):
         return self.end_us - self.start_us
 
 
+# Every launch makes several records, and a NamedTuple's own constructor takes three times as long.
+record = tuple.__new__
+
+
 class MemorySample(NamedTuple):
     time_us: float
     live_bytes: int

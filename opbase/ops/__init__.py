@@ -9,6 +9,7 @@ from typing import Any
 from opbase.core.errors import OpbaseError
 from opbase.ops.templates.optional import OptionalInputs, without_gaps
 from opbase.runtime.calls.operators import call_operator
+from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import make_operator, operator_class
 from opbase.runtime.stream import Stream
@@ -16,6 +17,8 @@ from opbase.runtime.stream import Stream
 # `ops.fft` is the operator, not the library that shares its name.
 import_module(f"{__name__}.fft")
 del globals()["fft"]
+
+_LISTS = (list, tuple)
 
 
 def __getattr__(name: str) -> Any:
@@ -36,10 +39,15 @@ def __getattr__(name: str) -> Any:
         stream: Stream | None = None,
         **attrs: Any,
     ) -> Any:
-        outputs = () if out is None else out if isinstance(out, list | tuple) else (out,)
-        if len(inputs) == 1 and isinstance(inputs[0], list | tuple):  # as in concat([a, b])
+        outputs = () if out is None else out if isinstance(out, _LISTS) else (out,)
+        if len(inputs) == 1 and isinstance(inputs[0], _LISTS):  # as in concat([a, b])
             inputs = tuple(inputs[0])
-        if takes_scalar and len(inputs) == 2 and isinstance(inputs[1], Real):
+        if (
+            takes_scalar
+            and len(inputs) == 2
+            and type(inputs[1]) is not Tensor
+            and isinstance(inputs[1], Real)
+        ):
             attrs["scalar"] = inputs[1]
             inputs = inputs[:1]
         if has_gaps:

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import opbase as ob
+from hwmodel.fast.l2 import L2
+from hwmodel.system.machine import Clock
 from opbase.graph.options import Optimizations
 from opbase.runtime.device import InOrder
 
@@ -168,3 +170,19 @@ def test_the_scheduler_is_never_slower_than_one_stream(chip):
         assert peak_bytes <= in_order_bytes + max(in_order_bytes / 4, 64 << 20), seed
         speedups.append(in_order_us / time_us)
     assert np.median(speedups) > 1.02
+
+
+@pytest.mark.parametrize("chip", ["ascend910b2", "generic910"])
+def test_the_short_cuts_for_lone_kernels_and_for_hits_change_no_time(chip, monkeypatch):
+    def spans(seed):
+        with ob.Device(chip, values=False, scheduler=InOrder()) as device:
+            for _ in range(2):
+                _live = timed_program(seed)
+                ob.synchronize()
+        return [time for span in device.trace.kernels for time in (span.start_us, span.end_us)]
+
+    short = [spans(seed) for seed in range(6)]
+    monkeypatch.setattr(Clock, "tasks_alone", lambda *_: 0)
+    monkeypatch.setattr(L2, "_hits_throughout", lambda *_: False)
+    for seed, times in enumerate(short):
+        assert times == pytest.approx(spans(seed), rel=1e-12)

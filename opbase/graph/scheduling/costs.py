@@ -24,7 +24,7 @@ _BUFFER_SPACING = 1 << 48
 def cost_of(compiled: Compiled, data: SteeringData = ()) -> Cost:
     timed = compiled.timed_for(data)
     chip = timed.chip
-    timing = timed.timing(CacheState((0.0,) * len(timed.uses), 0.0, chip.sram.size))
+    timing = timed.estimate(CacheState((0.0,) * len(timed.uses), 0.0, chip.sram.size))
     duration = chip.launch.gap + timing.duration_us
     cube, vector = timed.cube_cores / chip.cores, timed.vector_cores / chip.vector_cores
     if not chip.is_split:
@@ -57,6 +57,6 @@ def _two_rounds_us(steps: tuple[tuple[Compiled, tuple[int, ...]], ...]) -> float
     for compiled, starts in steps * 2:
         layouts = zip(starts, (*compiled.inputs, *compiled.outputs, *compiled.scratch), strict=True)
         ranges = [Range(start, start + layout.span_bytes) for start, layout in layouts]
-        timing = compiled.timed.timing(cache.launch(ranges, compiled.timed.uses))
+        timing = compiled.timed.estimate(cache.launch(ranges, compiled.timed.uses))
         total += chip.launch.gap + timing.duration_us
     return total

@@ -20,7 +20,8 @@ Touches = Sequence[tuple[Tracked, Region, bool]]  # the flag says whether it wri
 def check(timeline: Timeline, touches: Touches, what: str, source: Source) -> None:
     for buffer, region, writes in touches:
         history = buffer.history
-        if timeline.is_after(history.last_uses if writes else history.last_writes):
+        ticks = history.last_uses if writes else history.last_writes
+        if not ticks or (len(ticks) == 1 and timeline.number in ticks) or timeline.is_after(ticks):
             continue
         for earlier, wrote in history.conflicts(timeline, region, writes):
             kind = f"{'write' if writes else 'read'}-after-{'write' if wrote else 'read'}"
@@ -42,7 +43,7 @@ def check(timeline: Timeline, touches: Touches, what: str, source: Source) -> No
 def record(timeline: Timeline, touches: Touches, what: str, source: Source) -> None:
     """Notes the accesses of the task that the timeline has just been given."""
     number, tick = timeline.number, timeline.tick
-    access = Access(timeline, tick, timeline.seen, what, source)
+    access = tuple.__new__(Access, (timeline, tick, timeline.seen, what, source))
     for buffer, region, writes in touches:
         if (history := buffer.history) is UNUSED:
             history = buffer.history = History()

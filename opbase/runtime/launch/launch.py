@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hwmodel.program.addresses import Range
 from hwmodel.system.kernel import TimedProgram
 from hwmodel.system.tasks import KernelTask
+from hwmodel.system.trace import record
 from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.device import Device, device_of
@@ -47,9 +48,11 @@ class Launch:
     ) -> None:
         """A caller that gives the `steering` follows the known values itself."""
         device, compiled, source = device_of(stream), self.compiled, self.source
-        name, reads = compiled.operator.name, len(self.inputs)
-        tensors = [*self.inputs, *self.outputs]
-        touches = [(t.buffer, t.region, n >= reads) for n, t in enumerate(tensors)]
+        name, tensors, touches = (
+            compiled.operator.name,
+            [*self.inputs, *self.outputs],
+            touches_of(self),
+        )
         stream.prepare(touches, name, source)
         if device.values:
             check_operands(compiled.kernel, tensors, source)
@@ -78,7 +81,7 @@ class Launch:
         """What a stream runs. `ranges` are those of the inputs, the outputs and the scratch."""
         compiled, source = self.compiled, self.source
         task = KernelTask(compiled.operator.name, compiled.timed, ranges)
-        task.detail = KernelDetail(compiled, source)
+        task.detail = record(KernelDetail, (compiled, source, (), ()))
         if device.values:
             bound = [(t.buffer.contents, t.region) for t in (*self.inputs, *self.outputs)]
             task.effect = partial(
@@ -122,8 +125,12 @@ class Launch:
 
 
 def touches_of(launch: Launch) -> list[Touch]:
-    reads = [(tensor.buffer, tensor.region, False) for tensor in launch.inputs]
-    return reads + [(tensor.buffer, tensor.region, True) for tensor in launch.outputs]
+    touches = []
+    for tensor in launch.inputs:
+        touches.append((tensor.buffer, tensor.region, False))
+    for tensor in launch.outputs:
+        touches.append((tensor.buffer, tensor.region, True))
+    return touches
 
 
 def load_once(device: Device, binary: str) -> None:
@@ -137,8 +144,8 @@ def placed_range(tensor: Tensor, stream: Stream) -> Range:
     buffer = tensor.buffer
     if buffer.block is None:
         stream.device.memory.place(buffer, stream)
-    if buffer.block is None:
-        return _NO_BYTES
+        if buffer.block is None:
+            return _NO_BYTES
     return _range(buffer.block.address + tensor.offset, tensor.layout, buffer.placement)
 
 

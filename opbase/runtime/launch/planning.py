@@ -33,8 +33,6 @@ def plan_launches(
     source: Source,
 ) -> Planned:
     """A call's launches and its outputs. One that repeats an earlier call skips the planner."""
-    if operator.updates(len(inputs)):
-        return Planner(device, operator, tiling, source).plan_update(inputs, outputs)
     key = _key(device, inputs, outputs, operator, tiling)
     compiled = device.launches.compiled.get(key)
     given = cast("Sequence[Tensor]", outputs)  # or else there is no key
@@ -44,6 +42,8 @@ def plan_launches(
             for region, size in compiled.results
         ]
         return [Launch(compiled, (*inputs,), (*results,), source)], results
+    if operator.updates(len(inputs)):
+        return Planner(device, operator, tiling, source).plan_update(inputs, outputs)
     launches, results = Planner(device, operator, tiling, source).plan(inputs, outputs)
     is_direct = len(launches) == 1 and [*map(id, launches[0].inputs)] == [*map(id, inputs)]
     if key is not None and is_direct and (not outputs or len(results) == 1):

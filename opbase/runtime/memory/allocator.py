@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from hwmodel.spec.units import format_size
 from hwmodel.system.machine import Machine
-from hwmodel.system.trace import MemorySample
+from hwmodel.system.trace import MemorySample, record
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.garbage import collector
 from opbase.core.log import log
@@ -192,9 +192,8 @@ class Allocator:
         self.live_bytes += change
         if self.live_bytes > self.peak_bytes:
             self.peak_bytes = self.live_bytes
-        machine.trace.memory.append(
-            MemorySample(machine.host.now_us, self.live_bytes, self.reserved_bytes)
-        )
+        fields = (machine.host.now_us, self.live_bytes, self.reserved_bytes)
+        machine.trace.memory.append(record(MemorySample, fields))
 
 
 def _in_pieces(pool: Pool) -> str:
