@@ -36,9 +36,9 @@ def speed():
     def measure(name, limit, job, rounds=3):
         report(name, round(best_of(job, rounds, forget_compiled) / timeout), limit, "timeouts")
 
-    measure("tune a 4096³ matmul", 500_000, lambda: ob.tune(gemm(n=4096), values=False))
+    measure("tune a 4096³ matmul", 250_000, lambda: ob.tune(gemm(n=4096), values=False))
     sides = {side: range(400, 4001, 400) for side in "mnk"}
-    measure("sweep 1,000 matmul shapes", 15_000_000, lambda: ob.sweep(gemm(), sides), 1)
+    measure("sweep 1,000 matmul shapes", 8_000_000, lambda: ob.sweep(gemm(), sides), 1)
     chips = {
         "chip.ddr.bandwidth": [f"{rate} GB/s" for rate in range(400, 2400, 50)],
         "chip.cores": range(8, 33),

@@ -33,6 +33,7 @@ class Matmul(Product):
     """
 
     dtypes: ClassVar[tuple[DType, ...]] = (*FLOATS, tk.i8)
+    bound_ignores: ClassVar[tuple[str, ...]] = ("swizzle",)
 
     def init(
         self,

@@ -49,6 +49,8 @@ class Operator:
     launches_mixed: ClassVar[bool] = False
     # Attributes, and numbers that `init` keeps on self, which the kernel gets at each launch.
     launch_scalars: ClassVar[tuple[str, ...]] = ()
+    # Tiling keys that make no difference to `least_time_us`, which the tuner then asks less often.
+    bound_ignores: ClassVar[tuple[str, ...]] = ()
     # Whether a front end made it from a program in another language, so that it reads no Python.
     is_translated: ClassVar[bool] = False
 

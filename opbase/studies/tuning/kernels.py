@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -100,9 +100,20 @@ class Subject:
             )
         return total
 
-    def bound(self, chip: Chip, point: Point) -> float:
-        pairs = zip(self.operators, self.cases, strict=True)
-        return sum(op.least_time_us(chip, case.inputs, point) * case.launches for op, case in pairs)
+    def bounds(self, chip: Chip) -> Callable[[Point], float]:
+        """Gives the least time of any point."""
+        operators, known = self.operators, dict[str, float]()
+
+        def bound(point: Point) -> float:
+            key = repr([v for k, v in point.items() if k not in operators[0].bound_ignores])
+            if key not in known:
+                known[key] = sum(
+                    operator.least_time_us(chip, case.inputs, point) * case.launches
+                    for operator, case in zip(operators, self.cases, strict=True)
+                )
+            return known[key]
+
+        return bound
 
 
 class Step(NamedTuple):

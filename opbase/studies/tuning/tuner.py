@@ -100,8 +100,7 @@ class Tuner:
     def search_step(self, step: Step, chip: Chip, axes: Mapping[str, Sequence[Any]]) -> Search:
         subject = step.subject
         simulate = partial(subject.simulate, chip, self.exact)
-        bound = partial(subject.bound, chip)
-        return self._search(subject.name, axes, simulate, bound)
+        return self._search(subject.name, axes, simulate, subject.bounds(chip))
 
     def _tune_params(self, tuning: Tuning, axes: Mapping[str, Sequence[Any]]) -> None:
         simulate = partial(_time_at, portable(tuning.workload), tuning.needs_values, self.exact)
