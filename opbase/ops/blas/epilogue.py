@@ -15,6 +15,7 @@ from opbase.ops.elementwise import Elementwise
 from opbase.ops.templates.boxes import without_repeats
 from opbase.runtime.operators.registry import make_operator
 
+_TILE_SHARE_OF_UB = 0.27  # for each of two slots
 _ACTIVATIONS = {
     **{name: (name, {}) for name in ("relu", "gelu", "silu", "sigmoid", "tanh", "mish")},
     "gelu_tanh": ("gelu", {"approximate": "tanh"}),
@@ -121,12 +122,20 @@ class Output(NamedTuple):
         dtype = acc.dtype if scale is None else tk.f32
         # Split cores hand the whole tile over at once, so that the cube can go on.
         if chip.is_split:
-            acc = tk.copy(acc, tk.Workspace(2), dtype=dtype, relu=self.relu, scale=scale)
+            share = dtype.nbytes(acc.size) // chip.vector_cores_per_core
+            is_direct = "l0c_to_ub" in chip.routes and share <= _TILE_SHARE_OF_UB * chip.buffers.ub
+            acc = tk.copy(
+                acc,
+                tk.UB(2) if is_direct else tk.Workspace(2),
+                dtype=dtype,
+                relu=self.relu,
+                scale=scale,
+            )
         height = max(policy.tile // acc.dims[1], 1) * max(chip.vector_cores_per_core, 1)
         for before, slab in place.slabs(height):
             part = acc.window((before, slab.rows, 1), (0, slab.cols, 1))
             if chip.is_split:
-                self.store(tk.copy(part, tk.UB(2)), slab)
+                self.store(part if part.space == "UB" else tk.copy(part, tk.UB(2)), slab)
             else:
                 self.store(tk.copy(part, tk.UB(), dtype=dtype, relu=self.relu, scale=scale), slab)
 

@@ -11,7 +11,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.templates.compose import inline
-from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
+from opbase.ops.transformer.cube_unit import SIDE, CubeUnit, moved
 from opbase.ops.transformer.flash_attention import FlashAttention
 from opbase.ops.transformer.semantics import AttentionOperator, apply_mask, hide_causally
 from opbase.runtime.operators.examples import Example, random_array
@@ -84,6 +84,9 @@ class FlashAttentionGrad(AttentionOperator):
         sums = [inline("fill", [], shape=grad.dims, dtype=tk.f32, value=0)[0] for grad in grads]
         delta = _row_dots(grad_out, out)
         blocks = ceil_div(k.dims[1], rows)
+        routes = tk.chip().routes
+        to_vector = tk.UB if "l0c_to_ub" in routes else tk.Workspace
+        to_cube = tk.L1 if "ub_to_l1" in routes else tk.Workspace
         for point in tk.grid(batch * heads * blocks, cores=cores):
             b, h, j = tk.unravel(point, (batch, heads, blocks))
             j = (j + point // blocks) % blocks  # evens out the cores under a causal mask
@@ -97,18 +100,17 @@ class FlashAttentionGrad(AttentionOperator):
             for step in tk.loop(queries.rows - first, stages=2):
                 i = first + step
                 q1, g1 = (tk.copy(x[i, 0], tk.L1()) for x in (queries, upstream))
-                scores, grad_p, weights, grad_s = (
-                    tk.alloc(tk.Workspace(), (q1.shape[0], width), dtype)
-                    for dtype in (tk.f32, tk.f32, q.dtype, q.dtype)
-                )
-                cube.product_into(scores, q1, keys.T)
-                cube.product_into(grad_p, g1, values.T)
+                shape = (q1.shape[0], width)
+                scores, grad_p = (tk.alloc(to_vector(), shape, tk.f32) for _ in range(2))
+                weights, grad_s = (tk.alloc(to_cube(), shape, q.dtype) for _ in range(2))
+                cube.matmul_into(scores, q1, keys.T)
+                cube.matmul_into(grad_p, g1, values.T)
                 statistics = [x[b, h].tiles(rows)[i][:, None] for x in (lse, delta)]
                 hidden = [mask[b, h].tiles(rows, rows)[i, j] for mask in masks]
                 for r in tk.loop(tk.ceil_div(q1.shape[0], chunk)):
                     part = slice(r * chunk, (r + 1) * chunk)
                     row_lse, row_delta, p, g = (
-                        tk.copy(x[part], tk.UB()) for x in (*statistics, scores, grad_p)
+                        moved(x[part], tk.UB()) for x in (*statistics, scores, grad_p)
                     )
                     self.scale_in_place(p, depth)
                     for mask in hidden:
@@ -124,10 +126,10 @@ class FlashAttentionGrad(AttentionOperator):
                     self.scale_in_place(tk.mul(tk.sub(g, row_delta, out=g), p, out=g), depth)
                     tk.copy(tk.cast(used, q.dtype), weights[part])
                     tk.copy(tk.cast(g, q.dtype), grad_s[part])
-                p1, s1 = tk.copy(weights, tk.L1()), tk.copy(grad_s, tk.L1())
-                cube.product_into(grad_v, p1.T, g1, atomic=True)
-                cube.product_into(grad_k, s1.T, q1, atomic=True)
-                cube.product_into(grad_q[i, 0], s1, keys, atomic=True)
+                p1, s1 = moved(weights, tk.L1()), moved(grad_s, tk.L1())
+                cube.matmul_into(grad_v, p1.T, g1, atomic=True)
+                cube.matmul_into(grad_k, s1.T, q1, atomic=True)
+                cube.matmul_into(grad_q[i, 0], s1, keys, atomic=True)
         tk.barrier()
         for total, grad in zip(sums, grads, strict=True):
             inline("cast", [total], [grad], dtype=grad.dtype)

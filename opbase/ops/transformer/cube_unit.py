@@ -1,4 +1,4 @@
-"""One set of L0 buffers that all the products of an attention kernel take turns in."""
+"""One set of L0 buffers that all the matmuls of an attention kernel take turns in."""
 
 import opbase.tile as tk
 from opbase.core.dtypes import DType
@@ -7,7 +7,7 @@ SIDE = 128
 
 
 class CubeUnit:
-    """Make it inside a grid point. Each L0 buffer is double-buffered across all products."""
+    """Make it inside a grid point. Each L0 buffer is double-buffered across all of them."""
 
     def __init__(self, dtype: DType, rows: int) -> None:
         self._depth = 256 // dtype.itemsize
@@ -25,13 +25,18 @@ class CubeUnit:
             left, right = _staged(slices_a[0, k], self._a), _staged(slices_b[k, 0], self._b)
             tk.mmad(acc, left, right, init=(k == 0) & init)
 
-    def product_into(self, target: tk.View, a: tk.View, b: tk.View, atomic: bool = False) -> None:
-        """Writes `a @ b` to global memory, SIDE columns at a time."""
+    def matmul_into(self, target: tk.View, a: tk.View, b: tk.View, atomic: bool = False) -> None:
+        """Writes `a @ b` to the target, SIDE columns at a time."""
         columns = b.tiles(b.dims[0], SIDE)
         for n in tk.loop(columns.cols):
             acc, part = self.accumulator(), columns[0, n]
             self.multiply(acc, a, part)
             tk.copy(acc, target[: a.shape[0], n * SIDE :][:, : part.shape[1]], atomic=atomic)
+
+
+def moved(tile: tk.View, space: tk.Space) -> tk.View:
+    """The tile in that space, where a direct route may have put it already."""
+    return tile if tile.space == space.name else tk.copy(tile, space)
 
 
 def _staged(tile: tk.View, buffer: tk.View) -> tk.View:

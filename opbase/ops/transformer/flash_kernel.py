@@ -19,7 +19,7 @@ import numpy as np
 
 import opbase.tile as tk
 from opbase.core.layout import FRACTAL_ROWS, ceil_div, round_up
-from opbase.ops.transformer.cube_unit import SIDE, CubeUnit
+from opbase.ops.transformer.cube_unit import SIDE, CubeUnit, moved
 from opbase.ops.transformer.semantics import AttentionOperator, apply_mask, hide_causally
 from opbase.runtime.operators.operator import Tiling
 
@@ -190,7 +190,7 @@ class _Task:
         for n in tk.loop(tk.ceil_div(block.width, step)):
             first = n * step
             tile = keys(block.start + first, tk.minimum(block.width - first, step), slice(None))
-            self._cube.product_into(scores[:, first:], self._q, tile.T)
+            self._cube.matmul_into(scores[:, first:], self._q, tile.T)
 
     def _softmax(
         self, block: _Block, scores: tk.View, weights: tk.View, row_max: tk.View, row_sum: tk.View
@@ -201,7 +201,7 @@ class _Task:
         new_max = tk.copy(row_max, tk.UB())
         block_sum = tk.full(tk.UB(), row_sum.shape, 0.0, tk.f32)
         for first, rows in self._chunks(self._tiling["chunk"], block.width > 0):
-            s = _moved(scores[rows, : block.width], tk.UB(2))
+            s = moved(scores[rows, : block.width], tk.UB(2))
             self._operands.operator.scale_in_place(s, self._q.dims[1])
             self._hide(block, s, first)
             tk.sub(s, tk.maximum(row_max[rows], tk.reduce_max(s), out=new_max[rows]), out=s)
@@ -246,7 +246,7 @@ class _Task:
     def _multiply_values(self, block: _Block, weights: tk.View, product: tk.View) -> None:
         """SIDE keys by SIDE columns at a time."""
         _, values = self._fetchers(block)
-        in_l1 = _moved(weights[:, : block.width], tk.L1())
+        in_l1 = moved(weights[:, : block.width], tk.L1())
         pieces = in_l1.tiles(in_l1.dims[0], SIDE)
         for n in tk.loop(tk.select(block.width > 0, ceil_div(self._value_depth, SIDE), 0)):
             total, columns = self._cube.accumulator(), slice(n * SIDE, (n + 1) * SIDE)
@@ -270,11 +270,11 @@ class _Task:
         parts = [n for n in range(8, max(most, 8) + 1, 8) if heads % n == 0]
         height = most // lcm(heads, 8) * lcm(heads, 8) or max(parts, default=lcm(heads, 8))
         for first, rows in self._chunks(height):
-            total = _moved(product[rows], tk.UB(2))
+            total = moved(product[rows], tk.UB(2))
             with tk.when(block.width == 0):
                 tk.fill(total, 0.0)
             with tk.when(block.is_first == 0):
-                before = _moved(acc[rows], tk.UB())
+                before = moved(acc[rows], tk.UB())
                 tk.add(total, tk.mul(before, alpha[rows], out=before), out=total)
             with tk.when(block.is_last == 0):
                 tk.copy(total, acc[rows])
@@ -341,7 +341,3 @@ def _merge(operator: AttentionOperator, shares: list[tk.View], results: list[tk.
             tk.copy(tk.cast(acc / row_sum, out.dtype)[0], out[at].tiles(SIDE)[n])
         for target in lse:
             tk.copy((row_max + tk.log(row_sum))[0], target[at])
-
-
-def _moved(tile: tk.View, space: tk.Space) -> tk.View:
-    return tile if tile.space == space.name else tk.copy(tile, space)
