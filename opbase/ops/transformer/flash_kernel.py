@@ -18,6 +18,8 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 import opbase.tile as tk
+from hwmodel.spec.chip import Chip
+from opbase.core.dtypes import DType
 from opbase.core.layout import FRACTAL_ROWS, ceil_div, round_up
 from opbase.ops.transformer.cube_unit import SIDE, CubeUnit, moved
 from opbase.ops.transformer.semantics import AttentionOperator, apply_mask, hide_causally
@@ -30,7 +32,7 @@ Fetch = Callable[[tk.Int, tk.Int, slice], tk.View]
 _LOWEST = float(np.finfo(np.float32).min)
 # For the queries, and again for the keys. Weights and values have the rest.
 _SHARE_OF_L1 = 0.3
-_TILES_SHARE_OF_UB = 0.9
+_TILES_SHARE_OF_UB = 0.93
 
 
 class Cache(Protocol):
@@ -64,6 +66,33 @@ class Operands:
     mask: tk.View | None = None  # B,N,Sq,Skv
     sinks: tk.View | None = None  # N
     keep: tk.View | None = None  # B,N,Sq,Skv: the weights that dropout leaves
+
+
+def handover_spaces(
+    chip: Chip, dtype: DType, rows: int, depth: int, value_depth: int, cols: int, chunk: int
+) -> list[type[tk.Space]]:
+    """Where scores, weights and their product with the values pass between cube and vector cores.
+
+    That is on chip wherever there is a route and room, and otherwise in global memory.
+    """
+    on_chip: list[type[tk.Space]] = [tk.UB, tk.L1, tk.UB]
+    if not chip.is_split:
+        return on_chip
+    lanes = chip.vector_cores_per_core
+    scores, product, in_work = (
+        tk.f32.nbytes(ceil_div(height, lanes) * width)
+        for height, width in ((rows, cols), (rows, value_depth), (min(chunk, rows), cols))
+    )
+    # Beside the scores, UB holds a product, the accumulator and two slots of narrow weights.
+    ub = _TILES_SHARE_OF_UB * chip.buffers.ub - 2 * product - in_work
+    # Queries, weights, keys and values have two slots each.
+    l1 = 2 * dtype.nbytes(round_up(rows, FRACTAL_ROWS) * (depth + cols) + SIDE * (depth + SIDE))
+    fits = (
+        "l0c_to_ub" in chip.routes and 2 * scores <= ub,
+        "ub_to_l1" in chip.routes and l1 <= chip.buffers.l1,
+        "l0c_to_ub" in chip.routes and 2 * in_work <= ub,
+    )
+    return [space if fit else tk.Workspace for space, fit in zip(on_chip, fits, strict=True)]
 
 
 def attend(operands: Operands, tiling: Tiling) -> None:
@@ -131,7 +160,9 @@ class _Task:
     def run(self, first_tile: tk.Int, tiles: int, results: Sequence[tk.View]) -> None:
         """All tiles of heads share one loop, so that the next enters before the last has left."""
         rows, cols = self._rows, self._tiling["cols"]
-        for_scores, for_weights, for_product = self._spaces()
+        for_scores, for_weights, for_product = handover_spaces(
+            tk.chip(), self._q.dtype, *self._q.dims, self._value_depth, cols, self._tiling["chunk"]
+        )
         row_max, row_sum = (tk.full(tk.UB(), (rows, 1), 0.0, tk.f32) for _ in range(2))
         acc = tk.alloc(for_product(), (rows, self._value_depth), tk.f32)
         start, count = self._keys()
@@ -148,30 +179,6 @@ class _Task:
             statistics = self._softmax(block, scores, weights, row_max, row_sum)
             self._multiply_values(block, weights, product)
             self._accumulate(block, product, acc, statistics, results)
-
-    def _spaces(self) -> list[type[tk.Space]]:
-        """Where scores, weights and products pass between the cube and the vector cores.
-
-        That is on chip wherever there is a route and room, and otherwise in global memory.
-        """
-        chip, (rows, depth), cols = tk.chip(), self._q.dims, self._tiling["cols"]
-        on_chip: list[type[tk.Space]] = [tk.UB, tk.L1, tk.UB]
-        if not chip.is_split:
-            return on_chip
-        column = tk.f32.nbytes(ceil_div(rows, chip.vector_cores_per_core))
-        chunk = tk.f32.nbytes(min(self._tiling["chunk"], rows) * cols) // chip.vector_cores_per_core
-        ub = _TILES_SHARE_OF_UB * chip.buffers.ub * ("l0c_to_ub" in chip.routes) - chunk
-        ub -= 2 * column * self._value_depth  # a product and the accumulator
-        # Each operand of the cube has two slots.
-        l1 = 2 * self._q.dtype.nbytes(
-            round_up(rows, FRACTAL_ROWS) * (cols + depth) + SIDE * (depth + SIDE)
-        )
-        fit = (
-            ub >= 2 * column * cols,
-            "ub_to_l1" in chip.routes and l1 <= chip.buffers.l1,
-            ub >= 2 * chunk,
-        )
-        return [space if fits else tk.Workspace for space, fits in zip(on_chip, fit, strict=True)]
 
     def _keys(self) -> tuple[tk.Int, tk.Int]:
         """The first and the count of this task's share of the keys that it may look at."""

@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import opbase.tile as tk
 from hwmodel.spec.chip import Chip
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.transformer.cube_unit import SIDE
-from opbase.ops.transformer.flash_kernel import QueryTile
+from opbase.ops.transformer.flash_kernel import QueryTile, handover_spaces
 from opbase.ops.transformer.semantics import AttentionOperator
 from opbase.runtime.operators.operator import Tiling
 from opbase.tile.checks.capacity import BufferOverflow
@@ -40,7 +41,7 @@ class FlashOperator(AttentionOperator):
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
         _check(self.name, given)
-        (batch, length, heads, _), kv_heads = inputs[0].shape, inputs[1].shape[2]
+        (batch, length, heads, depth), kv_heads = inputs[0].shape, inputs[1].shape[2]
         rows = given.get("rows", SIDE if chip.is_split else SIDE // 2)
         tile = QueryTile.fitting(length, heads // kv_heads, rows)
         tasks = batch * heads // tile.heads * ceil_div(length, rows)
@@ -50,12 +51,19 @@ class FlashOperator(AttentionOperator):
         keys = self.longest(inputs)
         if self.window:
             keys = min(keys, length + self.window)
+        cols, chunk = 4 * SIDE, 16 * max(chip.vector_cores_per_core, 1)
+        in_turn = 2 if is_uniform and tasks >= 4 * cores else 1
+        # Long blocks only make up for hand-overs through global memory. Shorter ones stay in UB,
+        # and waste less on a causal diagonal; more heads in turn then keep the pipeline full.
+        short = handover_spaces(chip, inputs[0].dtype, rows, depth, depth, cols // 2, chunk * 2)
+        if chip.is_split and length >= rows and tk.Workspace not in short:
+            cols, chunk, in_turn = cols // 2, chunk * 2, 4 if tasks >= 4 * cores else 1
         return {
             "rows": rows,
-            "cols": min(max(round_up(keys, SIDE), SIDE), 4 * SIDE),
-            "chunk": 16 * max(chip.vector_cores_per_core, 1),
+            "cols": min(max(round_up(keys, SIDE), SIDE), cols),
+            "chunk": chunk,
             "split": max(min(cores_for_a_task, keys // _LEAST_SHARE), 1),
-            "heads": 2 if is_uniform and tasks >= 4 * cores else 1,
+            "heads": in_turn,
             **given,
         }
 
