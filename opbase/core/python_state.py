@@ -6,16 +6,26 @@ closures, defaults, the functions that it calls, and the attributes and items of
 
 from __future__ import annotations
 
+import dis
 import os
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from enum import Enum
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from operator import is_
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 
@@ -72,7 +82,8 @@ class Snapshot:
         return [f"{label} {_text(tuple(values))}" for label, _, values in self._watched]
 
     def _watch(self, label: str, read: Callable[[], Sequence[Any]]) -> None:
-        self._watched.append((label, read, values := read()))
+        values = read()
+        self._watched.append((label, read, [*map(_held, values)]))
         self._waiting += [(label, value) for value in values]
 
     def _watch_names(self, prefix: str, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
@@ -102,13 +113,13 @@ class Snapshot:
         for name, cell in zip(names, function.__closure__ or (), strict=True):
             self._watch(name, partial(_cell, cell))
         if self._is_followed(function):
-            names_used = set(_names_in(function.__code__))
-            self._names |= names_used
-            self._watch_names("", function.__globals__, names_used & function.__globals__.keys())
+            used = _names_in(function.__code__)
+            self._names |= used.attributes
+            self._watch_names("", function.__globals__, used.globals & function.__globals__.keys())
             self._watch(label, lambda: (function.__code__, function.__defaults__))
             self._waiting += [(label, function.__kwdefaults__), (label, vars(function))]
             # A module that the function imports is no global of its own.
-            self._waiting += [(name, sys.modules.get(name)) for name in sorted(names_used)]
+            self._waiting += [(name, sys.modules.get(name)) for name in sorted(used.modules)]
 
     def _visit_object(self, label: str, value: Any) -> None:
         kind = type(value)
@@ -136,6 +147,16 @@ class Snapshot:
         return package in self._packages or not _is_installed(package)
 
 
+class _Weak(ref[Any]):
+    pass
+
+
+def _held(value: Any) -> Any:
+    """Watching a tensor must not keep its memory in use."""
+    is_ours = _package(type(value)) in _OURS and hasattr(value, "__weakref__")
+    return _Weak(value) if is_ours and not isinstance(value, Enum) else value
+
+
 def _package(value: object) -> str:
     return str(getattr(value, "__module__", None) or "builtins").partition(".")[0]
 
@@ -145,14 +166,29 @@ def _is_installed(package: str) -> bool:
     return str(getattr(sys.modules.get(package), "__file__", "")).startswith(_INSTALLED)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Of globals and attributes, and any text that getattr might be given."""
-    yield from code.co_names
+class _Names(NamedTuple):
+    globals: set[str]
+    modules: set[str]
+    attributes: set[str]  # with any text that getattr might be given
+
+
+@lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> _Names:
+    names = _Names(set(), set(), set(code.co_names))
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            names.globals.add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            names.modules.add(instruction.argval)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            for own, inner in zip(names, _names_in(constant), strict=True):
+                own |= inner
         elif isinstance(constant, str) and constant.isidentifier():
-            yield constant
+            names.attributes.add(constant)
+    if "globals" in names.globals:
+        names.globals.update(names.attributes)
+    return names
 
 
 def _entry(namespace: Mapping[str, Any], name: str) -> tuple[Any]:
@@ -168,15 +204,22 @@ def _cell(cell: CellType) -> tuple[Any]:
 
 def _attributes(value: Any) -> list[Any]:
     """Names and values, without those that Python keeps for itself or that only cache others."""
-    kind = type(value)
+    cached, slots = _members(type(value))
     own = {
         name: item
         for name, item in getattr(value, "__dict__", {}).items()
-        if (not name.startswith("__") or isinstance(item, FunctionType))
-        and not isinstance(getattr(kind, name, None), cached_property)
+        if name not in cached and (name[:2] != "__" or type(item) is FunctionType)
     }
-    slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
-    return [*own, *own.values(), *[getattr(value, n, _MISSING) for n in slots if n[:2] != "__"]]
+    return [*own, *own.values(), *[getattr(value, name, _MISSING) for name in slots]]
+
+
+@lru_cache(maxsize=1024)
+def _members(kind: type) -> tuple[set[str], list[str]]:
+    """Its cached properties, and its slots."""
+    members = [member for base in kind.__mro__ for member in vars(base).items()]
+    cached = {name for name, member in members if isinstance(member, cached_property)}
+    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    return cached, [name for name in slots if name[:2] != "__"]
 
 
 def _text(value: Any) -> str:
@@ -190,6 +233,8 @@ def _text(value: Any) -> str:
 
 def _same(now: Any, before: Any) -> bool:
     """Tells apart what Python holds equal, such as 1 and 1.0, and the two zeros."""
+    if type(before) is _Weak:
+        return now is not None and now is before()
     if now is before or type(now) is not type(before) or not isinstance(now, _PLAIN):
         return now is before
     return bool(now == before) if isinstance(now, str | bytes) else repr(now) == repr(before)

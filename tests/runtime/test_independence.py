@@ -187,6 +187,20 @@ def test_an_unchanged_kernel_is_traced_once():
     assert len({span.detail.compiled for span in device.trace.kernels}) == 1
 
 
+def test_watching_a_kernel_keeps_no_tensor_alive_and_minds_no_namesake(monkeypatch):
+    def kernel(x, out):
+        scale_by(TABLE["like"].size, x, out)
+
+    with ob.Device(values=False) as device:
+        x, out, TABLE["like"] = (ob.create_tensor([n], "float32") for n in (8, 8, 1 << 20))
+        for number in range(2):
+            monkeypatch.setitem(globals(), "size", number)
+            ob.launch_kernel(kernel, x, out=out, stream=device.default_stream)
+        del TABLE["like"]
+        assert device.memory_stats().live == 2 * 512
+    assert len({span.detail.compiled for span in device.trace.kernels}) == 1
+
+
 def peak_with_cycles(threshold, steps, size):
     usual = gc.get_threshold()
     gc.set_threshold(threshold)
