@@ -3,7 +3,7 @@
 from opbase.graph.fusion.attention import fuse_attention
 from opbase.graph.fusion.dataflow import Dataflow
 from opbase.graph.fusion.elementwise import fuse_elementwise
-from opbase.graph.fusion.epilogue import absorb_into_products, fuse_epilogues
+from opbase.graph.fusion.epilogue import absorb_into_matmuls, fuse_epilogues
 from opbase.graph.fusion.norm import fuse_add_norm
 from opbase.graph.fusion.qkv import fuse_qkv
 from opbase.graph.fusion.reduce import fuse_reductions
@@ -14,7 +14,7 @@ def fuse(flow: Dataflow, options: Optimizations) -> None:
     """The specific patterns go first, so that the general ones do not take their parts."""
     passes = (
         (options.fuse_attention, fuse_attention),
-        (options.fuse_epilogue, absorb_into_products),
+        (options.fuse_epilogue, absorb_into_matmuls),
         (options.fuse_qkv, fuse_qkv),
         (options.fuse_norm, fuse_add_norm),
         (options.fuse_reduce, fuse_reductions),

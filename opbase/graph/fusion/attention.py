@@ -25,7 +25,7 @@ def fuse_attention(flow: Dataflow) -> None:
         if name_of(launch) == "attention":
             attrs = launch.compiled.operator.attrs
             _dispatch(flow, [launch], launch.inputs, launch.outputs[0], attrs)
-        elif _is_plain_product(launch) and (path := _path(flow, launch)):
+        elif _is_plain_matmul(launch) and (path := _path(flow, launch)):
             explained.update(path)
             try:
                 _as_flash(flow, path)
@@ -97,14 +97,14 @@ class _UnmatchedError(Exception):
 
 
 def _path(flow: Dataflow, first: Launch) -> list[Launch] | None:
-    """The launches that the scores pass, from the first product over a softmax to the second."""
+    """The launches that the scores pass, from the first matmul over a softmax to the second."""
     path, matrix, is_normalized = [first], first.outputs[0].shape[-2:], False
     while (step := flow.consumer(path[-1])) is not None:
         own = [tensor for tensor in step.inputs if tensor.buffer is path[-1].outputs[0].buffer]
         if len(own) != 1 or own[0].shape[-2:] != matrix:
             return None
         path.append(step)
-        if is_normalized and _is_plain_product(step):
+        if is_normalized and _is_plain_matmul(step):
             is_left = step.inputs[0] is own[0] and not _attr(step, "transpose_a")
             return path if is_left else None
         if step.outputs[0].shape != own[0].shape or not step.outputs[0].dtype.is_float:
@@ -185,10 +185,10 @@ def _as_flash(flow: Dataflow, path: Sequence[Launch]) -> None:
 
 
 def _operand(
-    flow: Dataflow, product: Launch, number: int, last: Launch, parts: list[Launch]
+    flow: Dataflow, matmul: Launch, number: int, last: Launch, parts: list[Launch]
 ) -> Tensor:
-    """As the product multiplies it. Transposes that only it needs become views, and parts."""
-    reader, tensor = product, product.inputs[number]
+    """As the matmul multiplies it. Transposes that only it needs become views, and parts."""
+    reader, tensor = matmul, matmul.inputs[number]
     axes = [*range(tensor.ndim)]
     while (
         (transpose := flow.producer(reader, tensor)) is not None
@@ -200,17 +200,17 @@ def _operand(
         parts += [transpose] * (transpose not in parts)
         reader, tensor, axes = transpose, transpose.inputs[0], [order[axis] for axis in axes]
     tensor = tensor.permute(*axes)
-    return _swapped(tensor) if _attr(product, ("transpose_a", "transpose_b")[number]) else tensor
+    return _swapped(tensor) if _attr(matmul, ("transpose_a", "transpose_b")[number]) else tensor
 
 
-def _result(flow: Dataflow, product: Launch, parts: list[Launch]) -> Tensor:
-    """Where the product's result goes, which may be through a transpose."""
-    out, transpose = product.outputs[0], flow.consumer(product)
+def _result(flow: Dataflow, matmul: Launch, parts: list[Launch]) -> Tensor:
+    """Where the matmul's result goes, which may be through a transpose."""
+    out, transpose = matmul.outputs[0], flow.consumer(matmul)
     if transpose is None or not (order := _order(transpose)):
         return out
     if transpose.inputs[0].shape != out.shape or order[-1] != out.ndim - 1:
         return out
-    if not flow.can_move(transpose, product, parts):
+    if not flow.can_move(transpose, matmul, parts):
         return out
     parts.append(transpose)
     return transpose.outputs[0].permute(*map(order.index, range(out.ndim)))
@@ -232,7 +232,7 @@ def _by_token(tensor: Tensor, leading: tuple[int, ...], batch: int) -> Tensor | 
     return None if by_head is None else by_head.permute(0, 2, 1, 3)
 
 
-def _is_plain_product(launch: Launch) -> bool:
+def _is_plain_matmul(launch: Launch) -> bool:
     return (
         name_of(launch) == "matmul"
         and len(launch.inputs) == 2

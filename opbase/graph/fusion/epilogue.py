@@ -1,4 +1,4 @@
-"""Elementwise operators after a matrix product run on each tile as it leaves the cube."""
+"""Elementwise operators after a matmul run on each tile as it leaves the cube."""
 
 from __future__ import annotations
 
@@ -22,29 +22,29 @@ from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.operators.registry import make_operator
 
 
-class FusedProduct(Product):
-    """A product and a chain. The chain's first input is the product; its others come last."""
+class FusedMatmul(Product):
+    """A matmul and a chain. The chain's first input is the matmul; its others come last."""
 
     def __init__(self, head: Compiled, chain: Chain) -> None:
         super().__init__()
         assert isinstance(head.operator, Product)
-        self.head, self.product, self.chain = head, head.operator, chain
+        self.head, self.matmul, self.chain = head, head.operator, chain
         self.name, self._own = f"fused_{head.operator.name}_{chain.name}", len(head.inputs)
 
     def infer(self, *inputs: Layout) -> Layout:
         return Layout.dense(self.head.outputs[0].shape, self.chain.dtype)
 
     def problem(self, *inputs: Layout) -> Problem:
-        return self.product.problem(*inputs[: self._own])
+        return self.matmul.problem(*inputs[: self._own])
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
     ) -> None:
-        def apply(_: Any, sums: tk.View, *tiles: tk.View) -> tk.View:
-            return self.chain.apply([tk.cast(sums, self.chain.dtypes[0]), *tiles])
+        def apply(_: Any, accumulator: tk.View, *tiles: tk.View) -> tk.View:
+            return self.chain.apply([tk.cast(accumulator, self.chain.dtypes[0]), *tiles])
 
         epilogue = Epilogue(apply, inputs[self._own :]).then(then)
-        self.product.multiply(inputs[: self._own], out, policy, epilogue)
+        self.matmul.multiply(inputs[: self._own], out, policy, epilogue)
 
     def reference(self, *inputs: Array) -> Array:
         own = [
@@ -53,39 +53,39 @@ class FusedProduct(Product):
         return self.chain.expected([trusted_result(self.head, own), *inputs[self._own :]])
 
 
-_fused = lru_cache(maxsize=2048)(FusedProduct)
+_fused = lru_cache(maxsize=2048)(FusedMatmul)
 
 
-def absorb_into_products(flow: Dataflow) -> None:
+def absorb_into_matmuls(flow: Dataflow) -> None:
     """The cube adds a bias and applies ReLU by itself, with no help from a vector core."""
-    for product in flow.each():
-        if name_of(product) not in ("matmul", "linear", "conv2d"):
+    for matmul in flow.each():
+        if name_of(matmul) not in ("matmul", "linear", "conv2d"):
             continue
-        attrs, result = product.compiled.operator.attrs, product.outputs[0]
+        attrs, result = matmul.compiled.operator.attrs, matmul.outputs[0]
         if attrs.get("activation") is not None or not result.dtype.is_float:
             continue
-        parts, inputs, step = [product], [*product.inputs], flow.consumer(product)
-        if step is not None and (bias := _bias(product, step)) is not None:
-            parts, inputs, step = [product, step], [*inputs, bias], flow.consumer(step)
+        parts, inputs, step = [matmul], [*matmul.inputs], flow.consumer(matmul)
+        if step is not None and (bias := _bias(matmul, step)) is not None:
+            parts, inputs, step = [matmul, step], [*inputs, bias], flow.consumer(step)
         if step is not None and name_of(step) == "relu":
             parts, attrs = [*parts, step], {**attrs, "activation": "relu"}
         if len(parts) == 1 or not is_elementwise(last := parts[-1]):
             continue
         if outputs := reshaped_with(last.outputs, last.outputs[0].shape, result.shape):
-            operator = make_operator(name_of(product), attrs)
-            reason, tiling = "the cube does that by itself", product.compiled.given_tiling
+            operator = make_operator(name_of(matmul), attrs)
+            reason, tiling = "the cube does that by itself", matmul.compiled.given_tiling
             flow.replace("epilogue", parts, operator, inputs, outputs, reason, tiling)
 
 
-def _bias(product: Launch, step: Launch) -> Tensor | None:
+def _bias(matmul: Launch, step: Launch) -> Tensor | None:
     """The operand of an add that has one value for each column, or for each channel."""
-    a, result = product.inputs[0], product.outputs[0]
-    if name_of(step) != "add" or len(product.inputs) != 2 or step.compiled.operator.attrs:
+    a, result = matmul.inputs[0], matmul.outputs[0]
+    if name_of(step) != "add" or len(matmul.inputs) != 2 or step.compiled.operator.attrs:
         return None
     others = [tensor for tensor in step.inputs if tensor.buffer is not result.buffer]
-    if len(others) != 1 or others[0].dtype != a.dtype or product.inputs[1].ndim < 2:
+    if len(others) != 1 or others[0].dtype != a.dtype or matmul.inputs[1].ndim < 2:
         return None
-    axis, shape = -3 if name_of(product) == "conv2d" else -1, step.outputs[0].shape
+    axis, shape = -3 if name_of(matmul) == "conv2d" else -1, step.outputs[0].shape
     if not is_elementwise(step) or step.outputs[0].size != result.size:
         return None
     if min(len(shape), others[0].ndim) < -axis or shape[axis:] != result.shape[axis:]:
@@ -103,10 +103,10 @@ def fuse_epilogues(flow: Dataflow) -> None:
         members = flow.in_order(group.operands)
         examined.update(members)
         producers = {flow.producer(member, t) for member in members for t in member.inputs}
-        products = [p for p in producers if p is not None and _takes_epilogue(p)]
-        for product in reversed(flow.in_order(products)):
-            if group.shape_used(product) == last.outputs[0].shape:
-                _fuse(flow, product, group, members)
+        matmuls = [p for p in producers if p is not None and _takes_epilogue(p)]
+        for matmul in reversed(flow.in_order(matmuls)):
+            if group.shape_used(matmul) == last.outputs[0].shape:
+                _fuse(flow, matmul, group, members)
                 break
 
 
@@ -115,18 +115,18 @@ def _takes_epilogue(launch: Launch) -> bool:
     return isinstance(operator, Product) and type(operator).compute is Product.compute
 
 
-def _fuse(flow: Dataflow, product: Launch, group: Growth, members: Sequence[Launch]) -> None:
-    result, out = product.outputs[0], members[-1].outputs[0]
+def _fuse(flow: Dataflow, matmul: Launch, group: Growth, members: Sequence[Launch]) -> None:
+    result, out = matmul.outputs[0], members[-1].outputs[0]
     seen = next(t for m in members for t in group.operands[m] if t.buffer is result.buffer)
     chain, (_, *others) = group.chain(members, seen)
     if views := reshaped_with([*others, out], out.shape, result.shape):
         *extras, target = views
         flow.replace(
             "epilogue",
-            [product, *members],
-            _fused(product.compiled, chain),
-            [*product.inputs, *extras],
+            [matmul, *members],
+            _fused(matmul.compiled, chain),
+            [*matmul.inputs, *extras],
             [target],
             "the vector unit finishes each tile while the cube makes the next",
-            product.compiled.given_tiling,
+            matmul.compiled.given_tiling,
         )

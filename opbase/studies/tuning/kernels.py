@@ -92,12 +92,13 @@ class Subject:
             except (OpbaseError, AssertionError) as error:  # kernels may assert what they need
                 return str(error) or "an assertion of the kernel fails"
             # A tiling brings its own workspaces, which start cold.
-            resident = case.cache_state.resident[: len(case.inputs) + len(case.outputs)]
-            resident += (0.0,) * (len(timed.program.operands) - len(resident))
-            total += (
-                timed.timing(case.cache_state._replace(resident=resident)).duration_us
-                * case.launches
+            state, own = case.cache_state, len(case.inputs) + len(case.outputs)
+            workspaces = range(own, len(timed.program.operands))
+            state = state._replace(
+                resident=(*state.resident[:own], *[0.0] * len(workspaces)),
+                homes=state.homes and (*state.homes[:own], *workspaces),
             )
+            total += timed.timing(state).duration_us * case.launches
         return total
 
     def bounds(self, chip: Chip) -> Callable[[Point], float]:
