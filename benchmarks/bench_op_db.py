@@ -1,6 +1,6 @@
 """PyTorch's own operator tests (`op_db`) on the simulated npu, against the CPU.
 
-    python benchmarks/bench_op_db.py [NAME...] [--dtype float32] [--samples N] [--backward]
+    python benchmarks/bench_op_db.py [NAME...] [--dtype float32] [--samples N] [--form FORM]
 
 An entry passes if each of its samples gives the CPU's result, with no host fallback. One that only
 makes views or empty tensors is counted apart. It exits with 1 if any result is wrong.
@@ -33,6 +33,8 @@ UNPREDICTABLE = (
 )
 # Their second result is a position, which may be any of those that hold an equal value.
 TIED = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
+# With gradients too, through the in-place and `out=` overloads, or on non-contiguous inputs.
+FORMS = ("plain", "backward", "inplace", "out", "strided")
 OUTCOMES = ("passed", "no kernel needed", "random", "host fallback", "error", "wrong")
 
 
@@ -51,12 +53,19 @@ def to_npu(value):
     return view.detach().requires_grad_(value.requires_grad)
 
 
-def results_of(op, arguments, backward):
+def results_of(op, arguments, form):
     first, args, kwargs = arguments
-    results = tree_leaves(op(first, *args, **kwargs))
+    if form == "inplace" and op.inplace_variant:
+        return [op.inplace_variant(first, *args, **kwargs), first]
+    results = op(first, *args, **kwargs)
+    if form == "out" and op.supports_out:
+        out = tree_map(torch.zeros_like, results)
+        op(first, *args, **kwargs, out=out)
+        return tree_leaves(out)
+    results = tree_leaves(results)
     outputs = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
     inputs = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor) and x.requires_grad]
-    if not (backward and outputs):
+    if not outputs:
         return results
     seeds = [torch.arange(y.numel()).cos().reshape(y.shape).to(y) for y in outputs]
     return [*results, *torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)]
@@ -84,17 +93,18 @@ def is_unpredictable(op, sample):
     return bool(op.name.startswith(UNPREDICTABLE) or is_dropout or "multi_head" in op.name)
 
 
-def check_sample(op, sample, dtype, backward):
+def check_sample(op, sample, dtype, form):
     """The outcome, and a few words on it."""
-    arguments = (sample.input, sample.args, sample.kwargs)
     with ob.Device() as device:
         try:
+            sample = sample.noncontiguous() if form == "strided" else sample
+            arguments = (sample.input, sample.args, sample.kwargs)
             ours = tree_map(to_npu, arguments)
-            expected = results_of(op, arguments, backward)
+            expected = results_of(op, arguments, form)
         except Exception:
             return None, ""  # a sparse input, or one that the CPU refuses
         try:
-            got = results_of(op, ours, backward)
+            got = results_of(op, ours, form)
             torch.npu.synchronize()
         except Exception as error:
             return "error", f"{type(error).__name__}: {error}"
@@ -115,15 +125,16 @@ def check_sample(op, sample, dtype, backward):
     return "random" if is_random else "passed" if has_kernels else "no kernel needed", ""
 
 
-def check(op, dtype=torch.float32, most=None, backward=False):
+def check(op, dtype=torch.float32, most=None, form="plain"):
     """The worst outcome among an entry's samples, or among a seeded choice of `most`."""
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
-        samples = [*op.sample_inputs("cpu", dtype, requires_grad=backward and op.supports_autograd)]
+        needs_grad = form == "backward" and op.supports_autograd
+        samples = [*op.sample_inputs("cpu", dtype, requires_grad=needs_grad)]
         samples = random.Random(0).sample(samples, min(most or len(samples), len(samples)))
         found = {}
         for sample in samples:
-            outcome, words = check_sample(op, sample, dtype, backward)
+            outcome, words = check_sample(op, sample, dtype, form)
             found.setdefault(outcome, words)
     if "passed" in found:  # its other samples may be empty, or have no dropout
         found = {key: words for key, words in found.items() if key != "no kernel needed"}
@@ -136,13 +147,13 @@ def main():
     parser.add_argument("names", nargs="*")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--samples", type=int, help="at most this many of each entry")
-    parser.add_argument("--backward", action="store_true", help="compare gradients too")
+    parser.add_argument("--form", choices=FORMS, default="plain")
     options = parser.parse_args()
     dtype, by_outcome = getattr(torch, options.dtype), defaultdict(list)
     for name, op in entries(dtype).items():
         if options.names and name not in options.names:
             continue
-        outcome, words = check(op, dtype, options.samples, options.backward)
+        outcome, words = check(op, dtype, options.samples, options.form)
         by_outcome[outcome].append(name)
         if words:
             print(f"{outcome}: {name}: {' '.join(words.split())[:500]}", flush=True)

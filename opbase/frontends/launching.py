@@ -1,32 +1,17 @@
-"""Operator calls, and their dtype, as the model front ends make them."""
+"""The dtype that a model runs in, and its errors."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from hwmodel.spec.chip import Chip
-from opbase import ops
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.errors import OpbaseError
-from opbase.runtime.memory.tensor import Tensor
 from opbase.tile.ir.errors import KernelError
-
-
-def launch(name: str, *inputs: Tensor | None, **attrs: object) -> Tensor:
-    """`ob.ops.NAME`, for operators with one output. Optional inputs at the end may be None."""
-    result: Tensor = getattr(ops, name)(*[each for each in inputs if each is not None], **attrs)
-    return result
 
 
 def model_error(place: object, error: OpbaseError) -> OpbaseError:
     """Without a kernel's own line or tiling advice, on which a model's user cannot act."""
     kind = OpbaseError if isinstance(error, KernelError) else type(error)
     return kind(f"{place}: {error.args[0]}", error.status)
-
-
-def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """A view if the strides allow one, and otherwise a copy."""
-    view = x.view(shape)
-    return launch("reshape", x, shape=tuple(shape)) if view is None else view
 
 
 def float_dtype(name: str, chip: Chip, also: str | None = None) -> DType:

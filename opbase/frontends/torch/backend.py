@@ -36,6 +36,8 @@ def install() -> None:
     kernels |= storage.KERNELS | transfers.KERNELS | copying.KERNELS | optimizers.kernels()
     # Autograd sees the parts of these.
     composites = {overload("scaled_dot_product_attention"): scaled_dot_product_attention}
+    written = {overload(name): function for name, function in table.COMPOSITES.items()}
+    composites |= {op: function for op, function in written.items() if not _takes_kernels(op)}
     _register(kernels | composites | recurrent.KERNELS, _KEY)
     _register(composites | recurrent.KERNELS, f"Autograd{_KEY}")
     _register(autocast.kernels(), f"Autocast{_KEY}")

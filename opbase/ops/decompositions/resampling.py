@@ -52,12 +52,27 @@ def border(shape: Sequence[int], widths: Sequence[Sequence[int]], mode: Any) -> 
     return positions
 
 
+def _keys(distance: Array, a: float) -> Array:
+    """The kernel of Keys' cubic convolution."""
+    d = np.minimum(np.abs(distance), 2)
+    return np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
+
+
 def cubic(at: Array, size: int, a: float = -0.75) -> Taps:
-    """Keys' cubic convolution, with the edges repeated."""
+    """With the edges repeated."""
     neighbours = np.floor(at) + np.arange(-1, 3)[:, None]
-    d = np.abs(at - neighbours)
-    weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a)
-    return Taps(neighbours.clip(0, size - 1).astype(int), weights)
+    return Taps(neighbours.clip(0, size - 1).astype(int), _keys(at - neighbours, a))
+
+
+def antialiased(count: int, size: int, step: float, is_cubic: bool) -> Taps:
+    """As in Pillow: a filter that widens with the `step` between outputs, and ends at the edges."""
+    centres, width = (np.arange(count) + 0.5) * step, max(step, 1)
+    reach = width * (1 + is_cubic)
+    starts, ends = ((centres + side + 0.5).astype(int).clip(0, size) for side in (-reach, reach))
+    indices, is_inside = window_sums(starts, ends, 1)
+    distance = (indices + 0.5 - centres) / width
+    weights = is_inside * (_keys(distance, -0.5) if is_cubic else np.maximum(1 - abs(distance), 0))
+    return Taps(indices.clip(0), weights / np.where(total := weights.sum(0), total, 1))
 
 
 def window_sums(starts: Array, ends: Array, divisors: Array | float) -> Taps:

@@ -15,7 +15,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.rows import as_float32
-from opbase.ops.templates.boxes import boxes, fill, map_tiles, without_repeats
+from opbase.ops.templates.boxes import boxes, fill, map_tiles, spread, without_repeats
 from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Tiling
@@ -243,6 +243,7 @@ def _channel_sums(
     for box, views in boxes([*inputs, *_by_channel(sums, inputs[0]), inputs[0]], **tiling):
         tiles = terms(*[as_float32(box.load(view)) for view in views[: len(inputs)]])
         for tile, target in zip(tiles, views[len(inputs) : -1], strict=True):
+            tile = spread(tile, box.of(target))
             for axis, stride in enumerate(target.strides):
                 tile = tile if stride or tile.dims[axis] == 1 else tk.reduce_sum(tile, axis)
             tk.copy(tk.buffered(tile, box.buffers), without_repeats(box.of(target)), atomic=True)

@@ -9,11 +9,11 @@ from opbase.frontends.torch.aten.table import composite
 
 # PyTorch's own decompositions, of those operators that it breaks into ones in our table.
 _BORROWED = """
-    linalg_cross heaviside linspace logspace logaddexp2 logit logit_backward sinc xlogy
+    linalg_cross heaviside logaddexp2 logit logit_backward sinc xlogy
     special_xlog1py special_entr im2col col2im unfold_backward glu glu_backward hardshrink nansum
     renorm trace multi_margin_loss multilabel_margin_loss_forward addr grid_sampler_2d
     max_unpool2d max_unpool3d native_channel_shuffle channel_shuffle pixel_shuffle pixel_unshuffle
-    _weight_norm_interface tril_indices triu_indices cauchy geometric log_normal cauchy_ geometric_
+    _weight_norm_interface tril_indices triu_indices cauchy log_normal cauchy_
     log_normal_ softshrink
 """
 for _name in _BORROWED.split():

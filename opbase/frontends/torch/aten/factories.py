@@ -1,7 +1,7 @@
 """Ranges and random numbers."""
 
 from math import ceil, isfinite
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -23,7 +23,7 @@ from opbase.ops.decompositions.calls import (
 )
 from opbase.runtime.memory.tensor import Tensor
 
-Generator = torch.Generator | None
+Generator: TypeAlias = torch.Generator | None
 _DRAWN_BITS = 24  # of a uniform float32
 
 
@@ -39,6 +39,16 @@ def arange(start: float, end: float, step: float, dtype: DType | None) -> Tensor
 
 entry("arange")(lambda end, dtype: arange(0, end, 1, dtype))
 entry("arange.start")(lambda start, end, dtype: arange(start, end, 1, dtype))
+
+
+@entry("linspace")
+def linspace(start: float, end: float, count: int, dtype: DType | None) -> Tensor:
+    """Each point is measured from the nearer end, so both ends are exact."""
+    dtype = default_float() if dtype is None else dtype
+    require(dtype.is_float, "its integers are cut from float64")
+    steps = launch("arange", count=count, dtype=DType.FLOAT32)
+    ends = [filled((), each, DType.FLOAT32) for each in (start, end)]
+    return cast(launch("lerp_by", *ends, launch("div", steps, scalar=max(count - 1, 1))), dtype)
 
 
 def _drawn(name: str, shape: Any, dtype: DType, generator: Generator, **attrs: float) -> Tensor:

@@ -62,18 +62,26 @@ def _sources(
     kind: str, shape: Sequence[int], sizes: Sequence[int], *options: float | bool | None
 ) -> Positions:
     """Where each output lies in the input. PyTorch works that out in float32."""
-    corners, scales = (options[0], options[1:]) if kind in ("linear", "cubic") else (False, options)
+    corners, scales = (
+        (options[0], options[1:]) if kind not in ("nearest", "exact") else (False, options)
+    )
     require(len(shape) == len(sizes) + 2 and min(*shape[1:], *sizes) > 0, "the sizes do not fit")
     positions: dict[int, Any] = {}
     for axis, (size, count, scale) in enumerate(zip(shape[2:], sizes, scales, strict=True), 2):
         at = np.arange(count, dtype=np.float32)
         step = np.float32(1 / scale) if scale else np.float32(size) / np.float32(count)
+        if corners:
+            step = np.float32(size - 1) / np.float32(count - 1) if count > 1 else np.float32(0)
+        if kind.startswith("smooth"):
+            if count != size:
+                positions[axis] = resampling.antialiased(count, size, float(step), "cubic" in kind)
+            continue
         if kind == "nearest":
             at = at // (count // size) if count in (size, 2 * size) else np.floor(at * step)
         elif kind == "exact":
             at = np.floor((at + 0.5) * step)
         elif corners:
-            at = at * (np.float32(size - 1) / np.float32(max(count - 1, 1)))
+            at = at * step
         elif count != size or kind == "cubic":
             at = (at + 0.5) * step - 0.5
         positions[axis] = resampling.cubic(at, size) if kind == "cubic" else at.clip(0, size - 1)
@@ -100,6 +108,8 @@ for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
     _register_resize(f"_upsample_nearest_exact{_rank}d", "exact")
     _register_resize(f"upsample_{_linear}{_rank}d", "linear")
 _register_resize("upsample_bicubic2d", "cubic")
+_register_resize("_upsample_bilinear2d_aa", "smooth linear")
+_register_resize("_upsample_bicubic2d_aa", "smooth cubic")
 
 
 @entry("roll")
