@@ -204,7 +204,8 @@ def _cell(cell: CellType) -> tuple[Any]:
 
 def _attributes(value: Any) -> list[Any]:
     """Names and values, without those that Python keeps for itself or that only cache others."""
-    cached, slots = _members(type(value))
+    kind: Any = type(value)
+    cached, slots = _members(kind)
     own = {
         name: item
         for name, item in getattr(value, "__dict__", {}).items()

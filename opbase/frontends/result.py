@@ -53,7 +53,7 @@ class VariantResult:
         return assumptions_in(self.trace.spans) + self.assumed
 
     def to_json(self) -> dict[str, Any]:
-        data = {
+        data: dict[str, Any] = {
             "time_us": self.time_us,
             **self.figures,
             "device_us": self.trace.device_us,
