@@ -1,5 +1,6 @@
 """PyTorch on the npu, after imports. Limits are for a machine that does 1M timeouts a second."""
 
+import gc
 import resource
 import subprocess
 import sys
@@ -83,6 +84,7 @@ JOBS = {job.__name__: job for job in (eager_operators, training_step, forward_pa
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
+        gc.collect()  # what the imports have left
         JOBS[name](timeout_seconds() * 1e6)
     for name in () if sys.argv[1:] else JOBS:  # each in a process of its own, for its peak memory
         subprocess.run([sys.executable, __file__, name], check=True)

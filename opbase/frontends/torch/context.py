@@ -47,10 +47,10 @@ next_device_seed = [torch.initial_seed()]  # `manual_seed` may come before the d
 
 
 def context_of(device: Device) -> Context:
-    context = _contexts.get(device)
-    if context is None:
-        context = _contexts[device] = Context(device)
-    return context
+    try:
+        return _contexts[device]
+    except KeyError:
+        return _contexts.setdefault(device, Context(device))
 
 
 def has_npu() -> bool:

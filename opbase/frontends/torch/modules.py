@@ -38,17 +38,12 @@ _next_node_number = torch.autograd._get_sequence_nr
 _source = lru_cache(maxsize=4096)(Source)
 
 
-@lru_cache(maxsize=4096)
-def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES)
-
-
 def script_line() -> Source:
     """The innermost call that is made neither by PyTorch nor by opbase."""
     frame = sys._getframe(1)
-    while frame.f_back is not None and _is_library(frame.f_code.co_filename):
+    while (code := frame.f_code).co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
         frame = frame.f_back
-    return _source(frame.f_code.co_filename, frame.f_lineno)
+    return _source(code.co_filename, frame.f_lineno)
 
 
 def _module_call(frame: FrameType | None) -> FrameType | None:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from opbase.core.layout import dense_strides
 from opbase.core.region import Region
 from opbase.core.source import Source
 from opbase.frontends.torch.context import Context, submit
-from opbase.frontends.torch.tensors import TORCH_DTYPES, storage_for, tensor_on
+from opbase.frontends.torch.tensors import TORCH_DTYPES, storage_for, tensor_filling, tensor_on
 from opbase.runtime.device import Device
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.launch.launch import Launch
@@ -24,6 +25,7 @@ _Operands = list[tuple[int, Region]]
 class _Result(NamedTuple):
     slot: int
     view: tuple[torch.dtype, Sequence[int], Sequence[int], int]
+    is_usual: bool  # contiguous, and not empty
 
 
 class Plan:
@@ -53,7 +55,10 @@ class Plan:
             return result
         dtype = TORCH_DTYPES[result.dtype]
         view = dtype, result.shape, result.strides, result.offset // dtype.itemsize
-        return _Result(self._slot(result), view)
+        is_usual = (
+            result.size and not result.offset and result.strides == dense_strides(result.shape)
+        )
+        return _Result(self._slot(result), view, bool(is_usual))
 
     def run(
         self,
@@ -75,7 +80,10 @@ class Plan:
 
 def _filled(template: Any, buffers: Sequence[Buffer]) -> Any:
     if type(template) is _Result:
-        return tensor_on(storage_for(buffers[template.slot]), *template.view)
+        slot, view, is_usual = template
+        if is_usual:
+            return tensor_filling(buffers[slot], view[0], view[1])
+        return tensor_on(storage_for(buffers[slot]), *view)
     if isinstance(template, list | tuple):
         return type(template)([_filled(each, buffers) for each in template])
     return template

@@ -13,7 +13,7 @@ from opbase.frontends.torch.eager.fallback import run_on_host
 from opbase.frontends.torch.memory.storage import check_device
 from opbase.frontends.torch.memory.transfers import download, is_pinned, pinned, upload
 from opbase.frontends.torch.memory.valueless import drop_values, is_valueless, known, valueless
-from opbase.frontends.torch.tensors import DTYPES, stored_bits, to_torch
+from opbase.frontends.torch.tensors import DTYPES, NPU, stored_bits, to_torch
 from opbase.runtime.memory.tensor import Tensor
 
 aten = torch.ops.aten
@@ -53,12 +53,13 @@ def clone(tensor: torch.Tensor, *, memory_format: torch.memory_format | None = N
 
 
 def to_copy(tensor: torch.Tensor, **options: Any) -> Any:
-    dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
+    dtype, device = options.get("dtype") or tensor.dtype, options.get("device")
     memory_format = options.get("memory_format") or torch.preserve_format
-    check_device(device)
+    stays = device is None or device == NPU
     is_row_major = memory_format in _ROW_MAJOR and tensor.is_contiguous()
-    if device.type == "npu" and is_row_major and _is_plain(tensor) and dtype in DTYPES:
+    if stays and is_row_major and _is_plain(tensor) and dtype in DTYPES:
         return _convert(tensor, dtype=dtype)
+    check_device(device := device or tensor.device)
     if device.type != "cpu":
         return aten._to_copy.default._op_dk(_COMPOSITE, tensor, **options)
     strides = torch.empty_like(tensor, device="meta", memory_format=memory_format).stride()
