@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -21,6 +22,7 @@ class Mark(NamedTuple):
     phase: Phase
     path: str
     sample: int  # how many samples of memory the trace had
+    shares: Sequence[tuple[str, float]] = ()  # of a launch on several modules' parameters
 
 
 class ModuleInfo(NamedTuple):
@@ -72,9 +74,10 @@ def module_costs(
     live = [0, *(sample.live_bytes for sample in trace.memory)]
     for (mark, after), time_us in zip(pairwise(marks), busy_us, strict=False):
         field, peak = f"{mark.phase}_us", max(live[mark.sample : after.sample + 1])
-        for cost in map(costs.__getitem__, _ancestors(mark.path) or [""]):
-            setattr(cost, field, getattr(cost, field) + time_us)
-            cost.peak_bytes = max(cost.peak_bytes, peak)
+        for path, share in mark.shares or [(mark.path, 1.0)]:
+            for cost in map(costs.__getitem__, _ancestors(path) or [""]):
+                setattr(cost, field, getattr(cost, field) + share * time_us)
+                cost.peak_bytes = max(cost.peak_bytes, peak)
     for path, first, after in _calls(marks):
         if first.phase == "forward":
             grown = live[after.sample] - live[first.sample]
@@ -109,6 +112,7 @@ def _calls(marks: Sequence[Mark]) -> Iterator[_Call]:
         running += [(path, mark) for path in wanted[len(running) :]]
 
 
+@lru_cache(maxsize=1 << 14)
 def _ancestors(path: str) -> list[str]:
     """From the root down to the path itself."""
     return [path[:end] for end, letter in enumerate(f"{path}.") if letter == "." and path]

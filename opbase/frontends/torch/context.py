@@ -104,11 +104,14 @@ def submit_batch(device: Device, context: Context) -> None:
     """Small tensors share a launch, as in the vendor's kernels for lists."""
     if context.batch:
         launches, context.batch = context.batch, []
-        queue = deque(merged(launches, merge_groups(launches, dependencies(launches))))
-        del launches
+        groups = merge_groups(launches, dependencies(launches))
+        queue = deque([launches[number] for number in group] for group in groups)
+        del launches  # so that each temporary is freed after its last use
         while queue:
-            launch = queue.popleft()
+            parts = queue.popleft()
+            (launch,) = merged(parts, [[*range(len(parts))]])
             stream, _ = begin_call(device, context, [tensor.buffer for tensor in launch.inputs])
+            context.modules.note_parts(device, parts)
             _launch(launch, stream)
 
 

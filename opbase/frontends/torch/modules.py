@@ -22,6 +22,7 @@ import torch
 from opbase.core.source import PACKAGE_FOLDER, Source
 from opbase.frontends.modules import Mark, ModuleInfo, Phase
 from opbase.runtime.device import Device
+from opbase.runtime.launch.launch import Launch
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.stream import Stream
 
@@ -63,7 +64,7 @@ class ModuleTracker:
         self._first_nodes = [0]
         self._node_origins = [("", 0)]
         self._last_node = 0
-        self._label: tuple[Phase, str] = ("forward", "")
+        self._label: tuple[Phase, str | None] = ("forward", "")
         self._optimizer: torch.optim.Optimizer | None = None
         self._owners: dict[int, str] = {}  # during an optimiser's step, by the buffer's id
 
@@ -90,9 +91,19 @@ class ModuleTracker:
             self.marks.append(Mark(machine.host.now_us, phase, path, len(machine.trace.memory)))
         return origin
 
+    def note_parts(self, device: Device, parts: Sequence[Launch]) -> None:
+        """The next launch does all of these. Each gets the share of its time that it writes."""
+        if self._label[0] == "optimizer":
+            sizes = [max(sum(tensor.nbytes for tensor in part.outputs), 1) for part in parts]
+            paths = [self._owner([t.buffer for t in (*p.inputs, *p.outputs)]) for p in parts]
+            shares = [(path, size / sum(sizes)) for path, size in zip(paths, sizes, strict=True)]
+            now_us, samples = device.machine.host.now_us, len(device.machine.trace.memory)
+            self.marks.append(Mark(now_us, "optimizer", paths[0], samples, shares))
+            self._label = "optimizer", None
+
     def note_results(self, buffers: Sequence[Buffer]) -> None:
         if self._optimizer is not None:
-            self._owners.update(dict.fromkeys(map(id, buffers), self._label[1]))
+            self._owners.update(dict.fromkeys(map(id, buffers), self._label[1] or ""))
 
     def start_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
@@ -114,7 +125,9 @@ class ModuleTracker:
         # An optimiser makes a parameter's state just after it has listed that parameter.
         assert self._optimizer is not None
         latest = next(reversed(self._optimizer.state), None)
-        return self._parameter_paths.get(id(latest), "")
+        path = self._parameter_paths.get(id(latest), "")
+        self._owners.update(dict.fromkeys(map(id, buffers), path))
+        return path
 
     def _origin(self, node: Any) -> tuple[str, int]:
         if (leaf := getattr(node, "variable", None)) is not None:  # it accumulates a gradient

@@ -47,7 +47,7 @@ class Kernel:
         if not is_repeatable and not buffers and any(map(is_valueless, _leaves(args))):
             return run_valueless(self.op, args, kwargs)
         device = device_of(buffers[0]) if buffers else npu()
-        context = context_of(device)
+        context, arguments = context_of(device), len(buffers)
         with device.lock:
             stream, source = begin_call(device, context, buffers)
             plan = context.plans.get(key) if is_repeatable else None
@@ -67,7 +67,7 @@ class Kernel:
             if device.streams.guard is None and context.batch is None:
                 device.host.spend(self.name, context.dispatch_us)
             results = plan.run(device, context, buffers, stream, source)
-            context.modules.note_results(buffers)
+            context.modules.note_results(buffers[arguments:])
             if context.assume_zeros and self.name in _CHOOSING and results is not None:
                 assume_first(results)
         return results if results is not None else self.signature.returned(args, kwargs)

@@ -100,7 +100,9 @@ def _numbers_as_tensors(op: Any, args: Any) -> Any:
         return args
     first = next((each for each in args if isinstance(each, torch.Tensor)), None)
     return [
-        torch.tensor(value, dtype=first if first is None else torch.result_type(first, value))
+        torch.tensor(
+            value, dtype=first if first is None else torch.result_type(first, value), device=_CPU
+        )
         if isinstance(value, int | float | complex) and isinstance(each.type, torch.TensorType)
         else value
         for value, each in zip(args, op._schema.arguments, strict=False)

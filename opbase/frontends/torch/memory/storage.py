@@ -105,7 +105,9 @@ def _set_on_host(
 ) -> torch.Tensor:
     """For a tensor with no values. It has them again if the storage does."""
     if not getattr(storage, "is_valueless", False):
-        tensor.data = torch.empty(0, dtype=tensor.dtype).set_(storage, start, shape, strides)
+        tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+            storage, start, shape, strides
+        )
     else:
         tensor.data = valueless(shape, tensor.dtype, strides)
     return tensor
