@@ -50,6 +50,8 @@ def run_script(
 
     # PyTorch would otherwise load the vendor's own package, where that is installed.
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    if not device.values:  # so that `transformers` drops each weight before it converts the next
+        os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     provide("torch_npu", f"{_TORCH}.torch_npu", needs="torch")
     with ExitStack() as stack:
         stack.callback(when_imported("torch", set_up_torch))

@@ -118,8 +118,7 @@ class _CompiledGraph:
             context.notes[f"the graph compiled at {source} ran eagerly: {error}"] = None
             context.generator.set_state(random_state)
             return None, True
-        for line in f"the graph compiled at {source}: {graph.report}".splitlines():
-            context.notes[line] = None
+        context.graph_reports[f"compiled at {source}, a {graph.report}"] = None
         is_pure = context.impure_calls == impure_calls and not any(
             isinstance(each, torch.Tensor) and not each.is_npu for each in results
         )

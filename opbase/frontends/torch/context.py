@@ -34,6 +34,7 @@ class Context:
         self.fallback_calls: Counter[str] = Counter()
         self.fallback_reasons: dict[str, str] = {}
         self.notes: dict[str, None] = {}
+        self.graph_reports: dict[str, None] = {}
         self.plans: dict[tuple[Any, ...], Any] = {}
         self.modules = ModuleTracker()
         self.batch: list[Launch] | None = None  # during a call on lists of tensors

@@ -28,6 +28,7 @@ def add_to(variant: VariantResult, device: Device) -> None:
     variant.modules = module_costs(device)
     variant.trace.spans += modules.module_ranges(variant.trace, context.modules.marks)
     variant.notes += context.notes
+    variant.notes += [line for report in context.graph_reports for line in report.splitlines()]
     variant.assumed += [
         f"unknown values at {line} were taken to be 0" for line in context.assumed_at
     ]

@@ -67,3 +67,15 @@ def test_a_graph_with_a_host_fallback_runs_eagerly(npu):
     compiled = torch.compile(lambda x: torch.linalg.cholesky_ex(x * 4)[0] + 1, backend="opbase")
     for _ in range(2):
         assert torch.equal(compiled(torch.eye(3).npu()).cpu(), 2 * torch.eye(3) + 1)
+
+
+def test_changes_to_inputs_reach_the_caller(npu):
+    def function(x, cache):
+        cache[1:3].copy_(x[:2])
+        return cache.sum() + x.mul_(2), cache[0]
+
+    results = []
+    for version, device in ((function, "cpu"), (torch.compile(function, backend="opbase"), "npu")):
+        x, cache = torch.arange(4.0).to(device), torch.ones(5).to(device)
+        results.append((version(x, cache), version(x, cache), x, cache))
+    torch.testing.assert_close(*results, check_device=False)

@@ -1,9 +1,11 @@
 """`opbase exec` in a process of its own, since scripts change how PyTorch behaves."""
 
 import json
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +56,13 @@ def test_a_script_for_cuda_gives_results_by_module(tmp_path):
     assert linear["kind"] == "Linear" and linear["forward_us"] > 0 < linear["backward_us"]
     trace = (tmp_path / "results/default/trace.json").read_text()
     assert "Sequential.0 forward" in trace and "Sequential.0 backward" in trace
+
+
+def test_the_example_learns(opbase):
+    done = opbase("exec", "--json", Path(__file__).parents[3] / "examples/torch_training.py")
+    losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", done.stderr)]
+    assert losses[0] > losses[1] > losses[2] > 0
+    assert json.loads(done.stdout)["variants"]["default"]["host_fallbacks"] == []
 
 
 def test_a_race_ends_the_run_with_the_scripts_lines(tmp_path):

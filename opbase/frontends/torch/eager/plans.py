@@ -36,6 +36,7 @@ class Plan:
         self._steps: list[tuple[Compiled, _Operands, _Operands]] = [
             (each.compiled, self._operands(each.inputs), self._operands(each.outputs))
             for each in launches
+            if any(tensor.size for tensor in each.outputs)
         ]
         self._results = self._template(results)
         self.made = [*self._slots][len(arguments) :]  # for the first run, which drops them
