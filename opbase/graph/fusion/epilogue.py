@@ -15,19 +15,19 @@ from opbase.graph.fusion.expectation import trusted_result
 from opbase.graph.fusion.views import reshaped_with
 from opbase.ops.blas.epilogue import Epilogue
 from opbase.ops.blas.policy import Policy, Problem
-from opbase.ops.blas.template import Product
+from opbase.ops.blas.template import MatmulOperator
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.operators.registry import make_operator
 
 
-class FusedMatmul(Product):
+class FusedMatmul(MatmulOperator):
     """A matmul and a chain. The chain's first input is the matmul; its others come last."""
 
     def __init__(self, head: Compiled, chain: Chain) -> None:
         super().__init__()
-        assert isinstance(head.operator, Product)
+        assert isinstance(head.operator, MatmulOperator)
         self.head, self.matmul, self.chain = head, head.operator, chain
         self.name, self._own = f"fused_{head.operator.name}_{chain.name}", len(head.inputs)
 
@@ -112,7 +112,7 @@ def fuse_epilogues(flow: Dataflow) -> None:
 
 def _takes_epilogue(launch: Launch) -> bool:
     operator = launch.compiled.operator
-    return isinstance(operator, Product) and type(operator).compute is Product.compute
+    return isinstance(operator, MatmulOperator) and type(operator).compute is MatmulOperator.compute
 
 
 def _fuse(flow: Dataflow, matmul: Launch, group: Growth, members: Sequence[Launch]) -> None:

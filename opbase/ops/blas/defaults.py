@@ -1,4 +1,4 @@
-"""Completes the tiling of a matrix product, by the rules of the vendor's libraries."""
+"""Completes the tiling of a matmul, by the rules of the vendor's libraries."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product

@@ -1,4 +1,4 @@
-"""What happens to a tile of sums between L0C and global memory."""
+"""What happens to an accumulator between L0C and global memory."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Place(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """Vector work on the sums: `apply(place, tile, *operand_tiles)`, all in UB.
+    """Vector work on the accumulator: `apply(place, tile, *operand_tiles)`, all in UB.
 
     `tile` is float32, or int32 for int8 inputs. `operands` broadcast to the output. `apply` returns
     the tile to store, in any dtype, or None if it has stored its results itself.
@@ -73,7 +73,7 @@ class Epilogue(NamedTuple):
 
 
 class Activation:
-    """An elementwise operator by name, or none, as the last step of a product."""
+    """An elementwise operator by name, or none, as the last step of a matmul."""
 
     def __init__(self, name: str | None) -> None:
         if name is not None and name not in _ACTIVATIONS:
@@ -99,7 +99,7 @@ class Activation:
 
 
 class Output(NamedTuple):
-    """Where sums go. `scale`, one value for each column, and `relu` come before the epilogue."""
+    """Where an accumulator goes. `scale`, one value for each column, and `relu` come before the epilogue."""
 
     view: tk.View | None
     epilogue: Epilogue | None = None
@@ -140,7 +140,7 @@ class Output(NamedTuple):
                 self.store(tk.copy(part, tk.UB(), dtype=dtype, relu=self.relu, scale=scale), slab)
 
     def finish(self, acc: tk.View, place: Place) -> None:
-        """As `drain`, for sums that are in UB already."""
+        """As `drain`, for an accumulator that is in UB already."""
         if self.scale is not None:
             scale = tk.copy(self.scale.window((place.col, place.cols, 1)), tk.UB(2))
             acc = tk.cast(acc, tk.f32) * scale

@@ -14,7 +14,7 @@ from opbase.ops.blas.epilogue import Activation, Epilogue, Output, Place
 from opbase.ops.blas.gemm import accumulate, with_depth
 from opbase.ops.blas.order import output_tiles
 from opbase.ops.blas.policy import Policy, Problem
-from opbase.ops.blas.template import FLOATS, Product, as_multiplied
+from opbase.ops.blas.template import FLOATS, MatmulOperator, as_multiplied
 from opbase.ops.templates.groups import Groups, check_ends, check_rising, typical_group
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -24,7 +24,7 @@ GroupTile = tuple[tk.Int, tk.Int, tk.Int, tk.Int]
 
 
 @register_kernel("grouped_matmul")
-class GroupedMatmul(Product):
+class GroupedMatmul(MatmulOperator):
     """`x[start:end] @ weight[g] + bias[g]` for each group g of rows, with `weight` G×K×N.
 
     `group_list` gives the end of each group; the last is the number of rows. Without it the third

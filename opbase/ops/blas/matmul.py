@@ -1,4 +1,4 @@
-"""The matrix product."""
+"""The matmul."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf, prod
@@ -17,14 +17,14 @@ from opbase.ops.blas.epilogue import Activation, Epilogue, Output
 from opbase.ops.blas.gemm import gemm
 from opbase.ops.blas.least_work import least_work
 from opbase.ops.blas.policy import Policy, Problem, is_misaligned
-from opbase.ops.blas.template import FLOATS, Product, as_multiplied
+from opbase.ops.blas.template import FLOATS, MatmulOperator, as_multiplied
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
 
 @register_kernel("matmul")
-class Matmul(Product):
+class Matmul(MatmulOperator):
     """`activation(a @ b + bias)`, accumulated in float32, or in int32 for integers.
 
     Leading axes broadcast and 1-D operands work as in NumPy. `bias` has one value for each column.

@@ -8,7 +8,7 @@ from opbase.ops.blas.policy import Policy
 
 
 def output_tiles(
-    products: int, m: int, n: int, policy: Policy
+    batch: int, m: int, n: int, policy: Policy
 ) -> Iterator[tuple[tk.Int, tk.Int, tk.Int]]:
     """The grid over several M×N outputs: for each point, which output, and the row and column."""
     rows, cols = ceil_div(m, policy.l1[0]), ceil_div(n, policy.l1[1])
@@ -17,17 +17,17 @@ def output_tiles(
         (swizzle, int(swizzle > 0 and m <= n)) if isinstance(swizzle, int) else swizzle
     )
     if policy.split is None:
-        for product, point in tk.grid(products, rows * cols, cores=policy.cores):
-            yield product, *_swizzled(point, rows, cols, band, by_columns)
+        for matrix, point in tk.grid(batch, rows * cols, cores=policy.cores):
+            yield matrix, *_swizzled(point, rows, cols, band, by_columns)
         return
     down, across = policy.split
     own_rows, own_cols = ceil_div(rows, down), ceil_div(cols, across)
-    turns = tk.grid(products, own_rows * own_cols, down, across, cores=down * across)
-    for product, turn, core_row, core_col in turns:
+    turns = tk.grid(batch, own_rows * own_cols, down, across, cores=down * across)
+    for matrix, turn, core_row, core_col in turns:
         i, j = _swizzled(turn, own_rows, own_cols, band, by_columns)
         i, j = core_row * own_rows + i, core_col * own_cols + j
         with tk.when((i < rows) & (j < cols)):
-            yield product, tk.minimum(i, rows - 1), tk.minimum(j, cols - 1)
+            yield matrix, tk.minimum(i, rows - 1), tk.minimum(j, cols - 1)
 
 
 def _swizzled(

@@ -1,4 +1,4 @@
-"""The tiling keys of a matrix product, and which of their values are legal."""
+"""The tiling keys of a matmul, and which of their values are legal."""
 
 from collections.abc import Mapping
 from math import gcd
@@ -16,7 +16,7 @@ _LARGEST_SIDE = 1 << 14
 
 
 class Problem(NamedTuple):
-    """What a tiling depends on: `batch` independent products of M×K by K×N."""
+    """What a tiling depends on: `batch` independent matmuls of M×K by K×N."""
 
     m: int
     n: int
@@ -166,8 +166,8 @@ def _overflow(
         if operands > room.l1:
             holds = f"{slots} slots of A {m}x{depth_a} and B {depth_b}x{n} {dtype}"
             return "L1", holds, operands, room.l1
-        if (sums := m * n * ACCUMULATOR_BYTES) > accumulator_room(chip):
-            return "L0C", f"{m}x{n} sums of 4 bytes", sums, accumulator_room(chip)
+        if (acc := m * n * ACCUMULATOR_BYTES) > accumulator_room(chip):
+            return "L0C", f"{m}x{n} sums of 4 bytes", acc, accumulator_room(chip)
         return None
     (m, n, k), slots = policy.l0, policy.l0_slots
     for space, rows, cols, available in (("L0A", m, k, room.l0a), ("L0B", k, n, room.l0b)):

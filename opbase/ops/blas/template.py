@@ -51,7 +51,7 @@ class CubeOperator(Operator):
         return GELU_ERROR if self.attrs.get("activation") == "gelu" else 0.0
 
     def problem(self, *inputs: Any, **_: Any) -> Problem:
-        """The sizes of the product, given a Layout for each input."""
+        """The sizes of the matmul, given a Layout for each input."""
         raise NotImplementedError
 
     @cached_property
@@ -93,7 +93,7 @@ class CubeOperator(Operator):
         return dtype
 
     def check_bias(self, bias: Layout | None, shape: tuple[int, ...], dtype: DType) -> None:
-        """A bias has the inputs' dtype or that of the sums. Leading axes of size 1 are allowed."""
+        """A bias has the inputs' dtype or that of the accumulator. Leading axes of size 1 are allowed."""
         if bias is None:
             return
         if bias.shape != (1,) * (bias.ndim - len(shape)) + shape:
@@ -108,8 +108,8 @@ class CubeOperator(Operator):
             )
 
 
-class Product(CubeOperator):
-    """A matrix product, to which a caller can add an epilogue."""
+class MatmulOperator(CubeOperator):
+    """A matmul, to which a caller can add an epilogue."""
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None

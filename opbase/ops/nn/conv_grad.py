@@ -121,7 +121,7 @@ class Conv2dGradInput(ConvolutionGrad):
     def _lay_patches(
         self, grad_out: tk.View, weight: tk.View, out: tk.View, policy: Policy
     ) -> None:
-        """One product gives every patch, with no zeros to multiply. A copy puts each in place."""
+        """One matmul gives every patch, with no zeros to multiply. A copy puts each in place."""
         (batch, features, rows, cols), kernel = grad_out.dims, weight.dims[2:]
         matrices = weight.reshape(self.groups, features // self.groups, -1).T
         grads = grad_out.reshape(batch, self.groups, -1, rows * cols)

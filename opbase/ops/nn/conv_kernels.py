@@ -1,6 +1,6 @@
-"""Convolution on the cube unit, as a matrix product whose image operand is unfolded on the fly.
+"""Convolution on the cube unit, as a matmul whose image operand is unfolded on the fly.
 
-Images are N × groups × channels × H × W here. In the forward product M is pixels, N is output
+Images are N × groups × channels × H × W here. In the forward pass M is pixels, N is output
 channels, and K is input channels times taps.
 """
 

@@ -16,7 +16,7 @@ from opbase.ops.nn.sliding import Axes, Box, Boxes, has_channels_last
 _LEAST_PLANES, _MOST_PLANES = 8, 256
 
 
-class Block(NamedTuple):
+class PlaneBlock(NamedTuple):
     """One point of the grid: a box of outputs in some planes of one image."""
 
     image: tk.Int
@@ -83,14 +83,14 @@ class Block(NamedTuple):
         return flat.window((*self.planes, 1), (self.box.first, self.box.pixels, 1))
 
 
-def blocks(images: tk.View, axes: Axes, tile: int, cores: int | None) -> Iterator[Block]:
+def blocks(images: tk.View, axes: Axes, tile: int, cores: int | None) -> Iterator[PlaneBlock]:
     """The grid. A padded patch has about `tile` elements."""
     batch, count = images.dims[:2]
     least = block_elements(images.dtype) if has_channels_last(images) else _LEAST_PLANES
     planes, pixels = _block_size(tk.chip(), batch, count, axes, tile, least)
     boxes = Boxes(axes, pixels, room=max(tile // planes, 1))
     for image, group, number in tk.grid(batch, ceil_div(count, planes), boxes.count, cores=cores):
-        yield Block(image, span(count, planes, group), boxes, number)
+        yield PlaneBlock(image, span(count, planes, group), boxes, number)
 
 
 def taps_in(box: Box) -> Iterator[tuple[tk.Int, tk.Int]]:

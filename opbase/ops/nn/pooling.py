@@ -10,7 +10,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.nn.planes import Block, blocks, inside, tap, taps_in
+from opbase.ops.nn.planes import PlaneBlock, blocks, inside, tap, taps_in
 from opbase.ops.nn.sliding import (
     Axes,
     Box,
@@ -244,7 +244,9 @@ def as_one_image(*tensors: tk.View) -> Sequence[tk.View]:
     return [images.reshape(1, -1, *images.dims[2:]) for images in tensors]
 
 
-def _claim(patch: tk.View, block: Block, box: Box, largest: tk.View, unclaimed: tk.View) -> tk.View:
+def _claim(
+    patch: tk.View, block: PlaneBlock, box: Box, largest: tk.View, unclaimed: tk.View
+) -> tk.View:
     """A patch of gradients: each goes from `unclaimed` to the first tap that is largest or NaN."""
     grads = block.canvas(box, 0)
     for row, col in taps_in(box):
@@ -255,7 +257,7 @@ def _claim(patch: tk.View, block: Block, box: Box, largest: tk.View, unclaimed: 
     return grads
 
 
-def counts_in(block: Block) -> tk.View:
+def counts_in(block: PlaneBlock) -> tk.View:
     """How many elements of each window lie in the image."""
     counts = block.full(0)
     for _, box in block.parts():

@@ -120,7 +120,7 @@ def attend(operands: Operands, tiling: Tiling) -> None:
         _merge(operands.operator, shares, results)
 
 
-class _Block(NamedTuple):
+class _KeyBlock(NamedTuple):
     """Some keys, for the queries of the heads from `head` on."""
 
     head: tk.Int
@@ -171,7 +171,7 @@ class _Task:
             tile, step = (j // steps, j % steps) if tiles > 1 else (0, j)
             width = tk.maximum(tk.minimum(count - step * cols, cols), 0)
             head = (first_tile + tile) * self._tile.heads
-            block = _Block(head, start + step * cols, width, step == 0, step == steps - 1)
+            block = _KeyBlock(head, start + step * cols, width, step == 0, step == steps - 1)
             scores = tk.alloc(for_scores(2), (rows, cols), tk.f32)
             weights = tk.alloc(for_weights(), (rows, cols), self._q.dtype)
             product = tk.alloc(for_product(), (rows, self._value_depth), tk.f32)
@@ -189,7 +189,7 @@ class _Task:
         start = start + self._share * each
         return start, tk.maximum(tk.minimum(end - start, each), 0)
 
-    def _score(self, block: _Block, scores: tk.View) -> None:
+    def _score(self, block: _KeyBlock, scores: tk.View) -> None:
         with tk.when(block.is_first):
             self._load_queries(block.head, tk.next_slot(self._q))
         keys, _ = self._fetchers(block)
@@ -200,7 +200,12 @@ class _Task:
             self._cube.matmul_into(scores[:, first:], self._q, tile.T)
 
     def _softmax(
-        self, block: _Block, scores: tk.View, weights: tk.View, row_max: tk.View, row_sum: tk.View
+        self,
+        block: _KeyBlock,
+        scores: tk.View,
+        weights: tk.View,
+        row_max: tk.View,
+        row_sum: tk.View,
     ) -> Sequence[tk.View]:
         """Gives alpha, and the maximum and the sum of each row as this block leaves them."""
         with tk.when(block.is_first):
@@ -223,7 +228,7 @@ class _Task:
         tk.copy(new_sum, row_sum)
         return alpha, new_max, new_sum
 
-    def _reset(self, block: _Block, row_max: tk.View, row_sum: tk.View) -> None:
+    def _reset(self, block: _KeyBlock, row_max: tk.View, row_sum: tk.View) -> None:
         """A sink is a first key whose value is zero. Only one share counts it."""
         sinks, heads = self._operands.sinks, self._tile.heads
         tk.fill(row_max, _LOWEST)
@@ -237,12 +242,12 @@ class _Task:
         with tk.when(self._share == 0):
             tk.exp(column - row_max, out=row_sum)
 
-    def _over(self, mask: tk.View, block: _Block, scores: tk.View, row: tk.Int) -> tk.View:
+    def _over(self, mask: tk.View, block: _KeyBlock, scores: tk.View, row: tk.Int) -> tk.View:
         """The part of a mask that lies over a tile of scores."""
         (rows, keys), own = scores.shape, mask[self._batch, block.head]
         return own.window((self._token + row, rows, 1), (block.start, keys, 1))
 
-    def _hide(self, block: _Block, scores: tk.View, row: tk.Int) -> None:
+    def _hide(self, block: _KeyBlock, scores: tk.View, row: tk.Int) -> None:
         operands = self._operands
         if operands.mask is not None:
             apply_mask(scores, self._over(operands.mask, block, scores, row))
@@ -250,7 +255,7 @@ class _Task:
             lead = self._lead - block.start
             hide_causally(scores, lead, row, self._tile.heads, operands.operator.window)
 
-    def _multiply_values(self, block: _Block, weights: tk.View, product: tk.View) -> None:
+    def _multiply_values(self, block: _KeyBlock, weights: tk.View, product: tk.View) -> None:
         """SIDE keys by SIDE columns at a time."""
         _, values = self._fetchers(block)
         in_l1 = moved(weights[:, : block.width], tk.L1())
@@ -264,7 +269,7 @@ class _Task:
 
     def _accumulate(
         self,
-        block: _Block,
+        block: _KeyBlock,
         product: tk.View,
         acc: tk.View,
         statistics: Sequence[tk.View],
@@ -289,7 +294,7 @@ class _Task:
                 self._store(block, first, [total, row_max[rows], row_sum[rows]], results)
 
     def _store(
-        self, block: _Block, row: tk.Int, parts: list[tk.View], results: Sequence[tk.View]
+        self, block: _KeyBlock, row: tk.Int, parts: list[tk.View], results: Sequence[tk.View]
     ) -> None:
         """A share stores its accumulator and statistics as they are."""
         heads, (acc, row_max, row_sum) = self._tile.heads, parts
@@ -317,7 +322,7 @@ class _Task:
                 tk.copy(source, into.reshape(*source.shape[:2], into.shape[1])[..., first:end])
             first = end
 
-    def _fetchers(self, block: _Block) -> tuple[Fetch, Fetch]:
+    def _fetchers(self, block: _KeyBlock) -> tuple[Fetch, Fetch]:
         cache = self._operands.cache
         return cache.fetchers(
             self._batch, block.head // (self._operands.out.dims[2] // cache.heads)

@@ -14,7 +14,7 @@ from opbase.core.layout import Layout, reshaped_strides, round_up
 from opbase.ops.blas.epilogue import Epilogue, Output, Place
 from opbase.ops.blas.gemm import gemm
 from opbase.ops.blas.policy import Policy, Problem, accumulator_room
-from opbase.ops.blas.template import Product
+from opbase.ops.blas.template import MatmulOperator
 from opbase.ops.templates.compose import inline
 from opbase.ops.transformer.rope import check_tables, rotate, rotated
 from opbase.runtime.operators.examples import Example
@@ -27,7 +27,7 @@ _WIDEST_TILE = 512
 
 
 @register_kernel("qkv_matmul")
-class QkvMatmul(Product):
+class QkvMatmul(MatmulOperator):
     """q, k and v as B,S,N,D, from `x` (B,S,H) and their weights stacked as rows of `weight`.
 
     Further inputs are `cos` and `sin`, which rotate q and k as `rope` does, and then a bias.

@@ -10,7 +10,7 @@ from typing import Any
 from hwmodel.spec.chip import Chip
 from opbase.core.layout import ceil_div
 from opbase.ops.blas.policy import ACCUMULATOR_BYTES, Policy, Problem, accumulator_room
-from opbase.ops.blas.template import Product
+from opbase.ops.blas.template import MatmulOperator
 from opbase.runtime.launch.compiler import Compiled
 from opbase.studies.grid import Point
 
@@ -20,7 +20,7 @@ _M_FIRST, _N_FIRST = 0, 1
 
 def hardware_forms(compiled: Compiled) -> dict[str, Any]:
     """Empty for an operator that is not a matmul."""
-    if not isinstance(compiled.operator, Product):
+    if not isinstance(compiled.operator, MatmulOperator):
         return {}
     policy, problem, chip = _described(compiled)
     return {
@@ -31,7 +31,7 @@ def hardware_forms(compiled: Compiled) -> dict[str, Any]:
 
 def cube_tiling_point(compiled: Compiled) -> Point | None:
     """The tiling that its TCubeTiling really stands for, where that is one matmul."""
-    if not isinstance(compiled.operator, Product):
+    if not isinstance(compiled.operator, MatmulOperator):
         return None
     policy, problem, chip = _described(compiled)
     keys = _as_rectangles(policy, problem, chip)._asdict().items()
@@ -39,7 +39,7 @@ def cube_tiling_point(compiled: Compiled) -> Point | None:
 
 
 def _described(compiled: Compiled) -> tuple[Policy, Problem, Chip]:
-    assert isinstance(compiled.operator, Product)
+    assert isinstance(compiled.operator, MatmulOperator)
     policy = Policy(**{k: v for k, v in compiled.tiling.items() if k in Policy._fields})
     return policy, compiled.operator.problem(*compiled.inputs), compiled.timed.chip
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from opbase.tile.checks.capacity import BufferOverflow, check_capacity
 from opbase.tile.ir import expr
 from opbase.tile.ir.expr import Expr, Int
+from opbase.tile.ir.live_ranges import overflowing
 from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import Loop, Statement, Sync, TracedKernel, When, instructions, walk
 from opbase.tile.ir.plan import StagePlan
@@ -120,7 +120,5 @@ def _add_slots(loops: list[Loop], plan: StagePlan) -> None:
         for storage, stages in wanted.items():
             if storage.slots == slots - 1 and slots <= stages:
                 storage.slots = slots
-                try:
-                    check_capacity(plan)
-                except BufferOverflow:
+                if overflowing(plan):
                     storage.slots = slots - 1
