@@ -122,3 +122,13 @@ def test_one_token_reads_only_its_own_experts():
         ob.ops.moe(*map(ob.create_tensor, shapes, dtypes))
     two_experts = 2 * 2 * (2048 * 2048 + 1024 * 2048)
     assert device.trace.kernels[0].timing.ddr_read_bytes == pytest.approx(two_experts, rel=0.05)
+
+
+@pytest.mark.parametrize("name", ["flash_attention", "attention"])
+def test_a_sink_takes_its_share_of_the_softmax_after_the_cap(name):
+    """Three keys score 32, which the cap makes 2 tanh(16) = 2, and a sink of 2 makes a fourth."""
+    with ob.Device():
+        q, k, v = (ob.from_numpy(np.ones((1, n, 1, 32), np.float16)) for n in (1, 3, 3))
+        sinks = ob.from_numpy(np.array([2], np.float32))
+        out = getattr(ob.ops, name)(q, k, v, sinks, scale=1, softcap=2, sinks=True)
+        np.testing.assert_allclose(out.numpy(), 0.75, rtol=1e-3)

@@ -120,3 +120,11 @@ def test_a_convolution_of_plain_tensors_pays_for_converting_them():
     blocked = time("NC1HWC0", "FRACTAL_Z")
     # 3.2 MB come from DDR and are written again, between barriers.
     assert blocked + 4 < time("NCHW", "FRACTAL_Z") < time("NCHW", "ND") < 2 * blocked
+
+
+def test_exported_rows_of_blocked_images_replay_as_they_ran(opbase, tmp_path):
+    with ob.Device(values=False) as dev:
+        PROGRAMS["max_pool"](PROGRAMS["conv"](image("NC1HWC0")))
+    ob.report({"run": dev}, tmp_path / "out")
+    replayed = opbase("replay", "out/run/op_summary.csv", "--chip", "ascend910b2")
+    assert "100.0% of the time is covered" in replayed.output

@@ -102,3 +102,15 @@ def test_integers_divide_as_in_numpy(values_of):
 def test_the_advice_for_bytes_is_a_cast_to_integers():
     with pytest.raises(ob.OpbaseError, match="cast to int32"):
         cycles(lambda t: t & 15, dtype="uint8")
+
+
+def test_a_number_is_held_by_the_tile_or_is_a_pattern_of_its_bits(values_of):
+    @tk.kernel
+    def hashed(x, out, *, factor=0):
+        tk.copy((tk.copy(x, tk.UB()) * factor) & 0xFFFFFF00, out)
+
+    x = np.arange(64, dtype=np.int32)
+    expected = (x.astype(np.int64) * 0x9E3779B9 & 0xFFFFFF00).astype(np.int32)
+    np.testing.assert_array_equal(values_of(hashed, [x], 0 * x, factor=0x9E3779B9), expected)
+    with pytest.raises(ob.OpbaseError, match="int32 cannot hold"):
+        values_of(hashed, [x], 0 * x, factor=1 << 32)

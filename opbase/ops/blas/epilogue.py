@@ -99,7 +99,7 @@ class Activation:
 
 
 class Output(NamedTuple):
-    """Where an accumulator goes. `scale`, one value for each column, and `relu` come before the epilogue."""
+    """Where an accumulator goes. `scale`, one for each column, and `relu` precede the epilogue."""
 
     view: tk.View | None
     epilogue: Epilogue | None = None

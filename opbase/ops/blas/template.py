@@ -93,7 +93,7 @@ class CubeOperator(Operator):
         return dtype
 
     def check_bias(self, bias: Layout | None, shape: tuple[int, ...], dtype: DType) -> None:
-        """A bias has the inputs' dtype or that of the accumulator. Leading axes of size 1 are allowed."""
+        """A bias has the dtype of the inputs or of the accumulator, and any leading axes of 1."""
         if bias is None:
             return
         if bias.shape != (1,) * (bias.ndim - len(shape)) + shape:

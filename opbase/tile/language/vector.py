@@ -105,7 +105,11 @@ def check_number(name: str, number: object, dtype: DType) -> None:
         )
     # A bound or a filler beyond a float's range is as good as infinity; a term or a factor is not.
     may_overflow = dtype.is_float and name not in ("add", "sub", "mul", "div", "power")
-    if not (isinstance(number, expr.Expr) or may_overflow or _holds(dtype, number)):
+    if isinstance(number, expr.Expr) or may_overflow:
+        return
+    # These wrap around, so a mask or a hash's factor may be written signed or unsigned.
+    is_bits = name in ("and", "or", "xor", "add", "sub", "mul") and not dtype.is_float
+    if not (_holds(dtype, number) or (is_bits and -(2**dtype.bits) // 2 <= number < 2**dtype.bits)):
         raise KernelError(f"{name}: {dtype} cannot hold {number}; tk.cast to a dtype that can")
 
 
