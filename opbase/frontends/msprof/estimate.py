@@ -36,7 +36,7 @@ def _addressed_part(row: Row) -> int:
     Where indices have an entry for each row of a small tensor, and none for the rows of a far
     larger one, that is a cache or a table, of which only as much as the small one moves.
     """
-    slots = sorted(row.inputs + row.outputs, key=lambda slot: -slot.size)
+    slots = sorted((x for x in row.inputs + row.outputs if x.shape), key=lambda x: -x.size)
     counts = {slot.shape[0] for slot in row.inputs if slot.is_index}
     for number, (larger, slot) in enumerate(pairwise(slots)):
         if larger.size >= _BUFFER_RATIO * slot.size:

@@ -18,7 +18,7 @@ from opbase.tile.language.view import NeedsContiguous
 
 Model = Literal["kernel", "ai_cpu", "stand-in", "estimate", "unknown", "skipped"]
 # What a rule raises when it takes apart shapes that are not those of its operator.
-_MISFITS = (OpbaseError, ValueError, TypeError, LookupError, ArithmeticError)
+_MISFITS = (OpbaseError, ValueError, TypeError, LookupError, ArithmeticError, StopIteration)
 _CUBE_OPERATORS = ("matmul", "grouped_matmul", "linear", "conv2d", "flash_attention")
 
 
@@ -51,6 +51,8 @@ def kernel_for(row: Row, chip: Chip, exact: bool = False) -> RowKernel:
 
 
 def _row_kernel(call: Call, chip: Chip, exact: bool) -> RowKernel:
+    if not all(layout.size for layout in call.inputs):
+        raise OpbaseError("one of its tensors is empty")
     if call.blocks > chip.cores:
         # 32 parts take two turns on 24 cores, as they do on 16.
         call = call.tiled(cores=ceil_div(call.blocks, ceil_div(call.blocks, chip.cores)))

@@ -177,6 +177,7 @@ def test_odd_rows_say_why_in_plain_words(replayed):
     junk = row("my_kernel", "5;64,288", "4096") | {"Input Data Types": "1234567890;INT32"}
     result = replayed(row("RotaryMul", "0;0"), row("Transpose", "2,3", "7"), junk)
     assert result.models == ["estimate", "estimate", "unknown"]
+    assert replayed(row("MoeTokenUnpermute", "8,8"), row("Add", "0,4;")).models == ["estimate"] * 2
     notes = [step.kernel.note for step in result.steps]
     assert notes[:2] == ["its tensors are not the usual ones"] * 2 and "1234567890" in notes[2]
 

@@ -171,6 +171,8 @@ def _gather(row: Row) -> Call:
     count = max(slot.size for slot in row.inputs[first:] if not slot.dtype.is_float)
     count = min(count, out.size) if out.shape else count
     width = max(out.size // count, 1) if out.shape else table.shape[-1]
+    if width < _LEAST_ROW and count > _MOST_ROW:
+        return call("copy", table.shaped(count * width)).standing_in()
     ids = Layout.dense((count,), DType.INT32)
     return call("embedding", table.shaped(max(table.size // width, 1), width), ids)
 
