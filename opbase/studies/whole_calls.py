@@ -28,10 +28,13 @@ class _Cells(NamedTuple):
         return text
 
     def counts(self, *titles: str) -> list[int]:
-        for title in titles:
-            if not self.cells[title].isdecimal() or not 0 < int(self.cells[title][:12]) < 1 << 24:
-                raise OpbaseError(f"{title} {self.cells[title]!r} is not a count below 2^24")
-        return [int(self.cells[title]) for title in titles]
+        texts = [self.cells[title].removesuffix(".0") for title in titles]
+        for title, text in zip(titles, texts, strict=True):
+            if not text.isdecimal() or not 0 < int(text[:12]) < 1 << 24:
+                raise OpbaseError(
+                    f"{title} {self.cells[title]!r} is not a count below 2^24 in plain digits"
+                )
+        return [*map(int, texts)]
 
 
 def whole_calls(table: Table, chip: Chip, exact: bool) -> list[tuple[str, float]] | None:

@@ -135,6 +135,19 @@ def test_quantised_experts_agree_with_their_reference(bits, groups, quantize):
     assert not dev.mismatches
 
 
+def test_a_table_wider_than_the_pool_reads_each_sequence_from_memory():
+    def read(width):
+        with ob.Device("ascend910b2", values=False) as dev:
+            shapes = [(32, 1, 8, 128), *[(256, 128, 8, 128)] * 2]
+            paging = [ob.create_tensor(shape, "int32") for shape in ((32, width), (32,))]
+            tensors = [ob.create_tensor(shape, "float16") for shape in shapes]
+            ops.paged_attention(*tensors, *paging, assumed_lengths=1024)
+        return dev.trace.device_us
+
+    assert read(1024) == pytest.approx(read(8), rel=0.01)
+    assert read(8) > 2**27 / 1.6e6
+
+
 def test_spare_rows_cost_nothing():
     ends = [4, 8, 8, 12]
     tight, padded = (

@@ -44,7 +44,7 @@ class PagedCache:
 
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
         keys, values = (
-            partial(self._fetch, [x[:, :, head] for x in parts], self._table[batch])
+            partial(self._fetch, [x[:, :, head] for x in parts], batch)
             for parts in (self._keys, self._values)
         )
         return keys, values
@@ -53,7 +53,7 @@ class PagedCache:
         return joined_tile(parts, rows)
 
     def _fetch(
-        self, parts: list[tk.View], table: tk.View, first: tk.Int, count: tk.Int, columns: slice
+        self, parts: list[tk.View], batch: tk.Int, first: tk.Int, count: tk.Int, columns: slice
     ) -> tk.View:
         """A piece never crosses the end of a page, wherever a window starts."""
         parts, piece = [pages[..., columns] for pages in parts], gcd(self._page, SIDE)
@@ -63,7 +63,10 @@ class PagedCache:
             row = tk.maximum(n * piece - lead, 0)
             rows = tk.bounded(tk.minimum((n + 1) * piece - lead, count) - row, 0, piece)
             position = first + row
-            page = tk.load(table[position // self._page])
+            # Timing without the table takes each sequence's pages to follow those of the last.
+            entry, each = position // self._page, ceil_div(max(self._assumed), self._page)
+            assumed = (batch * each + entry) % max(parts[0].dims[0], 1)
+            page = tk.load(self._table[batch, entry], assume=assumed)
             join([pages[page] for pages in parts], position % self._page, rows, tile, row)
         return tile
 
