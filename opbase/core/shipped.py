@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Literal
 
 from opbase.core.errors import OpbaseError, unknown
-from opbase.core.inputs import read_text
 
 Kind = Literal["configs", "frameworks", "workloads"]
 _NOUNS = {"configs": "chip", "frameworks": "engine", "workloads": "workload"}
@@ -49,10 +48,9 @@ def looks_like_workload(path: Path) -> bool:
     """Tells workloads, even faulty ones, from chip files and from other tools' YAML in a folder."""
     if path.suffix.lower() not in (".yaml", ".yml") or not path.is_file():
         return False
-    try:
-        text = read_text(path)
-    except OpbaseError:
-        return True  # opening it says what is wrong, where skipping it would pass a gate
+    # Keys are ASCII in any encoding, and a file that cannot be decoded must not slip past a gate.
+    with path.open(encoding="ascii", errors="ignore") as file:
+        text = file.read(1 << 24).replace("\0", "")
     keys = set(re.findall(r"""(?m)(?:^|[{,])[ \t-]*["']?(\w+)["']? *:""", text))
     if "steps" in keys and re.search(r"(?m)(^ *-|\[) *\{? *(model|host|memcpy):", text):
         return True

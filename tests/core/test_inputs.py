@@ -58,5 +58,7 @@ def test_utf8_is_never_taken_for_another_encoding(tmp_path):
 
 def test_a_workload_in_another_encoding_cannot_slip_past_a_gate(opbase):
     Path("good.yaml").write_text("tensors: {a: {shape: [8]}}\nsteps: [{op: relu, in: a, out: b}]")
+    Path("other_tool.yaml").write_bytes(b"title: caf\xe9")
+    opbase("check", ".")
     Path("w.yaml").write_bytes(b"# caf\xe9\n" + Path("good.yaml").read_bytes())
     assert "save it as UTF-8" in opbase("check", ".", status=2).stderr

@@ -8,9 +8,10 @@ import pytest
 import opbase as ob
 from hwmodel.program.instructions import Pipe
 from opbase.frontends.modules import ModuleCost
-from opbase.frontends.result import RunResult, VariantResult
+from opbase.frontends.result import RunResult, VariantResult, result_of
 from opbase.reporting.activity.pipes import busy_ratio
-from opbase.reporting.page.render import write_page
+from opbase.reporting.overview import Chart, Overview, Rows, Series
+from opbase.reporting.page.render import write_overview, write_page
 from opbase.reporting.summary import explanations
 
 POLICY = """<meta http-equiv="Content-Security-Policy" content="default-src 'none'">"""
@@ -192,3 +193,24 @@ def test_variants_stay_apart_and_the_tree_folds(shown, result):
     shown.wait_for(f"document.querySelector('{other}') !== document.querySelector('{TIMELINE}')")
     assert view(shown, other)[1] == pytest.approx(result.variants[NAMES[1]].time_us)
     shown.click("nav a")
+
+
+def test_pages_with_no_trace_and_with_an_empty_one(browser, tmp_path):
+    series = [Series(f"<i>{n}</i>", [1.0, 10.0 * n], [2.0, 2000.0]) for n in range(1, 10)]
+    charts = [
+        Chart("points", "points", "x (us)", "y (us)", series, logarithmic=True, diagonal=True),
+        Chart("lines", "lines", "x", "y (us)", series[:2]),
+        Chart("bars", "bars", "", "y (us)", [Series("cube", ["one", "two"], [1.0, 2.0])]),
+    ]
+    rows = Rows(["name"], [[f"row {n}"] for n in range(30)] + [["total"]])
+    write_overview(tmp_path / "a.html", Overview("name", "chip", "", {"Rows": rows}, (), charts))
+    browser.open(tmp_path / "a.html")
+    assert len(browser.boxes(".chart .point")) == 18 + 4 + 2
+    assert {"<i>1</i>", "3 others"} <= set(browser.texts(".legend span"))
+    assert len(browser.boxes("tbody tr")) == 13
+    browser.click(".scroll + button")
+    assert len(browser.boxes("tbody tr")) == 31
+    idle = RunResult("idle", ob.load_chip("ascend910b2"), {"a": result_of("a", [ob.Device()])})
+    write_page(tmp_path / "b.html", idle, explanations(idle))
+    browser.open(tmp_path / "b.html")
+    assert "nothing ran" in browser.texts(".verdict")[0]
