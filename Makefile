@@ -1,17 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BROWSER_TESTS := tests/reporting/page/test_browser.py
 
-.PHONY: demo test test-lowest lint bench schemas reports docs
+.PHONY: demo test test-browsers test-lowest lint bench schemas reports docs
 
 demo: .venv/.installed-demo
 	$(BIN)/opbase run async_pipeline --out out/async_pipeline
 
 test: .venv/.installed-test
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --ignore $(BROWSER_TESTS)
+
+# In one process, since each would start its own Chromium and Firefox.
+test-browsers: .venv/.installed-test
+	$(BIN)/pytest -q $(BROWSER_TESTS)
 
 # With each dependency at the lowest version that pyproject.toml allows.
 test-lowest: .venv/lowest/.installed
-	.venv/lowest/bin/pytest -q -n auto
+	.venv/lowest/bin/pytest -q -n auto --ignore $(BROWSER_TESTS)
+	.venv/lowest/bin/pytest -q $(BROWSER_TESTS) -k chromium
 
 lint: .venv/.installed-lint
 	$(BIN)/ruff check .

@@ -46,7 +46,8 @@ def chip_names(result: RunResult) -> list[str]:
 
 def run_json(result: RunResult, advice: AdviceByVariant | None = None) -> dict[str, Any]:
     """What `--json` prints: the result, with an explanation of each variant."""
-    data = result.to_json() | {"chip": next(iter(chip_names(result)), result.chip.name)}
+    data = result.to_json()
+    data["chip"] = next(iter(chip_names(result)), result.chip.name)
     for name, explanation in explanations(result).items():
         data["variants"][name]["chip"] = explanation.trace.chip.name
         data["variants"][name]["explain"] = explanation.to_json()

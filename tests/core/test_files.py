@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import opbase as ob
+from opbase.reporting import outputs
 from opbase.reporting.pictures import canvas
 
 # What release 0.1.0 wrote into one folder. Pictures, arrays, JSON and the page are cut short.
@@ -36,11 +37,17 @@ WRITTEN = {
 }
 
 
+def draw_blank(path, *_):
+    with canvas.drawing(path, 0.1, 0.1):
+        pass
+
+
 @pytest.fixture
 def run(opbase, monkeypatch):
     Path("w.yaml").write_text(WORKLOAD)
     shutil.copy(RELEASED / "op_summary.csv", "profile.csv")
-    monkeypatch.setattr(canvas.Figure, "draw", lambda *_: None)  # blank pictures are quicker
+    for draw in ("draw_timeline", "draw_utilization"):
+        monkeypatch.setattr(outputs, draw, draw_blank)
     return lambda line, status=0: opbase(*line.split(), status=status)
 
 

@@ -87,7 +87,7 @@ def stretch_of(span: Span) -> float:
 
 def pipes_of(timing: KernelTiming, limit: int) -> Pipes:
     """The first `limit` instructions."""
-    by_pipe = defaultdict(list)
+    by_pipe = defaultdict[Pipe, list[Slice]](list)
     seen = timing.expand(0, limit)
     for instruction, start, end, waits in seen:
         own, (file, line) = by_pipe[instruction.pipe], instruction.source

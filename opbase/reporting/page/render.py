@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -67,16 +68,7 @@ def _write(
 ) -> None:
     labels, budget = Labels(), max(_SLICES // max(len(views), 1), 100)
     drawn = [{"name": view.name, **view_data(view.explanation, labels, budget)} for view in views]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("opbase.reporting.page", "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.tests["indented"] = lambda cell: cell.startswith("  ")
-    page = environment.get_template("report.html").render(
+    page = _template().render(
         overview=overview,
         claims=Rows(
             ["claim", "result", "value", "limit", "why"],
@@ -95,3 +87,17 @@ def _write(
         plotly=(files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8"),
     )
     write_text(path, page, PAGE)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("opbase.reporting.page", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.tests["indented"] = lambda cell: cell.startswith("  ")
+    return environment.get_template("report.html")

@@ -1,7 +1,7 @@
 """The tabs of a page: one for each variant, and for each of its ranks that differs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from hwmodel.spec.units import format_time
@@ -110,7 +110,11 @@ def _range_rows(explanation: Explanation) -> Rows:
 
 
 def _remarks(variant: VariantResult) -> list[tuple[str, str]]:
-    kinds = {"bad": variant.mismatches, "caution": variant.assumptions, "note": variant.notes}
+    kinds: dict[str, Sequence[object]] = {
+        "bad": variant.mismatches,
+        "caution": variant.assumptions,
+        "note": variant.notes,
+    }
     return [
         (style, text)
         for style, remarks in kinds.items()

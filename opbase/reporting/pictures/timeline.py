@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -180,7 +180,12 @@ def _draw_lane(
         # Rare work keeps half a pixel of height.
         heights = np.where(shares > 1e-6, np.maximum(shares * height, 0.5 / (_ROW * DPI)), 0)
         level = np.maximum(floor - heights, top)
-        look = {"color": color_of(category), "linewidth": 0, "zorder": 0.5, "snap": False}
+        look: dict[str, Any] = {
+            "color": color_of(category),
+            "linewidth": 0,
+            "zorder": 0.5,
+            "snap": False,
+        }
         axes.stairs(level, buckets / scale, baseline=floor, fill=True, **look)
         floor = level
 
