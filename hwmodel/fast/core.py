@@ -144,6 +144,11 @@ class FastCore(Core):
         durations = [self._durations[move] for move in taken]
         return Run(durations, tally, self._drain(self._states[state]))
 
+    def drain_alone(self, bodies: Sequence[PricedBody], task: int) -> int:
+        """The drain of one task on an idle core, where no earlier work is queued up."""
+        state, _ = self._moves[0].get(task) or self._discover(0, task, bodies[task])
+        return self._drain(self._states[state])
+
     def _discover(self, number: int, task: int, body: PricedBody) -> tuple[int, int]:
         state, tally = self._states[number].copy(), [0.0] * TALLY_SIZE
         self._durations.append(self._run_task(body, state, tally))

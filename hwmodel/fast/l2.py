@@ -1,6 +1,7 @@
 """L2 between kernels: a write-back cache of whole operands' ranges, least recently used out.
 
-A kernel is taken to walk all its operands side by side, from their starts to their ends.
+A kernel is taken to walk all its operands side by side, from their starts to their ends. One
+that it uses again and again, as a matmul does its weights, is walked in a shorter lap.
 """
 
 from bisect import bisect_left, insort
@@ -9,12 +10,16 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import takewhile
 
+import numpy as np
+
 from hwmodel.fast.reuse import Use
 from hwmodel.program.addresses import Range
 from hwmodel.program.timing import PINNED, CacheState
 
 # Shares are kept in steps, so that launches that find much the same state share one timing.
 _STEPS = 64
+# Of each operand that a launch passes through the cache: its number, its range and its use.
+_Cached = list[tuple[int, int, int, Use]]
 
 
 class _Lines:
@@ -54,12 +59,16 @@ class L2:
         ]
         touched = sum([use.size for _, _, _, use in cached])
         for number, start, end, use in cached:
-            share = self._found(start, end, use.size, touched)
+            share = self._found(start, end, use, cached, touched)
             resident[number] = 1.0 if share >= 1 else round(share * _STEPS) / _STEPS
-        # If the operands do not all fit, the same share of each stays: the last.
-        kept, evicted = min(self.size / (touched or 1), 1.0), 0.0
+        # If the operands do not all fit, what the kernel's last stretch touched stays.
+        stretch, evicted = 1.0, 0.0
+        if touched > self.size:
+            laps = sorted([use.lap for _, _, _, use in cached])
+            filled = [_touched_by(lap, cached) for lap in laps]
+            stretch = float(np.interp(self.size, [0.0, *filled], [0.0, *laps]))
         for number, start, end, use in cached:
-            evicted += self._put(start, end, use, resident[number], kept)
+            evicted += self._put(start, end, use, resident[number], min(stretch / use.lap, 1.0))
         self._passed += touched
         if self._held > self.size:
             evicted += self._evict()
@@ -75,7 +84,7 @@ class L2:
     def _hits_throughout(self, ranges: Sequence[Range], uses: Sequence[Use]) -> bool:
         """The launch in short, if it finds just what it needs, too recently used to be evicted."""
         found, touched, oldest = [], 0.0, self._passed
-        for (start, end, pinned), (size, written, low, high) in zip(ranges, uses, strict=True):
+        for (start, end, pinned), (size, written, low, high, _) in zip(ranges, uses, strict=True):
             if not (size or pinned):
                 continue
             lines = self._lines.get(start + high if start + high < end else end)
@@ -102,36 +111,39 @@ class L2:
         later = range(bisect_left(self._ends, start + 1), len(self._ends))
         return list(takewhile(lambda x: x.start < end, (self._lines[self._ends[n]] for n in later)))
 
-    def _found(self, start: int, end: int, size: float, touched: float) -> float:
-        """The share of `size` bytes in a range that are still held when the kernel gets to them."""
+    def _found(self, start: int, end: int, use: Use, cached: _Cached, touched: float) -> float:
+        """The share of the bytes that it uses that are still held when the kernel gets to them."""
         share = 0.0
         for lines in self._overlapping(start, end):
             low, high = max(start, lines.start), min(end, lines.end)
-            part = min(lines.within(start, end) / size, (high - low) / (end - start))
+            part = min(lines.within(start, end) / use.size, (high - low) / (end - start))
             if min(self._passed - lines.used, self._held) + touched > self.size:
-                progress = ((low - start) / (end - start), (high - start) / (end - start))
-                part *= self._surviving(lines, (low, high), progress, touched)
+                progress = [(at - start) / (end - start) * use.lap for at in (low, high)]
+                part *= self._surviving(lines, (low, high), progress, cached)
             share += part
         return share
 
     def _surviving(
-        self, lines: _Lines, bounds: tuple[int, int], progress: tuple[float, float], touched: float
+        self, lines: _Lines, bounds: tuple[int, int], progress: list[float], cached: _Cached
     ) -> float:
         """A byte hits if the distinct bytes touched since its last use fit the cache.
 
         distance = later launches' bytes + the rest of its own launch's + this kernel's so far
         """
-        later = beside = 0.0
-        for other in takewhile(lambda x: x.used >= lines.used, reversed(self._lines.values())):
-            if other.used > lines.used:
-                later += other.held
-            else:
-                beside += other.held
-        distances = [
-            later + beside * (lines.end - at) / (lines.end - lines.start) + touched * done
+        newer = [*takewhile(lambda x: x.used >= lines.used, reversed(self._lines.values()))]
+        later = [other for other in newer if other.used > lines.used]
+        later_bytes = sum([other.held for other in later])
+        beside = sum([other.held for other in newer]) - later_bytes
+        others = []
+        for number, start, end, use in cached:
+            counted = sum([x.within(start, end) for x in later if x.start < end and start < x.end])
+            others.append((number, start, end, use._replace(size=max(use.size - counted, 0.0))))
+        least, most = sorted(
+            later_bytes
+            + beside * (lines.end - at) / (lines.end - lines.start)
+            + _touched_by(done, others)
             for at, done in zip(bounds, progress, strict=True)
-        ]
-        least, most = sorted(distances)
+        )
         return 1.0 if most <= self.size else max(self.size - least, 0) / (most - least + 1)
 
     def _put(self, start: int, end: int, use: Use, found: float, kept: float) -> float:
@@ -143,9 +155,7 @@ class L2:
             self._lines.move_to_end(end)
         else:
             before, was_dirty = self._carve(start, end)
-            lines = self._insert(
-                _Lines(int(end - (end - start) * kept) - (kept < 1e-9), end, 0, 0, 0)
-            )
+            lines = self._insert(_Lines(end - max(round((end - start) * kept), 1), end, 0, 0, 0))
         # A kernel that touches few bytes of a range leaves the others there.
         lost = (
             min(max(before / use.size - found, 0.0) * use.size / before, 1 - found) if before else 0
@@ -205,6 +215,11 @@ class L2:
                 else:
                     self._remove(lines)
         return dirty
+
+
+def _touched_by(progress: float, cached: _Cached) -> float:
+    """The distinct bytes that a kernel touches in this part of its run."""
+    return sum([use.size * min(progress / use.lap, 1.0) for _, _, _, use in cached])
 
 
 @lru_cache(maxsize=1024)

@@ -51,7 +51,7 @@ class PricedBody:
 
     def __init__(self, body: Body, pricer: Pricer) -> None:
         self.parts: list[list[PricedInstruction] | tuple[PricedBody, int] | slice] = []
-        self.length = 0
+        self.length, self.has_loops = 0, False
         self.totals = [0.0] * (MISS_CYCLES + len(pricer.miss_shares))
         self._issue: dict[int, int] = {}
         self._pipes: set[int] = set()
@@ -74,7 +74,7 @@ class PricedBody:
 
     def _add_loop(self, inner: PricedBody, times: int) -> None:
         self.parts.append((inner, times))
-        self.length += inner.length * times
+        self.length, self.has_loops = self.length + inner.length * times, True
         self._pipes |= inner._pipes
         self._flags |= inner._flags
         for scalar, cycles in inner._issue.items():

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil, gcd
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,14 +33,16 @@ class Use(NamedTuple):
     written: float = 0.0  # of those
     low: int = 0  # they lie between these two, from the operand's start
     high: int = 0
+    lap: float = 1.0  # the part of the kernel in which it is walked once; less if it is used again
 
     def joined(self, other: Use, combine: Callable[[float, float], float]) -> Use:
         """Both uses together. No more bytes count than lie between the bounds."""
         if not (self.size and other.size):
             return self if self.size else other
         low, high = min(self.low, other.low), max(self.high, other.high)
+        lap = min(self.lap, other.lap)
         size = min(combine(self.size, other.size), high - low)
-        return Use(size, min(combine(self.written, other.written), size), low, high)
+        return Use(size, min(combine(self.written, other.written), size), low, high, lap)
 
 
 @dataclass
@@ -50,8 +52,9 @@ class Reuse:
     body_bytes: Floats  # but here a row for each task body, and a column for each access
     total: Floats
     first: Floats  # not touched before in this stage
-    missed: Floats  # touched before, and evicted since
-    sharers: Floats  # how many cores ask for each of those bytes in the same wave
+    missed: Floats  # read after they were touched before and evicted since
+    sharers: Floats  # how many cores ask for each of those bytes at once
+    passes: list[float]  # by access alone: how often a task covers what it has to fetch once
     written_back: Floats  # of the stage's own writes, by wave alone
     uses: dict[int, Use]
 
@@ -83,12 +86,10 @@ class _Pieces:
         self.access = np.repeat(
             np.array(list(self.found), np.intp), [len(each.tasks) for each in self.found.values()]
         )
-        self._order: Ints | slice = slice(None)
-        tasks = self.each("tasks").astype(np.intp)
-        base = np.array([homes[access.operand] * _SPACING for access in stage.accesses], np.int64)
-        starts, wave = self.each("starts") + base[self.access], tasks // stage.cores
-        total = body_bytes[stage.schedule.ravel()[tasks], self.access] * self.each("shares")
-        time = wave + self.each("phases")
+        tasks, bases = self._joined("tasks"), [homes[a.operand] * _SPACING for a in stage.accesses]
+        starts, wave = self._joined("starts") + np.take(bases, self.access), tasks // stage.cores
+        total = body_bytes[stage.schedule.ravel()[tasks], self.access] * self._joined("shares")
+        time = wave + self._joined("phases")
         order = np.lexsort((time, starts))
         self._order = order = order[total[order] > 0]
         self.access, self.wave, self.time = self.access[order], wave[order], time[order]
@@ -96,21 +97,28 @@ class _Pieces:
         self.is_write = np.array([a.is_write for a in stage.accesses], np.bool_)[self.access]
         self.opens = np.ones(len(order), np.bool_)  # the first use of its region
         self.opens[1:] = starts[1:] != starts[:-1]
-        if any(each.is_spread for each in self.found.values()):
-            self.opens |= self.each("is_spread") > 0
-        self.low = starts // sector * sector
-        self.high = -(-(self.each("ends").astype(np.int64) + base[self.access]) // sector) * sector
+        ends = (self.each("ends") + np.take(bases, self.access)).astype(np.int64)
+        self.is_spread = np.zeros(len(order), np.bool_)
+        for number, regions in self.found.items():
+            if regions.spread is not None:
+                own = self.access == number
+                self.is_spread |= own
+                starts[own], ends[own] = (bases[number] + bound for bound in regions.spread)
+        self.low, self.high = starts // sector * sector, -(-ends // sector) * sector
         self.distinct = np.minimum(self.total / self.each("passes"), self.high - self.low)
         self._find_new_bytes()
 
-    def each(self, field: str) -> Floats:
+    def each(self, field: str) -> Any:
         """A field of Regions, for every piece."""
-        values = np.empty(sum([len(regions.tasks) for regions in self.found.values()]))
-        at = 0
-        for regions in self.found.values():
-            values[at : at + len(regions.tasks)] = getattr(regions, field)
-            at += len(regions.tasks)
-        return values[self._order]
+        return self._joined(field)[self._order]
+
+    def _joined(self, field: str) -> Any:
+        values = [getattr(regions, field) for regions in self.found.values()]
+        lengths = [len(regions.tasks) for regions in self.found.values()]
+        if not any(isinstance(each, np.ndarray) for each in values):
+            return np.array(values or np.zeros(0, np.intp)).repeat(lengths)
+        pairs = zip(values, lengths, strict=True)
+        return np.concatenate([x if isinstance(x, np.ndarray) else np.full(n, x) for x, n in pairs])
 
     def _find_new_bytes(self) -> None:
         if not len(self.total):
@@ -129,18 +137,18 @@ class _Pieces:
         firsts, cluster = np.flatnonzero(apart), np.cumsum(apart) - 1
         hull = np.maximum.reduceat(self.high, firsts) - self.low[firsts]
         self.hull = hull[cluster]
-        self.share = np.minimum(hull / np.add.reduceat(grown, firsts), 1.0)[cluster]
+        self.share = np.minimum(hull / (np.add.reduceat(grown, firsts) + 1e-9), 1.0)[cluster]
         self.first = grown * self.share
 
-    def starts_of_fetches(self) -> Ints:
-        """The first of each run of pieces that meet one region in one wave."""
+    def starts_of(self, moments: Floats | Ints) -> Ints:
+        """The first of each run of pieces that meet one region at one moment."""
         starts = self.opens.copy()
-        starts[1:] |= self.wave[1:] != self.wave[:-1]
+        starts[1:] |= moments[1:] != moments[:-1]
         return np.flatnonzero(starts)
 
     def wave_bytes(self) -> float:
         """Distinct bytes in the fullest wave."""
-        starts = self.starts_of_fetches()
+        starts = self.starts_of(self.wave)
         sizes = np.maximum.reduceat(self.distinct * self.share, starts)
         return float(np.bincount(self.wave[starts], sizes).max())
 
@@ -152,16 +160,20 @@ class _Pieces:
             return np.bincount(cells, amounts, shape[0] * shape[1]).reshape(shape).astype(float)
 
         first = by_cell(self.first)
-        again = np.zeros(shape) if missed is None else by_cell(missed)
+        again = np.zeros(shape) if missed is None else by_cell(missed * ~self.is_write)
         sharers = np.ones(shape)
-        if len(starts := self.starts_of_fetches()) < len(cells):
+        if len(starts := self.starts_of(self.time)) < len(cells):
             fetched = self.first if missed is None else self.first + missed
             asking = np.add.reduceat(self.distinct, starts)
             asking /= np.maximum.reduceat(self.distinct, starts)
             asked = np.repeat(asking, np.diff(starts, append=len(cells))) * fetched
             sharers = np.maximum(by_cell(asked) / np.maximum(first + again, 1e-9), 1.0)
         total = by_cell(self.total)
-        return Reuse(self.body_bytes, total, first, again, sharers, written_back, self._uses())
+        once = np.bincount(self.access, self.distinct, shape[0]) + again.sum(axis=1)
+        passes = np.maximum(np.rint(total.sum(axis=1) / (once + 1)), 1).tolist()
+        return Reuse(
+            self.body_bytes, total, first, again, sharers, passes, written_back, self._uses()
+        )
 
     def _uses(self) -> dict[int, Use]:
         if not len(self.total):
@@ -169,22 +181,23 @@ class _Pieces:
         homes = self.low // _SPACING
         firsts = np.flatnonzero(np.diff(homes, prepend=-2))
         written = self.distinct * self.share * self.is_write
-        sizes, written = np.add.reduceat([self.first, written], firsts, axis=1).tolist()
+        sums = np.add.reduceat([self.first, written, self.first * self.wave], firsts, axis=1).T
         lows, highs = self.low[firsts].tolist(), np.maximum.reduceat(self.high, firsts).tolist()
-        return {
-            home: Use(size, min(dirty, size), low - home * _SPACING, high - home * _SPACING)
-            for home, size, dirty, low, high in zip(
-                homes[firsts].tolist(), sizes, written, lows, highs, strict=True
-            )
-        }
+        uses, waves = {}, len(self.stage.schedule)
+        for home, (size, dirty, delay), low, high in zip(
+            homes[firsts].tolist(), sums.tolist(), lows, highs, strict=True
+        ):
+            # Bytes that arrive evenly during n waves do so in wave (n - 1) / 2 on average.
+            lap = (2 * delay / (size or 1) + 1) / waves
+            bounds = low - home * _SPACING, high - home * _SPACING
+            uses[home] = Use(size, min(dirty, size), *bounds, lap if lap < 0.75 else 1.0)
+        return uses
 
 
 def _through_the_cache(pieces: _Pieces, capacity: int, wave_bytes: float) -> tuple[Floats, Floats]:
     """The bytes of each piece that were evicted before it, and the bytes written back by wave."""
     # Cores that meet a region at one time are one use of it.
-    is_use = pieces.opens.copy()
-    is_use[1:] |= pieces.time[1:] != pieces.time[:-1]
-    uses = np.flatnonzero(is_use)
+    uses = pieces.starts_of(pieces.time)
     opens, count = pieces.opens[uses], len(uses)
     sizes = np.maximum.reduceat(pieces.reached * pieces.share, uses)
     by_time = np.argsort(pieces.time[uses], kind="stable")
@@ -201,9 +214,9 @@ def _through_the_cache(pieces: _Pieces, capacity: int, wave_bytes: float) -> tup
     missed[uses] = np.maximum(needed - np.add.reduceat(pieces.first, uses), 0) * is_lost
     # A task that passes over its region again finds it, unless all tasks' passes overflow L2.
     too_long = pieces.each("pass_share") * pieces.each("passes") * wave_bytes > capacity
-    missed += (pieces.total - pieces.distinct) * too_long / _sharing(is_use)
+    missed[uses] += ((pieces.total - pieces.distinct) * too_long)[uses]
     # Overlapping regions are neighbours in time, but spread bytes come back only after the rest.
-    cycles_through = pieces.each("is_spread") * (pieces.hull > capacity)
+    cycles_through = pieces.is_spread * (pieces.hull > capacity)
     missed += pieces.distinct * (1 - pieces.share) * cycles_through
 
     # A region is dirty from a write until it is evicted.
@@ -212,12 +225,6 @@ def _through_the_cache(pieces: _Pieces, capacity: int, wave_bytes: float) -> tup
     dirty = np.maximum.reduceat(written, np.flatnonzero(opens | is_lost))[stay] * is_evicted
     when = pieces.wave[uses][by_time][np.minimum(evicted_at[place], count - 1)]
     return missed, np.bincount(when, dirty, len(pieces.stage.schedule)).astype(np.float64)
-
-
-def _sharing(is_use: np.typing.NDArray[np.bool_]) -> Ints:
-    """For each piece, how many there are in its use."""
-    use = np.cumsum(is_use) - 1
-    return np.bincount(use)[use]
 
 
 def _evictions(sizes: Floats, previous: Ints, is_reused: Ints, capacity: int) -> Ints:

@@ -1,7 +1,7 @@
 """Times one stage: every core's pipes, then its misses, then the bandwidth that the cores share.
 
-The pipes are simulated as if every read hit the SRAM. Reads that wait for DDR then lengthen the
-load pipe, wave by wave, and where the cores together ask much of a link all of them slow down.
+The pipes are simulated with the misses that every wave has. Further misses then lengthen the load
+pipe, wave by wave, and where the cores together ask much of DDR or L2 all of them slow down.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from hwmodel.fast.bursts import quiet_loops, start_delays_us
 from hwmodel.fast.core import FastCore
 from hwmodel.fast.pricing import MISS_CYCLES, PIPE_BYTES, SCALARS, PricedBody, Pricer
 from hwmodel.fast.traffic import DdrTraffic
@@ -85,85 +86,102 @@ class StageTiming:
 
 
 def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
-    is_read = np.array([not access.is_write for access in stage.accesses], np.float64)
-    fetched, awaited = np.array([traffic.fetched, traffic.awaited]) * is_read[:, None]
-    # The pipes run with the misses that every wave has, and with the mean delay of the data.
-    least = fetched.min(axis=1, where=traffic.weights > 0, initial=1.0) * is_read
-    means = (np.array([awaited - fetched, awaited]) * traffic.weights).sum(axis=2)
-    pricer = Pricer(stage, chip, np.array([least, *means]).T.tolist())
+    pricer = Pricer(stage, chip, traffic.miss_shares)
     bodies = [pricer.price(body) for body in stage.bodies]
-    table = np.array([body.totals for body in bodies])
     columns, kinds = distinct_cores(stage)
     weights, core = np.bincount(kinds), FastCore(pricer)
     runs = [core.run(bodies, tasks) for tasks in columns.tolist()]
     # Rows are distinct cores and columns are waves, from here on.
     ends = _running_total(np.array([run.durations for run in runs], np.float64) + 1e-6)
-    last = int(ends[:, -1].argmax())
-    demands = _link_bytes(table[columns], columns, weights, is_read, traffic) * weights[:, None]
-    further = np.maximum(fetched.T - least, 0)
-    busy, loading, missing = _load_pipe(table[columns[last]], further, pricer.access_pipes)
+    slowest = int(ends[:, -1].argmax())
+    tasks = np.array([body.totals for body in bodies])[columns]
+    demands = np.zeros((7, *columns.shape))
+    demands[:4] = _link_bytes(tasks, columns, weights, traffic) * weights[:, None]
+    demands[4:, slowest] = _load_pipe(tasks[slowest], traffic, pricer.access_pipes)
 
-    # Tasks draw their bytes evenly until the last load ends. What follows cannot overlap it.
-    length = ends[last, -1]
-    drawing = ends * (1 - min(runs[last].drain / length, 1 - 1e-6) * bool(loading.any()))
-    # Without return_index, np.unique imports numpy.ma, which takes longer than a small run.
-    marks = np.concatenate([drawing[last], drawing[:, -1], [length]])
-    unshared, _ = np.unique(marks, return_index=True)
-    reads, writes, link_reads, link_writes = (_demand(unshared, drawing, d) for d in demands)
+    # A task draws its bytes evenly until its loads end, which is its drain before its own end.
+    length, own = float(ends[slowest, -1]), columns[slowest][columns[slowest] > 0].tolist() or [0]
+    drain = min(runs[slowest].drain, core.drain_alone(bodies, own[-1]), length)
+    drawing = np.maximum(ends - drain * bool(demands[2].any()), ends * 1e-3)
+    unshared = np.array(sorted({*drawing[slowest].tolist(), *drawing[:, -1].tolist(), length}))
+    drawn = _by_interval(unshared, drawing, demands)
+    reads, writes, link_reads, link_writes = drawn[:4]
     ddr_us = chip.ddr.busy_bytes(reads, writes) / chip.ddr.bandwidth
     sram_us = np.maximum(link_reads, link_writes) / chip.sram.bandwidth
-    busy, loading, missing = (
-        _demand(unshared, drawing[last, None], cycles[None]) for cycles in (busy, loading, missing)
-    )
-    alone = _with_misses(np.diff(unshared), busy, loading, missing)
-    idle = np.maximum(np.diff(unshared) - busy, 0)
-    link_us = np.maximum(ddr_us, sram_us)
-    lengths = _shared(
-        alone / chip.clock, link_us, (loading + missing) / chip.clock, idle / chip.clock, chip
-    )
+    priced_us = (unshared[1:] - unshared[:-1]) / chip.clock
+    busy, loading = np.minimum(drawn[4:6] / chip.clock, priced_us)
+    missing = drawn[6] / chip.clock
+    alone = _with_misses(priced_us, busy, loading, missing)
+    lengths = _shared(alone, np.maximum(ddr_us, sram_us), loading + missing, priced_us - busy, chip)
+
+    first_task, miss_us = stage.bodies[own[0]], alone - priced_us
+    if bodies[own[0]].has_loops and (ddr_us > alone / 2).any():
+        quiet = quiet_loops(first_task, pricer, traffic.passes)
+        if quiet.cycles:
+            # DDR stands idle during quiet loops: T ≥ the rest's time + their time - the overlap
+            share = min(quiet.cycles / max(runs[slowest].durations[0], 1), 1.0)
+            rest, idle = alone - priced_us * share, priced_us - busy
+            rest = _shared(
+                rest, ddr_us, (loading + missing) * (1 - share), idle * (1 - share), chip
+            )
+            hits = sram_us * quiet.byte_share
+            hits = _shared(priced_us * share, hits, loading * share, idle * share, chip)
+            lengths = np.maximum(lengths, rest + hits - ddr_us * quiet.overlap)
+    # No core makes up for a late start: T ≥ its delay + its time alone
+    last_of_kind = dict(zip(kinds.tolist(), range(1, stage.cores + 1), strict=True))
+    ranks = [last_of_kind[kind] for kind in range(len(columns))]
+    delays = start_delays_us(first_task, chip, traffic.first_wave, stage.cores, ranks)
+    latest = (ends[:, -1] / chip.clock + delays).max() + miss_us.sum()
+    lengths[0] += max(latest - lengths.sum(), 0.0)
+    ddr_read_bytes, ddr_write_bytes = drawn[:2].sum(axis=1).tolist()
     return StageTiming(
         stage,
         pricer,
         bodies,
         tally=weights @ np.array([run.tally for run in runs]),
         core_cycles=ends[kinds, -1],
-        ddr_read_bytes=float(demands[0].sum()),
-        ddr_write_bytes=float(demands[1].sum()),
+        ddr_read_bytes=ddr_read_bytes,
+        ddr_write_bytes=ddr_write_bytes,
         unshared=unshared,
         shared_us=_running_total(lengths),
         ddr_us=ddr_us,
         sram_us=sram_us,
-        miss_us=(alone - np.diff(unshared)) / chip.clock,
+        miss_us=miss_us,
     )
 
 
-def _link_bytes(
-    tasks: Floats, columns: Indices, weights: Indices, is_read: Floats, traffic: DdrTraffic
-) -> Floats:
-    """Each task's bytes from DDR, to DDR, from the SRAM and to the SRAM."""
-    fetched = traffic.body_bytes[columns] * traffic.fetched.T
-    moved = tasks[..., PIPE_BYTES:MISS_CYCLES]
-    loaded, link = moved[..., _LOAD_PIPES].sum(axis=-1), moved.sum(axis=-1)
-    evicted = link / np.maximum(weights @ link, 1) * traffic.write_back
-    return np.array([fetched @ is_read, fetched @ (1 - is_read) + evicted, loaded, link - loaded])
+def _link_bytes(tasks: Floats, columns: Indices, weights: Indices, traffic: DdrTraffic) -> Floats:
+    """Each task's bytes from DDR, to DDR, from L2 and to L2. Write-backs go by all its bytes."""
+    body_bytes, moved = traffic.body_bytes[columns], tasks[..., PIPE_BYTES:MISS_CYCLES]
+    loaded = moved[..., Pipe.MTE2] + moved[..., Pipe.VECTOR_MTE2]
+    link = moved.sum(axis=-1)
+    written = (
+        link / np.maximum(weights @ link, 1) * traffic.write_back + body_bytes @ traffic.bypassed
+    )
+    return np.array([(body_bytes * traffic.fetched.T).sum(axis=-1), written, loaded, link - loaded])
 
 
 def _load_pipe(
-    tasks: Floats, shares: Floats, access_pipes: list[Pipe]
+    tasks: Floats, traffic: DdrTraffic, access_pipes: list[Pipe]
 ) -> tuple[Floats, Floats, Floats]:
     """For each task of one core: cycles of its busiest pipe, its loads, and further misses."""
-    occupancy = tasks[:, :PIPE_BYTES]
-    misses = tasks[:, MISS_CYCLES:] * shares
-    by_pipe = [(occupancy[:, p], misses @ np.equal(access_pipes, p)) for p in _LOAD_PIPES]
-    loading, missing = max(by_pipe, key=lambda pipe: (pipe[1].sum(), pipe[0].sum()))
-    return occupancy.max(axis=1), loading, missing
+    misses = tasks[:, MISS_CYCLES:] * traffic.further.T
+    pipes = [pipe for pipe in _LOAD_PIPES if pipe in access_pipes] or _LOAD_PIPES
+    by_pipe = [(tasks[:, pipe], misses @ np.equal(access_pipes, pipe)) for pipe in pipes]
+    if len(by_pipe) > 1:
+        by_pipe.sort(key=lambda pipe: (pipe[1].sum(), pipe[0].sum()))
+    return tasks[:, :PIPE_BYTES].max(axis=1), *by_pipe[-1]
 
 
-def _with_misses(cycles: Floats, busy: Floats, loading: Floats, missing: Floats) -> Floats:
-    """Misses hide behind the busiest pipe as far as the loads themselves did."""
-    busy, loading = np.minimum(busy, cycles), np.minimum(loading, cycles)
-    idle = cycles - busy
-    exposed = np.minimum(idle / np.maximum(loading, 1e-9), 1.0)
+def _with_misses(time: Floats, busy: Floats, loading: Floats, missing: Floats) -> Floats:
+    """An interval's time when its loads, which take `loading`, take `missing` longer.
+
+    The busiest pipe is idle for time - busy. If that is as long as the loads, none is hidden:
+    exposed = min(idle / loading, 1)
+    T = idle + max(busy + exposed * missing, loading + missing)
+    """
+    idle = time - busy
+    exposed = np.minimum(idle / (loading + 1e-12), 1.0)
     return idle + np.maximum(busy + exposed * missing, loading + missing)
 
 
@@ -173,8 +191,8 @@ def _shared(alone: Floats, link: Floats, loading: Floats, idle: Floats, chip: Ch
     T = max(alone, queued_time(link, pace)), where pace = loading / (T - idle)
     """
     time = np.maximum(alone, link)
-    for _ in range(3):
-        in_flight = np.maximum(time - idle, 1e-9)
+    for _ in range(2):
+        in_flight = time - idle + 1e-12
         served = queued_time(link, np.minimum(loading / in_flight, 1.0), chip)
         time = time + np.maximum(served - time, 0) / (1 + 2 * (served - link) / in_flight)
     return time
@@ -195,9 +213,11 @@ def _running_total(values: Floats) -> Floats:
     return totals
 
 
-def _demand(boundaries: Floats, ends: Floats, amounts: Floats) -> Floats:
-    """How much all cores draw between each boundary and the next."""
-    drawn = np.zeros(len(boundaries))
-    for times, totals in zip(ends, _running_total(amounts), strict=True):
-        drawn += np.interp(boundaries, times, totals)
-    return np.diff(drawn)
+def _by_interval(boundaries: Floats, ends: Floats, amounts: Floats) -> Floats:
+    """What all cores draw between each boundary and the next, if each task draws evenly."""
+    cores, waves = np.arange(len(ends))[:, None], np.arange(ends.shape[1])
+    reached = np.array([np.interp(boundaries, times, waves) for times in ends])
+    wave = np.minimum(reached.astype(np.intp), len(waves) - 2)
+    drawn = _running_total(amounts)[:, cores, wave] + amounts[:, cores, wave] * (reached - wave)
+    total: Floats = drawn.sum(axis=1)
+    return np.maximum(total[:, 1:] - total[:, :-1], 0.0)

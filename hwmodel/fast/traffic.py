@@ -14,12 +14,15 @@ from hwmodel.program.timing import PINNED, CacheState
 
 
 class DdrTraffic(NamedTuple):
-    """The shares have a row for each access and a column for each wave."""
+    """Tables of shares have a row for each access and a column for each wave."""
 
     body_bytes: Floats  # as in Reuse
-    fetched: Floats  # the share of its bytes that go to or come from DDR
-    awaited: Floats  # the same, with reads that wait for another core's fetch
-    weights: Floats  # the share of all its bytes that falls in the wave
+    fetched: Floats  # the share of a read's bytes that come from DDR
+    further: Floats  # of that, what is above the least of any wave
+    miss_shares: list[list[float]]  # for each access, as a Pricer takes them
+    first_wave: list[tuple[float, float]]  # what each fetches then, and what it waits for
+    passes: list[float]  # how often an access covers what it fetches; 0 if it has no use for DDR
+    bypassed: Floats  # 1 for each access that writes straight to DDR
     write_back: Floats  # bytes, by wave
 
 
@@ -34,6 +37,8 @@ class Footprint:
             reduce(lambda a, b: a.joined(b, add), [s.uses[n] for s in stages if n in s.uses], Use())
             for n in range(len(program.operands))
         ]
+        if len(stages) > 1:
+            self.uses = [use._replace(lap=1.0) for use in self.uses]
 
     def traffic(self, state: CacheState) -> list[DdrTraffic]:
         analysed, operands = self._analysed(state), self._program.operands
@@ -78,13 +83,42 @@ class Footprint:
         self, stage: Stage, found: Reuse, resident: tuple[float, ...], write_back: Floats
     ) -> DdrTraffic:
         """fetched = (first uses * (1 - resident share) + evicted before their use) / all bytes"""
-        absent = np.array([[1 - min(resident[access.operand], 1.0)] for access in stage.accesses])
-        fetched = (found.first * absent.reshape(-1, 1) + found.missed) / np.maximum(found.total, 1)
-        weights = found.total / np.maximum(found.total.sum(axis=1, keepdims=True), 1)
+        operands, count = self._program.operands, len(stage.accesses)
+        absent, bypassed, uncached = np.zeros((count, 1)), np.zeros(count), []
         for number, access in enumerate(stage.accesses):
-            if self._program.operands[access.operand].bypass and resident[access.operand] != PINNED:
-                fetched[number], weights[number] = 1.0, 1 / len(stage.schedule)
-            elif access.is_write:
-                fetched[number] = 0.0
+            share = resident[access.operand]
+            if operands[access.operand].bypass and share != PINNED:
+                uncached.append(number)
+                bypassed[number] = access.is_write
+            elif not access.is_write:
+                absent[number] = max(1 - share, 0.0)
+        total = found.total
+        fetched = (found.first * absent + found.missed) / np.maximum(total, 1)
+        for number in uncached:
+            fetched[number] = 1 - bypassed[number]
         awaited = np.minimum(fetched * found.sharers, 1.0)
-        return DdrTraffic(found.body_bytes, fetched, awaited, weights, write_back)
+        least = fetched.min(axis=1, where=total > 0, initial=1.0)
+        each = total / np.maximum((stage.schedule > 0).sum(axis=1), 1)  # for one task of the wave
+        sums = np.array([each, fetched * each, awaited * each]).sum(axis=2).tolist()
+        evicts, miss_shares, passes = bool(write_back.any()), [], []
+        for number, (low, moved, own, late) in enumerate(zip(least.tolist(), *sums, strict=True)):
+            is_write = stage.accesses[number].is_write
+            if number in uncached or is_write or not moved:
+                share = float(number in uncached and not is_write)
+                miss_shares.append([share, 0.0, share])
+                passes.append(float(number in uncached or evicts))
+            else:
+                miss_shares.append([low, (late - own) / moved, late / moved])
+                passes.append(found.passes[number] * (own > 0.01 * moved))
+        first_wave = [*zip(fetched[:, 0].tolist(), awaited[:, 0].tolist(), strict=True)]
+        further = np.maximum(fetched - least[:, None], 0.0)
+        return DdrTraffic(
+            found.body_bytes,
+            fetched,
+            further,
+            miss_shares,
+            first_wave,
+            passes,
+            bypassed,
+            write_back,
+        )

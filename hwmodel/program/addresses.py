@@ -51,7 +51,8 @@ class Regions(NamedTuple):
     phases: Floats | float = 0.0  # the part of the task that comes before it
     passes: Floats | float = 1.0  # how often its copies cover the same addresses
     pass_share: float = 1.0  # the part of a task that lies between two such passes
-    is_spread: bool = False  # only the bounds are known, and the bytes are spread over them
+    # If the regions are spread over a range, its bounds. `starts` then only tell them apart.
+    spread: tuple[int, int] | None = None
 
 
 class Access(ABC):

@@ -100,6 +100,24 @@ def matmul_kernel(rng, megabytes):
     )
 
 
+def random_chain(seed, l2_megabytes):
+    """Built-in operators that read each other's results, on tensors of about L2's size in all."""
+    rng = random.Random(seed)
+    cols = rng.choice([1024, 2048, 3000])
+    rows = round(l2_megabytes * 2**19 * rng.uniform(0.1, 0.9) / cols)
+    steps = [(rng.choice(["add", "relu", "softmax", "matmul"]), rng.random()) for _ in range(5)]
+
+    def launch():
+        weight = ob.create_tensor((cols, cols), "float16")
+        tensors = [ob.create_tensor((rows, cols), "float16")]
+        for name, which in steps:
+            others = {"add": [tensors[int(which * len(tensors))]], "matmul": [weight]}
+            tensors.append(getattr(ob.ops, name)(tensors[-1], *others.get(name, [])))
+            ob.synchronize()
+
+    return f"{rows}×{cols}: {', '.join(name for name, _ in steps)}", launch
+
+
 def random_launch(seed, l2_megabytes):
     """A name, and a function that launches the kernel. Its data is 1/30 to 3 times L2."""
     rng = random.Random(seed)

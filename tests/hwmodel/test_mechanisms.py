@@ -5,6 +5,9 @@ import re
 import pytest
 
 import opbase as ob
+from hwmodel.fast.l2 import L2
+from hwmodel.fast.reuse import Use
+from hwmodel.program.addresses import Range
 from hwmodel.program.costs import cost_of
 from hwmodel.program.instructions import Transfer
 from opbase.core.chips import load_chip
@@ -75,6 +78,15 @@ def test_launching_costs_more_with_more_cores_and_more_loops():
     few, many = (timing("relu", [(1 << 20,)], tiling={"cores": n}).launch_us for n in (1, 48))
     flat, nested = (timing("matmul", [(128, k), (k, 6144)]).launch_us for k in (64, 4096))
     assert few < many and flat < nested
+
+
+def test_l2_keeps_odd_ranges_at_high_addresses_apart():
+    cache, base = L2(1000), 1 << 56
+    ranges = [Range(base + 7 * n, base + 7 * n + 7) for n in range(400)]
+    for each in ranges:
+        cache.launch([each], [Use(7, 7, 0, 7)])
+    found = [cache.launch([ranges[n]], [Use(7, 0, 0, 7)]).resident for n in (399, 398, 0)]
+    assert found == [(1.0,), (1.0,), (0.0,)]
 
 
 @pytest.mark.parametrize("name", shipped_files("configs"))

@@ -22,6 +22,8 @@ from opbase.tile.lower.stored import StoredLayout
 
 # In a guess at where a task spends its time, no loop counts for more iterations.
 _MOST_ITERATIONS = 1024
+# How many runs of one copy the fast engine lists; fewer if their addresses are only assumed.
+_MOST_LISTED, _MOST_ASSUMED = 100_000, 4096
 # Without data, successive indices of a gather lie this part of its table apart: no rows bunch up.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
@@ -115,11 +117,14 @@ class CopyAccess(Access):
     def regions(self, each_copy: bool = False) -> Regions:
         site, view = self._site, self._site.view
         steps, levels = ({}, _levels_of(site.loops)) if each_copy else self._loop_roles
-        runs = self._runs(levels)
+        # Too many runs to list are known by their middle one, and taken to be spread out.
+        most = _MOST_ASSUMED if levels and not self._is_decided else _MOST_LISTED
+        sampled = levels if levels and self._count(levels) > most else 0
+        runs = self._runs(levels & ~sampled, sampled)
         passes, pass_share, part, iterations = 1.0, 1.0, 1.0, 1.0
         low = high = runs.scope(view.offset) + 0 * runs.points
         for loop, count, (_, share) in zip(site.loops, runs.counts, site.places, strict=False):
-            part *= share / max(float(np.mean(count)), 1.0)
+            part *= share / max(count if isinstance(count, int) else float(count.mean()), 1.0)
             if loop.level in steps:
                 reach = steps[loop.level] * (count - 1)
                 low, high = (low, high + reach) if steps[loop.level] > 0 else (low + reach, high)
@@ -127,13 +132,32 @@ class CopyAccess(Access):
             elif not levels >> loop.level & 1:
                 passes, pass_share, iterations = passes * count, part, iterations * count
         shares: Any = 1.0
-        if levels:
+        if levels and not sampled:
             sizes = [np.maximum(runs.scope(size), 1) for size in site.instruction.sizes]
             amounts = np.broadcast_to(iterations * prod(sizes), runs.points.shape)
             shares = _shares(runs.points[runs.kept], amounts[runs.kept])
         starts, ends = self._stored.bounds(low[runs.kept], high[runs.kept], view)
         phases, passes = (x[runs.kept] if np.ndim(x) else x for x in (runs.phases, passes))
-        return Regions(self._tasks(runs), starts, ends, shares, phases, passes, pass_share)
+        spread = self._spread if sampled else None
+        return Regions(self._tasks(runs), starts, ends, shares, phases, passes, pass_share, spread)
+
+    @property
+    def _is_decided(self) -> bool:
+        return Scope(self._grid.data).decides([self._site.view.offset])
+
+    @property
+    def _spread(self) -> tuple[int, int]:
+        """The bounds of all that it can touch."""
+        view = self._site.view
+        offsets = [np.clip([bound(view.offset)], 0, 1 << 48) for bound in (expr.low, expr.high)]
+        (start,), (end,) = self._stored.bounds(offsets[0], offsets[1], view)
+        return int(start), int(end)
+
+    def _count(self, levels: int) -> float:
+        """About how many runs there are with the loops at these levels unrolled."""
+        counts = zip(self._site.loops, self._runs(0).counts, strict=True)
+        means = [float(np.mean(count)) for loop, count in counts if levels >> loop.level & 1]
+        return len(self._grid.points) * prod(means)
 
     def _tasks(self, runs: _Runs) -> Ints:
         tasks: Ints = self._grid.first_task + runs.points[runs.kept]
@@ -163,8 +187,8 @@ class CopyAccess(Access):
         uneven &= _levels_of(site.loops)
         return {level: step for level, step in steps.items() if not uneven >> level & 1}, uneven
 
-    def _runs(self, levels: int) -> _Runs:
-        """Unrolls the loops at these levels."""
+    def _runs(self, levels: int, halfway: int = 0) -> _Runs:
+        """Unrolls the loops at these levels. Others are at their start, or else `halfway`."""
         site, grid = self._site, self._grid
         scope = Scope(grid.data) if levels else grid.scope
         indices: list[tuple[Loop, Any]] = [(grid.loop, grid.points)]
@@ -179,7 +203,7 @@ class CopyAccess(Access):
                     scope.enter(outer.level, outer.index, index)
                 indices.append((loop, iterations))
             else:
-                indices.append((loop, 0))
+                indices.append((loop, scope(loop.count) // 2 if halfway >> loop.level & 1 else 0))
             scope.enter(loop.level, loop.index, indices[-1][1])
         counts = [scope(loop.count) for loop in site.loops]
         counts = [np.maximum(n, 1) if isinstance(n, np.ndarray) else max(n, 1) for n in counts]
@@ -225,10 +249,11 @@ class IndexedAccess(CopyAccess):
 
     def regions(self, each_copy: bool = False) -> Regions:
         table = self._move.table
-        if (known := self._known_rows) is None:
+        if (known := self._known_rows) is None or len(known.points) > _MOST_LISTED:
             runs = self._runs(0)
-            starts, ends = self._stored.bounds(*[runs.each(table.offset)] * 2, table)
-            return Regions(self._tasks(runs), starts, ends, is_spread=True)
+            tasks, (start, end) = self._tasks(runs), self._spread
+            names = start + np.arange(len(tasks))
+            return Regions(tasks, names, names, spread=(start, end))
         row = replace(table, shape=table.shape[1:], strides=table.strides[1:])
         starts, ends = self._stored.bounds(known.offsets, known.offsets, row)
         shares = 1 / np.bincount(known.points)[known.points]

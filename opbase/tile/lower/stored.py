@@ -21,8 +21,9 @@ class StoredLayout:
         below = sum(reach for reach in reaches if reach < 0)
         if layout.format.is_blocked:
             return self._block_starts(low + below), np.full(len(low), layout.span_bytes)
-        end = self.in_bytes(high + (sum(reaches) - below + 8 // min(self._bits, 8)))
-        return self.in_bytes(low + below if below else low), np.minimum(end, layout.span_bytes)
+        end = (high + (sum(reaches) - below + 8 // min(self._bits, 8))) * self._bits // 8
+        starts = self.in_bytes(low + below if below else low)
+        return starts, np.minimum(np.maximum(end, starts + 1), layout.span_bytes)
 
     def boxes(
         self, offsets: Ints, sizes: list[Ints], strides: Sequence[int]
@@ -37,8 +38,9 @@ class StoredLayout:
         shape.append(np.full(len(offsets), max(self._bits // 8, 1)))
         return self.in_bytes(offsets), np.stack(shape, axis=1), (*steps, 1)
 
-    def in_bytes(self, elements: Ints) -> Ints:
-        return elements * (self._bits // 8) if self._bits >= 8 else elements * self._bits // 8
+    def in_bytes(self, offsets: Ints) -> Ints:
+        """Data may point outside the operand. The checks report that, and timing goes on."""
+        return np.minimum(np.maximum(offsets * self._bits // 8, 0), self._layout.span_bytes - 1)
 
     def _block_steps(self) -> tuple[int, list[int]]:
         """The axis that is cut into blocks, and the bytes of a step on each: there, of a block."""
