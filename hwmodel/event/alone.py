@@ -28,8 +28,8 @@ def run_alone(
     ranges: list[Range] = []
     end, found, total = 0, [], 0.0
     for number, (low, high, size) in enumerate(touched):
-        if state.homes and state.homes[number] != number:
-            ranges.append(ranges[state.homes[number]])
+        if state.home(number) != number:
+            ranges.append(ranges[state.home(number)])
             continue
         share, span = state.resident[number], max(source.program.operands[number].size, high)
         ranges.append(Range(end, end + span, share == PINNED))

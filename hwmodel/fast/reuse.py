@@ -137,7 +137,9 @@ class _Pieces:
         firsts, cluster = np.flatnonzero(apart), np.cumsum(apart) - 1
         hull = np.maximum.reduceat(self.high, firsts) - self.low[firsts]
         self.hull = hull[cluster]
-        self.share = np.minimum(hull / (np.add.reduceat(grown, firsts) + 1e-9), 1.0)[cluster]
+        self.share = np.minimum(hull / np.maximum(np.add.reduceat(grown, firsts), 1e-9), 1.0)[
+            cluster
+        ]
         self.first = grown * self.share
 
     def starts_of(self, moments: Floats | Ints) -> Ints:

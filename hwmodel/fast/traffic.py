@@ -42,7 +42,7 @@ class Footprint:
 
     def traffic(self, state: CacheState) -> list[DdrTraffic]:
         analysed, operands = self._analysed(state), self._program.operands
-        homes = state.homes or range(len(operands))
+        homes = [state.home(n) for n in range(len(operands))]
         # What earlier kernels left dirty leaves as this one brings in new bytes.
         fills = [found.first.sum(axis=0) for found in analysed]
         touched = sum(use.size for n, use in enumerate(self.uses) if homes[n] == n)
@@ -68,7 +68,7 @@ class Footprint:
 
     def _analysed(self, state: CacheState) -> list[Reuse]:
         homes = tuple(
-            UNCACHED if bypass or share == PINNED else state.homes[n] if state.homes else n
+            UNCACHED if bypass or share == PINNED else state.home(n)
             for n, ((_, bypass), share) in enumerate(
                 zip(self._program.operands, state.resident, strict=True)
             )

@@ -32,6 +32,9 @@ class CacheState(NamedTuple):
     size: int  # what pinned ranges leave for caching
     homes: tuple[int, ...] = ()  # if operands share addresses: for each, the first that has them
 
+    def home(self, operand: int) -> int:
+        return self.homes[operand] if operand < len(self.homes) else operand
+
 
 class LoadedProgram:
     """A program on one chip, and all that follows from the two without running it."""
