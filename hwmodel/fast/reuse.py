@@ -270,7 +270,9 @@ def _sector_bytes(stage: Stage, sector: int) -> Floats:
                 # On average over where a burst may start: ⌈bytes / step⌉ step - step + sector
                 step = gcd(work.alignment, sector)
                 burst = ceil(work.burst_bytes / step) * step - step + sector
-                own[work.access] += work.bursts * burst * work.lanes
+                # Bursts that lie close together share their sectors.
+                span = work.bursts * work.burst_bytes * stage.accesses[work.access].sparsity
+                own[work.access] += min(work.bursts * burst, span + sector - step) * work.lanes
     return np.array([totals[body] for body in stage.bodies])
 
 

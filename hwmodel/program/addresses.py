@@ -58,8 +58,9 @@ class Regions(NamedTuple):
 class Access(ABC):
     """One copy statement that touches an operand. Its addresses are worked out when asked for."""
 
-    def __init__(self, operand: int, is_write: bool) -> None:
+    def __init__(self, operand: int, is_write: bool, sparsity: float) -> None:
         self.operand, self.is_write = operand, is_write
+        self.sparsity = sparsity  # the bytes that a whole copy spans, for each that it moves
 
     @abstractmethod
     def boxes(self) -> Boxes: ...

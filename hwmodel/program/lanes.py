@@ -52,6 +52,9 @@ class Lanes:
 
     def place(self, instruction: Instruction) -> list[Placed]:
         pipe, named = instruction.pipe, instruction.vector_core
+        if self.count == 1:
+            waits = [(flag, self._cause(pipe, flag, by)) for flag, by in instruction.waits]
+            return [Placed(0, self._scalars[pipe], waits, list(instruction.signals))]
         every = range(self.count)
         if not pipe.on_vector_side:
             return [self._on(instruction, 0, every)]
@@ -74,14 +77,15 @@ class Lanes:
         return Placed(lane, self._scalars[pipe], waits, signals)
 
     def _copies(self, flag: int, lanes: range) -> list[int]:
-        if self.count == 1 or flag in self._stage.shared_flags:
+        if flag in self._stage.shared_flags:
             return [flag]
         if flag < FIRST_FLAG and not Pipe(flag).on_vector_side:
             return [flag]
         return [lane * self._stage.flags + flag for lane in lanes]
 
     def _cause(self, pipe: Pipe, flag: int, raised_by: Pipe) -> Cause:
-        crosses = pipe.on_vector_side != raised_by.on_vector_side
-        if self._is_mixed and (crosses or flag in self._stage.shared_flags):
+        if self._is_mixed and (
+            pipe.on_vector_side != raised_by.on_vector_side or flag in self._stage.shared_flags
+        ):
             return Stall.HANDOVER
         return raised_by

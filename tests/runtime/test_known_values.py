@@ -168,7 +168,7 @@ params: {n: 128}
 tensors:
   q: {shape: [8, 1, 8, 128]}
   k: {shape: [64, 128, 2, 128]}
-  table: {shape: [8, 32], dtype: int32}
+  table: {shape: [8, 32], dtype: int32, init: 1}
   lengths: {shape: [8], dtype: int32, init: n}
   staged: {shape: [8], dtype: int32, init: n, memory: host}
   pinned: {shape: [8], dtype: int32, memory: pinned}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from math import prod
+from math import inf, prod
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -106,7 +106,14 @@ class _Runs(NamedTuple):
 
 class CopyAccess(Access):
     def __init__(self, site: Site, grid: Grid, layout: Layout) -> None:
-        super().__init__(site.view.storage.operand, site.view in site.instruction.writes)
+        view, sparsity = site.view, inf
+        if isinstance(site.instruction, Copy) and not layout.format.is_blocked:
+            dims = view.dims
+            span = 1 + sum(
+                [(n - 1) * abs(step) for n, step in zip(dims, view.strides, strict=True)]
+            )
+            sparsity = max(span / max(prod(dims), 1), 1.0)
+        super().__init__(view.storage.operand, view in site.instruction.writes, sparsity)
         self._site, self._grid, self._stored = site, grid, StoredLayout(layout)
 
     def boxes(self) -> Boxes:
