@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
@@ -27,6 +28,7 @@ from opbase.runtime.device import Device
 
 frameworks: WeakKeyDictionary[Device, Framework] = WeakKeyDictionary()
 observers: list[Callable[[Call], None]] = []  # each sees a call just before its launch
+_warned: dict[Any, Any] = {}
 _outermost: list[Call] = []  # as the script made it, before heuristics and autotuning
 
 
@@ -105,6 +107,10 @@ def _launch(call: Call) -> None:
             torch.submit(device, context, call.launch(), stream)
         else:
             call_operator(call.operator, tensors[:inputs], tensors[inputs:], call.tiling)
+    if not device.values:
+        for race in (call.launch().compiled.kernel.shared_writes or {}).values():
+            doubt = "It is harmless if their values are equal, which a run with values checks"
+            warnings.warn_explicit(f"{race}. {doubt}", RuntimeWarning, *call.source, registry=_warned)
 
 
 class CompiledKernel:

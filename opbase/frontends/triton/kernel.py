@@ -86,7 +86,7 @@ class TritonKernel(Operator):
                 break
             except TranslateAgain:
                 builder.rewind(0, len(operands))
-        builder.kernel.findings = [*choices.findings]
+        builder.kernel.findings, builder.kernel.shared_writes = [*choices.findings], {}
 
     def _translate(self, operands: Sequence[tk.View], choices: Choices) -> None:
         entry, programs = self.module.functions[self.module.entry], prod(self.grid)

@@ -134,9 +134,11 @@ def assumptions(
             what = f"{compiled.operator.name} at {source}: its work depends on "
             what += " and ".join(f"'{_name(compiled, number)}'" for number in sorted(missing))
             if not (load.has_assumption or may_guess):
+                remedy = f"give the load or loop at {load.source} an assume= to time it with, or "
+                if compiled.operator.is_translated:
+                    remedy = f"it is loaded at {load.source}, so "
                 raise UnknownValue(
-                    f"{what}, which is not known; give the load or loop at {load.source} an "
-                    f"assume= to time it with, or run with values. {WHAT_IS_KNOWN}"
+                    f"{what}, which is not known; {remedy}run with values. {WHAT_IS_KNOWN}"
                 )
             assumed = _assumed(compiled.operator, load)
             found[f"{what}, which is not known, so it is timed with {assumed}"] = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -16,8 +17,11 @@ from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.scope import Data
 
 
-def check_cores(plan: StagePlan, data: Data) -> None:
-    """Addresses that come from data are checked where `data` decides them."""
+def check_cores(plan: StagePlan, data: Data, shared_writes: dict[int, Exception] | None) -> None:
+    """Addresses that come from data are checked where `data` decides them.
+
+    Races between two writes go into `shared_writes`, if given, for their values to decide.
+    """
     if sum(int(grid.count) for grid in plan.grids) <= 1:
         return
     by_operand: dict[int, list[Site]] = defaultdict(list)
@@ -25,10 +29,18 @@ def check_cores(plan: StagePlan, data: Data) -> None:
         by_operand[site.view.storage.operand].append(site)
     for uses in by_operand.values():
         if any(site.writes for site in uses) and not all(map(_is_atomic, uses)):
-            _check_operand([site for site in uses if site.is_decided_by(data)], plan.cores, data)
+            decided = [site for site in uses if site.is_decided_by(data)]
+            for first, second, points in _clashes(decided, plan.cores, data):
+                is_overwritten = all(s.writes and not _is_atomic(s) for s in (first, second))
+                race = _race(first, second, *points, has_programs=shared_writes is not None)
+                if shared_writes is None or not is_overwritten:
+                    raise race
+                shared_writes.setdefault(first.view.storage.operand, race)
 
 
-def _check_operand(uses: list[Site], cores: int, data: Data) -> None:
+def _clashes(
+    uses: list[Site], cores: int, data: Data
+) -> Iterator[tuple[Site, Site, Sequence[int]]]:
     found = [(site, _per_core(site, cores, data)) for site in uses]
     uses = [site for site, each in found if len(each.offsets)]
     sets = [each for _, each in found if len(each.offsets)]
@@ -41,7 +53,7 @@ def _check_operand(uses: list[Site], cores: int, data: Data) -> None:
             # The points of one grid run in any order; those of two are in order on one core.
             modulus = None if first.grid is second.grid else cores
             if points := _clash(shared, one, other, modulus):
-                raise _race(first, second, *(sorted(points) if one == other else points))
+                yield first, second, sorted(points) if one == other else points
 
 
 def _per_core(site: Site, cores: int, data: Data) -> Boxes:
@@ -97,23 +109,28 @@ def _clash(shared: Cells, one: int, other: int, modulus: int | None) -> tuple[in
     return None
 
 
-def _race(first: Site, second: Site, first_point: int, second_point: int) -> KernelError:
-    name = first.view.storage.name
-    if first.writes and second.writes:
+def _race(first: Site, second: Site, *points: int, has_programs: bool) -> KernelError:
+    """A kernel from a front end has programs, and no barrier between them."""
+    both_write = first.writes and second.writes
+    if has_programs and both_write:
+        fix = "give each its own part, or use an atomic"
+    elif has_programs:
+        fix = "programs run in no order, so write in one kernel and read in the next"
+    elif both_write:
         fix = "give each its own part, add with tk.copy(..., atomic=True), or put a tk.barrier()"
     else:
         fix = "write in one grid and read in the next, with a tk.barrier()"
+    one, other = (
+        f"{'program' if has_programs else 'core' if site.grid is None else 'grid point'} {point} "
+        f"{_does(site)} at {site.instruction.source}"
+        for site, point in zip((first, second), points, strict=True)
+    )
     return KernelError(
-        f"race between cores on '{name}': {_who(first.grid, first_point)} {_does(first)} at "
-        f"{first.instruction.source} what {_who(second.grid, second_point)} {_does(second)} at "
-        f"{second.instruction.source}; {fix} between them",
+        f"race between cores on '{first.view.storage.name}': {one} what {other}; {fix}"
+        + ("" if has_programs else " between them"),
         Status.RACE,
         second.instruction.source,
     )
-
-
-def _who(grid: Loop | None, point: int) -> str:
-    return f"core {point}" if grid is None else f"grid point {point}"
 
 
 def _does(site: Site) -> str:

@@ -12,6 +12,7 @@ from opbase.core.dtypes import Array
 from opbase.core.errors import Status
 from opbase.tile.evaluate.definedness import Definedness
 from opbase.tile.evaluate.executor import Executor
+from opbase.tile.evaluate.shared_writes import SharedWrites
 from opbase.tile.ir import classes
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Expr, Int
@@ -55,7 +56,9 @@ def evaluate(
         memory[operand][...] = make().ravel()
     data: dict[Any, Any] = dict(enumerate(memory))
     data |= scalars or {}
-    run_kernel(kernel, partial(Evaluator, data=data, results=kernel.arguments * sanitize))
+    shared = {n: SharedWrites(memory[n], race) for n, race in (kernel.shared_writes or {}).items()}
+    results = kernel.arguments * sanitize
+    run_kernel(kernel, partial(Evaluator, data=data, results=results, shared=shared))
 
 
 def run_kernel(kernel: TracedKernel, evaluator: Callable[[Sequence[Loop]], Evaluator]) -> None:
@@ -76,7 +79,7 @@ def run_kernel(kernel: TracedKernel, evaluator: Callable[[Sequence[Loop]], Evalu
 class Evaluator(Walker):
     """Nothing unwritten may reach the first `results` operands."""
 
-    def __init__(self, stages: Sequence[Loop], data: Data, results: int = 0) -> None:
+    def __init__(self, stages: Sequence[Loop], data: Data, results: int = 0, shared: Mapping[int, SharedWrites] | None = None) -> None:
         super().__init__(Scope(data))
         inside = [each for stage in stages for each in instructions(stage.body)]
         targets = {ref.storage.operand for each in inside for ref in each.writes} & data.keys()
@@ -85,7 +88,7 @@ class Evaluator(Walker):
             for operand in {ref.storage.operand for each in inside for ref in each.reads}
             if operand in data and any(np.may_share_memory(data[operand], data[n]) for n in targets)
         }
-        self.executor = Executor(self.scope, data, changing)
+        self.executor = Executor(self.scope, data, changing, shared or {})
         self._definedness = Definedness(self.executor, results) if results else None
         self._variables: dict[Variable, Any] = {}
         # A scalar that the stage itself writes is not known ahead, so points cannot be batched.

@@ -14,6 +14,7 @@ from opbase.core.layout import Shape
 from opbase.tile.evaluate import opcodes
 from opbase.tile.evaluate.accumulators import Accumulator, Widener, scaled
 from opbase.tile.evaluate.atomics import apply_atomic
+from opbase.tile.evaluate.shared_writes import SharedWrites
 from opbase.tile.evaluate.slots import Slots, as_array
 from opbase.tile.evaluate.windows import Window
 from opbase.tile.ir.errors import KernelError
@@ -36,11 +37,11 @@ class Executor:
     """`changing` are the operands that something may overwrite while a tile still shows them."""
 
     def __init__(
-        self, scope: Scope, memory: Mapping[int, Array], changing: Collection[int]
+        self, scope: Scope, memory: Mapping[int, Array], changing: Collection[int], shared: Mapping[int, SharedWrites]
     ) -> None:
         self.scope, self._memory, self.changing = scope, memory, changing
         self.slots, self._widen = Slots(scope), Widener()
-        self.tasks = 1
+        self._shared, self.tasks = shared, 1
 
     def execute(self, instruction: Instruction) -> None:
         if isinstance(instruction, Compute):
@@ -124,7 +125,7 @@ class Executor:
             if scatter.old is not None:
                 self.slots.write(scatter.old, old.shape[1:], old)
         elif len(rows.offsets):
-            rows.write(values[live], scatter.atomic)
+            self._store(scatter.table, rows, values[live], scatter.atomic)
 
     def _copy_elements(self, copy: Copy) -> None:
         (live, positions), (source, *_), (target,) = self.row_offsets(copy), copy.reads, copy.writes
@@ -138,16 +139,22 @@ class Executor:
         if isinstance(copy.atomic, str):
             apply_atomic(copy.atomic, flat, positions, values)
         elif len(positions):
-            Window(flat, positions, (), ()).write(values, copy.atomic)
+            self._store(target, Window(flat, positions, (), ()), values, copy.atomic)
 
     def _number(self, number: Any, axes: int) -> Array:
         return np.asarray(self.scope(number)).reshape((-1,) + (1,) * axes)
 
     def _write(self, view: Ref, contents: Array | Window, add: bool = False) -> None:
         if view.space == "GM":
-            self._window(view).write(contents, add)
+            self._store(view, self._window(view), contents, add)
         else:
             self.slots.write(view, self.shape(view), contents)
+
+    def _store(self, view: Ref, window: Window, contents: Array | Window, add: bool) -> None:
+        if add or (shared := self._shared.get(view.storage.operand)) is None:
+            window.write(contents, add)
+        else:
+            shared.write(window, as_array(contents))
 
     def shape(self, view: Ref) -> Shape:
         return tuple(map(self.scope, view.shape))

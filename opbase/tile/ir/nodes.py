@@ -260,6 +260,8 @@ class TracedKernel:
     arguments: int = 0
     inputs: int = 0
     has_run_time_scalars: bool = False  # or gathers and scatters, whose indices are such
+    # If it lets cores write the same values to one place: the races that the checks have found.
+    shared_writes: dict[int, Exception] | None = None
     findings: Sequence[Any] = ()  # of a front end: what its compiler makes slow
 
     @cached_property
