@@ -110,7 +110,9 @@ def _launch(call: Call) -> None:
     if not device.values:
         for race in (call.launch().compiled.kernel.shared_writes or {}).values():
             doubt = "It is harmless if their values are equal, which a run with values checks"
-            warnings.warn_explicit(f"{race}. {doubt}", RuntimeWarning, *call.source, registry=_warned)
+            warnings.warn_explicit(
+                f"{race}. {doubt}", RuntimeWarning, *call.source, registry=_warned
+            )
 
 
 class CompiledKernel:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import opbase.tile as tk
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
-from opbase.frontends.triton.translate import vector
+from opbase.frontends.triton.translate import routines, vector
 from opbase.frontends.triton.translate.analysis import ATOMICS
 from opbase.frontends.triton.translate.control import TranslateAgain, run_function
 from opbase.frontends.triton.translate.elementwise import function_of
@@ -111,10 +111,14 @@ class TritonKernel(Operator):
                     f"the grid has {programs:,} programs, and a kernel with atomics or volatile "
                     f"loads at most {limit:,}; launch one for each core, and loop inside it"
                 )
+            tk.var(0)
+            current().bodies[-1][-1].setup = routines.START
             for program in tk.grid(programs):
                 translator.program_ids = tk.unravel(program, self.grid)
                 run_function(translator, entry, arguments)
                 tk.pipe_barrier()  # the next program takes over the same buffers
+        lanes = max(tk.chip().vector_cores_per_core, 1) if translator.has_dot else 1
+        routines.add_calls(current().loops[0], translator.padded_widths, lanes)
 
 
 @lru_cache(maxsize=2048)

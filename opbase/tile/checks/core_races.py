@@ -12,7 +12,7 @@ from opbase.core.errors import Status
 from opbase.tile.checks.overlap import Cells, cells
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.footprints import Boxes, Numbers, Site, boxes, sites
-from opbase.tile.ir.nodes import Loop, is_atomic
+from opbase.tile.ir.nodes import is_atomic
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.scope import Data
 

@@ -79,7 +79,13 @@ def run_kernel(kernel: TracedKernel, evaluator: Callable[[Sequence[Loop]], Evalu
 class Evaluator(Walker):
     """Nothing unwritten may reach the first `results` operands."""
 
-    def __init__(self, stages: Sequence[Loop], data: Data, results: int = 0, shared: Mapping[int, SharedWrites] | None = None) -> None:
+    def __init__(
+        self,
+        stages: Sequence[Loop],
+        data: Data,
+        results: int = 0,
+        shared: Mapping[int, SharedWrites] | None = None,
+    ) -> None:
         super().__init__(Scope(data))
         inside = [each for stage in stages for each in instructions(stage.body)]
         targets = {ref.storage.operand for each in inside for ref in each.writes} & data.keys()

@@ -37,7 +37,11 @@ class Executor:
     """`changing` are the operands that something may overwrite while a tile still shows them."""
 
     def __init__(
-        self, scope: Scope, memory: Mapping[int, Array], changing: Collection[int], shared: Mapping[int, SharedWrites]
+        self,
+        scope: Scope,
+        memory: Mapping[int, Array],
+        changing: Collection[int],
+        shared: Mapping[int, SharedWrites],
     ) -> None:
         self.scope, self._memory, self.changing = scope, memory, changing
         self.slots, self._widen = Slots(scope), Widener()

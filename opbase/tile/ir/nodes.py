@@ -33,6 +33,7 @@ class Instruction:
     writes: tuple[Ref, ...] = ()
     sizes: tuple[Int, ...] = ()  # all that its cost depends on; it is skipped if one is 0
     vector_core: int | None = None  # of those beside a cube core; by default each takes a share
+    setup: int = 0  # scalar operations before it is issued, where a compiler's library adds some
 
     @property
     def scalars(self) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from opbase.tile.language.vector import Elementwise, polynomial
 _SELECTED = " basic select"
 _ARCTANGENT = "basic div" + polynomial(8) + _SELECTED
 _LOG1P = "basic exp basic div basic" + _SELECTED
+_WITHOUT_NAN = "basic" + " basic basic select" * 2  # each operand is tested, and replaced
 _ON_ONE = {
     "exp2": "basic exp",
     "log2": "exp basic",
@@ -34,8 +35,8 @@ _ON_ONE = {
     "tgamma": "exp div exp" + polynomial(8) + _SELECTED,
 }
 _ON_TWO = {
-    "fmax": "basic",
-    "fmin": "basic",
+    "fmax": _WITHOUT_NAN,
+    "fmin": _WITHOUT_NAN,
     "fmod": "div cast basic basic",
     "copysign": "basic basic basic",
     "hypot": "basic basic basic exp",

@@ -117,8 +117,32 @@ class _StageLowering(Walker):
         if isinstance(instruction, Sync):
             self._lower_sync(instruction)
         else:
-            lowered = self._lowered.get((instruction, sizes))
-            self._items.append(lowered or self._lower_one(instruction, sizes))
+            lowered = self._lowered.get((instruction, sizes)) or self._lower_one(instruction, sizes)
+            self._items += self._as_call(instruction, lowered) if instruction.setup else [lowered]
+
+    def _as_call(self, instruction: Instruction, own: hw.Instruction) -> list[hw.Instruction]:
+        """A routine of a compiler's library, which takes turns with other cores in program order.
+
+        It is the scalar unit that waits for them, so none of its setup overlaps that wait.
+        """
+        chip, side = self._plan.chip, own.pipe.on_vector_side
+        setup = own._replace(
+            pipe=hw.issuing_pipe(chip, own.pipe),
+            work=hw.ScalarWork(operations=instruction.setup),
+            waits=tuple(w for w in own.waits if chip.is_split and w[1].on_vector_side != side),
+            signals=(),
+            name=f"prepare {own.name}",
+        )
+        if not any(ref.space == "workspace" for ref in instruction.reads) or len(own.signals) < 2:
+            return [setup, own]
+        released, filled = own.signals
+        release = own._replace(
+            work=hw.CrossCoreFlag(),
+            waits=((filled, own.pipe),),
+            signals=(released,),
+            name="release",
+        )
+        return [setup, own._replace(signals=(filled,)), release]
 
     def on_next_slots(self, buffers: Sequence[Storage]) -> None:
         self._items += self._flags.rotations(buffers)

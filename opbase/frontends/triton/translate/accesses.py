@@ -150,7 +150,7 @@ class Access:
             part = self._part(tile)
         if self.mask is None:
             self._check_bounds(start, sizes, strides)
-        if self._is_unaligned(sizes, strides) and not self._t.is_slow("unaligned", self._what):
+        if tile.space == "UB" and strides[-1] == 1 and self._is_taken_as_aligned():
             block = self._operand.dtype.elements_in(BLOCK_BYTES)
             sizes[-1] = tk.maximum(sizes[-1] // block, 1) * block
             strides[:-1] = [stride // block * block for stride in strides[:-1]]
@@ -158,10 +158,14 @@ class Access:
             part = tk.View(part.storage, (*part.shape[:-1], sizes[-1]), part.strides)
         return tk.View(self._operand.storage, tuple(sizes), tuple(strides), start), part
 
-    def _is_unaligned(self, sizes: list[Int], strides: list[int]) -> bool:
-        block, width = self._operand.dtype.elements_in(BLOCK_BYTES), sizes[-1]
-        has_rows = prod(map(expr.high, sizes[:-1])) > 1 and strides[-1] == 1
-        return has_rows and isinstance(width, int) and width % block != 0
+    def _is_taken_as_aligned(self) -> bool:
+        """The padding of one tile's rows spreads to all of its width, so they make one finding."""
+        *outer, width = self.shape
+        if prod(outer) == 1 or width == 1 or self._operand.dtype.nbytes(width) % BLOCK_BYTES == 0:
+            return False
+        if width not in self._t.unaligned:
+            self._t.unaligned[width] = self._t.is_slow("unaligned", self._what)
+        return not self._t.unaligned[width]
 
     def _check_bounds(self, start: Int, sizes: list[Int], strides: list[int]) -> None:
         last: Int = start

@@ -18,12 +18,12 @@ def _dot(t: Translator, op: Op, a: Tensor, b: Tensor, addend: Tensor) -> Value:
     hf32 = op.attribute("inputPrecision") in ("hf32", "tf32")
     if op in t.accumulators:
         acc, starts = t.accumulators[op]
-        _matmul(acc, _in_l1(a), _in_l1(b), starts, hf32)
+        _matmul(acc, _in_l1(t, a), _in_l1(t, b), starts, hf32)
         return None
     if len(a.shape) == 2:
-        result = _in_l0c(_new_matmul(_in_l1(a), _in_l1(b), hf32), addend.dtype)
+        result = _in_l0c(_new_matmul(_in_l1(t, a), _in_l1(t, b), hf32), addend.dtype)
     else:
-        left, right, out = _in_l1(a), _in_l1(b), tk.alloc(tk.UB(), addend.shape, addend.dtype)
+        left, right, out = _in_l1(t, a), _in_l1(t, b), tk.alloc(tk.UB(), addend.shape, addend.dtype)
         for batch in tk.loop(a.shape[0]):
             tk.copy(_new_matmul(left[batch], right[batch], hf32), out[batch])
         result = Tensor.of(out)
@@ -69,17 +69,30 @@ class Accumulation:
         return result if _is_zero(self._first) else Tensor.of(_plus(result, self._first).make())
 
 
-def _in_l1(operand: Tensor) -> tk.View:
+def _in_l1(t: Translator, operand: Tensor) -> tk.View:
+    """A tile is handed over where it was made, and once for all the products that use it."""
     if operand.in_l1 is not None:
         return operand.in_l1
-    if operand.in_l0c is not None:  # which also goes through global memory
-        passing = tk.copy(operand.in_l0c, tk.Workspace(), dtype=operand.dtype)
-        return tk.copy(passing, tk.L1())
-    return tk.copy(operand.whole(), tk.L1())
+
+    def hand_over() -> tk.View:
+        if operand.in_l0c is not None:  # which also goes through global memory
+            return tk.copy(_passed(operand.in_l0c, operand.dtype), tk.L1())
+        return tk.copy(_passed(operand.whole(), operand.dtype), tk.L1())
+
+    return t.handed_over.setdefault(operand, operand.made_by(hand_over)).tile()
+
+
+def _passed(tile: tk.View, dtype: DType) -> tk.View:
+    """Through a workspace with one slot, so that the two sides take turns."""
+    return (
+        tk.copy(tile, tk.Workspace(), dtype=dtype)
+        if tile.space == "L0C"
+        else tk.copy(tile, tk.Workspace())
+    )
 
 
 def _in_l0c(acc: tk.View, dtype: DType) -> Tensor:
-    return Tensor(acc.dims, dtype, lambda: tk.copy(acc, tk.UB(), dtype=dtype), in_l0c=acc)
+    return Tensor(acc.dims, dtype, lambda: tk.copy(_passed(acc, dtype), tk.UB()), in_l0c=acc)
 
 
 def _new_matmul(a: tk.View, b: tk.View, hf32: bool) -> tk.View:

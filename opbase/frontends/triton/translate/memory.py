@@ -178,7 +178,7 @@ def _load_to_ub(t: Translator, pointer: Pointer, mask: Value, padding: Tensor | 
     if turn is not None:  # the copy runs along the contiguous axis, and the vector unit turns it
         shape = tuple(offset.shape[axis] for axis in turn)
         offset, mask, padding = (x and reindexed(x, turn, shape) for x in (offset, mask, padding))
-    slots = 1 if any(op.name == "tt.dot" for op in t.module.walk()) else t.slots
+    slots = 1 if t.has_dot else t.slots
     name = t.operands[pointer.operands[0][0]].storage.name
     tile = new_buffer(tk.UB(slots), offset.shape, dtype, name)
     for operand in _operands(t, pointer):
@@ -237,8 +237,7 @@ def _store(t: Translator, op: Op, pointer: Any, value: Value, mask: Value = None
 def _buffered(t: Translator, tile: tk.View) -> tk.View:
     """Only a tile that each iteration makes anew can take turns in several slots."""
     is_new = tile.storage.owner is current().loops[-1]
-    has_dot = any(op.name == "tt.dot" for op in t.module.walk())
-    return tk.buffered(tile, t.slots) if is_new and not has_dot else tile
+    return tk.buffered(tile, t.slots) if is_new and not t.has_dot else tile
 
 
 def _as_tensors(pointer: Pointer, value: Value, mask: Value) -> tuple[Any, Any, Any]:

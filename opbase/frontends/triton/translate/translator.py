@@ -58,6 +58,9 @@ class Translator:
         self.values: dict[Key, Value] = {}
         self.destinations: dict[Key, tk.View] = {}  # of results that a loop carries
         self.accumulators: dict[Op, tuple[tk.View, Scalar]] = {}  # with when they start from zero
+        self.has_dot = any(op.name == "tt.dot" for op in module.walk())
+        self.handed_over: dict[Tensor, Tensor] = {}  # to the cube, from the vector cores
+        self.unaligned: dict[int, bool] = {}  # widths of tiles, each with whether it stays so
         self.owned: set[Tensor] = set()  # whose tiles no other value shares, but for its views
 
     def run(self, block: Block, arguments: Sequence[Value] = ()) -> list[Value]:
@@ -77,6 +80,10 @@ class Translator:
     def slots(self) -> int:
         """Only buffers that are loaded or stored inside a loop are doubled."""
         return self.choices.slots if len(current().loops) > 2 else 1
+
+    @property
+    def padded_widths(self) -> set[int]:
+        return {width for width, stays in self.unaligned.items() if stays}
 
     def is_slow(self, kind: Slowness, what: str) -> bool:
         """Notes a finding on the current line. It is false if that is the one to do without."""

@@ -87,6 +87,10 @@ class Tensor:
                 self._made = builder.bodies[-1], self.make()
         return self._made[1]
 
+    def made_by(self, make: Callable[[], tk.View]) -> Tensor:
+        """Another tile of the same values, which is made in the same place."""
+        return Tensor(self.shape, self.dtype, make, _place=self._place)
+
     def operand(self) -> tk.View | Scalar:
         return self.tile() if self.uniform is None else self.uniform
 
