@@ -15,7 +15,7 @@ import torch
 
 import opbase as ob
 import opbase.torch
-import opbase.triton  # noqa: F401
+import opbase.triton
 from opbase.frontends.triton.driver import do_bench_npu
 from tests.frontends.triton.wheels import importable
 

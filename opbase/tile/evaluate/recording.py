@@ -112,10 +112,13 @@ def _slice(
     nodes = flow.closure(roots, assumed.__contains__) - assumed
     statements = {statement for node in nodes for statement in flow.makers.get(node, ())}
     statements -= {load for node, load in flow.loads.items() if _is_of_input(kernel, node)}
-    exact = set(filter(is_known, nodes)) if flow.guards else nodes
-    statements |= {
-        guard for guard, needs in flow.guards.items() if needs and needs <= exact and not guard.tile
-    }
+    if whiles:  # an index out of bounds must stop such a loop; other guards are checked afterwards
+        exact = set(filter(is_known, nodes))
+        statements |= {
+            guard
+            for guard, needs in flow.guards.items()
+            if needs and needs <= exact and not guard.tile
+        }
     for stage in kernel.stages:
         for statement, loops, _ in nested(stage.body):
             if statement in statements or statement in moves:
