@@ -17,7 +17,7 @@ class Add(Binary):
     """`a + b`."""
 
     instruction, function = tk.add, np.add
-    shares_kernels = True
+    is_arithmetic = True
 
 
 @register_kernel("sub")
@@ -25,7 +25,7 @@ class Sub(Binary):
     """`a - b`."""
 
     instruction, function = tk.sub, np.subtract
-    shares_kernels = True
+    is_arithmetic = True
 
 
 @register_kernel("mul")
@@ -33,7 +33,7 @@ class Mul(Binary):
     """`a * b`."""
 
     instruction, function = tk.mul, np.multiply
-    shares_kernels = True
+    is_arithmetic = True
 
 
 @register_kernel("div")
@@ -42,7 +42,7 @@ class Div(Binary):
 
     dtypes = FLOATS
     instruction, function = tk.div, np.divide
-    shares_kernels = True
+    is_arithmetic = True
 
 
 @register_kernel("maximum")

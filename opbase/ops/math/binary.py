@@ -25,8 +25,8 @@ class Binary(Elementwise):
     instruction: ClassVar[Callable[..., tk.View]]
     function: ClassVar[Callable[..., Any]]
 
-    # Whether one kernel serves all scalars with a fraction, which change from step to step.
-    shares_kernels: ClassVar[bool] = False
+    # Then one kernel serves all scalars with a fraction, which change from step to step.
+    is_arithmetic: ClassVar[bool] = False
 
     def init(self, *, scalar: float | None = None, scalar_first: bool = False) -> None:
         if scalar_first and scalar is None:
@@ -36,7 +36,7 @@ class Binary(Elementwise):
         self.arity = 2 if scalar is None else 1
         with np.errstate(over="ignore"):
             self.fits_half = scalar is None or float(np.float16(scalar)) == scalar
-        if self.shares_kernels and is_fraction(self.scalar):
+        if self.is_arithmetic and is_fraction(self.scalar):
             self.launch_scalars = ("scalar",)  # type: ignore[misc]
 
     def infer(self, *inputs: Layout) -> Any:
@@ -49,6 +49,12 @@ class Binary(Elementwise):
         self.check_holds(tk.f32 if dtype.is_float else dtype, "scalar", self.scalar)
         return super().infer(*inputs)
 
+    def output_dtype(self, *inputs: Layout) -> DType:
+        """In arithmetic, a float32 tensor of rank 0 goes with any float, as a scalar does."""
+        is_wide_number = inputs[1:] and (inputs[1].shape, inputs[1].dtype) == ((), tk.f32)
+        is_mixed = self.is_arithmetic and is_wide_number and inputs[0].dtype.is_float
+        return self.input_dtype(*inputs[: 1 if is_mixed else 2])
+
     def widen(self, tile: tk.View) -> tk.View:
         """A scalar keeps its precision: one that float16 would round is applied in float32."""
         if tile.dtype is tk.f16 and not self.fits_half:
@@ -59,6 +65,7 @@ class Binary(Elementwise):
         return (a, b) if b is not None else (scalar, a) if self.scalar_first else (a, scalar)
 
     def apply(self, a: tk.View, b: tk.View | None = None) -> tk.View:
+        a = a if b is None else tk.cast(a, b.dtype)
         return type(self).instruction(*self.operands(a, b, self.scalar))
 
     def reference(self, a: Array, b: Array | None = None) -> Any:

@@ -12,7 +12,8 @@ from opbase.ops.math.signs import copysign, trunc
 from opbase.runtime.operators.registry import register_kernel
 
 # A round of float division takes about 22 bits off the quotient.
-_ROUNDS = 3
+_ROUNDS, _LARGEST_QUOTIENT = 3, 1e19
+_LARGEST = 1e34  # or its split overflows
 _SPLITTER = 2.0**12 + 1
 
 
@@ -79,15 +80,23 @@ def _truncated(a: Array, b: Array) -> Any:
 
 
 class _Division(Binary):
-    """Dividing an integer by zero is an error."""
+    """Dividing an integer by zero is an error, and so are floats too large for the method."""
 
     temporaries = 10
 
     def check_values(self, *inputs: Array) -> None:
         a, b = inputs[0], inputs[1] if inputs[1:] else None
-        divisor = self.operands(a, b, self.scalar)[1]
+        dividend, divisor = self.operands(a, b, self.scalar)
         if a.dtype.kind in "iu" and a.size and not np.all(divisor):
             raise invalid_tensor("an integer is divided by zero")
+        if a.dtype.kind not in "iu" and self.name != "trunc_divide":
+            top, bottom = (np.abs(np.asarray(each, float)) for each in (dividend, divisor))
+            is_large = (top > _LARGEST) | (top > bottom * _LARGEST_QUOTIENT)
+            if (is_large & (top >= bottom) & (bottom > 0) & np.isfinite(top)).any():
+                raise invalid_tensor(
+                    f"it is exact for values up to {_LARGEST:g} and quotients up to "
+                    f"{_LARGEST_QUOTIENT:g}, and these are larger"
+                )
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: Any) -> Any:

@@ -59,6 +59,8 @@ class SearchSorted(_Searching):
                 trial = tk.minimum(count + (1 << bit), size)
                 seen = tk.cast(tk.gather(rows.reshape(-1), before + trial), wide)
                 is_past = compare(tk.greater if self.right else tk.greater_equal, seen, keys)
+                if wide.is_float:
+                    is_past = is_past | (tk.not_equal(seen, seen) & tk.equal(keys, keys))
                 count = tk.where(is_past, count, trial)
             box.store(count, out)
 

@@ -15,7 +15,7 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.nn.norms import affine, centring_error, mean_of, normalised_layout
 from opbase.ops.reduction import with_ones
-from opbase.ops.rows import SUM, RowOperator, RowPlan, Rows, Value, as_float32
+from opbase.ops.rows import SUM, RowNormaliser, RowOperator, RowPlan, Rows, Value, as_float32
 from opbase.ops.templates.boxes import without_repeats
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example, random_array
@@ -249,8 +249,13 @@ def _sums(rows: Rows, grad: Value, normed: Value, views: Sequence[tk.View]) -> l
 
 
 @register_kernel("layer_norm_train")
-class LayerNormTrain(_Layer, _Forward):
+class LayerNormTrain(_Layer, _Forward, RowNormaliser):
     """`layer_norm` over the last axis, and each row's mean and `rstd` in float32."""
+
+    temporaries = 2
+
+    def row_length(self, inputs: Sequence[Layout]) -> int:
+        return inputs[0].shape[-1]
 
 
 @register_kernel("group_norm_train")

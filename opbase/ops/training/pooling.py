@@ -9,9 +9,9 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.nn.planes import blocks, tap, taps_in
+from opbase.ops.nn.planes import Block, blocks, tap, taps_in
 from opbase.ops.nn.pooling import AvgPool2d, Pooling, as_one_image, counts_in
-from opbase.ops.nn.sliding import Padding, Sizes, padded, pair, unpadded, windows_of
+from opbase.ops.nn.sliding import Axis, Padding, Sizes, padded, pair, unpadded, windows_of
 from opbase.ops.templates.compose import inline
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -38,26 +38,31 @@ class MaxPool2dWithIndices(Pooling):
         out: tk.View,
         places: tk.View,
         *,
-        tile: int = 4096,
+        tile: int = 8192,
         cores: int | None = None,
     ) -> None:
         x, out, places = as_one_image(x, out, places)
-        axes = self.axes(x.dims)
-        for block in blocks(x, axes, tile, cores):
-            largest, found = block.full(-np.inf), block.full(-1)
-            for _, box in block.parts():
+        for block in blocks(x, self.axes(x.dims), tile, cores):
+            largest, winner = block.full(-np.inf), block.full(0)
+            for (first, _), box in block.parts():
                 patch = block.load(x, box, -np.inf)
                 for row, col in taps_in(box):
-                    ys, are_rows = _coordinates(box.down, box.starts[0], row)
-                    xs, are_columns = _coordinates(box.across, box.starts[1], col)
                     seen = tap(patch, box, row, col)
-                    is_better = (seen > largest) | tk.not_equal(seen, seen) | (found < 0.0)
-                    wins = is_better & (are_rows[:, None, None] & are_columns[None, :, None])
-                    at = (ys * float(x.dims[3]))[:, None, None] + xs[None, :, None]
-                    tk.where(wins, seen, largest, out=largest)
-                    tk.where(wins, at, found, out=found)
+                    wins = (seen > largest) | tk.not_equal(seen, seen)
+                    tk.where(wins, first + row * box.across.kernel + col, winner, out=winner)
+                    tk.maximum(largest, seen, out=largest)
             block.store(largest, out)
-            block.store(found, places)
+            block.store(self._places(block, winner), places)
+
+    def _places(self, block: Block, taps: tk.View) -> tk.View:
+        """From the number of a tap in each window."""
+        (down, across), box = block.boxes.axes, block.box
+        rows = tk.floor((taps + 0.5) * (1 / across.kernel))
+        cols = taps - rows * float(across.kernel)
+        top, left = tk.unravel(box.first, (down.windows, across.windows))
+        ys = _coordinates(down, top, box.down.windows, rows, 2)
+        xs = _coordinates(across, left, box.across.windows, cols, 1)
+        return tk.cast(ys * float(across.size) + xs, tk.i32)
 
     def reference(self, x: Array) -> tuple[Array, Array]:
         axes, plane = self.axes(x.shape), x.shape[2:]
@@ -72,11 +77,12 @@ class MaxPool2dWithIndices(Pooling):
         return largest, found.astype(np.int64)
 
 
-def _coordinates(sweep: tk.Sweep, start: tk.Int, tap: tk.Int) -> tuple[tk.View, tk.View]:
-    """Where one tap of each window lies in the image, and whether that is inside it."""
-    inside = tk.arange(sweep.windows, tk.i32) * sweep.stride + (tap * sweep.dilation - sweep.before)
-    is_inside = tk.equal(tk.minimum(tk.maximum(inside, 0), sweep.size), inside)
-    return tk.cast(inside + start, tk.f32), is_inside & tk.not_equal(inside, sweep.size)
+def _coordinates(axis: Axis, first: tk.Int, count: tk.Int, taps: tk.View, inner: int) -> tk.View:
+    """Where those taps of some windows lie. Only tap 0 can win in the padding, and it moves in."""
+    starts = tk.arange(count, tk.f32, first) * float(axis.stride) - float(axis.before)
+    inside = starts + tk.relu(-tk.floor(starts / float(axis.dilation))) * float(axis.dilation)
+    column = (..., *[None] * inner)
+    return tk.maximum(taps * float(axis.dilation) + starts[column], inside[column])
 
 
 @register_kernel("avg_pool2d_grad")

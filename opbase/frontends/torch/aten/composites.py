@@ -1,6 +1,7 @@
 """Rarer operators, written in PyTorch's own calls. Each costs several launches."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
@@ -99,3 +100,34 @@ def unique(
 
 
 composite("_unique")(lambda *args, **kwargs: unique(*args, **kwargs)[:2])
+
+
+@composite("rrelu_with_noise")
+def rrelu(
+    x: torch.Tensor,
+    noise: torch.Tensor,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    training: bool = False,
+    generator: torch.Generator | None = None,
+) -> torch.Tensor:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (low + high) / 2)
+    return x * noise.uniform_(low, high, generator=generator).masked_fill_(x > 0, 1)
+
+
+@composite("embedding_bag.padding_idx")
+def embedding_bag(*arguments: Any) -> Any:
+    table, ids, offsets, by_frequency, mode, is_sparse, weights, has_end, padding = arguments
+    if mode == 2 or is_sparse or by_frequency or ids.ndim != 1 or (mode and weights is not None):
+        return torch.ops.aten._embedding_bag(*arguments[:-1], -1 if padding is None else padding)
+    count, places = len(offsets) - has_end, torch.arange(len(ids), device=ids.device)
+    # Ids beyond the last bag, and padding, go to one more that is dropped.
+    bags = torch.bucketize(places, offsets.long(), right=True) - 1
+    bags = bags if padding is None else bags.masked_fill(ids == padding % len(table), count)
+    rows = torch.embedding(table, ids)
+    rows = rows if weights is None else rows * weights[:, None]
+    sums = rows.new_zeros(count + 1, rows.shape[1]).index_add(0, bags, rows)[:count]
+    sizes = offsets.new_zeros(count + 1, dtype=torch.int32)
+    sizes = sizes.index_add(0, bags, torch.ones_like(bags, dtype=torch.int32))[:count]
+    return sums / sizes.clamp(1)[:, None] if mode else sums, bags, sizes, sizes

@@ -16,6 +16,7 @@ from opbase.ops.decompositions.calls import (
     filled,
     launch,
 )
+from opbase.ops.templates.vector import holds
 from opbase.runtime.memory.tensor import Tensor
 
 _BOTH = "self other"
@@ -49,9 +50,9 @@ def _sum(name: str, a: Operand, b: Operand, alpha: float) -> Tensor:
 entry("add.Tensor", "add.Scalar", promote=_BOTH)(partial(_sum, "add"))
 entry("sub.Tensor", "sub.Scalar", promote=_BOTH)(partial(_sum, "sub"))
 entry("rsub.Tensor", "rsub.Scalar", promote=_BOTH)(lambda a, b, alpha: _sum("sub", b, a, alpha))
-entry("div.Tensor", "div.Scalar", promote=_BOTH, floats=True)(partial(binary, "div"))
+entry("div.Tensor", "div.Scalar", promote=_BOTH, floats=True, wide="other")(partial(binary, "div"))
+entry("mul.Tensor", "mul.Scalar", promote=_BOTH, wide="other")(partial(arithmetic, "mul"))
 for _name, _overloads in {
-    "mul": "mul.Tensor mul.Scalar",
     "maximum": "maximum",
     "minimum": "minimum",
     "floor_divide": "floor_divide floor_divide.Scalar",
@@ -89,6 +90,8 @@ def power(a: Operand, b: Operand) -> Tensor:
 
 
 def compared(name: str, a: Operand, b: Operand) -> Tensor:
+    if not isinstance(b, Tensor) and _dtype(a).is_float and not holds(_dtype(a), b):
+        b *= float("inf")  # PyTorch converts the number first
     if _dtype(a, b) is DType.BOOL and "equal" not in (name, name[4:]):
         a, b = (cast(x, DType.UINT8) if isinstance(x, Tensor) else int(x) for x in (a, b))
     return binary(name, a, b)

@@ -31,6 +31,7 @@ class Entry:
     promote: Sequence[str] = ()
     floats: bool = False
     pure: bool = True
+    wide: str = ""
 
 
 ENTRIES: dict[str, Entry] = {}
@@ -38,18 +39,19 @@ COMPOSITES: dict[str, Callable[..., Any]] = {}
 
 
 def entry(
-    *overloads: str, promote: str = "", floats: bool = False, pure: bool = True
+    *overloads: str, promote: str = "", floats: bool = False, pure: bool = True, wide: str = ""
 ) -> Callable[[Function], Function]:
     """`promote` names the arguments that are first converted to their common dtype.
 
     Any of those may arrive as a Python number. With `floats`, that dtype is a float.
+    The one named `wide` stays as it is if it is a float32 tensor with no axes.
     A `pure` entry's launches depend only on its arguments' layouts and numbers, so a repeated call
     may reuse them. One that draws a seed, uploads an array or reads a value is not.
     """
 
     def register(function: Function) -> Function:
         for name in overloads:
-            ENTRIES[name] = Entry(function, promote.split(), floats, pure)
+            ENTRIES[name] = Entry(function, promote.split(), floats, pure, wide)
         return function
 
     return register

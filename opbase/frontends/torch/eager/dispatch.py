@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from opbase import ops
+from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.source import Source
 from opbase.frontends.torch.aten.table import Entry
@@ -110,6 +111,9 @@ class Kernel:
         ours = {name: self._argument(name, value, convert) for name, value in bound.items()}
         if promoted := [name for name in entry.promote if name in bound]:
             dtype = result_dtype(_leaves(bound[name] for name in promoted), entry.floats)
+            wide = ours.get(entry.wide)
+            if isinstance(wide, Tensor) and (wide.shape, wide.dtype) == ((), DType.FLOAT32):
+                promoted.remove(entry.wide)
             ours |= {name: _converted(ours[name], dtype) for name in promoted}
         keywords = {name: ours.pop(name) for name in self.signature.keywords if name in ours}
         return entry.function(*ours.values(), **keywords)

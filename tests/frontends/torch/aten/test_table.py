@@ -32,6 +32,7 @@ def launches(device, function, *inputs):
         (lambda x, i: F.cross_entropy(x, i), ["log_softmax", "nll_loss"]),
         (lambda x, i: x.index_add_(0, i, x * 2), ["mul", "scatter_add"]),
         (lambda x, i: x[i, i], ["flat_index", "gather"]),
+        (lambda x, i: x.half() / (x[0, 0] * 0 + 1e5), ["cast", "mul", "add", "div"]),
         (lambda x, i: x.max(1), ["argmax"]),
         (lambda x, i: x.flip(0, 1), ["resample"]),
     ],
