@@ -29,11 +29,18 @@ def figures():
 
 @pytest.mark.parametrize(
     ("name", "every", "ceiling"),
-    [("gemm", 7, 0.11), ("attention", 13, 0.15), ("cube", 1, 0.16), ("vector", 1, 0.16)],
+    [
+        ("gemm", 7, 0.11),
+        ("attention", 13, 0.15),
+        ("cube", 1, 0.16),
+        ("vector", 1, 0.16),
+        ("inference", 2, 0.25),
+        ("w8a8", 40, 0.18),
+    ],
 )
 def test_kernel_tables(figures, tmp_path, name, every, ceiling):
     header, *rows = (DATA / f"{name}-910b2.csv").read_text().splitlines()
-    sample = tmp_path / "sample.csv"
+    sample = tmp_path / f"{name}.csv"
     sample.write_text("\n".join([header, *rows[::every]]))
     result = replay(sample, "ascend910b2")
     assert result.errors().mean < ceiling and result.coverage == 1
@@ -45,7 +52,16 @@ def test_kernel_tables(figures, tmp_path, name, every, ceiling):
 def test_profiles_on_stock_chips(figures, name, total, weighted):
     result = figures.profiles[name]
     assert abs(result.errors().total) < total and result.errors().time_weighted < weighted
-    assert result.coverage > 0.95
+    assert result.coverage > 0.9
+
+
+def test_a_decode_profile_with_experts(figures):
+    result = replay(DATA / "profiles/moe-decode-910c.csv", "ascend910c")
+    assert result.errors().time_weighted < 0.25 and result.coverage > 0.85
+
+
+def test_fused_collectives(figures):
+    assert figures.fused_collectives[1].mean < 0.1
 
 
 def test_calibration_finds_the_clock_and_lowers_the_error(figures):

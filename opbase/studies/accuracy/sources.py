@@ -20,10 +20,10 @@ class Source(NamedTuple):
 
     def replay(self, folder: Path, at_its_clock: bool = False) -> Replay:
         """`at_its_clock` takes the clock from the file's counters instead of the datasheet."""
+        if not at_its_clock:
+            return replay(self.path(folder), self.chip)
         profile, chip = read_profile(self.path(folder)), load_chip(self.chip)
-        return replay(
-            profile, load_chip(chip, counted_clock([profile], chip) if at_its_clock else {})
-        )
+        return replay(profile, load_chip(chip, counted_clock([profile], chip)))
 
 
 TABLES = (
