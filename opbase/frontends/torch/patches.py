@@ -26,6 +26,8 @@ def wrap_function(owner: Any, name: str, wrap: Callable[[Function], Function]) -
     _device_constructors()  # `with torch.device(...)` must know the originals
     original = getattr(owner, name)
     wrapper = wrap(original)
+    if isinstance(owner, ModuleType):  # so that it can be pickled
+        wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
     setattr(owner, name, staticmethod(wrapper) if name == "__new__" else wrapper)
     if builtin := torch.jit._builtins._find_builtin(original):
         torch.jit._builtins._register_builtin(wrapper, builtin)
