@@ -39,7 +39,8 @@ class FlashAttention(FlashOperator):
     Keys and values may have fewer heads and another length; `causal` lets the last query see the
     last key, and `window` limits each to that many. `kv_lengths` gives the keys in use for each of
     the batch. The mask broadcasts to B,N,Sq,Skv, and is bool (true attends) or added. `return_lse`
-    adds each row's log-sum-exp as B,N,S, for the gradient.
+    adds each row's log-sum-exp as B,N,S, for the gradient; `return_max_and_sum` adds that and
+    then its two parts, the largest score and the sum of `exp(score - largest)`.
 
     `softcap` bounds the scores as `softcap · tanh(scores / softcap)`, before the mask. With `sinks`
     the last input has a logit for each head, which takes a share of the softmax and adds no value.
@@ -55,6 +56,7 @@ class FlashAttention(FlashOperator):
         window: int | None = None,
         kv_lengths: Sequence[int] | None = None,
         return_lse: bool = False,
+        return_max_and_sum: bool = False,
         softcap: float | None = None,
         sinks: bool = False,
         zero_hidden_rows: bool = False,
@@ -62,11 +64,8 @@ class FlashAttention(FlashOperator):
     ) -> None:
         super().init(causal=causal, scale=scale, window=window, softcap=softcap, sinks=sinks)
         self.set_dropout(dropout)
-        self.kv_lengths, self.return_lse, self.zero_hidden_rows = (
-            kv_lengths,
-            return_lse,
-            zero_hidden_rows,
-        )
+        self.statistics = 3 if return_max_and_sum else int(return_lse)
+        self.kv_lengths, self.zero_hidden_rows = kv_lengths, zero_hidden_rows
 
     def infer(
         self,
@@ -82,17 +81,17 @@ class FlashAttention(FlashOperator):
         if lengths is not None:
             check_counts("kv_lengths", lengths, k.shape[0], most=k.shape[1])
         lse = Layout.dense((q.shape[0], q.shape[2], q.shape[1]), tk.f32)
-        return [out, lse] if self.return_lse else [out]
+        return [out, *[lse] * self.statistics]
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        outputs = 1 + self.return_lse
-        (q, k, v, *optional), (out, *lse) = operands[:-outputs], operands[-outputs:]
+        outputs = 1 + self.statistics
+        (q, k, v, *optional), (out, *statistics) = operands[:-outputs], operands[-outputs:]
         optional, keep = self.without_keep(optional)
         mask, sinks = self.mask_and_sinks(optional)
         shape = q.dims[0], q.dims[2], q.dims[1], k.dims[1]
         mask, keep = (None if x is None else x.broadcast_to(*shape) for x in (mask, keep))
         cache = _DenseCache(k, v, self.kv_lengths)
-        attend(Operands(self, [q], cache, out, lse[0] if lse else None, mask, sinks, keep), tiling)
+        attend(Operands(self, [q], cache, out, statistics, mask, sinks, keep), tiling)
 
     def reference(self, q: Array, k: Array, v: Array, *optional: Array) -> Sequence[Array]:
         others, keep = self.without_keep(optional)
@@ -101,7 +100,10 @@ class FlashAttention(FlashOperator):
             in_use = np.arange(k.shape[1]) < np.array(self.kv_lengths)[:, None]
             v = np.where(in_use[:, :, None, None], v, 0)
         scores = self.scores(q, k, mask, self.kv_lengths)
-        return self.weighted(scores, v, sinks, keep)[: 1 + self.return_lse]
+        out, lse = self.weighted(scores, v, sinks, keep)
+        row_max = scores.max(-1, initial=np.finfo(np.float32).min)
+        row_max = row_max if sinks is None else np.maximum(row_max, sinks[:, None])
+        return (out, lse, row_max, np.exp(lse - row_max))[: 1 + self.statistics]
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
@@ -114,6 +116,7 @@ class FlashAttention(FlashOperator):
         for split in (1, 2):
             hidden = {"kv_lengths": [0, 701, 0], "zero_hidden_rows": True, "return_lse": True}
             yield Example(decode, hidden, {"split": split})
+        yield Example(decode, {"return_max_and_sum": True}, {"split": 2})
         yield Example(decode, {"kv_lengths": [300, 5, 700]}, {"split": 3})
         yield Example([(1, 140, 4, 24), (1, 600, 2, 24), (1, 600, 2, 24)], {}, {"heads": 4})
         yield Example([(1, 150, 2, 16)] * 3, {"causal": True, "return_lse": True})

@@ -62,7 +62,7 @@ class Operands:
     queries: Sequence[tk.View]  # B,S,N,·, joined along the last axis
     cache: Cache
     out: tk.View
-    lse: tk.View | None = None  # B,N,S
+    statistics: Sequence[tk.View] = ()  # B,N,S: the log-sum-exp, then the maximum and the sum
     mask: tk.View | None = None  # B,N,Sq,Skv
     sinks: tk.View | None = None  # N
     keep: tk.View | None = None  # B,N,Sq,Skv: the weights that dropout leaves
@@ -101,9 +101,7 @@ def attend(operands: Operands, tiling: Tiling) -> None:
     group = 1 if is_masked else heads // operands.cache.heads
     tile = QueryTile.fitting(length, group, tiling["rows"])
     in_turn = gcd(tiling["heads"], heads // tile.heads)
-    results = [operands.out]
-    if operands.lse is not None:
-        results.append(operands.lse.permute(0, 2, 1)[..., None])
+    results = [operands.out, *[each.permute(0, 2, 1)[..., None] for each in operands.statistics]]
     # Flash decoding: several cores each take a share of the keys, and their results are merged.
     widths = (operands.out.dims[3], 1, 1) if split > 1 else ()
     shares = [tk.scratch((split, batch, length, heads, width), tk.f32) for width in widths]
@@ -301,7 +299,7 @@ class _Task:
         if self._tiling["split"] == 1:
             row_sum = self._operands.operator.divisor(row_sum)
             parts = [tk.cast(tk.div(acc, row_sum, out=acc), results[0].dtype)]
-            parts += [row_max + tk.log(row_sum) for _ in results[1:]]
+            parts += _statistics(row_max, row_sum, len(results) - 1)
         for part, result in zip(parts, results, strict=True):
             tokens = self._rows_of(result, block.head)[row // heads :]
             target = tokens[: acc.shape[0] // heads]
@@ -341,7 +339,7 @@ class _Task:
 
 def _merge(operator: AttentionOperator, shares: list[tk.View], results: list[tk.View]) -> None:
     """out = Σ alpha · acc / Σ alpha · row_sum, over the shares."""
-    (count, *rows, depth), (out, *lse) = shares[0].dims, results
+    (count, *rows, depth), (out, *statistics) = shares[0].dims, results
     for at in tk.grid(*rows):
         maxima, sums = (tk.copy(part[:, *at], tk.UB(2)) for part in shares[1:])
         row_max = tk.reduce_max(maxima, 0)
@@ -351,5 +349,11 @@ def _merge(operator: AttentionOperator, shares: list[tk.View], results: list[tk.
         for n in tk.loop(ceil_div(depth, SIDE)):
             acc = tk.reduce_sum(tk.copy(columns[0, n], tk.UB(2)) * alpha, 0)
             tk.copy(tk.cast(acc / row_sum, out.dtype)[0], out[at].tiles(SIDE)[n])
-        for target in lse:
-            tk.copy((row_max + tk.log(row_sum))[0], target[at])
+        for number, column in enumerate(_statistics(row_max, row_sum, len(statistics))):
+            tk.copy(column[0], statistics[number][at])
+
+
+def _statistics(row_max: tk.View, row_sum: tk.View, count: int) -> list[tk.View]:
+    lse = [row_max + tk.log(row_sum)] if count else []
+    # Copies, since the next block of keys changes the originals while these are stored.
+    return lse + [tk.copy(each, tk.UB()) for each in (row_max, row_sum)[: max(count - 1, 0)]]

@@ -206,8 +206,16 @@ def test_fusion_attention_adds_positions_before_the_scale_and_gives_its_statisti
         *[q.npu()] * 3, 2, "BNSD", pse=pse.npu(), scale=0.25
     )
     close(out, attend(q, q, q, added=pse))
-    expected = ((q @ q.mT + pse) * 0.25).logsumexp(-1, keepdim=True).expand(2, 2, 9, 8)
-    close(peak + total.log(), expected)
+    scores = (q @ q.mT + pse) * 0.25
+    largest = scores.amax(-1, keepdim=True)
+    close(peak, largest.expand(2, 2, 9, 8))
+    close(total, (scores - largest).exp().sum(-1, keepdim=True).expand(2, 2, 9, 8))
+
+
+def test_a_compressed_mask_that_is_not_the_triangle_is_an_error():
+    q, mask = torch.randn(1, 2, 4, 16).npu(), TRIANGLE.npu().logical_not()
+    with pytest.raises(ob.OpbaseError, match="above its diagonal"):
+        torch_npu.npu_fusion_attention(q, q, q, 2, "BNSD", atten_mask=mask, sparse_mode=3)[0].cpu()
 
 
 def test_packed_sequences():
@@ -223,6 +231,9 @@ def test_packed_sequences():
     ends = {"actual_seq_lengths": [5, 16], "actual_seq_lengths_kv": [5, 16], "num_heads": 2}
     infer = torch_npu.npu_fused_infer_attention_score
     agree(lambda *x: infer(*x, **options, **ends)[0], formula, *inputs, learned=0)
+    _, lse = infer(*[each.npu() for each in inputs], **options, **ends, softmax_lse_flag=True)
+    # The first query of a sequence sees only its own key.
+    close(lse[5], (inputs[0][5] * inputs[1][5]).sum(-1, keepdim=True) * 0.25)
 
 
 @pytest.mark.parametrize("queries", [1, 3])

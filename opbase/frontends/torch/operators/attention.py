@@ -8,7 +8,7 @@ from opbase import ops
 from opbase.frontends.torch.context import context_of, npu
 from opbase.frontends.torch.errors import NoKernel
 from opbase.frontends.torch.modules import script_line
-from opbase.frontends.torch.operators.custom import blank, custom, gradient, nothing
+from opbase.frontends.torch.operators.custom import blank, custom, gradient, uninitialised
 from opbase.runtime.memory.tensor import Tensor
 
 aten = torch.ops.aten
@@ -17,21 +17,24 @@ _ATTRIBUTES = ("causal", "scale", "window", "dropout")
 
 
 @custom(
-    f"flash_attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}, bool lse, int[]? kv_lengths)"
+    f"flash_attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}, int statistics, int[]? kv_lengths)"
     " -> (Tensor, Tensor)",
     has_gradient=True,
 )
 def _flash_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-    mask, keep, *attributes, lse, kv_lengths = rest
-    results = ops.flash_attention(
+    mask, keep, *attributes, statistics, kv_lengths = rest
+    out = blank((*q.shape[:-1], v.shape[-1]), like=q)
+    rows = uninitialised((statistics, q.shape[0], q.shape[2], q.shape[1]), "float32")
+    ops.flash_attention(
         *[each for each in (q, k, v, mask, keep) if each is not None],
-        out=blank((*q.shape[:-1], v.shape[-1]), like=q),
-        return_lse=lse,
+        out=[out, *[rows[number] for number in range(statistics)]],
+        return_lse=statistics == 1,
+        return_max_and_sum=statistics == 3,
         kv_lengths=kv_lengths,
         zero_hidden_rows=mask is not None or kv_lengths is not None or q.shape[1] > k.shape[1],
         **dict(zip(_ATTRIBUTES, attributes, strict=True)),
     )
-    return results if lse else (results, nothing())
+    return out, rows
 
 
 @custom(
@@ -47,10 +50,10 @@ def _flash_attention_grad(*operands: Any) -> Any:
 
 @gradient(_flash_attention, lambda inputs, outputs: (*inputs, *outputs))
 def _backward(q: Any, k: Any, v: Any, *rest: Any) -> Any:
-    *options, _, kv_lengths, out, lse, grad, _ = rest
+    *options, _, kv_lengths, out, statistics, grad, _ = rest
     if kv_lengths is not None:
         raise NoKernel("attention with lengths of keys has no gradient")
-    return _flash_attention_grad(q, k, v, grad, out, lse, *options)
+    return _flash_attention_grad(q, k, v, grad, out, statistics[0], *options)
 
 
 def flash_attention(
@@ -62,18 +65,19 @@ def flash_attention(
     scale: float | None = None,
     window: int | None = None,
     dropout: float = 0.0,
-    lse: bool = False,
+    statistics: int = 0,
     kv_lengths: list[int] | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As our operator, on B,S,N,D. It gives the log-sum-exp if asked, or if a gradient needs it."""
-    lse = lse or (torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)))
+    """As our operator, on B,S,N,D. It also gives 0, 1 or 3 `statistics`, stacked."""
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)):
+        statistics = max(statistics, 1)
     keep = None
     if dropout:  # as the vendor does, a kernel of its own draws the mask
         keep = q.new_empty((len(q), q.shape[2], q.shape[1], k.shape[1]), dtype=torch.bool)
         keep = keep.bernoulli_(1 - dropout)
     options = mask, keep, causal, scale, window, dropout
-    out, log_sums = _flash_attention(q, k, v, *options, lse, kv_lengths)
-    return out, log_sums.detach()
+    out, rows = _flash_attention(q, k, v, *options, statistics, kv_lengths)
+    return out, rows.detach()
 
 
 def scaled_dot_product_attention(

@@ -70,17 +70,17 @@ def _no_gradient(name: str, *_: Any) -> None:
     )
 
 
+def uninitialised(shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+    """For a kernel to fill."""
+    return unplaced(npu(), Layout.dense(shape, dtype), call_site())
+
+
 def blank(shape: Sequence[int], like: Tensor) -> Tensor:
-    """For a kernel to fill. Its rows lie in memory in the order of those of `like`."""
+    """The same, with its rows in memory in the order of those of `like`."""
     *leading, last = range(len(shape))
     order = [*sorted(leading, key=lambda axis: -(like.strides[axis] or like.buffer.size)), last]
-    stored = unplaced(npu(), Layout.dense([shape[axis] for axis in order], like.dtype), call_site())
+    stored = uninitialised([shape[axis] for axis in order], like.dtype)
     return stored.permute(*map(order.index, range(len(shape))))
-
-
-def nothing(dtype: DTypeLike = "float32") -> Tensor:
-    """For a result that was not asked for."""
-    return unplaced(npu(), Layout.dense((0,), dtype), call_site())
 
 
 def _shapes_only(kernel: Kernel, *args: Any, **kwargs: Any) -> Any:

@@ -1,19 +1,18 @@
-"""The vendor's attention for training and for inference, in its layouts and modes of masking."""
+"""The vendor's attention for training and for inference, in each of its layouts."""
 
 from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from opbase import ops
 from opbase.frontends.torch.operators.attention import flash_attention
 from opbase.frontends.torch.operators.custom import custom
+from opbase.frontends.torch.torch_npu.calls.masks import Masking
 from opbase.frontends.torch.torch_npu.calls.vendor import Refused, vendor
 from opbase.runtime.memory.tensor import Tensor
 
-_UNLIMITED = 2147483647
-_COMPRESSED_MASK = (2048, 2048)  # stands for a triangle of any size
 _REPEATS = 8  # of each row's statistics, which fill a 32-byte block
 
 Heads = Callable[[torch.Tensor, int], torch.Tensor]
@@ -31,41 +30,6 @@ _LAYOUTS: dict[str, tuple[Heads, Callable[[torch.Tensor], torch.Tensor]]] = {
 }
 
 
-class _Masking(NamedTuple):
-    """`sparse_mode` with its mask, in which true hides a key."""
-
-    mode: int
-    hidden: torch.Tensor | None
-    before: int  # how many keys a query sees on each side of its own
-    after: int
-
-    def options(self, queries: int, keys: int) -> dict[str, Any]:
-        """As our flash attention takes them."""
-        mode, hidden, before, after = self
-        if mode not in range(5):
-            raise Refused(f"sparse_mode={mode}, only 0 to 4")
-        if hidden is None:
-            if mode:
-                raise Refused(f"sparse_mode={mode} without atten_mask")
-            return {}
-        if mode >= 2 and hidden.shape[-2:] != _COMPRESSED_MASK:
-            raise Refused(f"sparse_mode={mode} with other than the 2048 × 2048 triangle as mask")
-        visible = None if mode >= 2 else hidden[..., :queries, :keys].logical_not()
-        before = before if mode in (0, 4) else _UNLIMITED
-        after = after if mode in (0, 4) else _UNLIMITED if mode == 1 else 0
-        # Query i sees the keys from i + first to i + last.
-        own = keys - queries if mode in (3, 4) else 0
-        first, last = own - before, own + after
-        if first <= 1 - queries and last >= keys - 1:
-            return {"mask": visible}
-        if last == keys - queries and first <= last:
-            window = None if first <= 1 - queries else last - first + 1
-            return {"mask": visible, "causal": True, "window": window}
-        band = torch.ones(queries, keys, dtype=torch.bool, device=hidden.device)
-        band = band.tril_(min(last, keys)).triu_(max(first, -queries))
-        return {"mask": band if visible is None else band & visible}
-
-
 def _as_bsnd(layout: str, heads: int, kv_heads: int, *qkv: torch.Tensor) -> list[torch.Tensor]:
     if layout not in _LAYOUTS:
         raise Refused(f"input_layout={layout!r}, only {', '.join(_LAYOUTS)}")
@@ -74,6 +38,11 @@ def _as_bsnd(layout: str, heads: int, kv_heads: int, *qkv: torch.Tensor) -> list
     if tensors[0].shape[2] != heads:
         raise RuntimeError(f"the query has {tensors[0].shape[2]} heads in {layout}, not {heads}")
     return tensors
+
+
+def _by_row(statistic: torch.Tensor, layout: str) -> torch.Tensor:
+    """From B,N,S to B,N,S,1, or for packed sequences to T,N,1."""
+    return (statistic[0].T if layout == "TND" else statistic)[..., None]
 
 
 def _spans(ends: Sequence[int] | None, total: int) -> list[slice]:
@@ -95,7 +64,7 @@ def _packed(
     qkv: Sequence[torch.Tensor],
     query_ends: Sequence[int] | None,
     key_ends: Sequence[int] | None,
-    masking: _Masking,
+    masking: Masking,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Sequences that lie end to end. Each is a launch of its own."""
@@ -106,8 +75,8 @@ def _packed(
         out, lse = flash_attention(q[:, rows], k[:, keys], v[:, keys], **masks, **options)
         outs.append(out)
         sums.append(lse)
-    lse = _joined(sums, 2, q.shape[1]) if options["lse"] else sums[0]
-    return _joined(outs, 1, q.shape[1]), lse
+    statistics = _joined(sums, 3, q.shape[1]) if options["statistics"] else sums[0]
+    return _joined(outs, 1, q.shape[1]), statistics
 
 
 @vendor(
@@ -143,12 +112,12 @@ def npu_fusion_attention(
     layout = input_layout.upper()
     kv_heads = head_num * key.shape[-1] // query.shape[-1]  # where heads share an axis
     qkv = _as_bsnd(layout, head_num, kv_heads, query, key, value)
-    masking = _Masking(sparse_mode, atten_mask, pre_tockens, next_tockens)
-    common: dict[str, Any] = {"scale": scale, "dropout": 1 - keep_prob, "lse": True}
+    masking = Masking(sparse_mode, atten_mask, pre_tockens, next_tockens)
+    common: dict[str, Any] = {"scale": scale, "dropout": 1 - keep_prob, "statistics": 3}
     if pse is not None and (layout == "TND" or pse.requires_grad):
         raise Refused("a pse with TND, or one that needs a gradient")
     if layout == "TND":
-        out, lse = _packed(qkv, actual_seq_qlen, actual_seq_kvlen, masking, **common)
+        out, statistics = _packed(qkv, actual_seq_qlen, actual_seq_kvlen, masking, **common)
     elif actual_seq_qlen or actual_seq_kvlen:
         raise Refused("actual_seq_qlen and actual_seq_kvlen outside TND")
     else:
@@ -156,11 +125,11 @@ def npu_fusion_attention(
         if pse is not None:  # which the vendor adds before the scale
             added, visible = pse.float() * scale, options.get("mask")
             options["mask"] = added if visible is None else added.where(visible, -torch.inf)
-        out, lse = flash_attention(qkv[0], qkv[1], qkv[2], **common, **options)
-    peak = (lse[0].T if layout == "TND" else lse)[..., None]
-    shape = (*peak.shape[:-1], _REPEATS)
+        out, statistics = flash_attention(qkv[0], qkv[1], qkv[2], **common, **options)
+    largest, total = (_by_row(each, layout) for each in statistics[1:])
+    shape = (*largest.shape[:-1], _REPEATS)
     out = _LAYOUTS[layout][1](out).contiguous()
-    return out, peak.expand(shape), lse.new_ones(()).expand(shape), query.new_empty(0), 0, 0, 0
+    return out, largest.expand(shape), total.expand(shape), query.new_empty(0), 0, 0, 0
 
 
 @custom(
@@ -177,7 +146,7 @@ def _paged(
     pages: Sequence[torch.Tensor],
     table: torch.Tensor,
     lengths: Sequence[int],
-    masking: _Masking,
+    masking: Masking,
     scale: float,
 ) -> torch.Tensor:
     options = masking.options(q.shape[1], max(lengths))
@@ -200,7 +169,7 @@ def _padded(
     qkv: Sequence[torch.Tensor],
     query_lengths: Sequence[int] | None,
     key_lengths: Sequence[int] | None,
-    masking: _Masking,
+    masking: Masking,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A batch of which each uses only its first queries and keys."""
@@ -221,7 +190,7 @@ def _padded(
         out, lse = _packed([x[n : n + 1] for x in qkv], [rows[n]], [keys[n]], own, **options)
         outs.append(out)
         sums.append(lse)
-    return torch.cat(outs), torch.cat(sums)
+    return torch.cat(outs), torch.cat(sums, 1)
 
 
 @vendor(
@@ -261,19 +230,19 @@ def npu_fused_infer_attention_score(
 ) -> Any:
     layout, kv_heads = input_layout.upper(), num_key_value_heads or num_heads
     (q,) = _as_bsnd(layout, num_heads, kv_heads, query)
-    masking = _Masking(sparse_mode, atten_mask, pre_tokens, next_tokens)
+    masking = Masking(sparse_mode, atten_mask, pre_tokens, next_tokens)
     if atten_mask is not None and sparse_mode < 2 and atten_mask.ndim < 4:
         is_by_batch = atten_mask.ndim == 3 or (q.shape[1] == 1 and layout != "TND")
         shape = len(atten_mask) if is_by_batch else 1, 1, -1, atten_mask.shape[-1]
         masking = masking._replace(hidden=atten_mask.reshape(shape))
     if q.shape[1] == 1 and layout != "TND":  # for one query, the vendor heeds only a whole mask
         is_whole = atten_mask is not None and sparse_mode < 2
-        masking = _Masking(int(is_whole), masking.hidden if is_whole else None, 0, 0)
+        masking = Masking(int(is_whole), masking.hidden if is_whole else None, 0, 0)
     lengths = actual_seq_lengths, actual_seq_lengths_kv
     if block_table is None:
         qkv = _as_bsnd(layout, num_heads, kv_heads, query, key, value)
         attend = _packed if layout == "TND" else _padded
-        out, lse = attend(qkv, *lengths, masking, scale=scale, lse=softmax_lse_flag)
+        out, lse = attend(qkv, *lengths, masking, scale=scale, statistics=int(softmax_lse_flag))
     elif softmax_lse_flag:
         raise Refused("softmax_lse_flag with a block_table")
     else:
@@ -287,7 +256,7 @@ def npu_fused_infer_attention_score(
     out = _LAYOUTS[layout][1](out).contiguous()
     if not softmax_lse_flag:
         return out, query.new_empty(0, dtype=torch.float32)
-    return out, (lse[0].T if layout == "TND" else lse)[..., None].contiguous()
+    return out, _by_row(lse[0], layout).contiguous()
 
 
 def _from_pages(
@@ -297,7 +266,7 @@ def _from_pages(
     query_lengths: Sequence[int] | None,
     key_lengths: Sequence[int] | None,
     is_packed: bool,
-    masking: _Masking,
+    masking: Masking,
     scale: float,
 ) -> torch.Tensor:
     tokens, room = q.shape[1], table.shape[1] * pages[0].shape[1]
