@@ -9,7 +9,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.nn.planes import Block, blocks, tap, taps_in
+from opbase.ops.nn.planes import PlaneBlock, blocks, tap, taps_in
 from opbase.ops.nn.pooling import AvgPool2d, Pooling, as_one_image, counts_in
 from opbase.ops.nn.sliding import Axis, Padding, Sizes, padded, pair, unpadded, windows_of
 from opbase.ops.templates.compose import inline
@@ -54,7 +54,7 @@ class MaxPool2dWithIndices(Pooling):
             block.store(largest, out)
             block.store(self._places(block, winner), places)
 
-    def _places(self, block: Block, taps: tk.View) -> tk.View:
+    def _places(self, block: PlaneBlock, taps: tk.View) -> tk.View:
         """From the number of a tap in each window."""
         (down, across), box = block.boxes.axes, block.box
         rows = tk.floor((taps + 0.5) * (1 / across.kernel))
