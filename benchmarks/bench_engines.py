@@ -1,4 +1,7 @@
-"""How closely the fast engine agrees with the event engine, in time and in DDR bytes."""
+"""How closely the fast engine agrees with the event engine, in time and in DDR bytes.
+
+Given the folder of measurements of docs/accuracy.md, it scores both against silicon instead.
+"""
 
 import sys
 from pathlib import Path
@@ -6,13 +9,18 @@ from pathlib import Path
 import numpy as np
 
 import opbase as ob
+from hwmodel.system.kernel import TimedProgram
 from opbase.runtime.operators.registry import operator_classes
+from opbase.studies.accuracy.sources import PROFILES, TABLES
+from opbase.studies.calibration.samples import samples_of, thinned, usable_rows
+from opbase.studies.replay import as_timed
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.hwmodel.engine_cases import both_engines, operator_launches, random_chain, random_launch
 
 # Small caches, so that kernels overflow them soon. The figure is the cache's size in MiB.
 CHIPS = (("ascend910b2", 24), ("ascend910b4", 32), ("ascend910a", 32), ("ascend310p3", 16))
+MOST_INSTRUCTIONS, DRAWN = 100_000, 40
 
 
 def random_cases(make, seeds):
@@ -46,7 +54,34 @@ def compare(title, cases):
         )
 
 
-if __name__ == "__main__":
-    compare("Random kernels", random_cases(random_launch, range(1000, 1120)))
+def score(source, folder):
+    """Mean errors on launches drawn evenly by weight from those that the event engine runs soon."""
+    replayed = source.replay(folder)
+    samples = samples_of(replayed, usable_rows(replayed))
+    samples = thinned([s for s in samples if s.timed.instructions <= MOST_INSTRUCTIONS], DRAWN)
+    times = np.array(
+        [
+            [
+                as_timed(engine.timing(s.cache_state), s.event_timer)
+                for engine in (s.timed, TimedProgram(s.timed.program, s.timed.chip, exact=True))
+            ]
+            for s in samples
+        ]
+    )
+    errors = abs(times / [[s.measured_us] for s in samples] - 1)
+    fast, event = np.average(errors, axis=0, weights=[s.weight for s in samples])
+    apart = abs(times[:, 0] / times[:, 1] - 1)
+    print(
+        f"| `{Path(source.name).name}` | {len(samples)} | {fast:.1%} | {event:.1%} "
+        f"| {apart.mean():.1%} | {apart.max():.1%} |",
+        flush=True,
+    )
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    for source in (*TABLES, *PROFILES):
+        score(source, Path(sys.argv[1]))
+elif __name__ == "__main__":
+    compare("Random kernels", random_cases(random_launch, range(1000, 1100)))
     compare("Operators", operator_cases())
-    compare("Chains of five operators", random_cases(random_chain, range(1000, 1016)))
+    compare("Chains of five operators", random_cases(random_chain, range(1000, 1012)))

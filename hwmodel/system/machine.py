@@ -117,9 +117,13 @@ class Machine:
         self.sram = Link("sram", chip.sram.bandwidth)
         link = chip.host_link
         self.host_links = {way: Link(way, link.bandwidth) for way in ("h2d", "d2h")}
+
+    @cached_property
+    def dma(self) -> dict[str, simpy.Resource]:
+        link = self.chip.host_link
         upload = simpy.Resource(self.env, link.h2d_engines)
         download = upload if link.shared_engines else simpy.Resource(self.env, link.d2h_engines)
-        self.dma = {"h2d": upload, "d2h": download, "d2d": simpy.Resource(self.env)}
+        return {"h2d": upload, "d2h": download, "d2d": simpy.Resource(self.env)}
 
     @cached_property
     def memory(self) -> GlobalMemory:
