@@ -12,13 +12,12 @@ memory waits for the clock, because it meets the copies of other cores there.
 
 from array import array
 from collections.abc import Generator, Iterator, Sequence
-from typing import cast
 
 import simpy
 
-from hwmodel.event.decoder import PlacedInstruction, Stream
-from hwmodel.event.memory import GlobalMemory, Request, Traffic
-from hwmodel.event.sectors import Addresses, Sectors
+from hwmodel.event.decoder import Stream
+from hwmodel.event.memory import GlobalMemory, Traffic
+from hwmodel.event.sectors import Addresses
 from hwmodel.program.instructions import Transfer
 from hwmodel.program.lanes import PIPES
 
@@ -140,21 +139,18 @@ class Core:
     def _copy(self, pipe: _Queue, memory: GlobalMemory, traffic: Traffic) -> None:
         place = pipe.places[pipe.done]
         placed, start = self.stream.operations[place].placed, self.starts[place]
-        held, landed, queued, queue = memory.copy(
-            cast(Request, placed.request), self._next_sectors(placed), traffic
-        )
+        request, work, sectors = placed.request, placed.instruction.work, None
+        assert request is not None and isinstance(work, Transfer)
+        if work.access is not None:
+            key = (work.access, placed.lane)
+            if key not in self._copies:
+                self._copies[key] = self._addresses.copies(work.access, self._number)
+            sectors = self._addresses.sectors(
+                work.access, next(self._copies[key]), placed.lane % work.lanes, work.lanes
+            )
+        held, landed, queued, queue = memory.copy(request, sectors, traffic)
         missed = landed - queued - placed.occupancy - placed.latency
-        self.memory_waits.extend((place, queued, queue, missed))
+        self.memory_waits.fromlist([place, queued, queue, missed])
         pipe.free_us = start + held
         self.ends[place] = pipe.drained_us = max(start + landed, pipe.drained_us)
         pipe.done += 1
-
-    def _next_sectors(self, placed: PlacedInstruction) -> Sectors | None:
-        work = cast(Transfer, placed.instruction.work)
-        if work.access is None:
-            return None
-        key = (work.access, placed.lane)
-        if key not in self._copies:
-            self._copies[key] = self._addresses.copies(work.access, self._number)
-        copy = next(self._copies[key])
-        return self._addresses.sectors(work.access, copy, placed.lane % work.lanes, work.lanes)

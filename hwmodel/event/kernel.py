@@ -30,6 +30,8 @@ from hwmodel.program.timing import (
 
 # Once a device has kept the times of this many operations, later kernels keep only their tallies.
 MOST_KEPT = 20_000_000
+# The times of so many instructions in one stage take about 4 GB.
+MOST_INSTRUCTIONS = 50_000_000
 
 
 class _StageRecord(NamedTuple):

@@ -113,6 +113,7 @@ class Machine:
         self.host = Host(self)
         self.dispatcher = Dispatcher(chip, self.env)
         self.l2 = L2(chip.sram.size)
+        self.only_estimates = False  # every kernel then takes the fast engine, as in a dry run
         self.ddr = Link("ddr", chip.ddr.bandwidth)
         self.sram = Link("sram", chip.sram.bandwidth)
         link = chip.host_link

@@ -38,7 +38,7 @@ class KernelTask(Task):
             state = machine.l2.launch(self.ranges, program.uses)
             start = env.now + machine.chip.launch.gap
             timing: KernelTiming
-            if program.exact:
+            if program.exact and not machine.only_estimates:
                 timing = EventTiming(program, state, claim.speed)
                 claim.on_speed_up = timing.speed_up
                 yield env.timeout(machine.chip.launch.gap)
@@ -57,7 +57,7 @@ class KernelTask(Task):
         self._record(machine, stream, start, env.now, timing)
 
     def run_alone(self, machine: Machine, stream: Stream, now_us: float) -> float | None:
-        if self.program.exact:
+        if self.program.exact and not machine.only_estimates:
             return None
         program = self.program if self.late_program is None else self.late_program()
         timing = program.estimate(machine.l2.launch(self.ranges, program.uses))

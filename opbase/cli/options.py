@@ -26,7 +26,7 @@ SetOption = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Set a param, or chip.PATH. Repeatable."),
 ]
 TimingOnlyOption = Annotated[bool, Option("--timing-only", help="Compute no values.")]
-ExactOption = Annotated[bool, Option("--exact", help="Turn the simulator's shortcuts off.")]
+ExactOption = Annotated[bool, Option("--exact", help="Simulate every core and every copy.")]
 JsonOption = Annotated[bool, Option("--json", help="Print only JSON.")]
 OutOption = Annotated[
     Path | None, Option("--out", metavar="DIR", file_okay=False, help="Write results here.")

@@ -69,7 +69,7 @@ active = _Active()
 class Device:
     """`with Device("ascend910b2"):` makes it the calling thread's current device.
 
-    `values=False` only times. `exact=True` turns the simulator's shortcuts off. `check=True`
+    `values=False` only times. `exact=True` simulates every core and every copy. `check=True`
     compares every result with its operator's reference, and collects `mismatches`.
     `warm=True` starts as a program is after its first iteration: kernels are loaded and the pool
     is grown, so neither takes time.

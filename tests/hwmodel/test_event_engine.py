@@ -182,3 +182,12 @@ def test_the_cache_is_a_least_recently_used_list():
             dirty_by_age[number] = dirty_by_age.pop(number, False) or write
         evicted = sum(dirty_by_age.pop(number) for number in list(dirty_by_age)[:-40])
         assert cache.touch(Sectors(first, numbers[-1] + 1, offsets), write)[:2] == (absent, evicted)
+
+
+def test_a_kernel_too_long_for_the_event_engine_is_refused_at_once():
+    with (
+        ob.Device(values=False, exact=True),
+        pytest.raises(ob.OpbaseError, match="exact mode holds"),
+    ):
+        x = ob.create_tensor((32768, 32768), "float16")
+        ob.ops.matmul(x, x, tiling={"l1": (128, 256, 64), "l0": (128, 256, 64)})

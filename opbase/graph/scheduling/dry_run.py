@@ -89,6 +89,7 @@ def dry_run(
     `steering` has what is known for each launch; by default nothing.
     """
     shadow = Device(device.chip, values=False, exact=device.exact, sanitize=False, warm=device.warm)
+    shadow.machine.only_estimates = True
     shadow.machine.l2 = copy.deepcopy(device.machine.l2)
     shadow.launches.loaded_kernels = device.launches.loaded_kernels.copy()
     shadow.launches.may_guess = True

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from hwmodel.event.kernel import MOST_INSTRUCTIONS
 from hwmodel.program.instructions import Program
 from hwmodel.spec.chip import Chip
 from hwmodel.system.kernel import TimedProgram
@@ -107,12 +108,28 @@ def steering_data(contents: Iterable[tuple[int, Array]]) -> SteeringData:
 @lru_cache(maxsize=64)
 def _steered(compiled: Compiled, data: SteeringData, scalars: Frozen) -> TimedProgram:
     contents = _unpacked(data, scalars)
-    return TimedProgram(lower(compiled.kernel, contents), compiled.timed.chip, compiled.timed.exact)
+    return _timed(
+        compiled.operator,
+        lower(compiled.kernel, contents),
+        compiled.timed.chip,
+        compiled.timed.exact,
+    )
 
 
 @lru_cache(maxsize=64)
 def _check_steered(kernel: TracedKernel, data: SteeringData, scalars: Frozen) -> None:
     check_kernel(kernel, _unpacked(data, scalars), with_rows=bool(data))
+
+
+def _timed(operator: Operator, program: Program, chip: Chip, exact: bool) -> TimedProgram:
+    if exact:
+        longest = max((stage.runs.total() for stage in program.stages), default=0)
+        if longest > MOST_INSTRUCTIONS:
+            raise OpbaseError(
+                f"{operator.name} runs {longest:,} instructions, and exact mode holds at most "
+                f"{MOST_INSTRUCTIONS:,} of one kernel; make it smaller, or leave exact mode off"
+            )
+    return TimedProgram(program, chip, exact)
 
 
 def _unpacked(data: SteeringData, scalars: Frozen) -> Data:
@@ -182,7 +199,7 @@ def _compile(
                 raise
             tiling = smaller
     log.debug("compiled %s for %s with tiling %s", operator.name, chip.name, tiling)
-    timed = TimedProgram(program, chip, exact)
+    timed = _timed(operator, program, chip, exact)
     complete = {**operator.tiling_defaults, **tiling}
     (steering, scalars), state = steering_inputs(kernel), state_of(operator)
     return Compiled(
