@@ -1,7 +1,7 @@
 """The kernel that stands for a row on a chip."""
 
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
@@ -13,7 +13,7 @@ from opbase.frontends.msprof.notation import is_written_call, read_call
 from opbase.frontends.msprof.rows import Row
 from opbase.runtime.launch.compiler import Compiled, compile_kernel, infer
 from opbase.runtime.operators.operator import Operator
-from opbase.runtime.operators.registry import make_operator
+from opbase.runtime.operators.registry import Frozen, make_operator
 from opbase.tile.language.view import NeedsContiguous
 
 Model = Literal["kernel", "ai_cpu", "stand-in", "estimate", "unknown", "skipped"]
@@ -70,7 +70,7 @@ def _untiled(row: Row) -> Call:
 
 
 def _compiled(call: Call, chip: Chip, exact: bool) -> Compiled:
-    operator, inputs = _operator(Call(call.operator, (), call.attrs)), call.inputs
+    operator, inputs = _operator(call.operator, call.attrs), call.inputs
     try:
         return compile_kernel(operator, chip, inputs, infer(operator, inputs), call.tiling, exact)
     except NeedsContiguous:
@@ -97,6 +97,6 @@ def _in_dtypes_of(chip: Chip, call: Call) -> Call:
 
 
 @lru_cache(maxsize=4096)
-def _operator(call: Call) -> Operator:
-    kind, attrs = call.operator, dict(call.attrs)
-    return make_operator(kind, attrs) if isinstance(kind, str) else kind(**attrs)
+def _operator(kind: Any, attrs: Frozen) -> Operator:
+    """`kind` is a name in the library, or a class."""
+    return make_operator(kind, dict(attrs)) if isinstance(kind, str) else kind(**dict(attrs))

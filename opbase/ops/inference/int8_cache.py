@@ -82,7 +82,7 @@ class QuantPagedAttention(PagedAttention):
                     f", not {pages.dtype} with {scale.dtype} of {list(scale.shape)}"
                 )
         wide = [pages._replace(dtype=q.dtype) for pages in (k_pages, v_pages)]
-        return super().infer(q, *wide, block_table, lengths, sink_logits)  # type: ignore[call-arg, arg-type]
+        return super().infer(q, *wide, block_table, lengths, sink_logits)  # type: ignore[call-arg]
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         q, k, v, k_scale, v_scale, table, lengths, *sinks, out = operands
@@ -96,7 +96,7 @@ class QuantPagedAttention(PagedAttention):
         source, target = (view.reshape(*by_group, out.dims[3]) for view in (unscaled, out))
         inline("mul", [source, v_scale[:, None]], [target])
 
-    def reference(self, q: Array, k_pages: Array, v_pages: Array, *others: Array) -> Array:  # type: ignore[override]
+    def reference(self, q: Array, k_pages: Array, v_pages: Array, *others: Array) -> Array:
         k_scale, v_scale, *paging = others
         return super().reference(q, k_pages * k_scale, v_pages * v_scale, *paging)
 
@@ -114,7 +114,7 @@ class QuantPagedAttention(PagedAttention):
         }
 
 
-def _example(rng: np.random.Generator, dtype: DType, *sizes: Any, **attrs: int) -> Example:
+def _example(rng: np.random.Generator, dtype: DType, *sizes: Any, **attrs: Any) -> Example:
     example = paged_example(rng, *sizes, **attrs)
     q, shape, _, *paging = example.inputs
     pages = [random_array(rng, tuple(shape), tk.i8) for _ in range(2)]
