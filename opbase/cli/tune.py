@@ -1,16 +1,28 @@
 """`opbase tune`."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from opbase.cli import options
+from opbase.cli.exec import running
 from opbase.cli.exits import fail_if
+from opbase.core.errors import OpbaseError
 
 
 def tune(
-    workload: options.WorkloadArgument,
+    workload: Annotated[
+        str,
+        Argument(
+            metavar="WORKLOAD|SCRIPT.py",
+            help="A file, the name of a shipped workload, or a script with Triton kernels.",
+        ),
+    ],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[-- ARGS]...", help="A script's own arguments.")
+    ] = None,
     vary: options.VaryOption = None,
     keep: Annotated[
         list[str] | None,
@@ -36,11 +48,30 @@ def tune(
     """Search each step's tilings, and any varied params. --out gets tuned.yaml.
 
     --vary tiling.KEY=A,B,... replaces the values that the operators offer for that key.
+
+    For a script, it searches the block sizes and num_stages of its Triton kernels, and prints a
+    triton.Config for each. --vary and --keep then name their constants.
     """
     from opbase.reporting import api
+    from opbase.reporting.triton_tunings import print_tunings, tunings_json
     from opbase.reporting.tunings import print_tuning, tuning_json
     from opbase.studies.grid import parse_axes
 
+    if workload.endswith(".py"):
+        if plugins or variant != "default":
+            raise OpbaseError("--plugin and --variant are for workloads, not for scripts")
+        with running(chip, settings, "torch", timing_only, exact, as_json):
+            tunings = api.tune_script(
+                workload, arguments or (), parse_axes(vary or ()), out,
+                keep=keep or (), budget=budget, exhaustive=exhaustive,
+            )  # fmt: skip
+        if as_json:
+            options.print_json(tunings_json(tunings, top))
+        else:
+            print_tunings(Path(workload).stem, tunings, top)
+        return
+    if arguments:
+        raise OpbaseError(f"only a script takes arguments, such as {arguments[0]!r}")
     tuning = api.tune(
         options.open_workload(workload, chip, settings, plugins),
         parse_axes(vary or ()),

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbase.core.errors import OpbaseError
-from opbase.core.files import check_outputs
+from opbase.core.files import check_outputs, earlier_outputs, staged, write_text
 from opbase.core.inputs import note_input, recording_inputs
 from opbase.frontends.result import RunResult, VariantResult, result_of
+from opbase.frontends.scripts import run_script
+from opbase.frontends.triton import install as install_triton
 from opbase.frontends.workload import Workload, load_workload
 from opbase.reporting.progress import showing_progress
 from opbase.reporting.sweeps import run_sweep
 from opbase.reporting.tables import print_run
+from opbase.reporting.triton_tunings import tunings_json
 from opbase.reporting.tunings import TUNING_FILES, write_tuning
 from opbase.runtime.device import Device
 from opbase.runtime.distributed.cluster import Cluster
+from opbase.studies.grid import distinct_axes
 from opbase.studies.tuning.search import EXHAUSTIVE
 from opbase.studies.tuning.tuner import Tuner, Tuning
 from opbase.studies.workers import workers
 
 if TYPE_CHECKING:
     import pandas as pd
+
+if TYPE_CHECKING:
+    from opbase.studies.tuning.triton import KernelTuning
 
 
 def report(
@@ -73,9 +82,7 @@ def tune(
     scheduler: str | None = None,
 ) -> Tuning:
     """As `opbase tune`. Nothing is written if the tuned workload's values are wrong."""
-    if exhaustive and budget is not None:
-        raise OpbaseError("an exhaustive search has no budget; give one or the other")
-    limit = EXHAUSTIVE if exhaustive else budget
+    limit = _search_limit(budget, exhaustive)
     alone = _loaded(workload).only(variant)
     if out is not None:
         with recording_inputs():
@@ -97,3 +104,35 @@ def _finished(name: str, run: Device | Cluster) -> VariantResult:
     for device in devices:
         device.finish()
     return result_of(name, devices)
+
+
+def tune_script(
+    script: str | Path,
+    arguments: Sequence[str] = (),
+    vary: Mapping[str, Iterable[Any]] | None = None,
+    out: str | Path | None = None,
+    *,
+    keep: Collection[str] = (),
+    budget: int | None = None,
+    exhaustive: bool = False,
+) -> list[KernelTuning]:
+    """As `opbase tune SCRIPT.py`, on the current device."""
+    limit, files = _search_limit(budget, exhaustive), {"tuning.json": TUNING_FILES["tuning.json"]}
+    install_triton()
+    from opbase.studies.tuning.triton import tune_launches
+
+    if out is not None:
+        check_outputs(Path(out), files)
+    run = partial(run_script, Path(script), arguments)
+    tunings = tune_launches(run, distinct_axes(vary or {}), keep, limit)
+    if out is not None:
+        with staged(Path(out), earlier_outputs(Path(out), files)) as draft:
+            text = json.dumps(tunings_json(tunings, None), indent=2)
+            write_text(draft / "tuning.json", text + "\n")
+    return tunings
+
+
+def _search_limit(budget: int | None, exhaustive: bool) -> float | None:
+    if exhaustive and budget is not None:
+        raise OpbaseError("an exhaustive search has no budget; give one or the other")
+    return EXHAUSTIVE if exhaustive else budget

@@ -57,7 +57,7 @@ def tuning_json(tuning: Tuning, top: int | None) -> dict[str, Any]:
         "speedup": tuning.speedup,
         "verified": tuning.after.verified,
         "notes": tuning.notes,
-        "params": params and {"chosen": tuning.chosen_params, **_search_json(params, top)},
+        "params": params and {"chosen": tuning.chosen_params, **search_json(params, top)},
         "steps": [
             {
                 "op": step.subject.name,
@@ -68,14 +68,14 @@ def tuning_json(tuning: Tuning, top: int | None) -> dict[str, Any]:
                 "tiling": dict(compiled.tiling),
                 **hardware_forms(compiled),
                 **({"TCubeTiling_us": exported_us} if exported_us else {}),
-                **_search_json(search, top),
+                **search_json(search, top),
             }
             for step, search, chosen, compiled, exported_us in tuning.steps
         ],
     }
 
 
-def _search_json(search: Search, top: int | None) -> dict[str, Any]:
+def search_json(search: Search, top: int | None) -> dict[str, Any]:
     return {"candidates": _counts(search), "best": [t._asdict() for t in search.trials[:top]]}
 
 
@@ -99,18 +99,21 @@ def print_tuning(tuning: Tuning, top: int) -> None:
     for mismatch in after.mismatches[:5]:
         out.print(str(mismatch), style="red", soft_wrap=True)
     for shown in _searches(tuning, _MAX_STEPS):
-        out.print(Text.assemble("\n", (shown.title, "bold"), f": {shown.counts}"))
-        columns, rows = shown.rows(top)
-        styled = ([Text(cell, "bold green" * bool(row[-1])) for cell in row] for row in rows)
-        out.print(table(columns, styled))
-        for heading, text in shown.listings.items():
-            out.print(
-                Text.assemble("\n", (heading, "bold"), "\n", indent(text, "  ")), soft_wrap=True
-            )
+        print_search(shown, top)
     if len(tuning.steps) > _MAX_STEPS:
         out.print(f"\n{len(tuning.steps) - _MAX_STEPS} shorter steps are in --json and --out.")
     for note in tuning.notes:
         out.print(note, style="yellow", soft_wrap=True)
+
+
+def print_search(shown: "ShownSearch", top: int) -> None:
+    out = console()
+    out.print(Text.assemble("\n", (shown.title, "bold"), f": {shown.counts}"))
+    columns, rows = shown.rows(top)
+    styled = ([Text(cell, "bold green" * bool(row[-1])) for cell in row] for row in rows)
+    out.print(table(columns, styled))
+    for heading, text in shown.listings.items():
+        out.print(Text.assemble("\n", (heading, "bold"), "\n", indent(text, "  ")), soft_wrap=True)
 
 
 def _overview(tuning: Tuning, runs: Overview) -> Overview:
@@ -134,7 +137,7 @@ def _change(tuning: Tuning) -> str:
     return f"{format_time(tuning.before.time_us)} → {format_time(tuning.after.time_us)}"
 
 
-class _Shown(NamedTuple):
+class ShownSearch(NamedTuple):
     """One search, beside what it started from."""
 
     title: str
@@ -177,14 +180,14 @@ class _Shown(NamedTuple):
         return Chart(f"Candidates for {self.title}", "points", "rank", "time (us)", series)
 
 
-def _searches(tuning: Tuning, most_steps: int) -> Iterator[_Shown]:
+def _searches(tuning: Tuning, most_steps: int) -> Iterator[ShownSearch]:
     if tuning.params is not None:
         default = tuning.written_params, tuning.before.time_us
-        yield _Shown("params", tuning.params, *default, tuning.chosen_params, {})
+        yield ShownSearch("params", tuning.params, *default, tuning.chosen_params, {})
     for tuned in tuning.steps[:most_steps]:
         step, chosen = tuned.step, tuned.chosen.point if tuned.chosen else {}
         default = dict(step.subject.complete), step.time_us
-        yield _Shown(step.title, tuned.search, *default, chosen, _listings(tuned))
+        yield ShownSearch(step.title, tuned.search, *default, chosen, _listings(tuned))
 
 
 def _listings(tuned: StepTuning) -> dict[str, str]:

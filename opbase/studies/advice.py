@@ -17,14 +17,14 @@ from opbase.studies.tuning.tuner import Tuner, timed
 
 _STEPS_TRIED = 3
 _BUDGET = 16
-_WORTH_SAYING = 1.01
+WORTH_SAYING = 1.01
 _ABOUT_AS_MUCH = 0.8
 
 
 class Advice(NamedTuple):
-    kind: Literal["tiling", "chip"]
+    kind: Literal["tiling", "chip", "line"]
     change: str
-    time_us: float  # of the whole run with the change
+    time_us: float  # with the change: of the whole run, or for a line of its kernel
     speedup: float
 
 
@@ -49,7 +49,7 @@ def advise(
             with suppress(OpbaseError, ZeroDivisionError):
                 time = timed(changed, values, exact).time_us
                 found.append(Advice(kind, change, time, before.time_us / time))
-        worthwhile = [each for each in found if kind == "chip" or each.speedup >= _WORTH_SAYING]
+        worthwhile = [each for each in found if kind == "chip" or each.speedup >= WORTH_SAYING]
         advice += sorted(worthwhile, key=lambda each: -each.speedup)
     return advice
 
@@ -79,7 +79,7 @@ def _better_tilings(step: Step, chip: Chip, exact: bool) -> Iterator[tuple[Point
     for change in [change for time, change in timed if time <= enough][:1]:
         yield change, given | change
     for best in Tuner(_BUDGET, exact=exact).search_step(step, chip, axes).trials[:1]:
-        if best.time_us * _WORTH_SAYING < enough:
+        if best.time_us * WORTH_SAYING < enough:
             yield {k: v for k, v in best.point.items() if v is not None}, best.point
 
 

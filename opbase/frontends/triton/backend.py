@@ -25,6 +25,8 @@ from opbase.frontends.triton.trials import bench
 from opbase.runtime.caller import called_from
 from opbase.runtime.calls.operators import call_operator
 from opbase.runtime.device import Device
+from opbase.runtime.launch.planning import plan_launches
+from opbase.runtime.operators.registry import freeze
 
 frameworks: WeakKeyDictionary[Device, Framework] = WeakKeyDictionary()
 observers: list[Callable[[Call], None]] = []  # each sees a call just before its launch
@@ -104,11 +106,13 @@ def _launch(call: Call) -> None:
             torch = import_module("opbase.frontends.torch.context")
             context = torch.context_of(device)
             stream, _ = torch.begin_call(device, context, [x.buffer for x in tensors[:inputs]])
-            torch.submit(device, context, call.launch(), stream)
+            planned = tensors[:inputs], tensors[inputs:], freeze(call.tiling), call.source
+            (launch,), _ = plan_launches(device, call.operator, *planned)
+            torch.submit(device, context, launch, stream)
         else:
             call_operator(call.operator, tensors[:inputs], tensors[inputs:], call.tiling)
     if not device.values:
-        for race in (call.launch().compiled.kernel.shared_writes or {}).values():
+        for race in (call.compiled.kernel.shared_writes or {}).values():
             doubt = "It is harmless if their values are equal, which a run with values checks"
             warnings.warn_explicit(
                 f"{race}. {doubt}", RuntimeWarning, *call.source, registry=_warned

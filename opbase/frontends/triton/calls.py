@@ -22,10 +22,8 @@ from opbase.frontends.triton.kernel import TritonKernel, check_supported, kernel
 from opbase.frontends.triton.translate.analysis import uses_of
 from opbase.frontends.triton.translate.translator import Finding
 from opbase.runtime.device import Device, current_device, device_of
-from opbase.runtime.launch.compiler import trace_operator
+from opbase.runtime.launch.compiler import Compiled, Layouts, compile_kernel, trace_operator
 from opbase.runtime.launch.fitting import largest_fitting
-from opbase.runtime.launch.launch import Launch
-from opbase.runtime.launch.planning import plan_launches
 from opbase.runtime.operators.registry import freeze
 from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.ir.nodes import TracedKernel
@@ -126,11 +124,15 @@ class Call:
             if _BLOCK_NAME.search(name) and value > 0
         }
 
-    def launch(self) -> Launch:
-        """Compiled, and not yet submitted."""
-        tensors, count = self.operands.tensors, self.operands.inputs
-        call = (tensors[:count], tensors[count:], freeze(self.tiling), self.source)
-        return plan_launches(self.device, self.operator, *call)[0][0]
+    @cached_property
+    def compiled(self) -> Compiled:
+        chip, exact = self.device.chip, self.device.exact
+        return compile_kernel(self.operator, chip, *self._layouts, freeze(self.tiling), exact)
+
+    @property
+    def _layouts(self) -> tuple[Layouts, Layouts]:
+        layouts = tuple(tensor.layout for tensor in self.operands.tensors)
+        return layouts[: self.operands.inputs], layouts[self.operands.inputs :]
 
     @contextmanager
     def explaining_faults(self) -> Iterator[None]:
@@ -146,8 +148,6 @@ class Call:
 
     def _traced(self) -> TracedKernel:
         try:
-            operator, (tensors, _, count, _) = self.operator, self.operands
+            return trace_operator(self.operator, self.device.chip, *self._layouts, {"buffers": 1})
         except CompilationError as error:
             raise OpbaseError(str(error)) from None
-        layouts, chip = tuple(tensor.layout for tensor in tensors), self.device.chip
-        return trace_operator(operator, chip, layouts[:count], layouts[count:], {"buffers": 1})

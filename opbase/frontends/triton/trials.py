@@ -1,52 +1,83 @@
-"""Times a call without running it, so that tuning leaves the tensors and the timeline alone."""
+"""Tries a call with other settings, and leaves its tensors and the timeline alone."""
 
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from triton.compiler.errors import CompileTimeAssertionFailure
 
 from hwmodel.program.timing import CacheState
+from hwmodel.system.kernel import TimedProgram
+from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
 from opbase.frontends.triton.calls import Call
-from opbase.runtime.launch.compiler import SteeringData, steering_data
-from opbase.runtime.launch.launch import Launch
-from opbase.runtime.launch.steering import Forecast, assumptions
+from opbase.runtime.launch.compiler import Compiled, SteeringData, steering_data
+from opbase.runtime.launch.execution import execute
+from opbase.runtime.launch.steering import assumptions
+from opbase.runtime.memory.contents import Contents
 from opbase.tile.checks.capacity import BufferOverflow
 
 
-def data_for(call: Call, launch: Launch) -> SteeringData:
-    """What would steer the launch if it were the next. With values, the host waits for it."""
-    compiled, device = launch.compiled, call.device
-    if not compiled.steering:
-        return ()
-    if not device.values:
+class Trials:
+    """It takes the tensors as they are when it first needs them. The host then waits for them."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
+    @cached_property
+    def contents(self) -> dict[int, Contents]:
+        """Of the buffer of each operand that is known."""
+        device, tensors = self.call.device, self.call.operands.tensors
+        if device.values:
+            device.synchronize()
+            return {n: tensor.buffer.contents.copy() for n, tensor in enumerate(tensors)}
         device.flush()
-        steering = Forecast().advance(launch)
-        assumptions(compiled, steering.operands, call.source, device.launches.may_guess)
-        return steering.data()
-    device.synchronize()
-    tensors = call.operands.tensors
-    return steering_data(
-        (n, tensors[n].buffer.contents.flat(*tensors[n].region)) for n in compiled.steering
-    )
+        states = [(tensor.buffer.known, tensor.region) for tensor in tensors]
+        return {n: k.contents.get() for n, (k, at) in enumerate(states) if k and k.covers(at)}
 
+    def timed(self, call: Call) -> TimedProgram:
+        compiled = call.compiled
+        return compiled.timed_for(self._steering(compiled))
 
-def time_us(call: Call) -> float:
-    """Of the kernel alone, with none of its operands in L2, as Triton's autotuner measures it."""
-    launch = call.launch()
-    timed = launch.compiled.timed_for(data_for(call, launch))
-    cold = CacheState((0.0,) * len(timed.program.operands), 0.0, timed.chip.sram.size)
-    return timed.timing(cold).duration_us
+    def time_us(self, call: Call) -> float:
+        """With none of its operands in L2, as Triton's autotuner measures it."""
+        timed = self.timed(call)
+        cold = CacheState((0.0,) * len(timed.program.operands), 0.0, timed.chip.sram.size)
+        return timed.timing(cold).duration_us
+
+    def check(self, call: Call) -> None:
+        call.compiled.check_races(self._steering(call.compiled))
+
+    def results(self, call: Call) -> list[Array]:
+        """What it would leave in the operands that it writes. It needs values."""
+        tensors, _, inputs, _ = call.operands
+        bound = [
+            (self.contents[n] if n < inputs else self.contents[n].copy(), tensor.region)
+            for n, tensor in enumerate(tensors)
+        ]
+        execute(call.compiled, bound, call.source, None, sanitize=True)
+        return [contents.flat(*region) for contents, region in bound[inputs:]]
+
+    def _steering(self, compiled: Compiled) -> SteeringData:
+        call = self.call
+        known = [number for number in compiled.steering if number in self.contents]
+        assumptions(compiled, {*known}, call.source, call.device.launches.may_guess)
+        regions = [tensor.region for tensor in call.operands.tensors]
+        return steering_data((n, self.contents[n].flat(*regions[n])) for n in known)
 
 
 def bench(call: Call, config: Any) -> list[float]:
     """In milliseconds, for the autotuner. What the compiler would refuse takes for ever."""
+    settings: Mapping[str, Any] = config.all_kwargs()
     if conflicts := call.named.keys() & config.kwargs.keys():
         raise OpbaseError(f"{', '.join(sorted(conflicts))} is both an argument and autotuned")
-    call = call.configured(config.all_kwargs())
+    call = call.configured(settings)
     if config.pre_hook:
         config.pre_hook(dict(call.named))
     with call.explaining_faults():
         try:
-            return [time_us(call) / 1000] * 3
+            return [Trials(call).time_us(call) / 1000] * 3
         except (BufferOverflow, CompileTimeAssertionFailure):
             return [float("inf")] * 3

@@ -81,7 +81,7 @@ class Expectation:
             return f"shape {list(got.shape)} instead of {list(expected.shape)}"
         dtype = as_dtype(got.dtype)
         ulps = self._operator.ulps_in(dtype)
-        wrong = _outliers(got, expected, ulps)
+        wrong = outliers(got, expected, ulps)
         if wrong.size and (rows := self._operator.rows_in_use(number, *self._inputs)) is not None:
             wrong = wrong[wrong < got[:rows].size]
         if wrong.size and ulps and any(self._floats) and (dtype.is_float or dtype in _QUANTISED):
@@ -107,7 +107,7 @@ class Expectation:
         # A sum of like terms rounds the same way each time, which random nudges do not show.
         stated = (errors[number] if isinstance(errors, list) else errors) + error * np.abs(precise)
         stated = np.nan_to_num(stated, posinf=0) + _UNDERFLOW
-        wrong = np.intersect1d(wrong, _outliers(got, precise, ulps, stated), True)
+        wrong = np.intersect1d(wrong, outliers(got, precise, ulps, stated), True)
         for _ in range(_MOST_NUDGES):
             if not wrong.size or fruitless == _PATIENCE:
                 break
@@ -116,7 +116,7 @@ class Expectation:
                 factors = [1 + sign * np.asarray(each, float) for each in noise]
                 moved = np.abs(self._scaled_output(number, factors) - precise)
                 spread = np.fmax(spread, np.where(np.isinf(moved), 0, moved))
-            left = np.intersect1d(wrong, _outliers(got, precise, ulps, 2 * spread + stated), True)
+            left = np.intersect1d(wrong, outliers(got, precise, ulps, 2 * spread + stated), True)
             fruitless, wrong = fruitless + 1 if 2 * left.size > wrong.size else 0, left
         return wrong
 
@@ -143,7 +143,7 @@ def _widened(values: Array) -> Array:
     return values.astype(wide)
 
 
-def _outliers(got: Array, expected: Array, ulps: float, slack: Array | None = None) -> Array:
+def outliers(got: Array, expected: Array, ulps: float, slack: Array | None = None) -> Array:
     """The flat positions of the values that are too far off."""
     dtype, got, expected = as_dtype(got.dtype), got.ravel(), expected.ravel()
     if not ulps or not (dtype.is_float or expected.dtype.kind == "f"):
