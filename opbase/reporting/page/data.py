@@ -86,7 +86,7 @@ def view_data(explanation: Explanation, labels: Labels, budget: int) -> Json:
     return {
         "time_us": explanation.time_us,
         **{
-            name: [_track_data(track, trace, labels, most) for track in members]
+            name: [_track_data(track, trace, labels, most, name == "engines") for track in members]
             for name, members in sections.items()
         },
         "pipes": [name for name in PIPE_ORDER if any(name in k["pipes"] for k in kernels)],
@@ -182,10 +182,12 @@ def _fair_share(sizes: list[int], budget: int) -> int:
     return max(sizes, default=0)
 
 
-def _track_data(track: Track, trace: Trace, labels: Labels, most: int) -> Json:
+def _track_data(track: Track, trace: Trace, labels: Labels, most: int, is_engine: bool) -> Json:
+    """The page works out utilisation from the engines and the host, so only those need `uses`."""
+    keep = 6 if is_engine or track.name == "host" else 5
     is_long = len(track.slices) > most
     runs = _neighbours(track.slices, most) if is_long else [[piece] for piece in track.slices]
-    return {"name": track.name, "slices": [_slice_data(run, trace, labels) for run in runs]}
+    return {"name": track.name, "slices": [_slice_data(run, trace, labels)[:keep] for run in runs]}
 
 
 def _neighbours(slices: list[Slice], most: int) -> list[list[Slice]]:
