@@ -141,7 +141,8 @@ def _for_each(row: Row) -> Call:
     if name == "norm":
         return call("norm", x.layout)
     op_type = {"copy": "TensorMove", "zero": "ZerosLike", "nonfinitecheckandunscale": "Mul"}
-    return call_for(Row(op_type.get(name, name), (x,) * lists, (x,)))
+    found = call_for(Row(op_type.get(name, name), (x,) * lists, (x,)))
+    return found.standing_in(name.startswith("nonfinite"))
 
 
 @rule(like="FusionOp*")

@@ -204,8 +204,13 @@ rule("AddRmsNormDynamicQuant", like="AddRmsNormQuant")(
 )
 rule(
     "AddRmsNorm InplaceAddRmsNorm",
-    like="AddRmsNormCast AddRmsNormBias* AddLayerNorm InplaceAddLayerNorm add_rms*",
+    like="AddRmsNormCast AddLayerNorm InplaceAddLayerNorm add_rms*",
 )(partial(_norm_of_two, "add_rms_norm", 2))
+
+
+@rule("AddRmsNormBias*")
+def _norm_with_bias(row: Row) -> Call:
+    return _norm_of_two("add_rms_norm", 2, row).standing_in(bool(row.input(3).shape))
 
 
 @rule("LayerNorm")
