@@ -11,7 +11,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, Format
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape, round_up
-from opbase.ops.blas.epilogue import Output
+from opbase.ops.blas.epilogue import Epilogue, Output
 from opbase.ops.blas.gemm import Span, gemm
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import as_multiplied
@@ -92,7 +92,12 @@ class Conv2dGradInput(ConvolutionGrad):
             weight.dtype, grad_out.shape[0] * self.groups, taps=height * width, width=self.size[-1],
         )  # fmt: skip
 
-    def compute(self, grad_out: tk.View, weight: tk.View, out: tk.View, **tiling: Any) -> None:
+    def epilogue(self, images: Sequence[tk.View]) -> Epilogue | None:
+        """For a subclass with further inputs, which have the result's shape."""
+        return None
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        grad_out, weight, *images, out = operands
         if self.is_mosaic(weight.dims):
             self._lay_patches(grad_out, weight, out, Policy(**tiling))
             return
@@ -114,7 +119,7 @@ class Conv2dGradInput(ConvolutionGrad):
             return by_tap.reshape(features[1] * taps, channels[1]) if taps > 1 else tile
 
         convolve(
-            self.grouped(grad_out), weights, self.grouped(out), Output(None),
+            self.grouped(grad_out), weights, self.grouped(out), Output(None, self.epilogue(images)),
             (down.reversed(), across.reversed()), Policy(**tiling), flip=True, hf32=self.hf32,
         )  # fmt: skip
 

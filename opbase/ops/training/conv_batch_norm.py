@@ -1,4 +1,4 @@
-"""Convolutions fused with their neighbours around a batch norm, as stages of one kernel."""
+"""Convolutions fused with their neighbours around a batch norm."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,10 +8,10 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
-from opbase.core.layout import Layout
+from opbase.core.layout import Layout, Shape
+from opbase.ops.blas.epilogue import Epilogue, Place
 from opbase.ops.nn.conv import Conv2d
 from opbase.ops.nn.conv_grad import Conv2dGradInput, Conv2dGradWeight
-from opbase.ops.templates.boxes import map_tiles
 from opbase.ops.templates.compose import inline
 from opbase.ops.templates.vector import FLOATS
 from opbase.runtime.operators.examples import Example
@@ -84,16 +84,16 @@ class Conv2dGradInputRelu(_Cases, Conv2dGradInput):
     def problem(self, *inputs: Layout) -> Any:
         return super().problem(*inputs[:2])
 
-    def compute(self, *operands: tk.View, **tiling: Any) -> None:
-        grad_out, weight, *others, out = operands
-        super().compute(grad_out, weight, out, **tiling)
-        tk.barrier()
+    def is_mosaic(self, weight: Shape) -> bool:
+        return False  # that way ends in a copy, which takes no epilogue
 
-        def masked(*tiles: tk.View) -> tk.View:
-            grad, x, *addend = (t if t.dtype is tk.f16 else tk.cast(t, tk.f32) for t in tiles)
-            return tk.where(x > 0, grad + addend[0] if addend else grad, 0)
+    def epilogue(self, images: Sequence[tk.View]) -> Epilogue:
+        def masked(_: Place, grad: tk.View, x: tk.View, *addend: tk.View) -> tk.View:
+            grad = grad + tk.cast(addend[0], tk.f32) if addend else grad
+            return tk.where(tk.cast(x, tk.f32) > 0, grad, 0)
 
-        map_tiles(masked, [out, *others], [out], tile=tiling["tile"], buffers=2, cores=None)
+        by_pixel = [self.grouped(each) for each in images]
+        return Epilogue(masked, [each.reshape(*each.dims[:3], -1).T for each in by_pixel])
 
     def reference(self, grad_out: Array, weight: Array, *others: Array) -> Array:
         return np.where(others[0] > 0, sum(others[1:], super().reference(grad_out, weight)), 0)
