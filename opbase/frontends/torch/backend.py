@@ -18,6 +18,7 @@ from opbase.frontends.torch.eager.signatures import Signature, overload
 from opbase.frontends.torch.memory import storage, transfers, valueless
 from opbase.frontends.torch.operators import autocast, copying, optimizers, recurrent
 from opbase.frontends.torch.operators.attention import scaled_dot_product_attention
+from opbase.runtime.operators.registry import operator_classes
 
 _KEY = "PrivateUse1"
 # Registrations last as long as their library.
@@ -46,6 +47,7 @@ def install() -> None:
     _fallbacks.fallback(_untraced(_no_kernel), _KEY)
     _fallbacks.fallback(torch.library.fallthrough_kernel, f"Autocast{_KEY}")
 
+    operator_classes()  # loads the whole library now, which a model would soon do piecemeal
     valueless.install()
     patches.install(torch_npu.npu)
     _watch_optimizers()

@@ -10,6 +10,7 @@ import torch
 from opbase import ops
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, Status
+from opbase.core.garbage import collection_paused
 from opbase.core.source import Source
 from opbase.frontends.torch.aten.table import Entry
 from opbase.frontends.torch.context import begin_call, context_of, npu, submit_batch
@@ -86,7 +87,7 @@ class Kernel:
         check_device(kwargs.get("device"))
         targets = self.signature.destinations(args, kwargs)
         shapes, start_us = [target.shape for target in targets], device.machine.host.now_us
-        with Translation(device, stream, source) as translation:
+        with collection_paused(), Translation(device, stream, source) as translation:
             try:
                 results = self.translate(args, kwargs)
                 if targets:
