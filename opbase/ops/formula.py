@@ -49,7 +49,6 @@ class Formula(Elementwise):
 def formula(
     reference: Callable[..., Any],
     *,
-    name: str | None = None,
     dtypes: Iterable[DType] = FLOATS,
     result: DType | None = None,
     temporaries: int = 3,
@@ -84,7 +83,7 @@ def formula(
             "keys": [p.name for p in keywords],
         }  # fmt: skip
         title = function.__name__.title().replace("_", "")
-        register_kernel(name or function.__name__)(type(title, (Formula,), members))
+        register_kernel(function.__name__)(type(title, (Formula,), members))
         return function
 
     return register

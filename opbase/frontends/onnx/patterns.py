@@ -143,8 +143,8 @@ class _Matcher:
         orders = [node.inputs, node.inputs[::-1]] if node.kind in _COMMUTATIVE else [node.inputs]
         for inputs in orders:
             rest = then
-            for operand in reversed([*zip(pattern[1:], inputs, strict=False)]):
-                rest = partial(self._match, *operand, then=rest)
+            for part, operand in reversed([*zip(pattern[1:], inputs, strict=False)]):
+                rest = partial(self._match, part, operand, then=rest)
             if found := rest(bound):
                 return found
         return None

@@ -75,12 +75,20 @@ def run_network(
         for name, tensor in outputs.items()
         if values
     }
+    verified = device.verified if checked else None
+    # Each kernel may be right about its rounded inputs, and the whole still have overflowed.
+    for name, output in arrays.items() if dtype is DType.FLOAT16 else ():
+        if not np.isfinite(output).all():
+            notes.insert(
+                0, f"output {name!r} is not finite; if float16 overflowed, try bf16 or fp32"
+            )
+            verified = None if verified else verified
     return VariantResult(
         "fused" if fused else "eager",
         device.now_us,
         device.trace,
         device.memory.peak_bytes,
-        verified=device.verified if checked else None,
+        verified=verified,
         mismatches=device.mismatches,
         outputs=arrays,
         notes=[*inputs.notes, *notes, *device.checks.unchecked],

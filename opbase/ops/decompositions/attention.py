@@ -9,7 +9,13 @@ from opbase.runtime.memory.tensor import Tensor
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, diagonal: int | None, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    diagonal: int | None,
+    scale: float | None,
+    softcap: float | None,
 ) -> Tensor:
     """With a `diagonal`, query i sees the keys up to i + `diagonal`. One that sees none gives 0."""
     matrix = (q.shape[1], k.shape[1])
@@ -20,7 +26,12 @@ def attend(
             mask = seen if mask is None else launch("logical_and", mask, seen)
         else:
             mask = launch("masked_fill", launch("logical_not", seen), mask, value=-inf)
-    attrs = {"causal": causal, "scale": scale, "zero_hidden_rows": mask is not None}
+    attrs = {
+        "causal": causal,
+        "scale": scale,
+        "softcap": softcap,
+        "zero_hidden_rows": mask is not None,
+    }
     return on_cube("flash_attention", q, k, v, mask, **attrs)
 
 

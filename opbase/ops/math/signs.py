@@ -16,7 +16,8 @@ from opbase.ops.templates.vector import NUMBERS
 def sign(x: tk.View, *, nan: float = NAN) -> tk.View:
     """1, 0 or -1, and `nan` for NaN."""
     if not x.dtype.is_float:
-        return tk.minimum(x if x.dtype is tk.u32 else tk.maximum(x, -1), 1)
+        result: tk.View = tk.minimum(x if x.dtype is tk.u32 else tk.maximum(x, -1), 1)
+        return result
     return tk.where(x > 0.0, 1.0, tk.where(x < 0.0, -1.0, tk.where(tk.equal(x, x), x, nan)))
 
 

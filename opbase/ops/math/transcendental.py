@@ -166,7 +166,8 @@ def hypot(a: tk.View, b: tk.View) -> tk.View:
 def logaddexp(a: tk.View, b: tk.View) -> tk.View:
     """`log(e ** a + e ** b)`, without overflow."""
     gap = tk.where(tk.equal(a, b), 0.0, tk.absolute(a - b))
-    return tk.maximum(a, b) + log1p(tk.exp(-gap))
+    result: tk.View = tk.maximum(a, b) + log1p(tk.exp(-gap))
+    return result
 
 
 def _special(name: str) -> Callable[[Array], Any]:

@@ -53,7 +53,8 @@ def log_sigmoid(x: tk.View) -> tk.View:
 @formula(lambda x, alpha, beta: np.clip(x * alpha + beta, 0, 1), temporaries=1)
 def hardsigmoid(x: tk.View, *, alpha: float = 1 / 6, beta: float = 0.5) -> tk.View:
     """`clip(alpha * x + beta, 0, 1)`."""
-    return tk.minimum(tk.relu(x * alpha + beta), 1.0)
+    result: tk.View = tk.minimum(tk.relu(x * alpha + beta), 1.0)
+    return result
 
 
 @formula(lambda x: x * np.clip(x / 6 + 0.5, 0, 1), temporaries=2)

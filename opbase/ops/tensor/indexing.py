@@ -53,7 +53,8 @@ def _position(indices: tk.View, number: tk.Int, size: int) -> tk.Int:
     index = tk.load(indices[number], assume=number * _ASSUMED_STRIDE % size, most=2**62)
     is_inside = (index >= -size) & (index < size)
     tk.require(is_inside, f"index {{}} is out of range for an axis of size {size}", index)
-    return index % size
+    result: tk.Int = index % size
+    return result
 
 
 def from_start(indices: tk.View, size: int, dtype: DType = tk.i32) -> tk.View:
@@ -213,7 +214,7 @@ def element_offsets(box: Box, indices: tk.View, shape: Shape, axis: int) -> tk.V
 
 
 def element_key(indices: Array, shape: Shape, axis: int) -> tuple[Array, ...]:
-    key = list(np.indices(indices.shape, sparse=True))
+    key: list[Array] = list(np.indices(indices.shape, sparse=True))
     key[axis] = indices % max(shape[axis], 1)
     return tuple(key)
 

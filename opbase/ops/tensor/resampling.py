@@ -83,7 +83,7 @@ class Resample(Movement):
     def init(self, *, axes: Sequence[int], positions: Table, weights: Table | None = None) -> None:
         try:
             tables = zip(axes, positions, weights or [None] * len(axes), strict=True)
-            self.axes, self.taps = axes, [_Taps.of(*each) for _, *each in tables]
+            self.axes, self.taps = axes, [_Taps.of(at, shares) for _, at, shares in tables]
         except (TypeError, ValueError):
             raise OpbaseError(
                 f"{self.name} needs positions for each of axes, and any weights in the same shape"
@@ -162,7 +162,8 @@ class ResampleGrad(Resample):
             )
         return Layout.dense(self.shape, grad_out.dtype)
 
-    def compute(self, grad: tk.View, out: tk.View, **tiling: Any) -> None:
+    def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
+        grad = x
         for axis, (indices, weights) in self.steps(grad.ndim):
             total = tk.scratch(replaced(grad.dims, axis, self.shape[axis]), tk.f32)
             fill(total, 0.0, **tiling)
@@ -186,7 +187,8 @@ class ResampleGrad(Resample):
             if weights is not None:
                 shaped = _along(weights, axis, grad.ndim)
                 terms = np.where(shaped == 0, 0, terms * shaped)
-            np.add.at(total, (*[slice(None)] * axis, indices), terms)
+            key: Any = (*[slice(None)] * axis, indices)
+            np.add.at(total, key, terms)
             grad = total
         return grad
 

@@ -55,7 +55,8 @@ class GroupedMatmulGrad(CubeOperator):
 
         def end_of(group: tk.Int) -> tk.Int:
             end = tk.load(ends[group], assume=(group + 1) * rows // groups, most=rows)
-            return tk.minimum(tk.maximum(end, 0), rows)
+            result: tk.Int = tk.minimum(tk.maximum(end, 0), rows)
+            return result
 
         height, width = policy.l1[:2]
         for group, i, j in output_tiles(groups, k, n, policy):

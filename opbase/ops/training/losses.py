@@ -44,7 +44,8 @@ def huber_grad(
     grad_out: tk.View, x: tk.View, target: tk.View, *, delta: float = 1, scale: float = 1
 ) -> tk.View:
     """The gradient of `huber` for `x`."""
-    return tk.minimum(tk.maximum(x - target, -delta), delta) * scale * grad_out
+    result: tk.View = tk.minimum(tk.maximum(x - target, -delta), delta) * scale * grad_out
+    return result
 
 
 @formula(
@@ -56,7 +57,8 @@ def huber_grad(
 def binary_cross_entropy(p: tk.View, target: tk.View) -> tk.View:
     """`-target * log(p) - (1 - target) * log(1 - p)`, with no logarithm below -100."""
     yes, no = (tk.maximum(each, _LEAST_LOG) for each in (tk.log(p), log1p(-p)))
-    return (target - 1.0) * no - target * yes
+    result: tk.View = (target - 1.0) * no - target * yes
+    return result
 
 
 @formula(lambda g, p, t, scale: scale * g * (p - t) / np.maximum((1 - p) * p, _LEAST_VARIANCE))
@@ -64,4 +66,5 @@ def binary_cross_entropy_grad(
     grad_out: tk.View, p: tk.View, target: tk.View, *, scale: float = 1
 ) -> tk.View:
     """The gradient of `scale * binary_cross_entropy(p, target)` for `p`."""
-    return grad_out * (p - target) / tk.maximum((1.0 - p) * p, _LEAST_VARIANCE) * scale
+    result: tk.View = grad_out * (p - target) / tk.maximum((1.0 - p) * p, _LEAST_VARIANCE) * scale
+    return result

@@ -82,7 +82,8 @@ def _coordinates(axis: Axis, first: tk.Int, count: tk.Int, taps: tk.View, inner:
     starts = tk.arange(count, tk.f32, first) * float(axis.stride) - float(axis.before)
     inside = starts + tk.relu(-tk.floor(starts / float(axis.dilation))) * float(axis.dilation)
     column = (..., *[None] * inner)
-    return tk.maximum(taps * float(axis.dilation) + starts[column], inside[column])
+    result: tk.View = tk.maximum(taps * float(axis.dilation) + starts[column], inside[column])
+    return result
 
 
 @register_kernel("avg_pool2d_grad")

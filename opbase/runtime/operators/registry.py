@@ -20,7 +20,7 @@ OperatorClass = TypeVar("OperatorClass", bound=type[Operator])
 ENTRY_POINTS = "opbase.operators"
 _LIBRARY = "opbase.ops"
 _PLAIN = frozenset({int, float, bool, str})
-_REGISTRATION = re.compile(rb'\n@register_kernel\("(\w+)"\)')
+_REGISTRATION = re.compile(rb'\n@(?:register_kernel\("|formula\(.*?\ndef )(\w+)', re.DOTALL)
 _built_in: dict[str, type[Operator]] = {}  # those whose modules have been imported
 _operators: dict[str, type[Operator]] = {}  # users' own, which win
 

@@ -183,3 +183,14 @@ def test_quantised_convolutions(run, zeros):
         (f"y = QLinearConv{attrs}(x, s, p, w, ss, qs, t, q, b)", "uint8"),
     ):
         np.testing.assert_array_equal(*run(body, result, weights=weights, x=x))
+
+
+def test_a_result_that_overflows_the_named_dtype_is_not_verified(tmp_path):
+    text = "g (float[1] x) => (float[1] y) { e = Exp(x) y = Log(e) }"
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {text}')
+    onnx.save(model, tmp_path / "model.onnx")
+    small, large = (
+        ob.run_onnx(tmp_path / "model.onnx", inputs={"x": [x]}, dtype="fp16") for x in (2.0, 99.0)
+    )
+    assert (small.verified, large.verified) == (True, None)
+    assert "not finite" in " ".join(large.notes)

@@ -23,7 +23,7 @@ def _as_given(site: Site, y: Tensor) -> Tensor:
     return reshaped(y, (*y.shape[:2], y.shape[2] * y.shape[3]))
 
 
-@converts("Attention", softcap=[0], left_window_size=[-1], right_window_size=[-1])
+@converts("Attention", left_window_size=[-1], right_window_size=[-1])
 def attend(site: Site) -> list[Tensor]:
     if site.has(6):
         raise Unsupported("nonpad_kv_seqlen is not supported; give a mask instead")
@@ -41,7 +41,9 @@ def attend(site: Site) -> list[Tensor]:
         widths = [(0, 0)] * (mask.ndim - 1) + [(0, k.shape[1] - mask.shape[-1])]
         mask = padded(mask, widths, 0 if is_bool else float("-inf"))
     diagonal = k.shape[1] - new if site.attrs.get("is_causal") else None
-    y = attention.attend(q, k, v, mask, diagonal, site.attrs.get("scale"))
+    y = attention.attend(
+        q, k, v, mask, diagonal, site.attrs.get("scale"), site.attrs.get("softcap") or None
+    )
     return [_as_given(site, y), *present]
 
 

@@ -131,3 +131,61 @@ def embedding_bag(*arguments: Any) -> Any:
     sizes = offsets.new_zeros(count + 1, dtype=torch.int32)
     sizes = sizes.index_add(0, bags, torch.ones_like(bags, dtype=torch.int32))[:count]
     return sums / sizes.clamp(1)[:, None] if mode else sums, bags, sizes, sizes
+
+
+@composite("scatter_reduce.two")
+def scatter_reduce(
+    x: torch.Tensor,
+    dim: int,
+    index: torch.Tensor,
+    source: torch.Tensor,
+    reduce: str,
+    *,
+    include_self: bool = True,
+) -> torch.Tensor:
+    """Copies can only add. Extremes are written in order, so that the last one counts."""
+    if reduce not in ("sum", "mean", "amax", "amin"):
+        out = torch.empty_like(x)  # whose overload runs on the host
+        return torch.scatter_reduce(
+            x, dim, index, source, reduce, include_self=include_self, out=out
+        )
+    if reduce in ("sum", "mean"):
+        sums = (x if include_self else x.scatter(dim, index, 0)).scatter_add(dim, index, source)
+        if reduce == "sum":
+            return sums
+        counts = torch.full_like(x, include_self, dtype=torch.int32)
+        counts = counts.scatter(dim, index, 1, reduce="add").clamp(1)
+        return sums / counts if x.is_floating_point() else (sums // counts).to(x.dtype)
+    if not index.numel():
+        return x.clone()
+    source = source[tuple(map(slice, index.shape))] if source.ndim else source
+    order = (source if reduce == "amax" else -source if x.is_floating_point() else ~source).argsort(
+        dim
+    )
+    extremes = x.scatter(dim, index.gather(dim, order), source.gather(dim, order))
+    return (
+        (torch.maximum if reduce == "amax" else torch.minimum)(extremes, x)
+        if include_self
+        else extremes
+    )
+
+
+composite("scatter_reduce_.two")(lambda x, *a, **more: x.copy_(scatter_reduce(x, *a, **more)))
+
+
+@composite("linalg_solve_triangular")
+def solve_triangular(
+    a: torch.Tensor, b: torch.Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> torch.Tensor:
+    """By substitution, a row at a time, as the chunks of linear attention need it."""
+    if not left:
+        return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
+    if not a.shape[-1] == a.shape[-2] == b.shape[-2]:
+        raise RuntimeError(f"linalg.solve_triangular: {a.shape} and {b.shape} do not match")
+    x = b.expand(*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *b.shape[-2:]).clone()
+    for n in range(a.shape[-1])[:: -1 if upper else 1]:
+        row, rest = slice(n, n + 1), slice(n) if upper else slice(n + 1, None)
+        if not unitriangular:
+            x[..., row, :].div_(a[..., row, row])
+        x[..., rest, :].addcmul_(a[..., rest, row], x[..., row, :], value=-1)
+    return x

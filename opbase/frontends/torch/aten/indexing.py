@@ -138,9 +138,8 @@ def _scatter(
     index: Tensor,
     source: Operand,
     reduce: str | None = None,
-    include_self: bool = True,
 ) -> Tensor:
-    require(reduce in (None, "add", "sum") and include_self, f"it has no atomic {reduce}")
+    require(reduce in (None, "add"), f"it has no atomic {reduce}")
     if not index.size:
         return x
     target, index = with_an_axis(x), with_an_axis(index)
@@ -184,7 +183,6 @@ def _index_fill(inplace: bool, x: Tensor, dim: int, index: Tensor, value: Operan
 for _inplace, _mark in ((False, ""), (True, "_")):
     entry(
         *[f"scatter{_mark}.{kind}" for kind in ("src", "value", "reduce", "value_reduce")],
-        f"scatter_reduce{_mark}.two",
     )(partial(_scatter, _inplace))
     entry(f"scatter_add{_mark}")(partial(_scatter, _inplace, reduce="add"))
     entry(f"index_add{_mark}")(partial(_put_slices, _inplace, True))

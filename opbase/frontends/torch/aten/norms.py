@@ -131,7 +131,9 @@ def batch_norm(
 entry("_native_batch_norm_legit.no_stats")(
     lambda x, weight, bias, *options: batch_norm(x, weight, bias, None, None, *options)
 )
-entry("_native_batch_norm_legit_no_training")(lambda *a: batch_norm(*a[:5], False, *a[5:]))
+entry("_native_batch_norm_legit_no_training")(
+    lambda x, weight, bias, mean, var, *more: batch_norm(x, weight, bias, mean, var, False, *more)
+)
 
 
 @entry("native_batch_norm_backward")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opbase.core.dtypes import DType
+from opbase.core.dtypes import Array, DType
 from opbase.frontends.torch.aten.arguments import as_number, axes_of, axis_of, require
 from opbase.frontends.torch.aten.table import entry
 from opbase.ops.decompositions import indexing, resampling
@@ -68,7 +68,7 @@ def _sources(
     require(len(shape) == len(sizes) + 2 and min(*shape[1:], *sizes) > 0, "the sizes do not fit")
     positions: dict[int, Any] = {}
     for axis, (size, count, scale) in enumerate(zip(shape[2:], sizes, scales, strict=True), 2):
-        at = np.arange(count, dtype=np.float32)
+        at: Array = np.arange(count, dtype=np.float32)
         step = np.float32(1 / scale) if scale else np.float32(size) / np.float32(count)
         if corners:
             step = np.float32(size - 1) / np.float32(count - 1) if count > 1 else np.float32(0)

@@ -15,6 +15,7 @@ from opbase.ops.decompositions.calls import expanded, launch, launch_all, moved,
 from opbase.ops.decompositions.norms import as_rows
 from opbase.ops.decompositions.resampling import (
     Positions,
+    Taps,
     adaptive_windows,
     resampled,
     resampled_grad,
@@ -121,7 +122,7 @@ def _means(shape: Sequence[int], rank: int, *options: Any) -> Positions:
     axes = zip(
         *[repeated_for(each, rank) for each in (kernel, stride or kernel, padding)], strict=True
     )
-    tables = {}
+    tables: dict[int, Taps] = {}
     for axis, (taps, step, pad) in enumerate(axes, len(shape) - rank):
         size = shape[axis]
         require(0 <= 2 * pad <= taps and step > 0, "it pads too much")
@@ -159,7 +160,7 @@ entry("avg_pool3d_backward")(lambda g, x, *a: resampled_grad(g, x.shape, _means(
 
 def _even_windows(sizes: Sizes, counts: Sizes) -> tuple[Any, ...]:
     """The options of a plain 2-D pooling that adapts to the sizes, if there is one."""
-    kernel, stride = [], []
+    kernel, stride = list[int](), list[int]()
     for size, count in zip(sizes, counts, strict=True):
         starts, ends = adaptive_windows(size, count)
         kernel += {*(ends - starts).tolist()}
