@@ -70,7 +70,8 @@ def _untiled(row: Row) -> Call:
 
 
 def _compiled(call: Call, chip: Chip, exact: bool) -> Compiled:
-    operator, inputs = _operator(call.operator, call.attrs), call.inputs
+    kind: Any = call.operator
+    operator, inputs = _operator(kind, call.attrs), call.inputs
     try:
         return compile_kernel(operator, chip, inputs, infer(operator, inputs), call.tiling, exact)
     except NeedsContiguous:

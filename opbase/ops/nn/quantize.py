@@ -1,12 +1,12 @@
 """Quantisation to int8, with a scale for each row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array
+from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.nn.norms import AddRmsNorm, Norm, affine, rms_normalised
@@ -66,6 +66,9 @@ class AddRmsNormQuant(AddRmsNorm):
 
     temporaries, batch_elements = 3, 1024
 
+    def init(self, *, eps: float = 1e-6) -> None:  # type: ignore[override]
+        super().init(eps=eps)
+
     def infer(self, x: Layout, residual: Layout, weight: Layout | None = None) -> Sequence[Layout]:
         if weight is not None and weight.ndim != 1:
             raise invalid_tensor(
@@ -85,6 +88,10 @@ class AddRmsNormQuant(AddRmsNorm):
     def reference(self, x: Array, residual: Array, *weight: Array) -> Sequence[Any]:
         normed, total = super().reference(x, residual, *weight)
         return *unrounded(normed), total
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        return [each for each in super().examples(rng, dtype) if "return_rstd" not in each.attrs]
 
     @classmethod
     def example(cls, shape: Shape, axes: int = 1) -> Example:
