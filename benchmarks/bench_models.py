@@ -9,12 +9,12 @@ from pathlib import Path
 
 from yardstick import report, timeout_seconds
 
-COMMAND = [sys.executable, "-c", "from opbase.cli.main import main; main()", "model", "--json"]
+COMMAND = [sys.executable, "-c", "from opbase.cli.main import main; main()"]
 
 
 def run(*arguments):
     """The command's CPU seconds, its peak memory in MB, and what it prints."""
-    process = subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE)
+    process = subprocess.Popen([*COMMAND, *map(str, arguments), "--json"], stdout=subprocess.PIPE)
     printed = json.load(process.stdout)
     _, _, usage = os.wait4(process.pid, 0)
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, printed
@@ -26,10 +26,12 @@ def best(*arguments):
 
 def main():
     scale = timeout_seconds() * 1e6
-    seconds, _, _ = best("qwen3-8b", "--prompt", 2048)
+    seconds, _, _ = best("model", "qwen3-8b", "--prompt", 2048)
     report("Qwen3-8B, 2048-token prompt, 128 steps", seconds, round(2 * scale, 2), "s")
 
-    seconds, megabytes, _ = best("llama-3.1-70b", "--tp", 8, "--prompt", 2048, "--decode", 1000)
+    seconds, megabytes, _ = best(
+        "model", "llama-3.1-70b", "--tp", 8, "--prompt", 2048, "--decode", 1000
+    )
     report("Llama 70B on 8 chips, 1,000 steps", seconds, round(10 * scale, 2), "s")
     report("Llama 70B on 8 chips, 1,000 steps", megabytes, 500, "MB")
 
@@ -38,10 +40,10 @@ def main():
         path = Path(folder, "resnet50.onnx")
         save = f"import networks, onnx; onnx.save(networks.resnet(), {str(path)!r})"
         subprocess.run([sys.executable, "-c", save], cwd=Path(__file__).parent, check=True)
-        seconds, _, _ = best(path, "--timing-only")
+        seconds, _, _ = best("model", path, "--timing-only")
     report("ResNet-50, timing only", seconds, round(3 * scale, 2), "s")
 
-    job = ("qwen3-8b", "--batch", 32, "--prompt", 500, "--decode", 200)
+    job = ("model", "qwen3-8b", "--batch", 32, "--prompt", 500, "--decode", 200)
     sampled, every = (
         run(*job, *extra)[2]["decode_us_per_token"] for extra in ([], ["--every-step"])
     )

@@ -17,6 +17,9 @@ def accuracy(
     refit: Annotated[
         bool, Option("--refit", help="Instead, print a new fit of the 910B's figures (minutes).")
     ] = False,
+    engines: Annotated[
+        bool, Option("--engines", help="Whole models under vLLM, for docs/serving.md.")
+    ] = False,
 ) -> None:
     """Measure the simulator's error against the public measurements of docs/accuracy.md."""
     from opbase.core.documents import dump_yaml
@@ -25,12 +28,31 @@ def accuracy(
     from opbase.studies.accuracy.figures import Figures
 
     figures = Figures(folder)
+    if engines:
+        _engines(folder, page, refit)
+        return
     if refit:
         print(dump_yaml({"extends": stock.BASE, **stock.refit(folder)}), end="")
         return
     tables = accuracy_tables(figures)
     if cross:
         tables |= cross_validation_table(stock.cross_validate(folder))
+    if page is not None:
+        update_page(page, tables)
+    print("\n\n".join(tables.values()))
+
+
+def _engines(folder: Path, page: Path | None, refit: bool) -> None:
+    from opbase.reporting.accuracy import update_page
+    from opbase.reporting.engine_accuracy import engine_tables
+    from opbase.studies.accuracy.language_models import Predictor, read_rows
+
+    rows = read_rows(folder)
+    if refit:
+        for key, time_us in Predictor().fit(rows).items():
+            print(f"{key}: {time_us:.0f} us")
+        return
+    tables = engine_tables(rows)
     if page is not None:
         update_page(page, tables)
     print("\n\n".join(tables.values()))

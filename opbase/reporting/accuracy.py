@@ -16,18 +16,18 @@ from opbase.studies.replay import Errors, Replay, replay
 def accuracy_tables(figures: Figures) -> dict[str, str]:
     ranking, bands = figures.ranking, figures.collectives
     return {
-        "tables": _markdown(
+        "tables": markdown_table(
             ("Table", "Operator", "Rows", "Mean error", "Total"),
             (row for name, each in figures.tables.items() for row in _table_rows(name, each)),
         ),
-        "profiles": _markdown(
+        "profiles": markdown_table(
             ("Profile", "Chip file", "By kernels", "Total", "Time-weighted"), _profile_rows(figures)
         ),
-        "others": _markdown(
+        "others": markdown_table(
             ("Data", "Chip", "Rows", "Covered", "Total", "Mean error", "Time-weighted"),
             _other_rows(figures),
         ),
-        "ladders": _markdown(
+        "ladders": markdown_table(
             ("Step", "Measured µs", "Error", "Busiest pipe, measured", "Simulated"),
             (
                 (f"{r.ladder} {r.step}", f"{r.measured_us:,.0f}", f"{r.error:+.1%}",
@@ -35,11 +35,11 @@ def accuracy_tables(figures: Figures) -> dict[str, str]:
                 for r in figures.ladders
             ),
         ),
-        "tilings": _markdown(
+        "tilings": markdown_table(
             ("Tilings", "Rank correlation", "The simulator's best is slower than the real best by"),
             [(ranking.tilings, f"{ranking.correlation:.2f}", f"{ranking.regret:.1%}")],
         ),
-        "collectives": _markdown(
+        "collectives": markdown_table(
             ("Ranks", *next(iter(bands.values()))),
             ((ranks, *[f"{e:.1%}" for e in errors.values()]) for ranks, errors in bands.items()),
         ),
@@ -48,7 +48,9 @@ def accuracy_tables(figures: Figures) -> dict[str, str]:
 
 def cross_validation_table(errors: Mapping[str, Errors]) -> dict[str, str]:
     rows = [(f"`{name}`", each.rows, f"{each.mean:.1%}") for name, each in errors.items()]
-    return {"cross-validation": _markdown(("Table", "Rows", "Mean error on unseen rows"), rows)}
+    return {
+        "cross-validation": markdown_table(("Table", "Rows", "Mean error on unseen rows"), rows)
+    }
 
 
 def update_page(path: Path, tables: Mapping[str, str]) -> None:
@@ -101,6 +103,6 @@ def _other_rows(figures: Figures) -> Iterable[Sequence[object]]:
         yield name, f"`{chip}`", errors.rows, f"{coverage:.0%}", *shares
 
 
-def _markdown(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [columns, ["---"] * len(columns), *rows]
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)

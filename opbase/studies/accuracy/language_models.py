@@ -112,8 +112,17 @@ class Predictor:
         times: dict[str, float] = {}
         for (names, start), is_split in zip(_ROUNDS.items(), (False, True), strict=True):
             own = [row for row in rows if (row.tp > 1) == is_split and row.weight]
-            times |= self._fit(own, times, names, np.array(start))
+            times |= self._fit(own, times, names, np.array(start)) if own else {}
         return times
+
+    def held_out_us(self, rows: Sequence[Row]) -> dict[Row, float]:
+        """Each model's static batches, with times fitted to those of the other models."""
+        static, predicted = [row for row in rows if row.metric == "total"], dict[Row, float]()
+        for model in dict.fromkeys(row.model for row in static):
+            own = [row for row in static if row.model == model]
+            times = self.fit([row for row in static if row.model != model])
+            predicted |= zip(own, self.predict_us(own, times).tolist(), strict=True)
+        return predicted
 
     def _fit(
         self, rows: Sequence[Row], known: dict[str, float], names: Sequence[str], start: Array
