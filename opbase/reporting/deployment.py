@@ -82,6 +82,9 @@ def _figures(estimates: Sequence[Estimate]) -> list[list[str]]:
         "time to first token": lambda e: format_time(e.prefill.time_us),
         "time per token": lambda e: format_time(e.decode.time_us) if e.decode else "-",
         "total time": lambda e: format_time(e.total_us),
+        "prefill is bound by": lambda e: _bound(e.prefill),
+        "a token is bound by": lambda e: _bound(e.decode) if e.decode else "-",
+        "the whole is bound by": lambda e: _bound(e.whole),
         "prefill tokens a second": lambda e: f"{e.prefill_tokens_per_second:,.0f}",
         "decode tokens a second": lambda e: f"{e.tokens_per_second:,.1f}" if e.decode else "-",
         "weights on a chip": lambda e: format_size(e.memory.weights),
@@ -90,6 +93,11 @@ def _figures(estimates: Sequence[Estimate]) -> list[list[str]]:
         f"peak memory, of {format_size(capacity)} usable": lambda e: format_size(e.memory.total),
     }
     return [[label, *map(figure, estimates)] for label, figure in rows.items()]
+
+
+def _bound(cost: Cost) -> str:
+    name, time_us = next(iter(cost.bounds_us.items()))
+    return f"{name} ({time_us / cost.time_us:.0%})"
 
 
 def _operators(estimate: Estimate) -> list[list[str]]:
@@ -105,8 +113,7 @@ def _operators(estimate: Estimate) -> list[list[str]]:
 def _with_gaps(cost: Cost | None) -> dict[str, float]:
     if cost is None:
         return {}
-    idle_us = cost.time_us - sum(cost.operators_us.values())
-    return cost.operators_us | ({"(host and gaps)": idle_us} if idle_us > 0 else {})
+    return cost.operators_us | {"(host and gaps)": cost.idle_us}
 
 
 def _cells(times: dict[str, float], name: str) -> list[str]:

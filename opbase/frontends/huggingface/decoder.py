@@ -158,7 +158,7 @@ class Decoder:
         run.part, model = "head", self._model
 
         def last_rows() -> Array:
-            return np.cumsum([g.tokens for g in run.groups for _ in g.starts]) - 1
+            return np.asarray(np.cumsum([g.tokens for g in run.groups for _ in g.starts]) - 1)
 
         x = run.op("embedding", x, run.table("sampled", (sampled,), DType.INT32, last_rows))
         logits = run.project(x, self._outer, "embedding" if model.tied else "lm_head")

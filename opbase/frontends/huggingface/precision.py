@@ -46,7 +46,9 @@ def in_precision(model: Architecture, chip: Chip, name: str | None) -> tuple[Arc
         notes.append(f"{chip.name} has no bfloat16, so the model runs in float16")
     for saved in _shares(model):
         if saved and str(nearest := _nearest(saved, chip)) != str(saved):
-            notes.append(f"weights saved as {saved} run as {nearest}, the nearest on {chip.name}")
+            notes.append(
+                f"weights saved as {saved} run as {nearest}, the nearest type with kernels on {chip.name}"
+            )
 
     def on_chip(_: Weights, schemes: Schemes) -> Schemes:
         return tuple((key, _nearest(each, chip)) for key, each in schemes)

@@ -7,7 +7,7 @@ side of its sizes, and interpolated between them. Knots never depend on what was
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cache
 from math import ceil, sqrt
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from opbase.core.dtypes import Array
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.huggingface.parts.forward import Group
 from opbase.frontends.serving.memory import weight_bytes
-from opbase.frontends.serving.passes import DEVICE_US, Timer, Timing
+from opbase.frontends.serving.passes import DEVICE_US, Kernels, Timer, Timing
 
 # Decode steps between two events are timed by their middle one, at most so many at once.
 STRETCH = 32
@@ -79,7 +79,38 @@ class Duration(NamedTuple):
 
 class Cost(NamedTuple):
     time_us: float
-    operators_us: dict[str, float]  # how long each operator ran on a chip
+    kernels_us: Kernels
+
+    @classmethod
+    def total(cls, time_us: float, parts: Iterable[tuple[Kernels, float]]) -> "Cost":
+        """Each of the `parts` counts so many times."""
+        summed: Kernels = defaultdict(float)
+        for kernels_us, times in parts:
+            for key, kernel_us in kernels_us.items():
+                summed[key] += kernel_us * times
+        return cls(time_us, dict(summed))
+
+    @property
+    def operators_us(self) -> dict[str, float]:
+        """How long each operator ran on a chip."""
+        return self._by(0)
+
+    @property
+    def idle_us(self) -> float:
+        """While the host works, and in the gaps between kernels."""
+        return max(self.time_us - sum(self.kernels_us.values()), 0)
+
+    @property
+    def bounds_us(self) -> dict[str, float]:
+        """The time that each resource was the busiest, the longest first."""
+        times = self._by(1) | {"host and gaps": self.idle_us}
+        return dict(sorted(times.items(), key=lambda pair: -pair[1]))
+
+    def _by(self, position: int) -> dict[str, float]:
+        times: dict[str, float] = defaultdict(float)
+        for key, kernel_us in self.kernels_us.items():
+            times[key[position]] += kernel_us
+        return dict(times)
 
 
 class StepCosts:
@@ -105,16 +136,13 @@ class StepCosts:
                 figures[..., -1:] += self._draft.figures(*drafting) * times
         return under_framework(self.plan, step, figures)
 
-    def operators_us(self, step: Step) -> dict[str, float]:
+    def cost(self, step: Step) -> Cost:
         terms = self._main.terms(*self._verified(step))
         for drafting, times in self._drafts(step):
             assert self._draft is not None
             terms += [(timing, share * times) for timing, share in self._draft.terms(*drafting)]
-        operators: dict[str, float] = defaultdict(float)
-        for timing, share in terms:
-            for name, time_us in timing.operators_us.items():
-                operators[name] += time_us * share
-        return dict(operators)
+        parts = ((timing.kernels_us, share) for timing, share in terms)
+        return Cost.total(self.duration(step).latency_us, parts)
 
     def peak_bytes(self, step: Step) -> int:
         """Of the activations. The parts of a step come one after another."""

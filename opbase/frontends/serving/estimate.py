@@ -1,6 +1,6 @@
 """The latency, throughput and memory of a static batch."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil
@@ -42,6 +42,11 @@ class Estimate:
         )
 
     @property
+    def whole(self) -> Cost:
+        later = [(self.decode.kernels_us, self.batch.decode)] if self.decode else []
+        return Cost.total(self.total_us, [(self.prefill.kernels_us, 1), *later])
+
+    @property
     def tokens_per_second(self) -> float | None:
         """While decoding, over the whole batch."""
         return self.batch.size * US_PER_SECOND / self.decode.time_us if self.decode else None
@@ -67,6 +72,10 @@ class Estimate:
             "operators_us": {
                 "prefill": self.prefill.operators_us,
                 "decode": decode.operators_us if decode else {},
+            },
+            "bounds_us": {
+                "prefill": self.prefill.bounds_us,
+                "decode": decode.bounds_us if decode else {},
             },
             "simulated_steps": self.simulated_steps,
             "notes": self.notes,
@@ -136,12 +145,9 @@ def static_costs(costs: StepCosts, batch: Batch) -> tuple[Cost, Cost | None]:
 
 
 def _summed(costs: StepCosts, lanes: int, steps: Iterable[tuple[Step, float]]) -> Cost:
-    time_us, operators = 0.0, defaultdict[str, float](float)
-    for step, times in steps:
-        time_us += times * costs.duration(step).turn_us(lanes)
-        for name, operator_us in costs.operators_us(step).items():
-            operators[name] += times * operator_us
-    return Cost(time_us, dict(operators))
+    listed = [*steps]
+    time_us = sum(costs.duration(step).turn_us(lanes) * times for step, times in listed)
+    return Cost.total(time_us, ((costs.cost(step).kernels_us, times) for step, times in listed))
 
 
 def estimate_model(config: str | Path, chip: ChipLike = DEFAULT_CHIP, **options: Any) -> Estimate:

@@ -127,10 +127,13 @@ class Instance:
 
     def mostly(self, step: Step) -> str:
         """What takes most of a step's time."""
-        times, whole_us = self.costs.operators_us(step), self.costs.duration(step).latency_us
-        times["the host"] = whole_us - sum(times.values())
-        name = max(times, key=times.__getitem__)
-        return f"{times[name] / whole_us:.0%} of it in {name}"
+        cost = self.costs.cost(step)
+        times = {
+            f"in {name}, bound by {bound}": us for (name, bound), us in cost.kernels_us.items()
+        }
+        times["on the host"] = cost.idle_us
+        place = max(times, key=times.__getitem__)
+        return f"{times[place] / cost.time_us:.0%} of it {place}"
 
     def limit(self, pace: Pace) -> str:
         """Why it cannot go faster."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwmodel.spec.chip import Chip
+from hwmodel.system.trace import Span, Trace
 from opbase import ops
 from opbase.core.chips import load_chip
 from opbase.core.dtypes import Array
@@ -31,10 +32,15 @@ _DEVICE_ALONE = {
     "ddr.size": "1000000 TB",
 }
 
+# A kernel that keeps no resource this busy is bound by its start-up and its latencies.
+_BUSY = 0.3
+
+Kernels = dict[tuple[str, str], float]  # time by operator, and by what bound it
+
 
 class Timing(NamedTuple):
     figures: Array  # the last axis runs over the pipeline stages
-    operators_us: dict[str, float]
+    kernels_us: Kernels
     peak_bytes: int  # beyond the weights and the cache
 
 
@@ -101,7 +107,9 @@ class Timer:
             self._run(meter, layers, sampled, only)
         if only in (None, "tokens"):
             self._add_sends(meter, ranks[0].run.tokens)
-        return Timing(meter.figures, meter.operators, ranks[0].device.memory.peak_bytes - resident)
+        return Timing(
+            meter.figures, dict(meter.kernels_us), ranks[0].device.memory.peak_bytes - resident
+        )
 
     def _run(
         self, meter: "_Meter", layers: dict[int, Array], sampled: int, only: Part | None
@@ -130,7 +138,7 @@ class Timer:
             time_us = send_us(plan.chip, size, stage * width, (stage + 1) * width)
             meter.figures[DEVICE_US, BODY, stage] += time_us
             meter.figures[1:3, BODY, stage : stage + 2] += 1
-            meter.operators["send"] = meter.operators.get("send", 0) + time_us
+            meter.kernels_us["send", "links"] += time_us
 
 
 class _Rank:
@@ -164,7 +172,7 @@ class _Meter:
 
     def __init__(self, ranks: list[_Rank], stages: int) -> None:
         self.ranks, self.figures = ranks, np.zeros((1 + len(CALLS), 2, stages))
-        self.operators: dict[str, float] = {}
+        self.kernels_us: Kernels = defaultdict(float)
 
     def add(self, launch: Callable[[_Rank], None], counts: Array, part: int = BODY) -> None:
         """`counts` says how often each stage has this stretch."""
@@ -182,5 +190,11 @@ class _Meter:
         times = float(counts.sum())
         for span in spans[recorded:]:
             if span.kind in ("kernel", "collective"):
-                so_far = self.operators.get(span.name, 0)
-                self.operators[span.name] = so_far + span.duration_us * times
+                self.kernels_us[span.name, _bound(device.trace, span)] += span.duration_us * times
+
+
+def _bound(trace: Trace, span: Span) -> str:
+    if span.kind == "collective":
+        return "links"
+    busy_us = trace.capacity_us(span) | {"latency": _BUSY * span.duration_us}
+    return max(busy_us, key=busy_us.__getitem__)

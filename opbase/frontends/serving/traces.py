@@ -41,7 +41,7 @@ def read_trace(path: Path, positions: int, most: int | None = None) -> Trace:
     rows = _json_rows(text, path) if text.lstrip().startswith(("{", "[")) else _csv_rows(text, path)
     if (first := next(rows, None)) is None:
         raise OpbaseError(f"{path}: it has no requests")
-    names, notes = [*first[1]], []
+    names, notes = [*first[1]], list[str]()
     prompt, output, arrival = (_column(path, names, x) for x in (_PROMPT, _OUTPUT, _ARRIVAL))
     if prompt is None or output is None:
         raise OpbaseError(

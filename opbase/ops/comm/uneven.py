@@ -105,13 +105,13 @@ class AllToAllV(Collective):
 
     def _assumed(self, rows: int, ranks: int) -> Sequence[float]:
         given = rows / ranks if self.assumed_rows is None else self.assumed_rows
-        each = given if isinstance(given, tuple | list) else [given] * ranks
+        each = given if isinstance(given, Sequence) else [given] * ranks
         if len(each) != ranks or not all(type(n) in (int, float) and 0 <= n <= rows for n in each):
             raise OpbaseError(
                 f"{self.name}: assumed_rows is a number from 0 to {rows}, or one for each of "
                 f"{ranks} ranks, not {given!r}"
             )
-        return each  # type: ignore[return-value]
+        return each
 
     def _received(
         self, shape: tuple[int, ...], width: int, xs: Sequence[Array], ends: Sequence[Array]
@@ -120,7 +120,7 @@ class AllToAllV(Collective):
         numbers = np.arange(ends[0].size).reshape(shape)
         rows, new_ends = [], []
         for position in range(len(xs)):
-            own = numbers.take(position, self.axis)
+            own = np.moveaxis(numbers, self.axis, 0)[position]
             if self.axis == 0:
                 arrived = [source[number] for number in own for source in runs]
             else:

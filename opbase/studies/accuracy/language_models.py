@@ -136,7 +136,7 @@ class Predictor:
             return np.asarray((self.predict_us(rows, times) / measured - 1) * weights)
 
         best = least_squares(
-            errors, np.ones(len(start)), bounds=(0, 10), diff_step=0.03, max_nfev=4
+            errors, np.ones(len(start)), bounds=(0, 10), diff_step=[0.03] * len(start), max_nfev=4
         )
         return dict(zip(names, (best.x * start).tolist(), strict=True))
 

@@ -168,6 +168,6 @@ def test_a_type_that_the_chip_lacks_runs_in_the_nearest_and_says_so(
 ):
     plan = deploy(read(quantization, vocab_size=1), CHIP)
     assert plan.precision == runs_as
-    assert f"run as {runs_as}, the nearest on ascend910b2" in plan.notes[1]
+    assert f"run as {runs_as}, the nearest type" in plan.notes[1]
     size = resident_memory(plan, 0, 0).weights
     assert size == pytest.approx(plan.model.parameters * bits / 8, rel=0.01)

@@ -37,6 +37,10 @@ def test_latency_is_near_the_limits_of_the_chip():
     assert cube_us < result.prefill.time_us < 1.6 * cube_us
     assert ddr_us < result.decode.time_us < 1.6 * ddr_us
     assert sum(result.decode.operators_us.values()) <= result.decode.time_us
+    assert [next(iter(each.bounds_us)) for each in (result.prefill, result.decode)] == [
+        "cube",
+        "ddr",
+    ]
 
 
 def test_a_larger_batch_reaches_more_experts_and_takes_longer():

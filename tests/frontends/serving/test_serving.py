@@ -137,7 +137,7 @@ def test_the_search_gives_the_fewest_replicas_that_meet_the_limits():
     [
         (
             Targets(tpot_us=5e3),
-            r"even one request alone takes [\d.]+ ms a token, \d+% of it in linear",
+            r"even one request alone takes [\d.]+ ms a token, \d+% of it in linear, bound by ddr",
         ),
         (Targets(ttft_us=1e9), "2 chips cannot keep up; the engine allows 16"),
     ],

@@ -75,7 +75,7 @@ class Keys:
 
     def value(self, key: str, kind: type) -> Any:
         """Text, a list or a mapping; empty if there is none."""
-        expected = {list: "a list", dict: "keys and values"}.get(kind, "text")
+        expected = {"list": "a list", "dict": "keys and values"}.get(kind.__name__, "text")
         return self._get(key, kind(), lambda value: isinstance(value, kind), expected)
 
     def of_layer(self, key: str, layer: int, choices: Sequence[Any]) -> Any:

@@ -69,7 +69,8 @@ def attention(keys: Keys, bias: bool | None = None, **features: Any) -> Attentio
     if "rope" not in features:
         features["rope"] = rope(keys, depth)
     bias = keys.flag("attention_bias") if bias is None else bias
-    return Attention(heads, **{"qkv_bias": bias, "output_bias": bias} | features)
+    features = {"qkv_bias": bias, "output_bias": bias, **features}
+    return Attention(heads, **features)
 
 
 def layer_type(keys: Keys, layer: int, other: str, is_other: bool) -> str:
@@ -128,4 +129,5 @@ def experts(
         )
     if top_k > (candidates := count // route.groups * (route.top_groups or route.groups)):
         raise OpbaseError(f"num_experts_per_tok is {top_k}, with only {candidates} experts")
-    return Experts(count, keys.size(width), route, **{"activation": activation(keys)} | features)
+    features.setdefault("activation", activation(keys))
+    return Experts(count, keys.size(width), route, **features)

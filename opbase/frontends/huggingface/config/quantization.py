@@ -243,10 +243,10 @@ def _named(schemes: Mapping[str, Scheme | None], name: object, tool: str) -> Sch
     return schemes[str(name).upper()]
 
 
-def _bits(value: object, *others: int) -> int:
+def _bits(value: Any, *others: int) -> int:
     if value not in (4, 8, *others):
         raise Unknown(f"numbers of {quoted(value)} bits")
-    return int(value)  # type: ignore[call-overload,no-any-return]
+    return int(value)
 
 
 def _group(size: object) -> int | None:

@@ -75,7 +75,7 @@ class Paging:
 
         def make() -> Array:
             logical, row = np.divmod(self._group.positions()[:, -kept:], self._page)
-            return self._physical(logical) * self._page + row
+            return np.asarray(self._physical(logical) * self._page + row)
 
         return self._table("slots", (self._group.count * kept,), make)
 

@@ -69,7 +69,8 @@ class Experts:
             shared = run.op(
                 "mul", shared, run.op("sigmoid", run.project(x, weights, "shared_gate"))
             )
-        return run.summed(self.partial(run, x, weights, *self.route(run, x, weights), shared))
+        shares, chosen = self.route(run, x, weights)
+        return run.summed(self.partial(run, x, weights, shares, chosen, shared))
 
     def route(self, run: Pass, x: Tensor, weights: Tensors) -> list[Tensor]:
         """Each token's weights and experts."""

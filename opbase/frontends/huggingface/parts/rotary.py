@@ -30,7 +30,7 @@ class Rope:
         """The cosines and sines of the step's tokens."""
 
         def table(function: np.ufunc) -> Tensor:
-            def make() -> Array:
+            def make() -> Any:
                 frequencies, gain = self._frequencies()
                 return np.tile(function(np.outer(run.positions(), frequencies)), 2) * gain
 

@@ -46,6 +46,7 @@ class WithModel(Step):
         from opbase.frontends.huggingface.deployment import deploy
 
         name = self.engine or engine
+        chosen = {**{key: self._size(scope, key) for key in ("dp", "ep")}, **chosen}
         return deploy(
             read_config(path, scope.value(self.settings, "set")),
             current_device().chip,
@@ -54,7 +55,7 @@ class WithModel(Step):
             ),
             dtype=self._dtype(scope),
             fused=scope.flag(self.fused, "fused"),
-            **{key: self._size(scope, key) for key in ("dp", "ep")} | chosen,
+            **chosen,
         )
 
 
