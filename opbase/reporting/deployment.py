@@ -84,7 +84,6 @@ def _figures(estimates: Sequence[Estimate]) -> list[list[str]]:
         "total time": lambda e: format_time(e.total_us),
         "prefill is bound by": lambda e: _bound(e.prefill),
         "a token is bound by": lambda e: _bound(e.decode) if e.decode else "-",
-        "the whole is bound by": lambda e: _bound(e.whole),
         "prefill tokens a second": lambda e: f"{e.prefill_tokens_per_second:,.0f}",
         "decode tokens a second": lambda e: f"{e.tokens_per_second:,.1f}" if e.decode else "-",
         "weights on a chip": lambda e: format_size(e.memory.weights),

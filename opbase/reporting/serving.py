@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +117,11 @@ def _search_tables(search: Search) -> dict[str, Rows]:
         ]
         for each in search.layouts
     ]
-    failed = [[str(each.plan.parallel), each.failure] for each in search.attempts if not each.best]
+    failures = [each for each in search.attempts if not each.best]
+    failed = [[str(each.plan.parallel), each.failure] for each in failures if each.excess < inf]
+    if unfit := [each for each in failures if each.excess == inf]:
+        others = f" and {len(unfit) - 1} smaller" if len(unfit) > 1 else ""
+        failed.append([f"{unfit[-1].plan.parallel}{others}", unfit[-1].failure])
     columns = [">chips", "layout", ">P99 first token", ">P99 a token", ">chip-hours a million"]
     tables = {
         "Layouts that meet the limits": Rows(columns, found),

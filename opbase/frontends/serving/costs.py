@@ -23,13 +23,14 @@ from opbase.frontends.serving.passes import DEVICE_US, Kernels, Timer, Timing
 # Decode steps between two events are timed by their middle one, at most so many at once.
 STRETCH = 32
 _POWERS = [1 << n for n in range(31)]
-# Time rises in stairs of 128 rows. The first stairs are steep, and have a knot on either side; the
-# later knots stand in the middle of a stair.
-_TOKENS = [1, 4, 16, 64, 128, 129, 256, 257, 384, 448, *(n + 64 for n in _POWERS[9:])]
+# Time rises in stairs of 128 rows, each with its own tiling, so a stair has a knot at either end.
+# Beyond 4,096 tokens they are too low to matter.
+_STAIRS = (top + end for top in range(128, 4096, 128) for end in (0, 1))
+_TOKENS = [1, 4, 16, 64, *_STAIRS, *_POWERS[12:]]
 _SEQUENCES = [1, 4, 8, 16, 32, *_POWERS[6::2]]
 _SAMPLED = [1, *_POWERS[6::2]]
 _CONTEXTS = [1, *_POWERS[7:]]
-_CHUNKS = [1, 32, 128, *_POWERS[9:]]
+_CHUNKS = [1, 32, 128, 512, 1024, 1536, 2048, 3072, *_POWERS[12:]]
 # Up to here a chunk's attention is mostly start-up, and beyond it mostly arithmetic.
 _SHORT_CHUNK = 512
 # Unequal lengths load the cores unevenly. Their spread is their deviation over their mean, and its
@@ -190,8 +191,6 @@ def under_framework(plan: Deployment, step: Step, figures: Array) -> Duration:
 class _Table:
     def __init__(self, plan: Deployment, usual: Usual, every_step: bool, exact: bool) -> None:
         self._usual, self._every_step = usual, every_step
-        full = plan.framework.batch_tokens or _TOKENS[-1]
-        self._tokens = sorted({full, *(n for n in _TOKENS if not 0 < n - full <= 64)})
         self._contexts = sorted({*_CONTEXTS, *usual.contexts} - {0})
         # Weights that fit in L2 are still there for a decode step, and others never are.
         self._fits_l2 = max(weight_bytes(plan)) <= plan.chip.sram.size
@@ -224,7 +223,7 @@ class _Table:
         return [self._dense(_tokens(step, width), warm), self._head(sampled, warm), *attention]
 
     def _dense(self, tokens: int, warm: bool) -> Terms:
-        knots = _between(tokens, self._tokens, self._usual.tokens)
+        knots = _between(tokens, _TOKENS, self._usual.tokens)
         return [(self.timing((Group(n, (0,)),), 0, "tokens", warm), share) for n, share in knots]
 
     def _head(self, sampled: int, warm: bool) -> Terms:
@@ -254,8 +253,7 @@ class _Table:
     def _simulate_attention(self, tokens: int, start: int, count: int, is_spread: bool) -> Timing:
         starts = np.full(count, start)
         if is_spread:
-            # Steps of the golden ratio cover the quantiles evenly, in no order.
-            lengths = -np.log((np.arange(1, count + 1) * 0.618034) % 1)
+            lengths = -np.log((np.random.default_rng(0).permutation(count) + 0.5) / count)
             starts = np.ceil(lengths / lengths.mean() * start).astype(int)
         return self.timing((Group(tokens, tuple(starts.tolist())),), 0, "attention", self._fits_l2)
 
@@ -278,7 +276,7 @@ def _groups(step: Step, width: int) -> list[tuple[int, int, int, bool, float]]:
     if step.contexts is not None and (count := step.decoding):
         mean = float(step.contexts.sum()) / count
         spread = sqrt(max(float(step.contexts @ step.contexts) / count / mean**2 - 1, 0))
-        share = round(min(max(spread - _EVEN, 0) / (1 - _EVEN), 1), 2)
+        share = round(min(spread, 1), 2) if spread > _EVEN else 0
         groups.insert(0, (width, round(mean), count, True, share))
     return groups
 

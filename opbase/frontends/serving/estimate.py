@@ -42,11 +42,6 @@ class Estimate:
         )
 
     @property
-    def whole(self) -> Cost:
-        later = [(self.decode.kernels_us, self.batch.decode)] if self.decode else []
-        return Cost.total(self.total_us, [(self.prefill.kernels_us, 1), *later])
-
-    @property
     def tokens_per_second(self) -> float | None:
         """While decoding, over the whole batch."""
         return self.batch.size * US_PER_SECOND / self.decode.time_us if self.decode else None
