@@ -83,7 +83,7 @@ def _as_written(framework: Framework) -> dict[str, Any]:
 def _read(path: Path) -> Framework:
     """`extends` names a shipped framework, which gives the keys that the file leaves out."""
     document = read_document(path)
-    data = {"name": path.stem} | document.data
+    data = {"name": path.stem} | {k: v for k, v in document.data.items() if v is not None}
     if (base := data.pop("extends", None)) is not None:
         shipped = shipped_files("frameworks")
         if str(base) not in shipped:

@@ -26,6 +26,7 @@ _PROMPT = r"prompt|(prompt|input|context|request|numprefill)(tokens|length|len)"
 _OUTPUT = r"output|(output|generated|response|completion|numdecode)(tokens|length|len)|decode"
 _ARRIVAL = r"(arrival|arrivaltime|arrivedat|timestamp|time)(?P<unit>s|sec|seconds|ms|us)?"
 _MICROSECONDS = {"ms": 1e3, "us": 1.0}
+_LATEST_US = 1e16  # three centuries
 
 
 class Trace(NamedTuple):
@@ -44,10 +45,7 @@ def read_trace(path: Path, positions: int, most: int | None = None) -> Trace:
     names, notes = [*first[1]], list[str]()
     prompt, output, arrival = (_column(path, names, x) for x in (_PROMPT, _OUTPUT, _ARRIVAL))
     if prompt is None or output is None:
-        raise OpbaseError(
-            f"{path}: it needs the columns prompt_tokens and output_tokens, with commas between "
-            f"them, and has {quoted(names)}"
-        )
+        raise _lacks_columns(path, names)
     unit_us = _unit_us(arrival, prompt, notes)
     requests, empty = [], 0
     for line, row in islice(chain([first], rows), most or MOST_REQUESTS + 1):
@@ -76,6 +74,13 @@ def read_trace(path: Path, positions: int, most: int | None = None) -> Trace:
     return Trace(prompts.astype(int), decodes.astype(int), arrivals_us, notes)
 
 
+def _lacks_columns(path: Path, names: list[str]) -> OpbaseError:
+    return OpbaseError(
+        f"{path}: its first line should name prompt_tokens and output_tokens, with commas between "
+        f"them, and has {quoted(names)}"
+    )
+
+
 def _json_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
     for number, line in enumerate(StringIO(text), 1):
         if line.strip():
@@ -92,6 +97,8 @@ def _csv_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
     rows = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         names = next(rows, [])
+        if len(names) == 1:
+            raise _lacks_columns(path, names)
         if len({*filter(None, names)}) < len([*filter(None, names)]):
             raise OpbaseError(f"{path}: two columns have the same name; remove one")
         for cells in rows:
@@ -138,7 +145,12 @@ def _count(row: Row, name: str) -> int:
 
 
 def _time_us(row: Row, name: str, unit_us: float) -> float:
-    if (number := _number(row.get(name))) is not None and abs(number) < 1e18:
+    if (number := _number(row.get(name))) is not None:
+        if abs(number * unit_us) > _LATEST_US:
+            raise OpbaseError(
+                f"{name} is {quoted(row[name])}, which is too late for its unit; end the column's "
+                "name in _ms or _us"
+            )
         return number * unit_us
     try:
         moment = datetime.fromisoformat(str(row.get(name)).strip())

@@ -50,6 +50,7 @@ def test_traces_as_their_sources_write_them(text):
         ("prompt,output\n1,2\n3\n", "trace:3: output is nothing"),
         ("prompt,output\n90,11\n", "trace:2: it needs 100 positions"),
         ("time,prompt,output\nnoon,1,2\n", "trace:2: time is 'noon'"),
+        ("timestamp,prompt,output\n1700000000000,1,2\n", "name in _ms or _us"),
         ("input_tokens,prompt_tokens,output\n1,1,2\n", "say the same"),
         ('[\n{"prompt": 1, "output": 2}]', "trace:1: JSON lines"),
         ("prompt,output\n", "no requests"),
