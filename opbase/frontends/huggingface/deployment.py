@@ -53,6 +53,8 @@ class Deployment:
             notes.append("the KV cache is sized in 8 bits; attention is timed on 16-bit entries")
         if self.model.expert_count:
             notes.append("tokens are taken to choose their experts uniformly")
+        if any(getattr(mixer, "top_keys", None) for mixer in self.model.mixers):
+            notes.append("sparse attention fetches keys one by one, which may overstate its time")
         return notes
 
     def to_json(self) -> dict[str, Any]:

@@ -47,7 +47,8 @@ def in_precision(model: Architecture, chip: Chip, name: str | None) -> tuple[Arc
     for saved in _shares(model):
         if saved and str(nearest := _nearest(saved, chip)) != str(saved):
             notes.append(
-                f"weights saved as {saved} run as {nearest}, the nearest type with kernels on {chip.name}"
+                f"weights saved as {saved} run as {nearest}, the nearest type with kernels on "
+                f"{chip.name}"
             )
 
     def on_chip(_: Weights, schemes: Schemes) -> Schemes:

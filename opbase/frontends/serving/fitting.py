@@ -8,6 +8,7 @@ import numpy as np
 from hwmodel.spec.units import format_size
 from opbase.core.errors import OpbaseError, Status
 from opbase.frontends.huggingface.deployment import Deployment
+from opbase.frontends.huggingface.parts.delta import GatedDelta
 from opbase.frontends.huggingface.precision import in_precision
 from opbase.frontends.serving.batch import Batch
 from opbase.frontends.serving.costs import Chunk, Step, StepCosts
@@ -26,8 +27,13 @@ def needed_memory(costs: StepCosts, batch: Batch) -> Memory:
     tokens, count = min(budget, lane.prompt), min(max(budget // lane.prompt, 1), lane.size)
     probed = min(max(_PROBE_TOKENS // tokens, 1), count)
     last_whole = (lane.prompt // tokens - 1) * tokens
-    peaks = [costs.peak_bytes(Step([Chunk(tokens, last_whole, probed)])) * count // probed]
     resident = resident_memory(plan, batch.size, batch.tokens)
+    heads = max((m.heads for m in plan.model.mixers if not isinstance(m, GatedDelta)), default=0)
+    scores = count * heads // plan.parallel.tp * tokens * (last_whole + tokens)
+    if not plan.fused and plan.dtype.nbytes(scores) > plan.chip.ddr.size:
+        # Eager attention stores them all. That alone is too much, and would be slow to simulate.
+        return resident._replace(activations=plan.dtype.nbytes(scores))
+    peaks = [costs.peak_bytes(Step([Chunk(tokens, last_whole, probed)])) * count // probed]
     if batch.decode and resident.total <= plan.chip.ddr.size:
         peaks.append(costs.peak_bytes(Step((), np.full(lane.size, batch.tokens - 1))))
     return resident._replace(activations=max(peaks))

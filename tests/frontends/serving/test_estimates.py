@@ -143,6 +143,7 @@ def test_an_engine_prefills_in_chunks_and_keeps_memory_for_itself():
     [
         ("qwen2.5-7b", {"tp": 8}, "choose from 1, 2, 4, 28"),
         ("gpt2", {"prompt": 1000, "decode": 25}, "1025 positions"),
+        ("llama-3.1-8b", {"prompt": 60000, "fused": False}, "activations 214.6 GiB"),
         ("gpt2", {"batch": 0}, "batch must be a whole number from 1"),
         ("gpt2", {"dtype": "int4"}, "cannot run in 'int4'"),
         ("gpt2", {"pp": 13}, "more stages than the model's 12 layers"),
