@@ -22,6 +22,7 @@ from hwmodel.program.timing import COLUMNS, MEMORY_STALLS, WORKING, StageProfile
 from hwmodel.spec.chip import Chip
 
 Indices = NDArray[np.intp]
+_LIGHT_LOAD = 0.5
 _LOAD_PIPES = [Pipe.MTE2, Pipe.VECTOR_MTE2]
 
 
@@ -112,7 +113,8 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     busy, loading = np.minimum(drawn[4:6] / chip.clock, priced_us)
     missing = drawn[6] / chip.clock
     alone = _with_misses(priced_us, busy, loading, missing)
-    lengths = _shared(alone, np.maximum(ddr_us, sram_us), loading + missing, priced_us - busy, chip)
+    link_us = np.maximum(ddr_us, sram_us)
+    lengths = _shared(alone, link_us, loading + missing, priced_us - busy, chip)
 
     first_task, miss_us = stage.bodies[own[0]], alone - priced_us
     if bodies[own[0]].has_loops and (ddr_us > alone / 2).any():
@@ -127,6 +129,9 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
             hits = sram_us * quiet.byte_share
             hits = _shared(priced_us * share, hits, loading * share, idle * share, chip)
             lengths = np.maximum(lengths, rest + hits - ddr_us * quiet.overlap)
+    if len(columns) > 1:
+        rates = demands[2].sum(axis=1) / weights / ends[:, -1]
+        lengths = _overtaken(lengths, alone, link_us, unshared, rates / (rates.max() or 1), drawing)
     # No core makes up for a late start: T ≥ its delay + its time alone
     last_of_kind = dict(zip(kinds.tolist(), range(1, stage.cores + 1), strict=True))
     ranks = [last_of_kind[kind] for kind in range(len(columns))]
@@ -196,6 +201,21 @@ def _shared(alone: Floats, link: Floats, loading: Floats, idle: Floats, chip: Ch
         served = queued_time(link, np.minimum(loading / in_flight, 1.0), chip)
         time = time + np.maximum(served - time, 0) / (1 + 2 * (served - link) / in_flight)
     return time
+
+
+def _overtaken(
+    lengths: Floats, alone: Floats, link: Floats, boundaries: Floats, rates: Floats, ends: Floats
+) -> Floats:
+    """A slowest core that loads at a small share of the others' rate hardly feels their queue.
+
+    It gains min(T, alone / share) - alone in each interval, and has that much less left at the end.
+    """
+    share = rates[ends[:, -1].argmax()]
+    if share >= _LIGHT_LOAD or not (is_heavy := rates >= _LIGHT_LOAD).any():
+        return lengths
+    gained = (np.minimum(lengths, alone / (share + 1e-9)) - alone).sum()
+    spare = (lengths - link) * (boundaries[:-1] >= ends[is_heavy, -1].max() * (1 - 1e-9))
+    return np.asarray(lengths - spare * min(gained / (spare.sum() + 1e-12), 0.999))
 
 
 def distinct_cores(stage: Stage) -> tuple[Indices, Indices]:
