@@ -6,6 +6,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from hwmodel.fast.pricing import MISS_CYCLES, PIPE_BYTES, Pricer
+from hwmodel.fast.reuse import sector_bytes
 from hwmodel.program.costs import cost_of
 from hwmodel.program.instructions import Body, Instruction, Pipe, Repeat, Transfer
 from hwmodel.spec.chip import Chip
@@ -30,8 +31,10 @@ def start_delays_us(
             cost = cost_of(work, chip)
             fetched, awaited = (0.0, 0.0) if work.access is None else shares[work.access]
             alone += (cost.occupancy + awaited * cost.miss_cycles) / chip.clock
-            from_ddr = fetched / chip.ddr.read_efficiency / chip.ddr.bandwidth
-            services.append(cost.link_bytes * max(from_ddr, 1 / chip.sram.bandwidth))
+            from_ddr = chip.ddr.busy_bytes(fetched * sector_bytes(work, chip.sram.sector), 0)
+            services.append(
+                max(from_ddr / chip.ddr.bandwidth, cost.link_bytes / chip.sram.bandwidth)
+            )
     earlier = cores * sum(services[:-1]) - alone
     return [max(earlier + rank * services[-1], 0.0) for rank in ranks]
 

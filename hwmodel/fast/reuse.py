@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import ceil, gcd
+from math import ceil, gcd, inf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,7 +61,7 @@ class Reuse:
 
 def analyse(stage: Stage, homes: Sequence[int], capacity: int, sector: int) -> Reuse:
     """Operand n has the addresses of operand `homes[n]`, or is UNCACHED."""
-    body_bytes = _sector_bytes(stage, sector)
+    body_bytes = _body_bytes(stage, sector)
     pieces = _Pieces(stage, body_bytes, homes, sector, each_copy=False)
     if pieces.first.sum() <= capacity:
         return pieces.summary(None, np.zeros(len(stage.schedule)))
@@ -258,7 +258,19 @@ def _evictions(sizes: Floats, previous: Ints, is_reused: Ints, capacity: int) ->
     return np.append(firsts, len(sizes))[during]
 
 
-def _sector_bytes(stage: Stage, sector: int) -> Floats:
+def sector_bytes(work: Transfer, sector: int, sparsity: float = inf) -> float:
+    """The bytes of the sectors that a copy touches, on average over where it may start.
+
+    A run that starts at a multiple of `step` touches ⌈bytes / step⌉ step - step + sector. Bursts
+    that lie close together share sectors, so they touch no more than their whole span would.
+    """
+    step = gcd(work.alignment, sector)
+    apart = work.bursts * (ceil(work.burst_bytes / step) * step - step + sector)
+    span = min(work.bursts * work.burst_bytes * sparsity, apart)
+    return min(apart, ceil(span / step) * step - step + sector) * work.lanes
+
+
+def _body_bytes(stage: Stage, sector: int) -> Floats:
     """For each task body and access, the bytes of the sectors that its copies touch."""
     totals: dict[Body, list[float]] = {}
     for body in reversed(stage.all_bodies):
@@ -267,12 +279,8 @@ def _sector_bytes(stage: Stage, sector: int) -> Floats:
             if isinstance(item, Repeat):
                 own[:] = [a + b * item.times for a, b in zip(own, totals[item.body], strict=True)]
             elif (work := _global_copy(item)) and work.access is not None:
-                # On average over where a burst may start: ⌈bytes / step⌉ step - step + sector
-                step = gcd(work.alignment, sector)
-                burst = ceil(work.burst_bytes / step) * step - step + sector
-                # Bursts that lie close together share their sectors.
-                span = work.bursts * work.burst_bytes * stage.accesses[work.access].sparsity
-                own[work.access] += min(work.bursts * burst, span + sector - step) * work.lanes
+                sparsity = stage.accesses[work.access].sparsity
+                own[work.access] += sector_bytes(work, sector, sparsity)
     return np.array([totals[body] for body in stage.bodies])
 
 
