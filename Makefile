@@ -14,9 +14,11 @@ test: .venv/.installed-test
 test-browsers: .venv/.installed-test
 	$(BIN)/pytest -q $(BROWSER_TESTS)
 
-# With each dependency at the lowest version that pyproject.toml allows.
+# With each dependency at the lowest version that pyproject.toml allows. The node tests come
+# with the onnx package, and old releases expect wrong results of Attention and QLinearMatMul.
 test-lowest: .venv/lowest/.installed
-	.venv/lowest/bin/pytest -q -n auto --ignore $(BROWSER_TESTS)
+	.venv/lowest/bin/pytest -q -n auto --ignore $(BROWSER_TESTS) \
+		--ignore tests/frontends/onnx/test_onnx_nodes.py
 	.venv/lowest/bin/pytest -q $(BROWSER_TESTS) -k chromium
 
 lint: .venv/.installed-lint
