@@ -49,11 +49,11 @@ class _Norm(RowOperator):
 
     def vectors(self, x: Layout) -> tuple[Layout, Layout]:
         """A statistic, and a parameter's gradient."""
-        if x.ndim < self.least_rank or not x.size:
-            raise invalid_tensor(
-                f"{self.name} needs {self.least_rank} or more axes, none empty, not {list(x.shape)}"
-            )
+        if x.ndim < self.least_rank:
+            raise invalid_tensor(f"{self.name} needs {self.least_rank} axes, not {list(x.shape)}")
         geometry = self.geometry(x.shape)
+        if not all(geometry.shape[axis] for axis in geometry.pooled):
+            raise invalid_tensor(f"{self.name} has no mean for an empty axis of {list(x.shape)}")
         sizes = prod(geometry.statistics), prod(geometry.parameters)
         return Layout.dense(sizes[:1], tk.f32), Layout.dense(sizes[1:], tk.f32)
 

@@ -119,12 +119,13 @@ def rrelu(
 @composite("embedding_bag.padding_idx")
 def embedding_bag(*arguments: Any) -> Any:
     table, ids, offsets, by_frequency, mode, is_sparse, weights, has_end, padding = arguments
+    padding = -1 if padding is None else padding % len(table)
     if mode == 2 or is_sparse or by_frequency or ids.ndim != 1 or (mode and weights is not None):
-        return torch.ops.aten._embedding_bag(*arguments[:-1], -1 if padding is None else padding)
+        return torch.ops.aten._embedding_bag(*arguments[:-1], padding)
     count, places = len(offsets) - has_end, torch.arange(len(ids), device=ids.device)
     # Ids beyond the last bag, and padding, go to one more that is dropped.
     bags = torch.bucketize(places, offsets.long(), right=True) - 1
-    bags = bags if padding is None else bags.masked_fill(ids == padding % len(table), count)
+    bags = bags if padding < 0 else bags.masked_fill(ids == padding, count)
     rows = torch.embedding(table, ids)
     rows = rows if weights is None else rows * weights[:, None]
     sums = rows.new_zeros(count + 1, rows.shape[1]).index_add(0, bags, rows)[:count]
@@ -189,3 +190,6 @@ def solve_triangular(
             x[..., row, :].div_(a[..., row, row])
         x[..., rest, :].addcmul_(a[..., rest, row], x[..., row, :], value=-1)
     return x
+
+
+composite("_efficientzerotensor")(torch.zeros)

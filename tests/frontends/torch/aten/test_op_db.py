@@ -13,7 +13,15 @@ from opbase.frontends.torch.aten.table import ENTRIES  # noqa: E402
 # Those that are an overload in the table by the same name, so each has a kernel in float32.
 IN_THE_TABLE = sorted({name.partition(".")[0] for name in ENTRIES} & set(entries(torch.float32)))
 MODELS = [
-    *("cross_entropy", "embedding", "layer_norm", "batch_norm", "group_norm", "conv2d", "conv3d"),
+    *(
+        "cross_entropy",
+        "embedding",
+        "layer_norm",
+        "batch_norm",
+        "instance_norm",
+        "conv2d",
+        "conv3d",
+    ),
     *("conv_transpose1d", "max_pool3d", "avg_pool2d", "adaptive_avg_pool2d", "interpolate.bicubic"),
     *("pad.reflect", "pad.circular", "huber_loss", "gelu"),
 ]

@@ -59,6 +59,14 @@ def test_integers_add_up_past_32_bits(npu):
     )
 
 
+def test_a_norm_takes_an_empty_batch(npu):
+    def gradients(x, weight):
+        y = F.layer_norm(x.requires_grad_(), [4], weight.requires_grad_())
+        return y, torch.autograd.grad(y.sum(), (x, weight))
+
+    launches(npu, gradients, torch.zeros(0, 4), torch.ones(4))
+
+
 def test_batch_norm_moves_its_running_statistics(npu):
     def trained(x, mean, variance):
         return F.batch_norm(x, mean, variance, training=True, momentum=0.3), mean, variance
