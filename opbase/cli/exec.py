@@ -1,6 +1,7 @@
 """`opbase exec`."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,6 +17,8 @@ from opbase.core.errors import OpbaseError
 if TYPE_CHECKING:
     from opbase.core.frameworks import Framework
     from opbase.runtime.device import Device
+
+_WALL_CLOCK = re.compile(rb"\b(time\.time|perf_counter|monotonic|timeit)\b")
 
 
 def exec_(
@@ -55,6 +58,10 @@ def exec_(
         run_script(script, arguments or (), framework, assume_zeros)
     variant = VariantResult("default", device.now_us, device.trace, device.memory.peak_bytes)
     add_findings(variant, device)
+    if _WALL_CLOCK.search(script.read_bytes()):
+        variant.notes.append(
+            "the script's clock shows this computer's time; events show the chip's"
+        )
     result = RunResult(script.stem, device.chip, {variant.name: variant})
     advice = {}
     if explain:

@@ -71,6 +71,12 @@ def test_how_a_script_ends(opbase, code, status, message):
     assert message in done.stderr and "runpy" not in done.stderr
 
 
+def test_a_script_that_reads_the_clock_is_told_whose_it_is(opbase):
+    for code, is_told in (("import time; time.perf_counter()", True), ("time = 1", False)):
+        Path("job.py").write_text(code)
+        assert ("events show the chip's" in opbase("exec", "job.py").stdout) is is_told
+
+
 def test_a_workload_runs_a_script_only_if_the_command_line_allows_it(opbase, script):
     Path("job.yaml").write_text(
         "params: {k: 64}\n"

@@ -45,7 +45,8 @@ class _Captured:
     ) -> None:
         written = {tensor.buffer for launch in program.launches for tensor in launch.outputs}
         outputs = {buffer_of(each): None for each in results if _on_npu(each)}
-        own = [*inputs, *[each for each in outputs if each in written and each not in inputs]]
+        constants = {each for each in outputs if each.block is not None} - written
+        own = [*inputs, *[each for each in outputs if each not in inputs and each not in constants]]
         stand_ins = {each: Buffer(device, each.size, "ddr", each.source) for each in own}
         self._stand_ins = [*stand_ins.values()]
         self._program = _rebound(program, stand_ins)
