@@ -70,7 +70,8 @@ def predicted_us(row):
     module, name = row["entry_point"].split(":")
     version = row["version_or_commit"] if row["version_or_commit"][:2] == "0." else "0.23.0"
     chip = CHIPS.get(row["chip"][:4], "ascend910b2")
-    with ob.Device(chip, values=False), importable(row["package"], version):
+    # Unchecked, since one kernel's offsets overflow 32 bits at its largest sizes.
+    with ob.Device(chip, values=False, sanitize=False), importable(row["package"], version):
         import_module("vllm_ascend.ops.triton.triton_utils").init_device_properties_triton()
         function, (args, named) = getattr(import_module(module), name), arguments(name, row)
         if row["timer"].startswith("profiler"):
@@ -88,7 +89,6 @@ def predicted_us(row):
 
 
 def main(path, *options):
-    warnings.filterwarnings("ignore", "race between cores")
     wanted, errors = [each for each in options if each != "--rows"], defaultdict(list)
     with open(path, encoding="utf-8") as file:
         rows = [row for row in csv.DictReader(file) if row["scored"] == "yes"]

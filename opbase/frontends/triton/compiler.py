@@ -110,3 +110,9 @@ def _module(function: Any, kinds: Any, constants: Any, debug: bool, _: object) -
 @lru_cache(maxsize=512)
 def _parsed(text: str) -> Module:
     return parse(text, LIBRARY)
+
+
+def forget_modules() -> None:
+    """So that a benchmark starts cold."""
+    _module.cache_clear()
+    _parsed.cache_clear()

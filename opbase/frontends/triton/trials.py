@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -9,7 +10,6 @@ from typing import Any
 from triton.compiler.errors import CompileTimeAssertionFailure
 
 from hwmodel.program.timing import CacheState
-from hwmodel.system.kernel import TimedProgram
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
 from opbase.frontends.triton.calls import Call
@@ -18,6 +18,10 @@ from opbase.runtime.launch.execution import execute
 from opbase.runtime.launch.steering import assumptions
 from opbase.runtime.memory.contents import Contents
 from opbase.tile.checks.capacity import BufferOverflow
+from opbase.tile.evaluate.recording import resolve
+from opbase.tile.ir.footprints import Boxes, boxes, sites
+
+_MOST_RUNS = 1 << 22
 
 
 class Trials:
@@ -37,15 +41,22 @@ class Trials:
         states = [(tensor.buffer.known, tensor.region) for tensor in tensors]
         return {n: k.contents.get() for n, (k, at) in enumerate(states) if k and k.covers(at)}
 
-    def timed(self, call: Call) -> TimedProgram:
-        compiled = call.compiled
-        return compiled.timed_for(self._steering(compiled))
-
     def time_us(self, call: Call) -> float:
         """With none of its operands in L2, as Triton's autotuner measures it."""
-        timed = self.timed(call)
+        timed = call.compiled.timed_for(self._steering(call.compiled))
         cold = CacheState((0.0,) * len(timed.program.operands), 0.0, timed.chip.sram.size)
         return timed.timing(cold).duration_us
+
+    def footprint(self, call: Call) -> dict[tuple[int, bool], list[Boxes]]:
+        """What it touches of each operand, apart for reads and writes, as far as that is known."""
+        kernel, regions = call.compiled.kernel, [x.region for x in call.operands.tensors]
+        given = {n: contents.flat(*regions[n]) for n, contents in self.contents.items()}
+        data = resolve(kernel, {**given, **call.compiled.scalars}, with_rows=True)
+        found = defaultdict(list)
+        for site in (site for stage in kernel.stages for site in sites(stage.body)):
+            if site.is_decided_by(data):
+                found[site.view.storage.operand, site.writes].append(boxes(site, data, _MOST_RUNS))
+        return found
 
     def check(self, call: Call) -> None:
         call.compiled.check_races(self._steering(call.compiled))

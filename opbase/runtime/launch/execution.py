@@ -1,6 +1,7 @@
 """Computes the values of one launch, when the simulated kernel ends."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from opbase.core.errors import OpbaseError
 from opbase.core.region import Region
@@ -15,6 +16,16 @@ from opbase.tile.evaluate.evaluator import evaluate
 from opbase.tile.evaluate.slots import garbage
 
 Bound = tuple[Contents, Region]
+
+
+@contextmanager
+def explaining(operator: Operator, source: Source) -> Iterator[None]:
+    """A fault surfaces at some later wait, whose traceback does not show the launch."""
+    try:
+        yield
+    except OpbaseError as error:
+        message = operator.explained(f"{operator.name} launched at {source}: {error}")
+        raise OpbaseError(message, error.status) from None
 
 
 def execute(
@@ -40,7 +51,7 @@ def execute(
             checks.unchecked[f"{operator.name} is not checked: it has no reference"] = None
     memory = [contents.flat(*region) for contents, region in operands]
     memory += [garbage((layout.size,), layout.dtype) for layout in compiled.scratch]
-    try:
+    with explaining(operator, source):
         if type(operator).check_values is not Operator.check_values:
             operator.check_values(*[data.read(*region) for data, region in operands[:count]])
         if sanitize and compiled.kernel.has_run_time_scalars:
@@ -49,10 +60,6 @@ def execute(
                 dict([*enumerate(memory[: len(operands)]), *compiled.scalars.items()]),
             )
         evaluate(compiled.kernel, memory, compiled.scalars, sanitize)
-    except OpbaseError as error:
-        # It surfaces at some later wait, whose traceback does not show the launch.
-        message = operator.explained(f"{operator.name} launched at {source}: {error}")
-        raise OpbaseError(message, error.status) from None
     for (contents, region), flat in zip(operands[count:], memory[count:], strict=False):
         if not region.layout.is_plain:
             contents.write(*region, strided(flat, region.layout))

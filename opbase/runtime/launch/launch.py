@@ -15,7 +15,7 @@ from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.device import Device, device_of
 from opbase.runtime.launch.compiler import Compiled, SteeringData, steering_data
-from opbase.runtime.launch.execution import execute
+from opbase.runtime.launch.execution import execute, explaining
 from opbase.runtime.launch.steering import UNSTEERED, Forecast, Steering, assumptions
 from opbase.runtime.memory.buffer import Buffer, Placement, Touch
 from opbase.runtime.memory.tensor import Tensor
@@ -107,9 +107,12 @@ class Launch:
         if device.values:
             tensors = (*self.inputs, *self.outputs)
             bound = [(n, tensors[n].buffer.contents, tensors[n].region) for n in compiled.steering]
-            task.late_program = lambda: program_for(
-                steering_data((n, contents.flat(*region)) for n, contents, region in bound)
-            )
+
+            def late_program() -> TimedProgram:
+                with explaining(compiled.operator, source):
+                    return program_for(steering_data((n, c.flat(*at)) for n, c, at in bound))
+
+            task.late_program = late_program
         else:
             data = steering.data()
             if device.sanitize and not is_built_in(compiled.operator):

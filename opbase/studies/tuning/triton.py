@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from math import isclose
 from typing import Any, NamedTuple
 
 from triton.compiler.errors import CompilationError
@@ -19,6 +18,8 @@ from opbase.frontends.triton.trials import Trials
 from opbase.runtime.operators.checking import outliers
 from opbase.studies.grid import Axes, Point, check_size, points
 from opbase.studies.tuning.search import TOLERANCE, Outcome, Search, Trial, search
+from opbase.tile.checks.overlap import cover_the_same
+from opbase.tile.ir.footprints import Boxes
 
 _MOST_LAUNCHES = 8
 _MOST_HALVINGS, _MOST_DOUBLINGS = 3, 5
@@ -141,18 +142,19 @@ class _Subject:
     def _simulate(self, point: Point) -> Outcome:
         try:
             call = self._configured(point)
-            if not all(map(isclose, self._touched(call), self._own_bytes)):
+            if not self._touches_the_same(call):
                 return "it touches other bytes than the script's own launch"
             return self._trials.time_us(call)
         except (OpbaseError, CompilationError) as error:
             return str(error)
 
-    def _touched(self, call: Call) -> list[float]:
-        return [use.size for use in self._trials.timed(call).uses]
+    def _touches_the_same(self, call: Call) -> bool:
+        own, other = self._own_footprint, self._trials.footprint(call)
+        return all(cover_the_same(own.get(key, ()), other.get(key, ())) for key in own | other)
 
     @cached_property
-    def _own_bytes(self) -> list[float]:
-        return self._touched(self._call)
+    def _own_footprint(self) -> dict[Any, list[Boxes]]:
+        return self._trials.footprint(self._call)
 
     @cached_property
     def _own_results(self) -> list[Any]:

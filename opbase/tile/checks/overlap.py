@@ -40,6 +40,15 @@ def cells(sets: Sequence[Boxes]) -> Cells:
     return Cells(numbers, origins[box], np.concatenate([each.points for each in sets])[box])
 
 
+def cover_the_same(one: Sequence[Boxes], other: Sequence[Boxes]) -> bool:
+    one, other = ([each for each in sets if len(each.offsets)] for sets in (one, other))
+    if not (one and other):
+        return len(one) == len(other)
+    found = cells([*one, *other])
+    halves = (found.numbers[found.sets < len(one)], found.numbers[found.sets >= len(one)])
+    return np.array_equal(*map(np.unique, halves))
+
+
 def _in_one_frame(sets: Sequence[Boxes]) -> tuple[list[Boxes], list[int]]:
     """Strides, largest first, by which every box is a plain range on each axis.
 

@@ -213,7 +213,7 @@ class Access:
 def check_bounds(operand: tk.View, what: str, first: Int, last: Int, is_empty: Int = 0) -> None:
     message = (
         f"out of bounds: this {what} reaches element {{}} of {operand.storage.name}, which has "
-        f"{operand.size}; mask it"
+        f"{operand.size}; mask it" + ", or work out its offset in tl.int64" * (operand.size > 2**31)
     )
     is_inside = (first >= 0) & (last < operand.size)
     tk.require(is_empty | is_inside, message, tk.select(first < 0, first, last))
