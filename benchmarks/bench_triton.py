@@ -105,4 +105,5 @@ if __name__ == "__main__":
     timeout = timeout_seconds()
     seconds = cold_seconds(lambda: timed(matmul, BM=128, BN=256, BK=128), False)
     report("time a 4096³ matmul", seconds / timeout, 100_000, "timeouts")
-    report("autotune it, 50 configs", cold_seconds(autotuned, False) / timeout, 5_000_000, "timeouts")
+    seconds = cold_seconds(autotuned, False)
+    report("autotune it, 50 configs", seconds / timeout, 5_000_000, "timeouts")

@@ -6,7 +6,6 @@ Usage: python -m reports.triton_accuracy triton-times.csv [PART OF A KERNEL'S NA
 import csv
 import re
 import sys
-import warnings
 from collections import defaultdict
 from importlib import import_module
 from statistics import mean

@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-NEEDS = {"pytorch.md": "torch"}
+NEEDS = {"pytorch.md": "torch", "triton.md": "triton"}
 FILE_NAME = re.compile(r"# ([\w./-]+\.(?:yaml|py))\b")
 
 
