@@ -40,7 +40,10 @@ def double_buffering():
         title += f": the kernel takes {format_time(kernel.total_us)}"
         panels.append(pipe_panel(kernel)._replace(title=title))
     end = min(panel.end_us for panel in panels)
-    panels = [Panel(p.title, tracks.window(p.tracks, 0, end), end) for p in panels]
+    panels = [
+        p._replace(tracks=[t for t in tracks.window(p.tracks, 0, end) if t.slices], end_us=end)
+        for p in panels
+    ]
     draw_panels(FOLDER / "double_buffering.png", "", "", panels, width=9)
 
 
