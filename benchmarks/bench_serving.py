@@ -41,19 +41,22 @@ def speed(scale):
 
 
 def interpolation():
-    """Requests of many lengths, which come quickly enough to share their steps."""
+    """A load of one length, and then many lengths that come faster than they are served."""
+    compare("one length", "--concurrency", 6, "--prompt", 300, "--decode", 12, "--requests", 12)
     rng = np.random.default_rng(0)
     rows = zip(rng.lognormal(6.3, 0.8, 40), rng.uniform(8, 80, 40), strict=True)
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.csv")
         trace.write_text("prompt,output\n" + "".join(f"{p:.0f},{o:.0f}\n" for p, o in rows))
-        job = ("serve", "qwen3-8b", "--trace", trace, "--rate", 20)
-        quick, whole = (run(*job, *extra)[2] for extra in ([], ["--every-step"]))
-    for key in ("ttft_us", "tpot_us"):
-        error = quick[key]["mean"] / whole[key]["mean"] - 1
-        report(f"Interpolated steps against all, mean {key}", 100 * abs(error), 2, "%")
-    error = quick["tokens_per_second"] / whole["tokens_per_second"] - 1
-    report("Interpolated steps against all, throughput", 100 * abs(error), 2, "%")
+        compare("a trace", "--trace", trace, "--rate", 20)
+
+
+def compare(name, *load):
+    quick, whole = (run("serve", "qwen3-8b", *load, *extra)[2] for extra in ([], ["--every-step"]))
+    ratios = {key: quick[key]["mean"] / whole[key]["mean"] for key in ("ttft_us", "tpot_us")}
+    ratios["throughput"] = quick["tokens_per_second"] / whole["tokens_per_second"]
+    for key, ratio in ratios.items():
+        report(f"Interpolated steps against all, {name}, {key}", 100 * abs(ratio - 1), 2, "%")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def draw_layouts(path: Path, name: str, subtitle: str, search: Search) -> None:
             axes.plot(getattr(best, metric).p99 / 1e3, best.chips, "o", ms=13, mfc="none", mec=INK)
             if limit_us < inf:
                 axes.axvline(limit_us / 1e3, color=MUTED, linestyle="--", label="limit")
-                axes.set_xlim(right=min(axes.get_xlim()[1], 3 * limit_us / 1e3))
+                axes.set_xlim(right=min(1.05 * axes.get_xlim()[1], 3 * limit_us / 1e3))
             axes.set_xlim(left=0)
             axes.set_xlabel(label)
             axes.grid(axis="y")
