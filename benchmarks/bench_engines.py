@@ -82,6 +82,6 @@ if __name__ == "__main__" and sys.argv[1:]:
     for source in (*TABLES, *PROFILES):
         score(source, Path(sys.argv[1]))
 elif __name__ == "__main__":
-    compare("Random kernels", random_cases(random_launch, range(1000, 1100)))
+    compare("Random kernels", random_cases(random_launch, range(2000, 2100)))
     compare("Operators", operator_cases())
-    compare("Chains of five operators", random_cases(random_chain, range(1000, 1012)))
+    compare("Chains of five operators", random_cases(random_chain, range(2000, 2012)))

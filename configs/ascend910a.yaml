@@ -1,8 +1,9 @@
 # Each figure is documented, measured, fitted or assumed. docs/chips.md has the sources.
-# No timings of this chip are public, so assumed figures are rounded from the 910B2's.
+# Assumed figures are rounded from the 910B2's. The fit is to profiles of a part with 30 cores at
+# 900 MHz, with its efficiencies kept below 1.
 name: ascend910a
 description: First-generation training part, 32 coupled cores
-validation: datasheet only
+validation: two training profiles, loosely
 clock: 1000 MHz                  # documented
 cores: 32                        # documented
 vector_cores_per_core: 0         # documented
@@ -28,7 +29,7 @@ vector:
   dtypes: [float16, float32, int32, uint32, bool]  # documented
   cast_dtypes: [int8, uint8, int64]  # documented
   startup: 24 cycles             # assumed
-  padding: 30 cycles             # assumed
+  padding: 21 cycles             # fitted
   bank_conflict: 1 cycle         # assumed
   repeat:
     basic: 1 cycle               # documented
@@ -53,10 +54,10 @@ routes:
 ddr:
   size: 32 GiB                   # assumed
   bandwidth: 1.2 TB/s            # assumed
-  read_efficiency: 0.88          # assumed
-  turnaround: 0.8                # assumed
+  read_efficiency: 0.95          # fitted
+  turnaround: 0.5                # fitted
   queueing: 0.5                  # assumed
-  write_efficiency: 0.93         # assumed
+  write_efficiency: 0.95         # fitted
   latency: 250 cycles            # assumed
   burst: 1.5 cycles              # assumed
   core_width: 64 B/cycle         # assumed
@@ -71,8 +72,8 @@ sram:
   reformat_width: 110 B/cycle    # assumed
   shifted_width: 16 B/cycle      # assumed
 launch:
-  cube: 1.5 us                   # assumed
-  vector: 1.5 us                 # assumed
+  cube: 2.1 us                   # fitted
+  vector: 0.8 us                 # fitted
   mixed: 4 us                    # assumed
   per_cube_core: 0.05 us         # assumed
   per_vector_core: 0.05 us       # assumed

@@ -3,6 +3,9 @@ extends: ascend910a
 name: generic910
 description: The machine that articles about opbase describe
 validation: host costs set from published figures
+vector: {padding: 30 cycles}     # assumed
+ddr: {read_efficiency: 0.88, write_efficiency: 0.93, turnaround: 0.8}  # assumed
+launch: {cube: 1.5 us, vector: 1.5 us}  # assumed
 sram:
   size: 512 KiB                  # documented by the articles
 host:

@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import takewhile
 
-import numpy as np
-
 from hwmodel.fast.reuse import Use
 from hwmodel.program.addresses import Range
 from hwmodel.program.timing import PINNED, CacheState
@@ -64,9 +62,7 @@ class L2:
         # If the operands do not all fit, what the kernel's last stretch touched stays.
         stretch, evicted = 1.0, 0.0
         if touched > self.size:
-            laps = sorted([use.lap for _, _, _, use in cached])
-            filled = [_touched_by(lap, cached) for lap in laps]
-            stretch = float(np.interp(self.size, [0.0, *filled], [0.0, *laps]))
+            stretch = _stretch_that_fills(self.size, cached)
         for number, start, end, use in cached:
             evicted += self._put(start, end, use, resident[number], min(stretch / use.lap, 1.0))
         self._passed += touched
@@ -108,8 +104,12 @@ class L2:
         lines = self._lines.get(end)
         if lines is not None and lines.start == start:
             return [lines]
-        later = range(bisect_left(self._ends, start + 1), len(self._ends))
-        return list(takewhile(lambda x: x.start < end, (self._lines[self._ends[n]] for n in later)))
+        found = []
+        for number in range(bisect_left(self._ends, start + 1), len(self._ends)):
+            if (lines := self._lines[self._ends[number]]).start >= end:
+                break
+            found.append(lines)
+        return found
 
     def _found(self, start: int, end: int, use: Use, cached: _Cached, touched: float) -> float:
         """The share of the bytes that it uses that are still held when the kernel gets to them."""
@@ -130,20 +130,26 @@ class L2:
 
         distance = later launches' bytes + the rest of its own launch's + this kernel's so far
         """
-        newer = [*takewhile(lambda x: x.used >= lines.used, reversed(self._lines.values()))]
-        later = [other for other in newer if other.used > lines.used]
-        later_bytes = sum([other.held for other in later])
-        beside = sum([other.held for other in newer]) - later_bytes
-        others = []
-        for number, start, end, use in cached:
-            counted = sum([x.within(start, end) for x in later if x.start < end and start < x.end])
-            others.append((number, start, end, use._replace(size=max(use.size - counted, 0.0))))
-        least, most = sorted(
-            later_bytes
-            + beside * (lines.end - at) / (lines.end - lines.start)
-            + _touched_by(done, others)
-            for at, done in zip(bounds, progress, strict=True)
-        )
+        later = beside = 0.0
+        sizes = [use.size for _, _, _, use in cached]  # without what later launches have counted
+        for other in reversed(self._lines.values()):
+            if other.used < lines.used:
+                break
+            if other.used == lines.used:
+                beside += other.held
+                continue
+            later += other.held
+            for number, (_, start, end, _) in enumerate(cached):
+                if other.start < end and start < other.end:
+                    sizes[number] -= other.within(start, end)
+        distances = []
+        for at, done in zip(bounds, progress, strict=True):
+            distance = later + beside * (lines.end - at) / (lines.end - lines.start)
+            for size, (_, _, _, use) in zip(sizes, cached, strict=True):
+                if size > 0:
+                    distance += size * done / use.lap if done < use.lap else size
+            distances.append(distance)
+        least, most = sorted(distances)
         return 1.0 if most <= self.size else max(self.size - least, 0) / (most - least + 1)
 
     def _put(self, start: int, end: int, use: Use, found: float, kept: float) -> float:
@@ -182,17 +188,16 @@ class L2:
         """Removes whatever overlaps the range. Returns the bytes removed, and the dirty ones."""
         removed = dirty = 0.0
         for lines in self._overlapping(start, end):
-            inside, below = lines.within(start, end), lines.start < start
+            inside = lines.within(start, end)
             removed, dirty = removed + inside, dirty + inside * lines.dirty
-            head = _Lines(lines.start, start, lines.within(0, start), lines.dirty, lines.used)
+            first, below = lines.start, lines.within(0, start) if lines.start < start else None
             if lines.end > end:
                 self._shrink(lines, end)
             else:
                 self._remove(lines)
-            if below:
+            if below is not None:
                 # A list cannot be entered in the middle, so the head counts as newly used.
-                head.used = self._passed
-                self._insert(head)
+                self._insert(_Lines(first, start, below, lines.dirty, self._passed))
         return removed, dirty
 
     def _shrink(self, lines: _Lines, start: int) -> None:
@@ -217,9 +222,14 @@ class L2:
         return dirty
 
 
-def _touched_by(progress: float, cached: _Cached) -> float:
-    """The distinct bytes that a kernel touches in this part of its run."""
-    return sum([use.size * min(progress / use.lap, 1.0) for _, _, _, use in cached])
+def _stretch_that_fills(size: int, cached: _Cached) -> float:
+    """The part s of a kernel's run in which it touches `size` bytes: Σ bytes * min(s / lap, 1)."""
+    room, rate = float(size), sum([use.size / use.lap for _, _, _, use in cached])
+    for lap, walked in sorted([(use.lap, use.size) for _, _, _, use in cached]):
+        if room <= rate * lap:
+            return room / rate
+        room, rate = room - walked, rate - walked / lap
+    return 1.0
 
 
 @lru_cache(maxsize=1024)
