@@ -11,7 +11,7 @@ memory waits for the clock, because it meets the copies of other cores there.
 """
 
 from array import array
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import simpy
 
@@ -50,6 +50,7 @@ class Core:
         self.memory_waits = array("d")
         self.started_us = self.ended_us = 0.0  # on the simulation's clock
         self._pipes = {pipe: _Queue(places) for pipe, places in stream.executed_by.items()}
+        self._queues: list[tuple[_Queue, Callable[[_Queue], None]]]
         self._queues = [(pipe, self._execute) for pipe in self._pipes.values()]
         self._queues += [(_Queue(places), self._issue) for places in stream.issued_by.values()]
         self._ready: dict[_Queue, float] = {}  # pipes whose next is a global copy, with its start

@@ -100,7 +100,8 @@ class EventTiming(KernelTiming):
         alike = defaultdict(list)
         for number, core in enumerate(cores):
             alike[id(core.stream)].append(number)
-        tallies, timelines = np.zeros((len(decoder.placed), COLUMNS)), {}
+        tallies = np.zeros((len(decoder.placed), COLUMNS))
+        timelines: dict[int, tuple[CoreGroup, int]] = {}
         for numbers in alike.values():
             group = CoreGroup([cores[number] for number in numbers], decoder.placed)
             tallies += group.tallies()

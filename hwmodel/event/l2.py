@@ -67,7 +67,7 @@ class SectorCache:
 
     def _still_of(self, stamp: int, sectors: Sectors) -> Ints:
         numbers = sectors.first + sectors.offsets
-        return numbers[self._stamps.take(numbers) == stamp]
+        return numbers.compress(self._stamps.take(numbers) == stamp)
 
     def _shorten_log(self) -> None:
         self._log = deque(entry for entry in self._log if len(self._still_of(*entry)))

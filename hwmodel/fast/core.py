@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hwmodel.fast.pricing import PricedBody, PricedInstruction, Pricer
+from hwmodel.program.addresses import Floats
 from hwmodel.program.instructions import SLOT_FLAGS, Pipe
 from hwmodel.program.lanes import PIPES, Stall
-from hwmodel.program.timing import COLUMNS, WORKING, Floats
+from hwmodel.program.timing import COLUMNS, WORKING
 
 TALLY_SIZE = PIPES * COLUMNS
 _MISS = int(Stall.MISS)

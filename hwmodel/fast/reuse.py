@@ -229,7 +229,9 @@ def _through_the_cache(pieces: _Pieces, capacity: int, wave_bytes: float) -> tup
     return missed, np.bincount(when, dirty, len(pieces.stage.schedule)).astype(np.float64)
 
 
-def _evictions(sizes: Floats, previous: Ints, is_reused: Ints, capacity: int) -> Ints:
+def _evictions(
+    sizes: Floats, previous: Ints, is_reused: np.typing.NDArray[np.bool_], capacity: int
+) -> Ints:
     """For uses in order of time: the use during which each leaves the cache, or their number.
 
     The cache holds the latest uses of different regions, as many as fit.

@@ -15,10 +15,11 @@ import numpy as np
 from hwmodel.fast.core import TALLY_SIZE, Core
 from hwmodel.fast.pricing import PricedInstruction
 from hwmodel.fast.stage import StageTiming, distinct_cores
+from hwmodel.program.addresses import Floats
 from hwmodel.program.costs import cost_of
 from hwmodel.program.instructions import Instruction, Transfer
 from hwmodel.program.lanes import CAUSES, PIPES, Stall
-from hwmodel.program.timing import COLUMNS, MEMORY_STALLS, WORKING, Floats, PipeSpan
+from hwmodel.program.timing import COLUMNS, MEMORY_STALLS, WORKING, PipeSpan
 
 
 class _Walked(NamedTuple):

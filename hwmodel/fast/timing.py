@@ -10,10 +10,10 @@ import numpy as np
 
 from hwmodel.fast.stage import StageTiming
 from hwmodel.fast.timeline import instruction_tallies, timeline
+from hwmodel.program.addresses import Floats
 from hwmodel.program.instructions import Instruction, Stage
 from hwmodel.program.timing import (
     CacheState,
-    Floats,
     KernelTiming,
     LoadedProgram,
     PipeSpan,

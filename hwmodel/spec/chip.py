@@ -284,7 +284,7 @@ class Chip(Section):
     host: HostCosts
     host_link: HostLink
     limits: Limits
-    ai_cpu: AiCpu = Field(default_factory=AiCpu)
+    ai_cpu: AiCpu = Field(default_factory=lambda: AiCpu.model_validate({}))
     cluster: ClusterSpec | None = None
 
     @property

@@ -144,7 +144,9 @@ class CopyAccess(Access):
             amounts = np.broadcast_to(iterations * prod(sizes), runs.points.shape)
             shares = _shares(runs.points[runs.kept], amounts[runs.kept])
         starts, ends = self._stored.bounds(low[runs.kept], high[runs.kept], view)
-        phases, passes = (x[runs.kept] if np.ndim(x) else x for x in (runs.phases, passes))
+        phases, passes = (
+            x[runs.kept] if isinstance(x, np.ndarray) else x for x in (runs.phases, passes)
+        )
         spread = self._spread if sampled else None
         return Regions(self._tasks(runs), starts, ends, shares, phases, passes, pass_share, spread)
 
