@@ -1,9 +1,11 @@
 """Other people's kernels: fetched as wheels, and imported without the rest of their packages."""
 
+import ast
 import subprocess
 import sys
 import zipfile
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -12,10 +14,12 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from unittest.mock import MagicMock
 
+import torch
 import triton
 import triton.language as tl
 
 from opbase.frontends.imports import provide
+from tests.frontends.triton.interpreter import judging
 
 CACHE = Path(sys.prefix) / "wheels"
 _PLATFORMS = ("manylinux_2_24_x86_64", "manylinux_2_34_x86_64")
@@ -103,3 +107,46 @@ def importable(name, version, absent=()):
         sys.meta_path.remove(finder)
         for module in [m for m in sys.modules if m.partition(".")[0] in finder.packages]:
             del sys.modules[module]
+
+
+def launched_kernels(folder, under):
+    """The `@triton.jit` functions in a wheel's folder that no other one calls, as `file:name`."""
+    kernels, called = set(), set()
+    for path in (folder / under).rglob("*.py"):
+        if "triton.jit" not in (text := path.read_text(encoding="utf-8")):
+            continue
+        for node in ast.parse(text).body:
+            if any("triton.jit" in ast.unparse(x) for x in getattr(node, "decorator_list", ())):
+                kernels.add((path.relative_to(folder / under).with_suffix(""), node.name))
+                called |= {ast.unparse(x.func) for x in ast.walk(node) if isinstance(x, ast.Call)}
+    return {f"{file}:{name}" for file, name in kernels if name not in called}
+
+
+class Scenarios(list):
+    """Functions that launch a package's kernels. Each runs once, however many tests ask."""
+
+    def __init__(self, package):
+        self._package, self._matched = package, {}
+
+    def add(self, scenario=None, slack=1):
+        if scenario is None:
+            return partial(self.add, slack=slack)
+        self.append(scenario)
+        scenario.slack = slack
+        return scenario
+
+    def module(self, name):
+        return import_module(f"{self._package}.{name}")
+
+    def matched(self, scenario):
+        """The kernels that it launched, all of which matched the interpreter."""
+        if scenario not in self._matched:
+            torch.manual_seed(0)
+            with judging(scenario.slack) as kernels:
+                scenario()
+            files = [k.__module__.removeprefix(f"{self._package}.") for k in kernels]
+            self._matched[scenario] = {
+                f"{file.replace('.', '/')}:{kernel.__name__}"
+                for file, kernel in zip(files, kernels, strict=True)
+            }
+        return self._matched[scenario]
