@@ -17,7 +17,8 @@ from triton.runtime import Autotuner, JITFunction, KernelInterface
 
 from opbase.core.frameworks import Framework, load_framework
 from opbase.core.source import PACKAGE_FOLDER, Source, caller_outside
-from opbase.frontends.imports import when_imported
+from opbase.frontends.imports import provide, when_imported
+from opbase.frontends.triton.addresses import watch_data_ptr
 from opbase.frontends.triton.calls import Call
 from opbase.frontends.triton.compiler import LIBRARY
 from opbase.frontends.triton.driver import Driver, do_bench, do_bench_npu
@@ -43,12 +44,19 @@ def install() -> None:
     Autotuner._bench = _bench
     # Its cache on disk would not know one simulated chip from another.
     Autotuner.check_disk_cache = lambda self, key, configs, benchmark: bool(benchmark())
+    when_imported("opbase.frontends.torch.backend", _watch_addresses)
+    provide("tbe", "opbase.frontends.triton.tbe", needs="triton")
     for module, owner, name, ours in (
         ("backends.ascend.testing", None, "do_bench_npu", do_bench_npu),
         ("backends.ascend.runtime.autotuner", "AutoTilingTuner", "_batch_bench", _bench_all),
+        ("language.extra.cann.extension.core", None, "NPUUtils", Driver),
         ("runtime.libentry", "LibEntry", "run", _run_inner),
     ):
         _replace_when_imported(f"triton.{module}", owner, name, ours)
+
+
+def _watch_addresses() -> None:
+    watch_data_ptr(import_module("torch").Tensor)
 
 
 def _replace_when_imported(module: str, owner: str | None, name: str, ours: Any) -> None:

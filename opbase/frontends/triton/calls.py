@@ -16,11 +16,10 @@ from triton.runtime import Autotuner, Heuristics, JITFunction
 
 from opbase.core.errors import OpbaseError
 from opbase.core.source import Source
-from opbase.frontends.triton.arguments import Operands, Pointed, operands_of, pointed
+from opbase.frontends.triton.arguments import Operands, Pointed, operands_for, pointed
 from opbase.frontends.triton.compiler import Binding, bind
 from opbase.frontends.triton.kernel import TritonKernel, check_supported, kernel_for, with_quotes
-from opbase.frontends.triton.translate.analysis import uses_of
-from opbase.frontends.triton.translate.translator import Finding
+from opbase.frontends.triton.translate.translator import Finding, Place
 from opbase.runtime.device import Device, current_device, device_of
 from opbase.runtime.launch.compiler import Compiled, Layouts, compile_kernel, trace_operator
 from opbase.runtime.launch.fitting import largest_fitting
@@ -89,15 +88,21 @@ class Call:
         return current_device() if first is None else device_of(first.tensor)
 
     @cached_property
+    def _memory(self) -> tuple[Operands, tuple[Place, ...]]:
+        check_supported(self.binding.module)
+        return operands_for(self.binding, self.device)
+
+    @property
     def operands(self) -> Operands:
-        names = [*self.binding.values]
-        written = {names[n] for n in uses_of(self.binding.module).written_arguments}
-        return operands_of({name: each.tensor for name, each in self.pointers.items()}, written)
+        return self._memory[0]
+
+    @property
+    def places(self) -> tuple[Place, ...]:
+        return self._memory[1]
 
     @cached_property
     def operator(self) -> TritonKernel:
         binding, operands = self.binding, self.operands
-        check_supported(binding.module)
         arguments, floats = [], []
         for name, value in binding.values.items():
             is_float = binding.types[name].startswith(("fp", "bf"))
@@ -106,7 +111,9 @@ class Call:
             arguments.append(operands.addresses.get(name, integer))
         outputs = tuple(tensor.layout for tensor in operands.tensors[operands.inputs :])
         call = (binding.module, self.sizes, tuple(arguments), operands.names, outputs, self.mended)
-        return kernel_for(*call, freeze({f"float{n}": x for n, x in enumerate(floats)}))
+        return kernel_for(
+            *call, self.places, freeze({f"float{n}": x for n, x in enumerate(floats)})
+        )
 
     @property
     def tiling(self) -> dict[str, int]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import triton
 from triton._C.libtriton import ir, passes
@@ -11,6 +12,7 @@ from triton._utils import find_paths_if, get_iterable_path
 from triton.backends.ascend.compiler import AscendBackend
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.language.semantic import TritonSemantic
 from triton.runtime.jit import create_function_from_signature
 
 from opbase.core.errors import OpbaseError
@@ -81,6 +83,26 @@ def _check_options(names: tuple[str, ...]) -> None:
             raise OpbaseError(f"{name} is neither an argument nor an option of the compiler")
 
 
+def _float_atomics_kept() -> Any:
+    """Triton spells a float's atomic max or min as two on its bits, which Ascend joins again."""
+
+    def whole(name: str) -> Any:
+        spelled_out = getattr(TritonSemantic, f"atomic_{name}")
+
+        def atomic(self: Any, pointer: Any, value: Any, mask: Any, sem: str, scope: str) -> Any:
+            if not pointer.type.scalar.element_ty.is_fp32():
+                return spelled_out(self, pointer, value, mask, sem, scope)
+            tensors = self.atom_red_typechecking_impl(pointer, value, mask, name)
+            order = self._str_to_sem(sem), self._str_to_scope(scope)
+            kind, handles = getattr(ir.ATOMIC_OP, name.upper()), [x.handle for x in tensors]
+            result = self.builder.create_atomic_rmw(kind, *handles, *order)
+            return self.tensor(result, tensors[1].type)
+
+        return atomic
+
+    return patch.multiple(TritonSemantic, atomic_max=whole("max"), atomic_min=whole("min"))
+
+
 @lru_cache(maxsize=512)
 def _module(function: Any, kinds: Any, constants: Any, debug: bool, _: object) -> Module:
     backend, context, options = _backend(), ir.context(), _options(debug)
@@ -89,7 +111,8 @@ def _module(function: Any, kinds: Any, constants: Any, debug: bool, _: object) -
     signature = dict(zip(function.arg_names, kinds, strict=True))
     source = ASTSource(function, signature, {path: value for path, _, value in constants})
     hooks = backend.get_codegen_implementation(options), backend.get_module_map()
-    module = source.make_ir(TARGET, options, *hooks, context)
+    with _float_atomics_kept():
+        module = source.make_ir(TARGET, options, *hooks, context)
     # What every back end runs first. Ascend's own passes after these are for its next stage.
     manager = ir.pass_manager(context)
     for add in (

@@ -14,7 +14,7 @@ import opbase.tile as tk
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.frontends.triton.translate import routines, vector
-from opbase.frontends.triton.translate.analysis import ATOMICS
+from opbase.frontends.triton.translate.analysis import ATOMICS, uses_of
 from opbase.frontends.triton.translate.control import TranslateAgain, run_function
 from opbase.frontends.triton.translate.elementwise import function_of
 from opbase.frontends.triton.translate.translator import (
@@ -22,6 +22,7 @@ from opbase.frontends.triton.translate.translator import (
     TRANSLATIONS,
     Choices,
     Finding,
+    Place,
     Translator,
 )
 from opbase.frontends.triton.translate.values import DTYPES, Pointer
@@ -56,11 +57,12 @@ class TritonKernel(Operator):
         names: tuple[str, ...],
         outputs: tuple[Layout, ...],
         mended: Finding | None,
+        places: tuple[Place, ...],
         **floats: float,
     ) -> None:
         self.name = module.name
         self.module, self.grid, self.arguments = module, grid, arguments
-        self.names, self.outputs, self.mended = names, outputs, mended
+        self.names, self.outputs, self.mended, self.places = names, outputs, mended, places
         vars(self).update(floats, launch_scalars=tuple(floats))
 
     def explained(self, message: str) -> str:
@@ -87,10 +89,12 @@ class TritonKernel(Operator):
             except TranslateAgain:
                 builder.rewind(0, len(operands))
         builder.kernel.findings, builder.kernel.shared_writes = [*choices.findings], {}
+        builder.kernel.takes_turns = uses_of(self.module).branches_on_atomics
 
     def _translate(self, operands: Sequence[tk.View], choices: Choices) -> None:
         entry, programs = self.module.functions[self.module.entry], prod(self.grid)
         translator = Translator(self.module, operands, choices, self.grid)
+        translator.places = self.places
         floats = (getattr(self, f"float{n}") for n in count())
         arguments = [
             Pointer(((x.operand, 1),), x.offset, DTYPES[kind.element])
@@ -124,7 +128,7 @@ class TritonKernel(Operator):
 @lru_cache(maxsize=2048)
 def kernel_for(*attrs: Any) -> TritonKernel:
     """One for equal calls, since all that is compiled is kept by operator."""
-    keys = ("module", "grid", "arguments", "names", "outputs", "mended")
+    keys = ("module", "grid", "arguments", "names", "outputs", "mended", "places")
     return TritonKernel(**dict(zip(keys, attrs, strict=False)), **dict(attrs[-1]))
 
 

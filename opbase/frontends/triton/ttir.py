@@ -66,6 +66,17 @@ class Op:
         return parse_type(re.split(r" -> | to | : ", self.text)[-1].strip("()"))
 
     @property
+    def operand_types(self) -> list[Type]:
+        """For the operations that list them."""
+        listed = re.split(r" -> | to ", self.text.rsplit(" : ", 1)[1])[0]
+        return [*map(parse_type, listed.strip("()").split(", "))]
+
+    @property
+    def string(self) -> str:
+        """Its first quoted text."""
+        return _unescaped(self.text.split('"')[1])
+
+    @property
     def keyword(self) -> str:
         """The first word, such as a comparison's predicate."""
         return re.split(r"[ ,]", self.text.strip())[0]
@@ -114,9 +125,9 @@ def parse(text: str, library: str) -> Module:
         if not whole or whole.startswith("#"):
             continue
         location = _TRAILING_LOCATION.search(whole)
-        line = _INNER_LOCATION.sub("", whole).split("  //")[0]
+        line = _INNER_LOCATION.sub("", whole)
         if line.startswith("^"):
-            _start_block(open_ops[-1].regions[-1], line)
+            _start_block(open_ops[-1].regions[-1], line.split("  //")[0])
             continue
         if line.startswith("}"):
             op = open_ops.pop()
@@ -175,6 +186,12 @@ def symbol_of(op: Op) -> str:
     return found[1]
 
 
+def _unescaped(text: str) -> str:
+    """MLIR doubles a backslash, and writes other odd bytes as one and two hexadecimal digits."""
+    escape = re.compile(rb"\\(?:([0-9A-F]{2})|\\)")
+    return escape.sub(lambda m: bytes.fromhex((m[1] or b"5C").decode()), text.encode()).decode()
+
+
 class _Sources:
     def __init__(self, locations: dict[str, str], library: str) -> None:
         self._locations, self._library = locations, library
@@ -183,11 +200,6 @@ class _Sources:
     def _find(self, alias: str) -> Source | None:
         location = self._locations.get(alias, "")
         if place := re.match(r'loc\("(.*)":(\d+):\d+', location):
-            # MLIR writes each byte outside ASCII as a backslash and two hexadecimal digits.
-            raw = re.sub(
-                rb"\\([0-9A-F]{2})", lambda m: bytes.fromhex(m[1].decode()), place[1].encode()
-            )
-            return (
-                None if place[1].startswith(self._library) else Source(raw.decode(), int(place[2]))
-            )
+            file = _unescaped(place[1])
+            return None if file.startswith(self._library) else Source(file, int(place[2]))
         return next(filter(None, map(self.of, re.findall(r"#loc\d*", location))), None)

@@ -230,7 +230,9 @@ def trace_operator(
     names = operator.operand_names(len(inputs), len(outputs))
     bypassed = _operand_numbers(tiling.pop("bypass", ()), names)
     operands = dict(zip(names, inputs + outputs, strict=True))
-    compute = operator.trace_into if any(layout.size for layout in outputs) else _nothing
+    # A translated kernel may only print or assert.
+    has_work = operator.is_translated or any(layout.size for layout in outputs)
+    compute = operator.trace_into if has_work else _nothing
     try:
         kernel = trace(
             operator.name,

@@ -19,7 +19,8 @@ def check_kernel(kernel: TracedKernel, given: Data | None = None, with_rows: boo
         plan = StagePlan(stage, kernel.chip)
         check_pipes(plan, kernel.manual_sync, data)
         check_guards(stage, data)
-        check_cores(plan, data, kernel.shared_writes)
+        if not kernel.takes_turns:
+            check_cores(plan, data, kernel.shared_writes)
         if stage.resumes and isinstance(grid := stage.body[0], Loop) and grid.count > plan.cores:
             raise KernelError(
                 f"deadlock: a grid with a tk.barrier inside needs a core for each of its "

@@ -25,6 +25,7 @@ from opbase.tile.ir.nodes import (
     Instruction,
     Loop,
     Mmad,
+    Print,
     Read,
     ScalarLoad,
     TracedKernel,
@@ -124,11 +125,25 @@ class Evaluator(Walker):
                 self._definedness.slots.advance(storage)
 
     def on_guard(self, guard: Guard) -> None:
-        if guard.tile is None:
+        if isinstance(guard, Print):
+            self._print(guard)
+        elif guard.tile is None:
             check_guard(guard, self.scope)
         elif min(self.executor.shape(guard.tile), default=1) > 0:
             holds = self.executor.values(guard.tile)
             check_guard(guard, self.scope, fails=~holds.reshape(len(holds), -1).all(axis=1))
+
+    def _print(self, line: Print) -> None:
+        tasks, shown = self.executor.tasks, [""] * self.executor.tasks
+        if line.tile is not None:
+            values = self.executor.values(line.tile)
+            if line.style == "x" or (line.style and values.dtype.kind == "i"):
+                values = values.view(f"u{values.itemsize}")
+            with np.printoptions(formatter={"int": hex} if line.style == "x" else None):
+                shown = [str(each) for each in values] * (tasks // len(values))
+        ids = [np.broadcast_to(self.scope(axis), tasks).tolist() for axis in line.program]
+        for program, text in zip(zip(*ids, strict=True), shown, strict=True):
+            print(f"pid {program} {line.message.strip()} {text}".rstrip())
 
     def on_read(self, read: Read) -> None:
         self.define(read.value, self._variables[read.variable])

@@ -190,6 +190,14 @@ class Guard:
 
 
 @dataclass(eq=False)
+class Print(Guard):
+    """Never fails: a run with values shows the message and the tile."""
+
+    program: tuple[Int, ...] = ()
+    style: str = ""  # of integers: x for hexadecimal, and u for unsigned
+
+
+@dataclass(eq=False)
 class NextSlot:
     storage: Storage
 
@@ -263,6 +271,7 @@ class TracedKernel:
     has_run_time_scalars: bool = False  # or gathers and scatters, whose indices are such
     # If it lets cores write the same values to one place: the races that the checks have found.
     shared_writes: dict[int, Exception] | None = None
+    takes_turns: bool = False  # its cores wait for each other through atomics, as at a lock
     findings: Sequence[Any] = ()  # of a front end: what its compiler makes slow
 
     @cached_property

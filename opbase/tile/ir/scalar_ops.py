@@ -21,6 +21,11 @@ def _select(condition: Any, a: Any, b: Any) -> Any:
     return a if condition else b
 
 
+def _wrap(a: Any, half: int) -> Any:
+    is_wrapped = half == 2**63 and not isinstance(a, int)  # as NumPy's integers always are
+    return a if is_wrapped else ((a + half) & (2 * half - 1)) - half
+
+
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     """Gives infinity or NaN where Python would raise, and a Python number for one element."""
 
@@ -51,7 +56,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     ">>": lambda a, b: a >> (b & 63),
     "select": _select,
     "bounded": lambda a: a,
-    "wrap": lambda a, half: ((a + half) & (2 * half - 1)) - half,
+    "wrap": _wrap,
     "/": _plain(np.divide),
     "**": _plain(np.power),
     "float": _plain(lambda a: a),

@@ -6,19 +6,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cann import extension
 
+from tests.frontends.triton.tensors import ints, randint, randn, zeros
+
 pytestmark = pytest.mark.usefixtures("judged")
-
-
-def randn(*shape, dtype=torch.float32):
-    return torch.randn(*shape).to(dtype).npu()
-
-
-def randint(low, high, *shape, dtype=torch.int32):
-    return torch.randint(low, high, shape, dtype=dtype).npu()
-
-
-def zeros(*shape, dtype=torch.float32):
-    return torch.zeros(*shape, dtype=dtype).npu()
 
 
 @triton.jit
@@ -378,3 +368,168 @@ def swap_halves(halves, stride, N: tl.constexpr):
 def test_views_of_one_tensor_in_a_tuple():
     x = randn(7, 20)
     swap_halves[(7,)]((x[:, :10], x[:, 10:]), 20, 10)
+
+
+@triton.jit
+def differences(ends, out, first, n, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    at = row * BLOCK + tl.arange(0, BLOCK)
+    before = tl.where(at == 0, 0, tl.load(ends + at - 1, at < n))
+    tl.store(out + at, tl.load(ends + at, at < n) - before, at < n)
+    tl.store(first + row, tl.where(row > 0, tl.load(ends + row - 1), -1))
+
+
+def test_a_read_before_the_start_that_is_dropped():
+    differences[(3,)](randint(0, 99, 21), zeros(21), zeros(3), 21, 8)
+
+
+@triton.jit
+def copy_words(x, out, n, KIND: tl.constexpr):
+    row, at = tl.program_id(0), tl.arange(0, 16)
+    words = tl.load((x + row * 16).to(tl.pointer_type(KIND)) + at, at < n)
+    tl.store((out + row * 32 + 2 * at).to(tl.pointer_type(KIND)), words, at < n)
+
+
+@pytest.mark.parametrize("kind", [tl.uint8, tl.int32])
+def test_pointers_cast_to_another_size(kind):
+    x = randn(5 * 16, dtype=torch.float16)
+    copy_words[(4,)](x[2:], zeros(4, 32, dtype=torch.float16), 7, kind)
+
+
+@triton.jit
+def scale_each(table, lengths, factor, BLOCK: tl.constexpr):
+    n, at = tl.program_id(0), tl.arange(0, BLOCK)
+    x, live = tl.load(table + n).to(tl.pointer_type(tl.float32)), at < tl.load(lengths + n)
+    tl.store(x + at, tl.load(x + at, live) * tl.load(factor.to(tl.pointer_type(tl.float32))), live)
+
+
+def test_pointers_made_from_integers():
+    a, b, factors = randn(20), randn(2, 9), randn(2)
+    table = ints(b[1].data_ptr(), a.data_ptr(), b.data_ptr(), 0, dtype=torch.int64)
+    expected = b.cpu() * factors[1].cpu()
+    scale_each[(4,)](table, ints(9, 17, 9, 0), factors[1].data_ptr(), 32)
+    torch.testing.assert_close(b.cpu(), expected)
+
+
+@triton.jit
+def ordered(x, keys, out, counts, M: tl.constexpr, N: tl.constexpr):
+    at = tl.arange(0, M)[:, None] * N + tl.arange(0, N)[None, :]
+    values, key = tl.load(x + at), tl.load(keys + tl.arange(0, N))
+    tl.store(out + at, extension.sort(values, 1))
+    tl.store(out + M * N + at, extension.sort(values, 1, descending=True))
+    tl.store(out + 2 * M * N + at, extension.flip(values, 0))
+    tl.store(out + 3 * M * N + at, tl.sort(values) + tl.flip(values, 1))
+    tl.store(counts + tl.arange(0, 8), tl.histogram(key, 8) + 16 * tl.histogram(key, 8, key > 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
+def test_sorting_and_counting(dtype):
+    x, counts = randn(4, 8, scale=99, dtype=dtype), zeros(8, dtype=torch.int32)
+    ordered[(1,)](x, randint(0, 8, 8), zeros(4, 32, dtype=dtype), counts, 4, 8)
+
+
+@triton.jit
+def chosen_rows(x, ids, out, rows):
+    chosen = tl.load(ids + tl.arange(0, 4))
+    tile = extension.index_select_simd(x, 0, chosen, (rows, 40), (-1, 8), (-1, 16))
+    extension.compile_hint(tile, "mayDiscretememaccess")
+    for half in extension.parallel(0, 2, bind_sub_block=True):
+        with extension.scope(core_mode="vector"):
+            part = extension.extract_slice(tile, (2 * half, 0), (2, 16), (1, 1)) + 1
+        tl.store(out + (2 * half + tl.arange(0, 2))[:, None] * 16 + tl.arange(0, 16), part)
+
+
+def test_selected_rows_and_hints():
+    chosen_rows[(1,)](randn(9, 40), randint(0, 9, 4), zeros(4, 16), 9)
+
+
+@triton.jit
+def narrow_arithmetic(x, y, out, alpha, N: tl.constexpr):
+    at = tl.arange(0, N)
+    a, b, first = tl.load(x + at), tl.load(y + at), tl.load(x)
+    results = (
+        a + b,
+        a * b - a,
+        a * first,
+        first * first + b,
+        a * alpha,
+        tl.maximum(a, b),
+        -a,
+        a < b,
+    )
+    for n in tl.static_range(len(results)):
+        tl.store(out + n * N + at, results[n].to(tl.float32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_floats_round_at_each_step(dtype):
+    narrow_arithmetic[(1,)](randn(40, dtype=dtype), randn(40, dtype=dtype), zeros(8, 40), 0.3, 40)
+
+
+@triton.jit
+def hashed(a, b, out, step):
+    mixed = (a ^ (a >> 31)) * 0x5851F42D4C957F2D + b
+    results = (
+        mixed, mixed >> 29, mixed % 1000003, mixed // b, a % b, mixed < b, tl.maximum(mixed, a),
+        (mixed.to(tl.float32) * 2.0**-50).to(tl.int64), (a << 40) >> 45,
+    )  # fmt: skip
+    for n in tl.static_range(len(results)):
+        tl.store(out + n * step, results[n].to(tl.int64))
+
+
+@triton.jit
+def hashes(x, out, KIND: tl.constexpr, N: tl.constexpr):
+    row, at = tl.program_id(0), tl.arange(0, N)
+    a, b = tl.load(x + at).to(KIND), tl.load(x + N + at).to(KIND)
+    hashed(a, b, out + row * 18 * N + at, N)
+    hashed(tl.load(x + row).to(KIND), tl.load(x + N + row).to(KIND), out + (row * 18 + 9) * N, 1)
+
+
+@pytest.mark.parametrize("kind", [tl.int64, tl.uint64])
+@pytest.mark.parametrize("programs", [1, 8])
+def test_hashes_wrap_at_64_bits(kind, programs):
+    x = randint(-(2**63), 2**63 - 1, 16, dtype=torch.int64)
+    hashes[(programs,)](x, zeros(8, 18, 8, dtype=torch.int64), kind, 8)
+
+
+@triton.jit
+def smaller(a, i, b, j):
+    return tl.where(b > a, a, b), tl.where(b > a, i, j)
+
+
+@triton.jit
+def places(x, out, N: tl.constexpr):
+    values = tl.load(x + tl.arange(0, N))
+    tl.store(out, tl.argmax(values, 0))
+    tl.store(out + 1, tl.reduce((values, tl.arange(0, N)), 0, smaller)[1])
+
+
+def test_reductions_that_only_look_like_argmax():
+    places[(1,)](ints(5, 200, 3, 90, dtype=torch.uint8), zeros(2), 4)
+
+
+@triton.jit
+def sum_under_lock(x, total, lock, N: tl.constexpr):
+    at = tl.arange(0, N)
+    part = tl.load(x + tl.program_id(0) * N + at)
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    if tl.load(lock + 1) == 0:
+        tl.atomic_xchg(lock + 1, 1)
+    else:
+        part += tl.load(total + at)
+    tl.store(total + at, part)
+    tl.atomic_xchg(lock, 0)
+
+
+@triton.jit
+def last_one_sums(x, parts, total, counter, N: tl.constexpr):
+    row, at = tl.program_id(0), tl.arange(0, N)
+    tl.store(parts + row, tl.sum(tl.load(x + row * N + at)))
+    if tl.atomic_add(counter, 1) == tl.num_programs(0) - 1:
+        tl.store(total, tl.sum(tl.load(parts + at, at < tl.num_programs(0), 0.0)))
+
+
+def test_programs_that_take_turns_through_atomics():
+    sum_under_lock[(5,)](randn(5, 16), torch.empty(16).npu(), ints(0, 0), 16)
+    last_one_sums[(5,)](randn(5, 16), torch.empty(5, device="npu"), zeros(1), ints(0), 16)

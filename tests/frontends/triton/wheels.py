@@ -48,6 +48,13 @@ def fetch(name, version):
     return folder
 
 
+class _Class(type):
+    def __getattr__(cls, name):
+        if not name.isupper():
+            raise AttributeError(name)
+        return name  # as a member of an enum
+
+
 class _Absent(ModuleType):
     """A module that the kernels' files import and their kernels never use."""
 
@@ -56,7 +63,7 @@ class _Absent(ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        return _VLLM.get(name) or (type(name, (), {}) if name[0].isupper() else MagicMock())
+        return _VLLM.get(name) or (_Class(name, (), {}) if name[0].isupper() else MagicMock())
 
 
 _VLLM = {
@@ -75,7 +82,7 @@ class _Finder(MetaPathFinder, Loader):
 
     def __init__(self, folder, absent):
         self.folder, self.absent = folder, absent
-        self.packages = {path.name for path in folder.iterdir()} | {"vllm"}
+        self.packages = {path.name for path in folder.iterdir()} | {"vllm", *absent}
 
     def find_spec(self, name, path, target=None):
         if name.partition(".")[0] not in self.packages:

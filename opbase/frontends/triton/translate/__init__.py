@@ -4,7 +4,9 @@ from opbase.frontends.triton.translate import (  # noqa: F401
     control,
     dot,
     elementwise,
+    extensions,
     memory,
+    pointers,
     reductions,
     shapes,
 )

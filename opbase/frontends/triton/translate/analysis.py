@@ -1,8 +1,9 @@
 """What follows from Triton's IR alone: who uses each value, and which pointers are written."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from opbase.frontends.triton.ttir import Block, Module, Op, symbol_of
 
@@ -15,6 +16,12 @@ VIEWS = (
     "tt.split",
 )
 ATOMICS = ("tt.atomic_rmw", "tt.atomic_cas")
+_READS, _WRITES = ("tt.load", "ascend.index_select_simd"), ("tt.store", *ATOMICS)
+
+
+class Accessed(NamedTuple):
+    elements: tuple[str, ...]
+    is_written: bool
 
 
 class Uses:
@@ -52,6 +59,13 @@ class Uses:
             else:
                 yield user, key
 
+    def precedes(self, key: "Key", op: Op) -> bool:
+        """Whether the value has been made by the time of `op`."""
+        maker, block = key[0], self.block_of[key[0]]
+        if (outer := self._in_block(op, block)) is None:
+            return False
+        return isinstance(maker, Block) or block.ops.index(maker) < block.ops.index(outer)
+
     def is_dead_after(self, key: "Key", op: Op) -> bool:
         """Whether nothing reads the value after `op`, which stands in the block that made it.
 
@@ -71,18 +85,71 @@ class Uses:
         return True
 
     @cached_property
-    def written_arguments(self) -> set[int]:
-        """The entry's pointers that some store may go through."""
-        sources = self._pointer_sources()
-        stores = [op for op in self._module.walk() if op.name in ("tt.store", *ATOMICS)]
-        pending, reached = [self.inputs[op][0] for op in stores], set()
-        while pending:
-            if (key := pending.pop()) not in reached:
-                reached.add(key)
-                pending += sources[key]
-        entry = self._module.functions[self._module.entry][0]
-        return {number for maker, number in reached if maker is entry}
+    def accesses(self) -> "dict[Key, Accessed]":
+        """By where a pointer comes from: an argument of the entry, or an integer."""
+        found: dict[Key, Accessed] = {}
+        for op in self._module.walk():
+            if op.name in (*_READS, *_WRITES):
+                for root in self._roots(self.inputs[op][0]):
+                    elements, is_written = found.get(root, ((), False))
+                    elements += (op.type.element,)
+                    found[root] = Accessed(elements, is_written or op.name in _WRITES)
+        return found
 
+    @cached_property
+    def address_sources(self) -> dict[Op, set[int]]:
+        """For each pointer made from an integer, the arguments that it is computed from."""
+        found = {}
+        for cast in (op for op in self._module.walk() if op.name == "tt.int_to_ptr"):
+            keys = _closure(self.inputs[cast][0], self._made_from)
+            found[cast] = {number for maker, number in keys if maker is self.entry}
+        return found
+
+    @cached_property
+    def cast_to_integers(self) -> "set[Key]":
+        casts = [op for op in self._module.walk() if op.name == "tt.ptr_to_int"]
+        return {root for op in casts for root in self._roots(self.inputs[op][0])}
+
+    @cached_property
+    def branches_on_atomics(self) -> bool:
+        """Whether an atomic's result decides the way, as at a lock or for the last program in."""
+
+        def computed_from(key: Key) -> list[Key]:
+            is_load = isinstance(key[0], Op) and key[0].name in _READS
+            return [] if is_load else self._made_from(key)
+
+        branches = ("scf.if", "scf.condition", "cf.cond_br")
+        return any(op.name in ATOMICS for op in self.inputs) and any(
+            isinstance(maker, Op) and maker.name in ATOMICS
+            for op in self.inputs
+            if op.name in branches
+            for maker, _ in _closure(self.inputs[op][0], computed_from)
+        )
+
+    @cached_property
+    def has_addresses(self) -> bool:
+        return any(op.name in ("tt.int_to_ptr", "tt.ptr_to_int") for op in self._module.walk())
+
+    @property
+    def entry(self) -> Block:
+        return self._module.functions[self._module.entry][0]
+
+    def _roots(self, pointer: "Key") -> "list[Key]":
+        return [
+            (maker, number)
+            for maker, number in _closure(pointer, self._pointer_sources.__getitem__)
+            if maker is self.entry or (isinstance(maker, Op) and maker.name == "tt.int_to_ptr")
+        ]
+
+    def _made_from(self, key: "Key") -> "list[Key]":
+        maker = key[0]
+        if isinstance(maker, Block) or maker.regions:
+            return self._pointer_sources[key]
+        if maker.name in _READS:
+            return [root for root in self._roots(self.inputs[maker][0]) if root[0] is self.entry]
+        return self.inputs[maker]
+
+    @cached_property
     def _pointer_sources(self) -> "dict[Key, list[Key]]":
         sources: dict[Key, list[Key]] = defaultdict(list)
         for op, inputs in self.inputs.items():
@@ -114,6 +181,8 @@ class Uses:
         elif op.name == "scf.yield" and owner is not None:
             index = [(op, 0)] if owner.name == "scf.for" else []
             yield from ((owner.regions[0][0], [*index, *inputs]), (owner, inputs))
+        elif op.name == "scope.return" and owner is not None:
+            yield owner, inputs
         elif op.name == "tt.call":
             callee = functions[symbol_of(op)]
             yield callee[0], inputs
@@ -142,6 +211,15 @@ class Uses:
 
 Key = tuple[Op | Block, int]
 uses_of = lru_cache(maxsize=256)(Uses)
+
+
+def _closure(key: Key, sources: Callable[[Key], list[Key]]) -> set[Key]:
+    pending, reached = [key], set()
+    while pending:
+        if (key := pending.pop()) not in reached:
+            reached.add(key)
+            pending += sources(key)
+    return reached
 
 
 def _makes_floats(op: Op) -> bool:

@@ -172,7 +172,7 @@ def _follow_index(result: Tensor, name: str, a: Tensor, b: Tensor) -> None:
 )  # fmt: skip
 def _arithmetic(t: Translator, op: Op, *operands: Value) -> Value:
     name, result = function_of(op), DTYPES[op.type.element]
-    dtype = _operand_dtype(op) if op.name == "tt.extern_elementwise" else result
+    dtype = DTYPES[op.operand_types[0].element] if op.name == "tt.extern_elementwise" else result
     if name == "mulhiui" and dtype.bits != 32:
         raise Unsupported(f"tl.umulhi has no translation for {dtype}")
     if op.name == "tt.extern_elementwise":  # whose operands may differ in type
@@ -220,18 +220,16 @@ def _watching_for_scalar_loops(
     return watched
 
 
-def _operand_dtype(op: Op) -> DType:
-    first = re.split(r", | -> | to ", op.text.rsplit(" : ", 1)[1].lstrip("("))[0].rstrip(")")
-    return DTYPES[parse_type(first).element]
-
-
 def comparison(predicate: str, a: Value, b: Value, dtype: DType) -> Value:
     def on_scalars(x: Scalar, y: Scalar) -> Scalar:
         if dtype.is_float and predicate not in ("oeq", "une", "olt", "ole", "ogt", "oge"):
             return None
+        relation = scalars.COMPARISONS[predicate[-2:]]
         if predicate[0] == "u" and not dtype.is_float:
             x, y = scalars.unsigned(x, dtype), scalars.unsigned(y, dtype)
-        return scalars.COMPARISONS[predicate[-2:]](x, y)
+            if min(expr.low(x), expr.low(y)) < 0:  # of 64 bits
+                return tk.select((x < 0) == (y < 0), *[relation(*p) for p in ((x, y), (y, x))])
+        return relation(x, y)
 
     value = _apply(
         (a, b), dtype, tk.boolean, on_scalars, lambda *x: vector.comparison(predicate, x, dtype)
@@ -284,14 +282,15 @@ def as_int64(value: Value, dtype: DType) -> Value:
     return value if dtype is tk.i64 else _converted("extsi", value, dtype, tk.i64)
 
 
-@translates(*[f"arith.{name}" for name in _CONVERSIONS], "tt.bitcast", "tt.fp_to_fp")
-def _conversion(t: Translator, op: Op, value: Value) -> Value:
-    target = DTYPES[op.type.element]
-    if isinstance(value, Pointer):
-        if value.dtype.nbytes(1) != target.nbytes(1):
-            raise Unsupported(f"a pointer to {value.dtype} cannot become one to {target}")
-        return value._replace(dtype=target)
-    return _now(t, op, _converted(function_of(op), value, _operand_dtype(op), target))
+@translates(*[f"arith.{name}" for name in _CONVERSIONS], "tt.fp_to_fp")
+def converted(t: Translator, op: Op, value: Value) -> Value:
+    name, target = function_of(op), DTYPES[op.type.element]
+    if "rounding = rtz" in op.text:
+        name = "truncf_rtz"
+    hints = [user.attribute("overflow_mode") for user in t.uses.users[op, 0]]
+    if "saturate" in hints and name in ("trunci", "fptosi", "fptoui"):
+        name += "_saturating"
+    return _now(t, op, _converted(name, value, DTYPES[op.operand_types[0].element], target))
 
 
 @translates("arith.select")
@@ -323,14 +322,3 @@ def select(condition: Value, a: Value, b: Value, dtype: DType = tk.i64) -> Value
         return tk.where(mask, x, y)
 
     return _apply((condition, a, b), tk.boolean, dtype, tk.select, on_tiles)
-
-
-@translates("tt.assert")
-def _assert(_: Translator, op: Op, condition: Value) -> None:
-    holds = condition.operand() if isinstance(condition, Tensor) else condition
-    tk.require(holds, "assertion failed: " + op.text.split('"')[1])
-
-
-@translates("annotation.mark", "gpu.barrier", "llvm.intr.assume")
-def _hint(*_: Any) -> None:
-    """Flags order a program's own accesses anyway, and other hints change no value."""

@@ -37,10 +37,10 @@ _NAN_PADDING = "2"
 
 @translates("tt.addptr")
 def _add_to_pointer(_: Translator, op: Op, pointer: Pointer, amount: Value) -> Pointer:
-    return pointer._replace(offset=_plus(pointer.offset, amount))
+    return pointer._replace(offset=add_offsets(pointer.offset, amount))
 
 
-def _plus(a: Value, b: Value) -> Value:
+def add_offsets(a: Value, b: Value) -> Value:
     """An address never wraps, so a sum of 32 bits keeps the whole of its start."""
     if not isinstance(a, Tensor):
         return a + b
@@ -79,8 +79,8 @@ def _spelled_out(op: Op, pointer: BlockPointer) -> tuple[Pointer, Tensor | None]
             arange(size), [0 if n == axis else None for n in range(len(block))], block
         )
         first, stride = pointer.offsets[axis], pointer.strides[axis]
-        offset = _plus(offset, Tensor.filled(first * stride, block, tk.i32))
-        offset = _plus(offset, arithmetic("muli", [along, stride], tk.i32))
+        offset = add_offsets(offset, Tensor.filled(first * stride, block, tk.i32))
+        offset = add_offsets(offset, arithmetic("muli", [along, stride], tk.i32))
         if axis in op.numbers("boundaryCheck"):
             for predicate, edge in (("sge", -first), ("slt", pointer.shape[axis] - first)):
                 inside = comparison(predicate, along, edge, tk.i32)
@@ -112,6 +112,9 @@ def _load(t: Translator, op: Op, pointer: Any, mask: Value = None, other: Value 
         pointer, mask = _spelled_out(op, pointer)
         other = float("nan") if op.attribute("padding") == _NAN_PADDING else 0
     offset, dtype = pointer.offset, pointer.dtype
+    if (kept := _kept_by_select(t, op, offset)) is not None:
+        mask = kept if mask is None else arithmetic("andi", [mask, kept], tk.boolean)
+        other = 0 if other is None else other
     if not isinstance(offset, Tensor):
         return _load_scalar(t, pointer, 1 if mask is None else mask, other)
     if offset.uniform is not None:
@@ -132,9 +135,30 @@ def _load(t: Translator, op: Op, pointer: Any, mask: Value = None, other: Value 
     in_l1 = _load_to_l1(t, pointer, mask, padding) if any(to_cube) else None
     if in_l1 is not None and all(to_cube):
         return Tensor(offset.shape, dtype, lambda: tk.copy(in_l1, tk.UB()), in_l1=in_l1)
-    tile = _reinterpreted(_load_to_ub(t, pointer, mask, padding), dtype)
-    t.owned.add(tensor := replace(Tensor.of(tile, offset.shape), in_l1=in_l1))
+    t.owned.add(tensor := replace(load_tile(t, pointer, mask, padding), in_l1=in_l1))
     return tensor
+
+
+def _kept_by_select(t: Translator, op: Op, offset: Value) -> Value:
+    """`tl.where(i == 0, 0, tl.load(x + i - 1))` drops what it reads before x, so it is sound."""
+    start = offset.linear and offset.linear.start if isinstance(offset, Tensor) else offset
+    users = [*t.uses.final_users((op, 0), through=("arith.extsi", "arith.extf"))]
+    if start is None or expr.low(start) >= 0 or len(users) != 1:
+        return None
+    ((user, key),) = users
+    if user.name != "arith.select" or t.uses.inputs[user].count(key) != 1:
+        return None
+    condition, chosen, _ = t.uses.inputs[user]
+    if not t.uses.precedes(condition, op):
+        return None
+    holds = t.values[condition]
+    holds = as_tensor(holds, offset.shape, tk.boolean) if isinstance(offset, Tensor) else holds
+    return holds if chosen == key else arithmetic("xori", [holds, 1], tk.boolean)
+
+
+def load_tile(t: Translator, pointer: Pointer, mask: Value, padding: Tensor | None) -> Tensor:
+    tile = _reinterpreted(_load_to_ub(t, pointer, mask, padding), pointer.dtype)
+    return Tensor.of(tile, pointer.offset.shape)
 
 
 def _load_scalar(t: Translator, pointer: Pointer, mask: Scalar, other: Scalar) -> Scalar:

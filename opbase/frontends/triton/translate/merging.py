@@ -63,12 +63,12 @@ def parts_of(value: Value, as_tile: bool) -> Parts:
         return Parts(
             (linear.axes, value.rest),
             [linear.start],
-            lambda leaves: _index(value, linear._replace(start=next(leaves))),
+            lambda leaves: index_tensor(value, linear._replace(start=next(leaves))),
         )
     return Parts(value.dtype if isinstance(value, Tensor) else None, [value], next)
 
 
-def _index(like: Tensor, linear: Linear) -> Tensor:
+def index_tensor(like: Tensor, linear: Linear) -> Tensor:
     def make() -> tk.View:
         total = linear.start
         for axis in linear.moving:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import opbase.tile as tk
 from opbase.core.dtypes import DType
+from opbase.frontends.triton.translate.scalars import unsigned
 from opbase.frontends.triton.translate.shapes import flipped
 from opbase.frontends.triton.translate.translator import Translator, translates
 from opbase.frontends.triton.translate.values import Tensor, Value, as_scalar, as_tensor
@@ -22,7 +23,14 @@ _ARG_REDUCTIONS = ("eq lt andi {0} ori select select", "{0} select select")
 
 
 def _combination(op: Op) -> str:
-    *steps, _ = op.regions[0][0].ops
+    """Its steps' names, if each takes a value of the one side and then the same of the other."""
+    block = op.regions[0][0]
+    *steps, _ = block.ops
+    pairs = [[], *[block.arguments[n :: len(op.results)] for n in range(len(op.results))]]
+    for step in steps:
+        is_unsigned = step.name == "arith.cmpi" and step.keyword[0] == "u"
+        if is_unsigned or [name for name in step.operands if name in block.arguments] not in pairs:
+            return ""
     return " ".join(s.keyword[-2:] if "cmp" in s.name else s.name.partition(".")[2] for s in steps)
 
 
@@ -123,3 +131,16 @@ def _scanned(t: Translator, op: Op, tiles: list[tk.View], axis: int) -> list[tk.
             Tensor.of(result).write_to(target)
         distance *= 2
     return tiles
+
+
+@translates("tt.histogram")
+def _histogram(_: Translator, op: Op, tensor: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The scalar unit counts one element at a time. Those outside the bins count nowhere."""
+    (bins,), values = op.type.shape or (), tensor.whole()
+    counts, live = tk.full(tk.UB(), (bins,), 0, tk.i32), mask and mask.whole()
+    for index in tk.loop(tensor.shape[0]):
+        value = unsigned(as_scalar(values[index]), tensor.dtype)
+        is_live = 1 if live is None else as_scalar(live[index])
+        with tk.when((value >= 0) & (value < bins) & is_live):
+            tk.store(counts[value], as_scalar(counts[value]) + 1)
+    return Tensor.of(counts)

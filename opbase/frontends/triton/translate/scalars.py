@@ -18,8 +18,6 @@ COMPARISONS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
 def wrapped(value: Scalar, dtype: DType) -> Scalar:
     if dtype is DType.BOOL:
         return value & 1
-    if isinstance(value, expr.Expr) and dtype.bits == 64:
-        return value
     return expr.apply("wrap", value, 1 << dtype.bits - 1)
 
 
@@ -89,6 +87,9 @@ def arithmetic(name: str, operands: list[Scalar], dtype: DType) -> Scalar | None
 
 def conversion(name: str, value: Scalar, source: DType, target: DType) -> Scalar | None:
     is_plain = not isinstance(value, expr.Expr)
+    is_too_wide = (name, 64) in (("uitofp", source.bits), ("fptoui", target.bits))
+    if is_too_wide or name.endswith(("_rtz", "_saturating")):
+        return None
     if name in ("extui", "uitofp", "index_castui"):
         value = unsigned(value, source)
     elif name == "extsi" and source is DType.BOOL:

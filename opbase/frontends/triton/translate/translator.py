@@ -48,6 +48,13 @@ class Choices:
     findings: dict[Finding, None] = field(default_factory=dict)
 
 
+class Place(NamedTuple):
+    """Where an operand starts, and the operations that make pointers to it from integers."""
+
+    address: int
+    reached_by: frozenset[Op]
+
+
 class Translator:
     def __init__(
         self, module: Module, operands: Sequence[tk.View], choices: Choices, grid: Sequence[int]
@@ -55,6 +62,8 @@ class Translator:
         self.module, self.uses = module, uses_of(module)
         self.operands, self.choices, self.grid = operands, choices, grid
         self.program_ids: Sequence[Scalar] = ()
+        self.places: Sequence[Place] = ()  # only for a kernel that works with addresses
+        self.flag_counts: dict[tuple[bool, int], tk.Var] = {}  # by whether the cube sets the flag
         self.values: dict[Key, Value] = {}
         self.destinations: dict[Key, tk.View] = {}  # of results that a loop carries
         self.accumulators: dict[Op, tuple[tk.View, Scalar]] = {}  # with when they start from zero
@@ -125,5 +134,5 @@ class Translator:
 
 TERMINATORS = frozenset(
     {"scf.yield", "scf.condition", "tt.return", "tt.reduce.return", "tt.scan.return"}
-    | {"cf.br", "cf.cond_br"}
+    | {"cf.br", "cf.cond_br", "scope.return"}
 )
