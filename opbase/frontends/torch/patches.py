@@ -1,5 +1,6 @@
 """What a back end in C++ gets through hooks that PyTorch does not offer to one in Python."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from types import ModuleType
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._device import _device_constructors
 
+from opbase.frontends.imports import when_imported
 from opbase.frontends.torch.memory.storage import allocate, as_bytes, check_device
 from opbase.frontends.torch.memory.transfers import pinned
 from opbase.frontends.torch.memory.valueless import known, valueless
@@ -167,6 +169,12 @@ def _unscaling_in_float32(original: Function) -> Function:
     return unscale
 
 
+def _keep_float_masks() -> None:
+    """On an npu `transformers` makes a float mask boolean, which loses any bias in it."""
+    name = "transformers.integrations.sdpa_attention"
+    when_imported(name, lambda: setattr(sys.modules[name], "_is_torch_npu_available", False))
+
+
 def install(npu: ModuleType) -> None:
     for name in (*_PINNING, *_LIKE):
         wrap_function(torch, name, _pinning)
@@ -184,5 +192,6 @@ def install(npu: ModuleType) -> None:
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(torch.Tensor.npu)
     # The fast path's kernels, some on nested tensors, exist only for the CPU and CUDA.
     torch.backends.mha.set_fastpath_enabled(False)
+    _keep_float_masks()
     for name in _ACCELERATOR.split():
         setattr(torch.accelerator, name, getattr(npu, name))

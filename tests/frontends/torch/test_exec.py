@@ -58,6 +58,25 @@ def test_a_script_for_cuda_gives_results_by_module(tmp_path):
     assert "Sequential.0 forward" in trace and "Sequential.0 backward" in trace
 
 
+BIASED = """\
+import torch
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.utils import is_torch_npu_available
+
+assert is_torch_npu_available()
+q, bias = torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 5)
+ours, _ = sdpa_attention_forward(torch.nn.Module(), *[q.npu()] * 3, bias.npu())
+expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, bias)
+torch.testing.assert_close(ours.cpu(), expected.transpose(1, 2))
+"""
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs the transformers package")
+def test_transformers_finds_the_npu_and_keeps_a_bias_in_its_mask(tmp_path):
+    done = run(tmp_path, BIASED)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_example_learns(opbase):
     done = opbase("exec", "--json", Path(__file__).parents[3] / "examples/torch_training.py")
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", done.stderr)]
