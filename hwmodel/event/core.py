@@ -17,13 +17,13 @@ import simpy
 
 from hwmodel.event.decoder import Stream
 from hwmodel.event.memory import GlobalMemory, Traffic
-from hwmodel.event.sectors import Addresses
+from hwmodel.event.sectors import Addresses, Sectors
 from hwmodel.program.instructions import Transfer
-from hwmodel.program.lanes import PIPES
 
 Process = Generator[simpy.Event, object, None]
 _UNKNOWN = -1.0
-_NEVER = ((_UNKNOWN,), 0)
+_Time = tuple[Sequence[float], int]  # an array of times, and a place in it
+_NEVER: _Time = ((_UNKNOWN,), 0)
 
 
 class _Queue:
@@ -35,7 +35,7 @@ class _Queue:
         self.places, self.done = places, 0
         self.free_us = 0.0  # when it can start the next
         self.drained_us = 0.0  # when all that it has started has landed
-        self.waits_for: tuple[Sequence[float], int] = ((0.0,), 0)  # an unknown time that stops it
+        self.waits_for: _Time = ((0.0,), 0)  # an unknown time that stops it
 
 
 class Core:
@@ -45,7 +45,7 @@ class Core:
         self.stream, self._number, self._addresses = stream, number, addresses
         count = len(stream.operations)
         self._issued, self.starts, self.ends = (array("d", [_UNKNOWN]) * count for _ in range(3))
-        self.causes = bytearray(count)  # what it waited for last, as a column of a tally
+        self.causes = bytearray(stream.issuers)  # what each waited for last, as a tally's column
         # Of each global copy: its place, how long it queued, where, and how long its misses took.
         self.memory_waits = array("d")
         self.started_us = self.ended_us = 0.0  # on the simulation's clock
@@ -54,7 +54,7 @@ class Core:
         self._queues = [(pipe, self._execute) for pipe in self._pipes.values()]
         self._queues += [(_Queue(places), self._issue) for places in stream.issued_by.values()]
         self._ready: dict[_Queue, float] = {}  # pipes whose next is a global copy, with its start
-        self._copies: dict[tuple[int, int], Iterator[tuple[int, int, list[int]]]] = {}
+        self._copies: dict[tuple[int, int], Iterator[Sectors | None]] = {}
 
     def run(self, memory: GlobalMemory, traffic: Traffic) -> Process:
         env, ready = memory.env, self._ready
@@ -62,7 +62,8 @@ class Core:
         self._advance()
         while ready:
             pipe = min(ready, key=ready.__getitem__)
-            yield env.timeout(max(self.started_us + ready.pop(pipe) - env.now, 0.0))
+            delay = self.started_us + ready.pop(pipe) - env.now
+            yield simpy.Timeout(env, delay if delay > 0 else 0.0)
             self._copy(pipe, memory, traffic)
             self._advance()
         self.ended_us = self.started_us + max(self.ends, default=0.0)
@@ -107,35 +108,37 @@ class Core:
     def _execute(self, pipe: _Queue) -> None:
         """Runs a pipe until an operation's inputs are unknown, or it is a global copy."""
         operations, issued, ends = self.stream.operations, self._issued, self.ends
-        places = pipe.places
-        while pipe.done < len(places):
-            place = places[pipe.done]
+        places, free, drained = pipe.places, pipe.free_us, pipe.drained_us
+        waits_for: _Time = _NEVER
+        for done in range(pipe.done, len(places)):
+            place = places[done]
             start = issued[place]
             if start < 0:
-                pipe.waits_for = (issued, place)
-                return
+                waits_for = (issued, place)
+                break
             placed, needs, _ = operations[place]
-            cause = placed.scalar % PIPES
-            if pipe.free_us > start:
-                start = pipe.free_us
+            if free > start:
+                start = free
             for back, early, column in needs:
                 end = ends[place - back]
                 if end < 0:
-                    pipe.waits_for = (ends, place - back)
-                    return
+                    waits_for = (ends, place - back)
+                    break
                 if end - early > start:
-                    start, cause = end - early, column
-            self.starts[place], self.causes[place] = start, cause
+                    start, self.causes[place] = end - early, column
+            if waits_for is not _NEVER:
+                break
+            self.starts[place] = start
             if placed.request is not None:
-                self._ready[pipe], pipe.waits_for = start, (ends, place)
-                return
-            pipe.free_us = end = start + placed.occupancy
-            end += placed.latency
-            if end > pipe.drained_us:
-                pipe.drained_us = end
-            ends[place] = pipe.drained_us
-            pipe.done += 1
-        pipe.waits_for = _NEVER
+                self._ready[pipe], waits_for = start, (ends, place)
+                break
+            free = start + placed.occupancy
+            if (end := free + placed.latency) > drained:
+                drained = end
+            ends[place] = drained
+        else:
+            done = len(places)
+        pipe.done, pipe.free_us, pipe.drained_us, pipe.waits_for = done, free, drained, waits_for
 
     def _copy(self, pipe: _Queue, memory: GlobalMemory, traffic: Traffic) -> None:
         place = pipe.places[pipe.done]
@@ -145,10 +148,9 @@ class Core:
         if work.access is not None:
             key = (work.access, placed.lane)
             if key not in self._copies:
-                self._copies[key] = self._addresses.copies(work.access, self._number)
-            sectors = self._addresses.sectors(
-                work.access, next(self._copies[key]), placed.lane % work.lanes, work.lanes
-            )
+                share = placed.lane % placed.lanes, placed.lanes
+                self._copies[key] = self._addresses.copies(work.access, self._number, *share)
+            sectors = next(self._copies[key])
         held, landed, queued, queue = memory.copy(request, sectors, traffic)
         missed = landed - queued - placed.occupancy - placed.latency
         self.memory_waits.fromlist([place, queued, queue, missed])

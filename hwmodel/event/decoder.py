@@ -31,6 +31,7 @@ class PlacedInstruction(NamedTuple):
     number: int
     instruction: Instruction
     lane: int
+    lanes: int  # how many vector cores share the instruction
     pipe: int  # lane * PIPES + its Pipe
     scalar: int  # likewise, the unit that issues it
     waits: list[tuple[int, int]]  # flags, each with its column in a tally
@@ -58,6 +59,7 @@ class Stream(NamedTuple):
     operations: list[Operation]
     executed_by: dict[int, Sequence[int]]
     issued_by: dict[int, Sequence[int]]
+    issuers: bytes  # the scalar pipe of each
 
 
 class Decoder:
@@ -110,7 +112,8 @@ class Decoder:
             if key not in self._operations:
                 self._operations[key] = Operation(placed, needs, makes_room)
             operations.append(self._operations[key])
-        return Stream(operations, dict(executed_by), dict(issued_by))
+        issuers = bytes([each.placed.scalar % PIPES for each in operations])
+        return Stream(operations, dict(executed_by), dict(issued_by), issuers)
 
     def _unrolled(
         self, bodies: Sequence[Body], raisers: list[dict[int, tuple[int, float]]]
@@ -145,6 +148,7 @@ class Decoder:
                     len(self.placed),
                     instruction,
                     lane,
+                    len(places),
                     lane * PIPES + instruction.pipe,
                     lane * PIPES + scalar,
                     [(flag, int(cause)) for flag, cause in waits],

@@ -23,7 +23,7 @@ class Channel:
     `shared` stretches a service time if DMA engines or collectives are using the link too.
     """
 
-    def __init__(self, chip: Chip, shared: Callable[[float], float] = float) -> None:
+    def __init__(self, chip: Chip, shared: Callable[[float], float] | None = None) -> None:
         self._chip, self._shared = chip, shared
         self._free_us = 0.0
 
@@ -31,7 +31,8 @@ class Channel:
         """How long until a copy that would take `alone_us` by itself has had its turn."""
         wait = self._free_us - now if self._free_us > now else 0.0
         pace = alone_us / (wait + busy_us) if wait + busy_us > alone_us else 1.0
-        turn = wait + self._shared(queued_time(busy_us, pace, self._chip))
+        service = queued_time(busy_us, pace, self._chip)
+        turn = wait + (service if self._shared is None else self._shared(service))
         self._free_us = now + turn
         return turn
 
@@ -55,7 +56,7 @@ class Traffic:
 
 class GlobalMemory:
     def __init__(
-        self, env: simpy.Environment, chip: Chip, share_ddr: Callable[[float], float] = float
+        self, env: simpy.Environment, chip: Chip, share_ddr: Callable[[float], float] | None = None
     ) -> None:
         self.env, self.chip = env, chip
         self.l2 = SectorCache(chip.sram.size // chip.sram.sector)

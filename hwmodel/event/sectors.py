@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -33,31 +34,28 @@ class Addresses:
         self._ranges = [ranges[access.operand] for access in stage.accesses]
         self._bypass = [operands[access.operand].bypass for access in stage.accesses]
 
-    def copies(self, access: int, core: int) -> Iterator[tuple[int, int, list[int]]]:
-        """The number, start and shape of each copy that one core makes, in order."""
-        boxes, own = self._boxes[access], np.flatnonzero(self._cores[access] == core)
-        starts = boxes.starts[own] + self._ranges[access].physical_start
-        return zip(own.tolist(), starts.tolist(), boxes.shapes[own].tolist(), strict=True)
-
-    def sectors(
-        self, access: int, copy: tuple[int, int, list[int]], lane: int, lanes: int
-    ) -> Sectors | None:
-        """Vector cores that share a copy each take their part of its first axis."""
-        (number, start, shape), boxes = copy, self._boxes[access]
+    def copies(self, access: int, core: int, lane: int, lanes: int) -> Iterator[Sectors | None]:
+        """One core's copies, in order. Vector cores that share them each take part of the rows."""
+        boxes, bypass, size = self._boxes[access], self._bypass[access], self._size
+        own = np.flatnonzero(self._cores[access] == core)
+        starts, shapes = boxes.starts[own] + self._ranges[access].physical_start, boxes.shapes[own]
         if self._ranges[access].pinned:
-            return None
+            yield from repeat(None)
         if boxes.rows is not None:
-            rows = start + np.array_split(boxes.rows[number], lanes)[lane]
-            return self._of_rows(rows, tuple(shape), boxes.strides, self._bypass[access])
+            for number, start, shape in zip(own, starts, shapes.tolist(), strict=True):
+                rows = start + np.array_split(boxes.rows[number], lanes)[lane]
+                yield self._of_rows(rows, tuple(shape), boxes.strides, bypass)
+            return
         if lanes > 1:
-            part = -(-shape[0] // lanes)
-            start += lane * part * boxes.strides[0]
-            shape[0] = min(part, shape[0] - lane * part)
-            if shape[0] <= 0:
-                return None
-        first, inside = divmod(start, self._size)
-        low, high, offsets = _pattern(inside, tuple(shape), boxes.strides, self._size)
-        return Sectors(first + low, first + high, offsets, self._bypass[access])
+            parts = -(-shapes[:, 0] // lanes)
+            starts += lane * parts * boxes.strides[0]
+            shapes[:, 0] = np.minimum(parts, shapes[:, 0] - lane * parts)
+        last = None
+        for first, *form in np.column_stack([starts // size, starts % size, shapes]).tolist():
+            if form != last:
+                last, (inside, *shape) = form, form
+                low, high, offsets = _pattern(inside, tuple(shape), boxes.strides, size)
+            yield Sectors(first + low, first + high, offsets, bypass) if low < high else None
 
     def _of_rows(self, starts: Ints, shape: Shape, strides: Shape, bypass: bool) -> Sectors | None:
         if not len(starts):
@@ -74,6 +72,8 @@ class Addresses:
 @lru_cache(maxsize=4096)
 def _pattern(start: int, shape: Shape, strides: Shape, size: int) -> tuple[int, int, Ints]:
     """The first sector of a strided box, the end of its last, and all of them from the first."""
+    if min(shape) <= 0:
+        return 0, 0, np.zeros(0, np.int64)
     starts, run = np.array([start]), 1
     for stride, count in sorted(zip(strides, shape, strict=True), key=lambda axis: abs(axis[0])):
         if 0 <= stride < run + size:  # gaps of less than a sector skip none
