@@ -8,7 +8,6 @@ import simpy
 from hwmodel.event.kernel import MOST_KEPT, EventTiming
 from hwmodel.event.l2 import SectorCache
 from hwmodel.event.memory import GlobalMemory
-from hwmodel.event.sectors import Sectors
 from hwmodel.program.addresses import Range
 from hwmodel.program.timing import PINNED, CacheState, LoadedProgram
 
@@ -59,4 +58,4 @@ def _fill(cache: SectorCache, runs: list[tuple[int, int]], dirty: float) -> None
             low, high = count * turn // _TURNS, count * (turn + 1) // _TURNS
             if low < high:
                 writes = int(dirty * (turn + 1)) > int(dirty * turn)
-                cache.touch(Sectors(first + low, first + high, np.arange(high - low)), writes)
+                cache.touch((first + low, first + high, np.arange(high - low), False), writes)

@@ -12,6 +12,7 @@ memory waits for the clock, because it meets the copies of other cores there.
 
 from array import array
 from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import cycle
 
 import simpy
 
@@ -71,14 +72,15 @@ class Core:
 
     def _advance(self) -> None:
         """Works out every time that does not depend on a global copy that is still to come."""
-        moved = True
-        while moved:
-            moved = False
-            for queue, run in self._queues:
-                times, place = queue.waits_for
-                if times[place] >= 0:
-                    run(queue)
-                    moved = True
+        stuck, count = 0, len(self._queues)
+        for queue, run in cycle(self._queues):
+            times, place = queue.waits_for
+            if times[place] >= 0:
+                run(queue)
+                stuck = 0
+            stuck += 1
+            if stuck >= count:
+                return
 
     def _issue(self, scalar: _Queue) -> None:
         """A scalar unit stalls while a pipe's queue is full, and while it does work of its own."""

@@ -66,7 +66,8 @@ class SectorCache:
         return dirty
 
     def _still_of(self, stamp: int, sectors: Sectors) -> Ints:
-        numbers = sectors.first + sectors.offsets
+        first, _, offsets, _ = sectors
+        numbers = first + offsets
         return numbers.compress(self._stamps.take(numbers) == stamp)
 
     def _shorten_log(self) -> None:

@@ -79,15 +79,18 @@ class GlobalMemory:
         now, chip = self.env.now, self.chip
         is_write, link_bytes, alone, latency, miss_us = request
         fetched = written_back = last_user = 0
+        is_cached_read = False
         if sectors is not None:
-            if sectors.bypass:
-                fetched, written_back = len(sectors.offsets), len(sectors.offsets) * is_write
+            _, _, offsets, bypass = sectors
+            is_cached_read = not (bypass or is_write)
+            if bypass:
+                fetched, written_back = len(offsets), len(offsets) * is_write
             else:
                 fetched, written_back, last_user = self.l2.touch(sectors, is_write)
             if is_write:
                 fetched = 0  # sectors have byte masks, so a write never reads
             elif fetched:
-                miss_share = fetched / len(sectors.offsets)
+                miss_share = fetched / len(offsets)
                 alone += miss_share * miss_us
                 latency += miss_share * chip.ddr.latency / chip.clock
 
@@ -99,7 +102,7 @@ class GlobalMemory:
                 turn, queue = at_ddr, Stall.DDR
         held = turn if turn > alone else alone
         landed = held + latency
-        if sectors is not None and not is_write and not sectors.bypass:
+        if is_cached_read:
             awaited = self._arrivals.get(last_user, 0.0) - now
             if awaited > landed:
                 landed = awaited

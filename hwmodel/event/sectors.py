@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import repeat
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +10,9 @@ from hwmodel.program.addresses import Ints, Range
 from hwmodel.program.instructions import Operand, Stage
 
 Shape = tuple[int, ...]
-
-
-class Sectors(NamedTuple):
-    """The sectors `first + offsets`, which lie below `end`. Copies of one shape share the array."""
-
-    first: int
-    end: int
-    offsets: Ints
-    bypass: bool = False  # they go straight to or from DDR
+# The sectors `first + offsets`, which lie below `end`, and whether they bypass L2. Copies of one
+# shape share the offsets. It is a plain tuple, since one is made for every copy.
+Sectors = tuple[int, int, Ints, bool]  # first, end, offsets, bypass
 
 
 class Addresses:
@@ -55,7 +48,7 @@ class Addresses:
             if form != last:
                 last, (inside, *shape) = form, form
                 low, high, offsets = _pattern(inside, tuple(shape), boxes.strides, size)
-            yield Sectors(first + low, first + high, offsets, bypass) if low < high else None
+            yield (first + low, first + high, offsets, bypass) if low < high else None
 
     def _of_rows(self, starts: Ints, shape: Shape, strides: Shape, bypass: bool) -> Sectors | None:
         if not len(starts):
@@ -66,7 +59,7 @@ class Addresses:
             low, _, offsets = _pattern(inside, shape, strides, self._size)
             touched.append(np.add.outer(firsts[insides == inside] + low, offsets).ravel())
         numbers = np.unique(np.concatenate(touched))
-        return Sectors(int(numbers[0]), int(numbers[-1]) + 1, numbers - numbers[0], bypass)
+        return (int(numbers[0]), int(numbers[-1]) + 1, numbers - numbers[0], bypass)
 
 
 @lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ import pytest
 import opbase as ob
 import opbase.tile as tk
 from hwmodel.event.l2 import SectorCache
-from hwmodel.event.sectors import Sectors, _pattern
+from hwmodel.event.sectors import _pattern
 from hwmodel.program.instructions import Pipe
 from hwmodel.program.lanes import Stall
 
@@ -181,7 +181,7 @@ def test_the_cache_is_a_least_recently_used_list():
         for number in numbers:
             dirty_by_age[number] = dirty_by_age.pop(number, False) or write
         evicted = sum(dirty_by_age.pop(number) for number in list(dirty_by_age)[:-40])
-        assert cache.touch(Sectors(first, numbers[-1] + 1, offsets), write)[:2] == (absent, evicted)
+        assert cache.touch((first, numbers[-1] + 1, offsets, False), write)[:2] == (absent, evicted)
 
 
 def test_a_kernel_too_long_for_the_event_engine_is_refused_at_once():
