@@ -19,7 +19,8 @@ cluster:
   network:
     bandwidth: 196 GB/s          # documented: HCCS spans the servers of a pod
     efficiency: 0.53             # assumed
-    latency: 5.5 us              # documented
+    latency: 0.55 us             # assumed
+    flight: 4.95 us              # documented: with the handshake, 5.5 us to a peer in another server
   direct: {startup: 2.6 us, peer_bandwidth: 28 GB/s}  # fitted
   engines: {startup: 60 us, peer_bandwidth: 70 GB/s}  # fitted
   reduce_efficiency: 0.83        # fitted

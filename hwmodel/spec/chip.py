@@ -243,6 +243,7 @@ class Port(Section):
     bandwidth: Bandwidth = Field(description="The datasheet peak, in each direction")
     efficiency: Fraction
     latency: Time = Field(description="A handshake with one peer")
+    flight: Time = Field(0.0, description="Added once to a round of handshakes, however many")
 
 
 class Enclosure(Port):

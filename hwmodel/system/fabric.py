@@ -52,7 +52,7 @@ class Fabric:
     def uneven_transfer(self, group: Group, sizes: Sizes, agreed: bool) -> Transfer:
         """Blocks of any size go straight to their peers, so the busiest port decides, in or out.
 
-        Unless the ranks have `agreed` on the sizes, they first meet to tell each other.
+        Unless the ranks have `agreed` on the sizes, they first shake hands to tell each other.
         """
         load: Counter[Link] = Counter()
         largest = 0.0
@@ -67,13 +67,15 @@ class Fabric:
                 load.update({self._machines[rank].ddr: sent + received})
                 largest = max(largest, sent, received)
         busy_us = max(size / link.bandwidth for link, size in load.items())
-        meetings = 1 if agreed else 2
-        handshakes_us = meetings * max(self._handshakes_us(rank, group, False) for rank in ranks)
+        handshake_rounds = 1 if agreed else 2
+        handshakes_us = handshake_rounds * max(
+            self._handshakes_us(rank, group, False) for rank in ranks
+        )
 
         def by(mover: Mover) -> Transfer:
             duration_us = max(busy_us, largest / mover.peer_bandwidth)
             usage = [(link, n / link.bandwidth / duration_us) for link, n in load.items() if n]
-            startups = 1 if mover is self._spec.engines else meetings
+            startups = 1 if mover is self._spec.engines else handshake_rounds
             return Transfer(startups * mover.startup, handshakes_us, duration_us, usage)
 
         return min(map(by, (self._spec.direct, self._spec.engines)), key=_total_us)
@@ -109,10 +111,12 @@ class Fabric:
         usage = [
             (link, size / link.bandwidth / duration_us) for link, size in total.items() if size
         ]
-        # For personal blocks the ranks meet twice: first to agree on where each one goes.
-        meetings = 1 + personal
-        handshakes_us = meetings * max(self._handshakes_us(r, group, in_rings) for r in ranks)
-        startups = 0 if started else 1 if by_engines else meetings
+        # For personal blocks the ranks shake hands twice: first to agree on where each one goes.
+        handshake_rounds = 1 + personal
+        handshakes_us = handshake_rounds * max(
+            self._handshakes_us(r, group, in_rings) for r in ranks
+        )
+        startups = 0 if started else 1 if by_engines else handshake_rounds
         return Transfer(startups * mover.startup, handshakes_us, duration_us, usage)
 
     def _to_each(self, rank: int, group: Group) -> Mapping[Link, float]:
@@ -130,13 +134,14 @@ class Fabric:
         return shares | {self._link(rank, self._spec.network, None, False): crossing}
 
     def _handshakes_us(self, rank: int, group: Group, in_rings: bool) -> float:
-        """One with each peer; rings need only one with each other server."""
+        """One with each peer; rings need only one with each other server. Their flights overlap."""
         network, server = self._spec.network, self._spec.server
         peers = [*self._peers(rank, group)]
         far = [peer for peer, port in peers if port is network]
         crossings = len({peer // server.chips for peer in far}) if in_rings else len(far)
         near_us = sum(port.latency for _, port in peers if port is not network)
-        return near_us + crossings * network.latency
+        flight_us = max((port.flight for _, port in peers), default=0.0)
+        return near_us + crossings * network.latency + flight_us
 
     def _peers(self, rank: int, group: Group) -> Iterator[tuple[int, Port]]:
         spec = self._spec

@@ -27,7 +27,7 @@ def hot_line_rows(group: KernelGroup) -> Rows:
             "+".join(PIPE_NAMES[pipe] for pipe in line.busy),
             f"{line.cycles:,.0f}",
             f"{line.stall_cycles:,.0f}",
-            shares_text(_stalls(line), line.stall_cycles or 1, 2).replace("waiting for ", ""),
+            shares_text(_stalls(line), max(line.stall_cycles, 1), 2).replace("waiting for ", ""),
         ]
         for line in lines
         if line in longest
