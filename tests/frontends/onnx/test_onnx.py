@@ -74,7 +74,9 @@ def test_an_encoder_matches(fused):
 def test_half_precision_survives_the_mask_and_squares_that_overflow_it(dtype):
     run, got, expected = compare(encoder(layers=1, embedding_scale=300), PADDED, dtype)
     assert least_cosine(got, expected) >= 0.999
-    assert "qkv_matmul" in kernels(run) and "copy" not in kernels(run)
+    # At this size, whether one kernel for q, k and v is quicker is a close call.
+    assert any(note.startswith("qkv: matmul, matmul, matmul") for note in run.notes)
+    assert "flash_attention" in kernels(run) and "copy" not in kernels(run)
 
 
 def test_a_model_that_only_rearranges_its_input_still_writes_its_output():
