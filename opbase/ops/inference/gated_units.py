@@ -41,8 +41,8 @@ class ClippedSwiGlu(SwiGlu):
 
     def gated(self, gate: tk.View, up: tk.View) -> tk.View:
         gate, up = tk.minimum(gate, self.limit), tk.maximum(tk.minimum(up, self.limit), -self.limit)
-        activated: tk.View = gate * sigmoid(gate * self.alpha)
-        return activated * (up + 1.0)
+        result: tk.View = gate * sigmoid(gate * self.alpha) * (up + 1.0)
+        return result
 
     def gated_reference(self, gate: Array, up: Array) -> Any:
         gate, up = np.minimum(gate, self.limit), np.clip(up, -self.limit, self.limit)

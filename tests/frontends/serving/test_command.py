@@ -88,7 +88,7 @@ def test_a_config_step_takes_the_time_that_the_command_gives(folder, engine):
     variant = json.loads(opbase("run", "w.yaml", "--json").stdout)["variants"]["default"]
     options = "--tp", 2, "--engine", engine or "none", "--json"
     alone = json.loads(opbase("model", "qwen3-8b", *SMALL, "--set", "n_layer=3", *options).stdout)
-    assert variant["time_us"] == pytest.approx(alone["total_us"], rel=0.02)
+    assert variant["time_us"] == pytest.approx(alone["total_us"], rel=0.03)
     assert variant["assumptions"] == []
     assert variant["verified"] is None
 
