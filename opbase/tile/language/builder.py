@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from math import prod
+from typing import NamedTuple
 
 from hwmodel.program.instructions import Pipe
 from hwmodel.spec.chip import Chip
@@ -38,6 +39,15 @@ class Control:
     left: Int = 0  # holds where `tk.continue_` or `tk.break_` has left this iteration
 
 
+class Bookmark(NamedTuple):
+    """A point in the trace. The loops around it must still be open when it is used."""
+
+    bodies: list[list[Statement]]
+    loops: list[Loop]
+    controls: list[Control]
+    after: Statement | None
+
+
 class Builder:
     def __init__(self, kernel: TracedKernel, unrolled: frozenset[Hashable] = frozenset()) -> None:
         self.kernel, self.unrolled = kernel, unrolled
@@ -48,6 +58,7 @@ class Builder:
         self.open_unrolled: list[int] = []  # the length of `loops` at each open unrolled loop
         self.vector_core: int | None = None  # named by an open `tk.vector_core`
         self.is_dead = False  # in a block that never runs
+        self._inserted: set[Statement] = set()
         self.begin_stage()
 
     @property
@@ -130,6 +141,24 @@ class Builder:
         self.loops, self.controls = self.loops[:loops], self.controls[:loops]
         yield
         body.append(opened)
+        self.bodies, self.loops, self.controls = stacks
+
+    def bookmark(self) -> Bookmark:
+        body = self.bodies[-1]
+        return Bookmark([*self.bodies], [*self.loops], [*self.controls], body[-1] if body else None)
+
+    @contextmanager
+    def back_at(self, mark: Bookmark) -> Iterator[None]:
+        """Statements go where the bookmark was made, after others that were put there this way."""
+        body, stacks = mark.bodies[-1], (self.bodies, self.loops, self.controls)
+        start = 0 if mark.after is None else body.index(mark.after) + 1
+        while start < len(body) and body[start] in self._inserted:
+            start += 1
+        later, body[start:] = body[start:], []
+        self.bodies, self.loops, self.controls = [*mark.bodies], [*mark.loops], [*mark.controls]
+        yield
+        self._inserted.update(body[start:])
+        body += later
         self.bodies, self.loops, self.controls = stacks
 
     @contextmanager

@@ -33,14 +33,15 @@ _FORMS = {
           "{i} * {k}", "tl.max({i}, 1)[:, None] + columns"),
     "t": ("{t} + {t}", "{t} - {i}", "-{t}", "{t} + {s}", "tl.maximum({t}, {t})", "tl.load({p})",
           "tl.where({m}, {t}, {t})", "tl.where({c}, {t}, {t})", "tl.load({p}, {m}, 3.0)",
-          "tl.load(x + ({i} & 255))", "tl.load(x + {i}, ({i} >= 0) & ({i} < 256), {t})",
+          "tl.load(x + ({i} & 255))", "tl.load(x + i1, (i1 >= 0) & (i1 < 256), {t})",
           "tl.max({t}, 0)[None, :] - {t}", "tl.min({t}, 1)[:, None] + 0 * at", "{i}.to(tl.float32)",
           "tl.load(out + at + 256)", "tl.trans({t}).reshape(4, 16)",
           "extension.insert_slice({t}, extension.extract_slice({t}, (1, 8), (2, 8), (1, 1)), "
           "({s} & 1, 0), (2, 8), (1, 1))"),
     "p": ("x + at + ({s} & 63)", "x + ({i} & 127)", "x + columns * 4 + rows", "x + 200 - at"),
     "m": ("{i} < {s}", "{i} >= {k}", "(columns < {s}) & (rows <= {s})", "{t} > {t}", "{i} == {s}",
-          "({m}) & ({m})", "({m}) | ({m})", "(columns > {s}) & (at >= 0)", "({c}) & ({m})"),
+          "({m}) & ({m})", "({m}) | ({m})", "(columns > {s}) & (at >= 0)",
+          "({m}) & (at * 0 + {s} > 2)"),
     "c": ("{s} > {s}", "{s} % 2 == 0", "pid == 1", "tl.sum({t}) > 0"),
 }  # fmt: skip
 

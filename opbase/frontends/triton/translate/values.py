@@ -13,9 +13,8 @@ from opbase.core.source import Source
 from opbase.frontends.triton.translate.linear import Box, Linear
 from opbase.tile.ir.errors import blamed_on, here
 from opbase.tile.ir.expr import Int
-from opbase.tile.ir.nodes import Statement
 from opbase.tile.language.buffers import new_buffer
-from opbase.tile.language.builder import current
+from opbase.tile.language.builder import Bookmark, current
 
 Scalar = Any
 # Integers have no sign in Triton's IR. Here all are signed, and unsigned operations convert.
@@ -49,13 +48,13 @@ class Tensor:
     in_l0c: tk.View | None = None
     varies: tuple[bool, ...] | None = None  # by axis, where it is known not to on some
     _source: Source = field(default_factory=here)
-    _place: list[Statement] = field(default_factory=lambda: current().bodies[-1])
-    _made: tuple[list[Statement], tk.View] | None = None
+    _place: Bookmark = field(default_factory=lambda: current().bookmark())
+    _made: tk.View | None = None
 
     @classmethod
     def of(cls, tile: tk.View, shape: Shape | None = None) -> Tensor:
         varies = tuple(size > 1 for size in tile.dims)
-        return cls(shape or tile.dims, tile.dtype, lambda: tile, varies=varies)
+        return cls(shape or tile.dims, tile.dtype, lambda: tile, varies=varies, _made=tile)
 
     @classmethod
     def filled(cls, value: Scalar, shape: Shape, dtype: DType) -> Tensor:
@@ -79,13 +78,12 @@ class Tensor:
     def tile(self) -> tk.View:
         """In UB, with size 1 on the axes that it is broadcast along.
 
-        It is made where it was defined, so that a loop does not make it again.
+        It is made where it was defined: before its operands change, and outside later loops.
         """
-        builder = current()
-        if self._made is None or not builder.is_inside(self._made[0]):
-            with builder.back_in(self._place), blamed_on(self._source):
-                self._made = builder.bodies[-1], self.make()
-        return self._made[1]
+        if self._made is None:
+            with current().back_at(self._place), blamed_on(self._source):
+                self._made = self.make()
+        return self._made
 
     def made_by(self, make: Callable[[], tk.View]) -> Tensor:
         """Another tile of the same values, which is made in the same place."""
