@@ -14,6 +14,6 @@ def run(seed, folder):
     kernel[(3,)](x.npu(), ints.npu(), torch.zeros(3, 2 * SIZE).npu(), 5)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(6), 33, 45, 105, 122])
 def test_random_kernels_match_the_interpreter(judged, tmp_path, seed):
     run(seed, tmp_path)

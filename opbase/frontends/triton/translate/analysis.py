@@ -67,21 +67,26 @@ class Uses:
         return isinstance(maker, Block) or block.ops.index(maker) < block.ops.index(outer)
 
     def is_dead_after(self, key: "Key", op: Op) -> bool:
-        """Whether nothing reads the value after `op`, which stands in the block that made it.
+        """Whether nothing reads the value after `op`, or after the region that holds `op` began.
 
-        An index or a mask may be worked out only where it is used, so its users count too.
+        What may be a view of the value, and is made only where it is used, counts too.
         """
-        block = self.block_of[op]
-        if self.block_of[key[0]] is not block:
-            return False
-        later, pending = set(block.ops[block.ops.index(op) + 1 :]), [key]
+        block = self.block_of[key[0]]
+        holder = self._in_block(op, block)
+        if holder is None:
+            return block in self.owner_of  # a region that has ended
+        later, pending = set(block.ops[block.ops.index(holder) + 1 :]), [key]
         while pending:
             for user in self.users[pending.pop()]:
                 outer = self._in_block(user, block)
-                if outer is None or outer in later or (outer is op and user is not op):
+                if outer is None or outer in later or (outer is holder and user is not holder):
                     return False
-                if user is not op and (user.name in VIEWS or not _makes_floats(user)):
-                    pending += [(user, n) for n in range(len(user.results))]
+                owner = self.owner_of.get(self.block_of[user])
+                ends_branch = user.name == "scf.yield" and owner and owner.name == "scf.if"
+                maker = owner if owner and ends_branch else user
+                is_handed_on = maker.name in (*VIEWS, "scf.if", "arith.select")
+                if user is not holder and (is_handed_on or not _makes_floats(user)):
+                    pending += [(maker, n) for n in range(len(maker.results))]
         return True
 
     @cached_property

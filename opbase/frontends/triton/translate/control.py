@@ -170,9 +170,9 @@ def _carried(
     t: Translator, key: Key, first: Value, own_tile: tk.View | None = None, last: Key | None = None
 ) -> Carried:
     carried = Carried(first, key in t.choices.carried_as_tiles, own_tile)
-    maker, tile = last and last[0], carried.tile if isinstance(first, Tensor) else None
-    if last and isinstance(maker, Op) and tile is not None and t.uses.is_dead_after(key, maker):
-        t.destinations[last] = tile
+    is_made_inside = last is not None and t.uses.block_of[last[0]] is key[0]
+    if last and is_made_inside and isinstance(first, Tensor) and carried.tile is not None:
+        t.destinations[last] = carried.tile
     return carried
 
 

@@ -109,11 +109,8 @@ class Translator:
             is_aligned = all(
                 r.storage is not getattr(target, "storage", None) or not r.steps for r in last.reads
             )
-            if (
-                target is not None
-                and (tile.dims, tile.dtype) == (target.dims, target.dtype)
-                and is_aligned
-            ):
+            fits = target is not None and (tile.dims, tile.dtype) == (target.dims, target.dtype)
+            if target is not None and fits and is_aligned and self._is_free(target, op):
                 last.writes, tile = (target,), target
             self.owned.add(tensor := Tensor.of(tile, shape))
             return tensor
@@ -123,13 +120,19 @@ class Translator:
         """The tile of an operand, if the operation may overwrite it."""
         keys = self.uses.inputs[op]
         tensor = self.values[keys[position]]
-        is_own = (
-            isinstance(tensor, Tensor) and tensor in self.owned and keys.count(keys[position]) == 1
-        )
-        if is_own and self.uses.is_dead_after(keys[position], op):
-            tile: tk.View = tensor.tile()
-            return tile if tile.dims == tensor.shape else None
-        return None
+        if not (isinstance(tensor, Tensor) and tensor in self.owned):
+            return None
+        tile, holders = tensor.tile(), self._holders(tensor.tile())
+        is_alone = sum(key in holders for key in keys) == 1 and tile.dims == tensor.shape
+        return tile if is_alone and self._is_free(tile, op) else None
+
+    def _holders(self, tile: tk.View) -> list[Key]:
+        """Loops, branches and updates in place hand one tile on from value to value."""
+        tensors = [(key, x) for key, x in self.values.items() if isinstance(x, Tensor)]
+        return [key for key, tensor in tensors if tensor.lies_in(tile.storage)]
+
+    def _is_free(self, tile: tk.View, op: Op) -> bool:
+        return all(self.uses.is_dead_after(key, op) for key in self._holders(tile))
 
 
 TERMINATORS = frozenset(

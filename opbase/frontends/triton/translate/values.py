@@ -13,6 +13,7 @@ from opbase.core.source import Source
 from opbase.frontends.triton.translate.linear import Box, Linear
 from opbase.tile.ir.errors import blamed_on, here
 from opbase.tile.ir.expr import Int
+from opbase.tile.ir.memory import Storage
 from opbase.tile.language.buffers import new_buffer
 from opbase.tile.language.builder import Bookmark, current
 
@@ -84,6 +85,9 @@ class Tensor:
             with current().back_at(self._place), blamed_on(self._source):
                 self._made = self.make()
         return self._made
+
+    def lies_in(self, storage: Storage) -> bool:
+        return self._made is not None and self._made.storage is storage
 
     def made_by(self, make: Callable[[], tk.View]) -> Tensor:
         """Another tile of the same values, which is made in the same place."""
