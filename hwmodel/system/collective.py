@@ -13,7 +13,7 @@ from hwmodel.system.stream import Steps, Stream, Task
 from hwmodel.system.trace import Span
 
 
-class Meeting:
+class GroupTransfer:
     """One collective of some ranks. `effect` changes the values of them all, when it ends.
 
     `transfer` is called when the last rank comes, since the sizes may depend on the data.
@@ -27,7 +27,7 @@ class Meeting:
         self.over = env.event()
         self.start_us = 0.0  # when the last rank came
 
-    def hold(self, machine: Machine) -> Steps:
+    def run(self, machine: Machine) -> Steps:
         env, transfer = machine.env, self.transfer()
         self.start_us = env.now
         yield env.timeout(transfer.startup_us + transfer.handshakes_us)
@@ -39,22 +39,22 @@ class Meeting:
 
 class CollectiveTask(Task):
     def __init__(
-        self, name: str, meeting: Meeting, rank: int, size: int, written: Sequence[Range]
+        self, name: str, joint: GroupTransfer, rank: int, size: int, written: Sequence[Range]
     ) -> None:
-        self.name, self.meeting, self.rank = name, meeting, rank
+        self.name, self.joint, self.rank = name, joint, rank
         self.size, self.written = size, written
 
     def run(self, machine: Machine, stream: Stream) -> Steps:
-        env, meeting, spans = machine.env, self.meeting, machine.trace.spans
+        env, joint, spans = machine.env, self.joint, machine.trace.spans
         arrived = env.now
-        meeting.absent.remove(self.rank)
-        if meeting.absent:
-            yield meeting.over
+        joint.absent.remove(self.rank)
+        if joint.absent:
+            yield joint.over
         else:
-            yield from meeting.hold(machine)
+            yield from joint.run(machine)
         for written in self.written:
-            machine.l2.invalidate(written.start, written.end)
-        start, issued, detail = meeting.start_us, self.issued_us, self.detail
+            machine.overwritten(written)
+        start, issued, detail = joint.start_us, self.issued_us, self.detail
         if start > arrived:
             spans.append(
                 Span("wait", "other ranks", stream.name, "", arrived, start, issued, detail=detail)
@@ -63,7 +63,7 @@ class CollectiveTask(Task):
         spans.append(span._replace(detail=detail))
 
     def waiting_for(self) -> str:
-        absent = sorted(self.meeting.absent)
+        absent = sorted(self.joint.absent)
         ranks = f"rank{'s' * (len(absent) > 1)} {', '.join(map(str, absent[:8]))}"
         more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""
         return f"{ranks}{more} to reach the {self.name} at {self.detail}"

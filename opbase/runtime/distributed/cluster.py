@@ -13,7 +13,7 @@ from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError
 from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.device import DEFAULT_CHIP, Device
-from opbase.runtime.distributed.rendezvous import Meetings
+from opbase.runtime.distributed.rendezvous import RendezvousTable
 
 MAX_RANKS = 1 << 16
 MAX_SIMULATED_RANKS = 512
@@ -58,7 +58,9 @@ class Cluster:
             device.cluster, device.rank = self, rank
             device.streams.before_wait = partial(self.flush, besides=device)
         machines = {device.rank: device.machine for device in self.devices}
-        self.meetings = Meetings(self.clock.env, Fabric(self.chip.cluster, machines), simulated)
+        self.rendezvous = RendezvousTable(
+            self.clock.env, Fabric(self.chip.cluster, machines), simulated
+        )
         self._everyone = tuple(range(self.size))
 
     def __enter__(self) -> Self:

@@ -128,8 +128,8 @@ class Steps:
         self._call = Call(self._device.rank, f"{operator.name}({', '.join(parts)})", self._source)
         cluster = cluster_of(self._device)
         assert cluster is not None
-        self._meetings = cluster.meetings
-        self._meetings.check(self.group, self._call)
+        self._rendezvous = cluster.rendezvous
+        self._rendezvous.check(self.group, self._call)
 
     @cached_property
     def side_stream(self) -> Stream:
@@ -193,12 +193,12 @@ class Steps:
         written = [placed_range(tensor, stream) for tensor in received]
         inputs, outputs = ([(t.buffer.contents, t.region) for t in ts] for ts in (sent, received))
         share = Share(exchange, inputs, outputs)
-        meeting = self._meetings.join(
+        joint = self._rendezvous.join(
             self.group, self._call, share, self._device.values, self._is_started
         )
         self._is_started = True
         size = max(sent[0].nbytes, received[0].nbytes)
-        task = CollectiveTask(exchange.name, meeting, self.rank, size, written)
+        task = CollectiveTask(exchange.name, joint, self.rank, size, written)
         task.detail = self._source
         stream.submit(task, touches, self._source)
 

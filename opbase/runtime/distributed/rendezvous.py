@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import simpy
 
-from hwmodel.system.collective import Meeting
+from hwmodel.system.collective import GroupTransfer
 from hwmodel.system.fabric import Fabric, Group, Round, Transfer
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, Status, invalid_tensor
@@ -51,12 +51,12 @@ class Call(NamedTuple):
 class Rendezvous:
     """A collective with its first call, and the share of each rank that has called."""
 
-    meeting: Meeting
+    joint: GroupTransfer
     first: Call
     shares: dict[int, Share]
 
 
-class Meetings:
+class RendezvousTable:
     def __init__(self, env: simpy.Environment, fabric: Fabric, simulated: int) -> None:
         self._env, self._fabric, self._simulated = env, fabric, simulated
         self._calls: Counter[tuple[int, Group]] = Counter()
@@ -75,7 +75,7 @@ class Meetings:
 
     def join(
         self, group: Group, call: Call, share: Share, values: bool, is_started: bool
-    ) -> Meeting:
+    ) -> GroupTransfer:
         key = self._next(group, call.rank)
         self._calls[call.rank, key[0]] += 1
         if key not in self._open:
@@ -86,14 +86,14 @@ class Meetings:
                 if share.exchange.sizes
                 else partial(self._fabric.transfer, group, share.exchange.rounds, is_started)
             )
-            self._open[key] = Rendezvous(Meeting(self._env, ranks, transfer), call, shares)
+            self._open[key] = Rendezvous(GroupTransfer(self._env, ranks, transfer), call, shares)
         rendezvous = self._open[key]
         rendezvous.shares[call.rank] = share
         if len(rendezvous.shares) == min(len(group), self._simulated):
             del self._open[key]
             if values:
-                rendezvous.meeting.effect = partial(_move, [rendezvous.shares[r] for r in group])
-        return rendezvous.meeting
+                rendezvous.joint.effect = partial(_move, [rendezvous.shares[r] for r in group])
+        return rendezvous.joint
 
     def _uneven(self, group: Group, shares: dict[int, Share], values: bool) -> Transfer:
         """A rank that is not simulated sends what the one that stands for it does."""
