@@ -16,6 +16,13 @@ NEEDS = {"pytorch.md": "torch", "triton.md": "triton"}
 FILE_NAME = re.compile(r"# ([\w./-]+\.(?:yaml|py))\b")
 
 
+def can_run(words, page):
+    """The READMEs' scripts need the large extras, and are the same in both."""
+    if page.stem.startswith("README") and words[-1:] and words[-1].endswith(".py"):
+        return page.name == "README.md" and find_spec("torch") and find_spec("triton")
+    return words[:1] == ["opbase"]
+
+
 def script_of(page):
     """The page as one Python program. A block that starts with `# NAME` is saved as that file."""
     lines = []
@@ -28,7 +35,7 @@ def script_of(page):
             commands = [
                 shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()
             ]
-            lines += [f"_run({words!r})" for words in commands if words[:1] == ["opbase"]]
+            lines += [f"_run({words!r})" for words in commands if can_run(words, page)]
     return "\n".join(lines)
 
 

@@ -29,6 +29,8 @@ _ONE_AXIS_ONLY = frozenset(
 def add_calls(stage: Loop, padded_widths: Collection[int], lanes: int) -> None:
     """Tiles of those widths have gaps between their rows. `lanes` cores share a tile's rows."""
     for statement in walk(stage.body):
+        if isinstance(statement, Compute) and statement.name in ("fmax", "fmin"):
+            statement.passes = statement.passes[: 1 + 3 * len(statement.reads)]  # tests for NaN
         if isinstance(statement, Instruction):
             statement.setup += _setup(statement, padded_widths, lanes)
 
