@@ -82,7 +82,7 @@ def main():
     ):
         report(name, round(best_of(job, before=forget_compiled) / timeout), limit, "timeouts")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    report("peak memory of all of the above", round(peak / 1e6), 200, "MB")
+    report("peak memory of all of the above", round(peak / 1e6), 150, "MB")
     report(
         "matmul 4096³ float16, values",
         round(values_against_numpy(4096, "float16"), 2),
