@@ -6,42 +6,30 @@ closures, defaults, the functions that it calls, and the attributes and items of
 
 from __future__ import annotations
 
-import dis
-import os
+import builtins
 import sys
-import sysconfig
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum
-from functools import cache, cached_property, lru_cache, partial
+from functools import partial
 from operator import is_
-from types import (
-    CellType,
-    CodeType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 from weakref import ref
 
-import numpy as np
-
-_OURS = ("opbase", "hwmodel")
-_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
-_PLAIN = (int, float, complex, str, bytes, type(None), np.generic)
-_MISSING = object()
-# Each of these holds functions that it calls.
-_WRAPPERS = {
-    MethodType: ("__func__", "__self__"),
-    partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    cached_property: ("func",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
+from opbase.core.python_objects import (
+    MISSING,
+    OURS,
+    PLAIN,
+    attributes,
+    cell_contents,
+    contents,
+    is_followed,
+    is_record,
+    names_in,
+    package_of,
+    wrapped,
+)
 
 
 class Snapshot:
@@ -53,7 +41,7 @@ class Snapshot:
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         self._watched: list[tuple[str, Callable[[], Sequence[Any]], Sequence[Any]]] = []
-        self._packages = {_package(root) for root in roots.values()}
+        self._packages = {package_of(root) for root in roots.values()}
         self._waiting = deque(roots.items())
         self._seen: dict[int, object] = {}
         self._names: set[str] = set()
@@ -91,19 +79,18 @@ class Snapshot:
             self._watch(prefix + name, partial(_entry, namespace, name))
 
     def _visit(self, label: str, value: Any) -> None:
-        if isinstance(value, _PLAIN) or id(value) in self._seen:
+        if isinstance(value, PLAIN) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, FunctionType):
             self._visit_function(label, value)
         elif isinstance(value, ModuleType):
-            if value.__name__.partition(".")[0] not in _OURS:
+            if package_of(value) not in OURS:
                 self._namespaces.append((label, vars(value), set()))
         elif isinstance(value, type):
-            for kind in filter(self._is_followed, value.__mro__):
-                self._watch(kind.__name__, partial(_attributes, kind))
-        elif type(value) in _WRAPPERS:
-            self._waiting += [(label, getattr(value, name)) for name in _WRAPPERS[type(value)]]
+            for kind in value.__mro__:
+                if is_followed(kind, self._packages):
+                    self._watch(kind.__name__, partial(_attributes, kind))
         else:
             self._visit_object(label, value)
 
@@ -111,40 +98,30 @@ class Snapshot:
         # Any library's closure may hold the user's function, as a decorator's does.
         names = function.__code__.co_freevars
         for name, cell in zip(names, function.__closure__ or (), strict=True):
-            self._watch(name, partial(_cell, cell))
-        if self._is_followed(function):
-            used = _names_in(function.__code__)
+            self._watch(name, partial(cell_contents, cell))
+        self._waiting += [(label, each) for each in wrapped(function)]
+        if is_followed(function, self._packages):
+            used = names_in(function.__code__)
             self._names |= used.attributes
-            self._watch_names("", function.__globals__, used.globals & function.__globals__.keys())
+            shared = function.__globals__
+            self._watch_names("", shared, used.globals - (vars(builtins).keys() - shared.keys()))
             self._watch(label, lambda: (function.__code__, function.__defaults__))
             self._waiting += [(label, function.__kwdefaults__), (label, vars(function))]
             # A module that the function imports is no global of its own.
             self._waiting += [(name, sys.modules.get(name)) for name in sorted(used.modules)]
 
     def _visit_object(self, label: str, value: Any) -> None:
-        kind = type(value)
-        if isinstance(value, np.ndarray):
-            self._watch(label, lambda: (str((value.shape, value.dtype)), value.tobytes()))
-        elif isinstance(value, Mapping):
-            self._watch(label, lambda: [*value.keys(), *value.values()])
-        elif isinstance(value, tuple | frozenset):
+        if isinstance(value, tuple | frozenset):
             self._waiting += [(label, item) for item in value]
-        elif isinstance(value, list | Set | deque | bytearray):
-            self._watch(label, lambda: [*value])
-        attributes = getattr(value, "__dict__", {})
-        if self._is_followed(kind) or isinstance(value, SimpleNamespace):
+        elif contents(value) is not None:
+            self._watch(label, lambda: contents(value) or ())
+        if is_record(value, self._packages):
             self._watch(label, partial(_attributes, value))
-            self._waiting.append((label, kind))
-        elif "__wrapped__" in attributes:
-            self._waiting.append((label, attributes["__wrapped__"]))
-        elif attributes and _package(value) not in _OURS:
-            self._namespaces.append((label, attributes, set()))
-
-    def _is_followed(self, definition: type | FunctionType) -> bool:
-        package = _package(definition)
-        if package in _OURS or package in sys.stdlib_module_names:
-            return False
-        return package in self._packages or not _is_installed(package)
+            self._waiting.append((label, type(value)))
+        elif inner := wrapped(value):
+            self._waiting += [(label, each) for each in inner]
+        elif package_of(value) not in OURS and (own := getattr(value, "__dict__", None)):
+            self._namespaces.append((label, own, set()))
 
 
 class _Weak(ref[Any]):
@@ -153,74 +130,17 @@ class _Weak(ref[Any]):
 
 def _held(value: Any) -> Any:
     """Watching a tensor must not keep its memory in use."""
-    is_ours = _package(type(value)) in _OURS and hasattr(value, "__weakref__")
+    is_ours = package_of(type(value)) in OURS and hasattr(value, "__weakref__")
     return _Weak(value) if is_ours and not isinstance(value, Enum) else value
 
 
-def _package(value: object) -> str:
-    return str(getattr(value, "__module__", None) or "builtins").partition(".")[0]
-
-
-@cache
-def _is_installed(package: str) -> bool:
-    return str(getattr(sys.modules.get(package), "__file__", "")).startswith(_INSTALLED)
-
-
-class _Names(NamedTuple):
-    globals: set[str]
-    modules: set[str]
-    attributes: set[str]  # with any text that getattr might be given
-
-
-@lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> _Names:
-    names = _Names(set(), set(), set(code.co_names))
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-            names.globals.add(instruction.argval)
-        elif instruction.opname == "IMPORT_NAME":
-            names.modules.add(instruction.argval)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            for own, inner in zip(names, _names_in(constant), strict=True):
-                own |= inner
-        elif isinstance(constant, str) and constant.isidentifier():
-            names.attributes.add(constant)
-    if "globals" in names.globals:
-        names.globals.update(names.attributes)
-    return names
-
-
 def _entry(namespace: Mapping[str, Any], name: str) -> tuple[Any]:
-    return (namespace.get(name, _MISSING),)
-
-
-def _cell(cell: CellType) -> tuple[Any]:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:
-        return (_MISSING,)
+    return (namespace.get(name, MISSING),)
 
 
 def _attributes(value: Any) -> list[Any]:
-    """Names and values, without those that Python keeps for itself or that only cache others."""
-    kind: Any = type(value)
-    cached, slots = _members(kind)
-    own = {
-        name: item
-        for name, item in getattr(value, "__dict__", {}).items()
-        if name not in cached and (name[:2] != "__" or type(item) is FunctionType)
-    }
-    return [*own, *own.values(), *[getattr(value, name, _MISSING) for name in slots]]
-
-
-@lru_cache(maxsize=1024)
-def _members(kind: type) -> tuple[set[str], list[str]]:
-    """Its cached properties, and its slots."""
-    members = [member for base in kind.__mro__ for member in vars(base).items()]
-    cached = {name for name, member in members if isinstance(member, cached_property)}
-    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
-    return cached, [name for name in slots if name[:2] != "__"]
+    own = attributes(value)
+    return [*own, *own.values()]
 
 
 def _text(value: Any) -> str:
@@ -229,13 +149,13 @@ def _text(value: Any) -> str:
     if isinstance(value, tuple | frozenset):
         parts = map(_text, value)
         return f"({', '.join(parts if isinstance(value, tuple) else sorted(parts))})"
-    return repr(value) if isinstance(value, (*_PLAIN, Enum)) else type(value).__name__
+    return repr(value) if isinstance(value, (*PLAIN, Enum)) else type(value).__name__
 
 
 def _same(now: Any, before: Any) -> bool:
     """Tells apart what Python holds equal, such as 1 and 1.0, and the two zeros."""
     if type(before) is _Weak:
         return now is not None and now is before()
-    if now is before or type(now) is not type(before) or not isinstance(now, _PLAIN):
+    if now is before or type(now) is not type(before) or not isinstance(now, PLAIN):
         return now is before
     return bool(now == before) if isinstance(now, str | bytes) else repr(now) == repr(before)

@@ -2,6 +2,8 @@
 
 import gc
 import random
+from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -131,6 +133,33 @@ def test_variables_that_take_each_others_places_are_carried():
             graph.replay()
         assert [t.numpy().flat[0] for t in (a, b, m)] == [3, 5, 16**7]
     assert device.verified
+
+
+def test_a_tensor_that_only_changes_its_name_is_refused():
+    with ob.Device():
+        a, b = ones(1), ones(1)
+        with pytest.raises(ob.OpbaseError, match="from one name to another"), ob.Graph():
+            a, b = b, ob.ops.add(a, b)
+
+
+@dataclass(slots=True)
+class Layer:
+    state: object
+
+
+def test_state_is_carried_deep_inside_a_model():
+    with ob.Device():
+        model = {"blocks": [Layer({"cells": deque([Layer(ones(1))])})]}
+
+        def step():
+            cell = model["blocks"][0].state["cells"][0]
+            cell.state = ob.ops.mul(cell.state, 2)
+
+        with ob.Graph() as graph:
+            step()
+        for _ in range(5):
+            graph.replay()
+        assert model["blocks"][0].state["cells"][0].state.item() == 32
 
 
 def test_each_replay_draws_what_an_eager_launch_would():

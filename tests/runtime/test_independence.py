@@ -1,9 +1,14 @@
 """A result depends only on its inputs: not on earlier runs, nor on when Python collects garbage."""
 
 import gc
+import math
+import os
 import random
 import sys
 import types
+from argparse import Namespace
+from array import array
+from contextvars import ContextVar
 from functools import partial
 
 import numpy as np
@@ -225,3 +230,28 @@ def test_memory_does_not_depend_on_when_python_collects_garbage():
 
 def test_garbage_does_not_pile_up_without_bound():
     assert peak_with_cycles(1_000_000, 8, 1 << 29)[0] <= 4 << 30
+
+
+def test_a_kernel_sees_state_that_libraries_keep_for_the_program(monkeypatch):
+    numbers, setting, options = array("f", [1]), ContextVar("setting"), Namespace(factor=1)
+
+    @tk.kernel
+    def scaled(x, out):
+        factor = numbers[0] * setting.get(1) * float(os.getenv("FACTOR", "1"))
+        factor *= math.prod(vars(options).values()) * globals().get("DEFINED_LATER", 1)
+        tk.copy(tk.copy(x, tk.UB()) * factor, out)
+
+    changes = [
+        lambda: None,
+        lambda: numbers.insert(0, 2),
+        lambda: setting.set(2),
+        lambda: monkeypatch.setenv("FACTOR", "2"),
+        lambda: setattr(options, "another", 2),
+        lambda: monkeypatch.setitem(globals(), "DEFINED_LATER", 2),
+    ]
+    with ob.Device():
+        x, out = ob.from_numpy(np.ones(1, "f4")), ob.create_tensor([1], "float32")
+        for count, change in enumerate(changes):
+            change()
+            ob.launch_kernel(scaled, x, out=out)
+            assert out.item() == 2**count

@@ -2,10 +2,14 @@
 
 # ruff: noqa: SIM113
 import inspect
+import logging
 import math
 import operator
+import random
+from dataclasses import dataclass
+from fractions import Fraction
 from itertools import count
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -352,15 +356,101 @@ def test_harmless_python_keeps_working(values_of, kernel):
     np.testing.assert_array_equal(values_of(kernel, [X], 0 * X), X)
 
 
-def test_a_body_without_state_runs_once(values_of):
+@dataclass(slots=True)
+class Slotted:
+    row: int = 0
+
+
+def with_row(holder):
+    holder.row = 0
+    return holder
+
+
+def next_attribute(holder):
+    holder.row += 1
+    return holder.row - 1
+
+
+def next_item(holder):
+    holder[0] += 1
+    return holder[0] - 1
+
+
+def next_length(holder):
+    holder.append(None)
+    return len(holder) - 1
+
+
+OUTSIDE = []
+HIDDEN_STATE = {
+    "slots": (Slotted, next_attribute),
+    "class": (lambda: type("Counter", (), {"row": 0}), next_attribute),
+    "instance's class": (type("Counter", (), {"row": 0}), lambda x: next_attribute(type(x))),
+    "module": (lambda: with_row(ModuleType("settings")), next_attribute),
+    "function": (lambda: with_row(lambda: None), next_attribute),
+    "bytearray": (lambda: bytearray(1), next_item),
+    "large array": (lambda: np.zeros(5000, int), next_item),
+    "long list": (lambda: [0] * 5000, next_item),
+    "fraction": (lambda: [Fraction()], next_item),
+    "list from outside": (lambda: OUTSIDE.clear() or OUTSIDE, next_length),
+    "random": (lambda: random.seed(0), lambda _: random.random() * 2),
+    "numpy's random": (lambda: np.random.seed(3), lambda _: np.random.rand() * 3),
+}
+
+
+@pytest.mark.parametrize(("make", "advance"), HIDDEN_STATE.values(), ids=HIDDEN_STATE)
+def test_state_is_found_wherever_python_keeps_it(values_of, make, advance):
+    def kernel(x, out):
+        holder = make()
+        for i in tk.loop(4):
+            tk.copy(tk.full(tk.UB(), (8,), float(advance(holder)), tk.f32), out[i])
+
+    with pytest.raises(tk.KernelError, match="traced once"):
+        values_of(kernel, [X], 0 * X)
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (lambda x: (x[0].tiles(8), x[1].tiles(8)), lambda x, a: tk.copy(a[0], tk.UB())),
+        (lambda x: (tk.var(0), tk.var(1)), lambda x, a: tk.copy(x[a.value], tk.UB())),
+        (lambda x: (tk.exp, tk.relu), lambda x, a: a(tk.copy(x[0], tk.UB()))),
+        (lambda x: (operator.neg, abs), lambda x, a: a(tk.copy(x[0], tk.UB()))),
+    ],
+    ids=["tiles", "variables", "instructions", "functions"],
+)
+def test_swapping_is_refused_whatever_is_swapped(values_of, make, use):
+    def kernel(x, out):
+        a, b = make(x)
+        for i in tk.loop(4):
+            tk.copy(use(x, a), out[i])
+            a, b = b, a
+
+    with pytest.raises(tk.KernelError, match="does not reach the next iteration"):
+        values_of(kernel, [X], 0 * X)
+
+
+def test_logging_under_a_branch_is_no_state(values_of):
+    logger = logging.getLogger("a kernel")
+
+    def kernel(x, out):
+        for i in tk.grid(4):
+            with tk.when(i % 7 < 5):
+                logger.debug("moving %s", np.polynomial.Polynomial([1]))
+                move(x[i], out[i])
+
+    np.testing.assert_array_equal(values_of(kernel, [X], 0 * X), X)
+
+
+def test_a_log_shows_the_body_once(values_of):
     log = []
 
-    def logging(x, out):
+    def logged(x, out):
         for i in tk.grid(4):
             log.append(x[i].dims)
             move(x[i], out[i])
 
-    values_of(logging, [X], X)
+    values_of(logged, [X], X)
     assert log == [(8,)]
 
 

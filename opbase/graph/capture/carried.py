@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import inspect
+from collections import deque
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 from weakref import ref
 
+from opbase.core.python_objects import OURS, attributes, is_followed, package_of
 from opbase.core.region import Region
 from opbase.core.source import PACKAGE_FOLDER
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor
 
 Path = tuple[Any, ...]  # a variable, and then keys, positions and attributes
-_DEPTH, _MOST_VALUES = 4, 20_000
+_DEPTH, _MOST_VALUES = 12, 20_000
 
 
 class Rebinding(NamedTuple):
@@ -46,7 +48,7 @@ class Variables:
         if frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
             return []
         own = frame.f_locals
-        shared = {n: frame.f_globals[n] for n in frame.f_code.co_names if n in frame.f_globals}
+        shared = {name: value for name, value in frame.f_globals.items() if name[:2] != "__"}
         found = [
             (path, value)
             for path, value in islice(_values({**shared, **own}), _MOST_VALUES)
@@ -60,9 +62,13 @@ class Variables:
 def _values(variables: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
     """Breadth first, so that a long list hides no plain variable."""
     level: list[tuple[Path, Any]] = [((), variables)]
+    seen: set[int] = set()
     for _ in range(_DEPTH):
         outer, level = level, []
         for path, holder in outer:
+            if id(holder) in seen:
+                continue
+            seen.add(id(holder))
             for key, value in _members(holder):
                 level.append(((*path, key), value))
                 yield level[-1]
@@ -71,7 +77,8 @@ def _values(variables: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
 def _members(value: Any) -> Any:
     if isinstance(value, dict):
         return value.items()
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return enumerate(value)
-    is_opaque = isinstance(value, ModuleType | type) or type(value).__module__.startswith("opbase.")
-    return () if is_opaque else getattr(value, "__dict__", {}).items()
+    if isinstance(value, type | ModuleType):
+        return attributes(value).items() if is_followed(value, ()) else ()
+    return () if package_of(type(value)) in OURS else attributes(value).items()

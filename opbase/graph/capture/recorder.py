@@ -87,10 +87,11 @@ class Recorder:
         numbers = {id(buffer): n for n, buffer in enumerate(buffers_of(self.launches))}
         inputs = {id(t.buffer) for x in self.launches for t in x.inputs if t.buffer.block}
         made = {id(buffer) for launch in self.launches for buffer in _made_by(launch)}
+        passed_on = made | ({id(each.old()) for each in rebindings} & inputs)
         fed = [
             (numbers[id(old())], region, new)
             for old, region, new in rebindings
-            if id(old()) in inputs and id(new.buffer) in made
+            if id(old()) in inputs and id(new.buffer) in passed_on
         ]
         if not fed:
             return
@@ -98,6 +99,12 @@ class Recorder:
         dead, buffers = find_dead(self.launches), buffers_of(self.launches)
         for number, region, new in fed:
             if (buffer := buffers[number]) in dead:
+                if id(new.buffer) not in made:
+                    raise OpbaseError(
+                        f"the graph at {self._source} passes {new} from one name to another, as "
+                        "in `a, b = b, f(a, b)`, which a replay cannot repeat; write "
+                        "ob.ops.copy(b) in place of the plain name"
+                    )
                 old = Tensor(buffer, region.layout, region.offset)
                 if not self._carry_in_place(old, new):
                     self._device.launches.pending += self._copy(old, new)

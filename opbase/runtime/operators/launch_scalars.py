@@ -32,7 +32,7 @@ def generic(operator: Operator, scalars: Scalars) -> Operator:
 
     All that its `init` has left counts, so a field that follows from a scalar is never stale.
     """
-    kind = type(operator)
+    kind: Any = type(operator)
     attrs = {key: v for key, v in operator.attrs.items() if key not in operator.launch_scalars}
     fields = {
         name: type(scalars[name]) if name in scalars else value

@@ -45,8 +45,8 @@ def cover_the_same(one: Sequence[Boxes], other: Sequence[Boxes]) -> bool:
     if not (one and other):
         return len(one) == len(other)
     found = cells([*one, *other])
-    halves = (found.numbers[found.sets < len(one)], found.numbers[found.sets >= len(one)])
-    return np.array_equal(*map(np.unique, halves))
+    is_first = found.sets < len(one)
+    return np.array_equal(np.unique(found.numbers[is_first]), np.unique(found.numbers[~is_first]))
 
 
 def _in_one_frame(sets: Sequence[Boxes]) -> tuple[list[Boxes], list[int]]:

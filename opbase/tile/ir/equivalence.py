@@ -35,7 +35,8 @@ class Canonical:
             elif isinstance(statement, Assign) and statement.variable.owner.level >= loop.level:
                 made.append(statement.variable)
         self._own, self._forms = {each: number for number, each in enumerate(made)}, {}
-        return self.of([loop.body, [(each.shape, each.dtype, each.slots) for each in loop.buffers]])
+        buffers = [(each.shape, each.dtype, each.slots) for each in loop.buffers]
+        return self.of(loop.body), self.of(buffers)
 
     def of(self, part: Any) -> Any:
         if isinstance(part, Expr):

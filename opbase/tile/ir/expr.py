@@ -208,7 +208,8 @@ def is_constant(value: Int, constant: int) -> bool:
 
 def argument(name: str, is_float: bool) -> Expr:
     """A scalar that is passed at launch. Until there is one, it is taken to be zero."""
-    return Expr("argument", (0.0 if is_float else 0,), -WIDEST, 2 * WIDEST, 1, name, is_float)
+    zero: Any = 0.0 if is_float else 0
+    return Expr("argument", (zero,), -WIDEST, 2 * WIDEST, 1, name, is_float)
 
 
 def loop_index(level: int, count: Int) -> Int:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
+from opbase.core.python_objects import names_in
 from opbase.core.source import PACKAGE_FOLDER, Source
 from opbase.tile.ir import expr
 from opbase.tile.ir.equivalence import Canonical
@@ -21,7 +22,7 @@ from opbase.tile.ir.expr import Expr
 from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Loop
 from opbase.tile.language.bytecode import code_of
-from opbase.tile.language.snapshots import Snapshots, reachable_lists
+from opbase.tile.language.snapshots import Snapshots
 
 # A state that keeps changing is followed through this many iterations, and then refused.
 _MOST_PASSES = 16
@@ -46,13 +47,15 @@ def passes(loop: Loop) -> Iterator[bool]:
         return
     if expr.low(count) <= 0:
         watch.refuse_changes("a tk.loop that may not run at all", after_loop=True)
-    changed = watch.changed()
-    if expr.high(count) == 1 or not (changed or watch.may_hide_state):
+    changed, logs = watch.changed(), watch.grown_logs()
+    if expr.high(count) == 1 or not (changed or logs or watch.may_hide_state):
         return
     body = watch.forms.of_body(loop)
     for _ in range(1, min(expr.high(count), _MOST_PASSES)):
         watch.retake()
         yield True
+        for log, length in logs:
+            del log[length:]
         if watch.forms.of_body(loop) != body:
             raise watch.carried(changed, loop)
         if not (changing := watch.changed()):
@@ -72,16 +75,22 @@ class Watch:
         self._starts = {frame: frame.f_lasti for frame in frames}
         self._lines = {frame: frame.f_lineno for frame in frames}
         self.forms = Canonical()
-        # Appending to a list from outside the kernel can only be logging, as it outlives the trace.
+        packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+        names = {name for frame in frames for name in names_in(frame.f_code).attributes}
+        self._snapshots = Snapshots(self.forms.of, packages, names)
+        # Appending to a list from outside the kernel is mostly logging, as it outlives the trace.
         kernel = frames[-1]
         outside = [*kernel.f_code.co_freevars, *kernel.f_code.co_names, "self"]
-        logs = reachable_lists([_value(kernel, name) for name in outside])
-        self._snapshots = Snapshots(self.forms.of, logs)
+        self._snapshots.take_as_logs([_value(kernel, name) for name in outside])
         self.retake()
         self._first = self._before
 
     def retake(self) -> None:
         self._before = {frame: self._variables(frame) for frame in self._starts}
+
+    def grown_logs(self) -> list[tuple[list[Any], int]]:
+        """With their lengths. Only tracing again shows whether the body also reads them."""
+        return self._snapshots.grown_logs()
 
     @property
     def may_hide_state(self) -> bool:
@@ -131,8 +140,9 @@ class Watch:
     def carried(self, changed: list[tuple[FrameType, str]], loop: Loop) -> KernelError:
         if not changed:
             return KernelError(
-                "a loop is traced once, so an iterator cannot advance with it, as in next(), "
-                "enumerate() or zip(); use the loop's own index, and tk.lookup for a list",
+                "a loop is traced once, so an iterator, a random generator or a growing list "
+                "cannot advance with it, as in next(), enumerate() or zip(); use the loop's own "
+                "index, and tk.lookup for a list",
                 source=loop.source,
             )
         # A name that the loop made anew is only its result.
@@ -150,7 +160,8 @@ class Watch:
         )
 
     def _variables(self, frame: FrameType) -> dict[str, Hashable]:
-        named = {n: frame.f_globals[n] for n in frame.f_code.co_names if n in frame.f_globals}
+        used = sorted(names_in(frame.f_code).globals)
+        named = {name: frame.f_globals[name] for name in used if name in frame.f_globals}
         return {n: self._snapshots.of(value) for n, value in (named | {**frame.f_locals}).items()}
 
     def _is_read(self, frame: FrameType, name: str, after_loop: bool) -> bool:
