@@ -145,6 +145,13 @@ def test_an_exclusive_sum_beside_a_huge_value(run, reverse):
     np.testing.assert_array_equal(*run(body, "float", weights={"a": 0}, x=x))
 
 
+@pytest.mark.parametrize("body", ["y = Mean(x, x)", "n = Neg(x) y = Sum(x, x, n)"])
+def test_half_precision_partial_sums_do_not_overflow(run, body):
+    got, _ = run(body, "float16", x=np.float16([6e4, 1]))
+    assert got.dtype == np.float16
+    assert got.tolist() == [6e4, 1]
+
+
 def test_half_precision_batch_norm_keeps_a_large_variance(run):
     values = {"w": [1, 2], "b": [0, 1], "m": [9e4, 0], "v": [1e9, 1e-9]}
     weights = {name: np.float32(each) for name, each in values.items()}

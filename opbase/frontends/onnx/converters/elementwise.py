@@ -150,7 +150,11 @@ def shift(site: Site) -> Tensor:
 @converts(*_VARIADIC)
 def variadic(site: Site) -> Tensor:
     name, count = _VARIADIC[site.node.kind], len(site.node.inputs)
-    result = reduce(lambda a, b: launch(name, a, b), map(site.tensor, range(count)))
+    # A partial sum can overflow half precision where the result does not.
+    is_partial = site.node.kind == "Mean" or (site.node.kind == "Sum" and count > 2)
+    dtype = DType.FLOAT32 if is_partial and site.dtype(0) in _HALVES else None
+    terms = (site.tensor(position, dtype) for position in range(count))
+    result = reduce(lambda a, b: launch(name, a, b), terms)
     return launch("div", result, scalar=count) if site.node.kind == "Mean" else result
 
 
