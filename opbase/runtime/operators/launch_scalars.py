@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from copy import copy
 from functools import cached_property, lru_cache
 from numbers import Integral, Real
+from typing import Any
 
 from opbase.core.errors import OpbaseError
 from opbase.runtime.operators.instances import Instance
