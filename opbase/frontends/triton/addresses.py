@@ -22,10 +22,10 @@ def watch_data_ptr(tensor_class: Any) -> None:
 
     @wraps(data_ptr)
     def noting(tensor: Any) -> Any:
-        if type(tensor).__torch_dispatch__ is tensor_class.__torch_dispatch__ and tensor.is_npu:
-            storage = tensor.untyped_storage()
+        address = data_ptr(tensor)
+        if tensor.is_npu and hasattr(storage := tensor.untyped_storage(), "buffer"):
             _taken[storage.buffer] = storage.data_ptr()
-        return data_ptr(tensor)
+        return address
 
     tensor_class.data_ptr = noting
 

@@ -37,7 +37,11 @@ class Pointed:
 
     tensor: Tensor
     dtype: Any
-    is_from_torch: bool = False
+    original: Any = None  # PyTorch's tensor, if it is one
+
+    @property
+    def is_from_torch(self) -> bool:
+        return self.original is not None
 
     def data_ptr(self) -> int:
         return self.tensor.offset
@@ -52,7 +56,7 @@ def pointed(name: str, value: Any) -> Any:
         return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     if isinstance(value, TensorWrapper):
         base = pointed(name, value.base)
-        return Pointed(base.tensor, value.dtype, base.is_from_torch)
+        return Pointed(base.tensor, value.dtype, base.original)
     if isinstance(value, TensorDescriptor):
         raise invalid_tensor(
             f"{name} is a descriptor from the host, which opbase cannot translate; "
@@ -64,11 +68,11 @@ def pointed(name: str, value: Any) -> Any:
         return Pointed(value.fixed(), value.dtype.label)
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
         if value.dtype is torch.uint64:
-            return Pointed(pointed(name, value.view(torch.int64)).tensor, "uint64", True)
+            return Pointed(pointed(name, value.view(torch.int64)).tensor, "uint64", value)
         if value.device.type != "npu":
             raise invalid_tensor(f"{name} is on the {value.device.type}; move it with .npu()")
         tensor = import_module("opbase.frontends.torch.tensors").from_torch(value)
-        return Pointed(tensor, tensor.dtype.label, is_from_torch=True)
+        return Pointed(tensor, tensor.dtype.label, value)
     return value
 
 
@@ -99,6 +103,9 @@ def operands_for(binding: Binding, owner: object) -> tuple[Operands, tuple[Place
     }
     if not uses.has_addresses:
         return _operands_of(used), ()
+    for value in values:
+        if isinstance(value, Pointed) and value.is_from_torch:
+            value.original.data_ptr()  # so that the kernel sees the address that the script would
     casts: dict[str, Op] = {}
     for cast, arguments in uses.address_sources.items():
         sources = [

@@ -127,13 +127,14 @@ def test_flags_between_cube_and_vector():
 
 
 @triton.jit
-def move_on(x, distance):
+def move_on(x, address, distance):
+    tl.store(address, x.to(tl.int64))
     tl.store((x.to(tl.int64) + distance).to(tl.pointer_type(tl.float32)), 1.0)
 
 
 def test_an_address_must_stay_in_its_tensor():
-    x = zeros(3)
-    move_on[(1,)](x, 8)
-    assert x.tolist() == [0, 0, 1]
+    x, address = zeros(4)[1:], zeros(1, dtype=torch.int64)
+    move_on[(1,)](x, address, 8)
+    assert (x.tolist(), address.item()) == ([0, 0, 1], x.data_ptr())
     with pytest.raises(OpbaseError, match="out of bounds"):
-        move_on[(1,)](x, 12)
+        move_on[(1,)](x, address, 12)
