@@ -533,3 +533,32 @@ def last_one_sums(x, parts, total, counter, N: tl.constexpr):
 def test_programs_that_take_turns_through_atomics():
     sum_under_lock[(5,)](randn(5, 16), torch.empty(16).npu(), ints(0, 0), 16)
     last_one_sums[(5,)](randn(5, 16), torch.empty(5, device="npu"), zeros(1), ints(0), 16)
+
+
+@triton.jit
+def earlier_values(x, places, out, steps):
+    at = tl.arange(0, 16)
+    place, total, grown = tl.load(places + at), tl.zeros((16,), tl.float32), tl.load(x + at)
+    walking = x + place
+    for step in range(steps):
+        walking += (place > step).to(tl.int64)
+        pointers, kept = x + place + at, grown if steps > 2 else total
+        place, grown = (place * 3 + 1) % 40, grown * 2
+        total += tl.load(pointers) + kept + tl.load(walking)
+    tl.store(out + at, total)
+
+
+def test_values_from_before_a_loop_updates_their_source():
+    earlier_values[(1,)](randn(60), randint(0, 40, 16), zeros(16), 4)
+
+
+@triton.jit
+def back_and_forth(source, target, steps):
+    at = tl.program_id(0) * 16 + tl.arange(0, 16)
+    for step in range(steps):
+        tl.store(target + at, tl.load(source + at) * 2 + step)
+        source, target = target, source
+
+
+def test_pointers_that_a_loop_swaps():
+    back_and_forth[(3,)](randn(48), zeros(48), 3)

@@ -84,8 +84,7 @@ class Uses:
                 owner = self.owner_of.get(self.block_of[user])
                 ends_branch = user.name == "scf.yield" and owner and owner.name == "scf.if"
                 maker = owner if owner and ends_branch else user
-                is_handed_on = maker.name in (*VIEWS, "scf.if", "arith.select")
-                if user is not holder and (is_handed_on or not _makes_floats(user)):
+                if user is not holder and _may_share(maker):
                     pending += [(maker, n) for n in range(len(maker.results))]
         return True
 
@@ -227,9 +226,10 @@ def _closure(key: Key, sources: Callable[[Key], list[Key]]) -> set[Key]:
     return reached
 
 
-def _makes_floats(op: Op) -> bool:
-    """Those are worked out at once, and so are the results of memory operations and regions."""
-    is_at_once = op.name in ("tt.load", "tt.store", "tt.dot", "tensor.insert_slice") or op.regions
-    return bool(is_at_once or not op.results) or (
-        op.type.element[0] in "fb" and "cmp" not in op.name
-    )
+def _may_share(op: Op) -> bool:
+    """Whether its results may still need its operands' tiles. Floats are worked out at once."""
+    if op.name.startswith("scf.") or op.name in (*VIEWS, "arith.select", "tt.call", "scope.scope"):
+        return True
+    if op.regions or not op.results or op.name in ("tt.load", "tt.dot", "tensor.insert_slice"):
+        return False
+    return op.type.is_pointer or op.type.element[0] not in "fb" or "cmp" in op.name

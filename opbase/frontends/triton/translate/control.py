@@ -9,10 +9,17 @@ from operator import or_
 import opbase.tile as tk
 from opbase.frontends.triton.translate.analysis import Key
 from opbase.frontends.triton.translate.dot import Accumulation
-from opbase.frontends.triton.translate.elementwise import arithmetic
+from opbase.frontends.triton.translate.elementwise import arithmetic, as_int64
 from opbase.frontends.triton.translate.merging import Carried, Mismatch, Path, merged
 from opbase.frontends.triton.translate.translator import TRANSLATIONS, Translator, translates
-from opbase.frontends.triton.translate.values import Scalar, Tensor, Unsupported, Value
+from opbase.frontends.triton.translate.values import (
+    BlockPointer,
+    Pointer,
+    Scalar,
+    Tensor,
+    Unsupported,
+    Value,
+)
 from opbase.frontends.triton.ttir import Block, Op, symbol_of
 from opbase.tile.ir import expr
 from opbase.tile.language.builder import current
@@ -169,7 +176,8 @@ def _stepped(t: Translator, steps: list[Op], value: Value, trips: Scalar) -> Val
 def _carried(
     t: Translator, key: Key, first: Value, own_tile: tk.View | None = None, last: Key | None = None
 ) -> Carried:
-    carried = Carried(first, key in t.choices.carried_as_tiles, own_tile)
+    between = t.choices.carried_between.get(key, ())
+    carried = Carried(_widened(t, key, first), key in t.choices.carried_as_tiles, between, own_tile)
     is_made_inside = last is not None and t.uses.block_of[last[0]] is key[0]
     if last and is_made_inside and isinstance(first, Tensor) and carried.tile is not None:
         t.destinations[last] = carried.tile
@@ -184,11 +192,30 @@ def _read(t: Translator, carried: Carried) -> Value:
 
 
 def _write(t: Translator, carried: list[Carried], values: list[Value], keys: list[Key]) -> None:
+    values = [_widened(t, key, value) for key, value in zip(keys, values, strict=True)]
     try:
         Carried.write_all(carried, values)
     except Mismatch as mismatch:
-        key = keys[carried.index(mismatch.args[0])]
-        if key in t.choices.carried_as_tiles:
-            raise Unsupported("a pointer that a loop carries has to stay in one tensor") from None
-        t.choices.carried_as_tiles.add(key)
+        number = carried.index(mismatch.args[0])
+        key, choices = keys[number], t.choices
+        between = _operands_of(carried[number].first) | _operands_of(values[number])
+        if len(between) > 1 and not between <= choices.carried_between.get(key, frozenset()):
+            choices.carried_between[key] = between.union(choices.carried_between.get(key, ()))
+        elif key not in choices.carried_as_tiles:
+            choices.carried_as_tiles.add(key)
+        elif key not in choices.carried_wide:
+            choices.carried_wide.add(key)
+        else:
+            raise Unsupported("a pointer that a loop carries has to keep its strides") from None
         raise TranslateAgain from None
+
+
+def _widened(t: Translator, key: Key, value: Value) -> Value:
+    if key in t.choices.carried_wide and isinstance(getattr(value, "offset", None), Tensor):
+        return value._replace(offset=as_int64(value.offset, value.offset.dtype))
+    return value
+
+
+def _operands_of(value: Value) -> frozenset[int]:
+    pointer = value.base if isinstance(value, BlockPointer) else value
+    return frozenset(dict(pointer.operands) if isinstance(pointer, Pointer) else ())

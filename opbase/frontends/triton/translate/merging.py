@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
@@ -32,10 +32,13 @@ class Parts(NamedTuple):
     rebuild: Callable[[Iterator[Value]], Value]
 
 
-def parts_of(value: Value, as_tile: bool) -> Parts:
-    """Unless `as_tile`, only the start of an index may differ."""
+def parts_of(value: Value, as_tile: bool, between: Collection[int] = ()) -> Parts:
+    """Unless `as_tile`, only the start of an index may differ.
+
+    A pointer may move `between` those operands.
+    """
     if isinstance(value, BlockPointer):
-        base = parts_of(value.base, as_tile)
+        base = parts_of(value.base, as_tile, between)
         fixed = tuple(n if isinstance(n, int) else id(n) for n in value.strides)
 
         def block_pointer(leaves: Iterator[Value]) -> Value:
@@ -48,6 +51,14 @@ def parts_of(value: Value, as_tile: bool) -> Parts:
         )
     if isinstance(value, Pointer):
         offset = parts_of(value.offset, as_tile)
+        if between and (order := sorted({*between, *dict(value.operands)})):
+
+            def pointer(leaves: Iterator[Value]) -> Value:
+                operands = tuple((n, next(leaves) != 0) for n in order)
+                return Pointer(operands, offset.rebuild(leaves), value.dtype)
+
+            holds = [sum(where for m, where in value.operands if m == n) for n in order]
+            return Parts((*order, offset.form), [*holds, *offset.leaves], pointer)
         form = (
             tuple(
                 (n, id(where) if isinstance(where, expr.Expr) else where)
@@ -182,9 +193,12 @@ class Mismatch(Exception):
 class Carried:
     """A value that a loop carries, in variables and tiles."""
 
-    def __init__(self, first: Value, as_tile: bool, own_tile: tk.View | None = None) -> None:
+    def __init__(
+        self, first: Value, as_tile: bool, between: Collection[int], own_tile: tk.View | None
+    ) -> None:
         """`own_tile` is that of `first`, if the loop may overwrite it."""
-        self._as_tile, self._parts = as_tile, parts_of(first, as_tile)
+        self._as_tile, self._between, self.first = as_tile, between, first
+        self._parts = parts_of(first, as_tile, between)
         self._cells: list[tk.Var | tk.View] = [
             (own_tile if own_tile is not None and leaf is first else leaf.copied())
             if isinstance(leaf, Tensor)
@@ -205,7 +219,7 @@ class Carried:
         """All at once: a new value may lie in the tile of another."""
         pairs = []
         for each, value in zip(carried, values, strict=True):
-            parts = parts_of(value, each._as_tile or each.tile is not None)
+            parts = parts_of(value, each._as_tile or each.tile is not None, each._between)
             if parts.form != each._parts.form:
                 raise Mismatch(each)
             pairs += zip(each._cells, parts.leaves, strict=True)

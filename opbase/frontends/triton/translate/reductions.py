@@ -84,6 +84,8 @@ def _combined(t: Translator, op: Op, earlier: list[tk.View], later: list[tk.View
 def _folded(t: Translator, op: Op, tiles: list[tk.View], axis: int) -> list[tk.View]:
     """Neighbours are combined in pairs, which keeps their order."""
     leftovers = []
+    if tiles[0].dims[axis] == 1:  # a result must not share its operand's tile
+        return [Tensor.of(tile).copied() for tile in tiles]
     while (size := tiles[0].dims[axis]) > 1:
         if size % 2:
             leftovers.append(_part(tiles, axis, slice(size - 1, size)))

@@ -45,6 +45,8 @@ class Choices:
     slots: int = 2  # of the buffers that loops load and store
     mended: Finding | None = None  # for time only: translated as if it were not there
     carried_as_tiles: set[Key] = field(default_factory=set)
+    carried_wide: set[Key] = field(default_factory=set)  # pointers with offsets of 64 bits
+    carried_between: dict[Key, frozenset[int]] = field(default_factory=dict)  # these operands
     findings: dict[Finding, None] = field(default_factory=dict)
 
 
