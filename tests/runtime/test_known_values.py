@@ -208,3 +208,17 @@ def test_tuning_is_for_the_real_lengths(tmp_path, lengths):
     tuned = ob.tune(workload, budget=6).workload
     before, after = (ob.run_workload(w).variants["default"].time_us for w in (workload, tuned))
     assert after <= before
+
+
+def test_indices_left_to_chance_are_timed_alike_with_and_without_values(tmp_path):
+    def times(stated):
+        path = tmp_path / "lookup.yaml"
+        path.write_text(
+            f"tensors: {{x: {{shape: [512, 4096]}}, i: {{shape: [512], dtype: int32{stated}}}}}\n"
+            "steps: [{op: embedding, in: [x, i], out: y}]"
+        )
+        runs = (ob.run_workload(ob.load_workload(path), values=each) for each in (True, False))
+        return {run.variants["default"].time_us for run in runs}
+
+    (spread,), (one_row,) = times(""), times(", init: 0")
+    assert one_row < spread

@@ -215,6 +215,7 @@ def _fill(memory: Any, make: Callable[[], Array], is_stated: bool) -> None:
         initialize(memory, make)
         if not is_stated:
             memory.buffer.note_write(memory.region)
+            memory.buffer.made_up = True
 
 
 def _check_fit(values: Array, dtype: DType) -> None:

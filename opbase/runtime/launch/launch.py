@@ -106,7 +106,11 @@ class Launch:
 
         if device.values:
             tensors = (*self.inputs, *self.outputs)
-            bound = [(n, tensors[n].buffer.contents, tensors[n].region) for n in compiled.steering]
+            bound = [
+                (n, tensors[n].buffer.contents, tensors[n].region)
+                for n in compiled.steering
+                if not _is_made_up_address(compiled, n, tensors[n].buffer)
+            ]
 
             def late_program() -> TimedProgram:
                 with explaining(compiled.operator, source):
@@ -125,6 +129,15 @@ class Launch:
             if (buffer := tensors[number].buffer).known is None and buffer.size:
                 return bool(self.compiled.steering)
         return True
+
+
+def _is_made_up_address(compiled: Compiled, operand: int, buffer: Buffer) -> bool:
+    """Default indices are a few small numbers. Timed as they are, they would all hit in L2."""
+    return (
+        buffer.made_up
+        and not buffer.history.last_writes
+        and not any(operand in load.operands for load in compiled.steering_loads)
+    )
 
 
 def touches_of(launch: Launch) -> list[Touch]:

@@ -64,6 +64,7 @@ class Buffer:
         "freed_at",
         "history",
         "known",
+        "made_up",
         "placement",
         "pooled",
         "size",
@@ -76,6 +77,7 @@ class Buffer:
         self.pooled = True
         self.contents = Contents(size) if device.values else _NO_CONTENTS
         self.known: Known | None = None
+        self.made_up = False  # it started with values that the user left to chance
         self.history = UNUSED
         self.freed_at: Source | None = None
 
