@@ -36,7 +36,7 @@ class Addresses:
             yield from repeat(None)
         if boxes.rows is not None:
             for number, start, shape in zip(own, starts, shapes.tolist(), strict=True):
-                rows = start + np.array_split(boxes.rows[number], lanes)[lane]
+                rows = start + np.array_split(boxes.rows[int(number)], lanes)[lane]
                 yield self._of_rows(rows, tuple(shape), boxes.strides, bypass)
             return
         if lanes > 1:

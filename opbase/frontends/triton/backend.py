@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import import_module
-from math import prod
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -96,7 +95,7 @@ def _run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> C
         hook(*args, **kwargs)
     call = _call(function, args, kwargs, grid)
     with call.explaining_faults():
-        if not warmup and prod(call.sizes):
+        if not warmup and all(call.sizes):
             for observer in observers:
                 observer(call if not _outermost else _outermost[0])
             _launch(call)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -127,7 +126,7 @@ class Call:
         return {
             name: int(value)
             for name, value in values.items()
-            if isinstance(value, Integral) and not isinstance(value, bool)
+            if isinstance(value, int | np.integer) and not isinstance(value, bool)
             if _BLOCK_NAME.search(name) and value > 0
         }
 

@@ -41,7 +41,7 @@ def bind(function: Any, arguments: Mapping[str, Any]) -> Binding:
     except TypeError as error:
         raise TypeError(str(error).replace("dynamic_func", function.__name__)) from None
     given, kinds = [*bound.values()], tuple(kind for kind, _ in specialization)
-    values, types, constants = {}, {}, []
+    values, types, constants = {}, {}, list[Any]()
     for path in find_paths_if(kinds, lambda _, kind: isinstance(kind, str)):
         kind, value = get_iterable_path(kinds, path), get_iterable_path(given, path)
         if kind == "constexpr":

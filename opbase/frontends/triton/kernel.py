@@ -115,10 +115,10 @@ class TritonKernel(Operator):
                     f"the grid has {programs:,} programs, and a kernel with atomics or volatile "
                     f"loads at most {limit:,}; launch one for each core, and loop inside it"
                 )
-            tk.var(0)
-            current().bodies[-1][-1].setup = routines.START
+            routines.add_start()
             for program in tk.grid(programs):
                 translator.program_ids = tk.unravel(program, self.grid)
+                translator.program_start = current().bookmark()
                 run_function(translator, entry, arguments)
                 tk.pipe_barrier()  # the next program takes over the same buffers
         lanes = max(tk.chip().vector_cores_per_core, 1) if translator.has_dot else 1

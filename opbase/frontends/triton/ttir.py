@@ -145,7 +145,7 @@ def parse(text: str, library: str) -> Module:
 
 
 def _parse_op(line: str) -> Op:
-    results = []
+    results: list[str] = []
     if defined := _RESULTS.match(line):
         line = line[defined.end() :]
         for name, _, count in (result.partition(":") for result in defined[1].split(", ")):

@@ -158,8 +158,9 @@ class _Task:
     def run(self, first_tile: tk.Int, tiles: int, results: Sequence[tk.View]) -> None:
         """All tiles of heads share one loop, so that the next enters before the last has left."""
         rows, cols = self._rows, self._tiling["cols"]
+        height, depth = self._q.dims
         for_scores, for_weights, for_product = handover_spaces(
-            tk.chip(), self._q.dtype, *self._q.dims, self._value_depth, cols, self._tiling["chunk"]
+            tk.chip(), self._q.dtype, height, depth, self._value_depth, cols, self._tiling["chunk"]
         )
         row_max, row_sum = (tk.full(tk.UB(), (rows, 1), 0.0, tk.f32) for _ in range(2))
         acc = tk.alloc(for_product(), (rows, self._value_depth), tk.f32)

@@ -125,24 +125,6 @@ class Builder:
             self._place(statement)
         self.bodies[-1].append(statement)
 
-    def is_inside(self, body: list[Statement]) -> bool:
-        return any(each is body for each in self.bodies)
-
-    @contextmanager
-    def back_in(self, body: list[Statement]) -> Iterator[None]:
-        """Statements go to an enclosing body, before the loop or the branch that is open there."""
-        if self.bodies[-1] is body or not self.is_inside(body):
-            yield
-            return
-        stacks = self.bodies, self.loops, self.controls
-        depth = max(n for n, each in enumerate(self.bodies) if each is body) + 1
-        self.bodies, opened = self.bodies[:depth], body.pop()
-        loops = sum(self.is_inside(loop.body) for loop in self.loops)
-        self.loops, self.controls = self.loops[:loops], self.controls[:loops]
-        yield
-        body.append(opened)
-        self.bodies, self.loops, self.controls = stacks
-
     def bookmark(self) -> Bookmark:
         body = self.bodies[-1]
         return Bookmark([*self.bodies], [*self.loops], [*self.controls], body[-1] if body else None)

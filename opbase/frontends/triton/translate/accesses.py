@@ -184,7 +184,7 @@ class Access:
         shift: Scalar = sum(first * stride for first, stride in zip(firsts, strides, strict=True))
         table = tk.View(operand.storage, (operand.size - reach, *sizes), (1, *strides))
         indices = self._row_starts(shift, self.shape[:looped], corner)
-        mask = self.mask and self.mask.tile()[corner].broadcast_to(*self.shape[:looped])
+        mask = self.mask.tile()[corner].broadcast_to(*self.shape[:looped]) if self.mask else None
         outer = slice(looped)
         return table, self._part(indices, outer), None if mask is None else self._part(mask, outer)
 

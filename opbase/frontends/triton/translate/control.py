@@ -68,6 +68,7 @@ def run_function(t: Translator, blocks: list[Block], arguments: Sequence[Value])
         with tk.when(reached):
             ends = t.run(block, given)
             conditions = (ends[0] != 0, ends[0] == 0) if len(jumps[block]) == 2 else (1,)
+            targets: list[tuple[Block | None, list[Value]]]
             targets = [(target, [t.values[key] for key in keys]) for target, keys in jumps[block]]
             for holds, (target, values) in zip(conditions, targets or [(None, ends)], strict=True):
                 if not expr.is_constant(holds, 0):

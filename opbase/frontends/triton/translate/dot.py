@@ -53,7 +53,8 @@ class Accumulation:
         is_chain = dots and key == last and len(users) == 1
         return cls(t, dots, first) if is_chain and len(first.shape) == 2 else None
 
-    def continue_at(self, index: Scalar) -> None:
+    def continue_at(self, index: Scalar) -> Value:
+        """Inside the loop it has no value, since only its matmuls use it."""
         for number, dot in enumerate(self._dots):
             self._t.accumulators[dot] = self._acc, (index == 0) if number == 0 else 0
 

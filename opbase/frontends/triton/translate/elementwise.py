@@ -208,11 +208,7 @@ def _watching_for_scalar_loops(
         body = current().bodies[-1]
         before, tile = len(body), make()
         for each in body[before:]:
-            if (
-                isinstance(each, Compute)
-                and "scalar" in each.passes
-                and each.source == body[-1].source
-            ):
+            if isinstance(each, Compute) and "scalar" in each.passes:
                 kind: Any = "scalar compare" if what == "compare" else "scalar loop"
                 each.passes = each.passes if t.is_slow(kind, what) else ("cast", "basic")
         return tile

@@ -74,7 +74,7 @@ def _core_flag(t: Translator, op: Op, flag: Scalar) -> None:
     is_set = op.name.endswith("set")
     key, builder = (("<CUBE>" in op.text) == is_set, flag), current()
     if key not in t.flag_counts:
-        with builder.back_in(builder.loops[1].body):
+        with builder.back_at(t.program_start):
             t.flag_counts[key] = tk.var(0)
     count = t.flag_counts[key]
     if not is_set:

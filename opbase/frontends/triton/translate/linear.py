@@ -73,7 +73,7 @@ class Linear(NamedTuple):
         return Linear(self.start, tuple(axes))
 
     def reshaped(self, shape: Shape) -> Linear | None:
-        digits, axes = [*_joined([digit for axis in self.axes for digit in axis])], []
+        digits, axes = [*_joined([digit for axis in self.axes for digit in axis])], list[Digits]()
         for size in reversed(shape):
             axis: list[tuple[int, int]] = []
             while size > 1:

@@ -163,7 +163,7 @@ def load_tile(t: Translator, pointer: Pointer, mask: Value, padding: Tensor | No
 
 def _load_scalar(t: Translator, pointer: Pointer, mask: Scalar, other: Scalar) -> Scalar:
     dtype = _stored_dtype(t, pointer)
-    value = (0.0 if pointer.dtype.is_float else 0) if other is None else other
+    value: Scalar = (0.0 if pointer.dtype.is_float else 0) if other is None else other
     for number, condition in pointer.operands:
         operand, is_read = t.operands[number], (mask != 0) & condition
         with tk.when(is_read):

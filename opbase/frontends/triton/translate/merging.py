@@ -81,7 +81,7 @@ def parts_of(value: Value, as_tile: bool, between: Collection[int] = ()) -> Part
 
 def index_tensor(like: Tensor, linear: Linear) -> Tensor:
     def make() -> tk.View:
-        total = linear.start
+        total: Value = linear.start
         for axis in linear.moving:
             ((size, step),), ones = linear.axes[axis], [1] * len(like.shape)
             along = tk.arange(size, like.dtype).reshape(*ones[:axis], size, *ones[axis + 1 :])
@@ -217,7 +217,7 @@ class Carried:
     @staticmethod
     def write_all(carried: Sequence[Carried], values: Sequence[Value]) -> None:
         """All at once: a new value may lie in the tile of another."""
-        pairs = []
+        pairs: list[tuple[tk.Var | tk.View, Value]] = []
         for each, value in zip(carried, values, strict=True):
             parts = parts_of(value, each._as_tile or each.tile is not None, each._between)
             if parts.form != each._parts.form:

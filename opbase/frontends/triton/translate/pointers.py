@@ -74,7 +74,7 @@ def _pointer(t: Translator, op: Op, address: Value) -> Pointer:
     *others, last = starts
     ends = {n: starts[n] + t.operands[n].size * t.operands[n].dtype.itemsize for n in others}
     inside = [(address >= starts[n]) & (address < ends[n]) for n in others]
-    start = starts[last]
+    start: Value = starts[last]
     for operand, holds in zip(others, inside, strict=True):
         start = tk.select(holds, starts[operand], start)
     conditions = [*inside, reduce(or_, inside) == 0]

@@ -139,7 +139,7 @@ def _scanned(t: Translator, op: Op, tiles: list[tk.View], axis: int) -> list[tk.
 def _histogram(_: Translator, op: Op, tensor: Tensor, mask: Tensor | None = None) -> Tensor:
     """The scalar unit counts one element at a time. Those outside the bins count nowhere."""
     (bins,), values = op.type.shape or (), tensor.whole()
-    counts, live = tk.full(tk.UB(), (bins,), 0, tk.i32), mask and mask.whole()
+    counts, live = tk.full(tk.UB(), (bins,), 0, tk.i32), mask.whole() if mask else None
     for index in tk.loop(tensor.shape[0]):
         value = unsigned(as_scalar(values[index]), tensor.dtype)
         is_live = 1 if live is None else as_scalar(live[index])

@@ -8,8 +8,10 @@ from collections.abc import Collection
 from math import prod
 
 import opbase.tile as tk
+from opbase.core.layout import ceil_div
 from opbase.tile.ir import expr
-from opbase.tile.ir.nodes import Compute, Copy, Instruction, Loop, Mmad, walk
+from opbase.tile.ir.nodes import Compute, Copy, Instruction, Loop, Mmad, instructions, walk
+from opbase.tile.language.builder import current
 
 # Scalar operations for one call, all fitted to vllm-ascend's kernels (see docs/accuracy.md).
 _VECTOR_CALL = 27
@@ -19,11 +21,17 @@ _MATMUL_CALL = 300
 # For each element of a scalar loop, beyond the chip's own cost. Derived from Triton-Ascend's guide.
 _LOOP_STEP = 10
 # Fitted: before a core's first program, it reads the arguments and its code from memory.
-START = 1400
+_START = 1400
 
 _ONE_AXIS_ONLY = frozenset(
     {"where", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 )
+
+
+def add_start() -> None:
+    builder = current()
+    tk.var(0)
+    instructions(builder.bodies[-1])[-1].setup = _START
 
 
 def add_calls(stage: Loop, padded_widths: Collection[int], lanes: int) -> None:
@@ -45,7 +53,7 @@ def _setup(instruction: Instruction, padded_widths: Collection[int], lanes: int)
     if not isinstance(instruction, Compute):
         return 0
     *outer, width = [*map(expr.high, instruction.sizes)] or [1]
-    rows = tk.ceil_div(prod(outer), lanes)
+    rows = ceil_div(prod(outer), lanes)
     if "scalar" in instruction.passes:
         return rows * width * _LOOP_STEP
     by_rows = instruction.name in _ONE_AXIS_ONLY or instruction.reduces is not None

@@ -66,6 +66,7 @@ class Translator:
         self.program_ids: Sequence[Scalar] = ()
         self.places: Sequence[Place] = ()  # only for a kernel that works with addresses
         self.flag_counts: dict[tuple[bool, int], tk.Var] = {}  # by whether the cube sets the flag
+        self.program_start = current().bookmark()
         self.values: dict[Key, Value] = {}
         self.destinations: dict[Key, tk.View] = {}  # of results that a loop carries
         self.accumulators: dict[Op, tuple[tk.View, Scalar]] = {}  # with when they start from zero

@@ -116,7 +116,7 @@ class Pointer(NamedTuple):
     """Each operand that it may point into comes with the condition that it does."""
 
     operands: tuple[tuple[int, Int], ...]
-    offset: Tensor | Scalar  # in elements
+    offset: Scalar  # in elements, or a Tensor of them
     dtype: DType
 
 
@@ -128,7 +128,8 @@ class BlockPointer(NamedTuple):
     block: Shape
 
 
-Value = Tensor | Pointer | BlockPointer | Scalar
+# A Tensor, a Pointer, a BlockPointer or a scalar. Which one follows from its type in Triton's IR.
+Value = Any
 
 
 def as_tensor(value: Tensor | Scalar, shape: Shape, dtype: DType) -> Tensor:
