@@ -10,7 +10,7 @@ import torch
 from torch.utils._device import _device_constructors
 
 from opbase.frontends.imports import when_imported
-from opbase.frontends.torch.memory.storage import allocate, as_bytes, check_device
+from opbase.frontends.torch.memory.storage import allocate, as_bytes, check_device, resize_storage
 from opbase.frontends.torch.memory.transfers import pinned
 from opbase.frontends.torch.memory.valueless import known, valueless
 from opbase.frontends.torch.operators.autocast import forget_weights
@@ -129,6 +129,12 @@ def _storage_clone(original: Function) -> Function:
     return clone
 
 
+def _storage_resize(original: Function) -> Function:
+    return lambda storage, size: (resize_storage if storage.device == NPU else original)(
+        storage, size
+    )
+
+
 def _copied_to_npu(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     copy = allocate(storage.nbytes())
     source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
@@ -183,6 +189,7 @@ def install(npu: ModuleType) -> None:
     wrap_function(torch.UntypedStorage, "_set_from_file", _storage_read)
     wrap_function(torch.UntypedStorage, "to", _storage_to)
     wrap_function(torch.UntypedStorage, "clone", _storage_clone)
+    wrap_function(torch.UntypedStorage, "resize_", _storage_resize)
     wrap_function(torch._tensor_str, "_tensor_str", _printing_from_host)
     wrap_function(torch.amp.GradScaler, "unscale_", _unscaling_in_float32)
     wrap_function(torch, "clear_autocast_cache", _with_weights_forgotten)

@@ -70,7 +70,10 @@ def from_torch(tensor: torch.Tensor) -> Tensor:
 
 def operand(tensor: torch.Tensor) -> Tensor:
     region = region_of(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
-    return Tensor(buffer_of(tensor), region.layout, region.offset, region)
+    buffer = buffer_of(tensor)
+    if region.layout.size and region.offset + region.layout.span_bytes > buffer.size:
+        raise RuntimeError(f"the tensor's storage has been resized to {buffer.size} bytes")
+    return Tensor(buffer, region.layout, region.offset, region)
 
 
 @lru_cache(maxsize=1 << 14)

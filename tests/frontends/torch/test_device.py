@@ -163,3 +163,17 @@ def test_eye_and_isin(npu):
 
     on_both(program)
     assert opbase_torch.host_fallbacks() == []
+
+
+def test_views_follow_a_storage_that_is_resized(npu):
+    x = torch.arange(4.0).npu()
+    view = x[:2]
+    x.resize_(1000)[1:].fill_(7)
+    assert view.tolist() == [0, 7]
+    x.untyped_storage().resize_(0)  # as sharded training frees a parameter
+    assert torch.npu.memory_allocated() == 0
+    with pytest.raises(RuntimeError, match="storage"):
+        view + 1
+    x.untyped_storage().resize_(4000)
+    x.fill_(2)
+    assert view.tolist() == [2, 2]

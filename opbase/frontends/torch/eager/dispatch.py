@@ -180,7 +180,8 @@ def _describe(values: Iterable[Any], key: list[Any], slots: dict[Buffer, int]) -
                 key.append((value.dtype, repr(value.item())) if is_number else None)
                 is_complete &= is_number
             else:
-                slot = slots.setdefault(value.untyped_storage().buffer, len(slots))
+                buffer = value.untyped_storage().buffer
+                slot = slots.setdefault(buffer, len(slots)), not buffer.size  # freed by `resize_`
                 key.append((slot, value.shape, value.stride(), value.storage_offset(), value.dtype))
         elif type(value) is list:
             key.append((list, len(value)))

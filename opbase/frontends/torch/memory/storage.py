@@ -91,7 +91,7 @@ def set_storage(
         return _set_on_host(tensor, storage, start, shape, strides)
     span = _span(shape, strides)
     if span and (start + span) * tensor.element_size() > storage.nbytes():
-        storage = _grown(storage, (start + span) * tensor.element_size())
+        resize_storage(storage, (start + span) * tensor.element_size())
     set_ = aten.set_.source_Storage_storage_offset
     return set_.redispatch(CPU_KERNELS, tensor, storage, start, shape, strides)
 
@@ -113,11 +113,16 @@ def _set_on_host(
     return tensor
 
 
-def _grown(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
-    larger = allocate(size, storage.buffer.device)
-    if kept := storage.nbytes():
-        as_bytes(larger)[:kept].copy_(as_bytes(storage))
-    return larger
+def resize_storage(storage: torch.UntypedStorage, size: int) -> torch.UntypedStorage:
+    """In place, so that all tensors on it still share their memory."""
+    device = storage.buffer.device
+    resized = allocate(size, device)
+    if kept := min(storage.nbytes(), size):
+        as_bytes(resized)[:kept].copy_(as_bytes(storage)[:kept])
+    storage._swap_data_ptr_(allocate(0, device))  # only an empty one swaps with another size
+    storage._swap_data_ptr_(resized)
+    storage.buffer = resized.buffer
+    return storage
 
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
