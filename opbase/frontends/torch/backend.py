@@ -2,10 +2,10 @@
 
 from functools import cache, partial
 from importlib import import_module
+from inspect import isfunction
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from opbase.frontends.imports import provide
@@ -18,6 +18,7 @@ from opbase.frontends.torch.eager.signatures import Signature, overload
 from opbase.frontends.torch.memory import storage, transfers, valueless
 from opbase.frontends.torch.operators import autocast, copying, optimizers, recurrent
 from opbase.frontends.torch.operators.attention import scaled_dot_product_attention
+from opbase.frontends.torch.untraced import untraced
 from opbase.runtime.operators.registry import operator_classes
 
 _KEY = "PrivateUse1"
@@ -44,7 +45,7 @@ def install() -> None:
     _register(autocast.kernels(), f"Autocast{_KEY}")
     _register(transfers.HOST_KERNELS, "CPU")
     _register(transfers.HOST_KERNELS, _KEY)
-    _fallbacks.fallback(_untraced(_no_kernel), _KEY)
+    _fallbacks.fallback(untraced(_no_kernel), _KEY)
     _fallbacks.fallback(torch.library.fallthrough_kernel, f"Autocast{_KEY}")
 
     operator_classes()  # loads the whole library now, which a model would soon do piecemeal
@@ -52,6 +53,7 @@ def install() -> None:
     patches.install(torch_npu.npu)
     _watch_optimizers()
     compiler.install()
+    _hide_runtime_calls()
 
 
 def _table_kernels() -> dict[Any, Any]:
@@ -73,19 +75,19 @@ def _takes_kernels(op: Any) -> bool:
 
 def _register(kernels: dict[Any, Any], key: str) -> None:
     for op, kernel in kernels.items():
-        _kernels.impl(op, _untraced(kernel), key)
+        _kernels.impl(op, untraced(kernel), key)
 
 
-def _untraced(kernel: Any) -> Any:
-    """Keeps `torch.compile` out of a kernel that runs between two of its graphs."""
-    function = getattr(kernel, "func", kernel)
-    function = function if hasattr(function, "__code__") else type(function).__call__
-    if hasattr(function, "__code__"):
-        skip = eval_frame._FrameAction.SKIP
-        eval_frame.set_code_exec_strategy(
-            function.__code__, eval_frame._FrameExecStrategy(skip, skip)
-        )
-    return kernel
+def _hide_runtime_calls() -> None:
+    """Those that only ask what the device is may be traced, and end no graph."""
+    module = torch_npu.npu
+    classes = module.Event, module.NPUGraph, module.Stream, module.stream
+    for owner in (*classes, module.memory, module.seeds):
+        for function in filter(isfunction, vars(owner).values()):
+            if function.__module__.startswith(module.__name__):
+                untraced(function)
+    for function in (module.synchronize, module.current_stream, module.set_stream):
+        untraced(function)
 
 
 def _no_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,8 @@ import torch
 
 from opbase.core.errors import OpbaseError
 from opbase.frontends.imports import when_imported
-from opbase.frontends.torch.context import begin_call, context_of
+from opbase.frontends.torch.context import begin_call, context_of, npu
+from opbase.frontends.torch.strides import match_traced_strides
 from opbase.frontends.torch.tensors import buffer_of, owner_of, storage_for, tensor_on
 from opbase.graph.capture.optimizer import Program
 from opbase.graph.capture.player import Player
@@ -17,8 +18,6 @@ from opbase.graph.graph import Graph
 from opbase.runtime.device import Device
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor, as_tensor
-
-aten = torch.ops.aten
 
 
 def _on_npu(value: Any) -> bool:
@@ -77,10 +76,7 @@ class _Captured:
 
 class _CompiledGraph:
     def __init__(self, module: torch.fx.GraphModule) -> None:
-        # Our results need not have the strides that PyTorch expected when it chose a view.
-        for node in module.graph.nodes:
-            if node.target in (aten.view.default, aten._unsafe_view.default):
-                node.target = aten.reshape.default
+        match_traced_strides(module.graph)
         module.recompile()
         self._module = module
 
@@ -143,6 +139,9 @@ def backend(module: torch.fx.GraphModule, example_inputs: Any, **_: Any) -> Any:
     def compile(traced: torch.fx.GraphModule, inputs: Any) -> Any:
         return make_boxed_func(_CompiledGraph(traced).__call__)
 
+    if any("stream" in node.meta.get("custom", {}) for node in module.graph.nodes):
+        note = "a compiled graph ignores `with stream:`; `with torch.npu.stream(stream):` keeps it"
+        context_of(npu()).notes[note] = None
     return aot_autograd(fw_compiler=compile, bw_compiler=compile)(module, example_inputs)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -43,7 +43,7 @@ def install() -> None:
     Autotuner._bench = _bench
     # Its cache on disk would not know one simulated chip from another.
     Autotuner.check_disk_cache = lambda self, key, configs, benchmark: bool(benchmark())
-    when_imported("opbase.frontends.torch.backend", _watch_addresses)
+    when_imported("opbase.frontends.torch.backend", _join_torch)
     provide("tbe", "opbase.frontends.triton.tbe", needs="triton")
     for module, owner, name, ours in (
         ("backends.ascend.testing", None, "do_bench_npu", do_bench_npu),
@@ -54,8 +54,10 @@ def install() -> None:
         _replace_when_imported(f"triton.{module}", owner, name, ours)
 
 
-def _watch_addresses() -> None:
+def _join_torch() -> None:
     watch_data_ptr(import_module("torch").Tensor)
+    for function in (_run_outermost, _run):
+        import_module("opbase.frontends.torch.untraced").untraced(function)
 
 
 def _replace_when_imported(module: str, owner: str | None, name: str, ours: Any) -> None:
@@ -80,14 +82,15 @@ def _call(kernel: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], grid: A
 
 
 def _with_grid(kernel: Any, grid: Any) -> Callable[..., Any]:
-    def launch(*args: Any, **kwargs: Any) -> Any:
-        _outermost[:] = [_call(kernel, args, kwargs, grid)] if observers else []
-        try:
-            return kernel.run(*args, grid=grid, warmup=False, **kwargs)
-        finally:
-            _outermost.clear()
+    return partial(_run_outermost, kernel, grid)
 
-    return launch
+
+def _run_outermost(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _outermost[:] = [_call(kernel, args, kwargs, grid)] if observers else []
+    try:
+        return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+    finally:
+        _outermost.clear()
 
 
 def _run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> CompiledKernel:

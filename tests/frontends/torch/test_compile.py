@@ -6,6 +6,7 @@ import pytest
 
 torch = pytest.importorskip("torch", reason="needs the torch extra")
 opbase_torch = pytest.importorskip("opbase.torch")
+context = pytest.importorskip("opbase.frontends.torch.context")
 nn, F = torch.nn, torch.nn.functional
 
 
@@ -79,3 +80,42 @@ def test_changes_to_inputs_reach_the_caller(npu):
         x, cache = torch.arange(4.0).to(device), torch.ones(5).to(device)
         results.append((version(x, cache), version(x, cache), x, cache))
     torch.testing.assert_close(*results, check_device=False)
+
+
+def test_streams_and_events_work_inside_a_compiled_function(npu):
+    side = torch.npu.Stream()
+
+    @torch.compile
+    def function(x):
+        y = x + 1
+        side.wait_stream(torch.npu.current_stream())
+        with torch.npu.stream(side):
+            z = y * 2
+        torch.npu.synchronize()
+        return z + 1, torch.npu.memory_allocated()
+
+    for value in (1.0, 2.0):
+        result, allocated = function(torch.full((8,), value).npu())
+        assert result.tolist() == [2 * value + 3] * 8 and allocated > 0
+    assert len({kernel.stream for kernel in npu.trace.kernels}) == 2
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_strides_are_those_that_pytorch_traced(npu, dynamic):
+    def function(x):
+        y, z = x.t() * 2, x.t() + 1
+        return y[1:], y[:, 2], y.stride(), z.as_strided((3,), (1,)) * 2
+
+    x = torch.randn(4, 6, requires_grad=True)
+    results = torch.compile(function, backend="opbase", dynamic=dynamic)(x.npu())
+    torch.testing.assert_close(results, function(x), check_device=False)
+    assert results[0].stride() == results[2]
+
+
+def test_a_stream_that_a_graph_leaves_out_gets_a_note(npu):
+    def function(x, side):
+        with side:
+            return x * 2
+
+    torch.compile(function, backend="opbase")(torch.ones(8).npu(), torch.npu.Stream())
+    assert "ignores `with stream:`" in "".join(context.context_of(npu).notes)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -127,7 +125,18 @@ def set_stream(stream: Stream | None) -> None:
         active.stream = None if is_default else stream.simulated
 
 
-@contextmanager
-def stream(stream: Stream | None) -> Iterator[None]:
-    with stream or current_stream():
-        yield
+class StreamContext:
+    """Not a generator, which `torch.compile` would trace through, losing the stream."""
+
+    def __init__(self, stream: Stream | None) -> None:
+        self.stream = stream
+
+    def __enter__(self) -> None:
+        self._outer = active.stream
+        set_stream(self.stream)
+
+    def __exit__(self, *_: object) -> None:
+        active.stream = self._outer
+
+
+stream = StreamContext
