@@ -23,7 +23,7 @@ KINDS = {
     "matmul and convolution": r"MatMul|Conv2D|DbnDw|matmul|conv|linear",
     "norms": r"LayerNorm|BNTraining|(layer|batch)_norm",
     "optimizer": r"Lamb|Momentum|FusedMulAddN|SquareSum|Sqrt|ClipBy|^RealDiv|adam|sgd",
-    "drawing dropout's masks": r"GenMask|bernoulli",
+    "drawing dropout's masks": r"GenMask|dropout_mask",
     "applying them": r"DoMask|masked_scale",
     "casts and copies": r"TransData|Cast|cast|copy|transpose",
     "activations and additions": r"(?i)gelu|relu|^add",

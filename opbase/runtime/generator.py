@@ -5,8 +5,8 @@ from opbase.runtime.operators.registry import make_operator
 
 
 class Generator:
-    def __init__(self) -> None:
-        self.seed = self.offset = 0
+    def __init__(self, seed: int = 0) -> None:
+        self.seed, self.offset = seed, 0
 
     def seeded(self, operator: Operator) -> Operator:
         """The operator on the next sequence of the seed, which no other launch draws from."""

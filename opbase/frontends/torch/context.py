@@ -39,6 +39,7 @@ class Context:
         self.modules = ModuleTracker()
         self.batch: list[Launch] | None = None  # during a call on lists of tensors
         self.impure_calls = 0  # those that a graph cannot simply replay
+        self.npu_graph_draws: int | None = None  # its random kernels, while one is captured
         self.peaks = 0, 0, 0  # memory samples seen, and their most live and reserved bytes
         self.streams_made = 0
 
@@ -131,7 +132,16 @@ def _dispatch_us(device: Device, engine: FrameworkLike) -> float:
     return max(load_framework(engine).call_us(device.chip) - device.chip.host.launch, 0.0)
 
 
-def next_seed(generator: torch.Generator | None = None) -> int:
-    """A seed for one random kernel. The device's own generator leaves the CPU's undisturbed."""
-    generator = generator or context_of(npu()).generator
+def next_seed(generator: torch.Generator | None = None) -> int | None:
+    """A seed for one random kernel. The device's own generator leaves the CPU's undisturbed.
+
+    In an `NPUGraph` there is none, so that each replay draws afresh.
+    """
+    context = context_of(npu())
+    if context.npu_graph_draws is not None:
+        if generator is not None:
+            raise RuntimeError("a graph draws only from the device's generator; drop `generator=`")
+        context.npu_graph_draws += 1
+        return None
+    generator = generator or context.generator
     return int(torch.randint(1 << 62, (), generator=generator, device="cpu"))

@@ -177,6 +177,48 @@ class Bernoulli(Distribution):
         return np.asarray(fraction < self.threshold / 2**_BITS)
 
 
+@register_kernel("dropout_mask")
+class DropoutMask(Drawing):
+    """A flat mask of `size` or up to three more bools, each true with probability `keep`.
+
+    That is rounded to 16 bits, so one draw gives four elements, where `bernoulli` gets one.
+    """
+
+    ulps = 0
+    dtypes = (tk.boolean,)
+
+    def init(
+        self, *, size: int, keep: float = 0.5, seed: int | None = None, offset: int | None = None
+    ) -> None:
+        self.seed_with(seed, offset)
+        self.counters = -(-whole_number(size, f"{self.name}: size", least=0) // 4)
+        self.threshold = round(self.number("keep", keep, 0, 1) * 2**16)
+
+    def infer(self) -> Layout:
+        return Layout.dense((4 * self.counters,), DType.BOOL)
+
+    def compute(self, out: tk.View, **tiling: Any) -> None:
+        quarters = out.reshape(4, self.counters)
+        for box, *pair in self.draws(quarters[0], **tiling):
+            for number in range(4):
+                words = pair[number // 2]
+                half = words & 0xFFFF if number % 2 else words >> 16
+                box.store(compare(tk.less, half, self.threshold), quarters[number])
+
+    def reference(self) -> Array:
+        halves = [half for x in self.words((self.counters,)) for half in np.divmod(x, 2**16)]
+        return np.concatenate(halves) < self.threshold
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        for shape in RAGGED_SHAPES:
+            yield Example([], {"size": prod(shape), "keep": 0.7, "seed": 7})
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        return {k: Example([], {"size": prod(shape)}) for k, shape in BENCHMARK_SHAPES.items()}
+
+
 @register_kernel("dropout")
 class Dropout(Drawing):
     """Zeroes the elements where `bernoulli` with this `p` and seed gives 1, and scales the rest.

@@ -110,6 +110,39 @@ def test_a_captured_graph_replays_on_new_values_for_one_launch(npu):
     assert y.tolist() == [7] * 64
 
 
+def test_each_replay_draws_afresh_from_the_scripts_seed(npu):
+    x, graph = torch.ones(1001).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph, pool=torch.npu.graph_pool_handle()):
+        y, z = (torch.nn.functional.dropout(x, 0.5) for _ in "yz")
+
+    def replayed():
+        graph.replay()
+        return y.tolist(), z.tolist()
+
+    torch.manual_seed(3)
+    first, second = replayed(), replayed()
+    assert len({*map(tuple, first + second)}) == 4 and {*first[0]} == {0, 2}
+    torch.manual_seed(3)
+    assert replayed() == first
+
+
+def test_a_graph_refuses_what_it_cannot_replay(npu):
+    x = torch.ones(4).npu()
+    with pytest.raises(ob.OpbaseError, match="the host"), torch.npu.graph(torch.npu.NPUGraph()):
+        x + torch.ones(4).npu()
+    with pytest.raises(RuntimeError, match="generator"), torch.npu.graph(torch.npu.NPUGraph()):
+        torch.rand(4, device="npu", generator=torch.Generator("npu"))
+    assert (x + torch.ones(4).npu()).tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.5])
+def test_dropout_drops_its_share_independently(npu, p):
+    dropped = torch.nn.functional.dropout(torch.ones(4, 10_000).npu(), p).cpu() == 0
+    deviation = (p * (1 - p) / dropped.numel()) ** 0.5
+    assert dropped.float().mean().item() == pytest.approx(p, abs=4 * deviation)
+    assert torch.corrcoef(dropped.float()).triu(1).abs().max() < 0.1
+
+
 def test_the_hosts_cost_for_a_call_is_a_parameter(npu, tmp_path):
     (tmp_path / "slow.yaml").write_text("call: 40 us\n")
     x = torch.ones(8).npu().add_(1)

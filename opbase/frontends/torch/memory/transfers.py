@@ -50,6 +50,11 @@ def _copying(tensor: Tensor) -> Iterator[Stream]:
     with device.lock:
         submit_batch(device, context)
         stream, source = begin_call(device, context, [tensor.buffer])
+        if context.npu_graph_draws is not None:
+            raise OpbaseError(
+                f"{source} copies between the host and the npu, which a graph cannot replay; "
+                "move it out of the graph"
+            )
         if device.streams.guard is not None:  # a graph may upload constants
             stream, context.impure_calls = device.streams.blocking_copies, context.impure_calls + 1
         if tensor.buffer.block is None:

@@ -14,6 +14,7 @@ from opbase.frontends.torch.torch_npu.npu.amp import (
 from opbase.frontends.torch.torch_npu.npu.devices import (
     _is_in_bad_fork,
     config,
+    conv,
     current_device,
     device,
     device_count,
@@ -22,6 +23,7 @@ from opbase.frontends.torch.torch_npu.npu.devices import (
     init,
     is_available,
     is_initialized,
+    matmul,
     set_compile_mode,
     set_device,
     synchronize,
@@ -29,6 +31,7 @@ from opbase.frontends.torch.torch_npu.npu.devices import (
 from opbase.frontends.torch.torch_npu.npu.graphs import (
     NPUGraph,
     graph,
+    graph_pool_handle,
     is_current_stream_capturing,
 )
 from opbase.frontends.torch.torch_npu.npu.memory import (
@@ -49,6 +52,8 @@ from opbase.frontends.torch.torch_npu.npu.seeds import (
     initial_seed,
     manual_seed,
     manual_seed_all,
+    seed,
+    seed_all,
     set_rng_state,
     set_rng_state_all,
 )
@@ -70,6 +75,7 @@ __all__ = [
     "_is_in_bad_fork",
     "amp",
     "config",
+    "conv",
     "current_device",
     "current_stream",
     "default_stream",
@@ -83,6 +89,7 @@ __all__ = [
     "get_rng_state",
     "get_rng_state_all",
     "graph",
+    "graph_pool_handle",
     "init",
     "initial_seed",
     "is_autocast_enabled",
@@ -92,6 +99,7 @@ __all__ = [
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
+    "matmul",
     "max_memory_allocated",
     "max_memory_reserved",
     "mem_get_info",
@@ -101,6 +109,8 @@ __all__ = [
     "memory_summary",
     "reset_max_memory_allocated",
     "reset_peak_memory_stats",
+    "seed",
+    "seed_all",
     "set_compile_mode",
     "set_device",
     "set_rng_state",

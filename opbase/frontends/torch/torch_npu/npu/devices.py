@@ -6,13 +6,30 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from opbase.frontends.torch.context import has_npu, npu
+from opbase.frontends.torch.context import context_of, has_npu, npu
 from opbase.frontends.torch.memory.storage import check_device
 from opbase.runtime.device import Device
 
 DeviceLike: TypeAlias = torch.device | str | int | None
 # Tensors always keep PyTorch's own layout, whatever a script sets here.
 config = SimpleNamespace(allow_internal_format=False)
+
+
+class _Precision:
+    """`torch.npu.matmul` and `torch.npu.conv`. Float32 is never rounded to HF32."""
+
+    @property
+    def allow_hf32(self) -> bool:
+        return False
+
+    @allow_hf32.setter
+    def allow_hf32(self, is_allowed: bool) -> None:
+        if is_allowed:
+            note = "allow_hf32 has no effect: float32 is multiplied, and timed, in full precision"
+            context_of(npu()).notes[note] = None
+
+
+matmul = conv = _Precision()
 
 
 class Properties(NamedTuple):

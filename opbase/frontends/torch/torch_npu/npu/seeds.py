@@ -14,7 +14,11 @@ def manual_seed(seed: int) -> None:
         context_of(npu()).generator.manual_seed(int(seed))
 
 
-manual_seed_all = manual_seed
+def seed() -> None:
+    manual_seed(torch.Generator().seed())
+
+
+manual_seed_all, seed_all = manual_seed, seed
 
 
 def initial_seed() -> int:
