@@ -78,7 +78,7 @@ class DType(IntEnum):
 
     @property
     def _library(self) -> ModuleType:
-        """ml_dtypes takes longer to load than a whole small run, so it loads only if needed."""
+        """ml_dtypes loads only if it is needed, since timing alone does without it."""
         return np if hasattr(np, self.label) else import_module("ml_dtypes")
 
     @cached_property
