@@ -82,7 +82,7 @@ class PricedBody:
         self.totals = [a + b * times for a, b in zip(self.totals, inner.totals, strict=True)]
 
     def _add_instruction(self, instruction: Instruction, pricer: Pricer) -> None:
-        priced, pipes, flags, amounts = pricer.price_instruction(instruction)
+        priced, pipes, flags, amounts, issue = pricer.price_instruction(instruction)
         if self.parts and isinstance(last := self.parts[-1], list):
             last += priced
         else:
@@ -90,9 +90,8 @@ class PricedBody:
         self.length += len(priced)
         self._pipes.update(pipes)
         self._flags.update(flags)
-        for each in priced:
-            cycles = each.issue + each.occupancy * (each.pipe == each.scalar)
-            self._issue[each.scalar] = self._issue.get(each.scalar, 0) + cycles
+        for scalar, cycles in issue:
+            self._issue[scalar] = self._issue.get(scalar, 0) + cycles
         for column, amount in amounts:
             self.totals[column] += amount
 
@@ -102,6 +101,7 @@ class _Price(NamedTuple):
     pipes: list[int]
     flags: list[int]
     amounts: list[tuple[int, float]]  # to add to a body's totals
+    issue: list[tuple[int, int]]  # how long it holds each scalar unit
 
 
 class Pricer:
@@ -139,7 +139,9 @@ class Pricer:
     def _price(self, instruction: Instruction) -> _Price:
         work, pipe, first = instruction.work, int(instruction.pipe), self.first_flag
         cost = cost_of(work, self.chip)
-        price = _Price([], [], [], [(PIPE_BYTES + pipe, cost.link_bytes)])
+        price = _Price(
+            [], [], [], [(PIPE_BYTES + pipe, cost.link_bytes)] if cost.link_bytes else [], []
+        )
         held = late = 0
         if isinstance(work, Transfer) and work.access is not None:
             fetched, followed, awaited = self.miss_shares[work.access]
@@ -164,6 +166,7 @@ class Pricer:
                 instruction,
             )
             price.priced.append(priced)
+            price.issue.append((priced.scalar, cost.issue + priced.occupancy * (pipe == scalar)))
             price.amounts.append((scalar, cost.issue * share_of_lanes))
             price.amounts.append((pipe, priced.occupancy * share_of_lanes))
             if pipe != scalar or waits or signals:

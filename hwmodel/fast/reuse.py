@@ -83,11 +83,11 @@ class _Pieces:
             for number, access in enumerate(stage.accesses)
             if homes[access.operand] != UNCACHED
         }
-        self.access = np.repeat(
-            np.array(list(self.found), np.intp), [len(each.tasks) for each in self.found.values()]
-        )
-        tasks, bases = self._joined("tasks"), [homes[a.operand] * _SPACING for a in stage.accesses]
-        starts, wave = self._joined("starts") + np.take(bases, self.access), tasks // stage.cores
+        self._lengths = [len(regions.tasks) for regions in self.found.values()]
+        self.access = np.array(list(self.found), np.intp).repeat(self._lengths)
+        bases = np.array([homes[a.operand] * _SPACING for a in stage.accesses], np.int64)
+        tasks = self._joined("tasks")
+        starts, wave = self._joined("starts") + bases[self.access], tasks // stage.cores
         total = body_bytes[stage.schedule.ravel()[tasks], self.access] * self._joined("shares")
         time = wave + self._joined("phases")
         order = np.lexsort((time, starts))
@@ -97,7 +97,7 @@ class _Pieces:
         self.is_write = np.array([a.is_write for a in stage.accesses], np.bool_)[self.access]
         self.opens = np.ones(len(order), np.bool_)  # the first use of its region
         self.opens[1:] = starts[1:] != starts[:-1]
-        ends = (self.each("ends") + np.take(bases, self.access)).astype(np.int64)
+        ends = (self.each("ends") + bases[self.access]).astype(np.int64)
         self.is_spread = np.zeros(len(order), np.bool_)
         for number, regions in self.found.items():
             if regions.spread is not None:
@@ -114,10 +114,9 @@ class _Pieces:
 
     def _joined(self, field: str) -> Any:
         values = [getattr(regions, field) for regions in self.found.values()]
-        lengths = [len(regions.tasks) for regions in self.found.values()]
-        if not any(isinstance(each, np.ndarray) for each in values):
-            return np.array(values or np.zeros(0, np.intp)).repeat(lengths)
-        pairs = zip(values, lengths, strict=True)
+        if np.ndarray not in map(type, values):
+            return np.array(values or np.zeros(0, np.intp)).repeat(self._lengths)
+        pairs = zip(values, self._lengths, strict=True)
         return np.concatenate([x if isinstance(x, np.ndarray) else np.full(n, x) for x, n in pairs])
 
     def _find_new_bytes(self) -> None:
@@ -125,7 +124,7 @@ class _Pieces:
             self.reached = self.first = self.share = self.hull = self.total
             return
         # A region may grow from task to task, as under a causal mask: only the growth is new.
-        lift = np.cumsum(self.opens) * (self.distinct.max() + 1)
+        lift = self.opens.cumsum() * (self.distinct.max() + 1)
         self.reached = np.maximum.accumulate(self.distinct + lift) - lift
         grown = self.reached.copy()
         grown[1:] -= self.reached[:-1] * ~self.opens[1:]
@@ -134,7 +133,7 @@ class _Pieces:
         reach = np.maximum.accumulate(self.high)
         apart = np.ones(len(reach), np.bool_)
         apart[1:] = self.low[1:] >= reach[:-1]
-        firsts, cluster = np.flatnonzero(apart), np.cumsum(apart) - 1
+        firsts, cluster = apart.nonzero()[0], apart.cumsum() - 1
         hull = np.maximum.reduceat(self.high, firsts) - self.low[firsts]
         self.hull = hull[cluster]
         self.share = np.minimum(hull / np.maximum(np.add.reduceat(grown, firsts), 1e-9), 1.0)[
@@ -146,7 +145,7 @@ class _Pieces:
         """The first of each run of pieces that meet one region at one moment."""
         starts = self.opens.copy()
         starts[1:] |= moments[1:] != moments[:-1]
-        return np.flatnonzero(starts)
+        return starts.nonzero()[0]
 
     def wave_bytes(self) -> float:
         """Distinct bytes in the fullest wave."""
@@ -168,7 +167,7 @@ class _Pieces:
             fetched = self.first if missed is None else self.first + missed
             asking = np.add.reduceat(self.distinct, starts)
             asking /= np.maximum.reduceat(self.distinct, starts)
-            asked = np.repeat(asking, np.diff(starts, append=len(cells))) * fetched
+            asked = asking.repeat(np.concatenate([starts[1:], [len(cells)]]) - starts) * fetched
             sharers = np.maximum(by_cell(asked) / np.maximum(first + again, 1e-9), 1.0)
         total = by_cell(self.total)
         once = np.bincount(self.access, self.distinct, shape[0]) + again.sum(axis=1)
@@ -181,7 +180,7 @@ class _Pieces:
         if not len(self.total):
             return {}
         homes = self.low // _SPACING
-        firsts = np.flatnonzero(np.diff(homes, prepend=-2))
+        firsts = np.concatenate([[True], homes[1:] != homes[:-1]]).nonzero()[0]
         written = self.distinct * self.share * self.is_write
         sums = np.add.reduceat([self.first, written, self.first * self.wave], firsts, axis=1).T
         lows, highs = self.low[firsts].tolist(), np.maximum.reduceat(self.high, firsts).tolist()

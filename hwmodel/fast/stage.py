@@ -62,7 +62,7 @@ class StageTiming:
     @cached_property
     def delays_us(self) -> Floats:
         """How much longer each interval is for each of MEMORY_STALLS."""
-        sharing = np.diff(self.shared_us) - np.diff(self.unshared) / self.pricer.chip.clock
+        sharing = _lengths(self.shared_us) - _lengths(self.unshared) / self.pricer.chip.clock
         sharing -= self.miss_us
         on_ddr = self.ddr_us >= self.sram_us
         return np.array([self.miss_us, sharing * on_ddr, sharing * ~on_ddr])
@@ -109,7 +109,7 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     reads, writes, link_reads, link_writes = drawn[:4]
     ddr_us = chip.ddr.busy_bytes(reads, writes) / chip.ddr.bandwidth
     sram_us = np.maximum(link_reads, link_writes) / chip.sram.bandwidth
-    priced_us = (unshared[1:] - unshared[:-1]) / chip.clock
+    priced_us = _lengths(unshared) / chip.clock
     busy, loading = np.minimum(drawn[4:6] / chip.clock, priced_us)
     missing = drawn[6] / chip.clock
     alone = _with_misses(priced_us, busy, loading, missing)
@@ -227,9 +227,13 @@ def distinct_cores(stage: Stage) -> tuple[Indices, Indices]:
     return columns[distinct], np.searchsorted(distinct, first)
 
 
+def _lengths(boundaries: Floats) -> Floats:
+    return boundaries[1:] - boundaries[:-1]
+
+
 def _running_total(values: Floats) -> Floats:
     totals = np.zeros((*values.shape[:-1], values.shape[-1] + 1))
-    np.cumsum(values, axis=-1, out=totals[..., 1:])
+    values.cumsum(axis=-1, out=totals[..., 1:])
     return totals
 
 

@@ -33,7 +33,7 @@ class Pipe(IntEnum):
     VECTOR = 7
     MTE3 = 8
 
-    @property
+    @cached_property
     def on_vector_side(self) -> bool:
         return self >= Pipe.VECTOR_SCALAR
 
@@ -191,14 +191,15 @@ class Stage:
     def runs(self) -> Counter[Instruction]:
         """How often each instruction runs, over all tasks."""
         tasks = np.bincount(self.schedule.ravel(), minlength=len(self.bodies)).tolist()
-        times, runs = Counter(dict(zip(self.bodies, tasks, strict=True))), Counter[Instruction]()
+        times = dict.fromkeys(self.all_bodies, 0) | dict(zip(self.bodies, tasks, strict=True))
+        runs: dict[Instruction, int] = {}
         for body in self.all_bodies:
             for item in body.items:
                 if isinstance(item, Repeat):
                     times[item.body] += times[body] * item.times
                 elif isinstance(item, Instruction):
-                    runs[item] += times[body]
-        return runs
+                    runs[item] = runs.get(item, 0) + times[body]
+        return Counter(runs)
 
     @cached_property
     def names_vector_cores(self) -> bool:

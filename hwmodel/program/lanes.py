@@ -53,7 +53,9 @@ class Lanes:
     def place(self, instruction: Instruction) -> list[Placed]:
         pipe, named = instruction.pipe, instruction.vector_core
         if self.count == 1:
-            waits = [(flag, self._cause(pipe, flag, by)) for flag, by in instruction.waits]
+            waits: list[tuple[int, Cause]] = [*instruction.waits]
+            if self._is_mixed:
+                waits = [(flag, self._cause(pipe, flag, by)) for flag, by in instruction.waits]
             return [Placed(0, self._scalars[pipe], waits, list(instruction.signals))]
         every = range(self.count)
         if not pipe.on_vector_side:

@@ -1,17 +1,21 @@
 """Grids of settings, as `--vary` gives them."""
 
+from __future__ import annotations
+
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from itertools import product
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from opbase.core.documents import parse_value
 from opbase.core.errors import OpbaseError
-from opbase.frontends.workload import Workload
+
+if TYPE_CHECKING:
+    from opbase.frontends.workload import Workload
 
 Axes = dict[str, list[Any]]
 Point = dict[str, Any]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from types import MethodType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -186,7 +187,7 @@ class Operator:
 
     @cached_property
     def tiling_defaults(self) -> dict[str, Any]:
-        parameters = inspect.signature(self.compute).parameters.values()
+        parameters = _signature(self.compute).parameters.values()
         return {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
     @classmethod
@@ -244,14 +245,29 @@ class Operator:
             ) from None
 
 
+def _signature(method: Any) -> inspect.Signature:
+    """Each new shape asks again, so that of a class's method is worked out once."""
+    if inspect.ismethod(method) and inspect.isfunction(method.__func__):
+        return _signature_of_method(method.__func__)
+    return _signature_of(method) if inspect.isfunction(method) else inspect.signature(method)
+
+
+_signature_of = lru_cache(maxsize=1024)(inspect.signature)
+
+
+@lru_cache(maxsize=1024)
+def _signature_of_method(function: Any) -> inspect.Signature:
+    return inspect.signature(MethodType(function, object()))
+
+
 def _positional(method: Any) -> list[inspect.Parameter]:
-    parameters = inspect.signature(method).parameters.values()
+    parameters = _signature(method).parameters.values()
     return [p for p in parameters if p.kind < p.KEYWORD_ONLY and p.name != "self"]
 
 
 def _check_switches(operator: Operator, attrs: Mapping[str, Any]) -> None:
     """Any text, "no" included, would count as true."""
-    for key, parameter in inspect.signature(operator.init).parameters.items():
+    for key, parameter in _signature(operator.init).parameters.items():
         if isinstance(parameter.default, bool) and attrs.get(key, False) not in (False, True):
             raise OpbaseError(f"{operator.name}: {key} must be true or false, not {attrs[key]!r}")
 
@@ -259,7 +275,7 @@ def _check_switches(operator: Operator, attrs: Mapping[str, Any]) -> None:
 def _check_call(
     operator: Operator, kind: str, method: Any, args: Sequence[Any], named: Mapping[str, Any]
 ) -> None:
-    signature = inspect.signature(method)
+    signature = _signature(method)
     try:
         signature.bind(*args, **named)
     except TypeError as error:

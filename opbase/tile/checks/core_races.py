@@ -47,7 +47,7 @@ def _clashes(
     if not sets or _lie_apart(sets):
         return
     shared = _shared(cells(sets))
-    for one, other in combinations_with_replacement(np.unique(shared.sets).tolist(), 2):
+    for one, other in combinations_with_replacement(sorted({*shared.sets.tolist()}), 2):
         first, second = uses[one], uses[other]
         if (first.writes or second.writes) and not (_is_atomic(first) and _is_atomic(second)):
             # The points of one grid run in any order; those of two are in order on one core.

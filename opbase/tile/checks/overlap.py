@@ -28,7 +28,7 @@ def cells(sets: Sequence[Boxes]) -> Cells:
     box, numbers = np.arange(total), np.zeros(total, np.int64)
     for axis in range(len(frame)):
         low, high = (np.concatenate([each[axis] for each in ends]) for ends in (lows, highs))
-        edges = np.unique(np.concatenate([low, high]))
+        edges = _distinct(np.concatenate([low, high]))
         first = edges.searchsorted(low)
         counts = (edges.searchsorted(high) - first)[box]
         steps: Numbers | int = 0
@@ -46,7 +46,14 @@ def cover_the_same(one: Sequence[Boxes], other: Sequence[Boxes]) -> bool:
         return len(one) == len(other)
     found = cells([*one, *other])
     is_first = found.sets < len(one)
-    return np.array_equal(np.unique(found.numbers[is_first]), np.unique(found.numbers[~is_first]))
+    return np.array_equal(_distinct(found.numbers[is_first]), _distinct(found.numbers[~is_first]))
+
+
+def _distinct(numbers: Numbers) -> Numbers:
+    """As `np.unique`, without its import of `numpy.ma`, which takes longer than a check."""
+    ordered, is_new = np.sort(numbers), np.ones(len(numbers), bool)
+    is_new[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_new]
 
 
 def _in_one_frame(sets: Sequence[Boxes]) -> tuple[list[Boxes], list[int]]:

@@ -64,11 +64,12 @@ class Expr:
     ) -> None:
         self.op, self.args, self.low, self.high, self.step = op, args, low, high, step
         self.payload, self.is_float = payload, is_float
-        self.levels = 1 << payload if op == "index" else 0
+        levels = 1 << payload if op == "index" else 0
         for arg in args:
             if isinstance(arg, Expr):
-                self.levels |= arg.levels
-        self.level = max(self.levels.bit_length() - 1, 0)
+                levels |= arg.levels
+        self.levels: int = levels
+        self.level: int = (levels >> 1).bit_length()
         # Each result comes with its operands, which keeps their ids from being used again.
         self._derived: dict[tuple[Any, ...], tuple[Int, list[Int]]] = {}
 
@@ -218,6 +219,8 @@ def loop_index(level: int, count: Int) -> Int:
 
 def apply(op: str, *operands: Any) -> Int:
     """Equal expressions are one object, so each is worked out once."""
+    if len(operands) == 2 and type(operands[0]) is int and type(operands[1]) is int:
+        return OPERATIONS[op](*operands)  # type: ignore[no-any-return]
     key: list[Any] = [op]
     owner, args, floats = None, [], op in ("/", "**", "float")
     for operand in operands:
@@ -296,7 +299,9 @@ def _simplified(op: str, a: Int, b: Int, c: Int = 0) -> Int | None:
 
 def _range(op: str, a: Int, b: Int, c: Int = 0) -> tuple[int, int, int]:
     """The least and the greatest result, and a number that divides them all."""
-    al, ah, bl, bh, common = low(a), high(a), low(b), high(b), gcd(step(a), step(b))
+    al, ah, a_step = (a.low, a.high, a.step) if isinstance(a, Expr) else (a, a, abs(a))
+    bl, bh, b_step = (b.low, b.high, b.step) if isinstance(b, Expr) else (b, b, abs(b))
+    common = gcd(a_step, b_step)
     match op:
         case "+":
             return al + bl, ah + bh, common
@@ -304,7 +309,7 @@ def _range(op: str, a: Int, b: Int, c: Int = 0) -> tuple[int, int, int]:
             return al - bh, ah - bl, common
         case "*":
             corners = (al * bl, al * bh, ah * bl, ah * bh)
-            return min(corners), max(corners), step(a) * step(b)
+            return min(corners), max(corners), a_step * b_step
         case "//" if bl >= 0:
             bl, bh = max(bl, 1), max(bh, 1)
             return min(al // bl, al // bh), max(ah // bl, ah // bh), 1
@@ -325,7 +330,7 @@ def _range(op: str, a: Int, b: Int, c: Int = 0) -> tuple[int, int, int]:
         case "^" if min(al, bl) >= 0:
             return 0, (1 << max(ah, bh).bit_length()) - 1, 1
         case "<<" if bl >= 0 and bh < 64:
-            return min(al << bl, al << bh), max(ah << bl, ah << bh), step(a) << bl
+            return min(al << bl, al << bh), max(ah << bl, ah << bh), a_step << bl
         case ">>":
             return min(al, 0), max(ah >> min(max(bl, 0), 63), 0), 1
         case "//":
@@ -337,7 +342,7 @@ def _range(op: str, a: Int, b: Int, c: Int = 0) -> tuple[int, int, int]:
         case "wrap":
             return -bl, bl - 1, common
         case "select":
-            return min(bl, low(c)), max(bh, high(c)), gcd(step(b), step(c))
+            return min(bl, low(c)), max(bh, high(c)), gcd(b_step, step(c))
     return -WIDEST, WIDEST - 1, 1
 
 

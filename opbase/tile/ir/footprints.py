@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +99,7 @@ def all_runs(
             if isinstance(counts, int) and counts > 0:
                 continue
             counts = np.minimum(counts, 1)
-        parents, iterations = unrolled(np.maximum(np.broadcast_to(counts, runs), 0), most)
+        parents, iterations = unrolled(np.maximum(counts, np.zeros(runs, np.int64)), most)
         indices = {outer: index[parents] for outer, index in indices.items()} | {loop: iterations}
         runs = len(iterations)
         for entered, index in indices.items():
@@ -126,7 +128,7 @@ def boxes(site: Site, data: Data, most: int = MOST_RUNS) -> Boxes:
     )
     needs = [scope(c) != 0 for c in site.conditions]
     needs += [scope(n) > 0 for n in {*view.shape, *site.instruction.sizes} if expr.low(n) <= 0]
-    return found.taken(np.all([zeros == 0, *map(zeros.__add__, needs)], axis=0)) if needs else found
+    return found.taken(reduce(and_, needs, zeros == 0)) if needs else found
 
 
 def unrolled(counts: Numbers, most: float = np.inf) -> tuple[Numbers, Numbers]:

@@ -29,9 +29,11 @@ class LiveRange:
 
 def overflowing(plan: StagePlan) -> list[LiveRange]:
     """What is live at the peak in the first space that overflows; empty if none does."""
+    if _all_fits_at_once(plan):
+        return []
     ranges = _live_ranges(plan)
     for space, core in product(_SPACES, {live.holds.vector_core for live in ranges}):
-        room: int = getattr(plan.chip.buffers, space.lower())
+        room = _room(plan, space)
         own = [
             live
             for live in ranges
@@ -43,6 +45,21 @@ def overflowing(plan: StagePlan) -> list[LiveRange]:
         if sum(live.size for live in peak_ranges) > room:
             return peak_ranges
     return []
+
+
+def _all_fits_at_once(plan: StagePlan) -> bool:
+    """The quick answer for most kernels, which need not reuse any room."""
+    taken = dict.fromkeys(_SPACES, 0)
+    for storage in {*plan.users, *plan.stage.kept}:
+        if storage.space in taken:
+            taken[storage.space] += storage.slots * plan.slot_bytes(storage)
+    taken["UB"] += sum([i.scratch_bytes for i in plan.instructions if isinstance(i, Compute)])
+    return all(size <= _room(plan, space) for space, size in taken.items())
+
+
+def _room(plan: StagePlan, space: str) -> int:
+    room: int = getattr(plan.chip.buffers, space.lower())
+    return room
 
 
 def _live_at_peak(ranges: list[LiveRange]) -> list[LiveRange]:

@@ -119,7 +119,7 @@ class Ref:
     @property
     def dims(self) -> Shape:
         """The shape as plain numbers: the largest that each size gets."""
-        return tuple(high(size) for size in self.shape)
+        return tuple(map(high, self.shape))
 
     @property
     def size(self) -> int:

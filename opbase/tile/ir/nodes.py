@@ -252,6 +252,7 @@ class Loop(LoopHeader):
 
 
 Statement = Instruction | Guard | Read | NextSlot | When | Loop
+_BLOCKS = (When, Loop)
 
 
 @dataclass(eq=False)
@@ -328,11 +329,14 @@ def nested(
             yield statement, loops, conditions
 
 
-def walk(body: list[Statement]) -> Iterator[Statement]:
+def walk(body: list[Statement]) -> list[Statement]:
+    """Every statement, each before those that it holds."""
+    found = []
     for statement in body:
-        yield statement
-        if isinstance(statement, When | Loop):
-            yield from walk(statement.body)
+        found.append(statement)
+        if isinstance(statement, _BLOCKS):
+            found += walk(statement.body)
+    return found
 
 
 def instructions(body: list[Statement]) -> list[Instruction]:

@@ -49,6 +49,8 @@ class StagePlan:
 
     def lanes_of(self, instruction: Instruction) -> int:
         """How many vector cores share the instruction's rows."""
+        if self.lanes == 1:
+            return 1
         tiles = [v for v in instruction.writes + instruction.reads if v.space == "UB"]
         is_shared = tiles and instruction.vector_core is None and tiles[0].storage not in self.whole
         return self.lanes if is_shared else 1

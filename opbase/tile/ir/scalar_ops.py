@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 
-def _either(plain: Callable[..., Any], batched: Callable[..., Any]) -> Callable[..., Any]:
-    # NumPy's functions are slow on plain integers, and most values are plain.
-    def apply(a: Any, b: Any) -> Any:
-        return plain(a, b) if type(a) is int and type(b) is int else batched(a, b)
+# NumPy's functions are slow on plain integers, and most values are plain.
+def _minimum(a: Any, b: Any) -> Any:
+    return (a if a < b else b) if type(a) is int and type(b) is int else np.minimum(a, b)
 
-    return apply
+
+def _maximum(a: Any, b: Any) -> Any:
+    return (a if a > b else b) if type(a) is int and type(b) is int else np.maximum(a, b)
 
 
 def _select(condition: Any, a: Any, b: Any) -> Any:
@@ -44,8 +45,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     # A divisor may be zero in iterations that a condition leaves out.
     "//": lambda a, b: a // (b + (b == 0)),
     "%": lambda a, b: a % (b + (b == 0)),
-    "min": _either(min, np.minimum),
-    "max": _either(max, np.maximum),
+    "min": _minimum,
+    "max": _maximum,
     "<": lambda a, b: (a < b) * 1,
     "<=": lambda a, b: (a <= b) * 1,
     "==": lambda a, b: (a == b) * 1,

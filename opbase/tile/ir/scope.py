@@ -70,9 +70,22 @@ class Scope:
         except IndexError:
             raise _escaped() from None
         result = known.get(value)
-        if result is None:
-            result = known[value] = self._work_out(value)
+        if result is not None:
+            return result
+        operation, args = OPERATIONS.get(value.op), value.args
+        if operation is None:
+            result = self._look_up(value)
+        elif len(args) == 2:
+            # Lowering spends much of its time here, and half the operands are plain numbers.
+            a, b = args
+            result = operation(a if type(a) is int else self(a), b if type(b) is int else self(b))
+        else:
+            result = operation(*map(self, args))
+        known[value] = result
         return result
+
+    def each(self, values: Iterable[Int]) -> tuple[Any, ...]:
+        return tuple([value if type(value) is int else self(value) for value in values])
 
     def define(self, scalar: Expr, value: Any) -> None:
         """Gives a scalar the value that it has now, and forgets what followed from an older one."""
@@ -92,13 +105,7 @@ class Scope:
             return bool(recording.is_exact)
         return _origin(scalar) in self._data
 
-    def _work_out(self, value: Expr) -> Any:
-        if operation := OPERATIONS.get(value.op):
-            if len(value.args) != 2:
-                return operation(*map(self, value.args))
-            # Lowering spends much of its time here, and half the operands are plain numbers.
-            a, b = value.args
-            return operation(a if type(a) is int else self(a), b if type(b) is int else self(b))
+    def _look_up(self, value: Expr) -> Any:
         if value.op == "lookup":
             return _pick(value.payload, self(value.args[0]))
         if value.op == "index":

@@ -17,8 +17,8 @@ class Walker:
         scope = self.scope
         for statement in body:
             if isinstance(statement, Instruction):
-                sizes = tuple(map(scope, statement.sizes))
-                if min(sizes, default=1) > 0:
+                sizes = scope.each(statement.sizes)
+                if not sizes or min(sizes) > 0:
                     self.on_instruction(statement, sizes)
             elif isinstance(statement, When):
                 if scope(statement.condition):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import is_
 from typing import ClassVar
 
 from opbase.core.dtypes import DType, DTypeLike, as_dtype
@@ -89,6 +90,9 @@ def check_alignment(view: View) -> None:
 
 def common_shape(views: Sequence[View], what: str, broadcast: bool = False) -> tuple[Int, ...]:
     """The sizes that an instruction works on. Where one operand is clipped, all are."""
+    first = views[0].shape
+    if all(len(v.shape) == len(first) and all(map(is_, v.shape, first)) for v in views[1:]):
+        return first
     rank = max(view.ndim for view in views)
     if not broadcast and any(view.ndim != rank for view in views):
         raise _mismatch(views, what)

@@ -94,17 +94,16 @@ class View(Ref, Arithmetic):
 
     def window(self, *axes: tuple[Int, Int, int]) -> View:
         """The view with each axis cut to (start, size, step), unchecked."""
-        if all(
-            expr.is_constant(start, 0) and _same(size, whole) and step == 1
-            for (start, size, step), whole in zip(axes, self.shape, strict=True)
-        ):
+        offset, shape, strides, is_whole = self.offset, [], [], True
+        for (start, size, step), whole, stride in zip(axes, self.shape, self.strides, strict=True):
+            if not expr.is_constant(start, 0):
+                offset, is_whole = offset + start * stride, False
+            is_whole = is_whole and step == 1 and _same(size, whole)
+            shape.append(size)
+            strides.append(stride * step)
+        if is_whole:
             return self
-        offset = self.offset
-        for (start, _, _), stride in zip(axes, self.strides, strict=True):
-            offset = offset + start * stride
-        strides = tuple(stride * axis[2] for stride, axis in zip(self.strides, axes, strict=True))
-        numbers = tuple(number for axis in axes for number in axis)
-        return self._then("window", numbers, tuple(size for _, size, _ in axes), strides, offset)
+        return self._then("window", sum(axes, ()), tuple(shape), tuple(strides), offset)
 
     def permute(self, *axes: int) -> View:
         axes = expr.integers(axes, "an axis")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from math import inf, prod
+from operator import and_
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -131,7 +132,9 @@ class CopyAccess(Access):
         passes, pass_share, part, iterations = 1.0, 1.0, 1.0, 1.0
         low = high = runs.scope(view.offset) + 0 * runs.points
         for loop, count, (_, share) in zip(site.loops, runs.counts, site.places, strict=False):
-            part *= share / max(count if isinstance(count, int) else float(count.mean()), 1.0)
+            part *= share / max(
+                count if isinstance(count, int) else float(count.sum() / count.size), 1.0
+            )
             if loop.level in steps:
                 reach = steps[loop.level] * (count - 1)
                 low, high = (low, high + reach) if steps[loop.level] > 0 else (low + reach, high)
@@ -141,7 +144,7 @@ class CopyAccess(Access):
         shares: Any = 1.0
         if levels and not sampled:
             sizes = [np.maximum(runs.scope(size), 1) for size in site.instruction.sizes]
-            amounts = np.broadcast_to(iterations * prod(sizes), runs.points.shape)
+            amounts = iterations * prod(sizes) + 0 * runs.points
             shares = _shares(runs.points[runs.kept], amounts[runs.kept])
         starts, ends = self._stored.bounds(low[runs.kept], high[runs.kept], view)
         phases, passes = (
@@ -231,7 +234,7 @@ class CopyAccess(Access):
             if not _levels_in([number]) & rolled
         ]
         if met:
-            kept = np.all(np.broadcast_arrays(indices[0][1] >= 0, *met), axis=0)
+            kept = reduce(and_, met, indices[0][1] >= 0)
         return _Runs(scope, indices[0][1], kept, phases, counts)
 
 

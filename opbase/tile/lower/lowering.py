@@ -29,7 +29,7 @@ from opbase.tile.ir.walker import Walker
 from opbase.tile.lower.addresses import CopyAccess, Grid, IndexedAccess, copy_sites
 from opbase.tile.lower.scalar_work import indexed_work, scalar_work
 from opbase.tile.lower.work import WorkDescriber
-from opbase.tile.passes.flag_inference import Flags
+from opbase.tile.passes.flag_inference import Flags, Waits
 
 
 class Origin(NamedTuple):
@@ -58,6 +58,7 @@ class _StageLowering(Walker):
         self._plan, self._data, self._operands = plan, data, kernel.operands
         self._items: list[hw.Item] = []  # of the body that is being lowered
         self._flags = Flags(plan, kernel.manual_sync)
+        self._flags_of: dict[Instruction, tuple[Waits, tuple[int, ...]]] = {}
         self._describer = WorkDescriber(plan, kernel)
         self._accesses: list[Access] = []
         self._access_numbers: dict[Instruction, int] = {}
@@ -105,7 +106,7 @@ class _StageLowering(Walker):
     def _body(self, loop: Loop, iteration: int) -> hw.Body:
         scope = self.scope
         scope.enter(loop.level, loop.index, iteration)
-        key = (loop, tuple(map(scope, loop.signature)))
+        key = (loop, scope.each(loop.signature))
         if key not in self._bodies:
             outer, self._items = self._items, []
             self.on_next_slots(loop.buffers)
@@ -182,16 +183,16 @@ class _StageLowering(Walker):
             work = indexed_work(instruction, sizes, self._plan.lanes_of(instruction), access)
         else:
             work = self._describer.describe(instruction, list(sizes), access)
-        pipe, (waits, signals) = instruction.pipe, self._flags.of(instruction)
+        if instruction not in self._flags_of:
+            self._flags_of[instruction] = self._flags.of(instruction)
         lowered = hw.Instruction(
-            pipe,
+            instruction.pipe,
             work,
-            waits,
-            signals,
+            *self._flags_of[instruction],
             instruction.name,
             Origin(instruction),
             instruction.vector_core,
-            source=instruction.source,
+            instruction.source,
         )
         self._lowered[instruction, sizes] = lowered
         return lowered

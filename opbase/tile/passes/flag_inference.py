@@ -79,7 +79,9 @@ class Flags:
 
     def _reads_of_own_writes(self) -> set[Instruction]:
         """Reads of a tensor that follow a write to it in the same grid point."""
-        found = set()
+        found: set[Instruction] = set()
+        if not any(storage.space == "GM" for storage in self._first):
+            return found
         for statement in self._plan.stage.body:
             written: set[Storage] = set()
             for instruction in instructions([statement]):
