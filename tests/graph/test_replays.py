@@ -4,6 +4,7 @@ import gc
 import random
 from collections import deque
 from dataclasses import dataclass
+from weakref import proxy
 
 import numpy as np
 import pytest
@@ -149,7 +150,7 @@ class Layer:
 
 def test_state_is_carried_deep_inside_a_model():
     with ob.Device():
-        model = {"blocks": [Layer({"cells": deque([Layer(ones(1))])})]}
+        model = {"blocks": [Layer({"cells": deque([Layer(ones(1))])})], "gone": proxy(set())}
 
         def step():
             cell = model["blocks"][0].state["cells"][0]

@@ -83,7 +83,9 @@ def test_points_of_another_workload_are_not_resumed(tmp_path):
     )
 
 
-def test_points_of_an_edited_base_chip_are_not_resumed(tmp_path):
+def test_points_of_an_edited_base_chip_are_not_resumed(tmp_path, monkeypatch):
+    # With operators that other tests have registered, every file that was opened would count.
+    monkeypatch.setattr("opbase.studies.sweeps.sweep.users_operators", dict)
     (tmp_path / "mine.yaml").write_text("extends: base.yaml")
 
     def resumed(cores):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
-from weakref import ref
+from weakref import ProxyTypes, ref
 
 from opbase.core.python_objects import OURS, attributes, is_followed, package_of
 from opbase.core.region import Region
@@ -69,9 +69,10 @@ def _values(variables: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
             if id(holder) in seen:
                 continue
             seen.add(id(holder))
-            for key, value in _members(holder):
-                level.append(((*path, key), value))
-                yield level[-1]
+            for key, value in [*islice(_members(holder), _MOST_VALUES)]:
+                if type(value) not in ProxyTypes:  # a dead one raises at any question
+                    level.append(((*path, key), value))
+                    yield level[-1]
 
 
 def _members(value: Any) -> Any:
