@@ -53,13 +53,12 @@ class Reduction(RowOperator, Broadcasting):
         shape = np.broadcast_shapes(*[view.dims for view in inputs])
         axes = self.axes_of(self.axis, len(shape))
         kept = [out.reshape(*with_ones(shape, axes)) for out in outputs]
-        return RowPlan([*inputs, *kept], shape, axes, tiling)
+        return RowPlan([*inputs, *kept], shape, axes, tiling, keeps_rows=False)
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         plan, dtype = self.plan(operands, tiling), summing_dtype(operands[-1].dtype)
         length, out, prologue = plan.length, plan.views[-1], self.prologue
-        shares = min(plan.cores // plan.tasks, plan.steps // _LEAST_SHARE)
-        if shares > 1:
+        if (shares := shares_of(plan)) > 1:
             parts = self._partial_results(plan, shares, dtype)
             out = out.window(*[(0, size, 1) for size in parts.dims[1:]])
             plan, prologue = RowPlan([parts, out], parts.dims, [0], tiling), _unchanged
@@ -100,6 +99,11 @@ class Reduction(RowOperator, Broadcasting):
             label: Example([shape] * cls.arity, {"axis": 1})
             for label, shape in BENCHMARK_SHAPES.items()
         }
+
+
+def shares_of(plan: RowPlan) -> int:
+    """How many cores work on each row."""
+    return min(plan.cores // max(plan.tasks, 1), plan.steps // _LEAST_SHARE)
 
 
 def with_ones(shape: Shape, axes: Sequence[int]) -> Shape:

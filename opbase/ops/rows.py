@@ -26,11 +26,14 @@ from opbase.ops.templates.boxes import (
     spread,
     without_repeats,
 )
+from opbase.ops.templates.transfers import is_short_row, room_for
 from opbase.ops.templates.vector import VectorOperator, integer_range
 from opbase.runtime.operators.operator import Tiling
 
 # Rows that run down a tensor are taken in strips of at least one vector of float32.
 _LEAST_STRIP = 64
+# A last axis shorter than this would leave most of the vector unit idle.
+_NARROW = 32
 
 
 class Fold(NamedTuple):
@@ -63,15 +66,27 @@ class Value:
 
 
 class RowPlan:
-    """Cuts views into boxes. They broadcast to `shape`, whose `axes` run along the rows."""
+    """Cuts views into boxes. They broadcast to `shape`, whose `axes` run along the rows.
+
+    A narrow last axis changes places in UB with the one before it. With `keeps_rows` it does not
+    if the rows run along it: each is then padded and worked on by itself.
+    """
 
     def __init__(
-        self, views: Sequence[tk.View], shape: Shape, axes: Sequence[int], tiling: Tiling
+        self,
+        views: Sequence[tk.View],
+        shape: Shape,
+        axes: Sequence[int],
+        tiling: Tiling,
+        keeps_rows: bool = True,
     ) -> None:
         views = [view.broadcast_to(*shape) for view in views]
         # Empty views cannot be reshaped and keep their strides.
         runs = axis_runs(views, axes) if all(shape) else [[axis] for axis in range(len(shape))]
         self.views, self.tiling = joined(views, runs) if all(shape) else [*views], tiling
+        self.is_swapped = all(shape) and self._should_swap(runs, axes, keeps_rows)
+        if self.is_swapped:
+            self.views, runs = [view.T for view in self.views], [*runs[:-2], runs[-1], runs[-2]]
         self.shape = self.views[0].dims
         self.axes = [n for n, run in enumerate(runs) if run[0] in axes]
         self.kept = [n for n in range(len(self.shape)) if n not in self.axes]
@@ -82,9 +97,21 @@ class RowPlan:
         self.tasks = prod(self.counts[axis] for axis in self.kept)
         self.steps = prod(self.counts[axis] for axis in self.axes)
 
+    def _should_swap(self, runs: list[list[int]], axes: Sequence[int], keeps_rows: bool) -> bool:
+        if len(runs) < 2 or any(view.format.is_blocked for view in self.views):
+            return False
+        *_, before, last = self.views[0].dims
+        is_row = [run[0] in axes for run in runs[-2:]]
+        is_allowed = is_row == [True, False] or (is_row == [False, True] and not keeps_rows)
+        is_ragged = is_row[0] and is_short_row(last, self.views[0].dtype)
+        return is_allowed and (last < _NARROW or is_ragged) and before >= _LEAST_STRIP
+
     def _box_sizes(self) -> Shape:
-        shape, tile, block = self.shape, self.tiling["tile"], block_of(self.views)
+        shape, block = self.shape, block_of(self.views)
+        tile = max(self.tiling["tile"] // max(map(room_for, self.views)), 1)
         box, last, length = (1,) * len(shape), len(shape) - 1, max(self.length, 1)
+        if self.is_swapped:  # the narrow axis stays whole, so that a box is one run of memory
+            box = (*box[:-2], min(shape[-2], max(tile // block, 1)), 1)
         share = ceil_div(prod(shape[axis] for axis in self.kept), self.cores)
         most = self.tiling["rows"] or tile
         if last in self.kept:

@@ -26,7 +26,7 @@ from opbase.tile.language.control import (
     when,
     while_,
 )
-from opbase.tile.language.copies import copy, stored_strides
+from opbase.tile.language.copies import copy, is_input, stored_strides, with_gaps
 from opbase.tile.language.cube import accumulator_dtype, mmad
 from opbase.tile.language.flags import (
     pipe_barrier,
@@ -176,6 +176,7 @@ __all__ = [
     "i32",
     "i64",
     "im2col",
+    "is_input",
     "kernel",
     "less",
     "less_equal",
@@ -229,4 +230,5 @@ __all__ = [
     "when",
     "where",
     "while_",
+    "with_gaps",
 ]  # fmt: skip

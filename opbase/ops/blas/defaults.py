@@ -32,6 +32,8 @@ _WORTH_A_COPY = 384 * 1024
 # What moving a row to L0A and a column to L0B costs, as a share of loading it to L1. It matters
 # in a convolution, which unfolds many rows from each that it loads.
 _UNFOLDING = (3 / 8, 3 / 4)
+# Each tile of a convolution loads its patch in short runs, with a halo, however few its channels.
+_WORTH_A_PATCH = 4 * 1024
 _USUAL_SIDES = (16, 32, 64, 96, 128, 192, 256, 512)
 _BALANCED_TILES = 12
 
@@ -142,7 +144,8 @@ def _best_first(
         each = max(heights[height] / problem.taps + widths[width], height * width / balance)
         if problem.taps > 1:
             each = max(each, height * _UNFOLDING[0] + width * _UNFOLDING[1])
-        return ceil_div(tasks, cores) * each * depth + min(tasks, cores) * _WORTH_A_CORE
+        task = each * depth + _WORTH_A_PATCH * (problem.taps > 1)
+        return ceil_div(tasks, cores) * task + min(tasks, cores) * _WORTH_A_CORE
 
     fitting = (tile for tile in product(heights, widths) if prod(tile) <= prod(base))
     return sorted(fitting, key=burden)

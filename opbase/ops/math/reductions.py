@@ -12,8 +12,8 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, dense_strides
 from opbase.ops.math.scans import PRODUCT, near_one
-from opbase.ops.reduction import Axes, Reduction
-from opbase.ops.rows import MAX, MIN, SUM, Rows, Value, as_float32
+from opbase.ops.reduction import Axes, Reduction, shares_of, with_ones
+from opbase.ops.rows import MAX, MIN, SUM, RowPlan, Rows, Value, as_float32
 from opbase.ops.templates.boxes import index_dtype, offsets, spread
 from opbase.ops.templates.vector import EVERY_DTYPE, NUMBERS, integer_range, summing_dtype
 from opbase.runtime.operators.examples import Example
@@ -171,6 +171,9 @@ class _Position(Reduction):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         plan, dtype = self.plan(operands, tiling), summing_dtype(operands[0].dtype)
+        if (shares := shares_of(plan)) > 1:
+            self._in_shares(plan, shares, dtype)
+            return
         for rows, (x,), (*values, out) in plan.each(1, lambda tile: tk.cast(tile, dtype)):
             is_short = plan.steps == 1 and len(plan.axes) == 1 and dtype.is_float
             if values or not is_short:
@@ -182,7 +185,24 @@ class _Position(Reduction):
                 keys = tile if self.fold is MAX else -tile
                 rows.store_per_row(tk.argmax(keys, *plan.axes), out)
             else:
-                rows.store_per_row(_first_of(rows, x, best), out)
+                rows.store_per_row(_first_of(rows, x, best, _positions(rows)), out)
+
+    def _in_shares(self, plan: RowPlan, shares: int, dtype: DType) -> None:
+        """Each core finds the best of its part of a row, and a second stage the best of those."""
+        shape = (shares, *with_ones(plan.shape, plan.axes))
+        bests, places = tk.scratch(shape, dtype), tk.scratch(shape, index_dtype(plan.length))
+        for rows, (x,), _ in plan.each(1, lambda tile: tk.cast(tile, dtype), shares):
+            best = rows.fold(self.fold, x, dtype)
+            rows.store_per_row(best, bests[rows.share])
+            rows.store_per_row(_first_of(rows, x, best, _positions(rows)), places[rows.share])
+        tk.barrier()
+        results = [view.window(*[(0, size, 1) for size in shape[1:]]) for view in plan.views[1:]]
+        last = RowPlan([bests, places, *results], shape, [0], plan.tiling)
+        for rows, (x, positions), (*values, out) in last.each(2):
+            best = rows.fold(self.fold, x, dtype)
+            for view in values:
+                rows.store_per_row(best, view)
+            rows.store_per_row(_first_of(rows, x, best, positions, places.dtype), out)
 
     def position(self, function: Any, extreme: Any, x: Array) -> Any:
         axes = self.axes_of(self.axis, x.ndim)
@@ -198,22 +218,27 @@ class _Position(Reduction):
             yield example._replace(attrs={**example.attrs, "with_values": number % 3 == 1})
 
 
-def _first_of(rows: Rows, x: Value, best: tk.View) -> tk.View:
+def _first_of(
+    rows: Rows, x: Value, best: tk.View, positions: Value, dtype: DType | None = None
+) -> tk.View:
     """The first place in each row that holds its best value, or NaN."""
-    dtype = index_dtype(rows.length)
+    wide = dtype or index_dtype(rows.length)
 
     def candidates(tile: tk.View, positions: tk.View) -> tk.View:
         found = tk.equal(tile, best)
         found = found | tk.not_equal(tile, tile) if tile.dtype.is_float else found
-        return tk.where(found, positions, integer_range(dtype)[1])
+        return tk.where(found, positions, integer_range(wide)[1])
 
-    plan = rows.plan
+    return rows.fold(MIN, rows.map(candidates, x, positions), wide)
+
+
+def _positions(rows: Rows) -> Value:
+    plan, dtype = rows.plan, index_dtype(rows.length)
     steps = dict(
         zip(plan.axes, dense_strides(tuple(plan.shape[n] for n in plan.axes)), strict=True)
     )
     strides = [steps.get(axis, 0) for axis in range(len(plan.shape))]
-    positions = Value(lambda box: offsets(box, plan.views[0], strides, dtype))
-    return rows.fold(MIN, rows.map(candidates, x, positions), dtype)
+    return Value(lambda box: offsets(box, plan.views[0], strides, dtype))
 
 
 @register_kernel("argmax")

@@ -10,7 +10,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
 from opbase.ops.along_axis import AlongAxis
-from opbase.ops.rows import MAX, MIN, SUM, Fold
+from opbase.ops.rows import MAX, MIN, SUM, Fold, RowPlan
 from opbase.ops.templates.boxes import spread
 from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import EVERY_DTYPE, MOST_TILE, summing_dtype
@@ -64,8 +64,11 @@ class Scan(AlongAxis):
         return _along_rows(tile, axis, partial(_scanned, self.fold.between))
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
-        plan, fold = self.plan(x, out, tiling), self.fold
-        dtype = summing_dtype(x.dtype)
+        with self.spread_plan(x, out, tiling) as plan:
+            self._scan(plan, summing_dtype(x.dtype))
+
+    def _scan(self, plan: RowPlan, dtype: DType) -> None:
+        fold = self.fold
         for rows, (values,), (target,) in plan.each(1, lambda tile: tk.cast(tile, dtype)):
             before = rows.per_row(fold.start(dtype), dtype) if plan.steps > 1 else None
             for box in rows.boxes():

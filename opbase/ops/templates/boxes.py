@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import opbase.tile as tk
 from opbase.core.dtypes import DType
 from opbase.core.layout import Shape, block_elements, ceil_div, round_up
+from opbase.ops.templates.transfers import is_turned, memory_order, read, room_for, write
 
 # Timing looks at every point of a grid but skips through loops, so larger grids become loops.
 _MOST_POINTS = 8192
@@ -60,17 +61,6 @@ def even_part(size: int, most: int, multiple: int = 1) -> int:
     return size if size <= most else round_up(ceil_div(size, ceil_div(size, most)), multiple)
 
 
-def memory_order(view: tk.View) -> list[int]:
-    """The axes from the slowest in memory to the fastest. Repeated ones count as slowest."""
-    strides = tk.stored_strides(view)
-    return sorted(range(view.ndim), key=lambda axis: (strides[axis] > 0, -strides[axis]))
-
-
-def _is_turned(view: tk.View) -> bool:
-    strides = tk.stored_strides(view)
-    return strides[-1] > 1 and 1 in strides
-
-
 class Run(NamedTuple):
     """A grid point takes `length` boxes along `axis`, and has come to the one at `step`."""
 
@@ -103,21 +93,11 @@ class Box(NamedTuple):
 
     def load(self, view: tk.View) -> tk.View:
         """An axis that repeats is loaded once, and a turned tile in the order of its memory."""
-        part = without_repeats(self.of(view))
-        if not _is_turned(view) or sum(size > 1 for size in part.dims) < 2:
-            return tk.copy(part, tk.UB(self.buffers))
-        order = memory_order(view)
-        source = part.permute(*order)
-        tile = tk.copy(_packed(source), tk.UB(self.buffers)).reshape(*source.shape)
-        return tk.transpose(tile, *[order.index(axis) for axis in range(view.ndim)])
+        return read(without_repeats(self.of(view)), self.buffers, is_turned(view))
 
     def store(self, tile: tk.View, view: tk.View) -> None:
         target = without_repeats(self.of(view))
-        tile = tk.buffered(spread(tk.cast(tile, view.dtype), target), self.buffers)
-        if self.is_turned:
-            target = _packed(target)
-            tile = tile.reshape(*target.shape)
-        tk.copy(tile, target)
+        write(spread(tk.cast(tile, view.dtype), target), target, self.buffers, self.is_turned)
 
 
 def offsets(box: Box, like: tk.View, strides: Sequence[int], dtype: DType = tk.i32) -> tk.View:
@@ -169,15 +149,6 @@ def plain_boxes(
             yield Box(sizes, tuple(each.start + index for each, index in at), buffers)
 
 
-def _packed(part: tk.View) -> tk.View:
-    """Joins whole rows that follow each other in memory. A transposition needs no padded rows."""
-    while part.ndim > 1 and isinstance(width := part.shape[-1], int):
-        if {part.strides[-2:], tk.stored_strides(part)[-2:]} != {(width, 1)}:
-            break
-        part = part.reshape(*part.shape[:-2], part.shape[-2] * width)
-    return part
-
-
 def without_repeats(view: tk.View) -> tk.View:
     if all(stride or size == 1 for stride, size in zip(view.strides, view.dims, strict=True)):
         return view
@@ -191,7 +162,13 @@ def without_repeats(view: tk.View) -> tk.View:
 
 def spread(tile: tk.View, like: tk.View) -> tk.View:
     """The tile, repeated until it has the shape of `like`."""
-    return tile if tile.dims == like.dims else tk.copy(tile.broadcast_to(*like.shape), tk.UB())
+    if tile.dims == like.dims:
+        return tile
+    repeated = tile.broadcast_to(*like.shape)
+    if repeated.strides[-1]:
+        return tk.copy(repeated, tk.UB())
+    # A copy would move each element of a row by itself; the vector unit fills whole blocks.
+    return tk.transpose(repeated, *range(repeated.ndim))
 
 
 def boxes(
@@ -203,8 +180,8 @@ def boxes(
     order = memory_order(views[-1])
     views = [view.broadcast_to(*views[-1].dims).permute(*order) for view in views]
     views = joined(views, axis_runs(views))
-    sizes = _box_sizes(views, tile)
-    first = Box(sizes, (0,) * len(sizes), buffers, any(map(_is_turned, views)))
+    sizes = _box_sizes(views, max(tile // max(map(room_for, views)), 1))
+    first = Box(sizes, (0,) * len(sizes), buffers, any(map(is_turned, views)))
     for box, _ in box_grid(first, views[-1].dims, range(len(sizes)), cores):
         yield box, list(views)
 
@@ -236,7 +213,7 @@ def _box_sizes(views: Sequence[tk.View], tile: int) -> Shape:
         return (min(tile, shape[0]),)
     box = (1,) * len(shape)
     # A turned input and the output each get rows of about the same length.
-    if turned := next(filter(_is_turned, views), None):
+    if turned := next(filter(is_turned, views), None):
         side = 1 << tile.bit_length() // 2
         box = grown(box, shape, reversed(memory_order(turned)), side * block, block)
     return grown(box, shape, reversed(range(len(shape))), tile, block)

@@ -10,6 +10,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
+from opbase.ops.templates.assembly import assemble, is_worth_assembling
 from opbase.ops.templates.boxes import along, boxes, fill, index_dtype, move, offsets, plain_boxes
 from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.vector import NUMBERS
@@ -159,7 +160,12 @@ class Pad(Movement):
         return Layout.dense(tuple(size + sum(widths) for size, widths in pairs), x.dtype)
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
-        for axis, (before, after) in enumerate(self.widths(x.ndim)):
+        widths = self.widths(x.ndim)
+        for axis, (before, after) in enumerate(widths):
+            if x.size and (before or after) and is_worth_assembling([x], out, axis):
+                start = tuple(first for first, _ in widths[axis:])
+                assemble([(x, start)], out, axis, self.value, **tiling)
+                return
             fill(along(out, axis, 0, before), self.value, **tiling)
             fill(along(out, axis, before + x.dims[axis], after), self.value, **tiling)
             out = along(out, axis, before, x.dims[axis])

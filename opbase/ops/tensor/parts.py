@@ -10,6 +10,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, Shape
+from opbase.ops.templates.assembly import assemble, is_worth_assembling
 from opbase.ops.templates.boxes import along, move, replaced
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import whole_number
@@ -119,7 +120,13 @@ class Concat(Movement):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         *inputs, out = operands
-        _move_all(inputs, _parts(out, self.axis, inputs), **tiling)
+        axis, pieces = self.axis % out.ndim, [view for view in inputs if view.size]
+        if not is_worth_assembling(pieces, out, axis):
+            _move_all(inputs, _parts(out, axis, inputs), **tiling)
+            return
+        ends = accumulate([piece.dims[axis] for piece in pieces[:-1]], initial=0)
+        starts = [(end, *[0] * (out.ndim - axis - 1)) for end in ends]
+        assemble([*zip(pieces, starts, strict=True)], out, axis, None, **tiling)
 
     def reference(self, *inputs: Array) -> Array:
         return np.concatenate(inputs, self.axis)

@@ -19,6 +19,7 @@ from opbase.core.layout import (
     round_up,
 )
 from opbase.ops.templates.boxes import move
+from opbase.ops.templates.transfers import is_short_row
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example
@@ -108,7 +109,8 @@ class Transpose(Movement):
         order = [axis for axis in self.order(x.ndim) if x.shape[axis] > 1]
         if order == sorted(order) or order[-1] != max(order) or x.shape[order[-1]] < _SHORT_ROW:
             return super().choose_tiling(chip, inputs, given)
-        row = x.shape[order[-1]]
+        if is_short_row(row := x.shape[order[-1]], x.dtype):
+            return super().choose_tiling(chip, inputs, given)
         is_ragged = row % block_elements(x.dtype) > 0
         tile = min(max(round_up(row, BLOCK_BYTES), 128 if is_ragged else 1024), 8192)
         return super().choose_tiling(chip, inputs, {"tile": tile, "buffers": 1, **given})

@@ -119,6 +119,21 @@ def stored_strides(view: View) -> Shape:
     return tuple(map(current().kernel.operands[operand].stored_stride, view.strides))
 
 
+def is_input(view: View) -> bool:
+    return 0 <= view.storage.operand < current().kernel.inputs
+
+
+def with_gaps(view: View, axes: int) -> View:
+    """An input's last axes as one run of memory, from their first element to their last."""
+    if not is_input(view) or view.format.is_blocked or not 0 < axes <= view.ndim:
+        raise KernelError(f"tk.with_gaps joins the last axes of a plain input; {view} is not that")
+    length: expr.Int = 1
+    for size, stride in zip(view.shape[-axes:], view.strides[-axes:], strict=True):
+        length = length + (size - 1) * stride
+    shape = (*view.shape[:-axes], expr.maximum(length, 0))
+    return View(view.storage, shape, (*view.strides[:-axes], 1), view.offset)
+
+
 def _check_whole_bytes(view: View) -> None:
     steps = [step for size, step in zip(view.dims, view.strides, strict=True) if size > 1]
     if view.dtype.is_packed and gcd(expr.step(view.offset), *[s for s in steps if s > 1]) % 2:

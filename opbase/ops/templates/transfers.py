@@ -1,0 +1,140 @@
+"""Moves a part of a tensor between global memory and UB, in long runs whatever its strides.
+
+A copy pays for each run that ends inside a 32-byte block. So short rows move end to end, with any
+small gaps between them, and the vector unit sorts them out in UB.
+"""
+
+from math import ceil
+
+import opbase.tile as tk
+from opbase.core.layout import BLOCK_BYTES, block_elements, round_up
+
+# From this length on, a row costs about as much to transpose twice as to copy by itself.
+SHORT_ROW_BYTES = 256
+# Fewer rows would be mostly padding once transposed.
+_LEAST_ROWS = 8
+# Gaps are loaded too if that takes no more than this many times the room in UB.
+_MOST_SPREAD = 8
+
+
+def memory_order(view: tk.View) -> list[int]:
+    """The axes from the slowest in memory to the fastest. Repeated ones count as slowest."""
+    strides = tk.stored_strides(view)
+    return sorted(range(view.ndim), key=lambda axis: (strides[axis] > 0, -strides[axis]))
+
+
+def is_turned(view: tk.View) -> bool:
+    """Whether its runs in memory lie across its rows, or join its short rows in another order."""
+    strides = tk.stored_strides(view)
+    if strides[-1] > 1:
+        return 1 in strides
+    stored = view.permute(*memory_order(view))
+    return _packs(stored) and not _packs(view)
+
+
+def is_short_row(width: int, dtype: tk.DType) -> bool:
+    size = dtype.nbytes(width)
+    return width > 1 and size < SHORT_ROW_BYTES and size % BLOCK_BYTES > 0 and not dtype.is_packed
+
+
+def room_for(view: tk.View) -> int:
+    """How many times the usual room in UB a tile of this view takes on its way."""
+    if spread := _spread(view):
+        return 1 + spread
+    return 2 if view.ndim > 1 and _packs(view.permute(*memory_order(view))) else 1
+
+
+def read(part: tk.View, buffers: int, turned: bool) -> tk.View:
+    """A tile with the part's values. A `turned` one is loaded in the order of its memory."""
+    if not turned or sum(size > 1 for size in part.dims) < 2:
+        return _read_rows(part, buffers)
+    order = memory_order(part)
+    source, back = part.permute(*order), [order.index(axis) for axis in range(part.ndim)]
+    if _spread(source):
+        return tk.transpose(_read_rows(source, buffers), *back)
+    tile = tk.copy(_packed(source), tk.UB(buffers)).reshape(*source.shape)
+    return (
+        _realigned(tile.permute(*back)) if back[-1] == part.ndim - 1 else tk.transpose(tile, *back)
+    )
+
+
+def write(tile: tk.View, part: tk.View, buffers: int, was_turned: bool = False) -> None:
+    """A tile that `was_turned` comes from a transposition, which needs no padded rows."""
+    if tk.stored_strides(part)[-1:] > (1,) and is_turned(part) and not part.format.is_blocked:
+        order = memory_order(part)
+        tile, part, was_turned = tk.transpose(tile, *order), part.permute(*order), True
+    if not was_turned and _packs(part):
+        tile, was_turned = _realigned(tile), True
+    tile = tk.buffered(tile, buffers)
+    if was_turned:
+        part = _packed(part)
+        tile = tile.reshape(*part.shape)
+    tk.copy(tile, part)
+
+
+def _read_rows(part: tk.View, buffers: int) -> tk.View:
+    if _packs(part):
+        return _realigned(tk.copy(_packed(part), tk.UB(buffers)).reshape(*part.shape))
+    if not _spread(part):
+        return tk.copy(part, tk.UB(buffers))
+    if part.dims[-1] == 1:
+        return _read_rows(part.reshape(*part.shape[:-1]), buffers).reshape(*part.shape)
+    if (step := part.strides[-1]) > 1:
+        whole = tk.alloc(tk.UB(buffers), (*part.shape[:-1], part.shape[-1] * step), part.dtype)
+        tk.copy(tk.with_gaps(part, 1), whole)
+        return tk.copy(whole.window(*[(0, n, 1) for n in part.shape[:-1]],
+                                    (0, part.shape[-1], step)), tk.UB())  # fmt: skip
+    *outer, rows, width = part.shape
+    pitch = part.strides[-2]
+    whole = tk.alloc(tk.UB(buffers), (*outer, rows * pitch), part.dtype)
+    tk.copy(tk.with_gaps(part, 2), whole)
+    return _realigned(whole.reshape(*outer, rows, pitch)[..., :width])
+
+
+def _realigned(tile: tk.View) -> tk.View:
+    """Two transpositions start each row on a block of its own, or join such rows again."""
+    order = [*range(tile.ndim)]
+    longest = max(order[:-1], key=tile.dims.__getitem__)
+    order[longest], order[-1] = order[-1], longest
+    return tk.transpose(tk.transpose(tile, *order), *order)
+
+
+def _packs(part: tk.View) -> bool:
+    """Whether it has enough short rows that follow each other in memory."""
+    return _has_short_rows(part) and part.strides[-2] == part.dims[-1] and part.dims[-2] > 1
+
+
+def _has_short_rows(part: tk.View) -> bool:
+    return (
+        part.ndim > 1
+        and isinstance(width := part.shape[-1], int)
+        and is_short_row(width, part.dtype)
+        and part.strides[-1] == 1
+        and max(part.dims[:-1]) >= _LEAST_ROWS
+        and not part.format.is_blocked
+    )
+
+
+def _spread(part: tk.View) -> int:
+    """How many times its own room the part takes with its gaps, or 0 if those are not loaded."""
+    if not part.ndim or not tk.is_input(part) or part.format.is_blocked or part.dtype.is_packed:
+        return 0
+    width, step = part.dims[-1], part.strides[-1]
+    if width == 1:
+        return _spread(part.reshape(*part.shape[:-1])) if part.ndim > 1 else 0
+    if step > 1:
+        spread = step * (width >= _LEAST_ROWS and not is_turned(part))
+    elif _has_short_rows(part) and part.strides[-2] > width and part.dims[-2] >= _LEAST_ROWS:
+        spread = ceil(part.strides[-2] / round_up(width, block_elements(part.dtype)))
+    else:
+        return 0
+    return spread if spread <= _MOST_SPREAD else 0
+
+
+def _packed(part: tk.View) -> tk.View:
+    """Joins whole rows that follow each other in memory."""
+    while part.ndim > 1 and isinstance(width := part.shape[-1], int):
+        if {part.strides[-2:], tk.stored_strides(part)[-2:]} != {(width, 1)}:
+            break
+        part = part.reshape(*part.shape[:-2], part.shape[-2] * width)
+    return part
