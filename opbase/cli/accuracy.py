@@ -12,7 +12,10 @@ def accuracy(
         Path | None, Option("--update", metavar="PAGE.md", help="Rewrite this page's tables.")
     ] = None,
     cross: Annotated[
-        bool, Option("--cross-validate", help="Also fit to half of each table (minutes).")
+        bool, Option("--cross-validate", help="Also hold out operators and profiles.")
+    ] = False,
+    record: Annotated[
+        bool, Option("--record", help="Instead, rewrite the errors that predictions quote.")
     ] = False,
     refit: Annotated[
         bool, Option("--refit", help="Instead, print a new fit of the 910B's figures (minutes).")
@@ -23,7 +26,9 @@ def accuracy(
 ) -> None:
     """Measure the simulator's error against the public measurements of docs/accuracy.md."""
     from opbase.core.documents import dump_yaml
-    from opbase.reporting.accuracy import accuracy_tables, cross_validation_table, update_page
+    from opbase.core.files import update_text
+    from opbase.core.validation import RECORD, record_text
+    from opbase.reporting.accuracy import accuracy_tables, held_out_table, update_page
     from opbase.studies.accuracy import stock
     from opbase.studies.accuracy.figures import Figures
 
@@ -34,9 +39,13 @@ def accuracy(
     if refit:
         print(dump_yaml({"extends": stock.BASE, **stock.refit(folder)}), end="")
         return
+    if record:
+        update_text(RECORD, record_text(figures.record))
+        print(f"Wrote {RECORD}")
+        return
     tables = accuracy_tables(figures)
     if cross:
-        tables |= cross_validation_table(stock.cross_validate(folder))
+        tables |= held_out_table(figures)
     if page is not None:
         update_page(page, tables)
     print("\n\n".join(tables.values()))

@@ -1,5 +1,6 @@
 """What running a workload or a model gives."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from hwmodel.spec.chip import Chip
 from hwmodel.system.trace import Trace
 from opbase.core.dtypes import Array
+from opbase.core.validation import Validation, validation_of
 from opbase.frontends.modules import ModuleCost
 from opbase.runtime.device import Device
 from opbase.runtime.memory.known import assumptions_in
@@ -52,6 +54,14 @@ class VariantResult:
         """What stood in for unknown data that steers work."""
         return assumptions_in(self.trace.spans) + self.assumed
 
+    @property
+    def validation(self) -> Validation:
+        times = defaultdict[str, float](float)
+        for span in self.trace.spans:
+            if span.kind in ("kernel", "collective"):
+                times[span.name] += span.duration_us
+        return validation_of(self.trace.chip, times)
+
     def to_json(self) -> dict[str, Any]:
         data: dict[str, Any] = {
             "time_us": self.time_us,
@@ -61,6 +71,7 @@ class VariantResult:
             "instructions": self.trace.instructions,
             "verified": self.verified,
             "assumptions": self.assumptions,
+            "validation": self.validation.to_json(),
             "peak_memory_bytes": self.peak_memory_bytes,
             "utilization": self.utilization,
         }

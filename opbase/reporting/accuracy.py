@@ -7,10 +7,12 @@ from pathlib import Path
 from opbase.core.errors import OpbaseError
 from opbase.core.files import update_text
 from opbase.core.inputs import read_text
+from opbase.studies.accuracy import roofline
 from opbase.studies.accuracy.figures import Figures
 from opbase.studies.accuracy.ladders import busiest
+from opbase.studies.accuracy.launches import errors_over, launches_of, noise_floor
 from opbase.studies.accuracy.sources import FUSED_COLLECTIVES
-from opbase.studies.replay import Errors, Replay, replay
+from opbase.studies.replay import Replay, replay
 
 
 def accuracy_tables(figures: Figures) -> dict[str, str]:
@@ -19,6 +21,25 @@ def accuracy_tables(figures: Figures) -> dict[str, str]:
         "tables": markdown_table(
             ("Table", "Operator", "Rows", "Mean error", "Total"),
             (row for name, each in figures.tables.items() for row in _table_rows(name, each)),
+        ),
+        "roofline": markdown_table(("Mean error", *[f"`{n}`" for n in figures.tables]),
+                                   _roofline_rows(figures)),
+        "choices": markdown_table(
+            ("Choice", "Operators", "Rows", "Mean error with", "without", "Time-weighted with",
+             "without"),
+            (
+                (choice, ", ".join(f"`{name}`" for name in names), both[0].rows,
+                 *[f"{e.mean:.0%}" for e in both], *[f"{e.time_weighted:.0%}" for e in both])
+                for choice, names, *both in figures.choices
+            ),
+        ),
+        "noise": markdown_table(
+            ("Profile", "Time-weighted difference from the median"),
+            (
+                (f"`{name}`", f"{floor:.1%}")
+                for name, each in figures.replays.items()
+                if each.profile.protocols is None and (floor := noise_floor(each))
+            ),
         ),
         "profiles": markdown_table(
             ("Profile", "Chip file", "By kernels", "Total", "Time-weighted"), _profile_rows(figures)
@@ -46,11 +67,14 @@ def accuracy_tables(figures: Figures) -> dict[str, str]:
     }  # fmt: skip
 
 
-def cross_validation_table(errors: Mapping[str, Errors]) -> dict[str, str]:
-    rows = [(f"`{name}`", each.rows, f"{each.mean:.1%}") for name, each in errors.items()]
-    return {
-        "cross-validation": markdown_table(("Table", "Rows", "Mean error on unseen rows"), rows)
-    }
+def held_out_table(figures: Figures) -> dict[str, str]:
+    """A table is judged by its mean error, and a profile by its time-weighted error."""
+    rows = [
+        (f"`{name}`", *(("mean", *[f"{e.mean:.1%}" for e in both]) if name in figures.tables
+                        else ("time-weighted", *[f"{e.time_weighted:.1%}" for e in both])))
+        for name, both in figures.held_out.items()
+    ]  # fmt: skip
+    return {"held-out": markdown_table(("Data", "Error", "opbase", "Roofline"), rows)}
 
 
 def update_page(path: Path, tables: Mapping[str, str]) -> None:
@@ -76,6 +100,15 @@ def _table_rows(name: str, result: Replay) -> Iterable[Sequence[object]]:
                 mean,
                 f"{errors.total:+.1%}",
             )
+
+
+def _roofline_rows(figures: Figures) -> Iterable[Sequence[object]]:
+    launches = [launches_of(each) for each in figures.tables.values()]
+    own = [errors_over((x, x.predicted_us()) for x in each) for each in launches]
+    yield "opbase, one chip file for all", *[f"{errors.mean:.1%}" for errors in own]
+    for is_held_out, rows in ((False, "these rows"), (True, "every other row, on the rest")):
+        errors = [roofline.for_each_operator(each, is_held_out) for each in launches]
+        yield f"A roofline for each operator, fitted to {rows}", *[f"{e.mean:.1%}" for e in errors]
 
 
 def _profile_rows(figures: Figures) -> Iterable[Sequence[object]]:

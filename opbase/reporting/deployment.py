@@ -25,7 +25,8 @@ def describe_estimates(name: str, estimates: Sequence[Estimate]) -> Overview:
         tables[f"Time by operator, {each.plan.mode}"] = Rows(columns, _operators(each))
     sizes = f"batch {batch.size:,}, prompt {batch.prompt:,}, {batch.decode:,} decode steps"
     subtitle = f"{describe_model(plan)}; {sizes}"
-    return Overview(name, describe_chips(plan), subtitle, tables, first.notes, [_shares(estimates)])
+    notes = [*first.notes, str(first.validation)]
+    return Overview(name, describe_chips(plan), subtitle, tables, notes, [_shares(estimates)])
 
 
 def describe_bounds(estimate: Estimate, sample: VariantResult) -> str:

@@ -38,6 +38,9 @@ def print_run(result: RunResult, advice: AdviceByVariant | None = None) -> None:
             _print_hot_lines(out, explanation)
         if advice and advice.get(name):
             out.print(Padding(table(*advice_rows(advice[name])), (1, 0, 0, 2), expand=False))
+    out.print()
+    for line in dict.fromkeys(str(variant.validation) for variant in result.variants.values()):
+        out.print(line, style="dim", soft_wrap=True)
 
 
 def _print_hot_lines(out: Console, explanation: Explanation) -> None:

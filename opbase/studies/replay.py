@@ -13,6 +13,7 @@ from hwmodel.fast.l2 import L2
 from hwmodel.program.timing import CacheState, KernelTiming
 from hwmodel.spec.chip import Chip
 from opbase.core.chips import ChipLike, load_chip
+from opbase.core.validation import Validation, validation_of
 from opbase.frontends.msprof.dataflow import Dataflow
 from opbase.frontends.msprof.estimate import ai_cpu_us
 from opbase.frontends.msprof.kernels import Model, RowKernel, kernel_for
@@ -199,6 +200,15 @@ class Replay:
                 numbers[step.kernel.model, row.op_type, step.kernel.note].append(number)
         return dict(sorted(numbers.items(), key=lambda item: -self.total_us(item[1])))
 
+    @property
+    def validation(self) -> Validation:
+        """A row without a kernel of its own goes by its type, which nothing has measured."""
+        times = defaultdict[str, float](float)
+        for row, step, time in zip(self.profile.rows, self.steps, self.predicted_us, strict=True):
+            own = step.kernel.compiled if step.kernel.model in ("kernel", "unknown") else None
+            times[own.operator.name if own else row.op_type] += time or 0.0
+        return validation_of(self.chip, times)
+
     def furthest_above(self, count: int = 5) -> list[list[int]]:
         """Groups of identical launches that together ran longest beyond their prediction."""
         groups, excess = defaultdict(list), defaultdict[Row, float](float)
@@ -219,6 +229,7 @@ class Replay:
             "models": {model: self.models.count(model) for model in get_args(Model)},
             "coverage": self.coverage,
             "shares": self.shares,
+            "validation": self.validation.to_json(),
             "notes": [
                 {"model": model, "type": op_type, "note": note, "rows": len(numbers),
                  "line": self.profile.table.lines[numbers[0]]}

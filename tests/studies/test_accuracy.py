@@ -5,13 +5,18 @@ The long tables are sampled, to keep this quick.
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from opbase.core.chips import load_chip
 from opbase.core.errors import OpbaseError
+from opbase.core.validation import read_record
 from opbase.reporting.accuracy import update_page
+from opbase.studies.accuracy.choices import effects_of_choices
 from opbase.studies.accuracy.figures import Figures
 from opbase.studies.accuracy.ladders import busiest
+from opbase.studies.accuracy.launches import launches_of, validation_record
+from opbase.studies.accuracy.roofline import at_peak_us, fit_roofline
 from opbase.studies.accuracy.sources import TILINGS
 from opbase.studies.accuracy.tilings import rank_tilings
 from opbase.studies.calibration.calibrate import calibrate
@@ -100,3 +105,42 @@ def test_a_page_keeps_its_text_and_gets_new_tables(tmp_path):
     assert page.read_text() == "Above\n<!-- one -->\n| new |\n\nBelow\n"
     with pytest.raises(OpbaseError, match="<!-- two -->"):
         update_page(page, {"two": "| new |"})
+
+
+def test_the_errors_that_predictions_quote_are_current(figures):
+    """If not, run `opbase accuracy DATA --record`."""
+    replays = [
+        figures.profiles["transformer-910b4"],
+        replay(DATA / "kernels-950pr.csv", "ascend950pr"),
+    ]
+    for chip, operators in validation_record(replays).items():
+        assert operators.keys() == read_record()[chip].keys()
+        for name, now in operators.items():
+            quoted = read_record()[chip][name]
+            assert quoted.mean_error == pytest.approx(now.mean_error, abs=0.02, rel=0.1), (
+                chip,
+                name,
+            )
+
+
+def test_a_roofline_fit_finds_the_figures_that_made_the_times():
+    peaks_us = np.random.default_rng(0).lognormal(3, 2, (60, 2))
+    times_us = 6 + np.maximum(peaks_us[:, 0] / 0.7, peaks_us[:, 1] / 0.4)
+    assert fit_roofline(peaks_us, times_us) == pytest.approx([6, 0.7, 0.4], rel=1e-3)
+
+
+def test_a_roofline_counts_the_flops_and_bytes_of_a_matmul(figures):
+    launch = launches_of(figures.profiles["transformer-910b4"])
+    matmul = next(x for x in launch if x.operator == "matmul").compiled
+    (a, b), (c,), chip = matmul.inputs, matmul.outputs, matmul.timed.chip
+    flops = 2 * (a.size * b.size * c.size) ** 0.5
+    expected = flops / (20 * 8192 * chip.clock), 2 * (a.size + b.size + c.size) / chip.ddr.bandwidth
+    assert at_peak_us(next(x for x in launch if x.compiled is matmul)) == pytest.approx(expected)
+
+
+def test_undoing_the_fetch_of_a_tiling_saves_its_cost(figures):
+    stock = figures.profiles["transformer-910b4"]
+    effect = next(effects_of_choices([stock]))
+    saved_us = (effect.chosen.predicted_us - effect.undone.predicted_us) / effect.chosen.rows
+    assert "rms_norm" in effect.operators and "matmul" not in effect.operators
+    assert 0 < saved_us <= stock.chip.launch.tiling * stock.chip.vector_cores + 1e-6

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from opbase.core.chips import ChipLike, load_chip
+from opbase.core.validation import Validation, validation_of
 from opbase.frontends.huggingface.config.reading import read_config
 from opbase.frontends.huggingface.decoder import Decoder
 from opbase.frontends.huggingface.deployment import Deployment, deploy
@@ -50,6 +51,12 @@ class Estimate:
     def prefill_tokens_per_second(self) -> float:
         return self.batch.size * self.batch.prompt * US_PER_SECOND / self.prefill.time_us
 
+    @property
+    def validation(self) -> Validation:
+        steps = [(self.prefill, 1), *([(self.decode, self.batch.decode)] if self.decode else [])]
+        whole = Cost.total(self.total_us, [(cost.kernels_us, times) for cost, times in steps])
+        return validation_of(self.plan.chip, whole.operators_us)
+
     def to_json(self) -> dict[str, Any]:
         batch, decode = self.batch, self.decode
         return {
@@ -74,6 +81,7 @@ class Estimate:
             },
             "simulated_steps": self.simulated_steps,
             "notes": self.notes,
+            "validation": self.validation.to_json(),
         }
 
     def traced(self) -> tuple[VariantResult, str]:

@@ -6,8 +6,12 @@ from pathlib import Path
 
 from opbase.core.chips import load_chip
 from opbase.core.errors import OpbaseError
+from opbase.core.validation import Record
+from opbase.studies.accuracy.choices import Effect, effects_of_choices
 from opbase.studies.accuracy.collectives import compare_collectives, mean_errors
+from opbase.studies.accuracy.held_out import HeldOut, hold_out
 from opbase.studies.accuracy.ladders import Rung, rungs
+from opbase.studies.accuracy.launches import validation_record
 from opbase.studies.accuracy.sources import (
     COLLECTIVES,
     FUSED_COLLECTIVES,
@@ -41,12 +45,29 @@ class Figures:
 
     @cached_property
     def profiles(self) -> dict[str, Replay]:
-        return {Path(source.name).name: source.replay(self.folder) for source in PROFILES}
+        return {source.title: source.replay(self.folder) for source in PROFILES}
 
     @cached_property
     def others(self) -> dict[str, Replay]:
         sources = (*OTHER_TABLES, *OTHER_PROFILES)
-        return {Path(source.name).name: source.replay(self.folder) for source in sources}
+        return {source.title: source.replay(self.folder) for source in sources}
+
+    @property
+    def replays(self) -> dict[str, Replay]:
+        return self.tables | self.profiles | self.others
+
+    @cached_property
+    def record(self) -> Record:
+        return validation_record(self.replays.values())
+
+    @cached_property
+    def choices(self) -> list[Effect]:
+        return [*effects_of_choices(self.replays.values())]
+
+    @cached_property
+    def held_out(self) -> dict[str, HeldOut]:
+        replays = {source: self.tables[source.name] for source in TABLES}
+        return hold_out(replays | {s: s.replay(self.folder, at_its_clock=True) for s in PROFILES})
 
     @cached_property
     def fused_collectives(self) -> tuple[int, Errors]:

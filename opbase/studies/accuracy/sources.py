@@ -15,6 +15,10 @@ class Source(NamedTuple):
     weight: float  # in the fit of the shipped chips
     samples: int  # how many of its launches that fit draws
 
+    @property
+    def title(self) -> str:
+        return Path(self.name).name
+
     def path(self, folder: Path) -> Path:
         return folder / f"{self.name}.csv"
 

@@ -1,7 +1,6 @@
-"""The fit behind the shipped 910B files, and how well such a fit does on rows it has not seen."""
+"""The fit behind the shipped 910B files."""
 
 from collections.abc import Sequence
-from math import sqrt
 from pathlib import Path
 
 from opbase.core.chips import load_chip
@@ -10,7 +9,7 @@ from opbase.studies.accuracy.sources import LADDERS, PROFILES, TABLES, Source
 from opbase.studies.calibration.fit import Fit, Settings
 from opbase.studies.calibration.parameters import Parameter, parameters_for
 from opbase.studies.calibration.samples import Sample, samples_of, thinned, usable_rows
-from opbase.studies.replay import Errors, Replay, errors_of, replay
+from opbase.studies.replay import Replay
 
 BASE = "ascend910b2"
 # These belong to the design and not to one card, so `calibrate` leaves them alone.
@@ -32,7 +31,7 @@ _KNOWN = (
     "vector.startup", "launch.vector",
 )  # fmt: skip
 # With this much data the starting point hardly needs defending.
-_PRIOR = 0.0035
+PRIOR = 0.0035
 
 
 def stock_parameters() -> list[Parameter]:
@@ -43,48 +42,16 @@ def stock_parameters() -> list[Parameter]:
 def refit(folder: Path, rounds: int = 3) -> Settings:
     """One fit over the tables, the profiles and the ladders, from the shipped figures."""
     replays = {source: source.replay(folder, at_its_clock=True) for source in TABLES + PROFILES}
-    samples = [s for source, each in replays.items() for s in _drawn(source, each, slice(None))]
+    samples = [
+        s for source, each in replays.items() for s in drawn(source, each, usable_rows(each))
+    ]
     samples += _ladder_samples(folder)
-    return Fit(load_chip(BASE), stock_parameters(), samples, _PRIOR).solve(rounds)
+    return Fit(load_chip(BASE), stock_parameters(), samples, PRIOR).solve(rounds)
 
 
-def cross_validate(folder: Path) -> dict[str, Errors]:
-    """Fits to every other row of each table and predicts the rest, and then the other way round.
-
-    Each fit starts from the middle of the bounds, since the shipped figures have seen every row.
-    """
-    middle = _middle_of_bounds()
-    replays = {source: source.replay(folder) for source in TABLES}
-    pairs: dict[Source, list[tuple[float | None, float | None]]] = {source: [] for source in TABLES}
-    start = load_chip(BASE, middle)
-    for half in (0, 1):
-        samples = [
-            sample._replace(timed=sample.timed.on(start))
-            for source, each in replays.items()
-            for sample in _drawn(source, each, slice(half, None, 2))
-        ]
-        fitted = load_chip(start, Fit(start, stock_parameters(), samples, _PRIOR).solve(rounds=4))
-        for source, each in replays.items():
-            steps = replay(each.profile, fitted).steps
-            unseen = range(1 - half, len(steps), 2)
-            pairs[source] += [(each.measured_us[n], steps[n].predicted_us()) for n in unseen]
-    return {source.name: found for source in TABLES if (found := errors_of(pairs[source]))}
-
-
-def _middle_of_bounds() -> Settings:
-    settings: Settings = {}
-    for parameter in stock_parameters():
-        value, unit = parameter.written(load_chip(BASE))
-        middle = value if parameter.relative else sqrt(parameter.low * parameter.high)
-        settings[parameter.path] = f"{middle} {unit}" if unit else middle
-    return settings
-
-
-def _drawn(source: Source, replayed: Replay, part: slice) -> Sequence[Sample]:
-    usable = set(usable_rows(replayed))
-    rows = [number for number in range(len(replayed.steps))[part] if number in usable]
-    drawn = thinned(samples_of(replayed, rows), source.samples)
-    return [sample._replace(weight=sample.weight * source.weight) for sample in drawn]
+def drawn(source: Source, replayed: Replay, rows: Sequence[int]) -> Sequence[Sample]:
+    found = thinned(samples_of(replayed, rows), source.samples)
+    return [sample._replace(weight=sample.weight * source.weight) for sample in found]
 
 
 def _ladder_samples(folder: Path) -> list[Sample]:
