@@ -17,8 +17,9 @@ cube:
   depth: {float32: 1, int4: null, float8_e4m3fn: 32, float8_e5m2: 32, float4_e2m1fn: 64}  # documented
   scale_block: 32                # documented: the block of the MX formats
 vector:
-  dtypes: [float16, bfloat16, float32, int8, uint8, int16, uint16, int32, uint32, bool]  # documented
-  cast_dtypes: [int4, int64, float8_e4m3fn, float8_e5m2, float4_e2m1fn, float8_e8m0fnu]  # assumed: the types that its cube and its profiler name
+  dtypes: [float16, bfloat16, float32, int8, uint8, int16, uint16, int32, uint32, int64, bool]  # documented, but for int64, which measures as fast as its bytes move
+  cast_dtypes: [int4, float8_e4m3fn, float8_e5m2, float4_e2m1fn, float8_e8m0fnu]  # assumed: the types that its cube and its profiler name
+  has_registers: true            # documented
   lacks: []                      # assumed: its registers take integers of every width up to 32 bits
   startup: 4 cycles              # fitted
   padding: 2 cycles              # fitted by hand

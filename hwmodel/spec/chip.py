@@ -134,6 +134,9 @@ class Vector(Section):
     lacks: tuple[IntegerWork, ...] = Field(
         get_args(IntegerWork), description="Integer work that falls to the scalar unit"
     )
+    has_registers: bool = Field(
+        False, description="Whether it computes in registers, and not from UB to UB"
+    )
     startup: Cycles
     repeat: RepeatCosts
     padding: Cycles = Field(description="Added to a copied run that ends inside a block of UB")

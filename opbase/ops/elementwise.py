@@ -26,6 +26,8 @@ _BROADCASTS: list[tuple[Shape, Shape]] = [
     ((2, 40009), (40009,)),
     ((), (7, 3)),
 ]
+# In bytes. Measured, a broadcast over ragged rows of 148 bytes takes the time of a copy for each.
+_PACKED_UNDER = 128
 
 
 def broadcast_shape(name: str, inputs: Sequence[Layout]) -> Shape:
@@ -81,7 +83,13 @@ class Elementwise(Broadcasting):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         inputs, outputs = operands[: self.arity], operands[self.arity :]
-        map_tiles(lambda *tiles: self.apply(*map(self.widen, tiles)), inputs, outputs, **tiling)
+        map_tiles(
+            lambda *tiles: self.apply(*map(self.widen, tiles)),
+            inputs,
+            outputs,
+            packed_under=_PACKED_UNDER,
+            **tiling,
+        )
 
     def reduction_length(self, *inputs: Array) -> int:
         return 1

@@ -247,7 +247,7 @@ class RowOperator(VectorOperator):
 
 
 class RowNormaliser(RowOperator):
-    """As in Huawei's kernels, it has one buffer, and only short rows share a tile."""
+    """As in Huawei's kernels that compute in UB, it has one buffer, and few rows to a tile."""
 
     in_place = True
     default_buffers: ClassVar[int] = 1
@@ -258,6 +258,8 @@ class RowNormaliser(RowOperator):
         raise NotImplementedError
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        if chip.vector.has_registers:
+            return super().choose_tiling(chip, inputs, given)
         rows = max(self.batch_elements // max(self.row_length(inputs), 1), 1)
         return super().choose_tiling(
             chip, inputs, {"rows": rows, "buffers": self.default_buffers, **given}

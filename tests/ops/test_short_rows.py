@@ -121,6 +121,10 @@ def test_more_images_never_convolve_faster():
     assert times == sorted(times)
 
 
+def test_swiglu_keeps_the_cliff_that_was_measured():
+    assert device_us(ops.swiglu, [1 << 18, 2]) > CLIFF * device_us(ops.swiglu, [1 << 12, 128])
+
+
 def test_a_column_spreads_as_fast_as_a_copy():
     shape = [2560, 21128]
     assert device_us(lambda x: ops.broadcast_to(x, shape=shape), [2560, 1]) < device_us(

@@ -160,7 +160,8 @@ class SwiGlu(VectorOperator):
         if len(inputs) == 1:
             axis, half = self.axis % out.ndim, out.dims[self.axis]
             inputs = [along(inputs[0], axis, start, half) for start in (0, half)]
-        map_tiles(self._widened, inputs, [out], **tiling)
+        # Measured, the vendor's kernel copies each half of a row by itself, however short.
+        map_tiles(self._widened, inputs, [out], packed_under=0, **tiling)
 
     def _widened(self, gate: tk.View, up: tk.View) -> tk.View:
         return self.gated(tk.cast(gate, tk.f32), tk.cast(up, tk.f32))

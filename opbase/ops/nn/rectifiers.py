@@ -64,11 +64,11 @@ def hardswish(x: tk.View) -> tk.View:
 
 
 @formula(
-    lambda x, threshold, value: np.where(compare(tk.less_equal, x, threshold), value, x),
+    lambda x, threshold, value: np.where(x <= threshold, value, x),
     dtypes=NUMBERS,
     temporaries=1,
     example={"threshold": 1, "value": 7},
 )
 def threshold(x: tk.View, *, threshold: float, value: float) -> tk.View:
     """`value` where `x` is at most `threshold`, and `x` elsewhere."""
-    return tk.where(x <= threshold, value, x)
+    return tk.where(compare(tk.less_equal, x, threshold), value, x)

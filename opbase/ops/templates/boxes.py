@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 import opbase.tile as tk
 from opbase.core.dtypes import DType
 from opbase.core.layout import Shape, block_elements, ceil_div, round_up
-from opbase.ops.templates.transfers import is_turned, memory_order, read, room_for, write
+from opbase.ops.templates.transfers import (
+    SHORT_ROW_BYTES,
+    is_turned,
+    memory_order,
+    read,
+    room_for,
+    write,
+)
 
 # Timing looks at every point of a grid but skips through loops, so larger grids become loops.
 _MOST_POINTS = 8192
@@ -77,6 +84,7 @@ class Box(NamedTuple):
     buffers: int
     is_turned: bool = False  # whether some input is transposed on its way
     run: Run = Run()  # along its axis, `at` counts runs
+    by_rows: bool = False  # whether even short rows are copied one by one
 
     def start(self, axis: int) -> tk.Int:
         run, index = self.run, self.at[axis]
@@ -93,11 +101,18 @@ class Box(NamedTuple):
 
     def load(self, view: tk.View) -> tk.View:
         """An axis that repeats is loaded once, and a turned tile in the order of its memory."""
-        return read(without_repeats(self.of(view)), self.buffers, is_turned(view))
+        part, turned = without_repeats(self.of(view)), is_turned(view)
+        if self.by_rows and not turned:
+            return tk.copy(part, tk.UB(self.buffers))
+        return read(part, self.buffers, turned)
 
     def store(self, tile: tk.View, view: tk.View) -> None:
         target = without_repeats(self.of(view))
-        write(spread(tk.cast(tile, view.dtype), target), target, self.buffers, self.is_turned)
+        tile = spread(tk.cast(tile, view.dtype), target)
+        if self.by_rows and not self.is_turned:
+            tk.copy(tk.buffered(tile, self.buffers), target)
+        else:
+            write(tile, target, self.buffers, self.is_turned)
 
 
 def offsets(box: Box, like: tk.View, strides: Sequence[int], dtype: DType = tk.i32) -> tk.View:
@@ -172,16 +187,28 @@ def spread(tile: tk.View, like: tk.View) -> tk.View:
 
 
 def boxes(
-    views: Sequence[tk.View], *, tile: int, buffers: int, cores: int | None
+    views: Sequence[tk.View],
+    *,
+    tile: int,
+    buffers: int,
+    cores: int | None,
+    packed_under: int = SHORT_ROW_BYTES,
 ) -> Iterator[tuple[Box, list[tk.View]]]:
-    """A grid over the last view, to which the others broadcast. It gives them with joined axes."""
+    """A grid over the last view, to which the others broadcast. It gives them with joined axes.
+
+    Rows of `packed_under` bytes or more are copied one by one. With 0, so are strided elements.
+    """
     if not views[-1].size:
         return
     order = memory_order(views[-1])
     views = [view.broadcast_to(*views[-1].dims).permute(*order) for view in views]
     views = joined(views, axis_runs(views))
-    sizes = _box_sizes(views, max(tile // max(map(room_for, views)), 1))
-    first = Box(sizes, (0,) * len(sizes), buffers, any(map(is_turned, views)))
+    out, turned = views[-1], any(map(is_turned, views))
+    has_rows = out.ndim > 1 and all(view.strides[-1] <= 1 for view in views)
+    by_rows = not packed_under or (has_rows and out.dtype.nbytes(out.dims[-1]) >= packed_under)
+    room = 1 if by_rows or (turned and not has_rows) else max(map(room_for, views))
+    sizes = _box_sizes(views, max(tile // room, 1))
+    first = Box(sizes, (0,) * len(sizes), buffers, turned, by_rows=by_rows)
     for box, _ in box_grid(first, views[-1].dims, range(len(sizes)), cores):
         yield box, list(views)
 

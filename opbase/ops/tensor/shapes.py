@@ -109,7 +109,7 @@ class Transpose(Movement):
         order = [axis for axis in self.order(x.ndim) if x.shape[axis] > 1]
         if order == sorted(order) or order[-1] != max(order) or x.shape[order[-1]] < _SHORT_ROW:
             return super().choose_tiling(chip, inputs, given)
-        if is_short_row(row := x.shape[order[-1]], x.dtype):
+        if is_short_row(row := x.shape[order[-1]], x.dtype) or chip.vector.has_registers:
             return super().choose_tiling(chip, inputs, given)
         is_ragged = row % block_elements(x.dtype) > 0
         tile = min(max(round_up(row, BLOCK_BYTES), 128 if is_ragged else 1024), 8192)

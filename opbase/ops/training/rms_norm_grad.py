@@ -54,11 +54,8 @@ class RmsNormGrad(VectorOperator):
         return Layout.dense(x.shape, x.dtype), Layout.dense(weight.shape, tk.f32)
 
     def default_tile(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> int:
-        """A row at a time, and single-buffered, as the vendor's pipe times show."""
+        """A row at a time, as the vendor's pipe times show."""
         return max(inputs[2].size, _LEAST_TILE)
-
-    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        return super().choose_tiling(chip, inputs, {"buffers": 1, **given})
 
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
         return {"tile": [1024, 2048, 4096, 6144], "buffers": [1, 2]}

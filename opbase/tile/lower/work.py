@@ -87,6 +87,7 @@ class WorkDescriber:
     def _vector(self, compute: Compute, sizes: list[int]) -> Work:
         tiles = (*compute.reads, *compute.writes)
         is_wide = compute.name not in _MOVES and any(tile.dtype is DType.INT64 for tile in tiles)
+        is_wide &= "int64" not in self._plan.chip.vector.dtypes
         if is_wide or "scalar" in compute.passes:
             return ScalarWork(elements=prod(sizes) * len(compute.passes))
         itemsize, width = compute.itemsize, self._plan.chip.vector.width
