@@ -28,7 +28,7 @@ def accuracy(
     from opbase.core.documents import dump_yaml
     from opbase.core.files import update_text
     from opbase.core.validation import RECORD, record_text
-    from opbase.reporting.accuracy import accuracy_tables, held_out_table, update_page
+    from opbase.reporting.accuracy import ACCURACY_TABLES, HELD_OUT, accuracy_tables, update_page
     from opbase.studies.accuracy import stock
     from opbase.studies.accuracy.figures import Figures
 
@@ -43,9 +43,7 @@ def accuracy(
         update_text(RECORD, record_text(figures.record))
         print(f"Wrote {RECORD}")
         return
-    tables = accuracy_tables(figures)
-    if cross:
-        tables |= held_out_table(figures)
+    tables = accuracy_tables(figures, [n for n in ACCURACY_TABLES if cross or n != HELD_OUT])
     if page is not None:
         update_page(page, tables)
     print("\n\n".join(tables.values()))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from opbase.core.chips import load_chip
 from opbase.frontends.msprof.profile import read_profile
+from opbase.runtime.operators.registry import Frozen
 from opbase.studies.calibration.calibrate import counted_clock
 from opbase.studies.replay import Replay, replay
 
@@ -14,6 +15,7 @@ class Source(NamedTuple):
     chip: str
     weight: float  # in the fit of the shipped chips
     samples: int  # how many of its launches that fit draws
+    settings: Frozen = ()  # in which the measured card differs from the stock chip
 
     @property
     def title(self) -> str:
@@ -24,9 +26,10 @@ class Source(NamedTuple):
 
     def replay(self, folder: Path, at_its_clock: bool = False) -> Replay:
         """`at_its_clock` takes the clock from the file's counters instead of the datasheet."""
+        chip = load_chip(self.chip, dict(self.settings))
         if not at_its_clock:
-            return replay(self.path(folder), self.chip)
-        profile, chip = read_profile(self.path(folder)), load_chip(self.chip)
+            return replay(self.path(folder), chip)
+        profile = read_profile(self.path(folder))
         return replay(profile, load_chip(chip, counted_clock([profile], chip)))
 
 
@@ -47,10 +50,11 @@ OTHER_TABLES = (
     Source("experts-910b2", "ascend910b2", 0, 0),
     Source("kernels-950pr", "ascend950pr", 0, 0),
 )
+_SLOW_910A = (("cores", 30), ("clock", "900 MHz"))
 OTHER_PROFILES = (
     Source("profiles/moe-decode-910c", "ascend910c", 0, 0),
-    Source("profiles/bert-910a", "ascend910a", 0, 0),
-    Source("profiles/resnet50-910a", "ascend910a", 0, 0),
+    Source("profiles/bert-910a", "ascend910a", 0, 0, _SLOW_910A),
+    Source("profiles/resnet50-910a", "ascend910a", 0, 0, _SLOW_910A),
 )
 FUSED_COLLECTIVES = Source("fused-collectives-910b2", "ascend910b2", 0, 0)
 LADDERS = Source("ladders-910b1", "ascend910b1", 0.9, 9)
