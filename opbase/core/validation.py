@@ -59,7 +59,7 @@ class Validation(NamedTuple):
             if found
         ]
         never = [name for name, (_, found) in self.operators.items() if not found]
-        parts = [chip, ", ".join(measured), "never measured: " * bool(never) + ", ".join(never)]
+        parts = [chip, ", ".join(measured), "not validated: " * bool(never) + ", ".join(never)]
         return f"Against silicon: {'; '.join(filter(None, parts))}."
 
 

@@ -25,7 +25,7 @@ def test_a_measured_chip_prefers_its_own_evidence(made_up_record):
     found = validation_of(load_chip("ascend910b4"), TIMES)
     assert str(found) == (
         "Against silicon: ascend910b4 is off by 30% on average over 30 kernels; "
-        "matmul 7%, softmax 20% on ascend910b2; never measured: sort."
+        "matmul 7%, softmax 20% on ascend910b2; not validated: sort."
     )
     flags = {name: each["validated"] for name, each in found.to_json()["operators"].items()}
     assert flags == {"matmul": True, "softmax": False, "sort": False}

@@ -15,7 +15,7 @@ from opbase.reporting.accuracy import update_page
 from opbase.studies.accuracy.choices import effects_of_choices
 from opbase.studies.accuracy.figures import Figures
 from opbase.studies.accuracy.ladders import busiest
-from opbase.studies.accuracy.launches import launches_of, validation_record
+from opbase.studies.accuracy.launches import kernel_errors, launches_of, validation_record
 from opbase.studies.accuracy.roofline import at_peak_us, fit_roofline
 from opbase.studies.accuracy.sources import TILINGS
 from opbase.studies.accuracy.tilings import rank_tilings
@@ -113,7 +113,7 @@ def test_the_errors_that_predictions_quote_are_current(figures):
         figures.profiles["transformer-910b4"],
         replay(DATA / "kernels-950pr.csv", "ascend950pr"),
     ]
-    for chip, operators in validation_record(replays).items():
+    for chip, operators in validation_record(kernel_errors(replays)).items():
         assert operators.keys() == read_record()[chip].keys()
         for name, now in operators.items():
             quoted = read_record()[chip][name]

@@ -1,17 +1,18 @@
 """Every figure of docs/accuracy.md. Each is computed when it is first asked for."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from opbase.core.chips import load_chip
 from opbase.core.errors import OpbaseError
-from opbase.core.validation import Record
+from opbase.core.validation import WHOLE_CHIP, Record
 from opbase.studies.accuracy.choices import Effect, effects_of_choices
-from opbase.studies.accuracy.collectives import compare_collectives, mean_errors
+from opbase.studies.accuracy.collectives import Comparison, compare_collectives, mean_errors
 from opbase.studies.accuracy.held_out import HeldOut, hold_out
 from opbase.studies.accuracy.ladders import Rung, rungs
-from opbase.studies.accuracy.launches import validation_record
+from opbase.studies.accuracy.launches import kernel_errors, validation_record
 from opbase.studies.accuracy.sources import (
     COLLECTIVES,
     FUSED_COLLECTIVES,
@@ -58,7 +59,18 @@ class Figures:
 
     @cached_property
     def record(self) -> Record:
-        return validation_record(self.replays.values())
+        return validation_record([*kernel_errors(self.replays.values()), *self.other_errors])
+
+    @property
+    def other_errors(self) -> Iterator[tuple[str, str, float]]:
+        """Of the ladders and the collectives. The latter say nothing of a chip's kernels."""
+        for rung in self.ladders:
+            yield from ((LADDERS.chip, name, abs(rung.error)) for name in (rung.ladder, WHOLE_CHIP))
+        yield from ((COLLECTIVES.chip, each.op, each.error) for each in self._collectives)
+
+    @cached_property
+    def _collectives(self) -> list[Comparison]:
+        return compare_collectives(COLLECTIVES.path(self.folder), COLLECTIVES.chip)
 
     @cached_property
     def choices(self) -> list[Effect]:
@@ -96,8 +108,7 @@ class Figures:
     @cached_property
     def collectives(self) -> dict[str, dict[str, float]]:
         """Mean error by message size, within a server and across servers."""
-        compared = compare_collectives(COLLECTIVES.path(self.folder), COLLECTIVES.chip)
         return {
-            "2 to 8": mean_errors(compared, range(2, 9)),
-            "16 and 32": mean_errors(compared, range(9, 33)),
+            "2 to 8": mean_errors(self._collectives, range(2, 9)),
+            "16 and 32": mean_errors(self._collectives, range(9, 33)),
         }

@@ -1,7 +1,7 @@
 """The distinct launches of a replay, and what they say of chips and operators."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -61,17 +61,22 @@ def noise_floor(replay: Replay) -> float | None:
     return errors and errors.time_weighted
 
 
-def validation_record(replays: Iterable[Replay]) -> Record:
-    """A kernel counts once, with its median error, however often a profile launches it."""
-    errors = defaultdict[str, dict[str, list[float]]](lambda: defaultdict(list))
+def kernel_errors(replays: Iterable[Replay]) -> Iterator[tuple[str, str, float]]:
+    """Chip, operator and error. A kernel counts once, with the median over its launches."""
     for replay in replays:
-        by_kernel = defaultdict(list)
+        by_kernel = defaultdict[Compiled, list[float]](list)
         for launch in launches_of(replay):
             predicted = launch.predicted_us()
             by_kernel[launch.compiled] += [abs(predicted / real - 1) for real in launch.measured_us]
         for compiled, each in by_kernel.items():
             for name in (compiled.operator.name, WHOLE_CHIP):
-                errors[replay.chip.name][name].append(median(each))
+                yield replay.chip.name, name, median(each)
+
+
+def validation_record(found: Iterable[tuple[str, str, float]]) -> Record:
+    errors = defaultdict[str, dict[str, list[float]]](lambda: defaultdict(list))
+    for chip, name, error in found:
+        errors[chip][name].append(error)
     return {
         chip: {name: Evidence(chip, len(each), fmean(each)) for name, each in operators.items()}
         for chip, operators in errors.items()
