@@ -17,6 +17,8 @@ RECORD = Path(__file__).with_suffix(".json")
 WHOLE_CHIP = "*"
 # The main operators are the longest, until they make up this share of the time.
 _MAIN_SHARE, _MOST_MAIN = 0.9, 6
+# Operators that are another under a second name.
+_SAME_KERNEL = {"linear": "matmul"}
 
 
 class Evidence(NamedTuple):
@@ -68,7 +70,8 @@ def validation_of(chip: Chip, operators_us: Mapping[str, float]) -> Validation:
     main: dict[str, tuple[float, Evidence | None]] = {}
     for name in sorted(operators_us, key=lambda name: -operators_us[name])[:_MOST_MAIN]:
         if total and sum(share for share, _ in main.values()) < _MAIN_SHARE:
-            found = [each[name] for each in record.values() if name in each]
+            kernel = _SAME_KERNEL.get(name, name)
+            found = [each[kernel] for each in record.values() if kernel in each]
             best = max(found, key=lambda e: (e.chip == chip.name, e.kernels), default=None)
             main[name] = operators_us[name] / total, best
     evidence = record.get(chip.name, {}).get(WHOLE_CHIP)
