@@ -66,8 +66,8 @@ def _pointer(t: Translator, op: Op, address: Value) -> Pointer:
             "addresses with .data_ptr(), and keep their tensors alive"
         )
     if len(starts) == 1:
-        ((operand, start),) = starts.items()
-        return _at(((operand, 1),), arithmetic("subi", [address, start], tk.i64), dtype)
+        ((operand, only),) = starts.items()
+        return _at(((operand, 1),), arithmetic("subi", [address, only], tk.i64), dtype)
     if isinstance(address, Tensor):
         raise Unsupported("a tile of pointers cannot point into several tensors")
     # An address that lies in none of them goes to the last, where an access is out of bounds.
