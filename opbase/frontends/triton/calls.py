@@ -26,6 +26,7 @@ from opbase.runtime.operators.registry import freeze
 from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.ir.nodes import TracedKernel
 
+_DEEPEST_PIPELINE = 4
 _BLOCK_NAME = re.compile(r"(?i:block|blk|tile|chunk|sub)|^B_?[A-Z]{1,2}$")
 
 
@@ -117,7 +118,10 @@ class Call:
     @property
     def tiling(self) -> dict[str, int]:
         stages, is_on = self.arguments.get("num_stages"), self.arguments.get("multibuffer")
-        return {"buffers": 1} if stages == 1 or is_on is False else {}
+        if stages == 1 or is_on is False:
+            return {"buffers": 1}
+        depth = self.arguments.get("set_workspace_multibuffer") or 1
+        return {"stages": min(depth, _DEEPEST_PIPELINE)} if depth > 1 else {}
 
     @property
     def blocks(self) -> dict[str, int]:

@@ -30,6 +30,7 @@ from opbase.frontends.triton.ttir import Module, Op
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.ir.errors import blamed_on
+from opbase.tile.ir.nodes import Copy, Loop, Read, ScalarInstruction, walk
 from opbase.tile.language.builder import current
 
 _PLACE = re.compile(r"([^\s(]+\.py):(\d+)")
@@ -78,9 +79,9 @@ class TritonKernel(Operator):
         self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
     ) -> Tiling | None:
         """When a buffer overflows, the compiler tries again without doubling."""
-        return {**tiling, "buffers": 1}
+        return {**tiling, "buffers": 1, "stages": 1}
 
-    def compute(self, *operands: tk.View, buffers: int = 2) -> None:
+    def compute(self, *operands: tk.View, buffers: int = 2, stages: int = 1) -> None:
         builder, choices = current(), Choices(buffers, self.mended)
         while True:
             try:
@@ -88,6 +89,9 @@ class TritonKernel(Operator):
                 break
             except TranslateAgain:
                 builder.rewind(0, len(operands))
+        for loop in walk(builder.loops[0].body) if stages > 1 else ():
+            if isinstance(loop, Loop) and _is_pipelined(loop):
+                loop.stages = stages
         builder.kernel.findings, builder.kernel.shared_writes = [*choices.findings], {}
         builder.kernel.takes_turns = uses_of(self.module).branches_on_atomics
 
@@ -123,6 +127,13 @@ class TritonKernel(Operator):
                 tk.pipe_barrier()  # the next program takes over the same buffers
         lanes = max(tk.chip().vector_cores_per_core, 1) if translator.has_dot else 1
         routines.add_calls(current().loops[0], translator.padded_widths, lanes)
+
+
+def _is_pipelined(loop: Loop) -> bool:
+    """It hands work over in its own body, and no scalar ties one iteration to the next."""
+    refs = [ref for each in loop.body if isinstance(each, Copy) for ref in each.writes]
+    has_scalars = any(isinstance(each, ScalarInstruction | Read) for each in walk(loop.body))
+    return not (loop.is_grid or has_scalars) and any(ref.space == "workspace" for ref in refs)
 
 
 @lru_cache(maxsize=2048)

@@ -158,3 +158,19 @@ def test_a_tuned_config_is_right_and_as_fast_as_promised(opbase, tmp_path, mode)
     tuned = script("tuned.py", kernel["grid"], kernel["settings"], check)
     variant = json.loads(opbase("exec", "--json", tuned).stdout)["variants"]["default"]
     assert variant["explain"]["kernels"][0]["total_us"] == pytest.approx(kernel["tuned_us"], 0.1)
+
+
+def test_alternating_cube_and_vector_work_is_pipelined_on_request(npu):
+    from tests.frontends.triton.test_language import attention
+
+    def run(**options):
+        torch.manual_seed(0)
+        with ob.Device() as device:
+            q, k, v, out = (torch.randn(1, 300, 32).half().npu() for _ in range(4))
+            attention[5, 1](q, k, v, out, 300, 0.2, 32, 64, 32, **options)
+            result = out.cpu()
+        return result, device.trace.kernels[-1].duration_us
+
+    (plain, plain_us), (pipelined, pipelined_us) = run(), run(set_workspace_multibuffer=2)
+    assert torch.equal(plain, pipelined)
+    assert pipelined_us < 0.8 * plain_us
