@@ -86,8 +86,8 @@ def _hide_runtime_calls() -> None:
         for function in filter(isfunction, vars(owner).values()):
             if function.__module__.startswith(module.__name__):
                 untraced(function)
-    for function in (module.synchronize, module.current_stream, module.set_stream):
-        untraced(function)
+    for call in (module.synchronize, module.current_stream, module.set_stream):
+        untraced(call)
 
 
 def _no_kernel(op: Any, *args: Any, **kwargs: Any) -> Any:

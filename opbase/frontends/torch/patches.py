@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils._device import _device_constructors
 
+from opbase.core.errors import OpbaseError
 from opbase.frontends.imports import when_imported
 from opbase.frontends.torch.memory.storage import allocate, as_bytes, check_device, resize_storage
 from opbase.frontends.torch.memory.transfers import pinned
@@ -175,6 +176,19 @@ def _unscaling_in_float32(original: Function) -> Function:
     return unscale
 
 
+def _refusing_hccl(original: Function) -> Function:
+    @wraps(original)
+    def init(backend: str | None = None, *args: Any, **options: Any) -> Any:
+        if "hccl" in str(backend).lower():
+            raise OpbaseError(
+                "a PyTorch script has one simulated chip, and no hccl back end; run it without "
+                "torch.distributed, or simulate several chips with `opbase model` or ob.Cluster"
+            )
+        return original(backend, *args, **options)
+
+    return init
+
+
 def _keep_float_masks() -> None:
     """On an npu `transformers` makes a float mask boolean, which loses any bias in it."""
     name = "transformers.integrations.sdpa_attention"
@@ -193,6 +207,8 @@ def install(npu: ModuleType) -> None:
     wrap_function(torch._tensor_str, "_tensor_str", _printing_from_host)
     wrap_function(torch.amp.GradScaler, "unscale_", _unscaling_in_float32)
     wrap_function(torch, "clear_autocast_cache", _with_weights_forgotten)
+    if torch.distributed.is_available():
+        wrap_function(torch.distributed, "init_process_group", _refusing_hccl)
     torch.Generator = _or_for_npu(torch.Generator, _Generator, "cpu")
     torch.Stream = _or_for_npu(torch.Stream, npu.Stream, NPU.type)
     torch.Event = _or_for_npu(torch.Event, npu.Event, NPU.type)

@@ -17,5 +17,5 @@ def untraced(callable_: Any) -> Any:
     if hasattr(function, "__code__"):
         strategy = eval_frame._FrameExecStrategy(_SKIP, _SKIP)
         eval_frame.set_code_exec_strategy(function.__code__, strategy)
-        getattr(function, "__func__", function)._torchdynamo_disable = True
+        vars(function)["_torchdynamo_disable"] = True
     return callable_

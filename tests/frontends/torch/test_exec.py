@@ -23,6 +23,7 @@ device = torch.device("cuda:0")
 model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.ReLU()).cuda()
 x = torch.rand(32, 32, generator=torch.Generator("cuda"), device=device)
 x += torch.eye(32).cuda()
+assert torch.empty_strided([1], [1], device="cuda").is_npu
 with torch.autocast("cuda", dtype=torch.float16):
     y = model(x)
 assert y.dtype == torch.float16 and y.is_cuda and y.cpu().to(device).is_npu

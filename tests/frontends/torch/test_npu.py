@@ -161,3 +161,8 @@ def test_pytorchs_own_stream_and_event_classes_are_the_npus(npu):
     torch.accelerator.current_stream().wait_event(event)
     assert (x + 1).tolist() == [2] * 4 and isinstance(stream, torch.Stream)
     assert {kernel.stream for kernel in npu.trace.kernels} == {"stream 1", "default"}
+
+
+def test_several_chips_are_refused_with_what_to_use(npu):
+    with pytest.raises(ob.OpbaseError, match="one simulated chip"):
+        torch.distributed.init_process_group("hccl")

@@ -6,13 +6,15 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch.utils._device import _device_constructors
 
 from opbase.frontends.torch.patches import FACTORIES, wrap_function
 from opbase.frontends.torch.torch_npu import npu
 
 _CUDA = re.compile(r"^cuda(?=$|:\d+$)")
+_FACTORIES = {*FACTORIES, *(each.__name__ for each in _device_constructors())} & {*dir(torch)}
 _TAKE_DEVICES = {
-    torch: (*FACTORIES, "load", "set_default_device", "get_device_module", "is_autocast_enabled"),
+    torch: (*_FACTORIES, "load", "set_default_device", "get_device_module", "is_autocast_enabled"),
     torch.Tensor: ("to", "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"),
     torch.nn.Module: ("to", "to_empty"),
     **{type(each): ("__call__",) for each in (torch.Generator, torch.Stream, torch.Event)},
