@@ -166,3 +166,13 @@ def test_pytorchs_own_stream_and_event_classes_are_the_npus(npu):
 def test_several_chips_are_refused_with_what_to_use(npu):
     with pytest.raises(ob.OpbaseError, match="one simulated chip"):
         torch.distributed.init_process_group("hccl")
+
+
+def test_asking_for_hf32_gives_a_note(npu):
+    from opbase.frontends.torch.context import context_of
+
+    torch.npu.utils.set_device(0)
+    torch.npu.conv.allow_hf32 = False
+    assert not context_of(npu).notes
+    torch.npu.matmul.allow_hf32 = True
+    assert "full precision" in "".join(context_of(npu).notes)

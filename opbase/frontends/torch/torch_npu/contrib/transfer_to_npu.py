@@ -42,7 +42,7 @@ def _on_npu(function: Callable[..., Any]) -> Callable[..., Any]:
 for _owner, _names in _TAKE_DEVICES.items():
     for _name in _names:
         wrap_function(_owner, _name, _on_npu)
-for _name in {*npu.__all__} & {*dir(torch.cuda)} - {"amp"}:
+for _name in {*npu.__all__} & {*dir(torch.cuda)} - {"amp", "utils"}:
     setattr(torch.cuda, _name, getattr(npu, _name))
 torch.cuda.CUDAGraph = npu.NPUGraph
 torch.Tensor.cuda, torch.Tensor.is_cuda = _on_npu(torch.Tensor.npu), torch.Tensor.is_npu

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from opbase.frontends.torch.torch_npu.npu import amp
+from opbase.frontends.torch.torch_npu.npu import devices as utils
 from opbase.frontends.torch.torch_npu.npu.amp import (
     get_amp_supported_dtype,
     get_autocast_dtype,
@@ -118,6 +119,7 @@ __all__ = [
     "set_stream",
     "stream",
     "synchronize",
+    "utils",
 ]
 
 
