@@ -25,6 +25,11 @@ class DdrTraffic(NamedTuple):
     bypassed: Floats  # 1 for each access that writes straight to DDR
     write_back: Floats  # bytes, by wave
 
+    @property
+    def key(self) -> tuple[bytes, ...]:
+        """Equal for equal traffic of one stage."""
+        return tuple([np.asarray(table).tobytes() for table in self])
+
 
 class Footprint:
     """A program's use of L2. It does not depend on any speed."""

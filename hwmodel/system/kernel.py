@@ -6,10 +6,10 @@ from functools import cached_property
 
 from hwmodel.event.alone import run_alone
 from hwmodel.fast.reuse import Use
-from hwmodel.fast.stage import time_stage
+from hwmodel.fast.stage import StageTiming, time_stage
 from hwmodel.fast.timing import FastTiming
-from hwmodel.fast.traffic import Footprint
-from hwmodel.program.instructions import Program
+from hwmodel.fast.traffic import DdrTraffic, Footprint
+from hwmodel.program.instructions import Program, Stage
 from hwmodel.program.timing import CacheState, KernelTiming, LoadedProgram
 from hwmodel.spec.chip import Chip
 
@@ -21,6 +21,7 @@ class TimedProgram(LoadedProgram):
         super().__init__(program, chip)
         self.exact = exact
         self._estimates: dict[CacheState, FastTiming] = {}
+        self._stage_timings: dict[tuple[Stage, tuple[bytes, ...]], StageTiming] = {}
         self._simulations: dict[CacheState, KernelTiming] = {}
 
     def on(self, chip: Chip) -> TimedProgram:
@@ -47,9 +48,16 @@ class TimedProgram(LoadedProgram):
         timing = self._estimates.get(state)
         if timing is None:
             each = zip(self.program.stages, self._footprint.traffic(state), strict=True)
-            stages = [time_stage(stage, self.chip, traffic) for stage, traffic in each]
+            stages = [self._time_stage(stage, traffic) for stage, traffic in each]
             timing = self._estimates[state] = FastTiming(self, state, stages)
         return timing
+
+    def _time_stage(self, stage: Stage, traffic: DdrTraffic) -> StageTiming:
+        """States of the cache often differ only in what a stage does not read."""
+        key = stage, traffic.key
+        if key not in self._stage_timings:
+            self._stage_timings[key] = time_stage(stage, self.chip, traffic)
+        return self._stage_timings[key]
 
     @cached_property
     def _footprint(self) -> Footprint:
