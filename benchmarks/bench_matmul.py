@@ -69,7 +69,7 @@ def values_against_numpy(size, dtype):
 def main():
     timeout = timeout_seconds()
     for name, job, limit in (
-        ("matmul 4096³, timing", partial(run, partial(product, 4096, 4096, 4096)), 10_000),
+        ("matmul 4096³, timing", partial(run, partial(product, 4096, 4096, 4096)), 5_000),
         ("matmul 4096³, exact", partial(run, partial(product, 4096, 4096, 4096), True), 800_000),
         ("matmul 16384³, timing", partial(run, partial(product, 16384, 16384, 16384)), 50_000),
         ("matmul 1009x1511x2003, timing", partial(run, partial(product, 1009, 1511, 2003)), 20_000),
@@ -86,7 +86,7 @@ def main():
     report(
         "matmul 4096³ float16, values",
         round(values_against_numpy(4096, "float16"), 2),
-        2,
+        1.2,
         "x NumPy",
     )
 

@@ -41,7 +41,7 @@ def main():
         save = f"import networks, onnx; onnx.save(networks.resnet(), {str(path)!r})"
         subprocess.run([sys.executable, "-c", save], cwd=Path(__file__).parent, check=True)
         seconds, _, _ = best("model", path, "--timing-only")
-    report("ResNet-50, timing only", seconds, round(3 * scale, 2), "s")
+    report("ResNet-50, timing only", seconds, round(1.5 * scale, 2), "s")
 
     job = ("model", "qwen3-8b", "--batch", 32, "--prompt", 500, "--decode", 200)
     sampled, every = (

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -133,7 +134,7 @@ class FastCore(Core):
         self._state_numbers: dict[tuple[int, ...], int] = {}
         self._moves: list[dict[int, tuple[int, int]]] = [{}]
         self._durations: list[int] = []
-        self._tallies: list[list[float]] = []
+        self._tallies: list[Floats] = []
 
     def run(self, bodies: Sequence[PricedBody], tasks: list[int]) -> Run:
         moves, state, taken = self._moves, 0, []
@@ -153,7 +154,7 @@ class FastCore(Core):
     def _discover(self, number: int, task: int, body: PricedBody) -> tuple[int, int]:
         state, tally = self._states[number].copy(), [0.0] * TALLY_SIZE
         self._durations.append(self._run_task(body, state, tally))
-        self._tallies.append(tally)
+        self._tallies.append(np.array(tally))
         # Nothing starts before it is issued, so earlier times are all alike.
         base = min([state[scalar] for scalar in self._scalars])
         state = [time - base if time > base else 0 for time in state]
@@ -202,7 +203,7 @@ class FastCore(Core):
             self._run_body(body, state, own)
             outcome = self._outcomes[body, key] = _Outcome(
                 [state[entry] - floor for entry in body.entries],
-                [(column, cycles) for column, cycles in enumerate(own) if cycles],
+                [*compress(enumerate(own), own)],
             )
         else:
             for entry, time in zip(body.entries, outcome.times, strict=True):

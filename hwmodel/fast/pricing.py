@@ -60,10 +60,9 @@ class PricedBody:
             if isinstance(item, Repeat):
                 self._add_loop(pricer.price(item.body), item.times)
             elif isinstance(item, Rotation):
-                for flags in pricer.lanes.rotated(item):
-                    first, end = pricer.first_flag + flags.start, pricer.first_flag + flags.stop
-                    self.parts.append(slice(first, end))
-                    self._flags.update(range(first, end))
+                for flags in pricer.rotated(item):
+                    self.parts.append(flags)
+                    self._flags.update(range(flags.start, flags.stop))
             else:
                 self._add_instruction(item, pricer)
         # A scalar unit that uses no flags only runs ahead. One that does is a pipe like the others.
@@ -79,7 +78,9 @@ class PricedBody:
         self._flags |= inner._flags
         for scalar, cycles in inner._issue.items():
             self._issue[scalar] = self._issue.get(scalar, 0) + cycles * times
-        self.totals = [a + b * times for a, b in zip(self.totals, inner.totals, strict=True)]
+        for column, amount in enumerate(inner.totals):
+            if amount:
+                self.totals[column] += amount * times
 
     def _add_instruction(self, instruction: Instruction, pricer: Pricer) -> None:
         priced, pipes, flags, amounts, issue = pricer.price_instruction(instruction)
@@ -121,6 +122,7 @@ class Pricer:
         self.access_pipes = [Pipe.MTE2] * len(miss_shares)
         self._bodies: dict[Body, PricedBody] = {}
         self._instructions: dict[int, _Price] = {}
+        self._rotations: dict[Rotation, list[slice]] = {}
 
     def price(self, body: Body) -> PricedBody:
         if body not in self._bodies:
@@ -132,6 +134,13 @@ class Pricer:
         if price is None:
             price = self._instructions[id(instruction)] = self._price(instruction)
         return price
+
+    def rotated(self, rotation: Rotation) -> list[slice]:
+        """Where the buffer's flags lie in a core's state."""
+        if rotation not in self._rotations:
+            first, lanes = self.first_flag, self.lanes.rotated(rotation)
+            self._rotations[rotation] = [slice(first + f.start, first + f.stop) for f in lanes]
+        return self._rotations[rotation]
 
     def drained(self, lane: int, pipe: int) -> int:
         return self.first_flag + lane * self._flags + pipe

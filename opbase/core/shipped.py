@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -9,15 +11,18 @@ from opbase.core.errors import OpbaseError, unknown
 
 Kind = Literal["configs", "frameworks", "workloads"]
 _NOUNS = {"configs": "chip", "frameworks": "engine", "workloads": "workload"}
+_SEPARATORS = re.compile(r"[\s_-]")
 _PACKAGE = Path(__file__).parent.parent
 
 
+@cache
 def shipped_folder(kind: Kind) -> Path:
     """In a wheel the folder lies in the package, and in a checkout beside it."""
     return _PACKAGE / kind if (_PACKAGE / kind).is_dir() else _PACKAGE.parent / kind
 
 
-def shipped_files(kind: Kind) -> dict[str, Path]:
+@cache
+def shipped_files(kind: Kind) -> Mapping[str, Path]:
     return {path.stem: path for path in sorted(shipped_folder(kind).rglob("*.yaml"))}
 
 
@@ -28,8 +33,9 @@ def find_file(kind: Kind, name: str | Path, relative_to: Path = Path()) -> Path:
     if os.path.isfile(path):
         return path
     shipped = shipped_files(kind)
+    wanted = _letters(str(name))
     for known, file in shipped.items():
-        if _letters(known) == _letters(str(name)):
+        if _letters(known) == wanted:
             return file
     if str(name) and os.path.isdir(path):
         raise OpbaseError(f"'{path}' is a folder; name a {noun} file in it")
@@ -41,7 +47,7 @@ def find_file(kind: Kind, name: str | Path, relative_to: Path = Path()) -> Path:
 
 def _letters(name: str) -> str:
     """Equal for `Ascend 910B3`, `ascend-910b3` and `910B3`."""
-    return re.sub(r"[\s_-]", "", name.lower()).removeprefix("ascend")
+    return _SEPARATORS.sub("", name.lower()).removeprefix("ascend")
 
 
 def looks_like_workload(path: Path) -> bool:

@@ -105,6 +105,7 @@ class _Run:
     ) -> None:
         self._workload, self._spec, self._variant = workload, workload.spec, variant
         self._values, self._check = values, values and check
+        self._params = workload.params_of(variant)
         self._ranks = self._open_ranks(exact)
         self._scope, self._device = next(iter(self._ranks.items()))
         for scope, device in self._ranks.items():
@@ -122,7 +123,7 @@ class _Run:
 
     def result(self) -> VariantResult:
         variant = result_of(self._variant, [*self._ranks.values()])
-        variant.outputs, variant.params = self._outputs(), self._workload.params_of(self._variant)
+        variant.outputs, variant.params = self._outputs(), self._params
         variant.notes += self._scope.notes
         variant.figures = self._scope.figures
         if self._workload.file_names("script"):
@@ -141,7 +142,7 @@ class _Run:
 
     def _open_ranks(self, exact: bool) -> dict[Scope, Device]:
         workload, spec = self._workload, self._spec
-        params, chip = workload.params_of(self._variant), workload.chip_of(self._variant)
+        params, chip = self._params, workload.chip_of(self._variant)
         new_scope = partial(
             Scope, workload.document, params, workload.formulas_of(self._variant), spec.outputs
         )

@@ -59,8 +59,9 @@ class _Walk:
         if instruction.name == "where":
             reads = reads[:1]
         is_certain = not isinstance(instruction, Indexed) and instruction.name not in ("and", "or")
-        if is_certain and min(map(expr.low, instruction.sizes), default=1) > 0:
-            origin = next(filter(None, (self._origin(instruction, ref) for ref in reads)), None)
+        origins = [found for ref in reads if (found := self._origin(instruction, ref))]
+        if origins and is_certain and min(map(expr.low, instruction.sizes), default=1) > 0:
+            origin = origins[0]
         self._trust(instruction.writes)
         if origin is None:
             return
