@@ -1,5 +1,6 @@
 """Copies. The chip chooses the engine, and any buffers on the way, from source and destination."""
 
+from functools import cache
 from itertools import pairwise
 from math import gcd
 from typing import cast
@@ -102,9 +103,13 @@ def check_atomic(target: View) -> None:
         )
 
 
+def _steps(view: View) -> list[int]:
+    return [step for size, step in zip(view.dims, view.strides, strict=True) if size > 1]
+
+
 def _check_fractals(view: View) -> None:
-    steps = [step for size, step in zip(view.dims, view.strides, strict=True) if size > 1]
-    if view.space in ("L1", "L0A", "L0B", "L0C") and len(steps) > 1 and 1 not in view.strides:
+    is_on_cube = view.space in ("L1", "L0A", "L0B", "L0C")
+    if is_on_cube and 1 not in view.strides and len(_steps(view)) > 1:
         raise KernelError(
             f"{view} skips elements along its rows, and the cube's buffers move whole blocks; take "
             "the step in the copy from global memory, or in UB"
@@ -135,8 +140,9 @@ def with_gaps(view: View, axes: int) -> View:
 
 
 def _check_whole_bytes(view: View) -> None:
-    steps = [step for size, step in zip(view.dims, view.strides, strict=True) if size > 1]
-    if view.dtype.is_packed and gcd(expr.step(view.offset), *[s for s in steps if s > 1]) % 2:
+    if not view.dtype.is_packed:
+        return
+    if gcd(expr.step(view.offset), *[s for s in _steps(view) if s > 1]) % 2:
         raise KernelError(
             f"{view} has rows that start inside a byte, which holds two elements; make the rows' "
             "length and start even",
@@ -149,6 +155,7 @@ def _stop_slots(space: type[Space], source: View, target: View) -> int:
     return min(slots + 1, MAX_SLOTS) if space is Workspace else slots
 
 
+@cache
 def _route(start: SpaceName, end: SpaceName) -> RouteName:
     return cast(RouteName, f"{start}_to_{end}".lower().replace("workspace", "gm"))
 
@@ -156,8 +163,9 @@ def _route(start: SpaceName, end: SpaceName) -> RouteName:
 def _stops(start: SpaceName, end: SpaceName) -> list[type[Space]]:
     """The fewest buffers that connect two spaces on this chip."""
     routes = current().chip.routes
+    if _route(start, end) in routes:
+        return []
     ways: list[list[type[Space]]] = [
-        [],
         [UB],
         [L1],
         [Workspace],
