@@ -92,7 +92,7 @@ def common_shape(views: Sequence[View], what: str, broadcast: bool = False) -> t
     """The sizes that an instruction works on. Where one operand is clipped, all are."""
     first = views[0].shape
     if all(len(v.shape) == len(first) and all(map(is_, v.shape, first)) for v in views[1:]):
-        return first
+        return (*first,)
     rank = max(view.ndim for view in views)
     if not broadcast and any(view.ndim != rank for view in views):
         raise _mismatch(views, what)

@@ -132,9 +132,8 @@ class CopyAccess(Access):
         passes, pass_share, part, iterations = 1.0, 1.0, 1.0, 1.0
         low = high = runs.scope(view.offset) + 0 * runs.points
         for loop, count, (_, share) in zip(site.loops, runs.counts, site.places, strict=False):
-            part *= share / max(
-                count if isinstance(count, int) else float(count.sum() / count.size), 1.0
-            )
+            mean = count if isinstance(count, int) else float(count.sum()) / (count.size or 1)
+            part *= share / max(mean, 1.0)
             if loop.level in steps:
                 reach = steps[loop.level] * (count - 1)
                 low, high = (low, high + reach) if steps[loop.level] > 0 else (low + reach, high)
