@@ -63,9 +63,11 @@ class Elementwise:
         check_dtype(self.name, dtype)
         if ("f" if dtype.is_float else "b" if dtype is DType.BOOL else "i") not in self.kinds:
             wanted = DType.FLOAT32 if "f" in self.kinds else DType.INT32
+            remedy = f"tk.cast to {wanted} first"
+            if dtype.is_float and self.on_integers == "divide":
+                remedy = "build it from tk.floor(a / b)"
             raise KernelError(
-                f"there is no {self.name} for {dtype}; tk.cast to {wanted} first",
-                Status.INVALID_TENSOR,
+                f"there is no {self.name} for {dtype}; {remedy}", Status.INVALID_TENSOR
             )
         passes: Sequence[str] = self.passes
         # A shift by one number is a vector instruction everywhere.
