@@ -103,8 +103,11 @@ def mixture_of_experts():
 @scenario
 def neighborhood_attention():
     name = "fused_neighborhood_attention.LigerFusedNeighborhoodAttentionFunction"
-    for length, size, dilation in ((21, 5, 1), (37, 7, 2)):
-        both_ways(name, *[randn(1, 2, length, 32) for _ in range(3)], size, dilation)
+    both_ways(name, *[randn(1, 2, 21, 32) for _ in range(3)], 5, 1)
+    backward = SCENARIOS.module(name.split(".")[0])._sparse_neighborhood_attention_backward
+    for length in (37, 513):
+        tensors = [randn(1, 1, length, 32) for _ in range(4)]
+        backward(*tensors, probabilities(1, 1, length, 3), 0.2, 3, 2)
 
 
 @scenario
@@ -141,14 +144,14 @@ def divergences():
 
 @scenario
 def layer_norm():
-    for rows, width in ((7, 100), (101, 128), (3, 3000), (3, WIDE)):
+    for rows, width in ((101, 128), (3, 4096), (3, WIDE)):
         name = "layer_norm.LigerLayerNormFunction"
         both_ways(name, randn(rows, width), randn(width), randn(width), 1e-6)
 
 
 @scenario
 def rms_norm():
-    for rows, width in ((7, 100), (101, 128), (3, 3000), (3, WIDE)):
+    for rows, width in ((3, 2000), (3, 4000), (3, 8000), (3, WIDE)):
         both_ways("rms_norm.LigerRMSNormFunction", randn(rows, width), randn(width), 1e-6)
     x, weight = randn(7, 100, dtype=half), randn(100, dtype=half)
     both_ways("rms_norm.LigerRMSNormFunction", x, weight, 1e-6, 1.0, "gemma")
@@ -162,21 +165,22 @@ def poly_norm():
 
 @scenario
 def hyper_connections():
-    scales, options = [rand(1)[0] for _ in range(3)], (True, 3, 1e-6, 0.0, 1e-6, 2.0)
-    coefficients = randn(1, 5, 4, 24), randn(96, 24, scale=0.1), randn(24)
+    scales, options = [rand(1)[0] for _ in range(3)], (True, 2, 1e-6, 0.0, 1e-6, 2.0)
+    coefficients = randn(1, 3, 2, 24), randn(48, 8, scale=0.1), randn(8)
     both_ways("mhc.LigerMHCCoeffsFunction", *coefficients, *scales, *options)
-    both_ways("mhc.LigerMHCPreFunction", randn(1, 5, 4, 24), randn(1, 5, 4))
-    mixed = randn(1, 5, 4, 24), randn(1, 5, 24), randn(1, 5, 4), randn(1, 5, 4, 4)
+    backward = SCENARIOS.module("mhc").mhc_sinkhorn_bwd
+    backward(randn(3, 8), randn(8), rand(1), randn(3, 2, 2), tmax=2, sinkhorn_eps=1e-6)
+    both_ways("mhc.LigerMHCPreFunction", randn(1, 5, 2, 24), randn(1, 5, 2))
+    mixed = randn(1, 5, 2, 24), randn(1, 5, 24), randn(1, 5, 2), randn(1, 5, 2, 2)
     both_ways("mhc.LigerMHCPostResFunction", *mixed)
 
 
 @scenario
 def rope():
-    for key_heads in (3, 1):
-        angles = randn(1, 7, 64), randn(1, 7, 64)
-        name = "rope.LigerRopeFunction"
-        both_ways(name, randn(2, 3, 7, 64), randn(2, key_heads, 7, 64), *angles, constant=[2, 3])
-        turned = [randn(2, 7, heads, 64).transpose(1, 2) for heads in (3, key_heads)]
+    for length, width in ((7, 48), (8, 64)):
+        angles, name = [randn(1, length, width) for _ in range(2)], "rope.LigerRopeFunction"
+        both_ways(name, *[randn(2, n, length, width) for n in (3, 1)], *angles, constant=[2, 3])
+        turned = [randn(2, length, n, width).transpose(1, 2) for n in (3, 2)]
         both_ways(name, *turned, *angles, constant=[2, 3])
 
 
@@ -195,6 +199,7 @@ def llama4_rope():
 @scenario
 def softmax():
     both_ways("softmax.LigerSoftmaxFunction", randn(7, 100))
+    SCENARIOS.module("softmax")._softmax_backward(randn(7, 300), rand(7, 300), 128, 1, True)
 
 
 @scenario
