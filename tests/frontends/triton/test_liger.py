@@ -12,6 +12,12 @@ PACKAGE = "liger_kernel.ops.backends._ascend.ops"
 SCENARIOS = Scenarios(PACKAGE)
 scenario, half, long = SCENARIOS.add, torch.float16, torch.int64
 WIDE = 9001  # a row that takes the kernels for several tiles
+UNMATCHED = {
+    "softmax:_softmax_multi_block_forward_kernel": "Triton rejects it: it calls `tl.float32(...)`",
+    "fused_neighborhood_attention:_dense_neighborhood_grad_qk_fused_persistent_kernel": (
+        "not tried: it is launched only for 1,024 tokens or more"
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -223,5 +229,4 @@ def test_a_race_in_the_gradients_of_wide_rows(folder, npu):
 def test_the_count(folder, npu):
     kernels = launched_kernels(folder, PACKAGE.replace(".", "/"))
     matched = {kernel for each in SCENARIOS for kernel in SCENARIOS.matched(each)}
-    print(len(kernels), sorted(kernels - matched))
-    assert len(kernels & matched) >= 40
+    assert (len(kernels), kernels - matched) == (101, UNMATCHED.keys())

@@ -408,5 +408,4 @@ def test_kernels_match_the_interpreter(folder, npu, scenario):
 def test_the_count(folder, npu):
     kernels = launched_kernels(folder, "vllm_ascend")
     matched = {kernel for each in SCENARIOS for kernel in SCENARIOS.matched(each)}
-    print(len(kernels), sorted(kernels - matched))
-    assert len(kernels & matched) >= 0.9 * len(kernels)
+    assert (len(kernels), kernels - matched) == (81, set())

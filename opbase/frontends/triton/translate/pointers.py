@@ -74,11 +74,11 @@ def _pointer(t: Translator, op: Op, address: Value) -> Pointer:
     *others, last = starts
     ends = {n: starts[n] + t.operands[n].size * t.operands[n].dtype.itemsize for n in others}
     inside = [(address >= starts[n]) & (address < ends[n]) for n in others]
-    start: Value = starts[last]
+    base: Value = starts[last]
     for operand, holds in zip(others, inside, strict=True):
-        start = tk.select(holds, starts[operand], start)
+        base = tk.select(holds, starts[operand], base)
     conditions = [*inside, reduce(or_, inside) == 0]
-    return _at(tuple(zip(starts, conditions, strict=True)), address - start, dtype)
+    return _at(tuple(zip(starts, conditions, strict=True)), address - base, dtype)
 
 
 def _at(operands: tuple[tuple[int, tk.Int], ...], byte: Value, dtype: DType) -> Pointer:
