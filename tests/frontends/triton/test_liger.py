@@ -150,9 +150,13 @@ def divergences():
 
 @scenario
 def layer_norm():
-    for rows, width in ((101, 128), (3, 4096), (3, WIDE)):
+    for rows, width in ((101, 128), (3, WIDE)):
         name = "layer_norm.LigerLayerNormFunction"
         both_ways(name, randn(rows, width), randn(width), randn(width), 1e-6)
+    SCENARIOS.module("layer_norm")._layer_norm_forward_row[(2,)](  # chosen only with a larger UB
+        randn(5, 128), 128, randn(5, 128), 128, randn(128), randn(128), randn(5), 1, randn(5), 1, 5,
+        128, 1e-6, BLOCK_SIZE=128,
+    )  # fmt: skip
 
 
 @scenario
