@@ -80,7 +80,8 @@ def main():
         ),
         ("ResNet-50, batch 32, timing", partial(run, resnet50), 1_000_000),
     ):
-        report(name, round(best_of(job, before=forget_compiled) / timeout), limit, "timeouts")
+        rounds = 3 if limit > 100_000 else 30  # a few milliseconds are easily disturbed
+        report(name, round(best_of(job, rounds, forget_compiled) / timeout), limit, "timeouts")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     report("peak memory of all of the above", round(peak / 1e6), 150, "MB")
     report(
