@@ -10,8 +10,8 @@ import numpy as np
 from yardstick import best_of, report, timeout_seconds
 
 import opbase as ob
+from opbase.core import storage
 from opbase.core.dtypes import as_dtype
-from opbase.core.layout import to_nz
 from opbase.runtime.launch.compiler import forget_compiled
 from opbase.runtime.operators.checking import Expectation
 from opbase.runtime.operators.registry import make_operator, operator_classes
@@ -50,8 +50,7 @@ def value_ratio(name, example, arrays):
 
     def reference():
         for values, layout in zip(Expectation(operator, arrays).outputs, layouts, strict=True):
-            stored = to_nz(values, layout) if layout.format == "NZ" else values
-            stored.astype(layout.dtype.numpy, order="C")
+            storage.write(np.empty(layout.span_bytes, np.uint8), layout, values)
 
     return kernel / best_of(reference, rounds=2)
 
