@@ -11,7 +11,7 @@ from opbase.studies.accuracy import roofline
 from opbase.studies.accuracy.figures import Figures
 from opbase.studies.accuracy.ladders import busiest
 from opbase.studies.accuracy.launches import errors_over, launches_of, noise_floor
-from opbase.studies.accuracy.sources import FUSED_COLLECTIVES, PROFILES
+from opbase.studies.accuracy.sources import FUSED_COLLECTIVES, OTHER_PROFILES, PROFILES
 from opbase.studies.replay import Replay, replay
 
 Cells = Iterator[Sequence[object]]  # the titles of the columns, and then the rows
@@ -117,9 +117,9 @@ def _choice_rows(figures: Figures) -> Cells:
 
 def _noise_rows(figures: Figures) -> Cells:
     yield "Profile", "Time-weighted difference from the median"
-    for name, each in figures.replays.items():
-        if each.profile.protocols is None and (floor := noise_floor(each)):
-            yield f"`{name}`", f"{floor:.1%}"
+    for source in (*PROFILES, *OTHER_PROFILES):
+        if floor := noise_floor(figures.replays[source.title]):
+            yield f"`{source.title}`", f"{floor:.1%}"
 
 
 def _ladder_rows(figures: Figures) -> Cells:
