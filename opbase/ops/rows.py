@@ -247,7 +247,10 @@ class RowOperator(VectorOperator):
 
 
 class RowNormaliser(RowOperator):
-    """As in Huawei's kernels that compute in UB, it has one buffer, and few rows to a tile."""
+    """It has one buffer and few rows to a tile, as Huawei's kernels for the 910B have.
+
+    Those for coupled cores, and for vector units with registers, measure as full tiles do.
+    """
 
     in_place = True
     default_buffers: ClassVar[int] = 1
@@ -258,7 +261,7 @@ class RowNormaliser(RowOperator):
         raise NotImplementedError
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        if chip.vector.has_registers:
+        if chip.vector.has_registers or not chip.is_split:
             return super().choose_tiling(chip, inputs, given)
         rows = max(self.batch_elements // max(self.row_length(inputs), 1), 1)
         return super().choose_tiling(

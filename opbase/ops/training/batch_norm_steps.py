@@ -50,10 +50,6 @@ class _Step(VectorOperator):
     def streamed(self, inputs: Sequence[Layout], outputs: Sequence[Layout]) -> Sequence[Layout]:
         return [each for each in (*inputs, *outputs) if each.shape == inputs[0].shape]
 
-    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        """As Huawei's norms do, it has one buffer."""
-        return super().choose_tiling(chip, inputs, {"buffers": 1, **given})
-
     def default_tile(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> int:
         streamed = self.streamed(inputs, self.outputs_for(inputs))
         share = max(inputs[0].size // chip.vector_cores, 1024)

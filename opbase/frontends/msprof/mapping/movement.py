@@ -125,9 +125,8 @@ def _change_format(row: Row) -> Call:
 
     For filters, its scalar time shows many short instructions.
     """
-    found = _as_transpose(row).tiled(buffers=1)
     is_filter = "FRACTAL_Z" in (row.input(0).format, row.output().format)
-    return found.tiled(tile=1024) if is_filter else found
+    return _as_transpose(row)._replace(split_tiling=(("buffers", 1), *[("tile", 1024)] * is_filter))
 
 
 def _as_transpose(row: Row) -> Call:

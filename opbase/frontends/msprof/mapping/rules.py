@@ -20,6 +20,7 @@ class Call(NamedTuple):
     blocks: int = 0  # if the vendor's kernel deals its work to the cores in so many equal parts
     is_stand_in: bool = False  # the operator only resembles the row's
     guess: str = ""  # what the row does not tell, and what is taken for it
+    split_tiling: Frozen = ()  # that only the kernels of chips with split cores were seen to have
 
     def standing_in(self, is_stand_in: bool = True) -> "Call":
         return self._replace(is_stand_in=self.is_stand_in or is_stand_in)
