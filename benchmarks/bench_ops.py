@@ -15,6 +15,7 @@ from opbase.core.dtypes import as_dtype
 from opbase.runtime.launch.compiler import forget_compiled
 from opbase.runtime.operators.checking import Expectation
 from opbase.runtime.operators.registry import make_operator, operator_classes
+from opbase.tile.ir.errors import CubeLacksDtype, VectorLacksDtype
 
 TIMEOUTS = 20_000
 TIMEOUTS_WHEN_NESTED = 100_000
@@ -55,17 +56,24 @@ def value_ratio(name, example, arrays):
     return kernel / best_of(reference, rounds=2)
 
 
+def measure(name, operator, rng, unit):
+    dtype, cases = operator.dtypes[0], operator.benchmarks(rng)
+    is_nested = "attention" in name or name.startswith("conv2d")
+    for size, example in cases.items():
+        timeouts = round(timing_seconds(name, example, dtype) / unit)
+        limit = TIMEOUTS_WHEN_NESTED if is_nested else TIMEOUTS
+        report(f"{name}, {size}, timing only", timeouts, limit, "timeouts")
+    ratio = value_ratio(name, cases["large"], cases["large"].arrays(rng, dtype))
+    report(f"{name}, large, values", round(ratio, 2), VALUE_RATIO, "x NumPy")
+
+
 def main(names):
     rng, unit, operators = np.random.default_rng(0), timeout_seconds(), operator_classes()
     for name in names or operators:
-        dtype, cases = operators[name].dtypes[0], operators[name].benchmarks(rng)
-        is_nested = "attention" in name or name.startswith("conv2d")
-        for size, example in cases.items():
-            timeouts = round(timing_seconds(name, example, dtype) / unit)
-            limit = TIMEOUTS_WHEN_NESTED if is_nested else TIMEOUTS
-            report(f"{name}, {size}, timing only", timeouts, limit, "timeouts")
-        ratio = value_ratio(name, cases["large"], cases["large"].arrays(rng, dtype))
-        report(f"{name}, large, values", round(ratio, 2), VALUE_RATIO, "x NumPy")
+        try:
+            measure(name, operators[name], rng, unit)
+        except (CubeLacksDtype, VectorLacksDtype):
+            print(f"{name}: skipped, since the default chip lacks its dtype")
 
 
 if __name__ == "__main__":
