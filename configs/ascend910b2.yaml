@@ -42,7 +42,7 @@ vector:
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 720 cycles, burst: 2 cycles}  # measured width, fitted latency; the rest fitted by hand to the matmul ladder
+  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 720 cycles, burst: 2 cycles}  # measured width; the rest fitted by hand to the matmul ladder
   gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 1.8 cycles}  # documented width, measured latency, fitted burst
   ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 1.7 cycles}  # documented width, measured latency, fitted burst
   l0c_to_gm: {width: 86 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width, measured setup; the rest assumed

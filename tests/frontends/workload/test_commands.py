@@ -106,7 +106,7 @@ def test_a_plugin_kernel_is_checked_against_its_reference(opbase, save, monkeypa
 
 def test_chips_are_listed_and_each_prints_as_a_chip_file(opbase, save):
     listed = {chip["name"]: chip for chip in json.loads(opbase("chips", "--json").stdout)}
-    assert listed["ascend910a"]["validation"] == "datasheet only"
+    assert listed["ascend310p3"]["validation"] == "datasheet only"
     assert round(listed["ascend910a"]["float16_tflops"]) == 262
     assert all(name in opbase("chips").stdout for name in listed)
     assert load_chip(save(opbase("chips", "generic910").stdout)) == load_chip("generic910")
