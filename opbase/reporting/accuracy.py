@@ -19,7 +19,7 @@ Cells = Iterator[Sequence[object]]  # the titles of the columns, and then the ro
 
 def accuracy_tables(figures: Figures, names: Iterable[str]) -> dict[str, str]:
     cells = {name: ACCURACY_TABLES[name](figures) for name in names}
-    return {name: markdown_table(next(rows), rows) for name, rows in cells.items()}
+    return {name: markdown_table([*map(str, next(rows))], rows) for name, rows in cells.items()}
 
 
 def update_page(path: Path, tables: Mapping[str, str]) -> None:

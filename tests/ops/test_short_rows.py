@@ -141,3 +141,27 @@ def test_values(name):
         with ob.Device("ascend910b2"):
             got = direct(ob.from_numpy(x)).numpy()
         np.testing.assert_allclose(got, reference(x), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_views_of_short_rows_keep_their_values(seed):
+    draw = random.Random(seed)
+    shape = [
+        draw.choice([33, 70]),
+        draw.choice([1, 9, 40]),
+        draw.choice([2, 7]),
+        draw.choice([3, 7, 20]),
+    ]
+    x = np.random.default_rng(seed).integers(-99, 99, shape).astype(draw.choice(["f2", "i1", "i4"]))
+    key = (..., slice(draw.choice([0, 1]), None, draw.choice([1, 2, 3])))
+    widths = [[0, 0], [draw.choice([0, 1]), 0], [draw.choice([0, 2]), 1], [1, draw.choice([0, 3])]]
+    axis, perm = draw.randrange(4), draw.sample(range(4), 4)
+    with ob.Device(draw.choice(["ascend910b2", "ascend910a"])):
+        view, part = ob.from_numpy(x)[key], x[key]
+        for got, expected in [
+            (ops.pad(view, pad_width=widths, value=5), np.pad(part, widths, constant_values=5)),
+            (ops.concat(view, view, axis=axis), np.concatenate([part, part], axis)),
+            (ops.transpose(view, perm=perm), part.transpose(perm)),
+            (ops.argmax(view, axis=axis), part.argmax(axis)),
+        ]:
+            np.testing.assert_array_equal(got.numpy(), expected)
