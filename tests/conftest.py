@@ -1,4 +1,5 @@
 import csv
+import gc
 from itertools import count
 
 import pytest
@@ -7,6 +8,13 @@ from typer.testing import CliRunner
 import opbase as ob
 from opbase.cli.main import app
 from opbase.frontends.result import RunResult, VariantResult
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _older_objects_set_aside():
+    """Capturing a graph collects garbage, which would walk all that earlier tests have cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
