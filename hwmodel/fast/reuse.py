@@ -236,7 +236,7 @@ def _evictions(
     The cache holds the latest uses of different regions, as many as fit.
     """
     alone = (previous < 0) & ~is_reused
-    lot = np.cumsum(sizes) // (capacity * _MERGED)
+    lot = np.cumsum(sizes) // max(capacity * _MERGED, 1)
     starts_entry = np.ones(len(sizes), np.bool_)
     starts_entry[1:] = ~(alone[1:] & alone[:-1]) | (lot[1:] != lot[:-1])
     firsts, entry = np.flatnonzero(starts_entry), np.cumsum(starts_entry) - 1
