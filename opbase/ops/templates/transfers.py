@@ -7,6 +7,7 @@ small gaps between them, and the vector unit sorts them out in UB.
 from math import ceil
 
 import opbase.tile as tk
+from opbase.core.dtypes import DType
 from opbase.core.layout import BLOCK_BYTES, block_elements, round_up
 
 # From this length on, a row costs about as much to transpose twice as to copy by itself.
@@ -32,7 +33,7 @@ def is_turned(view: tk.View) -> bool:
     return _packs(stored) and not _packs(view)
 
 
-def is_short_row(width: int, dtype: tk.DType) -> bool:
+def is_short_row(width: int, dtype: DType) -> bool:
     size = dtype.nbytes(width)
     return width > 1 and size < SHORT_ROW_BYTES and size % BLOCK_BYTES > 0 and not dtype.is_packed
 

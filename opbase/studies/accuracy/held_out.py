@@ -55,7 +55,8 @@ def predict_fold(replays: Mapping[Source, Replay], fold: int) -> dict[str, list[
         if source not in PROFILES[fold::_FOLDS]
     }
     fitted = _fitted({source: (replays[source], own) for source, own in seen.items() if own})
-    known, found = [x for own in seen.values() for x in own], defaultdict(list)
+    known = [x for own in seen.values() for x in own]
+    found: dict[str, list[Times]] = defaultdict(list)
     for source, own in asked.items():
         chip = _moved(replays[source].chip, fitted)
         for on_cube in {*map(_is_on_cube, own)}:
