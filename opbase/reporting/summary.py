@@ -97,8 +97,9 @@ def run_overview(result: RunResult, explained: Mapping[str, Explanation]) -> Ove
     chart = Chart("Critical path, by what bounds each piece", "bars", "", "time (us)", series)
     chips = {variant.trace.chip.name: variant.trace.chip for variant in result.variants.values()}
     about = "; ".join(chip.description for chip in chips.values() if chip.description)
+    notes = [*dict.fromkeys(str(variant.validation) for variant in result.variants.values())]
     return Overview(
-        result.name, ", ".join(chips), about, {"Summary": variant_rows(result)}, (), [chart]
+        result.name, ", ".join(chips), about, {"Summary": variant_rows(result)}, notes, [chart]
     )
 
 

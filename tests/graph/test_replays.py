@@ -213,7 +213,7 @@ def test_what_a_replay_would_leave_out_is_refused(once_only):
 
 def test_preloading_never_stacks_weights_that_are_still_being_written():
     with ob.Device():
-        x, *weights = (ob.from_numpy(np.ones((64, 64), "f2")) for _ in range(4))
+        x, *weights = (ob.from_numpy(np.ones((n, 64), "f2")) for n in (128, 64, 64, 64))
         with ob.Graph() as graph:
             q, _k, _v = (ob.ops.matmul(x, weight) for weight in weights)
         assert "qkv_matmul" in str(graph.report)

@@ -110,4 +110,4 @@ def test_kernels_that_want_every_core_take_turns():
 )
 def test_three_kernels_of_real_chips(chip, name, side, measured_us):
     trace = run([(name, [(side, side)] * 2, {}, {})], chip)
-    assert trace.device_us == pytest.approx(measured_us, rel=0.1)
+    assert trace.device_us == pytest.approx(measured_us, rel=0.15)

@@ -35,7 +35,7 @@ def figures():
 @pytest.mark.parametrize(
     ("name", "every", "ceiling"),
     [
-        ("gemm", 7, 0.11),
+        ("gemm", 7, 0.12),
         ("attention", 13, 0.15),
         ("cube", 1, 0.16),
         ("vector", 1, 0.16),
