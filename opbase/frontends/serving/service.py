@@ -12,6 +12,11 @@ from opbase.frontends.serving.memory import Memory
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99}
 
+_FIRST_TOKENS = (
+    "Measured servers gave their first tokens several times later than this model does, so leave "
+    "room under a limit on them."
+)
+
 
 class Latencies(NamedTuple):
     each_us: Array  # of each request
@@ -63,7 +68,7 @@ class Service:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.plan.notes, *self.load.notes, *filter(None, [self.overload])]
+        return [*self.plan.notes, *self.load.notes, *filter(None, [self.overload]), _FIRST_TOKENS]
 
     @property
     def figures(self) -> dict[str, float]:

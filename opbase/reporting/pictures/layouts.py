@@ -36,7 +36,8 @@ def draw_layouts(path: Path, name: str, subtitle: str, search: Search) -> None:
                     axes.plot(
                         *point, "o", color=color, markerfacecolor="white" if misses else color
                     )
-            axes.plot(getattr(best, metric).p99 / 1e3, best.chips, "o", ms=13, mfc="none", mec=INK)
+            chosen = getattr(best, metric).p99 / 1e3, best.chips
+            axes.plot(*chosen, "s", ms=13, mfc="none", mec=INK, label="chosen")
             if limit_us < inf:
                 axes.axvline(limit_us / 1e3, color=MUTED, linestyle="--", label="limit")
                 axes.set_xlim(right=min(1.05 * axes.get_xlim()[1], 3 * limit_us / 1e3))
