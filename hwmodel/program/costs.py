@@ -11,10 +11,9 @@ from hwmodel.program.instructions import (
     VectorWork,
     Work,
 )
+from hwmodel.spec.blocks import BLOCK_BYTES, FRACTAL_ROWS
 from hwmodel.spec.chip import Amount, Chip
 
-FRACTAL = 16
-_BLOCK_BYTES = 32
 # No measurement has a pitch that would crowd the banks more.
 _MOST_IN_ONE_BANK = 4
 # These go element by element, so narrower elements make a repeat longer.
@@ -38,7 +37,7 @@ def cost_of(work: Work, chip: Chip) -> Cost:
         priced = _scattered_cost if work.scattered else _transfer_cost
         return priced(work, chip)
     if isinstance(work, MatrixProduct):
-        blocks = ceil(work.m / FRACTAL) * ceil(work.n / FRACTAL)
+        blocks = ceil(work.m / FRACTAL_ROWS) * ceil(work.n / FRACTAL_ROWS)
         cycles = blocks * ceil(work.k / chip.cube.depth[work.dtype]) + round(chip.cube.startup)
         return Cost(issue, cycles, round(chip.cube.latency))
     if isinstance(work, VectorWork):
@@ -84,10 +83,10 @@ def _transfer_cost(work: Transfer, chip: Chip) -> Cost:
         return Cost(issue, ceil(route.setup + work.bursts * burst), round(latency))
     moved = requested_bytes(work.burst_bytes, work.alignment, chip)
     width = min(route.width, sram.reformat_width) if work.reformat else route.width
-    burst = max(moved / width, route.burst) + (work.alignment < _BLOCK_BYTES) * sram.realign
-    if "ub" in work.route and work.burst_bytes % _BLOCK_BYTES:
+    burst = max(moved / width, route.burst) + (work.alignment < BLOCK_BYTES) * sram.realign
+    if "ub" in work.route and work.burst_bytes % BLOCK_BYTES:
         burst += chip.vector.padding
-    if work.reformat and work.alignment < _BLOCK_BYTES:
+    if work.reformat and work.alignment < BLOCK_BYTES:
         burst = max(burst, work.burst_bytes / sram.shifted_width)
     occupancy = ceil(route.setup + work.bursts * burst + _bank_waits(work, moved, chip))
     from_ddr = moved / chip.ddr.core_width + chip.ddr.burst
@@ -124,7 +123,7 @@ def _bank_waits(work: Transfer, moved: float, chip: Chip) -> float:
     if not work.reformat:
         return 0.0
     in_one_bank = min(max(work.pitch / chip.sram.interleave, 1), _MOST_IN_ONE_BANK)
-    lines = min(work.bursts, FRACTAL) * moved / chip.sram.line
+    lines = min(work.bursts, FRACTAL_ROWS) * moved / chip.sram.line
     return lines * (in_one_bank - 1) * chip.sram.bank_wait
 
 

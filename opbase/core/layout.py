@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hwmodel.spec.blocks import BLOCK_BYTES as BLOCK_BYTES
+from hwmodel.spec.blocks import FRACTAL_ROWS as FRACTAL_ROWS
 from opbase.core.dtypes import DType, DTypeLike, Format, as_dtype
 
 Shape = tuple[int, ...]
-BLOCK_BYTES = 32
-FRACTAL_ROWS = 16
 
 
 def ceil_div(size: int, part: int) -> int:

@@ -6,15 +6,15 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from opbase.core.errors import OpbaseError
-from opbase.core.frameworks import FrameworkLike, load_framework
+from opbase.core.frameworks import FrameworkLike
 from opbase.core.inputs import note_input
 from opbase.core.source import PACKAGE_FOLDER
+from opbase.frontends.host_costs import set_framework
 from opbase.frontends.imports import provide, when_imported
 from opbase.frontends.result import VariantResult
 from opbase.frontends.triton import HOW_TO_INSTALL
@@ -42,6 +42,7 @@ def run_script(
         raise OpbaseError(f"no such script: '{path}'")
     note_input(path)
     device = current_device()
+    set_framework(device, engine)
 
     def set_up_torch() -> None:
         import_module(f"{_TORCH}.backend").install()
@@ -55,7 +56,7 @@ def run_script(
     provide("torch_npu", f"{_TORCH}.torch_npu", needs="torch")
     with ExitStack() as stack:
         stack.callback(when_imported("torch", set_up_torch))
-        stack.callback(when_imported("triton", partial(_set_up_triton, device, engine)))
+        stack.callback(when_imported("triton", _set_up_triton))
         stack.enter_context(_as_python_would(path, arguments))
         try:
             runpy.run_path(str(path), run_name="__main__")
@@ -72,11 +73,10 @@ def run_script(
             raise ScriptFailure(f"{path} failed\n{_traceback(error)}") from None
 
 
-def _set_up_triton(device: Device, engine: FrameworkLike) -> None:
+def _set_up_triton() -> None:
     """PyTorch imports any Triton that it finds, so another maker's is no fault yet."""
     if find_spec("triton.backends.ascend"):
         import_module(_TRITON).install()
-        import_module(_TRITON).frameworks[device] = load_framework(engine)
 
 
 def add_findings(variant: VariantResult, device: Device) -> None:

@@ -9,8 +9,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from opbase.core.errors import OpbaseError
-from opbase.core.frameworks import FrameworkLike, load_framework
+from opbase.core.frameworks import FrameworkLike
 from opbase.core.source import Source
+from opbase.frontends.host_costs import dispatch_us, set_framework
 from opbase.frontends.torch.errors import for_scripts
 from opbase.frontends.torch.modules import ModuleTracker, script_line
 from opbase.graph.scheduling.dependencies import dependencies
@@ -27,7 +28,7 @@ class Context:
     """It must not refer to its device, which would then never be collected."""
 
     def __init__(self, device: Device) -> None:
-        self.dispatch_us = _dispatch_us(device, "torch")
+        self.dispatch_us = dispatch_us(device)
         self.assume_zeros = False
         self.assumed_at: dict[Source, None] = {}
         self.generator = torch.Generator().manual_seed(next_device_seed[0])
@@ -122,14 +123,10 @@ def configure(engine: FrameworkLike | None = None, assume_zeros: bool | None = N
     device = npu()
     context = context_of(device)
     if engine is not None:
-        context.dispatch_us = _dispatch_us(device, engine)
+        set_framework(device, engine)
+        context.dispatch_us = dispatch_us(device)
     if assume_zeros is not None:
         context.assume_zeros = assume_zeros
-
-
-def _dispatch_us(device: Device, engine: FrameworkLike) -> float:
-    """What an eager call costs the host beyond the runtime's launch."""
-    return max(load_framework(engine).call_us(device.chip) - device.chip.host.launch, 0.0)
 
 
 def next_seed(generator: torch.Generator | None = None) -> int | None:

@@ -4,34 +4,34 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import triton
 import triton.testing
 from triton.runtime import Autotuner, JITFunction, KernelInterface
 
-from opbase.core.frameworks import Framework, load_framework
 from opbase.core.source import PACKAGE_FOLDER, Source, caller_outside
+from opbase.frontends.host_costs import dispatch_us
 from opbase.frontends.imports import provide, when_imported
 from opbase.frontends.triton.addresses import watch_data_ptr
 from opbase.frontends.triton.calls import Call
 from opbase.frontends.triton.compiler import LIBRARY
 from opbase.frontends.triton.driver import Driver, do_bench, do_bench_npu
-from opbase.frontends.triton.trials import bench
+from opbase.frontends.triton.trials import Autotuning
 from opbase.runtime.caller import called_from
 from opbase.runtime.calls.operators import call_operator
-from opbase.runtime.device import Device
 from opbase.runtime.launch.planning import plan_launches
 from opbase.runtime.operators.registry import freeze
 
-frameworks: WeakKeyDictionary[Device, Framework] = WeakKeyDictionary()
 observers: list[Callable[[Call], None]] = []  # each sees a call just before its launch
 _warned: dict[Any, Any] = {}
 _outermost: list[Call] = []  # as the script made it, before heuristics and autotuning
+_autotuning: ContextVar[Autotuning] = ContextVar("autotuning")
+_triton_run_autotuned = Autotuner.run
 
 
 @cache
@@ -40,7 +40,7 @@ def install() -> None:
     triton.testing.do_bench = do_bench
     KernelInterface.__getitem__ = _with_grid
     JITFunction.run = _run
-    Autotuner._bench = _bench
+    Autotuner.run, Autotuner._bench = _run_autotuned, _bench
     # Its cache on disk would not know one simulated chip from another.
     Autotuner.check_disk_cache = lambda self, key, configs, benchmark: bool(benchmark())
     when_imported("opbase.frontends.torch.backend", _join_torch)
@@ -107,11 +107,9 @@ def _run(function: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> C
 
 def _launch(call: Call) -> None:
     device, (tensors, _, inputs, _) = call.device, call.operands
-    framework = frameworks.get(device) or load_framework("torch")
-    host_us = (framework.triton_call or framework.call_us(device.chip)) - device.chip.host.launch
     with device.lock, called_from(call.source):
         device.flush()
-        device.host.spend(call.operator.name, max(host_us, 0.0))
+        device.host.spend(call.operator.name, dispatch_us(device, is_triton=True))
         if any(each.is_from_torch for each in call.pointers.values()):
             torch = import_module("opbase.frontends.torch.context")
             context = torch.context_of(device)
@@ -153,12 +151,23 @@ class CompiledKernel:
         return launch
 
 
+def _run_autotuned(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+    token = _autotuning.set(Autotuning())
+    try:
+        return _triton_run_autotuned(tuner, *args, **kwargs)
+    finally:
+        _autotuning.reset(token)
+
+
 def _bench(tuner: Any, *args: Any, config: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
-    return bench(_call(tuner.fn, args, kwargs, grid), config)
+    return _autotuning.get(Autotuning()).bench(_call(tuner.fn, args, kwargs, grid), config)
 
 
-def _bench_all(tuner: Any, *args: Any, configs: list[Any], **kwargs: Any) -> dict[Any, Any]:
-    return {config: _bench(tuner, *args, config=config, **kwargs) for config in configs}
+def _bench_all(
+    tuner: Any, *args: Any, configs: list[Any], grid: Any, warmup: bool, **kwargs: Any
+) -> dict[Any, Any]:
+    autotuning, call = Autotuning(), _call(tuner.fn, args, kwargs, grid)
+    return {config: autotuning.bench(call, config) for config in configs}
 
 
 def _run_inner(entry: Any, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:

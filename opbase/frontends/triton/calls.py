@@ -109,11 +109,11 @@ class Call:
             floats += [float(np.float32(value))] if is_float else []
             integer = None if is_float or name in operands.addresses else binding.as_signed(name)
             arguments.append(operands.addresses.get(name, integer))
-        outputs = tuple(tensor.layout for tensor in operands.tensors[operands.inputs :])
-        call = (binding.module, self.sizes, tuple(arguments), operands.names, outputs, self.mended)
         return kernel_for(
-            *call, self.places, freeze({f"float{n}": x for n, x in enumerate(floats)})
-        )
+            module=binding.module, grid=self.sizes, arguments=tuple(arguments),
+            names=operands.names, outputs=self._layouts[1], mended=self.mended, places=self.places,
+            floats=freeze({f"float{n}": x for n, x in enumerate(floats)}),
+        )  # fmt: skip
 
     @property
     def tiling(self) -> dict[str, int]:

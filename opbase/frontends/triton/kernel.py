@@ -28,6 +28,7 @@ from opbase.frontends.triton.translate.translator import (
 from opbase.frontends.triton.translate.values import DTYPES, Pointer
 from opbase.frontends.triton.ttir import Module, Op
 from opbase.runtime.operators.operator import Operator, Tiling
+from opbase.runtime.operators.registry import Frozen
 from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.ir.errors import blamed_on
 from opbase.tile.ir.nodes import Copy, Loop, Read, ScalarInstruction, walk
@@ -97,8 +98,7 @@ class TritonKernel(Operator):
 
     def _translate(self, operands: Sequence[tk.View], choices: Choices) -> None:
         entry, programs = self.module.functions[self.module.entry], prod(self.grid)
-        translator = Translator(self.module, operands, choices, self.grid)
-        translator.places = self.places
+        translator = Translator(self.module, operands, choices, self.grid, self.places)
         floats = (getattr(self, f"float{n}") for n in count())
         arguments = [
             Pointer(((x.operand, 1),), x.offset, DTYPES[kind.element])
@@ -137,10 +137,9 @@ def _is_pipelined(loop: Loop) -> bool:
 
 
 @lru_cache(maxsize=2048)
-def kernel_for(*attrs: Any) -> TritonKernel:
+def kernel_for(floats: Frozen, **attrs: Any) -> TritonKernel:
     """One for equal calls, since all that is compiled is kept by operator."""
-    keys = ("module", "grid", "arguments", "names", "outputs", "mended", "places")
-    return TritonKernel(**dict(zip(keys, attrs, strict=False)), **dict(attrs[-1]))
+    return TritonKernel(**attrs, **dict(floats))
 
 
 @lru_cache(maxsize=512)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,10 +11,12 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from hwmodel.program.timing import CacheState
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
+from opbase.core.region import Region
 from opbase.frontends.triton.calls import Call
 from opbase.runtime.launch.compiler import Compiled, SteeringData, steering_data
 from opbase.runtime.launch.execution import execute
 from opbase.runtime.launch.steering import assumptions
+from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.contents import Contents
 from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.evaluate.recording import resolve
@@ -79,16 +80,29 @@ class Trials:
         return steering_data((n, self.contents[n].flat(*regions[n])) for n in known)
 
 
-def bench(call: Call, config: Any) -> list[float]:
-    """In milliseconds, for the autotuner. What the compiler would refuse takes for ever."""
-    settings: Mapping[str, Any] = config.all_kwargs()
-    if conflicts := call.named.keys() & config.kwargs.keys():
-        raise OpbaseError(f"{', '.join(sorted(conflicts))} is both an argument and autotuned")
-    call = call.configured(settings)
-    if config.pre_hook:
-        config.pre_hook(dict(call.named))
-    with call.explaining_faults():
-        try:
-            return [Trials(call).time_us(call) / 1000] * 3
-        except (BufferOverflow, CompileTimeAssertionFailure):
-            return [float("inf")] * 3
+class Autotuning:
+    """The measurements of one launch's configs, which share one copy of its tensors."""
+
+    def __init__(self) -> None:
+        self._trials: Trials | None = None
+
+    def bench(self, call: Call, config: Any) -> list[float]:
+        """The median and two quantiles, in milliseconds. What would not compile takes for ever."""
+        if conflicts := call.named.keys() & config.kwargs.keys():
+            raise OpbaseError(f"{', '.join(sorted(conflicts))} is both an argument and autotuned")
+        call = call.configured(config.all_kwargs())
+        if config.pre_hook:
+            config.pre_hook(dict(call.named))
+            self._trials = None  # it may have changed the tensors
+        with call.explaining_faults():
+            try:
+                if self._trials is None or _memory_of(self._trials.call) != _memory_of(call):
+                    self._trials = Trials(call)
+                return [self._trials.time_us(call) / 1000] * 3
+            except (BufferOverflow, CompileTimeAssertionFailure):
+                return [float("inf")] * 3
+
+
+def _memory_of(call: Call) -> list[tuple[Buffer, Region]]:
+    """A constant can decide which arguments are written, and so the order of the operands."""
+    return [(tensor.buffer, tensor.region) for tensor in call.operands.tensors]

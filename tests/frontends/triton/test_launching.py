@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 import opbase as ob
+from opbase.runtime.memory.contents import Contents
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "triton_gating.py"
 
@@ -94,6 +95,39 @@ def test_the_autotuner_picks_the_fastest_and_leaves_no_mark(npu):
         for block in blocks[:3]
     }
     assert tuned.best_config.kwargs == {"BLOCK": min(times, key=times.get)} == {"BLOCK": 4096}
+
+
+@triton.jit
+def first_rows(count, x, BLOCK: tl.constexpr):
+    for start in range(0, tl.load(count), BLOCK):
+        tl.store(x + start + tl.arange(0, BLOCK), 1.0)
+
+
+def test_the_autotuner_copies_the_tensors_once_for_each_tuning(npu, monkeypatch):
+    copies, copy = [], Contents.copy
+    monkeypatch.setattr(Contents, "copy", lambda self: copies.append(self) or copy(self))
+    configs = [triton.Config({"BLOCK": block}) for block in (8, 64, 2048)]
+    tuned, x = triton.autotune(configs, key=[])(first_rows), torch.zeros(2048).npu()
+    for count, best in ((2048, 2048), (8, 8)):
+        rows = torch.tensor([count]).npu()
+        torch.npu.synchronize()
+        tuned.cache.clear(), copies.clear()
+        tuned[(1,)](rows, x)
+        assert (len(copies), tuned.best_config.kwargs["BLOCK"]) == (2, best)
+
+
+def test_a_launch_costs_the_host_what_the_configured_engine_says(npu, tmp_path):
+    def host_us():
+        start = npu.now_us
+        accumulate[(1,)](x, x, 8, 2.0, 8)
+        return npu.now_us - start
+
+    x, engine = torch.ones(8).npu(), tmp_path / "slow.yaml"
+    engine.write_text("triton_call: 500 us")
+    host_us()
+    assert host_us() == pytest.approx(70)
+    ob.torch.configure(engine=engine)
+    assert host_us() == pytest.approx(500)
 
 
 def test_benchmarks_give_simulated_time(npu):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import opbase.tile as tk
 from opbase.core.dtypes import DType
-from opbase.core.layout import FRACTAL_ROWS, Shape, round_up
+from opbase.core.layout import FRACTAL_ROWS, Shape, block_elements, round_up
 from opbase.frontends.triton.translate.analysis import Key
 from opbase.frontends.triton.translate.elementwise import arithmetic
 from opbase.frontends.triton.translate.translator import Translator, translates
@@ -112,7 +112,7 @@ def _matmul(acc: tk.View, a: tk.View, b: tk.View, starts: Scalar, hf32: bool) ->
 
 
 def _piece(sides: Shape, depth: int, dtype: DType) -> tuple[int, int]:
-    buffers, least = tk.chip().buffers, dtype.elements_in(32)
+    buffers, least = tk.chip().buffers, block_elements(dtype)
     rooms = zip((buffers.l0a, buffers.l0b), sides, strict=True)
     fitting = min(dtype.elements_in(room) // round_up(side, FRACTAL_ROWS) for room, side in rooms)
     unit = max(least, FRACTAL_ROWS)

@@ -59,12 +59,17 @@ class Place(NamedTuple):
 
 class Translator:
     def __init__(
-        self, module: Module, operands: Sequence[tk.View], choices: Choices, grid: Sequence[int]
+        self,
+        module: Module,
+        operands: Sequence[tk.View],
+        choices: Choices,
+        grid: Sequence[int],
+        places: Sequence[Place],
     ) -> None:
         self.module, self.uses = module, uses_of(module)
         self.operands, self.choices, self.grid = operands, choices, grid
         self.program_ids: Sequence[Scalar] = ()
-        self.places: Sequence[Place] = ()  # only for a kernel that works with addresses
+        self.places = places  # only for a kernel that works with addresses
         self.flag_counts: dict[tuple[bool, int], tk.Var] = {}  # by whether the cube sets the flag
         self.program_start = current().bookmark()
         self.values: dict[Key, Value] = {}
