@@ -7,16 +7,14 @@ from typing import NamedTuple
 
 from hwmodel.fast.pricing import MISS_CYCLES, PIPE_BYTES, Pricer
 from hwmodel.fast.reuse import sector_bytes
-from hwmodel.program.costs import cost_of
 from hwmodel.program.instructions import Body, Instruction, Pipe, Repeat, Transfer
-from hwmodel.spec.chip import Chip
 
 # Cores that wait their turns at DDR are about this many copies apart, counting those in flight.
 _COPIES_APART = 2
 
 
 def start_delays_us(
-    body: Body, chip: Chip, shares: Sequence[Sequence[float]], cores: int, ranks: Sequence[int]
+    body: Body, pricer: Pricer, shares: Sequence[Sequence[float]], cores: int, ranks: Sequence[int]
 ) -> list[float]:
     """How much later the cores at these places in the queue get their first tiles than a lone core.
 
@@ -25,10 +23,10 @@ def start_delays_us(
 
     `shares` has what each access fetches in the first wave, and what it waits for.
     """
-    alone, services = 0.0, [0.0]
+    chip, alone, services = pricer.chip, 0.0, [0.0]
     for each in takewhile(lambda i: i.pipe not in (Pipe.CUBE, Pipe.VECTOR), _first_round(body)):
         if isinstance(work := each.work, Transfer) and work.route.startswith("gm"):
-            cost = cost_of(work, chip)
+            cost = pricer.cost_of(work)
             fetched, awaited = (0.0, 0.0) if work.access is None else shares[work.access]
             alone += (cost.occupancy + awaited * cost.miss_cycles) / chip.clock
             from_ddr = chip.ddr.busy_bytes(fetched * sector_bytes(work, chip.sram.sector), 0)

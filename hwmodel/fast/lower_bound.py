@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple
 
-from hwmodel.program.costs import cost_of
 from hwmodel.program.instructions import MatrixProduct, Pipe, Transfer, route_pipe
+from hwmodel.program.prices import prices_on
 from hwmodel.spec.chip import Chip
 
 
@@ -44,8 +44,8 @@ def _loaded_bytes(kind: Tasks) -> int:
 
 
 def _cycles_by_pipe(chip: Chip, kind: Tasks) -> Counter[Pipe]:
-    cycles = Counter[Pipe]()
+    cycles, cost_of = Counter[Pipe](), prices_on(chip)
     for work, times in kind.work:
         pipe = route_pipe(chip, work.route) if isinstance(work, Transfer) else Pipe.CUBE
-        cycles[pipe] += cost_of(work, chip).occupancy * times
+        cycles[pipe] += cost_of(work).occupancy * times
     return cycles

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hwmodel.fast.bursts import quiet_loops, start_delays_us
-from hwmodel.fast.core import FastCore
+from hwmodel.fast.core import FastCore, Tally
 from hwmodel.fast.pricing import MISS_CYCLES, PIPE_BYTES, SCALARS, PricedBody, Pricer
 from hwmodel.fast.traffic import DdrTraffic
 from hwmodel.program.addresses import Floats
@@ -33,7 +33,7 @@ class StageTiming:
     stage: Stage
     pricer: Pricer
     bodies: list[PricedBody]
-    tally: Floats  # Core's tally over all cores
+    tally: Tally  # over all cores
     core_cycles: Floats  # when each core would finish with memory to itself
     ddr_read_bytes: float
     ddr_write_bytes: float
@@ -70,7 +70,7 @@ class StageTiming:
     def profile(self) -> StageProfile:
         clock, lanes = self.pricer.chip.clock, self.pricer.lanes.count
         core_us = self.real_time(self.core_cycles)
-        pipe_us = self.tally.reshape(PIPES, COLUMNS) / clock
+        pipe_us = np.array(self.tally).reshape(PIPES, COLUMNS) / clock
         pipe_us[Pipe.VECTOR_SCALAR :] /= lanes
         pipe_us[list(SCALARS), WORKING] = self.totals[list(SCALARS)] / clock
         # The memory pipe waits out the delays, and the other pipes wait for it.
@@ -91,7 +91,9 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     bodies = [pricer.price(body) for body in stage.bodies]
     columns, kinds = distinct_cores(stage)
     weights, core = np.bincount(kinds), FastCore(pricer)
-    runs = [core.run(bodies, tasks) for tasks in columns.tolist()]
+    runs = [
+        core.run(bodies, *each) for each in zip(columns.tolist(), weights.tolist(), strict=True)
+    ]
     # Rows are distinct cores and columns are waves, from here on.
     ends = _running_total(np.array([run.durations for run in runs], np.float64) + 1e-6)
     slowest = int(ends[:, -1].argmax())
@@ -135,7 +137,7 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     # No core makes up for a late start: T ≥ its delay + its time alone
     last_of_kind = dict(zip(kinds.tolist(), range(1, stage.cores + 1), strict=True))
     ranks = [last_of_kind[kind] for kind in range(len(columns))]
-    delays = start_delays_us(first_task, chip, traffic.first_wave, stage.cores, ranks)
+    delays = start_delays_us(first_task, pricer, traffic.first_wave, stage.cores, ranks)
     latest = (ends[:, -1] / chip.clock + delays).max() + miss_us.sum()
     lengths[0] += max(latest - lengths.sum(), 0.0)
     ddr_read_bytes, ddr_write_bytes = drawn[:2].sum(axis=1).tolist()
@@ -143,7 +145,7 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
         stage,
         pricer,
         bodies,
-        tally=weights @ np.array([run.tally for run in runs]),
+        tally=core.tally(),
         core_cycles=ends[kinds, -1],
         ddr_read_bytes=ddr_read_bytes,
         ddr_write_bytes=ddr_write_bytes,

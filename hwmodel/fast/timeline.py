@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwmodel.fast.core import TALLY_SIZE, Core
-from hwmodel.fast.pricing import PricedInstruction
+from hwmodel.fast.core import TALLY_SIZE, Core, Tally
+from hwmodel.fast.pricing import Fields, PricedInstruction
 from hwmodel.fast.stage import StageTiming, distinct_cores
 from hwmodel.program.addresses import Floats
-from hwmodel.program.costs import cost_of
 from hwmodel.program.instructions import Instruction, Transfer
 from hwmodel.program.lanes import CAUSES, PIPES, Stall
 from hwmodel.program.timing import COLUMNS, MEMORY_STALLS, WORKING, PipeSpan
@@ -45,10 +44,8 @@ class _Walk(Core):
         with suppress(_Enough):
             self.run(stage.bodies, stage.stage.schedule[:, core].tolist())
 
-    def _run_instructions(
-        self, instructions: list[PricedInstruction], state: list[int], tally: list[float]
-    ) -> None:
-        for each in instructions:
+    def _run_instructions(self, instructions: list[Fields], state: list[int], tally: Tally) -> None:
+        for each in map(PricedInstruction._make, instructions):
             if len(self.seen) >= self._limit:
                 raise _Enough
             columns = slice(each.row, each.row + COLUMNS)
@@ -121,6 +118,6 @@ def instruction_tallies(stage: StageTiming, limit: int) -> Iterator[tuple[Instru
             row = np.mean(rows[instruction], axis=0)
         else:
             row = np.zeros(COLUMNS)
-            row[WORKING] = cost_of(instruction.work, chip).occupancy
+            row[WORKING] = stage.pricer.cost_of(instruction.work).occupancy
         on_all_lanes = instruction.pipe.on_vector_side and instruction.vector_core is None
         yield instruction, row * times * (stage.stage.lanes(chip) if on_all_lanes else 1)

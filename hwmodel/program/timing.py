@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hwmodel.program.addresses import Floats
-from hwmodel.program.costs import Cost, cost_of
+from hwmodel.program.costs import Cost
 from hwmodel.program.instructions import Instruction, MatrixProduct, Pipe, Program, Stage
 from hwmodel.program.lanes import CAUSES, PIPES, Cause, Stall
+from hwmodel.program.prices import prices_on
 from hwmodel.spec.chip import Chip
 
 # A row of a tally has the time spent waiting for each cause, and then the time spent working.
@@ -68,8 +69,9 @@ class LoadedProgram:
     @cached_property
     def executed(self) -> list[tuple[Instruction, Cost, int]]:
         """Each instruction, its price, and how often it runs. Both vector cores count as one."""
+        cost_of = prices_on(self.chip)
         return [
-            (instruction, cost_of(instruction.work, self.chip), times)
+            (instruction, cost_of(instruction.work), times)
             for stage in self.program.stages
             for instruction, times in stage.runs.items()
         ]

@@ -47,8 +47,9 @@ def multiply(cycles, waits=(FILLED,), signals=(RELEASED,)):
 
 def run(core_type, body, chip, tasks=1):
     pricer = Pricer(Stage("mixed", [body], np.zeros((1, 1), int), [], FIRST_FLAG + 16), chip, [])
-    done = core_type(pricer).run([pricer.price(body)], [0] * tasks)
-    return sum(done.durations), done.tally
+    core = core_type(pricer)
+    done = core.run([pricer.price(body)], [0] * tasks)
+    return sum(done.durations), np.array(core.tally())
 
 
 def stream(slots, load_cycles, multiply_cycles):
