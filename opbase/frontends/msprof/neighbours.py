@@ -10,9 +10,12 @@ from opbase.frontends.msprof.rows import Row, family
 from opbase.ops.templates.groups import experts_reached, scattered_ends
 
 _ATTENTION = (
-    "fusedinferattention", "increflashattention", "pagedattention", "mlakernel", "sparseflashatt",
+    "fusedinferattention", "increflashattention", "pagedattention", "pagedmultilatent",
+    "sparseflashatt", "unpadflashattention",
 )  # fmt: skip
-_ON_ROUTED_ROWS = ("groupedmatmul", "dequantswigluquant", "swigluquant")
+_ON_ROUTED_ROWS = (
+    "groupedmatmul", "moegroupedmatmul", "gmmdeq", "dequantswigluquant", "swigluquant",
+)  # fmt: skip
 
 
 class Assumptions(NamedTuple):
@@ -49,10 +52,14 @@ def completed(profile: Profile, assumed: Assumptions) -> list[Row]:
     return [_with_assumptions(row, assumed, profile.protocols is not None) for row in rows]
 
 
+def _is_attention(name: str) -> bool:
+    return name == "mla" or name.startswith(_ATTENTION)
+
+
 def _with_assumptions(row: Row, assumed: Assumptions, is_benchmark: bool) -> Row:
     """A benchmark fills its tensors, unless its attributes say otherwise."""
     name = family(row.op_type)
-    if name.startswith(_ATTENTION):
+    if _is_attention(name):
         return row.given(kv_length=assumed.kv_length, is_full=is_benchmark)
     if name.startswith(_ON_ROUTED_ROWS):
         return row.given(routed_rows=assumed.routed_rows, is_full=is_benchmark)
@@ -87,11 +94,11 @@ def _routings(rows: list[Row]) -> Iterator[tuple[int, Routing]]:
     gate_width, attended, are_shared = None, 0, False
     for number, row in enumerate(rows):
         name, x, out = family(row.op_type), row.input(0), row.output()
-        if name.startswith(_ATTENTION) and x.shape:
+        if _is_attention(name) and x.shape:
             attended, are_shared = x.shape[0], False
         elif "allreduce" in name:
             are_shared = True
-        elif name.startswith("moegatingtopk") and x.shape:
+        elif name.startswith(("moegatingtopk", "fusedaddtopkdiv")) and x.shape:
             gate_width = x.shape[-1]
         elif name.startswith(("moedistributedispatch", "moeinitrouting", "moetokenpermute")):
             choices = [slot for slot in row.inputs if slot.is_index and len(slot.shape) == 2]

@@ -1,6 +1,7 @@
 """Profiles and kernel tables: from cells of text to launches."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import zip_longest
@@ -23,12 +24,19 @@ _STAND_INS = {
     ("qint16", "quint16"): DType.INT16,
     ("double", "float64", "uint64", "complex64", "complex128", "string"): DType.INT64,
     ("complex32", "qint32"): DType.INT32,
-    ("int2", "qint8", "quint8", "hifloat8", "float6"): DType.INT8,
+    ("int2", "uint2", "qint8", "quint8", "hifloat8", "float6", "dual"): DType.INT8,
     ("float4",): DType.FLOAT4_E2M1FN,
     ("bfloat",): DType.BFLOAT16,
     ("undefined", "unknown", "null", "resource", "variant"): DType.FLOAT32,
 }
-_FORMATS = {"FRACZ": "FRACTAL_Z", "FRACTALZ": "FRACTAL_Z", "FRACTALNZ": "FRACTAL_NZ"}
+# MindSpore's names, which msprof also ends with an underscore.
+_DTYPES = {"int": DType.INT32, "uint": DType.UINT32, "uint1": DType.UINT8}
+_FORMATS = {
+    "FRACZ": "FRACTAL_Z", "FRAC_Z": "FRACTAL_Z", "FRACTALZ": "FRACTAL_Z", "FRACTAL_Z_G": "FRACTAL_Z",
+    "FRAC_NZ": "FRACTAL_NZ", "FRACTALNZ": "FRACTAL_NZ", "NZ": "FRACTAL_NZ",
+}  # fmt: skip
+# A size of -1, as the profiler's unsigned field holds it.
+_DYNAMIC_SIZE = 2**32 - 1
 _ROW_COLUMNS = (
     "OP Type", "Op Name", "Task Type", "HF32 Eligible", "Attributes", "Device_id", "Input Shapes",
     "Input Data Types", "Input Formats", "Output Shapes", "Output Data Types", "Output Formats",
@@ -99,7 +107,7 @@ def _slots(shapes: str, dtypes: str, formats: str) -> tuple[tuple[Slot, ...], st
     ]
     slots, flaw = [], ""
     for shape, dtype, format in zip_longest(*parts, fillvalue=""):
-        format = format.upper().removeprefix("FORMAT_").partition(":")[0] or "ND"
+        format = re.sub(r"^FORMAT_|(_C0_\d+|_)?(:.*)?$", "", format.upper()) or "ND"
         try:
             if shape and not dtype:
                 raise OpbaseError(f"the shapes {shapes!r} outnumber the data types {dtypes!r}")
@@ -115,17 +123,19 @@ def _shape(text: str) -> Shape:
     if not all(size.isdecimal() and len(size) < 20 for size in sizes):
         raise OpbaseError(f"{text!r} is not a shape; expected whole sizes, such as 128,4096")
     shape = tuple(map(int, sizes))
+    if _DYNAMIC_SIZE in shape:
+        raise OpbaseError(f"the shape {text!r} has a size that was not known at launch")
     if prod(filter(None, shape)) > MAX_ELEMENTS or len(shape) > 32:
         raise OpbaseError(f"the shape {text!r} is past the limit of 2^36 elements in 32 axes")
     return shape
 
 
 def _dtype(text: str) -> DType:
-    name = text.lower().removeprefix("dt_")
+    name = text.lower().removeprefix("dt_").removesuffix("_")
     for prefixes, dtype in _STAND_INS.items():
         if name.startswith(prefixes):
             return dtype
-    return DType.UINT8 if name == "uint1" else as_dtype(name)
+    return _DTYPES.get(name) or as_dtype(name)
 
 
 @lru_cache(maxsize=4096)

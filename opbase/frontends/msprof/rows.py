@@ -91,7 +91,7 @@ class Row(NamedTuple):
     @property
     def is_communication(self) -> bool:
         return (
-            self.task_type.upper() in ("HCCL", "COMMUNICATION")
+            self.task_type.upper() in ("HCCL", "HCCL_AI_CPU", "COMMUNICATION")
             or self.op_type.lower().startswith(_EXCHANGES)
             or any(
                 text.lower().startswith(("hcom", "hccl")) or "aicpukernel" in text.lower()
@@ -105,7 +105,11 @@ class Row(NamedTuple):
 
 
 def family(op_type: str) -> str:
-    """`MatMulV3` is a `matmul`, and `ConcatD`, with its constants compiled in, a `concat`."""
+    """`MatMulV3` is a `matmul`, and `ConcatD`, with its constants compiled in, a `concat`.
+
+    `RmsNormKernel` of ATB and `_rms_norm_kernel_0` of Triton are both an `rmsnorm`.
+    """
+    op_type = re.sub(r"(?<=.)(Kernel|_kernel(_\d+)?)$", "", op_type)
     return re.sub(r"(?<=[a-z])(V\d+)?D?(V\d+)?$|(?<=\dD)V\d+$|_", "", op_type).lower()
 
 

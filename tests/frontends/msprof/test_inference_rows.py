@@ -104,7 +104,6 @@ SERVING = [
     ("KvRmsNormRopeCache", f"12,1,1,576;512;12,1,1,64;12,1,1,64;l12;9000,128,1,64;{LATENT}", ""),
     ("Index", "1048576,128;l1;l2;l12", "12,128"),
     ("RopeWithSinCosCache", "l12;12,4096;12,512;1048576,128", "12,4096;12,512"),
-    ("split_qkv_rmsnorm_rope_kernel_0", "12,5120;128;128;1048576,128;l12", "12,4096;12,512"),
     ("my_cache_update", f"12,4,128;{CACHE};i12", CACHE),
     ("my_lookup", "1048576,512;l12", "12,512"),
 ]
@@ -140,8 +139,19 @@ KINDS = [
     ("GroupedMatmul", "64,512;q2,512,256;;;;2,256;2,256;l2", "64,256",
      "weight_quant_grouped_matmul"),
     ("GroupedMatmul", "512,64;512,32;;;;;;l4", "4,64,32", "matmul"),
-    ("GroupedMatmulSwigluQuant", "q64,512;qz2,8,32,16,32;f2,256;f64;l2", "q64,128;f64",
-     "quant_grouped_matmul"),
+    ("PagedMultiLatentAttentionCombineCacheMaskNdKernel", "4,16,576;900,128,1,576;i4,64;",
+     "4,16,512", "mla_attention"),
+    ("SparseFlashAttention",
+     f"4,16,512;{LATENT};{LATENT};i4,1,2048;i4,64;i4;i4;4,16,64;9000,128,1,64", "4,16,512",
+     "mla_attention"),
+    ("MLAPreprocessKernel",
+     "4,1024;1024;1024;1;q1;qz1,32,2112,32;i2112;1536;1536;1;q1;512;4,64;4,64;4,64;4,64;"
+     "900,128,1,576;i4;qz1,48,1536,32;i1536;8,128,512;f2112;f1536;;", "4,8,576", "mla_prolog"),
+    ("PpMatMulI8WeightNzKernel", "q4,512;qz1,16,256,32;i256;l256;", "4,256", "quant_matmul"),
+    ("PpMatmulEinSumKernel", "4,16,128;16,128,512", "4,16,512", "matmul"),
+    ("PreRmsNormKernel", "12,2048;;12,2048;1,2048", "12,2048;12,2048", "add_rms_norm"),
+    ("AtbRopeKernel", "12,4096;12,512;12,128;12,128;i12", "12,4096;12,512", "rope"),
+    ("_triton_rope", "12,32,128;12,4,128;40960,128", "12,32,128;12,4,128", "rope"),
     ("MoeTokenPermute", "64,512;i64,2", "128,512;i128", "moe_dispatch"),
     ("MoeTokenUnpermute", "128,512;i128;f64,2", "64,512", "moe_combine"),
     ("MoeFinalizeRouting", "128,512;64,512;;8,512;64,2;i128;i64,2", "64,512", "moe_combine"),
@@ -161,6 +171,57 @@ KINDS = [
 def test_types_reach_their_kernels(replayed, op_type, inputs, outputs, operator):
     kernel = replayed(row(op_type, inputs, outputs), kv_length=256).steps[0].kernel
     assert kernel.compiled.operator.name == operator, kernel.note
+
+
+WEIGHTS = "qz16,48,64,16,32"  # 16 experts, each 1024 by 1536
+FUSED_EXPERTS = [
+    ("GroupedMatmulSwigluQuant", f"q96,1024;{WEIGHTS};f16,1536;f96;l16", "q96,768;f96", 1),
+    ("GroupedMatmulSwigluQuantV2", f"q96,1024;f96;l16;{WEIGHTS};f16,1536", "q96,768;f96", 1),
+    ("GroupedMatmulSwigluQuantWeightNzTensorList",
+     f"q96,1024;{'qz48,64,16,32;' * 16}{'f1536;' * 16}f96;l16", "q96,768;f96", 1),
+    ("GmmDeqSwigluQuantGmmDeqN256Kernel",
+     f"q96,1024;{WEIGHTS};f16,1536;f96;l16;qz16,32,48,16,32;f16,1024", "96,1024", 1.5),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("op_type", "inputs", "outputs", "weights"), FUSED_EXPERTS)
+def test_fused_experts_read_only_the_weights_that_get_rows(
+    replayed, op_type, inputs, outputs, weights
+):
+    result = replayed(row(op_type, inputs, outputs), routed_rows=2)
+    assert result.models == ["kernel"], result.steps[0].kernel.note
+    assert result.steps[0].timing().ddr_read_bytes == pytest.approx(2 * weights * 1024 * 1536, 0.1)
+
+
+def test_the_norm_and_rope_of_triton_cover_queries_and_keys(replayed):
+    found = row("split_qkv_rmsnorm_rope_kernel_0", "12,5120;128", "12,4096;12,512;12,512")
+    assert replayed(found).steps[0].kernel.compiled.outputs[0].shape == (1, 12, 36, 128)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs"),
+    [
+        ("FusedInferAttentionScore", "512,16,192;512,16,192;512,16,128;;q2048,2048;l1;l1"),
+        ("FusedInferAttentionScore", "16,512,192;16,512,192;16,512,128;;q2048,2048;l1;l1"),
+        ("MLAPrefillBF16Kernel", "512,16,128;512,16,64;512,16,128;512,16,64;512,16,128;512,512"),
+    ],
+)
+def test_every_layout_of_a_latent_prefill_is_the_same_work(replayed, op_type, inputs):
+    compiled = replayed(row(op_type, inputs)).steps[0].kernel.compiled
+    assert [x.shape for x in compiled.inputs] == [(1, 512, 16, size) for size in (192, 192, 128)]
+    assert compiled.operator.attrs == {"causal": True}
+
+
+def test_mindspore_s_names_of_dtypes_and_formats_are_read(replayed):
+    plain = row("MatMul", "fz4,2,16,16;fz8,4,16,16", "fz8,2,16,16")
+    renamed = {
+        title: cell.replace("FLOAT", "FLOAT32_").replace("FRACTAL_NZ", "FRAC_NZ_")
+        for title, cell in plain.items()
+        if title.endswith(("Types", "Formats"))
+    }
+    result = replayed(plain, plain | renamed, row("Add", "4294967295,8;8"))
+    assert result.profile.rows[0] == result.profile.rows[1]
+    assert result.models == ["kernel", "kernel", "unknown"]
 
 
 def test_a_stand_in_counts_in_the_errors_but_not_in_the_coverage(replayed):

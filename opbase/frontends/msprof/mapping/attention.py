@@ -15,10 +15,12 @@ from opbase.frontends.msprof.mapping.kv_cache import (
     rope_depth,
 )
 from opbase.frontends.msprof.mapping.rules import Call, call, rule
+from opbase.frontends.msprof.mapping.stages import in_stages
 from opbase.frontends.msprof.rows import Row, Slot
 
 # The fused kernels take a mask of this size to mean "causal, at any length".
 _COMPRESSED_MASK = (2048, 2048)
+_MOST_HEADS = 256
 
 
 class _Heads(NamedTuple):
@@ -34,6 +36,8 @@ def _axis_order(row: Row, query: Shape, key: Shape, statistics: Shape) -> str:
     )
     if len(given) == len(query):
         return given.replace("T", "S")
+    if len(query) == 3 and len(statistics) < 4 and _has_heads_first(query, key):
+        return "NSD"
     if len(query) == 4:
         if statistics:
             return "BNSD" if statistics[1:3] == query[1:3] else "BSND"
@@ -44,7 +48,13 @@ def _axis_order(row: Row, query: Shape, key: Shape, statistics: Shape) -> str:
         return "BNSD" if key[1] < key[2] and query[1] % key[1] == 0 else "BSND"
     if len(statistics) == 4:
         return "BSH" if statistics[0] == query[0] and statistics[2] == query[1] else "SBH"
-    return "SND" if statistics or (query[2] == key[2] <= 512 and query[1] <= 256) else "BSH"
+    return "SND" if statistics or (query[2] == key[2] <= 512 and query[1] <= _MOST_HEADS) else "BSH"
+
+
+def _has_heads_first(query: Shape, key: Shape) -> bool:
+    """Whether packed tokens lie as N,T,D. Values have D of 128 or 192 there, and B,S,H has more."""
+    fits = query[0] % key[0] == 0 and query[0] <= _MOST_HEADS and query[2] in (128, 192)
+    return fits and (query[1] > _MOST_HEADS or query[1] % key[1] > 0)
 
 
 def _heads(row: Row, statistics: Shape = ()) -> _Heads:
@@ -62,7 +72,7 @@ def _heads(row: Row, statistics: Shape = ()) -> _Heads:
         axes = dict(zip(order, slot.shape, strict=True))
         if "H" in axes:
             axes |= {"N": max(axes["H"] // size, 1), "D": size}
-        if order == "SND":
+        if order in ("SND", "NSD"):
             axes |= {"B": sequences, "S": ceil_div(axes["S"], sequences)}
         return query.shaped(*[axes.get(letter, 1) for letter in "BSND"])
 
@@ -86,9 +96,9 @@ def _is_causal(row: Row, heads: _Heads) -> bool:
 
 
 @rule("FlashAttentionScore FusedInferAttentionScore PromptFlashAttention IncreFlashAttention")
-@rule("FlashAttention UnpadFlashAttention* FlashAttentionKernel*", like="RingMla*")
+@rule("FlashAttention UnpadFlashAttention*", like="LaserAttention")
 def _forward(row: Row) -> Call:
-    row = _in_cann_order(row)
+    row = _with_lists_joined(row)
     if table := block_table(row.inputs[3:]):
         return paged(row, row.input(0), row.input(1), row.input(2), table)
     saved = row.output()
@@ -113,13 +123,9 @@ def _forward(row: Row) -> Call:
     return found.standing_in(row.input(1).dtype is not query.dtype).guessing(guess)
 
 
-def _in_cann_order(row: Row) -> Row:
-    """With one key and one value after the query, and any RoPE parts later."""
+def _with_lists_joined(row: Row) -> Row:
+    """Keys and values may be lists, with a tensor for each sequence."""
     query, *rest = row.inputs
-    is_split = len(rest) == 4 and rest[1] == rest[3] and rest[0].shape[:-1] == query.shape[:-1]
-    if is_split and rest[0].shape[-1:] < query.shape[-1:]:
-        return row._replace(inputs=(query, rest[1], rest[3], rest[0], rest[2]))
-    # Keys and values may be lists, with a tensor for each sequence.
     batch = query.shape[0]
     listed = rest[: 2 * batch]
     if batch > 1 and len(listed) == 2 * batch and all(x.shape[:1] == (1,) for x in listed):
@@ -137,7 +143,18 @@ def _mean(sizes: Shape) -> int:
     return ceil_div(sum(sizes), len(sizes))
 
 
-@rule("FlashAttentionScoreGrad")
+@rule("MLAPrefill*", like="RINGMLAPrefill*")
+def _latent_prefill(row: Row) -> Call:
+    """ATB has the query, its RoPE part, the key, its RoPE part, the value and the mask.
+
+    The ring form also merges its result with an earlier one, which is left out.
+    """
+    query, q_rope, key, k_rope, value, mask = map(row.input, range(6))
+    causal = row.given(is_causal=bool(mask.shape))
+    return _forward(causal._replace(inputs=(query, key, value, q_rope, k_rope), outputs=()))
+
+
+@rule("FlashAttentionScoreGrad", like="LaserAttentionGrad")
 def _backward(row: Row) -> Call:
     saved = [s for s in row.inputs[4:] if s.dtype is DType.FLOAT32 and s.shape[-1:] == (8,)]
     heads = _heads(row, saved[0].shape if saved else ())
@@ -172,13 +189,26 @@ def _rope_of_both(row: Row) -> Call:
     return _rotary("rope", Slot(((query.size + key.size) // size, size), query.dtype), cos)
 
 
-@rule("AtbRopeKernel RopeKernel RopeWithSinCosCache Mrope")
-@rule(like="_triton_rope* rope_forward* split_qkv_rmsnorm*")
+@rule(like="split_qkv_rmsnorm*")
+def _norm_and_rope(row: Row) -> Call:
+    """Triton's launcher reports five tensors at most, in the order of the kernel's arguments.
+
+    Here those are Q, K and V joined, then each apart, then the weight of Q's norm.
+    """
+    x, weights = row.input(0), [slot for slot in row.inputs if len(slot.shape) == 1]
+    size = min(weights[0].size if weights else USUAL_HEAD_SIZE, x.shape[-1])
+    rotated = sum(slot.size for slot in row.outputs[:2]) or x.size
+    heads, angles = Slot((rotated // size, size), x.dtype), Slot((x.shape[0], size))
+    return in_stages(call("rms_norm", heads.layout, x.shaped(size)), _rotary("rope", heads, angles))
+
+
+@rule("AtbRope Rope RopeWithSinCosCache Mrope", like="_triton_rope* RopeGrad RopeQConcat")
 def _rope_of_tokens(row: Row) -> Call:
     """The first tensor of each token, and any others as long, against a table of angles."""
     tensors = [slot for slot in row.inputs if slot.dtype.is_float and len(slot.shape) > 1]
     tokens = tensors[0].shape[0]
     size = min(min(slot.shape[-1] for slot in tensors), USUAL_HEAD_SIZE)
-    rotated = [slot for slot in tensors[:2] if slot.shape[0] == tokens]
+    has_key = not row.op_type.lower().startswith(("ropeqconcat", "_triton_rope_siso"))
+    rotated = [slot for slot in tensors[: 1 + has_key] if slot.shape[0] == tokens]
     angles = Slot((tokens, size), tensors[0].dtype)
     return _rotary("rope", Slot((sum(x.size for x in rotated) // size, size), angles.dtype), angles)

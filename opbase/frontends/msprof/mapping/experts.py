@@ -13,10 +13,12 @@ from opbase.frontends.msprof.mapping.matmul import (
     oriented,
     result_label,
 )
-from opbase.frontends.msprof.mapping.rules import Call, call, floats, indices, rule
+from opbase.frontends.msprof.mapping.rules import Call, call, call_for, floats, indices, rule
+from opbase.frontends.msprof.mapping.stages import in_stages
 from opbase.frontends.msprof.neighbours import Routing
-from opbase.frontends.msprof.rows import Row, Slot
+from opbase.frontends.msprof.rows import Row, Slot, family
 from opbase.ops.templates.groups import even_ends, experts_reached, scattered_ends
+from opbase.runtime.operators.registry import make_operator
 
 # With fewer rows than this for each group, the time is that of the weights that have any.
 _MANY_ROWS = 32
@@ -56,8 +58,8 @@ def _is_matrix(slot: Slot) -> bool:
     return len(slot.shape) == 2
 
 
-@rule("GroupedMatmul GroupedMatmulAdd")
-@rule(like="GroupedMatmulSwigluQuant* GroupedMatmulFinalizeRouting")
+@rule("GroupedMatmul GroupedMatmulAdd GmmAdd MoeGroupedMatmul")
+@rule(like="GroupedMatmulFinalizeRouting")
 def _grouped(row: Row) -> Call:
     first, second, others = _lists(row)
     x, weights, out = matrix(first), matrix(as_stored(second)), row.output()
@@ -72,7 +74,7 @@ def _grouped(row: Row) -> Call:
         each = max(x.shape[0] // groups, 1)
         a, b = (first.shaped(groups, each, size) for size in out_shape)
         return call("matmul", a, b, transpose_a=True, **wide)
-    is_plain = out.shape[-1:] and out.shape[-1] in weights.shape[-2:] and "Swi" not in row.op_type
+    is_plain = out.shape[-1:] and out.shape[-1] in weights.shape[-2:]
     result = out.shaped(x.shape[0], out.shape[-1]) if is_plain else Slot().layout
     x, weights, _, flip = oriented(row.given(transpose_x=False), x, weights, result)
     groups, n = prod(weights.shape[:-2]), columns(weights, flip)
@@ -95,6 +97,33 @@ def _grouped(row: Row) -> Call:
         attrs["out_dtype"] = result_label(row)
     found = call(name, x, weights, indices(groups), *factors, assumed_ends=ends, **attrs)
     return found.guessing(guess)
+
+
+@rule("GroupedMatmulSwigluQuant*")
+def _gate_and_up(row: Row) -> Call:
+    """The second version has the rows' scales and the groups before the weights."""
+    return in_stages(*_swiglu_stages(row, row.inputs[3 if len(row.input(1).shape) == 1 else 1 :]))
+
+
+@rule("GmmDeqSwigluQuantGmmDeq* MmDeqSwigluQuantMmDeq*")
+def _whole_expert(row: Row) -> Call:
+    """The inputs are x, a weight and its scales, any groups, and the second weight and scale."""
+    up, gate = _swiglu_stages(row, row.inputs[1:3])
+    rows, both = gate.inputs[0].shape
+    inputs = Slot((rows, both // 2), DType.INT8), *row.inputs[-2:]
+    return in_stages(up, gate, _int8_matmul(row._replace(inputs=inputs)))
+
+
+def _int8_matmul(row: Row) -> Call:
+    is_grouped = not family(row.op_type).startswith("mmdeq")
+    return _grouped(row) if is_grouped else call_for(row._replace(op_type="QuantMatmul"))
+
+
+def _swiglu_stages(row: Row, weights_and_scales: Sequence[Slot]) -> tuple[Call, Call]:
+    up = _int8_matmul(row._replace(inputs=(row.input(0), *weights_and_scales), outputs=()))
+    (both,) = make_operator(str(up.operator), dict(up.attrs)).outputs_for(up.inputs)
+    groups = [Slot(up.inputs[1].shape[:1], DType.INT64)] * (up.inputs[1].ndim == 3)
+    return up, _swiglu_quant(row._replace(inputs=(Slot.of(both), *groups)))
 
 
 @rule("DequantSwigluQuant SwiGluQuant")

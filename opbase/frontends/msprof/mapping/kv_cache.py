@@ -118,19 +118,43 @@ def paged(row: Row, query: Slot, keys: Slot, values: Slot, table: Slot) -> Call:
     return found.standing_in(keys.dtype is not q.dtype).guessing(guess)
 
 
-@rule("PagedAttention*")
+@rule("PagedAttention* PagedMultiLatentAttentionSplitCache*")
 def _paged_attention(row: Row) -> Call:
-    table = block_table(row.inputs[2:]) or row.input(3)
-    values = row.input(2) if len(row.input(2).shape) > 2 else row.input(1)
-    return paged(row, row.input(0), row.input(1), values, table)
+    """ATB gives the lengths to the host, so that no row has them."""
+    query, keys, values, table = row.inputs[:4]
+    return paged(row, query, keys, values, table)
 
 
-@rule("MLAKernel* MultiLatentAttention*")
+@rule("PagedMultiLatentAttention*")
+def _joined_latent_attention(row: Row) -> Call:
+    """The query and the one cache hold the latent and the RoPE part side by side."""
+    (query, cache, table), rank = row.inputs[:3], row.output().shape[-1]
+    parts = [
+        slot._replace(shape=(*slot.shape[:-1], width))
+        for slot in (query, cache)
+        for width in (rank, slot.shape[-1] - rank)
+    ]
+    return _latent_attention(row._replace(inputs=(*parts, table)))
+
+
+@rule("MLA")
 def _latent_attention(row: Row) -> Call:
     query, q_rope, latent, rope, table = row.inputs[:5]
     return paged(
         row._replace(inputs=(query, latent, latent, q_rope, rope)), query, latent, latent, table
     )
+
+
+@rule(like="SparseFlashAttention")
+def _sparse_attention(row: Row) -> Call:
+    """Each token reads just the entries that its indices name, but here they lie together."""
+    chosen = row.input(3).shape[-1]
+    table = block_table(row.inputs[4:]) or indices(row.input(0).shape[0], 1)
+    length = min(row.attr("kv_length", default=chosen), chosen)
+    found = paged(
+        row._replace(attrs=()).given(kv_length=length), *row.inputs[:3], Slot(table.shape)
+    )
+    return found.guessing(assumed_length(row, chosen, chosen)[1])
 
 
 @rule("ReshapeAndCache* ScatterPaKvCache ScatterPaCache")
@@ -158,7 +182,7 @@ def _latent_caches(x: Slot, tokens: int, rank: int, depth: int) -> list[Layout]:
     return [x.shaped(rank), angles, angles, indices(tokens), *caches]
 
 
-@rule("KvRmsNormRopeCache")
+@rule("KvRmsNormRopeCache", like="RmsNormAndRopeAndReshapeAndCache")
 def _latent_write(row: Row) -> Call:
     kv, rank = row.input(0), row.input(1).size
     tokens, width = prod(kv.shape[:-1]), kv.shape[-1]
@@ -168,13 +192,22 @@ def _latent_write(row: Row) -> Call:
 
 @rule("MlaProlog")
 def _prolog(row: Row) -> Call:
+    return _prolog_of(*map(row.input, (0, 1, 2, 3, 5, 7)))
+
+
+@rule("MLAPreprocess MLAPreprocessBF16")
+def _atb_prolog(row: Row) -> Call:
+    """It has a norm before the first matmul too, which is left out."""
+    return _prolog_of(*map(row.input, (0, 5, 18, 20, 7, 12))).standing_in()
+
+
+def _prolog_of(x: Slot, w_dq: Slot, w_uq: Slot, absorbed: Slot, q_gamma: Slot, sin: Slot) -> Call:
     """Three of its weights are always NZ. In int8 they are timed as half as deep in bfloat16."""
-    x, *weights = row.inputs[:5]
-    w_dq, w_uq, w_uk, _ = map(matrix, weights)
+    w_uk = matrix(absorbed)
     wide = Slot(dtype=w_uk.dtype if w_uk.dtype.bits == 16 else DType.BFLOAT16)
-    (heads, plain, rank), depth = w_uk.shape, row.input(7).shape[-1]
+    (heads, plain, rank), depth = w_uk.shape, sin.shape[-1]
     tokens = prod(x.shape[:-1])
-    hidden, q_rank = x.shape[-1] * w_dq.dtype.bits // 16, row.input(5).size * w_uq.dtype.bits // 16
+    hidden, q_rank = x.shape[-1] * w_dq.dtype.bits // 16, q_gamma.size * w_uq.dtype.bits // 16
     shapes = (hidden, q_rank), (q_rank, heads * (plain + depth)), (hidden, rank + depth)
     down, up, kv = (Layout.dense(shape, wide.dtype, Format.NZ) for shape in shapes)
     return call(

@@ -13,11 +13,17 @@ _MOST_BLOCKS = 32
 
 
 def matrix(slot: Slot) -> Layout:
-    """An NZ tensor's storage shape (..., N1, M1, 16, C0) is a matrix of M1·16 by N1·C0."""
-    if not slot.format.startswith(("FRACTAL_NZ", "NZ")) or len(slot.shape) < 2:
+    """An NZ tensor's storage shape (..., N1, M1, 16, C0) is a matrix of M1·16 by N1·C0.
+
+    ATB writes it as (batch, N1, M, C0).
+    """
+    if slot.format != "FRACTAL_NZ" or len(slot.shape) < 2:
         return slot.layout
     if len(slot.shape) < 4:  # some exports give the logical shape
         return Layout.dense(slot.shape, slot.dtype, Format.NZ)
+    if len(slot.shape) == 4 and slot.shape[2] != FRACTAL_ROWS:
+        count, n1, m, c0 = slot.shape
+        return Layout.dense((count, m, n1 * c0)[count == 1 :], slot.dtype, Format.NZ)
     *batch, n1, m1, m0, c0 = slot.shape
     return Layout.dense((*batch, m1 * m0, n1 * c0), slot.dtype, Format.NZ)
 
@@ -60,7 +66,8 @@ def columns(b: Layout, flipped: bool) -> int:
     return b.shape[-2 if flipped else -1]
 
 
-@rule("MatMul BatchMatMul Gemm PpMatMul* FullyConnection", like="MatmulAllReduce* FusedMatMul")
+@rule("MatMul BatchMatMul Gemm PpMatMul* MoeGateCorr* FullyConnection")
+@rule(like="MatmulAllReduce* FusedMatMul")
 def matmul(row: Row) -> Call:
     a, b, flip_a, flip_b = operands(row)
     has_bias = row.input(2).shape and 0 <= columns(b, flip_b) - row.input(2).size < FRACTAL_ROWS
@@ -85,7 +92,7 @@ def _matmul_of_all_ranks(row: Row) -> Call:
     return matmul(row._replace(inputs=(a, row.input(1)), outputs=(out,)))
 
 
-@rule("TransposeBatchMatMul", like="BatchMatmulTranspose* batch_matmul_transpose*")
+@rule("TransposeBatchMatMul PpMatmulEinSum", like="BatchMatmulTranspose* batch_matmul_transpose*")
 def _permuted_matmul(row: Row) -> Call:
     """Its first operand may lie as M,B,K. The result's order only changes where its rows go."""
     a, b = row.input(0), matrix(row.input(1))
@@ -110,9 +117,9 @@ def result_label(row: Row, default: DType = DType.FLOAT16) -> str:
     return dtype.label if dtype.is_float and dtype.bits > 8 else "float16"
 
 
-@rule("QuantBatchMatmul QuantMatmul PpMatMulI8* PpMatmulW8A8*")
+@rule("QuantBatchMatmul QuantMatmul PpMatMulI8*")
 def _quantised(row: Row) -> Call:
-    """The inputs are x1, x2, scale, offset, bias and the scale of each row, in CANN's order."""
+    """The scales and the bias follow in an order that differs by version, so dtypes tell them."""
     row = row._replace(inputs=(row.input(0), as_stored(row.input(1)), *row.inputs[2:]))
     a, b, flip_a, flip_b = operands(row)
     if flip_a:

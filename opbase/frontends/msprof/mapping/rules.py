@@ -47,6 +47,7 @@ def rule(op_types: str = "", like: str = "") -> Callable[[Rule], Rule]:
     """Registers a rule for the types in a list that spaces separate, in all their versions.
 
     For the types in `like`, its call is a stand-in. A type that ends in * is a prefix.
+    ATB's types, and those of Triton kernels, are listed without the `Kernel` that they end in.
     """
 
     def register(function: Rule) -> Rule:

@@ -71,7 +71,7 @@ def _unary(row: Row) -> Call:
     return call(_operator(row), row.input(0).layout)
 
 
-@rule("Gelu")
+@rule("Gelu GeluForward")
 def _gelu(row: Row) -> Call:
     """Measurements take the time of the tanh form, whichever form was asked for."""
     return call("gelu", row.input(0).layout, approximate="tanh")
@@ -188,7 +188,7 @@ def _rows_and_weight(row: Row, weight: int) -> tuple[Layout, Layout]:
     return x.shaped(x.size // width, width), x.shaped(width)
 
 
-@rule("RmsNorm GemmaRmsNorm RmsNormKernel", like="RmsNormQuant* RmsNormDynamicQuant")
+@rule("RmsNorm GemmaRmsNorm RmsNormForward", like="RmsNormQuant* RmsNormDynamicQuant triton_rms")
 def _rms_norm(row: Row) -> Call:
     return call("rms_norm", *_rows_and_weight(row, 1))
 
@@ -198,12 +198,13 @@ def _norm_of_two(operator: str, weight_number: int, row: Row) -> Call:
     return call(operator, x, x, weight)
 
 
-rule("RmsNormGrad")(partial(_norm_of_two, "rms_norm_grad", 3))
-rule("AddRmsNormDynamicQuant", like="AddRmsNormQuant")(
+rule("PreRmsNorm PostRmsNorm")(partial(_norm_of_two, "add_rms_norm", 3))
+rule("RmsNormGrad RmsNormBackward")(partial(_norm_of_two, "rms_norm_grad", 3))
+rule("AddRmsNormDynamicQuant", like="AddRmsNormQuant RmsPreNormQuant RmsPostNormQuant")(
     partial(_norm_of_two, "add_rms_norm_quant", 2)
 )
 rule(
-    "AddRmsNorm InplaceAddRmsNorm",
+    "AddRmsNorm InplaceAddRmsNorm FusedAddRmsNorm",
     like="AddRmsNormCast AddLayerNorm InplaceAddLayerNorm add_rms*",
 )(partial(_norm_of_two, "add_rms_norm", 2))
 
@@ -239,7 +240,7 @@ def _group_norm(row: Row) -> Call:
     return call("group_norm", x.layout, *[x.shaped(x.shape[1])] * 2, num_groups=groups)
 
 
-@rule("AscendQuant Quantize QuantPerChannel* QuantKernel")
+@rule("AscendQuant Quantize AtbQuantPerChannel QuantF16")
 def _quantize(row: Row) -> Call:
     x, scale = row.input(0), row.input(1)
     return call("quantize", x.layout, x.shaped(*x.shape[-1:] if scale.size > 1 else ()))
@@ -258,12 +259,12 @@ def _gated(row: Row, number: int, half: Shape) -> Layout:
     return x.shaped(x.size // width, max(width - width % 2, 2))
 
 
-@rule("SwiGlu SwiGluForwardKernel", like="GeGlu ClippedSwiglu GeluMul")
+@rule("SwiGlu SwiGluForward", like="GeGlu ClippedSwiglu GeluMul SiluMul _swiglustep")
 def _swiglu(row: Row) -> Call:
     return call("swiglu", _gated(row, 0, row.output().shape))
 
 
-@rule("SwiGluGrad", like="GeGluGrad")
+@rule("SwiGluGrad SwiGluBackward", like="GeGluGrad")
 def _swiglu_grad(row: Row) -> Call:
     x = _gated(row, 1, row.input(0).shape)
     return call("swiglu_grad", row.input(0).shaped(x.shape[0], x.shape[1] // 2), x)
