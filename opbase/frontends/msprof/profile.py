@@ -32,8 +32,8 @@ _STAND_INS = {
 # MindSpore's names, which msprof also ends with an underscore.
 _DTYPES = {"int": DType.INT32, "uint": DType.UINT32, "uint1": DType.UINT8}
 _FORMATS = {
-    "FRACZ": "FRACTAL_Z", "FRAC_Z": "FRACTAL_Z", "FRACTALZ": "FRACTAL_Z", "FRACTAL_Z_G": "FRACTAL_Z",
-    "FRAC_NZ": "FRACTAL_NZ", "FRACTALNZ": "FRACTAL_NZ", "NZ": "FRACTAL_NZ",
+    "FRACZ": "FRACTAL_Z", "FRAC_Z": "FRACTAL_Z", "FRACTALZ": "FRACTAL_Z", "NZ": "FRACTAL_NZ",
+    "FRAC_NZ": "FRACTAL_NZ", "FRACTALNZ": "FRACTAL_NZ", "FRACTAL_Z_G": "FRACTAL_Z",
 }  # fmt: skip
 # A size of -1, as the profiler's unsigned field holds it.
 _DYNAMIC_SIZE = 2**32 - 1
