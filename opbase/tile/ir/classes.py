@@ -1,7 +1,8 @@
 """Sorts the iterations of a loop into classes that run alike."""
 
 from collections.abc import Sequence
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,30 +12,52 @@ from opbase.tile.ir.nodes import Loop
 from opbase.tile.ir.scope import Scope
 
 Indices = NDArray[np.intp]
+# So many iterations are quicker to work out one by one than as an array.
+_FEW = 4
+
+
+class Run(NamedTuple):
+    """Successive iterations that are alike."""
+
+    first: int
+    length: int
+    values: tuple[Any, ...]  # of the scalars that tell iterations apart
 
 
 def columns(loop: Loop, count: int, signature: Sequence[Expr], scope: Scope) -> list[Any]:
     """The values, for every iteration, of those parts of the signature that the loop changes."""
-    varying = [value for value in signature if value.level == loop.level]
     scope.enter(loop.level, loop.index, np.arange(count))
-    return [column for column in map(scope, varying) if isinstance(column, np.ndarray)]
+    return _arrays(scope.each([value for value in signature if value.level == loop.level]))
 
 
-def runs(loop: Loop, count: int, scope: Scope) -> list[tuple[int, int]]:
-    """The first iteration and the length of each run of iterations that are alike."""
-    if not any(value.level == loop.level for value in loop.signature):
-        return [(0, count)]
-    if count <= 4:
-        return [(first, 1) for first in range(count)]
-    changes = np.zeros(count - 1, bool)
-    for column in columns(loop, count, loop.signature, scope):
+def runs(loop: Loop, count: int, varying: Sequence[Expr], scope: Scope) -> list[Run]:
+    """Cuts a loop wherever one of the `varying` scalars changes. A short one is cut everywhere."""
+    if not varying:
+        return [Run(0, count, ())]
+    if count <= _FEW:
+        found = []
+        for first in range(count):
+            scope.enter(loop.level, loop.index, first)
+            found.append(Run(first, 1, scope.each(varying)))
+        return found
+    scope.enter(loop.level, loop.index, np.arange(count))
+    values, changes = scope.each(varying), np.zeros(count - 1, bool)
+    for column in _arrays(values):
         changes |= column[1:] != column[:-1]
-    starts = [0, *(np.flatnonzero(changes) + 1).tolist()]
-    return [(first, end - first) for first, end in zip(starts, [*starts[1:], count], strict=True)]
+    starts = [0, *[before + 1 for before in changes.nonzero()[0].tolist()], count]
+    return [Run(first, end - first, at(values, first)) for first, end in pairwise(starts)]
+
+
+def at(values: Sequence[Any], iteration: int) -> tuple[Any, ...]:
+    """One iteration's share of scalars that were worked out for all."""
+    return tuple([x.item(iteration) if isinstance(x, np.ndarray) else x for x in values])
 
 
 def classify(loop: Loop, signature: Sequence[Expr], scope: Scope) -> tuple[list[int], Indices]:
-    """One point of each class in a grid, and the class of every point."""
+    """One point of each class in a grid, and the class of every point.
+
+    The scope is left in the grid, at all its points.
+    """
     count = int(loop.count)
     codes, radix = np.zeros(count, np.int64), 1
     for column in columns(loop, count, signature, scope):
@@ -47,3 +70,7 @@ def classify(loop: Loop, signature: Sequence[Expr], scope: Scope) -> tuple[list[
         return [0], codes
     _, firsts, classes = np.unique(codes, return_index=True, return_inverse=True)
     return firsts.tolist(), classes
+
+
+def _arrays(values: Sequence[Any]) -> list[Any]:
+    return [value for value in values if isinstance(value, np.ndarray)]

@@ -20,6 +20,8 @@ WIDEST = 2**63
 SOURCES = ("argument", "load", "read", "trips")
 _COMPARISONS = ("<", "<=", "==")
 _FOR_INTEGERS = ("//", "%", "&", "|", "^", "<<", ">>")
+_GIVE_FLOATS = ("/", "**", "float")
+_WHOLE_NUMBERS, _FLOATS = (int, np.integer, np.bool_), (float, np.floating)
 
 
 def _operator(op: str, swapped: bool = False) -> Callable[[Expr, Int], Int]:
@@ -71,7 +73,7 @@ class Expr:
         self.levels: int = levels
         self.level: int = (levels >> 1).bit_length()
         # Each result comes with its operands, which keeps their ids from being used again.
-        self._derived: dict[tuple[Any, ...], tuple[Int, list[Int]]] = {}
+        self._derived: dict[tuple[Any, ...], tuple[Int, tuple[Int, ...]]] = {}
 
     def __bool__(self) -> bool:
         raise KernelError(
@@ -156,7 +158,7 @@ def _no_power() -> NoReturn:
 
 
 def is_float(value: object) -> bool:
-    return value.is_float if isinstance(value, Expr) else isinstance(value, float | np.floating)
+    return value.is_float if isinstance(value, Expr) else isinstance(value, _FLOATS)
 
 
 def is_condition(value: object) -> int:
@@ -175,7 +177,7 @@ def integer(value: Any, what: str) -> Int:
     """Checks a number that a kernel's author gave."""
     if type(value) is int or (isinstance(value, Expr) and not value.is_float):
         return value
-    if not isinstance(value, int | np.integer | np.bool_):
+    if not isinstance(value, _WHOLE_NUMBERS):
         raise KernelError(
             f"{what} must be a whole number, not {value!r}; divide with // or tk.ceil_div, and "
             "read a number from a tensor with tk.load"
@@ -185,9 +187,12 @@ def integer(value: Any, what: str) -> Int:
 
 def integers(given: tuple[Any, ...], what: str) -> tuple[Any, ...]:
     """The same for several, which come one by one or as a single list."""
-    if len(given) == 1 and isinstance(given[0], tuple | list):
+    if len(given) == 1 and isinstance(given[0], (tuple, list)):
         given = tuple(given[0])
-    return tuple([integer(value, what) for value in given])
+    for value in given:
+        if type(value) is not int and (type(value) is not Expr or value.is_float):
+            return tuple([integer(value, what) for value in given])
+    return given
 
 
 def low(value: Int) -> int:
@@ -219,21 +224,26 @@ def loop_index(level: int, count: Int) -> Int:
 
 def apply(op: str, *operands: Any) -> Int:
     """Equal expressions are one object, so each is worked out once."""
-    if len(operands) == 2 and type(operands[0]) is int and type(operands[1]) is int:
-        return OPERATIONS[op](*operands)  # type: ignore[no-any-return]
+    if len(operands) == 2:
+        a, b = operands
+        if type(a) is Expr:
+            if type(b) is int:
+                return _derived(a, (op, (id(a),), b), operands, a.is_float)
+            if type(b) is Expr:
+                return _derived(a, (op, (id(a),), (id(b),)), operands, a.is_float or b.is_float)
+        elif type(a) is int and type(b) is int:
+            return OPERATIONS[op](a, b)  # type: ignore[no-any-return]
     key: list[Any] = [op]
-    owner, args, floats = None, [], op in ("/", "**", "float")
+    owner, args, floats = None, [], False
     for operand in operands:
         if isinstance(operand, Expr):
             owner = operand if owner is None else owner
             floats |= operand.is_float
             key.append((id(operand),))
-        elif type(operand) is int:
-            key.append(operand)
-        elif isinstance(operand, int | np.integer | np.bool_):
+        elif isinstance(operand, _WHOLE_NUMBERS):
             operand = int(operand)
             key.append(operand)
-        elif isinstance(operand, float | np.floating):
+        elif isinstance(operand, _FLOATS):
             operand, floats = float(operand), True
             key.append(repr(operand))
         else:
@@ -241,31 +251,35 @@ def apply(op: str, *operands: Any) -> Int:
         args.append(operand)
     if owner is None:
         return OPERATIONS[op](*args)  # type: ignore[no-any-return]
-    if known := owner._derived.get(tuple(key)):
-        return known[0]
-    result = _on_floats(op, args) if floats else _on_integers(op, args)
-    owner._derived[tuple(key)] = result, args
-    return result
+    return _derived(owner, tuple(key), tuple(args), floats)
 
 
-def _on_integers(op: str, args: list[Int]) -> Int:
+def _derived(owner: Expr, key: tuple[Any, ...], args: tuple[Int, ...], has_floats: bool) -> Int:
+    known = owner._derived.get(key)
+    if known is None:
+        make = _on_floats if has_floats or key[0] in _GIVE_FLOATS else _on_integers
+        known = owner._derived[key] = make(key[0], args), args
+    return known[0]
+
+
+def _on_integers(op: str, args: tuple[Int, ...]) -> Int:
     result = _simplified(op, *args)
     if result is None:
         least, most, multiple = _range(op, *args)
         if least != most:
-            return Expr(op, tuple(args), least, most, multiple)
+            return Expr(op, args, least, most, multiple)
         return Truth(least) if op in _COMPARISONS or all(map(_is_truth, args)) else least
     return result
 
 
-def _on_floats(op: str, args: list[Int]) -> Int:
+def _on_floats(op: str, args: tuple[Int, ...]) -> Int:
     if op in _FOR_INTEGERS:
         raise KernelError(f"'{op}' on scalars needs whole numbers; convert with tk.to_int")
     if op in _COMPARISONS:
-        return Expr(op, tuple(args), 0, 1)
+        return Expr(op, args, 0, 1)
     if op == "int":
-        return Expr(op, tuple(args))
-    result = Expr(op, tuple(args), is_float=True)
+        return Expr(op, args)
+    result = Expr(op, args, is_float=True)
     # The host works out what follows from launch scalars in float64; the chip has float32.
     return result if _is_on_host(result) else Expr("float32", (result,), is_float=True)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 from typing import Literal, NamedTuple
@@ -93,28 +93,34 @@ class Reindexing(NamedTuple):
     numbers: tuple[Int, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, init=False)
 class Ref:
     """A part of a storage. Sizes are symbolic where edge tiles clip. All counts are of elements."""
 
     storage: Storage
     shape: tuple[Int, ...]
     strides: Shape
-    offset: Int = 0
-    steps: tuple[Reindexing, ...] = ()
-    age: int = 0  # how many iterations ago its slot was the current one
+    offset: Int
+    steps: tuple[Reindexing, ...]
+    age: int  # how many iterations ago its slot was the current one
+    dtype: DType = field(init=False)
+    space: SpaceName = field(init=False)
+    ndim: int = field(init=False)
 
-    @property
-    def dtype(self) -> DType:
-        return self.storage.dtype
-
-    @property
-    def space(self) -> SpaceName:
-        return self.storage.space
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def __init__(
+        self,
+        storage: Storage,
+        shape: tuple[Int, ...],
+        strides: Shape,
+        offset: Int = 0,
+        steps: tuple[Reindexing, ...] = (),
+        age: int = 0,
+    ) -> None:
+        # Tracing makes many, and a frozen dataclass's own way to set fields is slow.
+        self.__dict__.update(
+            storage=storage, shape=shape, strides=strides, offset=offset, steps=steps, age=age,
+            dtype=storage.dtype, space=storage.space, ndim=len(shape),
+        )  # fmt: skip
 
     @property
     def dims(self) -> Shape:

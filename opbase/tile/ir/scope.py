@@ -55,16 +55,22 @@ class Scope:
         self, level: int, index: Int, value: Any, known: Mapping[Expr, Any] | None = None
     ) -> None:
         values = dict(known) if known else {}
-        if isinstance(index, Expr):
+        if type(index) is Expr:
             values.setdefault(index, value)
-        del self._known[level:]
         while len(self._known) < level:
             self._known.append({})
-        self._known.append(values)
+        self._known[level:] = (values,)
 
     def __call__(self, value: Int) -> Any:
-        if not isinstance(value, Expr):
-            return value
+        return self._value(value) if type(value) is Expr else value
+
+    def each(self, values: Iterable[Int]) -> tuple[Any, ...]:
+        found = []
+        for value in values:
+            found.append(self._value(value) if type(value) is Expr else value)
+        return tuple(found)
+
+    def _value(self, value: Expr) -> Any:
         try:
             known = self._known[value.level]
         except IndexError:
@@ -76,16 +82,14 @@ class Scope:
         if operation is None:
             result = self._look_up(value)
         elif len(args) == 2:
-            # Lowering spends much of its time here, and half the operands are plain numbers.
             a, b = args
-            result = operation(a if type(a) is int else self(a), b if type(b) is int else self(b))
+            result = operation(
+                self._value(a) if type(a) is Expr else a, self._value(b) if type(b) is Expr else b
+            )
         else:
-            result = operation(*map(self, args))
+            result = operation(*self.each(args))
         known[value] = result
         return result
-
-    def each(self, values: Iterable[Int]) -> tuple[Any, ...]:
-        return tuple([value if type(value) is int else self(value) for value in values])
 
     def define(self, scalar: Expr, value: Any) -> None:
         """Gives a scalar the value that it has now, and forgets what followed from an older one."""

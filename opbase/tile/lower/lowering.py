@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,11 +25,14 @@ from opbase.tile.ir.nodes import (
 )
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.scope import Data, Scope
+from opbase.tile.ir.terms import outer_parts
 from opbase.tile.ir.walker import Walker
 from opbase.tile.lower.addresses import CopyAccess, Grid, IndexedAccess, copy_sites
 from opbase.tile.lower.scalar_work import indexed_work, scalar_work
 from opbase.tile.lower.work import WorkDescriber
-from opbase.tile.passes.flag_inference import Flags, Waits
+from opbase.tile.passes.flag_inference import Flags
+
+Values = tuple[Any, ...]
 
 
 class Origin(NamedTuple):
@@ -52,28 +55,43 @@ def lower(kernel: TracedKernel, data: Data | None = None) -> hw.Program:
     return hw.Program(stages, operands, kernel.fetches_tiling)
 
 
+class _LoopBodies:
+    """A loop's bodies so far, by the values of its signature."""
+
+    def __init__(self, loop: Loop, rotations: Sequence[hw.Rotation]) -> None:
+        self.rotations = rotations
+        self.fixed = [value for value in loop.signature if value.level < loop.level]
+        self.varying = [value for value in loop.signature if value.level == loop.level]
+        # All that outer loops add to `varying`, so equal values of these give equal runs.
+        self.inputs = list(outer_parts(self.varying, loop.level - 1))
+        self.runs: dict[tuple[int, Values], list[classes.Run]] = {}
+        self.bodies: dict[tuple[Values, Values], hw.Body] = {}
+
+
 class _StageLowering(Walker):
     def __init__(self, kernel: TracedKernel, plan: StagePlan, data: Data) -> None:
         super().__init__(Scope(data))
         self._plan, self._data, self._operands = plan, data, kernel.operands
         self._items: list[hw.Item] = []  # of the body that is being lowered
         self._flags = Flags(plan, kernel.manual_sync)
-        self._flags_of: dict[Instruction, tuple[Waits, tuple[int, ...]]] = {}
         self._describer = WorkDescriber(plan, kernel)
         self._accesses: list[Access] = []
         self._access_numbers: dict[Instruction, int] = {}
-        self._bodies: dict[tuple[Loop, tuple[int, ...]], hw.Body] = {}
-        self._lowered: dict[tuple[Instruction, tuple[int, ...]], hw.Instruction] = {}
+        self._loops: dict[Loop, _LoopBodies] = {}
+        self._fields: dict[Instruction, Values] = {}  # those that all its sizes share
+        self._lowered: dict[tuple[Instruction, tuple[int, ...]], list[hw.Instruction]] = {}
         self._task_bodies: dict[hw.Body, int] = {hw.Body(): 0}
 
     def stage(self) -> hw.Stage:
         cores = self._plan.cores
         rows: list[classes.Indices] = []
-        for grid in self._grids():
-            points = int(grid.count)
-            self._note_accesses(grid, sum(map(len, rows)))
-            firsts, point_classes = classes.classify(grid, grid.signature, self.scope)
-            bodies = [self._body(grid, first) for first in firsts]
+        for loop in self._grids():
+            points, grid = int(loop.count), Grid(loop, sum(map(len, rows)), self._data)
+            self._note_accesses(grid)
+            known = self._known(loop)
+            firsts, point_classes = classes.classify(loop, known.varying, grid.scope)
+            fixed, values = self.scope.each(known.fixed), grid.scope.each(known.varying)
+            bodies = [self._body(loop, first, fixed, classes.at(values, first)) for first in firsts]
             numbers = [
                 self._task_bodies.setdefault(body, len(self._task_bodies)) for body in bodies
             ]
@@ -103,23 +121,34 @@ class _StageLowering(Walker):
             if isinstance(statement, Loop):
                 yield statement
 
-    def _body(self, loop: Loop, iteration: int) -> hw.Body:
-        scope = self.scope
-        scope.enter(loop.level, loop.index, iteration)
-        key = (loop, scope.each(loop.signature))
-        if key not in self._bodies:
-            outer, self._items = self._items, []
-            self.on_next_slots(loop.buffers)
+    def _known(self, loop: Loop) -> _LoopBodies:
+        if loop not in self._loops:
+            self._loops[loop] = _LoopBodies(loop, self._flags.rotations(loop.buffers))
+        return self._loops[loop]
+
+    def _body(self, loop: Loop, iteration: int, fixed: Values, varying: Values) -> hw.Body:
+        known = self._loops[loop]
+        body = known.bodies.get((fixed, varying))
+        if body is None:
+            values = dict(zip(known.varying, varying, strict=True))
+            self.scope.enter(loop.level, loop.index, iteration, values)
+            outer, self._items = self._items, [*known.rotations]
             self.run(loop.body)
-            self._bodies[key], self._items = hw.Body(tuple(self._items)), outer
-        return self._bodies[key]
+            body = known.bodies[fixed, varying] = hw.Body(tuple(self._items))
+            self._items = outer
+        return body
 
     def on_instruction(self, instruction: Instruction, sizes: tuple[int, ...]) -> None:
-        if isinstance(instruction, Sync):
+        lowered = self._lowered.get((instruction, sizes))
+        if lowered is not None:
+            self._items += lowered
+        elif isinstance(instruction, Sync):
             self._lower_sync(instruction)
         else:
-            lowered = self._lowered.get((instruction, sizes)) or self._lower_one(instruction, sizes)
-            self._items += self._as_call(instruction, lowered) if instruction.setup else [lowered]
+            own = self._lower_one(instruction, sizes)
+            lowered = self._as_call(instruction, own) if instruction.setup else [own]
+            self._lowered[instruction, sizes] = lowered
+            self._items += lowered
 
     def _as_call(self, instruction: Instruction, own: hw.Instruction) -> list[hw.Instruction]:
         """A routine of a compiler's library, which takes turns with other cores in program order.
@@ -149,9 +178,12 @@ class _StageLowering(Walker):
         self._items += self._flags.rotations(buffers)
 
     def on_loop(self, loop: Loop, count: int) -> None:
-        items = self._items
-        for first, length in classes.runs(loop, count, self.scope):
-            inner = self._body(loop, first)
+        items, scope, known = self._items, self.scope, self._known(loop)
+        key, fixed = (count, scope.each(known.inputs)), scope.each(known.fixed)
+        if key not in known.runs:
+            known.runs[key] = classes.runs(loop, count, known.varying, scope)
+        for first, length, varying in known.runs[key]:
+            inner = self._body(loop, first, fixed, varying)
             if items and isinstance(last := items[-1], hw.Repeat) and last.body is inner:
                 items[-1] = hw.Repeat(inner, last.times + length)
             else:
@@ -182,24 +214,19 @@ class _StageLowering(Walker):
         elif isinstance(instruction, Indexed):
             work = indexed_work(instruction, sizes, self._plan.lanes_of(instruction), access)
         else:
-            work = self._describer.describe(instruction, list(sizes), access)
-        if instruction not in self._flags_of:
-            self._flags_of[instruction] = self._flags.of(instruction)
-        lowered = hw.Instruction(
-            instruction.pipe,
-            work,
-            *self._flags_of[instruction],
-            instruction.name,
-            Origin(instruction),
-            instruction.vector_core,
-            instruction.source,
-        )
-        self._lowered[instruction, sizes] = lowered
-        return lowered
+            work = self._describer.describe(instruction, sizes, access)
+        if instruction not in self._fields:
+            self._fields[instruction] = (
+                *self._flags.of(instruction),
+                instruction.name,
+                Origin(instruction),
+                instruction.vector_core,
+                instruction.source,
+            )
+        return hw.Instruction(instruction.pipe, work, *self._fields[instruction])
 
-    def _note_accesses(self, loop: Loop, first_task: int) -> None:
-        grid = Grid(loop, first_task, self._data)
-        for site in copy_sites(loop.body):
+    def _note_accesses(self, grid: Grid) -> None:
+        for site in copy_sites(grid.loop.body):
             kind = IndexedAccess if isinstance(site.instruction, Indexed) else CopyAccess
             self._access_numbers[site.instruction] = len(self._accesses)
             self._accesses.append(kind(site, grid, self._operands[site.view.storage.operand]))

@@ -1,11 +1,11 @@
 """Describes one instruction, at known sizes, in the hardware's terms."""
 
-from collections.abc import Sequence
 from math import gcd, prod
+from typing import NamedTuple
 
 from hwmodel.program.instructions import MatrixProduct, ScalarWork, Transfer, VectorWork, Work
 from opbase.core.dtypes import DType, Format
-from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, block_elements, ceil_div, round_up
+from opbase.core.layout import BLOCK_BYTES, FRACTAL_ROWS, Shape, block_elements, ceil_div, round_up
 from opbase.tile.ir import expr
 from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import Compute, Copy, Instruction, Mmad, TracedKernel
@@ -15,9 +15,22 @@ from opbase.tile.ir.plan import StagePlan
 _BANK_SPAN = 512
 
 
+class _GlobalCopy(NamedTuple):
+    """What a copy to or from global memory has at every size."""
+
+    dtype: DType
+    strides: Shape  # in memory
+    block_height: int  # to which its blocked format pads the rows; 0 if it is copied as plain runs
+    alignment: int  # of its start
+    for_cube: bool
+    reformat: bool
+    handover: bool
+
+
 class WorkDescriber:
     def __init__(self, plan: StagePlan, kernel: TracedKernel) -> None:
         self._plan, self._operands = plan, kernel.operands
+        self._copies: dict[Copy, _GlobalCopy | None] = {}
         self._addresses: dict[Storage, int] = {}
         address = 0
         for storage in plan.users:
@@ -25,66 +38,67 @@ class WorkDescriber:
                 self._addresses[storage] = address
                 address += plan.slot_bytes(storage)
 
-    def describe(self, instruction: Instruction, sizes: list[int], access: int | None) -> Work:
-        if isinstance(instruction, Mmad):
-            return MatrixProduct(sizes[0], sizes[1], sizes[2], instruction.mode)
+    def describe(self, instruction: Instruction, sizes: Shape, access: int | None) -> Work:
         if isinstance(instruction, Copy):
             return self._transfer(instruction, sizes, access)
+        if isinstance(instruction, Mmad):
+            return MatrixProduct(sizes[0], sizes[1], sizes[2], instruction.mode)
         if isinstance(instruction, Compute):
             if instruction.route is not None:
                 kept = _fractal_bytes(sizes, instruction.writes[0].dtype)
                 return Transfer(instruction.route, 1, kept * instruction.gap)
-            return self._vector(instruction, self._one_lane(instruction, sizes))
+            return self._vector(instruction, _one_lane(sizes, self._plan.lanes_of(instruction)))
         return ScalarWork(loads=1)
 
-    def _one_lane(self, instruction: Instruction, sizes: list[int]) -> list[int]:
-        lanes = self._plan.lanes_of(instruction)
-        return [ceil_div(sizes[0], lanes), *sizes[1:]] if len(sizes) > 1 else sizes
+    def _transfer(self, copy: Copy, sizes: Shape, access: int | None) -> Transfer:
+        if copy not in self._copies:
+            self._copies[copy] = self._global_copy(copy)
+        if (known := self._copies[copy]) is None:
+            return self._on_chip(copy, sizes)
+        dtype, strides, height, alignment, for_cube, reformat, handover = known
+        lanes = min(self._plan.lanes_of(copy), sizes[0]) if len(sizes) > 1 else 1
+        sizes = _one_lane(sizes, lanes)
+        if height:
+            bursts, burst_bytes = _block_columns(sizes, dtype, height)
+            return Transfer(copy.route, bursts, burst_bytes, 512, access, False, lanes)
+        bursts, burst_bytes, step = _bursts(sizes, strides, dtype, for_cube)
+        alignment, pitch = gcd(alignment, step), step & -step
+        return Transfer(
+            copy.route, bursts, burst_bytes, alignment, access, reformat, lanes, handover, pitch
+        )
 
-    def _on_chip(self, copy: Copy, sizes: list[int]) -> Transfer:
+    def _on_chip(self, copy: Copy, sizes: Shape) -> Transfer:
         source = copy.reads[0]
         if copy.pipe.on_vector_side:
-            sizes = self._one_lane(copy, sizes)
+            sizes = _one_lane(sizes, self._plan.lanes_of(copy))
         if copy.route == "ub_to_ub":
             return Transfer(copy.route, *_bursts(sizes, source.strides, source.dtype, False)[:2])
-        handover = self._plan.chip.is_split and "ub" in copy.route
+        handover = "ub" in copy.route and self._plan.chip.is_split
         return Transfer(copy.route, 1, _fractal_bytes(sizes, source.dtype), handover=handover)
 
-    def _transfer(self, copy: Copy, sizes: list[int], access: int | None) -> Transfer:
+    def _global_copy(self, copy: Copy) -> _GlobalCopy | None:
         source, target = copy.reads[0], copy.writes[0]
         far, near = (source, target) if source.space in ("GM", "workspace") else (target, source)
         if far.space not in ("GM", "workspace"):
-            return self._on_chip(copy, sizes)
-        lanes = min(self._plan.lanes_of(copy), sizes[0]) if len(sizes) > 1 else 1
-        sizes, dtype = self._one_lane(copy, sizes), far.dtype
-        for_cube = near.space != "UB"
+            return None
+        strides, height, for_cube = far.strides, 0, near.space != "UB"
         layout = self._operands[far.storage.operand] if far.space == "GM" else None
-        strides = far.strides
         if layout is not None and layout.format.is_blocked:
             strides = tuple(map(layout.stored_stride, strides))
             is_image = layout.format is Format.NC1HWC0 and not for_cube
-            if not is_image or strides[-1:] == (1,):
-                bursts, burst_bytes = _block_columns(sizes, dtype, 1 if is_image else FRACTAL_ROWS)
-                return Transfer(copy.route, bursts, burst_bytes, 512, access, False, lanes)
-        bursts, burst_bytes, step = _bursts(sizes, strides, dtype, for_cube)
-        alignment = gcd(
-            512 if layout is None else layout.alignment, step, dtype.nbytes(expr.step(far.offset))
-        )
-        handover = layout is None and far is target and self._plan.kind == "mixed"
-        reformat = for_cube and far is source and len(sizes) > 1
-        return Transfer(
-            copy.route,
-            bursts,
-            burst_bytes,
-            alignment,
-            access,
-            reformat,
-            lanes,
-            handover,
-            step & -step,
+            height = int(strides[-1:] == (1,)) if is_image else FRACTAL_ROWS
+        offset_bytes = far.dtype.nbytes(expr.step(far.offset))
+        return _GlobalCopy(
+            far.dtype,
+            strides,
+            height,
+            gcd(512 if layout is None else layout.alignment, offset_bytes),
+            for_cube,
+            reformat=for_cube and far is source and len(copy.sizes) > 1,
+            handover=layout is None and far is target and self._plan.kind == "mixed",
         )
 
-    def _vector(self, compute: Compute, sizes: list[int]) -> Work:
+    def _vector(self, compute: Compute, sizes: Shape) -> Work:
         tiles = (*compute.reads, *compute.writes)
         is_wide = compute.name not in _MOVES and any(tile.dtype is DType.INT64 for tile in tiles)
         is_wide &= "int64" not in self._plan.chip.vector.dtypes
@@ -127,20 +141,23 @@ def _is_dense(tile: Ref) -> bool:
     return tile.ndim < 2 or tile.strides[-2] <= round_up(tile.dims[-1], block)
 
 
-def _block_columns(sizes: list[int], dtype: DType, height: int) -> tuple[int, int]:
+def _one_lane(sizes: Shape, lanes: int) -> Shape:
+    """The rows that one of so many vector cores takes."""
+    return (ceil_div(sizes[0], lanes), *sizes[1:]) if lanes > 1 and len(sizes) > 1 else sizes
+
+
+def _block_columns(sizes: Shape, dtype: DType, height: int) -> tuple[int, int]:
     """The number and bytes of a blocked tile's runs: columns 32 bytes wide, padded to `height`."""
     *outer, cols = sizes or [1]
     rows = round_up(outer.pop(), height) if outer else 1
     return prod(outer) * ceil_div(cols, block_elements(dtype)), rows * BLOCK_BYTES
 
 
-def _fractal_bytes(sizes: list[int], dtype: DType) -> int:
+def _fractal_bytes(sizes: Shape, dtype: DType) -> int:
     return prod(_block_columns(sizes, dtype, FRACTAL_ROWS))
 
 
-def _bursts(
-    sizes: Sequence[int], strides: Sequence[int], dtype: DType, for_cube: bool
-) -> tuple[int, int, int]:
+def _bursts(sizes: Shape, strides: Shape, dtype: DType, for_cube: bool) -> tuple[int, int, int]:
     """The number and bytes of a view's contiguous runs, and what divides the steps between them.
 
     Rows join into one run only if they fill whole blocks, since each starts a block on chip. The
@@ -156,5 +173,7 @@ def _bursts(
         and (run == 1 or (not for_cube and run % block_elements(dtype) == 0))
     ):
         run *= axes.pop()[0]
-    step = gcd(*[dtype.nbytes(stride) for _, stride in axes])
-    return prod(size for size, _ in axes), dtype.nbytes(run), step
+    bursts, step = 1, 0
+    for size, stride in axes:
+        bursts, step = bursts * size, gcd(step, dtype.nbytes(stride))
+    return bursts, dtype.nbytes(run), step
