@@ -18,7 +18,8 @@ from opbase.runtime.calls.memory import create_tensor
 from opbase.runtime.device import current_device
 from opbase.runtime.memory.tensor import Tensor
 
-Checkpoint = Mapping[str, Array]  # by the names of `Architecture.all_weights`
+# By the names of `Architecture.all_weights`. An int8 cache also needs a scale, as `3.keys_scale`.
+Checkpoint = Mapping[str, Array]
 
 
 class Tokens(NamedTuple):
@@ -67,10 +68,15 @@ class Decoder:
         block, plan = self._model.blocks[number], self._plan
         tensors = self._load(self._model.layer_weights(block), block.schemes, f"{number}.")
         for name, cache in block.mixer.caches(plan.parallel.tp).items():
-            layout = cache.layout(room, plan.dtype)
+            layout = cache.layout(room, plan.cache_dtype(cache))
             tensors[name] = create_tensor(layout.shape, layout.dtype)
+            if layout.dtype is DType.INT8:
+                tensors[f"{name}_scale"] = create_tensor(layout.shape[3:], plan.dtype)
             if self._checkpoint is not None:
                 initialize(tensors[name], np.zeros(layout.shape))
+                if (scale := tensors.get(f"{name}_scale")) is not None:
+                    step = self._checkpoint[f"{number}.{name}_scale"]
+                    initialize(scale, np.full(scale.shape, step))
         return tensors
 
     def _load(self, weights: Weights, schemes: Schemes, prefix: str) -> Tensors:

@@ -9,6 +9,7 @@ from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, unknown
 from opbase.core.frameworks import Framework, FrameworkLike, load_framework
 from opbase.frontends.huggingface.architecture import Architecture
+from opbase.frontends.huggingface.parts.cache import Paged, State
 from opbase.frontends.huggingface.parts.parallel import Parallel
 from opbase.frontends.huggingface.precision import (
     in_precision,
@@ -49,13 +50,16 @@ class Deployment:
     def notes(self) -> list[str]:
         """Where what is simulated differs from what was given, or rests on an assumption."""
         notes = [*self.model.notes]
-        if self.model.cache_bits:
-            notes.append("the KV cache is sized in 8 bits; attention is timed on 16-bit entries")
         if self.model.expert_count:
             notes.append("tokens are taken to choose their experts uniformly")
         if any(getattr(mixer, "top_keys", None) for mixer in self.model.mixers):
             notes.append("sparse attention fetches keys one by one, which may overstate its time")
         return notes
+
+    def cache_dtype(self, cache: Paged | State) -> DType:
+        if isinstance(cache, State):
+            return self.dtype if cache.dtype is None else cache.dtype
+        return DType.INT8 if cache.may_be_narrow and self.model.cache_bits else self.dtype
 
     def to_json(self) -> dict[str, Any]:
         return {

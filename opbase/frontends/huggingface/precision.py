@@ -10,7 +10,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
 from opbase.frontends.huggingface.architecture import Architecture, Block, Schemes
-from opbase.frontends.huggingface.parts.weights import Scheme, Weights
+from opbase.frontends.huggingface.parts.weights import MX_BLOCK, MXFP4, MXFP8, Scheme, Weights
 from opbase.frontends.launching import float_dtype
 
 SCHEMES = {
@@ -18,6 +18,8 @@ SCHEMES = {
     "w8a16": Scheme(8, 16),
     "w4a8": Scheme(4, 8, 256),
     "w4a16": Scheme(4, 16, 128),
+    "mxfp8": MXFP8,
+    "mxfp4": MXFP4,
 }
 
 
@@ -47,8 +49,7 @@ def in_precision(model: Architecture, chip: Chip, name: str | None) -> tuple[Arc
     for saved in _shares(model):
         if saved and str(nearest := _nearest(saved, chip)) != str(saved):
             notes.append(
-                f"weights saved as {saved} run as {nearest}, the nearest type with kernels on "
-                f"{chip.name}"
+                f"weights in {saved} run as {nearest}, the nearest type with kernels on {chip.name}"
             )
 
     def on_chip(_: Weights, schemes: Schemes) -> Schemes:
@@ -93,7 +94,15 @@ def _with_schemes(
 
 
 def _nearest(scheme: Scheme, chip: Chip) -> Scheme:
-    """Integers of the same width. Groups grow so that the wider scales take the same memory."""
+    """Floats run in an MX format if the cube has it, as vllm-ascend runs FP8 on the 950.
+
+    The rest are integers of the same width, whose groups grow so that the wider scales take the
+    same memory.
+    """
+    if scheme.format != "int" and scheme.weights == scheme.activations:
+        mx = MXFP8 if scheme.weights == 8 else MXFP4
+        if chip.cube.scale_block == MX_BLOCK and mx.dtype.label in chip.cube.depth:
+            return mx
     has_int4 = "int4" in chip.vector.cast_dtypes
     weights, activations = scheme.weights if has_int4 else 8, max(scheme.activations, 8)
     if weights == activations:

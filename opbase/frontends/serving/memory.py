@@ -9,7 +9,7 @@ import numpy as np
 from opbase.core.dtypes import Array
 from opbase.frontends.huggingface.architecture import Block, Schemes
 from opbase.frontends.huggingface.deployment import Deployment
-from opbase.frontends.huggingface.parts.cache import Room, State
+from opbase.frontends.huggingface.parts.cache import State
 from opbase.frontends.huggingface.parts.weights import Weights, stored
 
 
@@ -64,11 +64,13 @@ class CacheSize:
         self._token_bytes: Counter[float] = Counter()  # by how many tokens are kept
         for block, count in _blocks_by_stage(plan)[stage].items():
             for cache in block.mixer.caches(plan.parallel.tp).values():
+                dtype = plan.cache_dtype(cache)
                 if isinstance(cache, State):
-                    self._state_bytes += count * cache.layout(Room(1, 1), plan.dtype).nbytes
+                    self._state_bytes += count * dtype.nbytes(prod(cache.shape))
                 else:
-                    bits = (cache.may_be_narrow and plan.model.cache_bits) or plan.dtype.bits
-                    self._token_bytes[cache.span or np.inf] += count * prod(cache.token) * bits // 8
+                    self._token_bytes[cache.span or np.inf] += count * dtype.nbytes(
+                        prod(cache.token)
+                    )
 
     def __call__(self, lengths: Array | int) -> int:
         total = self._state_bytes * np.size(lengths)

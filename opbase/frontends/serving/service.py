@@ -12,11 +12,6 @@ from opbase.frontends.serving.memory import Memory
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99}
 
-_FIRST_TOKENS = (
-    "Measured servers gave their first tokens several times later than this model does, so leave "
-    "room under a limit on them."
-)
-
 
 class Latencies(NamedTuple):
     each_us: Array  # of each request
@@ -68,7 +63,7 @@ class Service:
 
     @property
     def notes(self) -> list[str]:
-        return [*self.plan.notes, *self.load.notes, *filter(None, [self.overload]), _FIRST_TOKENS]
+        return [*self.plan.notes, *self.load.notes, *filter(None, [self.overload])]
 
     @property
     def figures(self) -> dict[str, float]:

@@ -1,15 +1,16 @@
 """Requests on SimPy: clients, a router, and pools of instances that step."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import simpy
 
+from opbase.core.dtypes import Array
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.serving.costs import Duration
 from opbase.frontends.serving.instance import Instance
@@ -69,7 +70,7 @@ class _Lane:
                 step_us = slowest.latency_us
                 yield env.timeout(steps * step_us) | self._arrival
                 if self._arrival.triggered:
-                    steps = min(ceil((env.now - began_us) / step_us), steps)
+                    steps = min(int((env.now - began_us) // step_us) + 1, steps)
                     yield env.timeout(max(began_us + steps * step_us - env.now, 0))
             self._finish(planned, steps, began_us)
 
@@ -89,29 +90,73 @@ class _Lane:
                 self.leave(request, self)
 
 
-class _Simulation:
-    def __init__(self, load: Load, pool: Pool, prefill_pool: Pool | None) -> None:
-        self.env, self._load, self._pool, self._prefill_pool = (
-            simpy.Environment(),
-            load,
-            pool,
-            prefill_pool,
-        )
-        self._decoders = self._open(pool, True)
-        self._prefillers = self._open(prefill_pool, False) if prefill_pool else self._decoders
-        self.schedulers = self._decoders | self._prefillers
+class _Run:
+    """Some of a load's requests, at servers that start empty. Others may keep them busy."""
+
+    def __init__(self, load: Load, numbers: range, pool: Pool, prefill_pool: Pool | None) -> None:
+        self._env, self._load, self._numbers = simpy.Environment(), load, numbers
+        self._pool, self._prefill_pool = pool, prefill_pool
+        self.decoders = self._open(pool, True)
+        self._prefillers = self._open(prefill_pool, False) if prefill_pool else self.decoders
+        self.schedulers = self.decoders | self._prefillers
         self.measured: list[Request] = []
         self._unfinished: set[Request] = set()
-        self._numbers = count(-(load.concurrency or 0))
+        self._sent, self._keeps_sending = count(), False
         self._send_us = cache(self._time_send)
-        if load.concurrency:
-            self._start_clients(load.concurrency)
-        else:
-            self.env.process(self._arrive())
+
+    def at_arrivals(self, arrivals_us: Array) -> Self:
+        def arrive() -> Process:
+            for time_us in arrivals_us.tolist():
+                if time_us > self._env.now:
+                    yield self._env.timeout(time_us - self._env.now)
+                self._route(self._next_request(), self._prefillers)
+
+        self._env.process(arrive())
+        self._env.run()
+        return self
+
+    def at_once(self) -> Self:
+        """The first request wakes the engine, whose first step is then under way for the others."""
+        self._route(self._next_request(), self._prefillers)
+        for _ in self._numbers[1:]:
+            self._env.process(self._send(self._next_request()))
+        self._env.run()
+        return self
+
+    def in_steady_state(self, clients: int) -> Self:
+        """Answers differ in length in practice, so each client starts at a random point of one.
+
+        Those requests and one more of each client are not measured, nor are those that keep the
+        load up until the last measured one ends.
+        """
+        load, rng = self._load, np.random.default_rng(self._load.seed)
+        self._sent, self._keeps_sending = count(self._numbers.start - clients), True
+        for number in rng.integers(len(load), size=clients):
+            prompt, decode = int(load.prompts[number]), int(load.decodes[number])
+            done = int(rng.integers(decode + 1))
+            if done < decode:
+                midway = Request(0, prompt + done, decode - done, prompt + done, first_us=0)
+                self._route(midway, self.decoders)
+            else:
+                self._route(Request(0, prompt, decode + 1), self._prefillers)
+        self._env.run()
+        return self
+
+    @property
+    def window_us(self) -> list[float]:
+        """From the first measured request's arrival to the last one's end."""
+        return [self.measured[0].arrival_us, max(each.end_us for each in self.measured)]
+
+    @property
+    def tokens_per_second(self) -> float:
+        """Of all requests, measured or not."""
+        window, lanes = self.window_us, dict.fromkeys(self.schedulers.values())
+        tokens = sum(np.ptp(np.interp(window, lane.times_us, lane.tokens)) for lane in lanes)
+        return float(tokens * US_PER_SECOND / np.ptp(window))
 
     def _open(self, pool: Pool, decodes: bool) -> dict[Scheduler, _Lane]:
         """In the order that an idle pool is filled in: instances first, and lanes last."""
-        instance, parallel, env = pool.instance, pool.plan.parallel, self.env
+        instance, parallel, env = pool.instance, pool.plan.parallel, self._env
         limits, lanes = instance.limits._replace(decodes=decodes), []
         chips = [
             ([simpy.Resource(env) for _ in range(parallel.pp)], simpy.Resource(env))
@@ -122,41 +167,20 @@ class _Simulation:
             lanes.append(_Lane(env, instance, schedulers, stages, port, self._leave))
         return {scheduler: lane for lane in lanes for scheduler in lane.schedulers}
 
-    def _arrive(self) -> Process:
-        assert self._load.arrivals_us is not None
-        for time_us in self._load.arrivals_us.tolist():
-            if time_us > self.env.now:
-                yield self.env.timeout(time_us - self.env.now)
-            self._route(self._next_request(), self._prefillers)
-
-    def _start_clients(self, clients: int) -> None:
-        """Clients are never in step, so each starts at a random point of a request.
-
-        Those requests and one more of each client are not measured, nor are those that keep the
-        load up until the last measured one ends.
-        """
-        load, rng = self._load, np.random.default_rng(self._load.seed)
-        for number in rng.integers(len(load), size=clients):
-            prompt, decode = int(load.prompts[number]), int(load.decodes[number])
-            done = int(rng.integers(decode + 1))
-            if done < decode:
-                midway = Request(0, prompt + done, decode - done, prompt + done, first_us=0)
-                self._route(midway, self._decoders)
-            else:
-                self._route(Request(0, prompt, decode + 1), self._prefillers)
-
     def _next_request(self) -> Request:
-        load, number = self._load, next(self._numbers)
-        prompt, decode = (
-            int(load.prompts[number % len(load)]),
-            int(load.decodes[number % len(load)]),
-        )
+        load, number = self._load, next(self._sent)
+        prompt, decode = (int(each[number % len(load)]) for each in (load.prompts, load.decodes))
         prefix = load.cached(prompt, self._pool.plan.framework.page)
-        request = Request(self.env.now, prompt, decode + 1, prefix, prefix)
-        if 0 <= number < len(load):
+        request = Request(self._env.now, prompt, decode + 1, prefix, prefix)
+        if number in self._numbers:
             self.measured.append(request)
             self._unfinished.add(request)
         return request
+
+    def _send(self, request: Request) -> Process:
+        """The engine does not wait for a client, so it has planned its next step by then."""
+        yield self._env.timeout(0)
+        self._route(request, self._prefillers)
 
     def _route(self, request: Request, schedulers: dict[Scheduler, _Lane]) -> None:
         scheduler = min(schedulers, key=lambda each: each.requests)
@@ -164,12 +188,12 @@ class _Simulation:
 
     def _leave(self, request: Request, lane: _Lane) -> None:
         if request.remaining > 0:
-            self.env.process(self._hand_over(request, lane))
+            self._env.process(self._hand_over(request, lane))
             return
-        request.end_us = self.env.now
+        request.end_us = self._env.now
         self._unfinished.discard(request)
-        if self._load.concurrency and (self._unfinished or len(self.measured) < len(self._load)):
-            self._route(self._next_request(), self._prefillers)
+        if self._keeps_sending and (self._unfinished or len(self.measured) < len(self._numbers)):
+            self._env.process(self._send(self._next_request()))
 
     def _hand_over(self, request: Request, lane: _Lane) -> Process:
         """The chips send their shares of the cache side by side, and the largest share decides."""
@@ -178,8 +202,8 @@ class _Simulation:
         )
         with lane.port.request() as turn:
             yield turn
-            yield self.env.timeout(self._send_us(ceil(size / _MIB) * _MIB))
-        self._route(request, self._decoders)
+            yield self._env.timeout(self._send_us(ceil(size / _MIB) * _MIB))
+        self._route(request, self.decoders)
 
     def _time_send(self, size: int) -> float:
         """Between the first prefill chip and the last decode chip, the pools being side by side."""
@@ -190,15 +214,11 @@ class _Simulation:
 
 def simulate(load: Load, pool: Pool, prefill_pool: Pool | None = None) -> Service:
     """With a `prefill_pool`, the other pool only decodes."""
-    simulation = _Simulation(load, pool, prefill_pool)
-    simulation.env.run()
-    times = [(each.arrival_us, each.first_us, each.end_us) for each in simulation.measured]
+    runs = [*_runs(load, pool, prefill_pool)]
+    times = [(each.arrival_us, each.first_us, each.end_us) for run in runs for each in run.measured]
     arrivals, firsts, ends = np.array(times).T
-    window = [arrivals.min(), ends.max()]
-    lanes, seconds = {*simulation.schedulers.values()}, np.ptp(window) / US_PER_SECOND
-    tokens = sum(sorted(np.ptp(np.interp(window, lane.times_us, lane.tokens)) for lane in lanes))
     decodes = load.decodes > 0
-    own = [s for s, lane in simulation.schedulers.items() if lane.instance is pool.instance]
+    peak_bytes = max(each.peak_bytes for run in runs for each in run.decoders)
     return Service(
         plan=pool.plan,
         prefill_plan=prefill_pool and prefill_pool.plan,
@@ -206,13 +226,25 @@ def simulate(load: Load, pool: Pool, prefill_pool: Pool | None = None) -> Servic
         ttft=Latencies(firsts - arrivals),
         tpot=Latencies((ends - firsts)[decodes] / load.decodes[decodes]),
         latency=Latencies(ends - arrivals),
-        seconds=float(seconds),
-        tokens_per_second=float(tokens / seconds),
+        seconds=float(sum(np.ptp(run.window_us) for run in runs)) / US_PER_SECOND,
+        tokens_per_second=runs[-1].tokens_per_second,
         memory=pool.instance.memory,
-        peak_cache=max(each.peak_bytes for each in own) / pool.instance.limits.cache_bytes,
-        preemptions=sum(each.preemptions for each in simulation.schedulers),
+        peak_cache=peak_bytes / pool.instance.limits.cache_bytes,
+        preemptions=sum(each.preemptions for run in runs for each in run.schedulers),
         overload=None if pool.instance.costs.every_step else _overload(load, pool, prefill_pool),
     )
+
+
+def _runs(load: Load, pool: Pool, prefill_pool: Pool | None) -> Iterator[_Run]:
+    """Clients all send their first request at once, as those of `vllm bench serve` do."""
+    numbers, clients = range(len(load)), load.concurrency
+    if clients is None:
+        assert load.arrivals_us is not None
+        yield _Run(load, numbers, pool, prefill_pool).at_arrivals(load.arrivals_us)
+        return
+    yield _Run(load, numbers[:clients], pool, prefill_pool).at_once()
+    if later := numbers[clients:]:
+        yield _Run(load, later, pool, prefill_pool).in_steady_state(clients)
 
 
 def _overload(load: Load, pool: Pool, prefill_pool: Pool | None) -> str | None:

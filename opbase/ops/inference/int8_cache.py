@@ -1,6 +1,8 @@
 """A KV cache in int8, with a fixed scale for each channel of each head."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,9 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise
+from opbase.ops.inference.mla import MlaAttention, mla_example
 from opbase.ops.templates.compose import inline
+from opbase.ops.transformer.cube_unit import SIDE
 from opbase.ops.transformer.flash_kernel import Fetch, Operands, attend
 from opbase.ops.transformer.paged_attention import PagedAttention, PagedCache, paged_example
 from opbase.runtime.operators.examples import Example, random_array
@@ -48,11 +52,55 @@ class _WidenedCache(PagedCache):
         return tk.alloc(tk.UB(2), (rows, parts[0].shape[-1]), tk.i8)
 
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
-        def widened(fetch: Fetch) -> Fetch:
-            return lambda *part: tk.copy(tk.cast(fetch(*part), self.dtype, out=tk.UB(2)), tk.L1(2))
-
         keys, values = super().fetchers(batch, head)
-        return widened(keys), widened(values)
+        return partial(self._in_l1, keys), partial(self._in_l1, values)
+
+    def widened(self, tile: tk.View) -> tk.View:
+        return tk.cast(tile, self.dtype, out=tk.UB(2))
+
+    def _in_l1(self, fetch: Fetch, first: tk.Int, count: tk.Int, columns: slice) -> tk.View:
+        return tk.copy(self.widened(fetch(first, count, columns)), tk.L1(2))
+
+
+class _RopeCache(PagedCache):
+    target: tk.View  # the last columns of a tile of keys
+
+    def new_tile(self, parts: Sequence[tk.View], rows: tk.Int) -> tk.View:
+        return self.target
+
+
+class _WidenedLatentCache(_WidenedCache):
+    """A key is the widened latent vector and then the rotated part, which is not quantised."""
+
+    def __init__(self, latent: tk.View, rope: tk.View, *paging: Any) -> None:
+        super().__init__([latent], [latent], *paging)
+        self._rope, self.dtype = _RopeCache([rope], [rope], *paging), rope.dtype
+        self._rank, self._depth = latent.dims[3], latent.dims[3] + rope.dims[3]
+
+    def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
+        narrow, _ = PagedCache.fetchers(self, batch, head)
+
+        def keys(first: tk.Int, count: tk.Int, _: slice) -> tk.View:
+            tile = tk.alloc(tk.L1(2), (count, self._depth), self.dtype)
+            # UB has no room for whole rows, and on a coupled core it also holds the scores.
+            width = gcd(self._rank, SIDE if tk.chip().is_split else SIDE // 2)
+            for n in tk.loop(self._rank // width):
+                part = slice(n * width, n * width + width)
+                tk.copy(self.widened(narrow(first, count, part)), tile[:, part])
+            self._rope.target = tile[:, self._rank :]
+            self._rope.fetchers(batch, head)[0](first, count, slice(None))
+            return tile
+
+        return keys, super().fetchers(batch, head)[1]
+
+
+def _as_widened(name: str, q: Layout, pages: Layout, scale: Layout) -> Layout:
+    if pages.dtype is not tk.i8 or (scale.shape, scale.dtype) != (pages.shape[2:], q.dtype):
+        raise invalid_tensor(
+            f"{name} needs int8 pages with {q.dtype} scales of {list(pages.shape[2:])}, not "
+            f"{pages.dtype} with {scale.dtype} of {list(scale.shape)}"
+        )
+    return pages._replace(dtype=q.dtype)
 
 
 @register_kernel("quant_paged_attention")
@@ -75,13 +123,8 @@ class QuantPagedAttention(PagedAttention):
         lengths: Layout,
         sink_logits: Layout | None = None,
     ) -> Layout:
-        for pages, scale in ((k_pages, k_scale), (v_pages, v_scale)):
-            if pages.dtype is not tk.i8 or (scale.shape, scale.dtype) != (pages.shape[2:], q.dtype):
-                raise invalid_tensor(
-                    f"{self.name} needs int8 pages with {q.dtype} scales of {list(pages.shape[2:])}"
-                    f", not {pages.dtype} with {scale.dtype} of {list(scale.shape)}"
-                )
-        wide = [pages._replace(dtype=q.dtype) for pages in (k_pages, v_pages)]
+        pairs = (k_pages, k_scale), (v_pages, v_scale)
+        wide = [_as_widened(self.name, q, *pair) for pair in pairs]
         return super().infer(q, *wide, block_table, lengths, sink_logits)  # type: ignore[call-arg]
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
@@ -112,6 +155,59 @@ class QuantPagedAttention(PagedAttention):
             "large": _example(rng, tk.f16, (1, 32, 8, 128), 128, [2048] * 16),
             "ragged": _example(rng, tk.f16, (1, 28, 4, 128), 16, [37, 1999, 1013, 512, 701]),
         }
+
+
+@register_kernel("quant_mla_attention")
+class QuantMlaAttention(MlaAttention):
+    """Paged `mla_attention` against an int8 `latent`, which stands for `latent * scale` (1,R)."""
+
+    ulps = QuantPagedAttention.ulps
+
+    def infer(  # type: ignore[override]
+        self,
+        q: Layout,
+        q_rope: Layout,
+        latent: Layout,
+        rope: Layout,
+        scale: Layout,
+        block_table: Layout,
+        lengths: Layout,
+    ) -> Layout:
+        wide = _as_widened(self.name, q, latent, scale)
+        return super().infer(q, q_rope, wide, rope, block_table, lengths)
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        q, q_rope, latent, rope, scale, table, lengths, out = operands
+        (scaled,) = inline("mul", [q, scale])
+        assumed, unscaled = self.assumed(table.dims, latent.dims[1]), tk.scratch(out.dims, q.dtype)
+        cache = _WidenedLatentCache(latent, rope, table, lengths, assumed)
+        attend(Operands(self, [scaled, q_rope], cache, unscaled), tiling)
+        inline("mul", [unscaled, scale], [out])
+
+    def reference(self, q: Array, q_rope: Array, latent: Array, rope: Array, *others: Array) -> Any:
+        scale, *paging = others
+        return super().reference(q, q_rope, latent * scale, rope, *paging)
+
+    @classmethod
+    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
+        yield _latent_example(rng, dtype, (1, 4, 1, 16), 8, 24, [53, 1, 211])
+        yield _latent_example(rng, dtype, (2, 32, 1, 512), 64, 128, [300])
+
+    @classmethod
+    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
+        return {
+            "small": _latent_example(rng, tk.f16, (1, 8, 1, 64), 16, 128, [256]),
+            "large": _latent_example(rng, tk.f16, (1, 128, 1, 512), 64, 128, [2048] * 8),
+            "ragged": _latent_example(rng, tk.f16, (2, 20, 1, 256), 32, 16, [37, 1999, 1013]),
+        }
+
+
+def _latent_example(rng: np.random.Generator, dtype: DType, *sizes: Any) -> Example:
+    example = mla_example(rng, *sizes)
+    q, q_rope, latent, rope, *paging = example.inputs
+    pages = random_array(rng, tuple(latent), tk.i8)
+    scale = rng.uniform(0.01, 0.02, latent[2:]).astype(dtype.numpy)
+    return example._replace(inputs=[q, q_rope, pages, rope, scale, *paging])
 
 
 def _example(rng: np.random.Generator, dtype: DType, *sizes: Any, **attrs: Any) -> Example:

@@ -113,17 +113,17 @@ class MlaAttention(PagedOperator):
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        yield _paged(rng, (1, 4, 1, 16), 8, 24, [53, 1, 211])
-        yield _paged(rng, (2, 32, 1, 512), 64, 128, [300])
+        yield mla_example(rng, (1, 4, 1, 16), 8, 24, [53, 1, 211])
+        yield mla_example(rng, (2, 32, 1, 512), 64, 128, [300])
         yield Example(_shapes((2, 37, 3, 32), (2, 150, 1, 32), 6))
         yield Example(_shapes((1, 1, 5, 16), (1, 2100, 1, 16), 16), {"causal": False})
 
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
         return {
-            "small": _paged(rng, (1, 8, 1, 64), 16, 128, [256]),
-            "large": _paged(rng, (1, 128, 1, 512), 64, 128, [2048] * 8),
-            "ragged": _paged(rng, (2, 20, 1, 256), 32, 16, [37, 1999, 1013]),
+            "small": mla_example(rng, (1, 8, 1, 64), 16, 128, [256]),
+            "large": mla_example(rng, (1, 128, 1, 512), 64, 128, [2048] * 8),
+            "ragged": mla_example(rng, (2, 20, 1, 256), 32, 16, [37, 1999, 1013]),
         }
 
 
@@ -131,7 +131,7 @@ def _shapes(q: Shape, latent: Shape, depth: int) -> list[Shape]:
     return [q, (*q[:3], depth), latent, (*latent[:3], depth)]
 
 
-def _paged(
+def mla_example(
     rng: np.random.Generator, query: Shape, depth: int, page: int, lengths: list[int]
 ) -> Example:
     example = paged_example(rng, query, page, lengths)

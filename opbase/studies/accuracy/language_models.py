@@ -31,8 +31,8 @@ _ROUNDS = {
     ("call", "step", "sequence"): (60.0, 200.0, 60.0),
     ("collective", "experts", "worker"): (400.0, 2000.0, 2000.0),
 }
-# A served request's first token also waits for the API server and, under load, for a first burst.
-_LONE_TTFT_WEIGHT = 0.25
+# First tokens scatter: they depend on how many requests a run sent, which is not known.
+_TTFT_WEIGHT = 0.25
 
 
 class Row(NamedTuple):
@@ -49,18 +49,20 @@ class Row(NamedTuple):
     @property
     def weight(self) -> float:
         """In the fit."""
-        return 1 if self.metric != "serving_ttft" else _LONE_TTFT_WEIGHT * (self.batch == 1)
+        return _TTFT_WEIGHT if self.metric == "serving_ttft" else 1
 
 
 def read_rows(folder: Path) -> list[Row]:
     """Those measured under vllm-ascend."""
     return [
         Row(
-            each["model"],
-            each["chip"],
-            int(each["tp"] or _WHOLE_SERVER),
-            *(int(each[key]) for key in ("batch", "prompt", "generate")),  # type: ignore[arg-type]
-            engine=_ENGINES[each["mode"]],  # type: ignore[misc]
+            model=each["model"],
+            chip=each["chip"],
+            tp=int(each["tp"] or _WHOLE_SERVER),
+            batch=int(each["batch"]),
+            prompt=int(each["prompt"]),
+            generate=int(each["generate"]),
+            engine=_ENGINES[each["mode"]],
             metric=each["metric"],
             measured_us=float(each["value_ms"]) * 1e3,
         )
@@ -111,7 +113,7 @@ class Predictor:
         """The host's times, in microseconds, that give the least squared relative error."""
         times: dict[str, float] = {}
         for (names, start), is_split in zip(_ROUNDS.items(), (False, True), strict=True):
-            own = [row for row in rows if (row.tp > 1) == is_split and row.weight]
+            own = [row for row in rows if (row.tp > 1) == is_split]
             times |= self._fit(own, times, names, np.array(start)) if own else {}
         return times
 

@@ -16,12 +16,12 @@ def worst_error():
     return _worst_error
 
 
-def _worst_error(model, weights, ids, expected, chunks, **options):
+def _worst_error(model, weights, ids, expected, chunks, chip="ascend910b2", **options):
     """Of the logits after each chunk of `ids`, on every rank of the last stage.
 
     `expected` has the logits at every position. Data-parallel ranks each take their own sequences.
     """
-    plan = deploy(model, ob.load_chip("ascend910b2"), **{"dtype": "fp32"} | options)
+    plan = deploy(model, ob.load_chip(chip), **{"dtype": "fp32"} | options)
     shares = np.split(np.arange(len(ids)), plan.parallel.lockstep)
     room, errors = Room(len(shares[0]), ids.shape[1], max(chunks[1:]), PAGE), []
     with ob.Cluster(plan.chip, plan.parallel.ranks) as cluster:

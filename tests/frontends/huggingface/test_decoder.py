@@ -116,3 +116,26 @@ def test_quantised_weights_keep_the_logits_that_they_can_hold(dtype, bits, worst
             weights[name] = np.rint(weights[name] / scale) * scale
     error = worst_error(model, weights, ids, forward(config, weights, ids), chunks[:2], dtype=dtype)
     assert (2e-3 < error < 0.06) if dtype.endswith("a8") else error < 4e-3
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "most"),
+    [
+        ({"model_type": "qwen3_moe", **EXPERTS}, {"dtype": "mxfp8"}, 0.15),
+        ({"model_type": "qwen2"}, {"dtype": "mxfp8", "fused": False}, 0.15),
+        ({"model_type": "qwen2"}, {"dtype": "mxfp4"}, 0.6),
+    ],
+    ids=str,
+)
+def test_mx_formats_lose_only_their_precision(changes, options, most, worst_error):
+    """Elements have 3 bits of fraction or 1, and both operands of four matmuls are rounded."""
+    *inputs, chunks = case(**changes, num_hidden_layers=1)
+    error = worst_error(*inputs, chunks[:2], chip="ascend950pr", **options)
+    assert most / 10 < error < most
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_an_int8_cache_loses_only_its_precision(fused, worst_error):
+    model, weights, *others = case(model_type="mistral", sliding_window=4, num_hidden_layers=1)
+    weights |= {"0.keys_scale": 5 / 127, "0.values_scale": 4 / 127}
+    assert 1e-4 < worst_error(model, weights, *others, kv_dtype="int8", fused=fused) < 0.03

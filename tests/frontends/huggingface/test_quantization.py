@@ -7,6 +7,8 @@ import pytest
 import opbase as ob
 from opbase.frontends.huggingface.config.reading import read_config
 from opbase.frontends.huggingface.deployment import deploy
+from opbase.frontends.serving.batch import Batch
+from opbase.frontends.serving.estimate import estimate
 from opbase.frontends.serving.memory import resident_memory
 
 CHIP = ob.load_chip("ascend910b2")
@@ -171,3 +173,21 @@ def test_a_type_that_the_chip_lacks_runs_in_the_nearest_and_says_so(
     assert f"run as {runs_as}, the nearest type" in plan.notes[1]
     size = resident_memory(plan, 0, 0).weights
     assert size == pytest.approx(plan.model.parameters * bits / 8, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "runs_as", "bits"),
+    [({"quant_method": "fp8"}, "mxfp8", 8.25), ({"quant_algo": "NVFP4"}, "mxfp4", 4.25)],
+)
+def test_floats_stay_floats_on_a_cube_that_has_them(read, quantization, runs_as, bits):
+    plan = deploy(read(quantization, vocab_size=1), ob.load_chip("ascend950pr"))
+    result = estimate(plan, Batch(1, 16, 0))
+    assert plan.precision == runs_as
+    assert {"mx_matmul", "mx_grouped_matmul"} < {*result.prefill.operators_us}
+    assert result.memory.weights == pytest.approx(plan.model.parameters * bits / 8, rel=0.005)
+
+
+def test_an_eight_bit_cache_is_timed_in_eight_bits(read):
+    plan = deploy(read(vocab_size=1), CHIP, kv_dtype="int8")
+    operators = {*estimate(plan, Batch(1, 16, 1)).decode.operators_us}
+    assert {"quantize", "quant_paged_attention"} < operators and "paged_attention" not in operators

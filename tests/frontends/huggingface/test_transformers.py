@@ -268,6 +268,12 @@ def test_logits_in_other_layouts(kind, options, worst_error):
     assert worst_error(*small_model(kind), [34, 2, 1], **options) < 1e-4
 
 
+def test_logits_with_an_int8_latent_cache(worst_error):
+    model, weights, *others = small_model("deepseek_v3")
+    weights = weights | {f"{layer}.latent_scale": 5 / 127 for layer in (0, 1)}
+    assert 1e-4 < worst_error(model, weights, *others, [18, 17, 1], kv_dtype="int8") < 0.05
+
+
 @pytest.mark.parametrize("kind", CASES)
 def test_missing_keys_take_the_defaults_of_transformers(kind):
     # transformers has no default for the first, and we refuse its default for the second.

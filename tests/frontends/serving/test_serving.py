@@ -52,6 +52,17 @@ def test_littles_law(clients, options):
     assert service.requests_per_second * seconds == pytest.approx(clients, rel=0.03)
 
 
+def test_clients_start_at_once_and_queue_for_their_first_tokens():
+    """A step takes one prompt, so the nth client waits for n steps."""
+    lone, burst = (served(concurrency=n, requests=n, decode=0).ttft.each_us for n in (1, 5))
+    assert burst == pytest.approx(lone[0] * np.arange(1, 6))
+
+
+def test_a_clients_next_request_waits_for_the_step_under_way():
+    alone, shared = (served(concurrency=n, requests=4) for n in (1, 2))
+    assert shared.ttft.each_us[2:].min() > alone.ttft.p99 + 0.99 * alone.tpot.p99
+
+
 def test_no_load_beats_the_cube_or_ddr():
     flood = served(rate=1e6)
     cube_seconds = (PROMPT + DECODE) * LAYERS / (24 * 16**3 * 1.8e9)

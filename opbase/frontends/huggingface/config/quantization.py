@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from opbase.core.errors import OpbaseError
 from opbase.core.forms import quoted
-from opbase.frontends.huggingface.parts.weights import Scheme
+from opbase.frontends.huggingface.parts.weights import MXFP4, MXFP8, Scheme
 
 Description = Mapping[str, Any]
 # A module's scheme, from its names: they differ by prefix, and by whether experts are numbered.
 Lookup = Callable[[Sequence[str]], Scheme | None]
 
 _W8A8, _FP8 = Scheme(8, 8), Scheme(8, 8, None, "fp8")
-_MXFP8, _NVFP4 = Scheme(8, 8, 32, "mxfp8"), Scheme(4, 4, 16, "nvfp4")
+_NVFP4 = Scheme(4, 4, 16, "nvfp4")
 _MODELSLIM = {
     "FLOAT": None,
     **dict.fromkeys(("W8A8", "W8A8S", "W8A8_DYNAMIC", "W8A8_MIX", "W8A8_PDMIX"), _W8A8),
@@ -21,15 +21,17 @@ _MODELSLIM = {
     "W4A16": Scheme(4, 16),
     **dict.fromkeys(("W4A8", "W4A8_DYNAMIC"), Scheme(4, 8)),
     **dict.fromkeys(("W4A4_DYNAMIC", "W4A4_FLATQUANT_DYNAMIC"), Scheme(4, 4)),
-    "W8A8_MXFP8": _MXFP8,
-    "W4A8_MXFP": Scheme(4, 8, 32, "mxfp4"),
-    "W4A4_MXFP4": Scheme(4, 4, 32, "mxfp4"),
+    "W8A8_MXFP8": MXFP8,
+    "W8A8FP8_DYNAMIC": _FP8,
+    "W4A16_MXFP4": MXFP4._replace(activations=16),
+    "W4A8_MXFP": MXFP4._replace(activations=8),
+    "W4A4_MXFP4": MXFP4,
 }
 _MODELOPT = {
     **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_BLOCK_SCALES"), _FP8),
     **dict.fromkeys(("NVFP4", "NVFP4_AWQ"), _NVFP4),
     "W4A16_NVFP4": _NVFP4._replace(activations=16),
-    "MXFP8": _MXFP8,
+    "MXFP8": MXFP8,
     "W8A8_SQ_PER_CHANNEL": _W8A8,
     "W4A16_AWQ": Scheme(4, 16, 128),
     "W4A8_AWQ": Scheme(4, 8, 128),
@@ -190,7 +192,7 @@ def _weights_only(given: Description) -> Lookup:
 
 def _mxfp4(given: Description) -> Lookup:
     """As gpt-oss is saved: only experts."""
-    return lambda names: Scheme(4, 16, 32, "mxfp4") if ".experts." in names[0] else None
+    return lambda names: MXFP4._replace(activations=16) if ".experts." in names[0] else None
 
 
 def _all_layers(scheme: Scheme | None) -> Lookup:

@@ -8,7 +8,7 @@ import numpy as np
 
 from opbase.core.dtypes import DType
 from opbase.core.layout import ceil_div
-from opbase.frontends.huggingface.parts.cache import Caches, Paged, Paging
+from opbase.frontends.huggingface.parts.cache import Caches, Paged, Paging, as_cached
 from opbase.frontends.huggingface.parts.forward import Group, Pass
 from opbase.frontends.huggingface.parts.rotary import Rope
 from opbase.frontends.huggingface.parts.weights import (
@@ -21,6 +21,11 @@ from opbase.frontends.huggingface.parts.weights import (
     gains,
 )
 from opbase.runtime.memory.tensor import Tensor
+
+_CACHES = ("keys", "values")
+# The kernel widens an int8 cache for each tile of queries. For a longer chunk of a prompt it is
+# dequantised once, as in vllm-ascend.
+_MOST_ON_INT8 = 128
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Attention:
 
     def caches(self, tp: int) -> Caches:
         token = (ceil_div(self.kv_heads, tp), self.head_dim)
-        return dict.fromkeys(("keys", "values"), Paged(token, self.window or self.chunk))
+        return dict.fromkeys(_CACHES, Paged(token, self.window or self.chunk))
 
     def forward(self, run: Pass, x: Tensor, weights: Tensors) -> Tensor:
         sections = self._sections()
@@ -102,14 +107,14 @@ class Attention:
                 self.rope.apply(run, each)
         if self.temperature:
             q = run.op("mul", q, _temperatures(run, *self.temperature))
-        mixed = run.empty(q.shape)
-        for group, views in run.attending(q, k, v, mixed):
+        attended = run.empty(q.shape)
+        for group, views in run.attending(q, k, v, attended):
             for piece, tokens in self._pieces(group):
                 self._attend(run, piece, weights, *(view[:, tokens] for view in views))
-        mixed = run.reshaped(mixed, run.tokens, -1)
+        attended = run.reshaped(attended, run.tokens, -1)
         if self.gated:
-            mixed = run.op("mul", mixed, run.op("sigmoid", parts["gate"]))
-        return run.summed(run.project(mixed, weights, "output"))
+            attended = run.op("mul", attended, run.op("sigmoid", parts["gate"]))
+        return run.summed(run.project(attended, weights, "output"))
 
     def _pieces(self, group: Group) -> Iterator[tuple[Group, slice]]:
         """With chunks, each block of tokens is a sequence of its own, in the same pages."""
@@ -133,20 +138,25 @@ class Attention:
         out: Tensor,
     ) -> None:
         paging = Paging(run, group, weights["keys"], self.window)
-        caches, is_fresh = (weights["keys"], weights["values"]), not any(group.starts)
+        is_fresh = not any(group.starts)
         kept = min(group.tokens, self.window) if is_fresh and self.window else group.tokens
-        new_k, new_v = (run.reshaped(each[:, -kept:], -1, *each.shape[2:]) for each in (k, v))
-        k_pages, v_pages = map(paging.pages, caches)
+        new_k, new_v = (
+            as_cached(run, run.reshaped(new[:, -kept:], -1, *new.shape[2:]), weights, name)
+            for new, name in zip((k, v), _CACHES, strict=True)
+        )
+        k_pages, v_pages = (paging.pages(weights[name]) for name in _CACHES)
         run.many("kv_cache_write", k_pages, paging.slots(kept), new_k, v_pages, new_v)
         attrs: dict[str, Any] = {"scale": self.scale, "window": self.window, "out": out}
         attrs |= {key: value for key in ("sinks", "softcap") if (value := getattr(self, key))}
         sinks = [weights["sinks"]] if self.sinks else []
-        if run.fused and not is_fresh:
-            inputs = k_pages, v_pages, paging.table, paging.lengths, *sinks
-            run.op("paged_attention", q, *inputs, assumed_lengths=paging.assumed, **attrs)
+        scales = [weights[key] for name in _CACHES if (key := f"{name}_scale") in weights]
+        if run.fused and not is_fresh and not (scales and group.tokens > _MOST_ON_INT8):
+            inputs = k_pages, v_pages, *scales, paging.table, paging.lengths, *sinks
+            name = "quant_paged_attention" if scales else "paged_attention"
+            run.op(name, q, *inputs, assumed_lengths=paging.assumed, **attrs)
             return
         if not is_fresh:
-            k, v = map(paging.dense, caches)
+            k, v = (paging.dense(weights, name) for name in _CACHES)
         name = "flash_attention" if run.fused else "attention"
         run.op(name, q, k, v, *sinks, causal=True, **attrs)
 

@@ -9,6 +9,7 @@ import numpy as np
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout, Shape, ceil_div
 from opbase.frontends.huggingface.parts.forward import Group, Pass
+from opbase.frontends.huggingface.parts.weights import Tensors
 from opbase.runtime.memory.tensor import Tensor
 
 PAGE = 128
@@ -41,12 +42,16 @@ class State(NamedTuple):
     dtype: DType | None = None  # if not that of the activations
 
     def layout(self, room: Room, dtype: DType) -> Layout:
-        return Layout.dense(
-            (room.sequences, *self.shape), dtype if self.dtype is None else self.dtype
-        )
+        return Layout.dense((room.sequences, *self.shape), dtype)
 
 
 Caches = dict[str, Paged | State]
+
+
+def as_cached(run: Pass, new: Tensor, weights: Tensors, name: str) -> Tensor:
+    """An int8 cache has `NAME_scale` beside it, for each element of a token."""
+    scale = weights.get(f"{name}_scale")
+    return new if scale is None else run.op("quantize", new, scale)
 
 
 class Paging:
@@ -62,13 +67,18 @@ class Paging:
         """All sequences' pages, as the kernels take them."""
         return cache.strided((cache.shape[0] * cache.shape[1], *cache.shape[2:]), cache.strides[1:])
 
-    def dense(self, cache: Tensor) -> Tensor:
-        """The group's tokens from the first page in use, as B,S,.... The longest sets the size."""
+    def dense(self, weights: Tensors, name: str) -> Tensor:
+        """The group's tokens from the first page in use, as floats of B,S,....
+
+        The longest sequence sets the size.
+        """
+        run, cache, scale = self._run, weights[name], weights.get(f"{name}_scale")
         own = cache[self._group.slots]
         if self._window is not None:
-            rows = self._run.reshaped(cache, cache.shape[0] * self._pages, -1)
-            own = self._run.op("embedding", rows, self.table)
-        return self._run.reshaped(own, self._group.count, -1, *cache.shape[3:])[:, : self.longest]
+            rows = run.reshaped(cache, cache.shape[0] * self._pages, -1)
+            own = run.op("embedding", rows, self.table)
+        own = run.reshaped(own, self._group.count, -1, *cache.shape[3:])[:, : self.longest]
+        return own if scale is None else run.op("mul", run.op("cast", own, dtype=run.dtype), scale)
 
     def slots(self, kept: int) -> Tensor:
         """Of each sequence's last `kept` new tokens."""

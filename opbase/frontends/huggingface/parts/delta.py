@@ -59,8 +59,8 @@ class GatedDelta:
         sizes = self._channels(run.tp), heads * self.value_dim
         qkv, gate = run.project_parts(x, weights, "qkvz", *sizes)
         b, a = run.project_parts(x, weights, "ba", heads, heads)
-        mixed = run.empty((run.tokens, heads, self.value_dim))
-        for group, (own, out, *logits) in run.attending(qkv, mixed, a, b):
+        attended = run.empty((run.tokens, heads, self.value_dim))
+        for group, (own, out, *logits) in run.attending(qkv, attended, a, b):
             earlier, state = weights["conv_state"][group.slots], weights["state"][group.slots]
             own, _ = run.many("causal_conv1d", own, weights["conv"], earlier)
             shape = group.count, group.tokens, -1
@@ -68,5 +68,5 @@ class GatedDelta:
             v = run.reshaped(own[..., 2 * keys :], *shape, self.value_dim)
             rates = weights["a_log"], weights["a_bias"]
             run.many("gated_delta_rule", q, k, v, *logits, *rates, state, out=[out, state])
-        normed = run.reshaped(run.norm(mixed, weights["output_norm"]), run.tokens, -1)
+        normed = run.reshaped(run.norm(attended, weights["output_norm"]), run.tokens, -1)
         return run.summed(run.project(run.op("swiglu", gate, normed), weights, "output"))

@@ -141,10 +141,21 @@ class Experts:
             attrs: dict[str, Any] = {"assumed_ends": load.ends, "padded": True}
             weight, scale = weights[name], weights.get(f"{name}_scale")
             x, bias = run.taken_by(name, x, weights), weights.get(f"{name}_bias")
-            if isinstance(x, Quantized):
+            if isinstance(x, Quantized) and weights.schemes[name].is_mx:
+                inputs = x.levels, weight, ends, x.scale, scale
+                y = run.op("mx_grouped_matmul", *inputs, out_dtype=run.dtype, **attrs)
+            elif isinstance(x, Quantized):
                 kernel = "w4a8" if weight.dtype is DType.INT4 else "quant"
-                inputs = x.levels, weight, ends, scale, x.scale
-                y = run.op(f"{kernel}_grouped_matmul", *inputs, out_dtype=run.dtype, **attrs)
+                scales = scale, x.scale
+                y = run.op(
+                    f"{kernel}_grouped_matmul",
+                    x.levels,
+                    weight,
+                    ends,
+                    *scales,
+                    out_dtype=run.dtype,
+                    **attrs,
+                )
             elif scale is not None:
                 y = run.op("weight_quant_grouped_matmul", x, weight, ends, scale, **attrs)
             else:

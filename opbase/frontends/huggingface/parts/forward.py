@@ -54,7 +54,7 @@ class Group(NamedTuple):
 
 class Quantized(NamedTuple):
     levels: Tensor
-    scale: Tensor  # of each row
+    scale: Tensor  # of each row, or of each block of one in an MX format
 
 
 @dataclass
@@ -179,21 +179,27 @@ class Pass:
 
     def taken_by(self, name: str, x: Tensor | Quantized, weights: Tensors) -> Tensor | Quantized:
         """`x` as the projection takes it."""
-        if isinstance(x, Tensor) and wants_int8(weights, name):
-            return Quantized(*self.many("dynamic_quant", x))
-        return x
+        scheme = weights.schemes.get(name)
+        if isinstance(x, Quantized) or scheme is None or scheme.activations == 16:
+            return x
+        if scheme.is_mx:
+            return Quantized(*self.many("dynamic_mx_quant", x, dtype=scheme.dtype))
+        return Quantized(*self.many("dynamic_quant", x))
 
     def _project(self, x: Tensor | Quantized, weights: Tensors, name: str, part: slice) -> Tensor:
         weight, bias, scale = (weights.get(name + end) for end in ("", "_bias", "_scale"))
         assert weight is not None
         if part != slice(None):
-            weight = weight[part]
-            bias, scale = (None if each is None else each[..., part] for each in (bias, scale))
+            weight, bias = weight[part], None if bias is None else bias[part]
+            if scale is not None:
+                scale = scale[part] if weights.schemes[name].is_mx else scale[..., part]
         if scale is None:
             assert isinstance(x, Tensor)
             return self.op("linear", x, weight, bias)
         if isinstance(x, Tensor):
             y = self.op("weight_quant_matmul", x, weight, scale, transpose_b=True)
+        elif weights.schemes[name].is_mx:
+            y = self.op("mx_matmul", x.levels, weight, x.scale, scale, **self._dequantized)
         elif weight.dtype is DType.INT4:
             y = self.op("w4a8_matmul", x.levels, weight, scale, x.scale, **self._dequantized)
         else:
@@ -207,4 +213,5 @@ class Pass:
 
 
 def wants_int8(weights: Tensors, name: str) -> bool:
-    return name in weights.schemes and weights.schemes[name].activations == 8
+    scheme = weights.schemes.get(name)
+    return scheme is not None and scheme.activations == 8 and not scheme.is_mx

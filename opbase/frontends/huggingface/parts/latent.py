@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opbase.core.dtypes import DType
-from opbase.frontends.huggingface.parts.cache import Caches, Paged, Paging
+from opbase.frontends.huggingface.parts.cache import Caches, Paged, Paging, as_cached
 from opbase.frontends.huggingface.parts.forward import Group, Pass
 from opbase.frontends.huggingface.parts.rotary import Rope
 from opbase.frontends.huggingface.parts.weights import (
@@ -59,7 +59,7 @@ class LatentAttention:
     heads: int
     q_rank: int | None
     kv_rank: int
-    plain_dim: int  # the part of a query and a key that is not turned
+    plain_dim: int  # the part of a query and a key that is not rotated
     value_dim: int
     rope: Rope
     bias: bool = False
@@ -97,7 +97,7 @@ class LatentAttention:
         """Every rank holds all of them."""
         caches: Caches = {
             "latent": Paged((1, self.kv_rank)),
-            "turned": Paged((1, self.rope.size), may_be_narrow=False),
+            "rope": Paged((1, self.rope.size), may_be_narrow=False),
         }
         if self.indexer:
             caches["index_keys"] = Paged((self.indexer.head_dim,), may_be_narrow=False)
@@ -110,20 +110,33 @@ class LatentAttention:
         q = run.reshaped(run.project(low_q, weights, "q_up"), run.tokens, heads, -1)
         self.rope.apply(run, q[..., self.plain_dim :])
         index = self.indexer.project(run, x, low_q, weights, self.rope) if self.indexer else []
-        mixed = run.empty((run.tokens, heads, self.value_dim))
+        attended = run.empty((run.tokens, heads, self.value_dim))
         new = down[:, q_rank:], *self.rope.tables(run)
-        for group, (own_q, out, *others) in run.attending(q, mixed, *new, *index):
+        for group, (own_q, out, *others) in run.attending(q, attended, *new, *index):
             paging = Paging(run, group, weights["latent"])
             kv, cos, sin = (run.reshaped(each, -1, each.shape[2]) for each in others[:3])
-            caches = paging.pages(weights["latent"]), paging.pages(weights["turned"])
-            written = weights["kv_norm"], cos, sin, paging.slots(group.tokens), *caches
-            run.many("mla_cache_write", kv, *written, eps=_EPS)
+            self._write(run, paging.slots(group.tokens), weights, kv, cos, sin)
             chosen = self._chosen(run, group, paging, weights, others[3:])
             if chosen is not None or (any(group.starts) and self._absorbing_is_cheaper(group)):
                 self._absorbed(run, group, paging, weights, own_q, out, chosen)
             else:
                 self._expanded(run, paging, weights, own_q, out)
-        return run.summed(run.project(run.reshaped(mixed, run.tokens, -1), weights, "output"))
+        return run.summed(run.project(run.reshaped(attended, run.tokens, -1), weights, "output"))
+
+    def _write(
+        self, run: Pass, slots: Tensor, weights: Tensors, kv: Tensor, *angles: Tensor
+    ) -> None:
+        latent, rope = (Paging.pages(weights[name]) for name in ("latent", "rope"))
+        if latent.dtype is not DType.INT8:
+            run.many(
+                "mla_cache_write", kv, weights["kv_norm"], *angles, slots, latent, rope, eps=_EPS
+            )
+            return
+        kv = run.reshaped(kv, 1, kv.shape[0], 1, -1)
+        normed = run.norm(kv[0, ..., : self.kv_rank], weights["kv_norm"], _EPS)
+        rotated = run.op("rope", kv[..., self.kv_rank :], *angles)[0]
+        levels = as_cached(run, normed, weights, "latent")
+        run.many("kv_cache_write", latent, slots, levels, rope, rotated)
 
     @property
     def _scale(self) -> float:
@@ -137,10 +150,10 @@ class LatentAttention:
     def _expanded(
         self, run: Pass, paging: Paging, weights: Tensors, q: Tensor, out: Tensor
     ) -> None:
-        latent, turned = paging.dense(weights["latent"]), paging.dense(weights["turned"])
+        latent, rope = paging.dense(weights, "latent"), paging.dense(weights, "rope")
         shape = (*latent.shape[:2], q.shape[2])
         kv = run.reshaped(run.project(latent[:, :, 0], weights, "kv_up"), *shape, -1)
-        shared = turned.strided((*shape, self.rope.size), (*turned.strides[:2], 0, 1))
+        shared = rope.strided((*shape, self.rope.size), (*rope.strides[:2], 0, 1))
         k = run.op("concat", kv[..., : self.plain_dim], shared, axis=-1)
         name, v = "flash_attention" if run.fused else "attention", kv[..., self.plain_dim :]
         run.op(name, q, k, v, causal=True, scale=self._scale, out=out)
@@ -162,7 +175,7 @@ class LatentAttention:
         low = run.empty((rows, heads, self.kv_rank))
         by_head = q[..., : self.plain_dim].permute(1, 0, 2)
         run.op("matmul", by_head, up[:, : self.plain_dim], out=low.permute(1, 0, 2))
-        caches = [paging.pages(weights[name]) for name in ("latent", "turned")]
+        caches = [paging.pages(weights[name]) for name in ("latent", "rope")]
         if chosen is None:
             shape, table, lengths = (group.count, group.tokens), paging.table, paging.lengths
             assumed = paging.assumed
@@ -174,10 +187,12 @@ class LatentAttention:
             lengths = run.table(("seen", group), (rows,), DType.INT32, lambda: seen)
             assumed = round(seen.mean())
         queries = [run.reshaped(x, *shape, heads, -1) for x in (low, q[..., self.plain_dim :])]
-        inputs = *queries, *caches, table, lengths
-        mixed = run.op("mla_attention", *inputs, scale=self._scale, assumed_lengths=assumed)
+        scale = [weights["latent_scale"]] if "latent_scale" in weights else []
+        name = "quant_mla_attention" if scale else "mla_attention"
+        inputs = *queries, *caches, *scale, table, lengths
+        attended = run.op(name, *inputs, scale=self._scale, assumed_lengths=assumed)
         by_head, values = (
-            run.reshaped(mixed, rows, heads, -1).permute(1, 0, 2),
+            run.reshaped(attended, rows, heads, -1).permute(1, 0, 2),
             up[:, self.plain_dim :],
         )
         run.op("matmul", by_head, values, transpose_b=True, out=out.permute(1, 0, 2))
@@ -194,7 +209,7 @@ class LatentAttention:
             return None
         rows = group.count * group.tokens
         if index:
-            scores = run.op("index_scores", q, paging.dense(cache), head_weights)
+            scores = run.op("index_scores", q, paging.dense(weights, "index_keys"), head_weights)
             _, best = run.many("top_k", scores, k=self.top_keys)
             firsts = np.arange(group.first, group.slots.stop) * cache.shape[1] * cache.shape[2]
             offsets = run.table(("firsts", group), (group.count, 1, 1), DType.INT32, lambda: firsts)

@@ -10,6 +10,7 @@ from opbase.core.layout import Layout, Shape, ceil_div
 from opbase.frontends.huggingface.parts.parallel import Parallel, Place
 from opbase.runtime.memory.tensor import Tensor
 
+MX_BLOCK = 32  # inputs that share a scale
 _GROUP_MULTIPLE = 16  # which the kernels need
 
 
@@ -25,8 +26,17 @@ class Scheme(NamedTuple):
         return f"w{self.weights}a{self.activations}" if self.format == "int" else self.format
 
     @property
+    def is_mx(self) -> bool:
+        return self.format.startswith("mx")
+
+    @property
     def dtype(self) -> DType:
+        if self.is_mx:
+            return DType.FLOAT8_E4M3FN if self.weights == 8 else DType.FLOAT4_E2M1FN
         return DType.INT8 if self.weights == 8 else DType.INT4
+
+
+MXFP8, MXFP4 = Scheme(8, 8, MX_BLOCK, "mxfp8"), Scheme(4, 4, MX_BLOCK, "mxfp4")
 
 
 class Section(NamedTuple):
@@ -94,6 +104,11 @@ def stored(
     shape = weight.shape_on(parallel)
     if scheme is None:
         return {name: Layout.dense(shape, dtype)}
+    if scheme.is_mx:
+        blocks = Layout.dense(
+            (shape[0], ceil_div(shape[1], MX_BLOCK), *shape[2:]), DType.FLOAT8_E8M0FNU
+        )
+        return {name: Layout.dense(shape, scheme.dtype), f"{name}_scale": blocks}
     *experts, outputs = shape[::2]
     groups = _groups(shape[1], scheme.group)
     scales = (*experts, *[groups] * (groups > 1), outputs)
@@ -113,6 +128,10 @@ def _groups(inputs: int, group: int | None) -> int:
 
 def quantized(values: Array, scheme: Scheme, scales: Shape) -> tuple[Array, Array]:
     """Symmetric: `values ≈ levels · scale`, with the largest of each group at the top level."""
+    if scheme.is_mx:
+        from opbase.ops.inference.mx_quant import to_mx  # which timing never needs
+
+        return to_mx(values, scheme.dtype, axis=1)
     turned = values if values.ndim == 3 else values.T
     *experts, inputs, outputs = turned.shape
     groups = scales[-2] if len(scales) == values.ndim else 1
