@@ -1,13 +1,14 @@
 """The mistakes that kernel authors report most, each beside its correct twin."""
 
-from itertools import combinations, product
+from contextlib import nullcontext
+from itertools import combinations, permutations, product
 
 import numpy as np
 import pytest
 
 import opbase as ob
 import opbase.tile as tk
-from opbase.tile.checks.overlap import cells
+from opbase.tile.checks.overlap import cover_the_same, spans
 from opbase.tile.ir.footprints import Boxes
 
 X = np.arange(96 * 64, dtype=np.float32).reshape(96, 64)
@@ -255,7 +256,7 @@ def test_a_race_between_the_ends_of_a_large_grid(values_of):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_boxes_share_a_cell_exactly_when_they_share_an_element(seed):
+def test_boxes_overlap_exactly_when_they_share_an_element(seed):
     rng = np.random.default_rng(seed)
     sets, elements = [], {}
     for number in range(rng.integers(1, 4)):
@@ -266,7 +267,108 @@ def test_boxes_share_a_cell_exactly_when_they_share_an_element(seed):
             indices = product(*map(range, sizes[:, point]))
             elements[number, point] = {offsets[point] + np.dot(i, strides) for i in indices}
     owned = {box: set() for box in elements}
-    for cell, number, point in zip(*cells(sets), strict=True):
-        owned[number, point].add(cell)
+    for start, end, number, point in zip(*spans(sets), strict=True):
+        owned[number, point].update(range(start, end))
     for one, other in combinations(elements, 2):
         assert bool(owned[one] & owned[other]) == bool(elements[one] & elements[other])
+    first, rest = (
+        {element for (n, _), own in elements.items() if n in numbers for element in own}
+        for numbers in ({0}, {1, 2})
+    )
+    assert cover_the_same(sets, sets[:1]) == (rest <= first)
+
+
+ROUNDS = 30_000
+# The row that a point writes in round k.
+LONG_LOOPS = {
+    "interleaved": lambda point, k: 2 * k + point,
+    "in halves": lambda point, k: point * ROUNDS + k,
+    "backwards": lambda point, k: 2 * (ROUNDS - 1 - k) + point,
+    "scattered": lambda point, k: 2 * (k * 7 % ROUNDS) + point,
+}
+
+
+@pytest.mark.parametrize("place", LONG_LOOPS.values(), ids=LONG_LOOPS)
+@pytest.mark.parametrize("how", ["address", "branch", "size"])
+def test_a_race_in_one_round_in_the_middle_of_a_long_loop(values_of, place, how):
+    def kernel(x, out, *, stray):
+        tile = tk.copy(x[:2], tk.UB())
+        for point in tk.grid(2):
+            for k in tk.loop(ROUNDS):
+                strays = (k == stray) & (point == 0)
+                row = place(point + strays if how == "address" else point, k)
+                rows = 1 + strays if how == "size" and place(1, 0) - place(0, 0) == 1 else 1
+                tk.copy(tile[:rows], out[row : row + rows])
+                with tk.when(strays if how != "address" and isinstance(rows, int) else 0):
+                    tk.copy(tile[0], out[place(1 - point, k)])
+
+    x = np.zeros((2 * ROUNDS, 8), np.float32)
+    values_of(kernel, [x], x, values=False, stray=ROUNDS)
+    with pytest.raises(ob.OpbaseError, match="race between cores on 'out'"):
+        values_of(kernel, [x], x, values=False, stray=ROUNDS // 2)
+
+
+def test_an_index_out_of_range_in_the_middle_of_a_long_loop(values_of):
+    def kernel(x, out):
+        for k in tk.loop(100_000):
+            tk.copy(tk.copy(x[tk.select(k == 50_000, 96, 0)], tk.UB()), out[0])
+
+    with pytest.raises(ob.OpbaseError, match="index 96 is out of range"):
+        values_of(kernel, [X], X, values=False)
+
+
+def test_regular_loops_are_checked_at_any_length_and_others_up_to_a_limit(monkeypatch):
+    def launch(place):
+        def kernel(out):
+            tile = tk.full(tk.UB(), (8,), 0.0, tk.f32)
+            for point in tk.grid(2):
+                for k in tk.loop(ROUNDS):
+                    tk.copy(tile, out[place(point, k)])
+
+        with ob.Device(values=False):
+            ob.launch_kernel(kernel, out=ob.create_tensor([2 * ROUNDS, 8], "float32"))
+
+    monkeypatch.setattr("opbase.tile.ir.footprints.MOST_BOXES", 1000)
+    launch(LONG_LOOPS["interleaved"])
+    with pytest.raises(ob.OpbaseError, match="over 1,000 irregular pieces"):
+        launch(LONG_LOOPS["scattered"])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_races_are_those_that_visiting_every_element_finds(values_of, monkeypatch, seed):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr("opbase.tile.checks.core_races._FEW_RUNS", seed % 2 * 100)
+    monkeypatch.setattr("opbase.tile.ir.footprints._BATCH", 5)
+    apart, *steps = rng.choice([16, 40]).item(), *rng.integers(-6, 14, (2, 2)).tolist()
+
+    def rows(which, point, k):
+        start = 20 + point * (apart // 2 + steps[which][0]) + k * (steps[which][1] // 2)
+        return slice(start, start + 1 + k % 3)
+
+    def kernel(out):
+        for point in tk.grid(3):
+            for k in tk.loop(3 + point):
+                tile = tk.copy(out[rows(0, point, k)], tk.UB())
+                tk.copy(tile, out[rows(1, point, k)])
+
+    reads, writes = (
+        [{n for k in range(3 + p) for n in range(200)[rows(which, p, k)]} for p in range(3)]
+        for which in range(2)
+    )
+    races = any(writes[p] & (reads[q] | writes[q]) for p, q in permutations(range(3), 2))
+    with pytest.raises(ob.OpbaseError, match="race between cores") if races else nullcontext():
+        values_of(kernel, [], np.zeros((200, 8), np.float32), values=False)
+
+
+@pytest.mark.parametrize("width", [36, 40, 41, 44, 48])
+def test_bounds_of_clipped_tiles_reach_just_as_far_as_the_tiles(values_of, monkeypatch, width):
+    def kernel(x, out):
+        for point in tk.grid(2):
+            part = out[40 * point :][:width].tiles(16)
+            for k in tk.loop(3):
+                tk.copy(tk.copy(x[:16][: part[k].shape[0]], tk.UB()), part[k])
+
+    monkeypatch.setattr("opbase.tile.checks.core_races._FEW_RUNS", 0)
+    monkeypatch.setattr("opbase.tile.ir.footprints.MOST_BOXES", 2 if width <= 40 else 6)
+    with pytest.raises(ob.OpbaseError, match="race between") if width > 40 else nullcontext():
+        values_of(kernel, [X[0]], np.zeros(96, np.float32), values=False)

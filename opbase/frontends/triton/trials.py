@@ -22,8 +22,6 @@ from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.evaluate.recording import resolve
 from opbase.tile.ir.footprints import Boxes, boxes, sites
 
-_MOST_RUNS = 1 << 22
-
 
 class Trials:
     """It takes the tensors as they are when it first needs them. The host then waits for them."""
@@ -56,7 +54,7 @@ class Trials:
         found = defaultdict(list)
         for site in (site for stage in kernel.stages for site in sites(stage.body)):
             if site.is_decided_by(data):
-                found[site.view.storage.operand, site.writes].append(boxes(site, data, _MOST_RUNS))
+                found[site.view.storage.operand, site.writes].append(boxes(site, data))
         return found
 
     def check(self, call: Call) -> None:

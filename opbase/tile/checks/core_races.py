@@ -4,55 +4,86 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import combinations_with_replacement
+from contextlib import suppress
+from itertools import combinations_with_replacement, takewhile
 
 import numpy as np
 
 from opbase.core.errors import Status
-from opbase.tile.checks.overlap import Cells, cells
+from opbase.tile.checks.bounding import bounding_site
+from opbase.tile.checks.overlap import Spans, islands, spans
 from opbase.tile.ir.errors import KernelError
-from opbase.tile.ir.footprints import Boxes, Numbers, Site, boxes, sites
-from opbase.tile.ir.nodes import is_atomic
+from opbase.tile.ir.footprints import (
+    Boxes,
+    Numbers,
+    Site,
+    TooManyBoxes,
+    boxes,
+    sites,
+)
+from opbase.tile.ir.nodes import TracedKernel, gives_old_values, is_atomic
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.scope import Data
 
+# Up to this many runs of a copy, listing them all is quicker than trying bounds first.
+_FEW_RUNS = 1 << 14
+Clash = tuple[Site, Site, Sequence[int]]  # with the grid point of each
 
-def check_cores(plan: StagePlan, data: Data, shared_writes: dict[int, Exception] | None) -> None:
+
+def check_cores(kernel: TracedKernel, plan: StagePlan, data: Data) -> None:
     """Addresses that come from data are checked where `data` decides them.
 
-    Races between two writes go into `shared_writes`, if given, for their values to decide.
+    Races between two writes go into the kernel's `shared_writes`, if any, for values to decide.
     """
     if sum(int(grid.count) for grid in plan.grids) <= 1:
         return
     by_operand: dict[int, list[Site]] = defaultdict(list)
-    for site in sites(plan.stage.body):
+    found = sites(plan.stage.body)
+    for site in _before_any_turn([*found]) if kernel.takes_turns else found:
         by_operand[site.view.storage.operand].append(site)
-    for uses in by_operand.values():
+    shared_writes = kernel.shared_writes
+    for operand, uses in by_operand.items():
         if any(site.writes for site in uses) and not all(map(_is_atomic, uses)):
             decided = [site for site in uses if site.is_decided_by(data)]
-            for first, second, points in _clashes(decided, plan.cores, data):
+            for first, second, points in _races(decided, plan.cores, data):
                 is_overwritten = all(s.writes and not _is_atomic(s) for s in (first, second))
-                race = _race(first, second, *points, has_programs=shared_writes is not None)
+                error = race(first, second, *points, has_programs=shared_writes is not None)
                 if shared_writes is None or not is_overwritten:
-                    raise race
-                shared_writes.setdefault(first.view.storage.operand, race)
+                    raise error
+                shared_writes.setdefault(operand, error)
 
 
-def _clashes(
-    uses: list[Site], cores: int, data: Data
-) -> Iterator[tuple[Site, Site, Sequence[int]]]:
+def _before_any_turn(found: list[Site]) -> list[Site]:
+    """Those that no program waits for its turn to run. Evaluation checks the others."""
+    first = next((site for site in found if gives_old_values(site.instruction)), None)
+    if first is None:
+        return found
+    repeating = {loop for loop in first.loops if not loop.is_grid}
+    return [*takewhile(lambda site: site is not first and repeating.isdisjoint(site.loops), found)]
+
+
+def _races(uses: list[Site], cores: int, data: Data) -> Iterator[Clash]:
+    if any(site.most_runs > _FEW_RUNS for site in uses):
+        with suppress(TooManyBoxes):
+            if not any(_clashes([*map(bounding_site, uses)], cores, data)):
+                return
+    yield from _clashes(uses, cores, data)
+
+
+def _clashes(uses: list[Site], cores: int, data: Data) -> Iterator[Clash]:
     found = [(site, _per_core(site, cores, data)) for site in uses]
     uses = [site for site, each in found if len(each.offsets)]
     sets = [each for _, each in found if len(each.offsets)]
     if not sets or _lie_apart(sets):
         return
-    shared = _shared(cells(sets))
-    for one, other in combinations_with_replacement(sorted({*shared.sets.tolist()}), 2):
+    shared = _contested(spans(sets))
+    own = {n: shared.taken(shared.sets == n) for n in np.flatnonzero(np.bincount(shared.sets))}
+    for one, other in combinations_with_replacement(own, 2):
         first, second = uses[one], uses[other]
         if (first.writes or second.writes) and not (_is_atomic(first) and _is_atomic(second)):
             # The points of one grid run in any order; those of two are in order on one core.
             modulus = None if first.grid is second.grid else cores
-            if points := _clash(shared, one, other, modulus):
+            if points := _clash(own[one], own[other], modulus):
                 yield first, second, sorted(points) if one == other else points
 
 
@@ -83,33 +114,38 @@ def _lie_apart(sets: list[Boxes]) -> bool:
     return bool((lasts[:-1] < starts[1:]).all())
 
 
-def _shared(found: Cells) -> Cells:
-    """The cells that several points have, in order."""
-    order = found.numbers.argsort()
-    numbers, points = found.numbers[order], found.points[order]
-    contested = numbers[1:][(numbers[1:] == numbers[:-1]) & (points[1:] != points[:-1])]
-    kept = order[np.isin(numbers, contested)] if len(contested) else order[:0]
-    return Cells(*[column[kept] for column in found])
+def _contested(found: Spans) -> Spans:
+    """The spans of the islands that have several points, in order."""
+    ordered, firsts = islands(found)
+    least, most = (pick.reduceat(ordered.points, firsts) for pick in (np.minimum, np.maximum))
+    return ordered.taken((least != most).repeat(np.diff(firsts, append=len(ordered.points))))
 
 
-def _clash(shared: Cells, one: int, other: int, modulus: int | None) -> tuple[int, int] | None:
-    """A point of each of the two sets that have a cell in common, and are not in order."""
-    mine, theirs = shared.sets == one, shared.sets == other
-    numbers, points = shared.numbers[theirs], shared.points[theirs]
-    parties: Numbers = shared.points if modulus is None else shared.points % modulus
-    # If a cell has any party but mine, then its lowest or its highest is not mine.
-    order = np.lexsort((parties[theirs], numbers))
-    for side, back in (("left", 0), ("right", 1)):
-        at = numbers.searchsorted(shared.numbers[mine], side) - back
-        at = order[at.clip(0, len(order) - 1)]
-        clashes = (numbers[at] == shared.numbers[mine]) & (parties[theirs][at] != parties[mine])
-        if clashes.any():
-            first = clashes.argmax()
-            return int(shared.points[mine][first]), int(points[at[first]])
-    return None
+def _clash(mine: Spans, theirs: Spans, modulus: int | None) -> tuple[int, int] | None:
+    """A point of each whose spans overlap, and that do not run in order."""
+    my_owners, their_owners = (
+        each.points if modulus is None else each.points % modulus for each in (mine, theirs)
+    )
+    # With a stretch of the line for each owner, a span meets only those of its own owner.
+    stretch = max(mine.ends.max(), theirs.ends.max())
+    in_order = _overlaps(mine, theirs, my_owners * stretch, their_owners * stretch)
+    clashes = _overlaps(mine, theirs) > in_order
+    if not clashes.any():
+        return None
+    at = clashes.argmax()
+    meets = (theirs.starts < mine.ends[at]) & (theirs.ends > mine.starts[at])
+    return int(mine.points[at]), int(theirs.points[meets & (their_owners != my_owners[at])].min())
 
 
-def _race(first: Site, second: Site, *points: int, has_programs: bool) -> KernelError:
+def _overlaps(
+    mine: Spans, theirs: Spans, my_shift: Numbers | int = 0, their_shift: Numbers | int = 0
+) -> Numbers:
+    """How many each of mine meets: those begun before its end, less those over by its start."""
+    begun = np.sort(theirs.starts + their_shift).searchsorted(mine.ends + my_shift)
+    return begun - np.sort(theirs.ends + their_shift).searchsorted(mine.starts + my_shift, "right")
+
+
+def race(first: Site, second: Site, *points: int, has_programs: bool) -> KernelError:
     """A kernel from a front end has programs, and no barrier between them."""
     both_write = first.writes and second.writes
     if has_programs and both_write:

@@ -3,50 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opbase.tile.ir.footprints import Boxes, Numbers, unrolled
-
-# Past this many, only the first and last of each box's rows or cells are compared.
-_MOST_CELLS = 1 << 18
+from opbase.tile.ir.footprints import MOST_BOXES, Boxes, Numbers, TooManyBoxes, unrolled
 
 
-class Cells(NamedTuple):
-    """Each box cut at the edges of all others: two boxes overlap if they have a cell in common."""
+class Spans(NamedTuple):
+    """Boxes as intervals of one line. Two boxes share an element if some of theirs overlap."""
 
-    numbers: Numbers
+    starts: Numbers
+    ends: Numbers
     sets: Numbers  # which of the sets of boxes each came from
     points: Numbers  # and which point of that set
 
+    def taken(self, which: Any) -> Spans:
+        return Spans(*[column[which] for column in self])
 
-def cells(sets: Sequence[Boxes]) -> Cells:
+
+def spans(sets: Sequence[Boxes]) -> Spans:
+    """A box is cut only where another starts or ends, so tiles that line up stay whole."""
     sets, frame = _in_one_frame(sets)
     lows, highs = zip(*[_corners(each, frame) for each in sets], strict=True)
     total = sum(len(each.offsets) for each in sets)
-    box, numbers = np.arange(total), np.zeros(total, np.int64)
+    box, starts, lengths = np.arange(total), np.zeros(total, np.int64), np.ones(total, np.int64)
     for axis in range(len(frame)):
+        if lengths.max() > 1:
+            parents, steps = _cut(lengths)
+            box, starts = box[parents], starts[parents] + steps
         low, high = (np.concatenate([each[axis] for each in ends]) for ends in (lows, highs))
         edges = _distinct(np.concatenate([low, high]))
         first = edges.searchsorted(low)
-        counts = (edges.searchsorted(high) - first)[box]
-        steps: Numbers | int = 0
-        if counts.max() > 1:
-            parents, steps = unrolled(counts, _MOST_CELLS)
-            box, numbers = box[parents], numbers[parents]
-        numbers = numbers * (len(edges) - 1) + first[box] + steps
+        lengths = (edges.searchsorted(high) - first)[box]
+        starts = starts * (len(edges) - 1) + first[box]
     origins = np.arange(len(sets)).repeat([len(each.offsets) for each in sets])
-    return Cells(numbers, origins[box], np.concatenate([each.points for each in sets])[box])
+    points = np.concatenate([each.points for each in sets])
+    return Spans(starts, starts + lengths, origins[box], points[box])
+
+
+def islands(found: Spans) -> tuple[Spans, Numbers]:
+    """The spans in order, and the first of each group that overlaps none before it."""
+    ordered = found.taken(found.starts.argsort())
+    is_first = np.ones(len(ordered.starts), bool)
+    is_first[1:] = ordered.starts[1:] >= np.maximum.accumulate(ordered.ends)[:-1]
+    return ordered, np.flatnonzero(is_first)
 
 
 def cover_the_same(one: Sequence[Boxes], other: Sequence[Boxes]) -> bool:
     one, other = ([each for each in sets if len(each.offsets)] for sets in (one, other))
     if not (one and other):
         return len(one) == len(other)
-    found = cells([*one, *other])
+    found = spans([*one, *other])
     is_first = found.sets < len(one)
-    return np.array_equal(_distinct(found.numbers[is_first]), _distinct(found.numbers[~is_first]))
+    return _length(found.taken(is_first)) == _length(found) == _length(found.taken(~is_first))
+
+
+def _length(found: Spans) -> int:
+    """Of their union."""
+    ordered, firsts = islands(found)
+    return int((np.maximum.reduceat(ordered.ends, firsts) - ordered.starts[firsts]).sum())
+
+
+def _cut(counts: Numbers) -> tuple[Numbers, Numbers]:
+    if counts.sum() > MOST_BOXES:
+        raise TooManyBoxes
+    return unrolled(counts)
 
 
 def _distinct(numbers: Numbers) -> Numbers:
@@ -94,7 +116,7 @@ def _wrapped_stride(boxes: Boxes, frame: list[int]) -> int:
 
 
 def _in_rows(boxes: Boxes, axis: int) -> Boxes:
-    parents, rows = unrolled(boxes.sizes[axis], _MOST_CELLS)
+    parents, rows = _cut(boxes.sizes[axis])
     points, offsets, sizes, strides = boxes.taken(parents)
     del sizes[axis]
     return Boxes(

@@ -162,7 +162,10 @@ class _Walk(Walker):
                         raise faults.race(earlier, use, self._plan.chip)
                 uses.pop(use, None)
                 uses[use] = frozenset(followers)
-        self._keep([*uses.items()][-_MOST_USES:], dict(self._state.raised))
+        if len(uses) > _MOST_USES:
+            for old in [use for use in uses if use.storage.space == "GM"][:-_MOST_USES]:
+                del uses[old]
+        self._keep([*uses.items()], dict(self._state.raised))
 
     def _has_known_place(self, instruction: Instruction, ref: Ref) -> bool:
         is_table = isinstance(instruction, Indexed) and ref is instruction.table

@@ -19,8 +19,7 @@ def check_kernel(kernel: TracedKernel, given: Data | None = None, with_rows: boo
         plan = StagePlan(stage, kernel.chip)
         check_pipes(plan, kernel.manual_sync, data)
         check_guards(stage, data)
-        if not kernel.takes_turns:
-            check_cores(plan, data, kernel.shared_writes)
+        check_cores(kernel, plan, data)
         if stage.resumes and isinstance(grid := stage.body[0], Loop) and grid.count > plan.cores:
             raise KernelError(
                 f"deadlock: a grid with a tk.barrier inside needs a core for each of its "

@@ -68,7 +68,7 @@ def resolve(kernel: TracedKernel, given: Data, with_rows: bool = False) -> Data:
     for scalar, entries in log.scalars.items():
         *indices, values = _columns(entries)
         data[key_of(scalar)] = Recording(indices, values, is_known(scalar.payload))
-    return data | {move: _joined(parts) for move, parts in log.rows.items()}
+    return data | {move: Boxes.joined(parts) for move, parts in log.rows.items()}
 
 
 def _needs_running(kernel: TracedKernel, with_rows: bool) -> bool:
@@ -205,9 +205,3 @@ def _columns(entries: list[tuple[Any, ...]]) -> list[Array]:
         return [np.array(column) for column in zip(*entries, strict=True)]
     rows = [np.broadcast_arrays(*map(np.atleast_1d, entry)) for entry in entries]
     return [np.concatenate(column) for column in zip(*rows, strict=True)]
-
-
-def _joined(parts: list[Boxes]) -> Boxes:
-    points, offsets, sizes, strides = zip(*parts, strict=True)
-    columns = [np.concatenate(axis) for axis in zip(*sizes, strict=True)]
-    return Boxes(np.concatenate(points), np.concatenate(offsets), columns, strides[0])

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from math import prod
 from operator import and_
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape
 from opbase.core.region import Region
 from opbase.tile.ir import expr
-from opbase.tile.ir.expr import Expr, Int
+from opbase.tile.ir.expr import Int
 from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import (
     Instruction,
@@ -25,10 +27,19 @@ from opbase.tile.ir.nodes import (
     nested,
 )
 from opbase.tile.ir.scope import Data, Scope
+from opbase.tile.ir.terms import level_of, levels_in
 
 Numbers = NDArray[np.int64]
-# Of a statement that runs more often, only the first and last iterations of each loop are taken.
-MOST_RUNS = 1 << 14
+MOST_BOXES = 1 << 24  # that are held at once, at some 200 bytes each while they are compared
+_BATCH = 1 << 14  # runs whose numbers stay in the host's cache
+
+
+class TooManyBoxes(OpbaseError):
+    def __init__(self) -> None:
+        super().__init__(
+            f"the kernel touches one tensor in over {MOST_BOXES:,} irregular pieces, which is the "
+            "limit of its checks; use larger tiles, or ob.Device(sanitize=False)"
+        )
 
 
 class Site(NamedTuple):
@@ -56,6 +67,10 @@ class Site(NamedTuple):
             *counts,
         ]
 
+    @property
+    def most_runs(self) -> int:
+        return prod(expr.high(loop.count) for loop in self.loops)
+
     def is_decided_by(self, data: Data) -> bool:
         if is_selective(self.instruction):
             return self.instruction in data
@@ -74,6 +89,22 @@ class Boxes(NamedTuple):
         sizes = [size[which] for size in self.sizes]
         return Boxes(self.points[which], self.offsets[which], sizes, self.strides)
 
+    @staticmethod
+    def joined(parts: Sequence[Boxes]) -> Boxes:
+        if len(parts) == 1:
+            return parts[0]
+        points, offsets, sizes, strides = zip(*parts, strict=True)
+        columns = [np.concatenate(axis) for axis in zip(*sizes, strict=True)]
+        return Boxes(np.concatenate(points), np.concatenate(offsets), columns, strides[0])
+
+
+class Runs(NamedTuple):
+    """Some iterations of nested loops: a scope over them, each loop's indices, and how many."""
+
+    scope: Scope
+    indices: dict[Loop, Numbers]
+    length: int
+
 
 def sites(body: Sequence[Statement]) -> Iterator[Site]:
     for statement, loops, conditions in nested(body):
@@ -85,62 +116,90 @@ def sites(body: Sequence[Statement]) -> Iterator[Site]:
 
 
 def all_runs(
-    loops: Sequence[Loop], numbers: Sequence[Int], data: Data, most: int = MOST_RUNS
-) -> tuple[Scope, dict[Loop, Numbers], int]:
-    """A scope over the iterations that change the numbers, each loop's indices, and how many."""
-    levels = 0
-    for number in numbers:
-        levels |= number.levels if isinstance(number, Expr) else 0
-    indices: dict[Loop, Numbers] = {}
-    runs, scope = 1, Scope(data)
-    for loop in loops:
-        counts = scope(loop.count)
-        if not (loop.is_grid or levels >> loop.level & 1):
-            if isinstance(counts, int) and counts > 0:
-                continue
-            counts = np.minimum(counts, 1)
-        parents, iterations = unrolled(np.maximum(counts, np.zeros(runs, np.int64)), most)
-        indices = {outer: index[parents] for outer, index in indices.items()} | {loop: iterations}
-        runs = len(iterations)
-        for entered, index in indices.items():
-            scope.enter(entered.level, entered.index, index)
-    return scope, indices, runs
+    loops: Sequence[Loop], conditions: Sequence[Int], numbers: Sequence[Int], data: Data
+) -> Iterator[Runs]:
+    """In batches, each iteration where the conditions hold. Loops that change nothing run once."""
+    levels = levels_in([*conditions, *numbers, *[loop.count for loop in loops]])
+
+    def inside(depth: int, outer: dict[Loop, Numbers], length: int) -> Iterator[Runs]:
+        """`depth` loops have been entered, so the conditions of that level are known."""
+        scope = _entered(outer, data)
+        if holds := [scope(each) != 0 for each in conditions if level_of(each) == depth]:
+            kept = np.flatnonzero(reduce(and_, holds, np.ones(length, bool)))
+            if not len(kept):
+                return
+            outer, length = {loop: index[kept] for loop, index in outer.items()}, len(kept)
+            scope = _entered(outer, data)
+        for loop in loops[depth:]:
+            counts = scope(loop.count)
+            if not (loop.is_grid or levels >> loop.level & 1):
+                if isinstance(counts, int) and counts > 0:
+                    continue
+                counts = np.minimum(counts, 1)
+            for parents, iterations in _in_batches(np.maximum(counts, np.zeros(length, np.int64))):
+                indices = {each: index[parents] for each, index in outer.items()}
+                yield from inside(loop.level, indices | {loop: iterations}, len(parents))
+            return
+        yield Runs(scope, outer, length)
+
+    return inside(0, {}, 1)
 
 
-def boxes(site: Site, data: Data, most: int = MOST_RUNS) -> Boxes:
+def _entered(indices: dict[Loop, Numbers], data: Data) -> Scope:
+    scope = Scope(data)
+    for loop, index in indices.items():
+        scope.enter(loop.level, loop.index, index)
+    return scope
+
+
+def boxes(site: Site, data: Data) -> Boxes:
     """Runs that touch nothing are left out, and so are axes that never have two elements."""
-    view = site.view
     if is_selective(site.instruction):
         recorded: Boxes = data[site.instruction]
         return recorded
-    scope, indices, runs = all_runs(site.loops, site.numbers, data, most)
-    zeros = np.zeros(runs, np.int64)
+    view = site.view
     axes = [
         (size, stride)
         for size, stride in zip(view.shape, view.strides, strict=True)
         if stride and expr.high(size) > 1
     ]
-    found = Boxes(
-        indices[site.grid] if site.grid else zeros,
-        zeros + scope(view.offset),
-        [zeros + scope(size) for size, _ in axes],
-        tuple(stride for _, stride in axes),
-    )
-    needs = [scope(c) != 0 for c in site.conditions]
-    needs += [scope(n) > 0 for n in {*view.shape, *site.instruction.sizes} if expr.low(n) <= 0]
-    return found.taken(reduce(and_, needs, zeros == 0)) if needs else found
+    strides = tuple(stride for _, stride in axes)
+    doubtful = [size for size in {*view.shape, *site.instruction.sizes} if expr.low(size) <= 0]
+    numbers = [view.offset, *view.shape, *doubtful]
+    parts, total = [], 0
+    for scope, indices, length in all_runs(site.loops, site.conditions, numbers, data):
+        zeros = np.zeros(length, np.int64)
+        points = indices[site.grid] if site.grid else zeros
+        sizes = [zeros + scope(size) for size, _ in axes]
+        found = Boxes(points, zeros + scope(view.offset), sizes, strides)
+        if doubtful:
+            found = found.taken(reduce(and_, [scope(size) > 0 for size in doubtful], zeros == 0))
+        parts.append(found)
+        if (total := total + len(found.offsets)) > MOST_BOXES:
+            raise TooManyBoxes
+    none = np.zeros(0, np.int64)
+    return Boxes.joined(parts or [Boxes(none, none, [none] * len(axes), strides)])
 
 
-def unrolled(counts: Numbers, most: float = np.inf) -> tuple[Numbers, Numbers]:
-    """For each of `counts[n]` iterations of each n, its n and its index; about `most` in all."""
-    kept = counts
-    if counts.sum() > most:
-        kept = np.minimum(counts, max(int(most) // len(counts), 2))
-    parents = np.arange(len(counts)).repeat(kept)
-    iterations = np.arange(len(parents)) - (kept.cumsum() - kept)[parents]
-    if kept is not counts:
-        iterations += (iterations >= kept[parents] // 2) * (counts - kept)[parents]
-    return parents, iterations
+def unrolled(counts: Numbers) -> tuple[Numbers, Numbers]:
+    """For each of `counts[n]` iterations of each n, its n and its index."""
+    parents = np.arange(len(counts)).repeat(counts)
+    return parents, np.arange(len(parents)) - (counts.cumsum() - counts)[parents]
+
+
+def _in_batches(counts: Numbers) -> Iterator[tuple[Numbers, Numbers]]:
+    """As `unrolled`, a part at a time."""
+    if (total := int(counts.sum())) <= _BATCH:
+        yield from [unrolled(counts)] if total else ()
+        return
+    ends = counts.cumsum()
+    for start in range(0, total, _BATCH):
+        stop = min(start + _BATCH, total)
+        first, last = ends.searchsorted([start, stop - 1], "right")
+        own = slice(first, last + 1)
+        begins = ends[own] - counts[own]
+        parents, iterations = unrolled(ends[own].clip(max=stop) - begins.clip(min=start))
+        yield parents + first, iterations + (start - begins).clip(min=0)[parents]
 
 
 def regions_read(

@@ -9,10 +9,10 @@ from opbase.tile.ir.nodes import Guard
 from opbase.tile.ir.scope import Scope
 
 
-def check_guard(guard: Guard, scope: Scope, applies: Any = True, fails: Any = False) -> None:
+def check_guard(guard: Guard, scope: Scope, fails: Any = False) -> None:
     """`fails` says where its tile is not true throughout."""
-    index, size, applies = np.broadcast_arrays(scope(guard.index), scope(guard.size), applies)
-    outside = applies & ((index < 0) | (index >= size) | fails)
+    index, size = np.broadcast_arrays(scope(guard.index), scope(guard.size))
+    outside = (index < 0) | (index >= size) | fails
     if outside.any():
         quoted, failing = np.broadcast_arrays(scope(guard.quoted), outside)
         raise KernelError(

@@ -304,6 +304,11 @@ def is_atomic(instruction: Instruction) -> bool:
     return isinstance(instruction, Copy | Scatter) and bool(instruction.atomic)
 
 
+def gives_old_values(instruction: Instruction) -> bool:
+    """An atomic operation whose result is used, as at a lock."""
+    return isinstance(instruction, Scatter) and instruction.old is not None
+
+
 def is_selective(instruction: Instruction) -> bool:
     """Whether the contents of tiles decide which elements of global memory it touches."""
     is_masked = isinstance(instruction, Copy) and instruction.mask is not None

@@ -68,6 +68,19 @@ def substitute(
     return done[value]
 
 
+def level_of(value: Int) -> int:
+    return value.level if isinstance(value, Expr) else 0
+
+
+def levels_in(values: Iterable[Int]) -> int:
+    """A bit for each loop that the values depend on."""
+    levels = 0
+    for value in values:
+        if isinstance(value, Expr):
+            levels |= value.levels
+    return levels
+
+
 def outer_parts(values: Iterable[Int], level: int) -> dict[Expr, None]:
     """The largest parts of the values that no loop deeper than `level` changes, in order."""
     return {part: None for part in parts(values, level) if part.level <= level}

@@ -14,11 +14,11 @@ import numpy as np
 from hwmodel.program.addresses import Access, Boxes, Ints, Regions
 from opbase.core.layout import Layout
 from opbase.tile.ir import expr, footprints
-from opbase.tile.ir.expr import Expr, Int
+from opbase.tile.ir.expr import Int
 from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Copy, Indexed, Instruction, Loop, Statement, When
 from opbase.tile.ir.scope import Data, Scope
-from opbase.tile.ir.terms import linear_terms
+from opbase.tile.ir.terms import levels_in, linear_terms
 from opbase.tile.lower.stored import StoredLayout
 
 # In a guess at where a task spends its time, no loop counts for more iterations.
@@ -190,11 +190,11 @@ class CopyAccess(Access):
                 else:
                     uneven |= term.levels
         counts = [loop.count for loop in site.loops]
-        control = _levels_in([*site.conditions, *site.instruction.sizes, *counts])
+        control = levels_in([*site.conditions, *site.instruction.sizes, *counts])
         uneven |= control & ~sum(1 << level for level in steps)
         for loop in reversed(site.loops):
             if uneven >> loop.level & 1:
-                uneven |= _levels_in([loop.count])
+                uneven |= levels_in([loop.count])
         uneven &= _levels_of(site.loops)
         return {level: step for level, step in steps.items() if not uneven >> level & 1}, uneven
 
@@ -230,7 +230,7 @@ class CopyAccess(Access):
         met = [
             scope(number) > 0 if is_size else scope(number) != 0
             for number, is_size in needs
-            if not _levels_in([number]) & rolled
+            if not levels_in([number]) & rolled
         ]
         if met:
             kept = reduce(and_, met, indices[0][1] >= 0)
@@ -288,11 +288,3 @@ def _shares(points: Ints, amounts: Any) -> Any:
 
 def _levels_of(loops: Sequence[Loop]) -> int:
     return sum(1 << loop.level for loop in loops)
-
-
-def _levels_in(numbers: Sequence[Int]) -> int:
-    levels = 0
-    for number in numbers:
-        if isinstance(number, Expr):
-            levels |= number.levels
-    return levels
