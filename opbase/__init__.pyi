@@ -14,9 +14,9 @@ from .frontends.workload import Workload as Workload
 from .frontends.workload import load_workload as load_workload
 from .frontends.workload import run_workload as run_workload
 from .graph.graph import Graph as Graph
-from .reporting.api import report as report
-from .reporting.api import sweep as sweep
-from .reporting.api import tune as tune
+from .reporting.report import report as report
+from .reporting.searches.api import sweep as sweep
+from .reporting.searches.api import tune as tune
 from .runtime.calls.copies import from_numpy as from_numpy
 from .runtime.calls.copies import memcpy_d2d as memcpy_d2d
 from .runtime.calls.copies import memcpy_d2d_async as memcpy_d2d_async

@@ -9,8 +9,8 @@ from opbase.reporting.activity import tracks
 from opbase.reporting.pictures.landscape import draw_landscape
 from opbase.reporting.pictures.sweep_plot import draw_sweep
 from opbase.reporting.pictures.timeline import Panel, draw_panels, pipe_panel
-from opbase.reporting.summary import explanations
-from opbase.reporting.sweeps import run_sweep
+from opbase.reporting.runs.summary import explanations
+from opbase.reporting.searches.sweeps import run_sweep
 
 FOLDER = Path(__file__).parent
 

@@ -28,7 +28,12 @@ def accuracy(
     from opbase.core.documents import dump_yaml
     from opbase.core.files import update_text
     from opbase.core.validation import RECORD, record_text
-    from opbase.reporting.accuracy import ACCURACY_TABLES, HELD_OUT, accuracy_tables, update_page
+    from opbase.reporting.silicon.accuracy import (
+        ACCURACY_TABLES,
+        HELD_OUT,
+        accuracy_tables,
+        update_page,
+    )
     from opbase.studies.accuracy import stock
     from opbase.studies.accuracy.figures import Figures
 
@@ -50,8 +55,8 @@ def accuracy(
 
 
 def _engines(folder: Path, page: Path | None, refit: bool) -> None:
-    from opbase.reporting.accuracy import update_page
-    from opbase.reporting.engine_accuracy import engine_tables
+    from opbase.reporting.silicon.accuracy import update_page
+    from opbase.reporting.silicon.engine_accuracy import engine_tables
     from opbase.studies.accuracy.language_models import Predictor, read_rows
 
     rows = read_rows(folder)

@@ -25,7 +25,11 @@ def calibrate(
 ) -> None:
     """Fit a chip's physical parameters to measurements, and check on rows kept out of the fit."""
     from opbase.core.shipped import find_file
-    from opbase.reporting.calibration import CALIBRATED_CHIP, print_calibration, write_chip_file
+    from opbase.reporting.silicon.calibration import (
+        CALIBRATED_CHIP,
+        print_calibration,
+        write_chip_file,
+    )
     from opbase.studies.calibration.calibrate import calibrate as fit
 
     base = find_file("configs", chip)

@@ -153,8 +153,8 @@ def _time_config(
     first, *others = (each.to_json() for each in estimates)
     data = first | {each["mode"]: each for each in others}
     if job.out is not None or not job.as_json:
-        from opbase.reporting.deployment import describe_bounds, describe_estimates
-        from opbase.reporting.overview import print_overview
+        from opbase.reporting.display.overview import print_overview
+        from opbase.reporting.language_models.estimates import describe_bounds, describe_estimates
 
         overview = describe_estimates(job.subject.name, estimates)
     if job.out is not None:

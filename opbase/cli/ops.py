@@ -17,7 +17,7 @@ def ops(
 ) -> None:
     """List the operators, with their inputs and attributes."""
     from opbase.frontends.plugins import load_plugins
-    from opbase.reporting.terminal import console, table
+    from opbase.reporting.display.terminal import console, table
     from opbase.runtime.operators.registry import operator_class, operator_classes
     from opbase.studies.catalog import catalog, markdown
 

@@ -49,7 +49,7 @@ def replay(
     """Predict each row of a real profile, and compare with what was measured."""
     from opbase.core.chips import load_chip
     from opbase.frontends.plugins import load_plugins
-    from opbase.reporting.replay import print_replay, write_replay
+    from opbase.reporting.silicon.replay import print_replay, write_replay
     from opbase.studies.replay import replay as predict
 
     load_plugins(plugins or ())

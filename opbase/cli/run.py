@@ -53,13 +53,13 @@ def show_run(result: "RunResult", as_json: bool, advice: Mapping[str, Any]) -> N
     """Prints the result, and ends with status 1 if a value was wrong."""
     mismatches = [m for variant in result.variants.values() for m in variant.mismatches]
     if as_json:
-        from opbase.reporting.summary import run_json
+        from opbase.reporting.runs.summary import run_json
 
         options.print_json(run_json(result, advice))
         for mismatch in dict.fromkeys(mismatches):
             print(mismatch, file=sys.stderr)
     else:
-        from opbase.reporting.tables import print_run
+        from opbase.reporting.runs.printing import print_run
 
         print_run(result, advice)
     fail_if(bool(mismatches))

@@ -88,7 +88,7 @@ def serve(
             need = "a given layout, without" if searches else "a search, with"
             raise OpbaseError(f"--{name.replace('_', '-')} is for {need} --ttft or --tpot")
     if out is not None:
-        from opbase.reporting.serving import check_folder
+        from opbase.reporting.language_models.serving import check_folder
 
         check_folder(out)
     if batch is not None:
@@ -104,7 +104,7 @@ def serve(
         service = serving.serve(plan, load, **pools, every_step=every_step, exact=exact)
         _show(subject, service, None, as_json, out)
         return
-    from opbase.reporting.progress import showing_progress
+    from opbase.reporting.display.progress import showing_progress
     from opbase.studies.layouts import Targets, search_layouts
 
     with showing_progress() as progress:
@@ -137,7 +137,11 @@ def _show(
     assert result is not None
     data = result.to_json() | {"vllm_serve": "\n".join(commands) or None}
     if out is not None or not as_json:
-        from opbase.reporting.serving import describe_serving, print_serving, write_serving
+        from opbase.reporting.language_models.serving import (
+            describe_serving,
+            print_serving,
+            write_serving,
+        )
 
         overview = describe_serving(subject.name, best, search)
     if out is not None:

@@ -30,7 +30,7 @@ def sweep(
     scripts: options.ScriptOption = None,
 ) -> None:
     """Run a grid of params or chip settings. With --out, an interrupted sweep resumes."""
-    from opbase.reporting.sweeps import print_sweep, run_sweep
+    from opbase.reporting.searches.sweeps import print_sweep, run_sweep
     from opbase.studies.grid import parse_axes
     from opbase.studies.sweeps.sweep import FAILED
 

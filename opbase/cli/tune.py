@@ -52,9 +52,9 @@ def tune(
     For a script, it searches the block sizes and num_stages of its Triton kernels, and prints a
     triton.Config for each. --vary and --keep then name their constants.
     """
-    from opbase.reporting import api
-    from opbase.reporting.triton_tunings import print_tunings, tunings_json
-    from opbase.reporting.tunings import print_tuning, tuning_json
+    from opbase.reporting.searches import api
+    from opbase.reporting.searches.triton_tunings import print_tunings, tunings_json
+    from opbase.reporting.searches.tunings import print_tuning, tuning_json
     from opbase.studies.grid import parse_axes
 
     if workload.endswith(".py"):

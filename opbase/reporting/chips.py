@@ -5,7 +5,7 @@ from typing import Any
 
 from hwmodel.spec.chip import Chip
 from hwmodel.spec.units import format_size
-from opbase.reporting.terminal import console, table
+from opbase.reporting.display.terminal import console, table
 
 
 def chip_summary(chip: Chip) -> dict[str, Any]:

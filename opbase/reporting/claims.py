@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 from rich.padding import Padding
 from rich.text import Text
 
+from opbase.reporting.display.terminal import console, table
 from opbase.reporting.kinds import CLAIMS, JUNIT
-from opbase.reporting.terminal import console, table
 from opbase.studies.gates.checks import Checked, distinct
 from opbase.studies.gates.claims import Verdict
 

@@ -11,13 +11,13 @@ import numpy as np
 from opbase.core.files import check_output, checksum, earlier_outputs, staged, write_text
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting import kinds
+from opbase.reporting.display.overview import Overview
 from opbase.reporting.exports.op_summary import write_op_summary
 from opbase.reporting.exports.perfetto import write_trace
-from opbase.reporting.overview import Overview
 from opbase.reporting.page.render import page_data, write_page
 from opbase.reporting.pictures.timeline import draw_timeline
 from opbase.reporting.pictures.utilization import draw_utilization
-from opbase.reporting.summary import AdviceByVariant, explanations
+from opbase.reporting.runs.summary import AdviceByVariant, explanations
 from opbase.studies.explanation.explain import Explanation
 from opbase.studies.gates.claims import Verdict
 

@@ -14,8 +14,8 @@ from opbase.reporting import outputs
 from opbase.reporting.activity import tracks
 from opbase.reporting.exports.perfetto import write_trace
 from opbase.reporting.page.render import page_data, write_page
-from opbase.reporting.summary import explanations
-from opbase.reporting.tables import print_run
+from opbase.reporting.runs.printing import print_run
+from opbase.reporting.runs.summary import explanations
 
 ODD_NAME = "矩阵 $\\frac$ [/red] <b>x</b></script>"
 

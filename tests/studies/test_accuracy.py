@@ -11,7 +11,7 @@ import pytest
 from opbase.core.chips import load_chip
 from opbase.core.errors import OpbaseError
 from opbase.core.validation import read_record
-from opbase.reporting.accuracy import update_page
+from opbase.reporting.silicon.accuracy import update_page
 from opbase.studies.accuracy.choices import effects_of_choices
 from opbase.studies.accuracy.figures import Figures
 from opbase.studies.accuracy.ladders import busiest

@@ -12,9 +12,9 @@ from hwmodel.system.trace import Trace
 from opbase.reporting.activity import tracks
 from opbase.reporting.activity.pipes import PIPE_ORDER, Pipes, coverage_note, pipes_within
 from opbase.reporting.activity.tracks import Slice, Track
-from opbase.reporting.overview import Chart, Series
-from opbase.reporting.palette import BOUND_COLORS, SERIES, shortened
-from opbase.reporting.summary import RESOURCE_NAMES, operator_title
+from opbase.reporting.display.overview import Chart, Series
+from opbase.reporting.display.palette import BOUND_COLORS, SERIES, shortened
+from opbase.reporting.runs.summary import RESOURCE_NAMES, operator_title
 from opbase.studies.explanation.explain import (
     Explanation,
     KernelGroup,

@@ -12,13 +12,13 @@ import jinja2
 
 from opbase.core.files import write_text
 from opbase.frontends.result import RunResult
-from opbase.reporting import palette
-from opbase.reporting.comparison import operator_rows, setting_rows
+from opbase.reporting.display import palette
+from opbase.reporting.display.overview import Overview, Rows
 from opbase.reporting.kinds import PAGE
-from opbase.reporting.overview import Overview, Rows
 from opbase.reporting.page.data import Labels, chart_data, view_data
 from opbase.reporting.page.views import View, views_of
-from opbase.reporting.summary import AdviceByVariant, run_overview
+from opbase.reporting.runs.comparison import operator_rows, setting_rows
+from opbase.reporting.runs.summary import AdviceByVariant, run_overview
 from opbase.studies.explanation.explain import Explanation
 from opbase.studies.gates.claims import Verdict
 

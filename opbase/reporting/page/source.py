@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from hwmodel.program.timing import HotLine
 from opbase.reporting.activity.pipes import PIPE_CATEGORIES
-from opbase.reporting.palette import color_of, percent_text
-from opbase.reporting.summary import operator_title
+from opbase.reporting.display.palette import color_of, percent_text
+from opbase.reporting.runs.summary import operator_title
 from opbase.studies.explanation.bounds import CAUSE_NAMES, PIPE_NAMES
 from opbase.studies.explanation.explain import KernelGroup
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from hwmodel.spec.units import format_time
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting.activity.tracks import Slice, range_tracks
-from opbase.reporting.comparison import rank_rows
-from opbase.reporting.modules import fallback_rows, module_rows
-from opbase.reporting.overview import Rows
+from opbase.reporting.display.overview import Rows
 from opbase.reporting.page.source import Listing, listing_of
-from opbase.reporting.summary import AdviceByVariant, advice_rows, kernel_rows
+from opbase.reporting.runs.comparison import rank_rows
+from opbase.reporting.runs.modules import fallback_rows, module_rows
+from opbase.reporting.runs.summary import AdviceByVariant, advice_rows, kernel_rows
 from opbase.studies.explanation.explain import (
     Explanation,
     KernelGroup,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opbase.reporting.palette import BAND, MUTED, SERIES, shortened
+from opbase.reporting.display.palette import BAND, MUTED, SERIES, shortened
 from opbase.reporting.pictures.canvas import add_title, drawing
 from opbase.studies.replay import Replay
 

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
 from opbase.core.files import replacing
+from opbase.reporting.display.palette import INK, MUTED, RULE, shortened
 from opbase.reporting.kinds import PICTURE
-from opbase.reporting.palette import INK, MUTED, RULE, shortened
 
 DPI = 130
 _CHINESE_FONTS = (

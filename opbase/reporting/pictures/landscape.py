@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.gridspec import SubplotSpec
 
 from hwmodel.spec.units import format_time
-from opbase.reporting.palette import MUTED, SERIES, shortened, time_unit
+from opbase.reporting.display.palette import MUTED, SERIES, shortened, time_unit
 from opbase.reporting.pictures.canvas import add_title, drawing, label_log_axis
 from opbase.studies.grid import value_text
 from opbase.studies.tuning.search import Search

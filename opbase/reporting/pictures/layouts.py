@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.ticker import MaxNLocator
 
-from opbase.reporting.palette import INK, MUTED, SERIES
+from opbase.reporting.display.palette import INK, MUTED, SERIES
 from opbase.reporting.pictures.canvas import add_title, drawing
 from opbase.studies.layouts import Search
 

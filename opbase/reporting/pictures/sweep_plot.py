@@ -11,7 +11,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 
 from opbase.reporting.activity.tracks import Floats
-from opbase.reporting.palette import BAND, INK, MUTED, SERIES, shortened, time_unit
+from opbase.reporting.display.palette import BAND, INK, MUTED, SERIES, shortened, time_unit
 from opbase.reporting.pictures.canvas import add_title, drawing, label_log_axis
 from opbase.studies.grid import value_text
 from opbase.studies.sweeps.sweep import OK, Sweep

@@ -15,7 +15,7 @@ from hwmodel.spec.units import format_time
 from opbase.reporting.activity import tracks
 from opbase.reporting.activity.pipes import busy_ratio, pipes_of, stretch_of
 from opbase.reporting.activity.tracks import Slice, Track
-from opbase.reporting.palette import (
+from opbase.reporting.display.palette import (
     BAND,
     CATEGORIES,
     INK,

@@ -10,9 +10,9 @@ from hwmodel.program.instructions import Pipe
 from opbase.frontends.modules import ModuleCost
 from opbase.frontends.result import RunResult, VariantResult, result_of
 from opbase.reporting.activity.pipes import busy_ratio
-from opbase.reporting.overview import Chart, Overview, Rows, Series
+from opbase.reporting.display.overview import Chart, Overview, Rows, Series
 from opbase.reporting.page.render import write_overview, write_page
-from opbase.reporting.summary import explanations
+from opbase.reporting.runs.summary import explanations
 
 POLICY = """<meta http-equiv="Content-Security-Policy" content="default-src 'none'">"""
 NAMES = ["a long shared prefix, <b>矩阵</b></script>", "a long shared prefix, on the other chip"]

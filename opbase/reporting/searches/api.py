@@ -1,4 +1,4 @@
-"""Reports, tuning and sweeps for Python programs."""
+"""`ob.sweep` and `ob.tune`, which the commands also call."""
 
 from __future__ import annotations
 
@@ -11,17 +11,13 @@ from typing import TYPE_CHECKING, Any
 from opbase.core.errors import OpbaseError
 from opbase.core.files import check_outputs, earlier_outputs, staged, write_text
 from opbase.core.inputs import note_input, recording_inputs
-from opbase.frontends.result import RunResult, VariantResult, result_of
 from opbase.frontends.scripts import run_script
 from opbase.frontends.triton import install as install_triton
 from opbase.frontends.workload import Workload, load_workload
-from opbase.reporting.progress import showing_progress
-from opbase.reporting.sweeps import run_sweep
-from opbase.reporting.tables import print_run
-from opbase.reporting.triton_tunings import tunings_json
-from opbase.reporting.tunings import TUNING_FILES, write_tuning
-from opbase.runtime.device import Device
-from opbase.runtime.distributed.cluster import Cluster
+from opbase.reporting.display.progress import showing_progress
+from opbase.reporting.searches.sweeps import run_sweep
+from opbase.reporting.searches.triton_tunings import tunings_json
+from opbase.reporting.searches.tunings import TUNING_FILES, write_tuning
 from opbase.studies.grid import distinct_axes
 from opbase.studies.tuning.search import EXHAUSTIVE
 from opbase.studies.tuning.tuner import Tuner, Tuning
@@ -30,31 +26,7 @@ from opbase.studies.workers import workers
 if TYPE_CHECKING:
     import pandas as pd
 
-if TYPE_CHECKING:
     from opbase.studies.tuning.triton import KernelTuning
-
-
-def report(
-    devices: Device | Cluster | Mapping[str, Device | Cluster],
-    out: str | Path | None = None,
-    name: str = "run",
-) -> None:
-    """Prints what `opbase run` would, and writes the pictures and `report.html` into `out`.
-
-    Several devices, by name, are compared as variants. Work that is still queued finishes first.
-    """
-    named = dict(devices) if isinstance(devices, Mapping) else {"default": devices}
-    if not named or not all(isinstance(each, Device | Cluster) for each in named.values()):
-        raise OpbaseError(
-            f"report needs a Device, a Cluster, or a dict of them by name, not {devices!r}"
-        )
-    variants = {str(key): _finished(str(key), device) for key, device in named.items()}
-    result = RunResult(name, next(iter(named.values())).chip, variants)
-    if out is not None:
-        from opbase.reporting.outputs import write_run
-
-        write_run(result, out)
-    print_run(result)
 
 
 def sweep(
@@ -97,13 +69,6 @@ def tune(
 
 def _loaded(workload: Workload | str | Path) -> Workload:
     return workload if isinstance(workload, Workload) else load_workload(workload)
-
-
-def _finished(name: str, run: Device | Cluster) -> VariantResult:
-    devices = run.devices if isinstance(run, Cluster) else [run]
-    for device in devices:
-        device.finish()
-    return result_of(name, devices)
 
 
 def tune_script(

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from rich.text import Text
 
-from opbase.reporting.terminal import console, table
+from opbase.reporting.display.terminal import console, table
 
 
 class Rows(NamedTuple):

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opbase.reporting.terminal import console
+from opbase.reporting.display.terminal import console
 from opbase.studies.workers import Progress
 
 _LOG_SECONDS = 5.0

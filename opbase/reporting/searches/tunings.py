@@ -14,9 +14,9 @@ from opbase.core.files import earlier_outputs, sealed, staged, write_text
 from opbase.frontends.result import RunResult
 from opbase.frontends.workload.writing import WRITTEN_WORKLOAD
 from opbase.reporting import kinds
-from opbase.reporting.overview import Chart, Overview, Rows, Series
-from opbase.reporting.summary import VERDICTS, explanations, run_overview
-from opbase.reporting.terminal import console, table
+from opbase.reporting.display.overview import Chart, Overview, Rows, Series
+from opbase.reporting.display.terminal import console, table
+from opbase.reporting.runs.summary import VERDICTS, explanations, run_overview
 from opbase.studies.explanation.explain import explain
 from opbase.studies.grid import Point, settings_text, value_text
 from opbase.studies.tuning.hardware import hardware_forms

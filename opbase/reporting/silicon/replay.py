@@ -7,10 +7,10 @@ from hwmodel.spec.units import format_time
 from opbase.core.files import check_output, earlier_outputs, staged
 from opbase.frontends.msprof.table import column_key
 from opbase.reporting import kinds
+from opbase.reporting.display.overview import Chart, Overview, Rows, Series, print_overview
+from opbase.reporting.display.palette import shortened
+from opbase.reporting.display.terminal import console
 from opbase.reporting.exports.sheets import write_csv
-from opbase.reporting.overview import Chart, Overview, Rows, Series, print_overview
-from opbase.reporting.palette import shortened
-from opbase.reporting.terminal import console
 from opbase.studies.replay import Replay
 
 _ADDED_COLUMNS = ("Predicted Duration(us)", "Model")

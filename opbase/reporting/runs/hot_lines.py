@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from hwmodel.program.timing import HotLine
-from opbase.reporting.overview import Rows
-from opbase.reporting.palette import shortened
+from opbase.reporting.display.overview import Rows
+from opbase.reporting.display.palette import shortened
 from opbase.studies.explanation.bounds import CAUSE_NAMES, PIPE_NAMES
 from opbase.studies.explanation.explain import KernelGroup, shares_text
 

@@ -10,7 +10,7 @@ from typing import Any
 from opbase.core.documents import dump_yaml
 from opbase.core.files import Kind, is_sealed, sealed, write_text
 from opbase.core.shipped import shipped_folder
-from opbase.reporting.terminal import console, table
+from opbase.reporting.display.terminal import console, table
 from opbase.studies.calibration.calibrate import Calibration
 from opbase.studies.calibration.parameters import written_value
 

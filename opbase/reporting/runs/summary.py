@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.result import RunResult
-from opbase.reporting.hot_lines import KERNELS_WITH_LINES, hot_lines_json
-from opbase.reporting.overview import Chart, Overview, Rows, Series
-from opbase.reporting.palette import percent_text, shortened
+from opbase.reporting.display.overview import Chart, Overview, Rows, Series
+from opbase.reporting.display.palette import percent_text, shortened
+from opbase.reporting.runs.hot_lines import KERNELS_WITH_LINES, hot_lines_json
 from opbase.studies.explanation.explain import (
     CollectiveGroup,
     Explanation,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.modules import ModuleCost
 from opbase.frontends.result import VariantResult
-from opbase.reporting.overview import Rows
+from opbase.reporting.display.overview import Rows
 
 _PHASES = ("forward", "backward", "optimizer")
 

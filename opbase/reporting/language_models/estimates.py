@@ -7,7 +7,7 @@ from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.result import VariantResult
 from opbase.frontends.serving.costs import Cost
 from opbase.frontends.serving.estimate import Estimate
-from opbase.reporting.overview import Chart, Overview, Rows, Series
+from opbase.reporting.display.overview import Chart, Overview, Rows, Series
 from opbase.studies.explanation.explain import explain, largest_first, shares_text
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from hwmodel.spec.units import format_size, format_time
 from hwmodel.system.trace import Trace
 from opbase.frontends.result import RunResult, VariantResult
-from opbase.reporting.overview import Rows
-from opbase.reporting.palette import percent_text, shortened
+from opbase.reporting.display.overview import Rows
+from opbase.reporting.display.palette import percent_text, shortened
 from opbase.studies.explanation.explain import Explanation, explain
 from opbase.studies.grid import value_text
 

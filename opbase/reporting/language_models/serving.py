@@ -13,9 +13,9 @@ from opbase.core.files import Kind, check_outputs, earlier_outputs, staged, writ
 from opbase.frontends.serving.load import Load
 from opbase.frontends.serving.service import Service
 from opbase.reporting import kinds
-from opbase.reporting.deployment import describe_chips, describe_model
-from opbase.reporting.overview import Chart, Overview, Rows, Series, print_overview
-from opbase.reporting.terminal import console
+from opbase.reporting.display.overview import Chart, Overview, Rows, Series, print_overview
+from opbase.reporting.display.terminal import console
+from opbase.reporting.language_models.estimates import describe_chips, describe_model
 from opbase.studies.layouts import Search
 
 _FILES = {

@@ -13,10 +13,10 @@ from opbase.core.files import check_outputs, earlier_outputs, output_folder, sta
 from opbase.frontends.result import SERVING_FIGURES
 from opbase.frontends.workload import Workload
 from opbase.reporting import kinds
+from opbase.reporting.display.palette import percent_text
+from opbase.reporting.display.progress import showing_progress
+from opbase.reporting.display.terminal import console, table
 from opbase.reporting.exports.sheets import write_csv
-from opbase.reporting.palette import percent_text
-from opbase.reporting.progress import showing_progress
-from opbase.reporting.terminal import console, table
 from opbase.studies.grid import settings_text, value_text
 from opbase.studies.sweeps.sweep import FAILED, INFEASIBLE, METRICS, OK, Row, Sweep, Sweeper
 from opbase.studies.workers import workers

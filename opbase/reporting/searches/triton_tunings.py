@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from rich.text import Text
 
 from hwmodel.spec.units import format_time
-from opbase.reporting.terminal import console
-from opbase.reporting.tunings import ShownSearch, print_search, search_json
+from opbase.reporting.display.terminal import console
+from opbase.reporting.searches.tunings import ShownSearch, print_search, search_json
 
 if TYPE_CHECKING:
     from opbase.studies.tuning.triton import KernelTuning

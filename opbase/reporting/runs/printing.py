@@ -5,10 +5,11 @@ from rich.padding import Padding
 from rich.text import Text
 
 from opbase.frontends.result import RunResult, VariantResult
-from opbase.reporting.comparison import rank_rows
-from opbase.reporting.hot_lines import KERNELS_WITH_LINES, hot_line_rows
-from opbase.reporting.modules import fallback_rows, largest_modules, module_rows
-from opbase.reporting.summary import (
+from opbase.reporting.display.terminal import console, table
+from opbase.reporting.runs.comparison import rank_rows
+from opbase.reporting.runs.hot_lines import KERNELS_WITH_LINES, hot_line_rows
+from opbase.reporting.runs.modules import fallback_rows, largest_modules, module_rows
+from opbase.reporting.runs.summary import (
     VERDICTS,
     AdviceByVariant,
     advice_rows,
@@ -18,7 +19,6 @@ from opbase.reporting.summary import (
     operator_title,
     variant_rows,
 )
-from opbase.reporting.terminal import console, table
 from opbase.studies.explanation.explain import Explanation
 
 _STYLES = {VERDICTS[True]: "green", VERDICTS[False]: "bold red", VERDICTS[None]: "dim"}

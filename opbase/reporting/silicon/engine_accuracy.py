@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import mean
 
-from opbase.reporting.accuracy import markdown_table
+from opbase.reporting.silicon.accuracy import markdown_table
 from opbase.studies.accuracy.language_models import Predictor, Row
 
 _KINDS = {

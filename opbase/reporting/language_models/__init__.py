@@ -1,0 +1,1 @@
+"""What `model` and `serve` show."""

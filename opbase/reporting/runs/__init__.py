@@ -1,0 +1,1 @@
+"""The tables that describe a run, for the terminal and the page alike."""

@@ -1,0 +1,1 @@
+"""Sweeps and tuning: running them with progress shown, and writing what they find."""

@@ -1,0 +1,1 @@
+"""Predictions beside measurements: replay, calibration and accuracy."""
