@@ -3,7 +3,8 @@
     python benchmarks/bench_op_db.py [NAME...] [--dtype float32] [--samples N] [--form FORM]
 
 An entry passes if each of its samples gives the CPU's result, with no host fallback. One that only
-makes views or empty tensors is counted apart. It exits with 1 if any result is wrong.
+makes views or empty tensors is counted apart. In 16 bits, the CPU's float32 result is right too.
+It exits with 1 if any result is wrong.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import random
 import sys
 import warnings
 from collections import defaultdict
+from functools import partial
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -25,6 +27,7 @@ TOLERANCES = {
     torch.float16: (5e-3, 5e-3),
     torch.bfloat16: (4e-2, 4e-2),
 }
+HALVES = (torch.float16, torch.bfloat16)
 # Their results are random or uninitialised, so only shapes and dtypes compare.
 UNPREDICTABLE = (
     *("empty", "new_empty", "rand", "bernoulli", "multinomial", "normal", "uniform", "cauchy"),
@@ -33,8 +36,13 @@ UNPREDICTABLE = (
 )
 # Their second result is a position, which may be any of those that hold an equal value.
 TIED = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
-# With gradients too, through the in-place and `out=` overloads, or on non-contiguous inputs.
-FORMS = ("plain", "backward", "inplace", "out", "strided")
+# With gradients too, through the in-place and `out=` overloads, or on inputs with gaps or with
+# their axes in another order. The last two forms also compare the results' order of axes.
+FORMS = ("plain", "backward", "inplace", "out", "strided", "transposed", "channels_last")
+ORDERS = {
+    "transposed": lambda rank: range(rank)[::-1],
+    "channels_last": lambda rank: [0, *range(2, rank), 1],
+}
 OUTCOMES = ("passed", "no kernel needed", "random", "host fallback", "error", "wrong")
 
 
@@ -51,6 +59,25 @@ def to_npu(value):
     whole = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage()).to("npu")
     view = whole.as_strided(value.shape, value.stride(), value.storage_offset())
     return view.detach().requires_grad_(value.requires_grad)
+
+
+def stored_as(form, value):
+    if not isinstance(value, torch.Tensor) or value.ndim < 2:
+        return value
+    order = ORDERS[form](value.ndim)
+    return value.permute(*order).contiguous().permute(*map(order.index, range(value.ndim)))
+
+
+def widened(value):
+    """A copy, in float32 if it is in 16 bits."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    dtype = torch.float32 if value.dtype in HALVES else value.dtype
+    return value.detach().to(dtype, copy=True).requires_grad_(value.requires_grad)
+
+
+def order_of(tensor):
+    return sorted((n for n, size in enumerate(tensor.shape) if size > 1), key=tensor.stride)
 
 
 def results_of(op, arguments, form):
@@ -99,7 +126,10 @@ def check_sample(op, sample, dtype, form):
         try:
             sample = sample.noncontiguous() if form == "strided" else sample
             arguments = (sample.input, sample.args, sample.kwargs)
+            if form in ORDERS:
+                arguments = tree_map(partial(stored_as, form), arguments)
             ours = tree_map(to_npu, arguments)
+            precise = tree_map(widened, arguments) if dtype in HALVES else None
             expected = results_of(op, arguments, form)
         except Exception:
             return None, ""  # a sparse input, or one that the CPU refuses
@@ -115,7 +145,19 @@ def check_sample(op, sample, dtype, form):
             for number, pair in enumerate(zip(got, expected, strict=True)):
                 is_tied = number and op.name in TIED and not sample.kwargs.get("stable")
                 is_tied = is_tied and sample.input.unique().numel() < sample.input.numel()
-                compare(*pair, dtype, values=not (is_random or is_tied))
+                try:
+                    compare(*pair, dtype, values=not (is_random or is_tied))
+                except AssertionError:
+                    if precise is None:
+                        raise
+                    # The CPU rounds the steps of some operators, and the statistics of norms.
+                    is_statistic = number and "_norm" in op.name
+                    wide = results_of(op, tree_map(widened, precise), form)[number]
+                    compare(pair[0], wide if is_statistic else wide.to(pair[1].dtype), dtype)
+                if form in ORDERS and isinstance(pair[1], torch.Tensor) and pair[1].numel():
+                    assert order_of(pair[0]) == order_of(pair[1]), (
+                        f"strides {pair[0].stride()} instead of {pair[1].stride()}"
+                    )
         except ob.OpbaseError as error:
             return "error", str(error)
         except (AssertionError, TypeError, AttributeError) as error:

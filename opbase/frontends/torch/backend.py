@@ -18,6 +18,7 @@ from opbase.frontends.torch.eager.signatures import Signature, overload
 from opbase.frontends.torch.memory import storage, transfers, valueless
 from opbase.frontends.torch.operators import autocast, copying, optimizers, recurrent
 from opbase.frontends.torch.operators.attention import scaled_dot_product_attention
+from opbase.frontends.torch.operators.dropout import dropout
 from opbase.frontends.torch.untraced import untraced
 from opbase.runtime.operators.registry import operator_classes
 
@@ -37,7 +38,10 @@ def install() -> None:
     kernels = {op: kernel for op, kernel in _table_kernels().items() if _takes_kernels(op)}
     kernels |= storage.KERNELS | transfers.KERNELS | copying.KERNELS | optimizers.kernels()
     # Autograd sees the parts of these.
-    composites = {overload("scaled_dot_product_attention"): scaled_dot_product_attention}
+    composites: dict[Any, Any] = {
+        overload("scaled_dot_product_attention"): scaled_dot_product_attention,
+        overload("dropout"): dropout,
+    }
     written = {overload(name): function for name, function in table.COMPOSITES.items()}
     composites |= {op: function for op, function in written.items() if not _takes_kernels(op)}
     _register(kernels | composites | recurrent.KERNELS, _KEY)

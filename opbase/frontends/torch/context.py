@@ -29,6 +29,7 @@ class Context:
 
     def __init__(self, device: Device) -> None:
         self.dispatch_us = dispatch_us(device)
+        self.allow_hf32 = dict(next_device_hf32)  # for "matmul" and "conv", if the script has said
         self.assume_zeros = False
         self.assumed_at: dict[Source, None] = {}
         self.generator = torch.Generator().manual_seed(next_device_seed[0])
@@ -46,7 +47,9 @@ class Context:
 
 
 _contexts: WeakKeyDictionary[Device, Context] = WeakKeyDictionary()
-next_device_seed = [torch.initial_seed()]  # `manual_seed` may come before the device does
+# A script may set these before it has a device.
+next_device_seed = [torch.initial_seed()]
+next_device_hf32: dict[str, bool] = {}
 
 
 def context_of(device: Device) -> Context:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from opbase.frontends.torch.eager.memory_formats import inverse
+
 aten = torch.ops.aten
 _VIEWS_OR_COPIES = (aten.view.default, aten._unsafe_view.default)
 
@@ -51,4 +53,4 @@ def _stored_in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor
     if stored.is_contiguous() and not stored.storage_offset():
         return tensor
     copy = stored.clone(memory_format=torch.contiguous_format)
-    return copy.permute([order.index(axis) for axis in range(len(order))])
+    return copy.permute(inverse(order))

@@ -27,12 +27,15 @@ def cube_dtype(dtype: DType) -> DType:
     return DType.FLOAT16 if is_missing else dtype
 
 
-def on_cube(name: str, *inputs: Tensor | None, **attrs: object) -> Tensor:
+def on_cube(name: str, *inputs: Tensor | None, hf32: bool = False, **attrs: object) -> Tensor:
     """Launches an operator of the cube. If any input is float32, so is the result.
 
-    Where the cube lacks float32, a value that float16 cannot hold is an error.
+    Where the cube lacks float32, a value that float16 cannot hold is an error. `hf32` counts
+    only where the cube has that mode.
     """
     given = [each for each in inputs if each is not None]
+    if hf32 and given[0].dtype is DType.FLOAT32 and "hf32" in current_device().chip.cube.depth:
+        attrs["hf32"] = True
     narrow = cube_dtype(DType.FLOAT32)
     if narrow is DType.FLOAT32 or all(each.dtype is not DType.FLOAT32 for each in given):
         return launch(name, *given, **attrs)
@@ -51,18 +54,22 @@ def as_stored(matrix: Tensor) -> tuple[Tensor, bool]:
     return transposed(matrix), True
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, hf32: bool = False) -> Tensor:
     (a, transpose_a), (b, transpose_b) = as_stored(a), as_stored(b)
-    return on_cube("matmul", a, b, bias, transpose_a=transpose_a, transpose_b=transpose_b)
+    return on_cube(
+        "matmul", a, b, bias, transpose_a=transpose_a, transpose_b=transpose_b, hf32=hf32
+    )
 
 
-def gemm(a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1, beta: float = 1) -> Tensor:
+def gemm(
+    a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1, beta: float = 1, hf32: bool = False
+) -> Tensor:
     """`alpha * a @ b + beta * c`. A `c` that is one row goes through the cube as its bias."""
     if c is None or beta == 0:
-        return scaled(matmul(a, b), alpha)
+        return scaled(matmul(a, b, None, hf32), alpha)
     if alpha == beta == 1 and b.ndim > 1 and c.shape in (b.shape[-1:], (1, b.shape[-1])):
-        return matmul(a, b, c)
-    product = matmul(a, b)
+        return matmul(a, b, c, hf32)
+    product = matmul(a, b, None, hf32)
     c = expanded(c, product.shape)
     if beta == 1:
         return launch("axpy", c, product, alpha=alpha)

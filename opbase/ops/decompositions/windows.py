@@ -80,17 +80,26 @@ def _joined(x: Tensor, axis: int) -> Tensor:
     return reshaped(x, (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :]))
 
 
-def conv(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int) -> Tensor:
+def conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Window, groups: int, hf32: bool = False
+) -> Tensor:
     if x.ndim == 5:
         depth = _Depth(x.shape[2], weight.shape[2], window)
-        y = conv(depth.unfolded(x), _joined(weight, 1), bias, depth.rest, groups)
+        y = conv(depth.unfolded(x), _joined(weight, 1), bias, depth.rest, groups, hf32)
         return launch("copy", moved(reshaped(y, (x.shape[0], depth.count, *y.shape[1:])), [1], 2))
-    y = on_cube("conv2d", _planar(x), _planar(weight), bias, groups=groups, **window.attrs)
+    y = on_cube(
+        "conv2d", _planar(x), _planar(weight), bias, groups=groups, **window.attrs, hf32=hf32
+    )
     return _like(x, y)
 
 
 def conv_grad_input(
-    grad_out: Tensor, weight: Tensor, size: Sequence[int], window: Window, groups: int
+    grad_out: Tensor,
+    weight: Tensor,
+    size: Sequence[int],
+    window: Window,
+    groups: int,
+    hf32: bool = False,
 ) -> Tensor:
     """`size` is that of the input's spatial axes."""
     if grad_out.ndim == 5:
@@ -98,20 +107,27 @@ def conv_grad_input(
         if depth.count != grad_out.shape[2]:
             raise invalid_tensor(f"a depth of {size[0]} does not give {list(grad_out.shape)}")
         images, filters = _joined(moved(grad_out, [2], 1), 0), _joined(weight, 1)
-        return depth.folded(conv_grad_input(images, filters, size[1:], depth.rest, groups))
+        return depth.folded(conv_grad_input(images, filters, size[1:], depth.rest, groups, hf32))
     operands, attrs = map(_planar, (grad_out, weight)), {"input_size": _two(size), "groups": groups}
-    return _like(grad_out, on_cube("conv2d_grad_input", *operands, **attrs, **window.attrs))
+    return _like(
+        grad_out, on_cube("conv2d_grad_input", *operands, **attrs, **window.attrs, hf32=hf32)
+    )
 
 
 def conv_grad_weight(
-    x: Tensor, grad_out: Tensor, kernel: Sequence[int], window: Window, groups: int
+    x: Tensor,
+    grad_out: Tensor,
+    kernel: Sequence[int],
+    window: Window,
+    groups: int,
+    hf32: bool = False,
 ) -> Tensor:
     if x.ndim == 5:
         depth, images = _Depth(x.shape[2], kernel[0], window), _joined(moved(grad_out, [2], 1), 0)
-        y = conv_grad_weight(depth.unfolded(x), images, kernel[1:], depth.rest, groups)
+        y = conv_grad_weight(depth.unfolded(x), images, kernel[1:], depth.rest, groups, hf32)
         return reshaped(y, (y.shape[0], x.shape[1] // groups, *kernel))
     operands, attrs = map(_planar, (x, grad_out)), {"kernel_size": _two(kernel), "groups": groups}
-    return _like(x, on_cube("conv2d_grad_weight", *operands, **attrs, **window.attrs))
+    return _like(x, on_cube("conv2d_grad_weight", *operands, **attrs, **window.attrs, hf32=hf32))
 
 
 def conv_transpose(
@@ -121,13 +137,14 @@ def conv_transpose(
     window: Window,
     groups: int,
     output_padding: Sequence[int],
+    hf32: bool = False,
 ) -> Tensor:
     axes = zip(x.shape[2:], weight.shape[2:], *window, output_padding, strict=True)
     size = [
         (count - 1) * stride + (taps - 1) * dilation + 1 + extra - before - after
         for count, taps, stride, dilation, before, after, extra in axes
     ]
-    y = conv_grad_input(x, weight, size, window, groups)
+    y = conv_grad_input(x, weight, size, window, groups, hf32)
     return y if bias is None else launch("add", y, reshaped(bias, (-1, *[1] * len(size))))
 
 

@@ -78,8 +78,8 @@ class FlashAttentionGrad(AttentionOperator):
     ) -> None:
         (q, k, v, grad_out, out, lse, *masks), grads = operands[:-3], operands[-3:]
         batch, length, heads, depth = q.dims
-        masks = [mask.broadcast_to(batch, heads, length, k.dims[1]) for mask in masks]
         masks, keep = self.without_keep(masks)
+        masks = [mask.broadcast_to(batch, heads, length, k.dims[1]) for mask in masks]
         group, lead = heads // k.dims[2], k.dims[1] - length
         sums = [inline("fill", [], shape=grad.dims, dtype=tk.f32, value=0)[0] for grad in grads]
         delta = _row_dots(grad_out, out)
@@ -121,8 +121,9 @@ class FlashAttentionGrad(AttentionOperator):
                     tk.exp(tk.sub(p, row_lse, out=p), out=p)
                     used = p  # by the values
                     if keep is not None:
-                        used = tk.copy(p, tk.UB())
-                        self.drop_in_place(keep[b, h].tiles(rows, rows)[i, j][part], used, g)
+                        used, head = tk.copy(p, tk.UB()), b * heads + h
+                        bits = keep[head // 8].tiles(rows, rows)[i, j][part]
+                        self.drop_in_place(bits, head, used, g)
                     self.scale_in_place(tk.mul(tk.sub(g, row_delta, out=g), p, out=g), depth)
                     tk.copy(tk.cast(used, q.dtype), weights[part])
                     tk.copy(tk.cast(g, q.dtype), grad_s[part])
@@ -170,7 +171,7 @@ class FlashAttentionGrad(AttentionOperator):
         yield cls._example(rng, dtype, (2, 131, 2, 16), (140, 2), padding, causal=False)
         bias = random_array(rng, (2, 41, 41), tk.f32)
         yield cls._example(rng, dtype, (1, 41, 2, 16), (41, 1), bias, causal=True)
-        keep = rng.random((1, 2, 41, 41)) > 0.25
+        keep = rng.integers(256, size=(1, 41, 41), dtype=np.uint8)
         yield cls._example(rng, dtype, (1, 41, 2, 16), (41, 1), bias, keep, dropout=0.25)
 
     @classmethod

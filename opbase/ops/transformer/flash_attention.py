@@ -44,8 +44,9 @@ class FlashAttention(FlashOperator):
 
     `softcap` bounds the scores as `softcap · tanh(scores / softcap)`, before the mask. With `sinks`
     the last input has a logit for each head, which takes a share of the softmax and adds no value.
-    A row that sees no key gives NaN, or zeros with `zero_hidden_rows`. With `dropout`, a last bool
-    input that broadcasts as the mask does picks the weights to keep, which grow to make up for it.
+    A row that sees no key gives NaN, or zeros with `zero_hidden_rows`. With `dropout`, a last uint8
+    input of ceil(B·N / 8),Sq,Skv picks the weights to keep, which grow to make up for it. Head
+    h = b·N + n has bit h % 8 of matrix h // 8.
     """
 
     def init(
@@ -89,7 +90,7 @@ class FlashAttention(FlashOperator):
         optional, keep = self.without_keep(optional)
         mask, sinks = self.mask_and_sinks(optional)
         shape = q.dims[0], q.dims[2], q.dims[1], k.dims[1]
-        mask, keep = (None if x is None else x.broadcast_to(*shape) for x in (mask, keep))
+        mask = None if mask is None else mask.broadcast_to(*shape)
         cache = _DenseCache(k, v, self.kv_lengths)
         attend(Operands(self, [q], cache, out, statistics, mask, sinks, keep), tiling)
 
@@ -108,8 +109,8 @@ class FlashAttention(FlashOperator):
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         yield from attention_examples(rng, dtype)
-        keep = rng.random((2, 4, 3, 150)) > 0.3
-        yield Example([(2, 3, 4, 16), *[(2, 150, 2, 16)] * 2, keep], {"dropout": 0.3})
+        keep = rng.integers(256, size=(2, 3, 150), dtype=np.uint8)
+        yield Example([(3, 3, 4, 16), *[(3, 150, 2, 16)] * 2, keep], {"dropout": 0.3})
         decode = [(3, 1, 4, 40), (3, 701, 2, 40), (3, 701, 2, 40)]
         yield Example(decode, {"kv_lengths": [701, 1, 130]})
         yield Example([*decode, (4,)], {"sinks": True, "return_lse": True}, {"split": 3})

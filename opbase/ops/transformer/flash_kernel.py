@@ -65,7 +65,7 @@ class Operands:
     statistics: Sequence[tk.View] = ()  # B,N,S: the log-sum-exp, then the maximum and the sum
     mask: tk.View | None = None  # B,N,Sq,Skv
     sinks: tk.View | None = None  # N
-    keep: tk.View | None = None  # B,N,Sq,Skv: the weights that dropout leaves
+    keep: tk.View | None = None  # a bit for each weight that dropout leaves
 
 
 def handover_spaces(
@@ -219,7 +219,9 @@ class _Task:
             tk.exp(s, out=s)
             tk.reduce_sum(s, out=block_sum[rows])
             if (keep := self._operands.keep) is not None:
-                self._operands.operator.drop_in_place(self._over(keep, block, s, first), s)
+                head = self._batch * self._operands.out.dims[2] + block.head
+                bits = self._over(keep[head // 8], block, s, first)
+                self._operands.operator.drop_in_place(bits, head, s)
             tk.copy(tk.buffered(tk.cast(s, weights.dtype), 2), weights[rows, : block.width])
         alpha = tk.exp(row_max - new_max)
         new_sum = row_sum * alpha + block_sum
@@ -242,14 +244,15 @@ class _Task:
             tk.exp(column - row_max, out=row_sum)
 
     def _over(self, mask: tk.View, block: _KeyBlock, scores: tk.View, row: tk.Int) -> tk.View:
-        """The part of a mask that lies over a tile of scores."""
-        (rows, keys), own = scores.shape, mask[self._batch, block.head]
-        return own.window((self._token + row, rows, 1), (block.start, keys, 1))
+        """The part of a head's mask that lies over a tile of scores."""
+        rows, keys = scores.shape
+        return mask.window((self._token + row, rows, 1), (block.start, keys, 1))
 
     def _hide(self, block: _KeyBlock, scores: tk.View, row: tk.Int) -> None:
         operands = self._operands
         if operands.mask is not None:
-            apply_mask(scores, self._over(operands.mask, block, scores, row))
+            mask = operands.mask[self._batch, block.head]
+            apply_mask(scores, self._over(mask, block, scores, row))
         if operands.operator.causal and operands.out.dims[1] > 1:
             lead = self._lead - block.start
             hide_causally(scores, lead, row, self._tile.heads, operands.operator.window)

@@ -8,12 +8,13 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import Layout
+from opbase.core.layout import Layout, ceil_div
 from opbase.ops.templates.boxes import without_repeats
 from opbase.runtime.operators.operator import Operator
 
 # Below this, float32 keeps too little of a score that a mask was added to.
 _DROWNED = -1000
+_BITS = tuple(1 << bit for bit in range(8))
 
 
 class AttentionOperator(Operator):
@@ -70,24 +71,29 @@ class AttentionOperator(Operator):
     def without_keep(self, optional: Sequence[Any]) -> tuple[list[Any], Any]:
         """With dropout, the last input says which weights to keep."""
         given = [each for each in optional if each is not None]
-        if self.dropout and not (given and given[-1].dtype in (tk.boolean, np.dtype(bool))):
-            raise invalid_tensor(f"{self.name} with dropout takes, last, the bool weights to keep")
+        if self.dropout and not (given and given[-1].dtype in (tk.u8, np.dtype(np.uint8))):
+            raise invalid_tensor(f"{self.name} with dropout takes, last, the uint8 mask of bits")
         return (given[:-1], given[-1]) if self.dropout else (given, None)
 
-    def drop_in_place(self, keep: tk.View, *tiles: tk.View) -> None:
-        """`keep` is a view in global memory."""
-        kept = tk.copy(without_repeats(keep), tk.UB())
+    def drop_in_place(self, keep: tk.View, head: tk.Int, *tiles: tk.View) -> None:
+        """`keep` is a part of `head`'s matrix in global memory. Heads count over the batch."""
+        kept = (tk.cast(tk.copy(keep, tk.UB()), tk.i32) & tk.lookup(_BITS, head % 8)) != 0
         for tile in tiles:
             tk.where(kept, tk.mul(tile, 1 / (1 - self.dropout), out=tile), 0.0, out=tile)
 
     def dropped(self, weights: Array, keep: Array | None) -> Array:
-        return weights if keep is None else np.where(keep, weights / (1 - self.dropout), 0)
+        if keep is None:
+            return weights
+        bits = np.unpackbits(keep, axis=0, count=len(weights) * weights.shape[1], bitorder="little")
+        return np.where(bits.reshape(weights.shape), weights / (1 - self.dropout), 0)
 
     def check_optional(self, q: Layout, k: Layout, *optional: Layout | None) -> None:
         others, keep = self.without_keep(optional)
         mask, sinks = self.mask_and_sinks(others)
         self.check_mask(mask, q, k)
-        self.check_mask(keep, q, k)
+        shape = (ceil_div(q.shape[0] * q.shape[2], 8), q.shape[1], k.shape[1])
+        if keep is not None and keep.shape != shape:
+            raise invalid_tensor(f"{self.name}: dropout's mask must be {list(shape)}")
         if sinks is not None and (sinks.shape != q.shape[2:3] or not sinks.dtype.is_float):
             raise invalid_tensor(
                 f"{self.name} needs {q.shape[2]} float sink logits, one for each head, not "

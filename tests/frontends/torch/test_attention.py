@@ -54,12 +54,13 @@ def test_a_learned_bias_gets_its_gradient(npu):
 
 def test_dropout_thins_the_same_weights_both_ways(npu):
     torch.manual_seed(0)
-    q, k = (torch.randn(2, 3, 24, 24, dtype=torch.float64, requires_grad=True) for _ in range(2))
-    v = torch.eye(24, dtype=torch.float64).expand(2, 3, 24, 24).clone().requires_grad_()
+    q, k = (torch.randn(2, 5, 24, 24, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    v = torch.eye(24, dtype=torch.float64).expand(2, 5, 24, 24).clone().requires_grad_()
     there = [each.detach().float().npu().requires_grad_() for each in (q, k, v)]
     out = attention(*there, dropout_p=0.25)
     kept = out.cpu() != 0  # with these values, the result is the weights
     assert 0.7 < kept.double().mean() < 0.8
+    assert len(kept.flatten(0, 1).unique(dim=0)) == 10  # no two heads share a mask
     expected = ((q @ k.mT / 24**0.5).softmax(-1) * kept / 0.75) @ v
     upstream = torch.randn_like(expected)
     ours = out, *torch.autograd.grad(out, there, upstream.float().npu())

@@ -168,11 +168,57 @@ def test_several_chips_are_refused_with_what_to_use(npu):
         torch.distributed.init_process_group("hccl")
 
 
-def test_asking_for_hf32_gives_a_note(npu):
+@pytest.mark.parametrize("kind", ["matmul", "conv"])
+def test_allow_hf32_rounds_one_kind_of_operator_to_11_bits_both_ways(npu, kind):
+    fine = 1 + 2**-12
+    operators = {"matmul": torch.matmul, "conv": torch.nn.functional.conv2d}
+
+    def results(name):
+        x, w = (torch.full((1, 1, 1, 1), fine).npu().requires_grad_() for _ in "xw")
+        y = operators[name](x, w)
+        return [each.item() for each in (y, *torch.autograd.grad(y, (x, w), torch.ones_like(y)))]
+
+    full = pytest.approx([fine**2, fine, fine], rel=1e-6)
+    assert results(kind) == full
+    getattr(torch.npu, kind).allow_hf32 = True
+    for name in operators:
+        assert results(name) == ([1, 1, 1] if name == kind else full)
+    getattr(torch.npu, kind).allow_hf32 = False
+    assert results(kind) == full
+
+
+def test_a_note_says_that_a_cards_convolutions_default_to_hf32(npu):
     from opbase.frontends.torch.context import context_of
 
-    torch.npu.utils.set_device(0)
-    torch.npu.conv.allow_hf32 = False
+    x = torch.ones(1, 1, 2, 2).npu()
+    torch.nn.functional.conv2d(x.half(), x.half())
     assert not context_of(npu).notes
-    torch.npu.matmul.allow_hf32 = True
-    assert "full precision" in "".join(context_of(npu).notes)
+    torch.nn.functional.conv2d(x, x)
+    assert "allow_hf32" in "".join(context_of(npu).notes)
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (7, 1001)])
+def test_dropouts_gradient_has_its_mask_whatever_the_strides(npu, shape):
+    x = torch.rand(shape).add(1).npu().requires_grad_()
+    y = torch.nn.functional.dropout(x.T, 0.25)
+    assert y.stride() == x.T.stride()
+    upstream = torch.rand(y.shape)
+    y.backward(upstream.npu())
+    factors = (y.cpu() != 0) / 0.75
+    torch.testing.assert_close(y.cpu(), x.T.cpu() * factors)
+    torch.testing.assert_close(x.grad.T.cpu(), upstream * factors)
+
+
+def test_dropout_keeps_a_bit_for_each_element_and_attention_none():
+    def kept_bytes(function, *args, **options):
+        before = torch.npu.memory_allocated()
+        result = function(*args, **options)
+        return torch.npu.memory_allocated() - before - result.nbytes
+
+    attention = torch.nn.functional.scaled_dot_product_attention
+    with ob.Device(values=False):
+        x = torch.ones(1, 16, 1024, 64, dtype=torch.float16).npu().requires_grad_()
+        assert kept_bytes(torch.nn.functional.dropout, x, 0.1) == x.numel() // 8
+        without, peak = kept_bytes(attention, x, x, x), torch.npu.max_memory_allocated()
+        assert kept_bytes(attention, x, x, x, dropout_p=0.1) == without
+        assert torch.npu.max_memory_allocated() - peak == pytest.approx(16 * MIB // 8, rel=0.1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from opbase.core.dtypes import DType
@@ -49,6 +50,12 @@ def as_number(value: float, dtype: DType) -> float:
     if dtype is DType.BOOL:
         return int(bool(value))
     return float(value) if dtype.is_float or value != value or abs(value) > 2**64 else int(value)
+
+
+def rounded(value: float, dtype: DType) -> float:
+    """For the operators that convert a number to their tensor's float type before they use it."""
+    with np.errstate(over="ignore"):
+        return float(np.float64(value).astype(dtype.numpy)) if dtype.is_float else value
 
 
 def repeated_for(sizes: Sequence[int] | int, rank: int) -> list[int]:

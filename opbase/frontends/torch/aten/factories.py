@@ -1,6 +1,6 @@
 """Ranges and random numbers."""
 
-from math import ceil, isfinite, prod
+from math import ceil, isfinite
 from typing import Any, TypeAlias
 
 import torch
@@ -59,15 +59,6 @@ def _fractions(shape: Any, generator: Generator) -> Tensor:
     return _drawn("uniform", shape, DType.FLOAT32, generator)
 
 
-def _mask(shape: Any, p: float, generator: Generator) -> Tensor:
-    """The quicker kernel rounds `p` to 16 bits, which is too coarse for rare events."""
-    size = prod(shape)
-    if not size or min(p, 1 - p) < 2**-6:
-        return _drawn("bernoulli", shape, DType.BOOL, generator, p=p)
-    flat: Tensor = launch("dropout_mask", size=size, keep=p, seed=next_seed(generator))
-    return reshaped(flat[:size], shape)
-
-
 def _exponential(shape: Any, generator: Generator) -> Tensor:
     """Above zero, so that it can be a divisor."""
     fractions = launch("add", _fractions(shape, generator), scalar=2.0 ** -(_DRAWN_BITS + 1))
@@ -105,9 +96,8 @@ def bernoulli(x: Tensor, p: Operand, generator: Generator) -> Tensor:
     if isinstance(p, Tensor):
         chances = expanded(cast(p, DType.FLOAT32), x.shape)
         return cast(launch("less", _fractions(x.shape, generator), chances), x.dtype)
-    if x.dtype.is_float:
-        return _drawn("bernoulli", x.shape, x.dtype, generator, p=p)
-    return cast(_mask(x.shape, p, generator), x.dtype)
+    dtype = x.dtype if x.dtype.is_float else DType.BOOL
+    return cast(_drawn("bernoulli", x.shape, dtype, generator, p=p), x.dtype)
 
 
 @entry("random_.from", pure=False)
@@ -153,7 +143,7 @@ def multinomial(weights: Tensor, count: int, replacement: bool, generator: Gener
 def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:
         return x, filled(x.shape, 1, DType.BOOL)
-    kept = _mask(x.shape, 1 - p, None)
+    kept = _drawn("bernoulli", x.shape, DType.BOOL, None, p=1 - p)
     return dropout_backward(x, kept, 1 / (1 - p) if p < 1 else 0), kept
 
 

@@ -3,8 +3,10 @@
 from opbase.core.dtypes import DType
 from opbase.frontends.torch.aten.arguments import require
 from opbase.frontends.torch.aten.table import entry
+from opbase.frontends.torch.context import context_of
 from opbase.ops.decompositions import matmuls
-from opbase.ops.decompositions.calls import cast, launch, transposed
+from opbase.ops.decompositions.calls import cast, transposed
+from opbase.runtime.device import device_of
 from opbase.runtime.memory.tensor import Tensor
 
 _RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}
@@ -16,16 +18,20 @@ def _check(ranks: tuple[int, int], a: Tensor, b: Tensor, *others: Tensor) -> Non
     require(all(each.dtype is a.dtype for each in (b, *others)), "the dtypes differ")
 
 
+def _in_hf32(x: Tensor) -> bool:
+    return context_of(device_of(x)).allow_hf32.get("matmul", False)
+
+
 def _register(name: str, adding: str | None) -> None:
     @entry(name)
     def multiply(a: Tensor, b: Tensor) -> Tensor:
         _check(_RANKS[name], a, b)
-        return matmuls.matmul(a, b)
+        return matmuls.matmul(a, b, hf32=_in_hf32(a))
 
     @entry(*[adding] if adding else [])
     def multiply_and_add(c: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
         _check(_RANKS[name], a, b, c)
-        return matmuls.gemm(a, b, c, alpha, beta)
+        return matmuls.gemm(a, b, c, alpha, beta, _in_hf32(a))
 
 
 for _name in _RANKS:
@@ -51,8 +57,7 @@ def grouped_matmul(
     if a.ndim == b.ndim:
         return matmuls.on_cube("grouped_matmul_grad", transposed(a), b, ends)
     if a.ndim == 3:
-        y = transposed(grouped_matmul(transposed(b), transposed(a), ends, None, None))
-        return launch("copy", y)
+        return transposed(grouped_matmul(transposed(b), transposed(a), ends, None, None))
     weights, transpose_b = matmuls.as_stored(b)
     y = matmuls.on_cube("grouped_matmul", a, weights, ends, transpose_b=transpose_b, padded=True)
     return cast(y, a.dtype)

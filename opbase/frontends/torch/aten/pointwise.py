@@ -5,7 +5,7 @@ from functools import partial
 from math import isnan
 
 from opbase.core.dtypes import DType
-from opbase.frontends.torch.aten.arguments import as_number, require
+from opbase.frontends.torch.aten.arguments import as_number, require, rounded
 from opbase.frontends.torch.aten.table import entry
 from opbase.ops.decompositions.calls import (
     Operand,
@@ -16,7 +16,6 @@ from opbase.ops.decompositions.calls import (
     filled,
     launch,
 )
-from opbase.ops.templates.vector import holds
 from opbase.runtime.memory.tensor import Tensor
 
 _BOTH = "self other"
@@ -56,8 +55,6 @@ for _name, _overloads in {
     "maximum": "maximum",
     "minimum": "minimum",
     "floor_divide": "floor_divide floor_divide.Scalar",
-    "fmod": "fmod.Tensor fmod.Scalar",
-    "remainder": "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor",
     **{
         f"bitwise_{kind}": f"bitwise_{kind}.Tensor bitwise_{kind}.Scalar"
         for kind in ("and", "or", "xor")
@@ -77,7 +74,21 @@ def divide(a: Operand, b: Operand, rounding_mode: str | None) -> Tensor:
         require(_dtype(a, b).is_float, "true division of integers is `div` without a mode")
         return binary("div", a, b)
     require(rounding_mode in ("floor", "trunc"), f"{rounding_mode!r} is no rounding mode")
+    if rounding_mode == "trunc" and isinstance(b, Tensor) and b.dtype.is_float:
+        return launch("trunc", binary("div", a, b))  # PyTorch rounds the quotient first
     return binary(f"{rounding_mode}_divide", a, b)
+
+
+def _modulo(name: str, *operands: Operand) -> Tensor:
+    """PyTorch rounds a number to the tensor's dtype, and the quotient multiplies that error."""
+    dtype = _dtype(*operands)
+    return binary(name, *[x if isinstance(x, Tensor) else rounded(x, dtype) for x in operands])
+
+
+entry("fmod.Tensor", "fmod.Scalar", promote=_BOTH)(partial(_modulo, "fmod"))
+entry("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor", promote=_BOTH)(
+    partial(_modulo, "remainder")
+)
 
 
 @entry("pow.Tensor_Tensor", "pow.Tensor_Scalar", "pow.Scalar", promote="self exponent")
@@ -90,8 +101,7 @@ def power(a: Operand, b: Operand) -> Tensor:
 
 
 def compared(name: str, a: Operand, b: Operand) -> Tensor:
-    if not isinstance(b, Tensor) and _dtype(a).is_float and not holds(_dtype(a), b):
-        b *= float("inf")  # PyTorch converts the number first
+    b = b if isinstance(b, Tensor) else rounded(b, _dtype(a))
     if _dtype(a, b) is DType.BOOL and "equal" not in (name, name[4:]):
         a, b = (cast(x, DType.UINT8) if isinstance(x, Tensor) else int(x) for x in (a, b))
     return binary(name, a, b)

@@ -153,7 +153,7 @@ def kth_value(x: Tensor, k: int, dim: int, keepdim: bool) -> Pair:
     require(0 < k <= row.shape[axis], "k is out of range")
     part = slice(k - 1, k) if keepdim and x.ndim else k - 1
     values, places = (along(each, axis, part) for each in indexing.top_k(row, k, axis, False))
-    return launch("copy", values), launch("copy", places)
+    return values, places
 
 
 @entry("median.dim")

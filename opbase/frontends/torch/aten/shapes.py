@@ -40,8 +40,7 @@ def pad(x: Tensor, pads: Sequence[int], value: float) -> Tensor:
     widths = _widths(x.ndim, pads)
     for size, (before, after) in zip(x.shape, widths, strict=True):
         require(size + min(before, 0) + min(after, 0) >= 0, "it crops more than there is")
-    y = indexing.padded(x, widths, as_number(value, x.dtype))
-    return y if y.layout.is_contiguous else launch("copy", y)
+    return indexing.padded(x, widths, as_number(value, x.dtype))
 
 
 def _border(mode: str, rank: int, shape: Sequence[int], pads: Sequence[int]) -> Positions:

@@ -6,7 +6,7 @@
 
 An entry gets every argument of the schema, defaults included, with our tensors and dtypes in place
 of PyTorch's, and without `layout`, `device`, `pin_memory` and `memory_format`. It returns what the
-schema returns, in the right shape and dtype, with any strides.
+schema returns, in the right shape and dtype, with any strides: it then gets PyTorch's.
 
 - The in-place and `out=` overloads follow from the functional one, and its last kernel writes
   straight to their tensor. An entry for an in-place overload, such as `normal_`, likewise returns
@@ -32,6 +32,7 @@ class Entry:
     floats: bool = False
     pure: bool = True
     wide: str = ""
+    sets_strides: bool = False  # for an operator of our own, whose results keep theirs
 
 
 ENTRIES: dict[str, Entry] = {}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,13 @@ from opbase.core.source import Source
 from opbase.frontends.torch.aten.table import Entry
 from opbase.frontends.torch.context import begin_call, context_of, npu, submit_batch
 from opbase.frontends.torch.eager.fallback import run_on_host
+from opbase.frontends.torch.eager.memory_formats import (
+    Order,
+    elementwise_order,
+    inverse,
+    is_elementwise,
+    result_order,
+)
 from opbase.frontends.torch.eager.plans import Plan
 from opbase.frontends.torch.eager.promotion import kind, result_dtype
 from opbase.frontends.torch.eager.signatures import Signature
@@ -23,6 +31,7 @@ from opbase.frontends.torch.errors import for_scripts
 from opbase.frontends.torch.memory.storage import check_device, resize
 from opbase.frontends.torch.memory.valueless import assume_first, is_valueless, run_valueless
 from opbase.frontends.torch.tensors import NPU, TORCH_DTYPES, Unsupported, operand, our_dtype
+from opbase.ops.decompositions.calls import expanded
 from opbase.runtime.device import Device, device_of
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor
@@ -89,10 +98,10 @@ class Kernel:
         shapes, start_us = [target.shape for target in targets], device.machine.host.now_us
         with collection_paused(), Translation(device, stream, source) as translation:
             try:
-                results = self.translate(args, kwargs)
                 if targets:
-                    self._store(translation, _leaves([results]), targets, buffers)
-                results = None if targets else _owned(results, set(buffers))
+                    results = _leaves([self.translate(args, kwargs)])
+                    self._store(translation, results, targets, buffers)
+                results = None if targets else self._results(translation, args, kwargs, buffers)
             except OpbaseError as error:
                 has_waited = device.machine.host.now_us != start_us  # so it may be earlier work's
                 if error.status not in _BAD_ARGUMENTS or (has_waited and device.values):
@@ -106,6 +115,26 @@ class Kernel:
             and shapes == [target.shape for target in targets]
         )
         return plan, is_pure
+
+    def _results(
+        self, translation: Translation, args: Any, kwargs: dict[str, Any], arguments: list[Buffer]
+    ) -> Any:
+        """With the strides that PyTorch gives them, and in memory of their own."""
+        operands = args[::-1] if self.name == "aten::rsub" else args
+        order = elementwise_order(operands) if is_elementwise(self.op) else ()
+        is_permuted = [*order] != sorted(order)
+        convert = partial(_in_order, order) if is_permuted else operand
+        results, taken = self.translate(args, kwargs, convert), set(arguments)
+
+        def finished(result: Tensor) -> Tensor:
+            is_temporary = result.buffer not in taken
+            taken.add(result.buffer)
+            if not (self.entry.sets_strides and is_temporary):
+                stored_order = result_order(self.op, args, result.ndim)
+                result = translation.stored(result, stored_order, is_temporary)
+            return result.permute(*inverse(order)) if is_permuted else result
+
+        return _mapped(finished, results)
 
     def translate(self, args: Any, kwargs: dict[str, Any], convert: Any = operand) -> Any:
         entry, bound = self.entry, self.signature.bind(args, kwargs)
@@ -207,6 +236,12 @@ def _leaves(values: Any) -> list[Any]:
     return leaves
 
 
+def _mapped(function: Callable[[Tensor], Tensor], results: Any) -> Any:
+    if isinstance(results, list | tuple):
+        return type(results)([_mapped(function, each) for each in results])
+    return function(results) if isinstance(results, Tensor) else results
+
+
 def _converted(value: Any, dtype: torch.dtype) -> Any:
     ours = our_dtype(dtype)
     if isinstance(value, list):
@@ -216,13 +251,7 @@ def _converted(value: Any, dtype: torch.dtype) -> Any:
     return None if value is None else _NUMBER_TYPES[kind(dtype)](value)
 
 
-def _owned(results: Any, taken: set[Buffer]) -> Any:
-    """A result shares memory with no argument and no other result, nor among its elements."""
-    if isinstance(results, list | tuple):
-        return type(results)([_owned(each, taken) for each in results])
-    if not isinstance(results, Tensor):
-        return results
-    if results.buffer in taken or results.nbytes > results.layout.span_bytes:
-        return ops.copy(results)
-    taken.add(results.buffer)
-    return results
+def _in_order(order: Order, tensor: torch.Tensor) -> Tensor:
+    """An operand of an elementwise operator, with its axes as they will lie in the result."""
+    x = operand(tensor)
+    return expanded(x, (*[1] * (len(order) - x.ndim), *x.shape)).permute(*order) if x.ndim else x

@@ -9,8 +9,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from opbase.core.errors import OpbaseError
 from opbase.frontends.torch.context import context_of, npu
+from opbase.frontends.torch.eager.memory_formats import elementwise_order, inverse
 from opbase.frontends.torch.errors import NoKernel
-from opbase.frontends.torch.memory.storage import check_device, empty, resize
+from opbase.frontends.torch.memory.storage import check_device, resize
 from opbase.frontends.torch.memory.transfers import download, upload
 from opbase.frontends.torch.memory.valueless import is_valueless, run_valueless, valueless
 from opbase.frontends.torch.tensors import NPU, owner_of
@@ -47,7 +48,7 @@ def run_on_host(op: Any, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
     context = context_of(device)
 
     copies = {id(tensor): torch.empty_like(tensor, device=_CPU) for tensor in outputs}
-    copies |= {id(tensor): download(tensor) for tensor in inputs}
+    copies |= {id(tensor): _on_host(tensor) for tensor in inputs}
     if any(map(is_valueless, copies.values())):
         copies |= {id(tensor): valueless(tensor.shape, tensor.dtype) for tensor in written}
 
@@ -75,11 +76,17 @@ def run_on_host(op: Any, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
         if value.layout is not torch.strided or value.is_quantized:
             raise OpbaseError(f"{schema.name} gives a kind of tensor that the npu does not hold")
         with device.current():
-            result = empty(value.shape, dtype=value.dtype)
+            result = torch.empty_like(value, device=NPU)
         upload(result, value)
         return result
 
     return tree_map(to_device, results)
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """With its order of axes, which the results may follow."""
+    order = tuple(elementwise_order([tensor]))
+    return download(tensor.permute(order)).permute(inverse(order))
 
 
 @contextmanager

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import deque
 
 from opbase import ops
+from opbase.core.layout import Layout
 from opbase.core.source import Source
+from opbase.frontends.torch.eager.memory_formats import Order, inverse
 from opbase.runtime.caller import called_from
 from opbase.runtime.calls.operators import call_operator
 from opbase.runtime.device import Device, active
-from opbase.runtime.launch.launch import Launch
+from opbase.runtime.launch.launch import Launch, unplaced
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.stream import Stream
 
@@ -22,7 +24,8 @@ class Translation:
     """
 
     def __init__(self, device: Device, stream: Stream, source: Source) -> None:
-        self._device, self._stream, self._blame = device, stream, called_from(source)
+        self._device, self._stream, self._source = device, stream, source
+        self._blame = called_from(source)
         self.launches: list[Launch] = []  # those still to submit when the block ends
 
     def __enter__(self) -> Translation:
@@ -46,6 +49,15 @@ class Translation:
             self._outer[0].schedule(device, queue, awaited)
         while queue:
             queue.popleft().submit(self._stream)
+
+    def stored(self, result: Tensor, order: Order, is_temporary: bool) -> Tensor:
+        """The result, dense with its axes in that order."""
+        layout = Layout.dense([result.shape[axis] for axis in order], result.dtype)
+        target = unplaced(self._device, layout, self._source).permute(*inverse(order))
+        if is_temporary and result.permute(*order).layout.is_contiguous:
+            return result.strided(target.shape, target.strides)
+        self.store(result, target, is_temporary)
+        return target
 
     def store(self, result: Tensor, target: Tensor, is_temporary: bool) -> None:
         """Puts a result in `target`: straight from the last kernel if it can, else by a copy."""

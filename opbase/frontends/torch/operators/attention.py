@@ -5,10 +5,11 @@ from typing import Any
 import torch
 
 from opbase import ops
-from opbase.frontends.torch.context import context_of, npu
+from opbase.frontends.torch.context import context_of, next_seed, npu
 from opbase.frontends.torch.errors import NoKernel
 from opbase.frontends.torch.modules import script_line
 from opbase.frontends.torch.operators.custom import blank, custom, gradient, uninitialised
+from opbase.frontends.torch.operators.dropout import draw_mask
 from opbase.runtime.memory.tensor import Tensor
 
 aten = torch.ops.aten
@@ -17,12 +18,12 @@ _ATTRIBUTES = ("causal", "scale", "window", "dropout")
 
 
 @custom(
-    f"flash_attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}, int statistics, int[]? kv_lengths)"
-    " -> (Tensor, Tensor)",
+    f"flash_attention(Tensor q, Tensor k, Tensor v, {_OPTIONS}, int statistics, "
+    "int[]? kv_lengths, int? seed) -> (Tensor, Tensor)",
     has_gradient=True,
 )
 def _flash_attention(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-    mask, keep, *attributes, statistics, kv_lengths = rest
+    mask, keep, *attributes, statistics, kv_lengths, _ = rest
     out = blank((*q.shape[:-1], v.shape[-1]), like=q)
     rows = uninitialised((statistics, q.shape[0], q.shape[2], q.shape[1]), "float32")
     ops.flash_attention(
@@ -48,12 +49,25 @@ def _flash_attention_grad(*operands: Any) -> Any:
     return ops.flash_attention_grad(*tensors, out=grads, **attributes)
 
 
-@gradient(_flash_attention, lambda inputs, outputs: (*inputs, *outputs))
-def _backward(q: Any, k: Any, v: Any, *rest: Any) -> Any:
-    *options, _, kv_lengths, out, statistics, grad, _ = rest
+def _saved(inputs: Any, outputs: Any) -> Any:
+    """As in torch_npu, dropout's mask is drawn again from its seed, and so is not kept."""
+    q, k, v, mask, keep, *options, seed = inputs
+    return q, k, v, mask, keep if seed is None else None, *options, seed, *outputs
+
+
+@gradient(_flash_attention, _saved)
+def _backward(q: Any, k: Any, v: Any, mask: Any, keep: Any, *rest: Any) -> Any:
+    *attributes, dropout, _, kv_lengths, seed, out, statistics, grad, _ = rest
     if kv_lengths is not None:
         raise NoKernel("attention with lengths of keys has no gradient")
+    keep = keep if seed is None else _dropout_mask(q, k, dropout, seed)
+    options = mask, keep, *attributes, dropout
     return _flash_attention_grad(q, k, v, grad, out, statistics[0], *options)
+
+
+def _dropout_mask(q: torch.Tensor, k: torch.Tensor, dropout: float, seed: int | None) -> Any:
+    batch, queries, heads, _ = q.shape
+    return draw_mask(q, [(batch * heads + 7) // 8, queries, k.shape[1]], 1 - dropout, seed)
 
 
 def flash_attention(
@@ -71,12 +85,13 @@ def flash_attention(
     """As our operator, on B,S,N,D. It also gives 0, 1 or 3 `statistics`, stacked."""
     if torch.is_grad_enabled() and any(each.requires_grad for each in (q, k, v)):
         statistics = max(statistics, 1)
-    keep = None
-    if dropout:  # as the vendor does, a kernel of its own draws the mask
-        keep = q.new_empty((len(q), q.shape[2], q.shape[1], k.shape[1]), dtype=torch.bool)
-        keep = keep.bernoulli_(1 - dropout)
+    keep = seed = None
+    if dropout:
+        is_traced = torch._C._len_torch_dispatch_stack()  # which would make the seed a constant
+        seed = None if is_traced else next_seed()
+        keep = _dropout_mask(q, k, dropout, seed)
     options = mask, keep, causal, scale, window, dropout
-    out, rows = _flash_attention(q, k, v, *options, statistics, kv_lengths)
+    out, rows = _flash_attention(q, k, v, *options, statistics, kv_lengths, seed)
     return out, rows.detach()
 
 

@@ -25,15 +25,23 @@ from opbase.runtime.memory.tensor import Tensor
 _library = torch.library.Library("opbase", "DEF")
 
 
-def custom(schema: str, has_gradient: bool = False) -> Callable[[Callable[..., Any]], Any]:
-    """Makes an operator from a function that has the form of an entry of the table."""
+def custom(
+    schema: str,
+    has_gradient: bool = False,
+    is_random: bool = False,
+    meta: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Any]], Any]:
+    """Makes an operator from a function that has the form of an entry of the table.
+
+    `meta` gives `torch.compile` its results' shapes. Without one it is compiled for each shape.
+    """
 
     def define(function: Callable[..., Any]) -> Any:
-        name = _library.define(schema)
+        name = _library.define(schema, tags=[torch.Tag.nondeterministic_seeded] * is_random)
         op = getattr(torch.ops.opbase, name).default
-        kernel = Kernel(op, Entry(function))
+        kernel = Kernel(op, Entry(function, pure=not is_random, sets_strides=True))
         _library.impl(name, kernel, "PrivateUse1")
-        _library.impl(name, partial(_shapes_only, kernel), "Meta")
+        _library.impl(name, meta or partial(_shapes_only, kernel), "Meta")
         if not has_gradient:
             gradient(op, lambda inputs, outputs: [name])(_no_gradient)
         return op

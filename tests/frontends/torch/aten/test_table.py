@@ -107,3 +107,18 @@ def test_draws_follow_their_distributions(npu):
     (y := F.dropout(x, 0.2)).sum().backward()
     assert torch.equal(x.grad, y) and abs((y == 1.25).sum().item() / count - 0.8) < 0.015
     assert not host_fallbacks()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_16_bit_operators_round_numbers_and_quotients_where_pytorch_does(npu, dtype):
+    a, b = (torch.randn(2, 500, generator=torch.Generator().manual_seed(0)) * 9).to(dtype)
+    a[0] = 0.3
+    for operator in (
+        lambda a, b: torch.div(a * 9, b, rounding_mode="trunc"),
+        lambda a, b: a % 0.3,
+        lambda a, b: a.fmod(0.3),
+        lambda a, b: a == 0.3,
+        lambda a, b: a > 0.3,
+        lambda a, b: a < 1e39,
+    ):
+        assert torch.equal(operator(a.npu(), b.npu()).cpu(), operator(a, b))

@@ -14,6 +14,7 @@ from opbase.frontends.torch.torch_npu.npu.amp import (
 )
 from opbase.frontends.torch.torch_npu.npu.devices import (
     _is_in_bad_fork,
+    aclnn,
     config,
     conv,
     current_device,
@@ -74,6 +75,7 @@ __all__ = [
     "NPUGraph",
     "Stream",
     "_is_in_bad_fork",
+    "aclnn",
     "amp",
     "config",
     "conv",

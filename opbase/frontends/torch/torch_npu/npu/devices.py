@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from opbase.frontends.torch.context import context_of, has_npu, npu
+from opbase.frontends.torch.context import context_of, has_npu, next_device_hf32, npu
 from opbase.frontends.torch.memory.storage import check_device
 from opbase.runtime.device import Device
 
@@ -16,20 +16,28 @@ config = SimpleNamespace(allow_internal_format=False)
 
 
 class _Precision:
-    """`torch.npu.matmul` and `torch.npu.conv`. Float32 is never rounded to HF32."""
+    """Whether one kind of operator rounds float32 operands to HF32."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
 
     @property
     def allow_hf32(self) -> bool:
-        return False
+        return _hf32_settings().get(self._kind, False)
 
     @allow_hf32.setter
     def allow_hf32(self, is_allowed: bool) -> None:
-        if is_allowed:
-            note = "allow_hf32 has no effect: float32 is multiplied, and timed, in full precision"
-            context_of(npu()).notes[note] = None
+        if has_npu() and bool(is_allowed) != self.allow_hf32:
+            context_of(npu()).plans.clear()
+        _hf32_settings()[self._kind] = bool(is_allowed)
 
 
-matmul = conv = _Precision()
+def _hf32_settings() -> dict[str, bool]:
+    return context_of(npu()).allow_hf32 if has_npu() else next_device_hf32
+
+
+matmul = _Precision("matmul")
+conv = aclnn = _Precision("conv")
 
 
 class Properties(NamedTuple):
