@@ -4,11 +4,11 @@ A kernel is taken to walk all its operands side by side, from their starts to th
 that it uses again and again, as a matmul does its weights, is walked in a shorter lap.
 """
 
-from bisect import bisect_left, insort
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import takewhile
 
 from hwmodel.fast.reuse import Use
 from hwmodel.program.addresses import Range
@@ -16,8 +16,41 @@ from hwmodel.program.timing import PINNED, CacheState
 
 # Shares are kept in steps, so that launches that find much the same state share one timing.
 _STEPS = 64
-# Of each operand that a launch passes through the cache: its number, its range and its use.
+# Of each operand that a launch passes through the cache: its number, its bounds and its use.
 _Cached = list[tuple[int, int, int, Use]]
+
+
+class Operands:
+    """A kernel's operands at their addresses: all of a launch that does not depend on the cache."""
+
+    __slots__ = ("all_found", "cached", "homes", "none_found", "touched", "wanted")
+
+    def __init__(self, ranges: Sequence[Range], uses: Sequence[Use]) -> None:
+        # The home of an operand is the first with the same range, and takes over its use.
+        self.homes: tuple[int, ...] = ()
+        if len(set(ranges)) < len(ranges):
+            self.homes, merged = tuple(map(ranges.index, ranges)), [Use()] * len(uses)
+            for home, use in zip(self.homes, uses, strict=True):
+                merged[home] = merged[home].joined(use, max)
+            uses = merged
+        self.cached: _Cached = []
+        self.wanted: list[tuple[int, int, float, float]] = []  # bounds, bytes and dirty share
+        self.touched, none_found, all_found = 0.0, [], []
+        for number, (start, end, pinned) in enumerate(ranges):
+            size, written, low, high, _ = use = uses[number]
+            none_found.append(PINNED if pinned else 0.0)
+            if size and not pinned and start + low < end:
+                start, end = start + low, min(start + high, end)
+                self.cached.append((number, start, end, use))
+                self.wanted.append((start, end, size, written / size))
+                self.touched += size
+                all_found.append(1.0)
+            else:
+                all_found.append(none_found[-1])
+        self.none_found, self.all_found = none_found, self.by_home(all_found)
+
+    def by_home(self, shares: list[float]) -> tuple[float, ...]:
+        return tuple([shares[home] for home in self.homes] or shares)
 
 
 class _Lines:
@@ -31,7 +64,9 @@ class _Lines:
         self.used = used  # the bytes that had passed through the cache before its last launch
 
     def within(self, start: int, end: int) -> float:
-        return self.held * (min(end, self.end) - max(start, self.start)) / (self.end - self.start)
+        first, last = self.start, self.end
+        overlap = (end if end < last else last) - (start if start > first else first)
+        return self.held * overlap / (last - first)
 
 
 class L2:
@@ -41,63 +76,59 @@ class L2:
         self._lines: OrderedDict[int, _Lines] = OrderedDict()  # by end, the oldest first
         self._ends: list[int] = []
 
+    def copy(self) -> L2:
+        other = L2(self.size)
+        other._held, other._passed, other._ends = self._held, self._passed, self._ends.copy()
+        for end, x in self._lines.items():
+            other._lines[end] = _Lines(x.start, x.end, x.held, x.dirty, x.used)
+        return other
+
     def launch(self, ranges: Sequence[Range], uses: Sequence[Use]) -> CacheState:
         """Passes a kernel's operands through the cache, and says what it found."""
-        homes: tuple[int, ...] = ()
-        if len(set(ranges)) < len(ranges):
-            homes = tuple(map(ranges.index, ranges))
-            uses = _merged(homes, tuple(uses))
-        if self._hits_throughout(ranges, uses):
-            return _all_resident(tuple([not use.size for use in uses]), self.size, homes)
-        resident = [PINNED if each.pinned else 0.0 for each in ranges]
-        cached = [
-            (number, start + use.low, min(start + use.high, end), use)
-            for number, ((start, end, pinned), use) in enumerate(zip(ranges, uses, strict=True))
-            if use.size and not pinned and start + use.low < end
-        ]
-        touched = sum([use.size for _, _, _, use in cached])
+        return self.pass_through(Operands(ranges, uses))
+
+    def pass_through(self, operands: Operands) -> CacheState:
+        if self._hits_throughout(operands):
+            return tuple.__new__(CacheState, (operands.all_found, 0.0, self.size, operands.homes))
+        resident, cached, touched = operands.none_found.copy(), operands.cached, operands.touched
         for number, start, end, use in cached:
-            share = self._found(start, end, use, cached, touched)
-            resident[number] = 1.0 if share >= 1 else round(share * _STEPS) / _STEPS
+            if share := self._found(start, end, use, cached, touched):
+                resident[number] = 1.0 if share >= 1 else round(share * _STEPS) / _STEPS
         # If the operands do not all fit, what the kernel's last stretch touched stays.
         stretch, evicted = 1.0, 0.0
         if touched > self.size:
             stretch = _stretch_that_fills(self.size, cached)
         for number, start, end, use in cached:
-            evicted += self._put(start, end, use, resident[number], min(stretch / use.lap, 1.0))
+            kept = stretch / use.lap if stretch < use.lap else 1.0
+            evicted += self._put(start, end, use, resident[number], kept)
         self._passed += touched
         if self._held > self.size:
             evicted += self._evict()
         write_back = round(evicted / touched * _STEPS) / _STEPS if evicted and touched else 0.0
-        if homes:
-            resident = [resident[home] for home in homes]
-        return CacheState(tuple(resident), write_back, self.size, homes)
+        return CacheState(operands.by_home(resident), write_back, self.size, operands.homes)
 
     def invalidate(self, start: int, end: int) -> None:
         """Forgets a range that a DMA engine has overwritten in DDR."""
         self._carve(start, end)
 
-    def _hits_throughout(self, ranges: Sequence[Range], uses: Sequence[Use]) -> bool:
+    def _hits_throughout(self, operands: Operands) -> bool:
         """The launch in short, if it finds just what it needs, too recently used to be evicted."""
-        found, touched, oldest = [], 0.0, self._passed
-        for (start, end, pinned), (size, written, low, high, _) in zip(ranges, uses, strict=True):
-            if not (size or pinned):
-                continue
-            lines = self._lines.get(start + high if start + high < end else end)
-            if pinned or lines is None or lines.start != start + low or lines.held != size:
+        by_end, passed, room = self._lines, self._passed, self.size - operands.touched
+        for start, end, size, _ in operands.wanted:
+            lines = by_end.get(end)
+            if lines is None or lines.start != start or lines.held != size:
                 return False
-            found.append((lines, written / size))
-            touched += size
-            if lines.used < oldest:
-                oldest = lines.used
-        if self._passed - oldest + touched > self.size or self._held > self.size:
+            if passed - lines.used > room:
+                return False
+        if self._held > self.size:
             return False
-        for lines, dirty in found:
-            self._lines.move_to_end(lines.end)
-            lines.used = self._passed
+        for _, end, _, dirty in operands.wanted:
+            by_end.move_to_end(end)
+            lines = by_end[end]
+            lines.used = passed
             if dirty > lines.dirty:
                 lines.dirty = dirty
-        self._passed += touched
+        self._passed += operands.touched
         return True
 
     def _overlapping(self, start: int, end: int) -> list[_Lines]:
@@ -105,7 +136,7 @@ class L2:
         if lines is not None and lines.start == start:
             return [lines]
         found = []
-        for number in range(bisect_left(self._ends, start + 1), len(self._ends)):
+        for number in range(bisect_right(self._ends, start), len(self._ends)):
             if (lines := self._lines[self._ends[number]]).start >= end:
                 break
             found.append(lines)
@@ -130,25 +161,23 @@ class L2:
 
         distance = later launches' bytes + the rest of its own launch's + this kernel's so far
         """
-        later = beside = 0.0
-        sizes = [use.size for _, _, _, use in cached]  # without what later launches have counted
+        later, beside, used = 0.0, 0.0, lines.used
         for other in reversed(self._lines.values()):
-            if other.used < lines.used:
-                break
-            if other.used == lines.used:
+            if other.used > used:
+                later += other.held
+            elif other.used == used:
                 beside += other.held
-                continue
-            later += other.held
-            for number, (_, start, end, _) in enumerate(cached):
-                if other.start < end and start < other.end:
-                    sizes[number] -= other.within(start, end)
-        distances = []
-        for at, done in zip(bounds, progress, strict=True):
-            distance = later + beside * (lines.end - at) / (lines.end - lines.start)
-            for size, (_, _, _, use) in zip(sizes, cached, strict=True):
-                if size > 0:
-                    distance += size * done / use.lap if done < use.lap else size
-            distances.append(distance)
+            else:
+                break
+        distances = [later + beside * (lines.end - at) / (lines.end - lines.start) for at in bounds]
+        for _, start, end, use in cached:
+            size = use.size  # without what later launches have counted
+            for other in self._overlapping(start, end) if later else ():
+                if other.used > used:
+                    size -= other.within(start, end)
+            if size > 0:
+                for side, done in enumerate(progress):
+                    distances[side] += size * done / use.lap if done < use.lap else size
         least, most = sorted(distances)
         return 1.0 if most <= self.size else max(self.size - least, 0) / (most - least + 1)
 
@@ -209,9 +238,14 @@ class L2:
         """Takes from the starts of the oldest launch's ranges, the same share of each."""
         dirty = 0.0
         while self._lines and (excess := self._held - self.size) > 1:
-            oldest = next(iter(self._lines.values())).used
-            launch = list(takewhile(lambda x: x.used == oldest, self._lines.values()))  # noqa: B023
-            share = min(excess / (sum([lines.held for lines in launch]) or 1), 1.0)
+            launch: list[_Lines] = []
+            held = 0.0
+            for lines in self._lines.values():
+                if launch and lines.used != launch[0].used:
+                    break
+                launch.append(lines)
+                held += lines.held
+            share = excess / held if excess < held else 1.0
             for lines in launch:
                 dirty += lines.held * lines.dirty * share
                 start = lines.start + int((lines.end - lines.start) * share) + 1
@@ -230,18 +264,3 @@ def _stretch_that_fills(size: int, cached: _Cached) -> float:
             return room / rate
         room, rate = room - walked, rate - walked / lap
     return 1.0
-
-
-@lru_cache(maxsize=1024)
-def _merged(homes: tuple[int, ...], uses: tuple[Use, ...]) -> list[Use]:
-    """The home of an operand is the first with the same range. It takes over the operand's use."""
-    merged = [Use()] * len(uses)
-    for home, use in zip(homes, uses, strict=True):
-        merged[home] = merged[home].joined(use, max)
-    return merged
-
-
-@lru_cache(maxsize=1024)
-def _all_resident(unused: tuple[bool, ...], size: int, homes: tuple[int, ...]) -> CacheState:
-    resident = [0.0 if unused[home] else 1.0 for home in homes or range(len(unused))]
-    return CacheState(tuple(resident), 0.0, size, homes)

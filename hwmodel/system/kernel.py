@@ -5,13 +5,17 @@ from __future__ import annotations
 from functools import cached_property
 
 from hwmodel.event.alone import run_alone
+from hwmodel.fast.l2 import Operands
 from hwmodel.fast.reuse import Use
 from hwmodel.fast.stage import StageTiming, time_stage
 from hwmodel.fast.timing import FastTiming
 from hwmodel.fast.traffic import DdrTraffic, Footprint
+from hwmodel.program.addresses import Range
 from hwmodel.program.instructions import Program, Stage
 from hwmodel.program.timing import CacheState, KernelTiming, LoadedProgram
 from hwmodel.spec.chip import Chip
+
+_MOST_PLACEMENTS = 256
 
 
 class TimedProgram(LoadedProgram):
@@ -23,6 +27,7 @@ class TimedProgram(LoadedProgram):
         self._estimates: dict[CacheState, FastTiming] = {}
         self._stage_timings: dict[tuple[Stage, tuple[bytes, ...]], StageTiming] = {}
         self._simulations: dict[CacheState, KernelTiming] = {}
+        self._operands: dict[tuple[Range, ...], Operands] = {}
 
     def on(self, chip: Chip) -> TimedProgram:
         """The same program on a chip that differs only in its speeds."""
@@ -33,6 +38,15 @@ class TimedProgram(LoadedProgram):
     @cached_property
     def uses(self) -> list[Use]:
         return self._footprint.uses
+
+    def operands_at(self, ranges: tuple[Range, ...]) -> Operands:
+        """The memory pool gives a program's launches the same few addresses again and again."""
+        operands = self._operands.get(ranges)
+        if operands is None:
+            if len(self._operands) >= _MOST_PLACEMENTS:
+                self._operands.clear()
+            operands = self._operands[ranges] = Operands(ranges, self.uses)
+        return operands
 
     def timing(self, state: CacheState) -> KernelTiming:
         """Of a launch that has the chip to itself."""

@@ -80,8 +80,9 @@ class Stream:
         done, now_us = 0, machine.env.now
         while done < most and queue:
             task = queue[0]
+            start_us = now_us if now_us > task.issued_us else task.issued_us
             try:
-                end_us = task.run_alone(machine, self, max(now_us, task.issued_us))
+                end_us = task.run_alone(machine, self, start_us)
                 if end_us is None:
                     break
                 now_us = end_us

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
@@ -25,7 +25,7 @@ class KernelTask(Task):
     # Replaces `program` where the work depends on data, which exists only once the kernel starts.
     late_program: Callable[[], TimedProgram] | None = None
 
-    def __init__(self, name: str, program: TimedProgram, ranges: Sequence[Range]) -> None:
+    def __init__(self, name: str, program: TimedProgram, ranges: tuple[Range, ...]) -> None:
         self.name, self.program, self.ranges = name, program, ranges
 
     def run(self, machine: Machine, stream: Stream) -> Steps:
@@ -35,7 +35,7 @@ class KernelTask(Task):
         if claim.ready is not None:
             yield claim.ready
         try:
-            state = machine.l2.launch(self.ranges, program.uses)
+            state = machine.l2.pass_through(program.operands_at(self.ranges))
             start = env.now + machine.chip.launch.gap
             timing: KernelTiming
             if program.exact and not machine.only_estimates:
@@ -60,11 +60,11 @@ class KernelTask(Task):
         if self.program.exact and not machine.only_estimates:
             return None
         program = self.program if self.late_program is None else self.late_program()
-        timing = program.estimate(machine.l2.launch(self.ranges, program.uses))
+        timing = program.estimate(machine.l2.pass_through(program.operands_at(self.ranges)))
         gap = machine.chip.launch.gap
         end_us = now_us + (gap + timing.launch_us)
-        for duration, _, _ in timing.segments:
-            end_us += duration
+        for segment in timing.segments:
+            end_us += segment.duration_us
         self._record(machine, stream, now_us + gap, end_us, timing)
         return end_us
 

@@ -18,47 +18,35 @@ def collection_paused() -> Iterator[None]:
             gc.enable()
 
 
-@contextmanager
-def collection_rare() -> Iterator[None]:
+class _RareCollection:
     """For long work that leaves cycles behind: they are collected, but in large batches."""
-    before = gc.get_threshold()
-    gc.set_threshold(max(before[0], 200_000))
-    try:
-        yield
-    finally:
-        gc.set_threshold(*before)
 
-
-class _FullCollections:
-    """Spaces out the collections that walk every object. Those of young objects go on as usual."""
-
-    _RARE = 100  # collections of the middle generation between two full ones
+    _OBJECTS = 200_000  # new ones, between two collections
 
     def __init__(self) -> None:
         self._lock, self._holders, self._usual = threading.Lock(), 0, 0
 
-    def make_rare(self) -> None:
+    def __enter__(self) -> None:
         with self._lock:
             self._holders += 1
             if self._holders == 1:
-                young, middle, self._usual = gc.get_threshold()
-                gc.set_threshold(young, middle, max(self._usual, self._RARE))
+                self._usual = gc.get_threshold()[0]
+                gc.set_threshold(self._usual and max(self._usual, self._OBJECTS))
 
-    def restore(self) -> None:
+    def __exit__(self, *_: object) -> None:
         with self._lock:
             self._holders -= 1
             if not self._holders:
-                young, middle, _ = gc.get_threshold()
-                gc.set_threshold(young, middle, self._usual)
+                gc.set_threshold(self._usual)
 
 
-full_collections = _FullCollections()
+collection_rare = _RareCollection()
 
 
 class _Collector:
-    """Tells the collections that a program asks for from those that Python starts by itself.
+    """Tells the full collections that a program asks for from all others.
 
-    When Python starts one depends on all that ran before, so no result may depend on it.
+    What the others find depends on all that ran before, so no result may depend on it.
     """
 
     def __init__(self) -> None:
@@ -67,9 +55,12 @@ class _Collector:
         gc.callbacks.append(self._note)
 
     def _note(self, phase: str, info: dict[str, int]) -> None:
-        is_due = gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
-        self.is_unasked = phase == "start" and is_due
-        self.asked += phase == "start" and not is_due and info["generation"] == 2
+        self.is_unasked = phase == "start" and (info["generation"] < 2 or _is_due())
+        self.asked += phase == "start" and not self.is_unasked
+
+
+def _is_due() -> bool:
+    return gc.isenabled() and gc.get_count()[0] > gc.get_threshold()[0] > 0
 
 
 collector = _Collector()

@@ -19,9 +19,12 @@ class Source(NamedTuple):
 _source = lru_cache(maxsize=1024)(Source)
 
 
-def caller_outside(folder: str | tuple[str, ...] = PACKAGE_FOLDER) -> Source:
-    """The innermost call that is not made from a file in `folder`."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(folder):
+def caller_outside(folder: str | tuple[str, ...] = PACKAGE_FOLDER, depth: int = 1) -> Source:
+    """The innermost call that is not made from a file in `folder`.
+
+    Looking at a frame is slow, so the search starts `depth` calls up.
+    """
+    frame = sys._getframe(depth)
+    while frame.f_code.co_filename.startswith(folder) and frame.f_back is not None:
         frame = frame.f_back
     return _source(frame.f_code.co_filename, frame.f_lineno)

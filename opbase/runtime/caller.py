@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from opbase.core.source import Source, caller_outside
+from opbase.core.source import PACKAGE_FOLDER, Source, caller_outside
 
 
 class _Override(threading.local):
@@ -16,7 +16,7 @@ _override = _Override()
 
 def call_site() -> Source:
     """Where the user's program, or the file that stands for it, made the current call."""
-    return _override.source or caller_outside()
+    return _override.source or caller_outside(PACKAGE_FOLDER, 2)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from hwmodel.system.trace import Trace
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
-from opbase.core.garbage import collection_paused, full_collections
+from opbase.core.garbage import collection_paused, collection_rare
 from opbase.core.log import log
 from opbase.core.region import Region
 from opbase.runtime.caller import call_site
@@ -109,7 +109,7 @@ class Device:
         active.devices.append(self)
         if not self.values:
             # A trace only grows, so walking it for garbage would make long programs cost more.
-            full_collections.make_rare()
+            collection_rare.__enter__()
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -120,7 +120,7 @@ class Device:
                 self.finish()
         finally:
             if not self.values:
-                full_collections.restore()
+                collection_rare.__exit__()
 
     @contextmanager
     def current(self) -> Iterator[Self]:

@@ -69,7 +69,7 @@ def workers(jobs: int = 1, scheduler: str | None = None) -> Iterator[Workers]:
         with _dask_client(scheduler) as client:
             yield Workers(partial(_on_cluster, client))
     elif jobs == 1:
-        with collection_rare():
+        with collection_rare:
             yield Workers()
     else:
         from joblib import Parallel, delayed
@@ -124,7 +124,7 @@ def _work(
     position: int,
     item: Item,
 ) -> tuple[int, Result]:
-    with _ONE_AT_A_TIME, collection_rare():
+    with _ONE_AT_A_TIME, collection_rare:
         load_plugins(plugins)
         allow_scripts(scripts)
         for name, operator in operators.items():

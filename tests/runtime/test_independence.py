@@ -208,9 +208,9 @@ def test_watching_a_kernel_keeps_no_tensor_alive_and_minds_no_namesake(monkeypat
 
 def peak_with_cycles(threshold, steps, size):
     usual = gc.get_threshold()
-    gc.set_threshold(threshold)
     try:
         with ob.Device(values=False) as device:
+            gc.set_threshold(threshold)
             for _ in range(steps):
                 cycle = [ob.ops.relu(ob.create_tensor([size], "float16"))]
                 cycle.append(cycle)

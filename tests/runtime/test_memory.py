@@ -135,6 +135,6 @@ def test_a_view_cannot_be_freed_even_at_the_start_of_its_buffer():
 def test_devices_leave_the_collector_as_they_found_it():
     usual = gc.get_threshold()
     with pytest.raises(ob.OpbaseError), ob.Device(values=False), ob.Device(values=False):
-        assert gc.get_threshold()[2] > usual[2]
+        assert gc.get_threshold()[0] > usual[0]
         ob.malloc(0)
     assert gc.get_threshold() == usual

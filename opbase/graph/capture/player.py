@@ -14,7 +14,7 @@ from opbase.graph.scheduling.dependencies import is_barrier
 from opbase.runtime.device import Device
 from opbase.runtime.hazards import races
 from opbase.runtime.launch.compiler import compile_kernel
-from opbase.runtime.launch.launch import Launch, load_once, placed_range
+from opbase.runtime.launch.launch import Launch, load_once
 from opbase.runtime.launch.steering import Forecast, Steering
 from opbase.runtime.memory.buffer import Buffer, Touch
 from opbase.runtime.memory.unwritten import check_operands, note_writes
@@ -98,9 +98,9 @@ class Player:
 
     def _task(self, launch: Launch) -> KernelTask:
         device = self._device
-        load_once(device, launch.compiled.operator.binary)
+        load_once(device, launch.compiled.operator)
         tensors = (*launch.inputs, *launch.outputs, *launch.scratch)
-        return launch.task(device, [placed_range(t, device.default_stream) for t in tensors])
+        return launch.task(device, tensors, device.default_stream)
 
     def _prepare(self, stream: Stream) -> None:
         last_writes = self._last_writes()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -90,7 +89,7 @@ def dry_run(
     """
     shadow = Device(device.chip, values=False, exact=device.exact, sanitize=False, warm=device.warm)
     shadow.machine.only_estimates = True
-    shadow.machine.l2 = copy.deepcopy(device.machine.l2)
+    shadow.machine.l2 = device.machine.l2.copy()
     shadow.launches.loaded_kernels = device.launches.loaded_kernels.copy()
     shadow.launches.may_guess = True
     if host_is_free:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -75,22 +75,20 @@ def call_operator(
 ) -> list[Tensor]:
     """One launch: through the scheduler, or by hand on `stream`."""
     stream = active.stream if stream is None else stream_or_default(stream)
-    device = _device_of(inputs) if stream is None else device_of(stream)
+    owned = inputs[0].buffer if inputs and isinstance(inputs[0], Tensor) else None
+    device = device_of(owner) if (owner := stream or owned) else current_device()
+    frozen, source = freeze(tiling) if tiling else (), call_site()
     with device.lock:
-        frozen = freeze(tiling) if tiling else ()
         # In a graph, each replay draws afresh.
         if operator.needs_seed and device.streams.guard is None:
             operator = device.generator.seeded(operator)
         if isinstance(operator, Collective):
-            launches, results = operator.plan(
-                Planner(device, operator, frozen, call_site()), inputs, outputs
-            )
+            planner = Planner(device, operator, frozen, source)
+            launches, results = operator.plan(planner, inputs, outputs)
         else:
-            launches, results = plan_launches(
-                device, operator, inputs, outputs, frozen, call_site()
-            )
+            launches, results = plan_launches(device, operator, inputs, outputs, frozen, source)
         if stream is None:
-            device.launches.pending.extend(launches)
+            device.launches.pending += launches
             if isinstance(operator, Collective):
                 device.flush()  # so that a mismatch between ranks surfaces at the call
         else:
@@ -111,18 +109,13 @@ def _free_scratch(device: Device) -> None:
             device.memory.release(buffer, call_site())
 
 
-def _device_of(inputs: Sequence[Tensor]) -> Device:
-    return device_of(inputs[0]) if inputs and isinstance(inputs[0], Tensor) else current_device()
-
-
 def _launch(op: Op, stream: Stream | None) -> list[Tensor]:
-    if None in _alive(op).inputs:
-        raise OpbaseError(
-            f"input {op.inputs.index(None)} of {op.operator.name} is not set; call set_input"
-        )
-    return call_operator(
-        op.current(), cast("list[Tensor]", op.inputs), op.outputs, op.tiling, stream
-    )
+    inputs: list[Any] = _alive(op).inputs
+    for tensor in inputs:
+        if tensor is None:
+            number = [each is None for each in inputs].index(True)
+            raise OpbaseError(f"input {number} of {op.operator.name} is not set; call set_input")
+    return call_operator(op.current(), inputs, op.outputs, op.tiling, stream)
 
 
 def _alive(op: Op) -> Op:

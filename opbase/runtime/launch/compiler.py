@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from hwmodel.event.kernel import MOST_INSTRUCTIONS
+from hwmodel.program.addresses import Range
 from hwmodel.program.instructions import Program
+from hwmodel.program.prices import forget_prices
 from hwmodel.spec.chip import Chip
 from hwmodel.system.kernel import TimedProgram
 from opbase.core.dtypes import Array
@@ -58,6 +60,8 @@ class Compiled:
     state: Snapshot | None = None  # of a user's Python, when it was traced
     steering_scalars: Sequence[str] = ()
     scalars: Scalars = field(default_factory=dict)  # that the kernel gets at launch
+    # Its operands' ranges, by the addresses at which recent launches have had them.
+    ranges: dict[tuple[int, ...], tuple[Range, ...]] = field(default_factory=dict, init=False)
 
     @property
     def is_outdated(self) -> bool:
@@ -73,9 +77,9 @@ class Compiled:
         return self.kernel.operands[self.kernel.arguments :]
 
     @cached_property
-    def results(self) -> list[tuple[Region, int]]:
-        """The region and the size in bytes of each output, in a buffer of its own."""
-        return [(Region(0, layout), layout.nbytes) for layout in self.outputs]
+    def results(self) -> list[tuple[Region, Layout, int]]:
+        """The region, the layout and the size in bytes of each output, in a buffer of its own."""
+        return [(Region(0, layout), layout, layout.nbytes) for layout in self.outputs]
 
     @cached_property
     def steering_loads(self) -> list[SteeringLoad]:
@@ -163,6 +167,7 @@ def forget_compiled() -> None:
     """Drops all that earlier launches left behind, so that a benchmark starts cold."""
     for remembered in (infer, _compile, _compile_with_scalars, _lowered, _steered, _check_races):
         remembered.cache_clear()
+    forget_prices()
 
 
 @lru_cache(maxsize=_REMEMBERED)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import NamedTuple
 
 from hwmodel.program.addresses import Range
@@ -17,13 +17,15 @@ from opbase.runtime.device import Device, device_of
 from opbase.runtime.launch.compiler import Compiled, SteeringData, steering_data
 from opbase.runtime.launch.execution import execute, explaining
 from opbase.runtime.launch.steering import UNSTEERED, Forecast, Steering, assumptions
-from opbase.runtime.memory.buffer import Buffer, Placement, Touch
+from opbase.runtime.memory.buffer import Buffer, Touch
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.unwritten import check_operands, spoil
 from opbase.runtime.operators.instances import is_built_in
+from opbase.runtime.operators.operator import Operator
 from opbase.runtime.stream import Stream
 
 _NO_BYTES = Range(0, 0)
+_MOST_PLACEMENTS = 256
 
 
 class KernelDetail(NamedTuple):
@@ -48,11 +50,8 @@ class Launch:
     ) -> None:
         """A caller that gives the `steering` follows the known values itself."""
         device, compiled, source = device_of(stream), self.compiled, self.source
-        name, tensors, touches = (
-            compiled.operator.name,
-            [*self.inputs, *self.outputs],
-            touches_of(self),
-        )
+        name, tensors = compiled.operator.name, [*self.inputs, *self.outputs]
+        touches = touches_of(self)
         stream.prepare(touches, name, source)
         if device.values:
             check_operands(compiled.kernel, tensors, source)
@@ -66,20 +65,29 @@ class Launch:
             scratch = self.scratch or [unplaced(device, each, source) for each in compiled.scratch]
             touches += [(t.buffer, t.region, True) for t in scratch]
             tensors += scratch
-        ranges = [placed_range(tensor, stream) for tensor in tensors]
-        task = self.task(device, ranges)
+        task = self.task(device, tensors, stream)
         if compiled.steering:
             self.steer(task, device, steering or UNSTEERED)
-        load_once(device, compiled.operator.binary)
+        load_once(device, compiled.operator)
         if by_host:
             device.host.spend(f"launch {name}", device.chip.host.launch)
         stream.submit(task, touches, source)
         if forecast is not None:
             forecast.commit()
 
-    def task(self, device: Device, ranges: Sequence[Range]) -> KernelTask:
-        """What a stream runs. `ranges` are those of the inputs, the outputs and the scratch."""
+    def task(self, device: Device, tensors: Sequence[Tensor], stream: Stream) -> KernelTask:
+        """What a stream runs. `tensors` are the inputs, the outputs and the scratch."""
         compiled, source = self.compiled, self.source
+        starts = []
+        for tensor in tensors:
+            if (buffer := tensor.buffer).block is None:
+                device.memory.place(buffer, stream)
+            starts.append(buffer.block.address + tensor.offset if buffer.block else 0)
+        ranges = compiled.ranges.get(key := tuple(starts))
+        if ranges is None:
+            if len(compiled.ranges) >= _MOST_PLACEMENTS:
+                compiled.ranges.clear()
+            ranges = compiled.ranges[key] = tuple([placed_range(t, stream) for t in tensors])
         task = KernelTask(compiled.operator.name, compiled.timed, ranges)
         task.detail = record(KernelDetail, (compiled, source, (), ()))
         if device.values:
@@ -149,8 +157,8 @@ def touches_of(launch: Launch) -> list[Touch]:
     return touches
 
 
-def load_once(device: Device, binary: str) -> None:
-    if not device.warm and binary not in device.launches.loaded_kernels:
+def load_once(device: Device, operator: Operator) -> None:
+    if not device.warm and (binary := operator.binary) not in device.launches.loaded_kernels:
         device.launches.loaded_kernels.add(binary)
         device.host.spend(f"load {binary}", device.chip.host.kernel_load)
 
@@ -162,12 +170,8 @@ def placed_range(tensor: Tensor, stream: Stream) -> Range:
         stream.device.memory.place(buffer, stream)
         if buffer.block is None:
             return _NO_BYTES
-    return _range(buffer.block.address + tensor.offset, tensor.layout, buffer.placement)
-
-
-@lru_cache(maxsize=4096)
-def _range(start: int, layout: Layout, placement: Placement) -> Range:
-    return Range(start, start + layout.span_bytes, placement == "sram")
+    start = buffer.block.address + tensor.offset
+    return Range(start, start + tensor.layout.span_bytes, buffer.placement == "sram")
 
 
 def unplaced(device: Device, layout: Layout, source: Source) -> Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import cast
+from typing import Any
 
 from opbase.core.dtypes import Format
 from opbase.core.errors import OpbaseError, invalid_tensor
@@ -33,15 +33,14 @@ def plan_launches(
     source: Source,
 ) -> Planned:
     """A call's launches and its outputs. One that repeats an earlier call skips the planner."""
-    key = _key(device, inputs, outputs, operator, tiling)
+    key = _key(device, operator, inputs, outputs, tiling)
     compiled = device.launches.compiled.get(key)
-    given = cast("Sequence[Tensor]", outputs)  # or else there is no key
+    given: Any = outputs  # all tensors, or else there is no key
     if compiled is not None and not (given and _clobbers(operator, given[0], inputs)):
-        results = [*given] or [
-            Tensor(Buffer(device, size, "ddr", source), region.layout, 0, region)
-            for region, size in compiled.results
-        ]
-        return [Launch(compiled, (*inputs,), (*results,), source)], results
+        results = [*given]
+        for region, layout, size in () if given else compiled.results:
+            results.append(Tensor(Buffer(device, size, "ddr", source), layout, 0, region))
+        return [Launch(compiled, tuple(inputs), tuple(results), source)], results
     if operator.updates(len(inputs)):
         return Planner(device, operator, tiling, source).plan_update(inputs, outputs)
     launches, results = Planner(device, operator, tiling, source).plan(inputs, outputs)
@@ -51,10 +50,12 @@ def plan_launches(
     return launches, results
 
 
-def _key(device: Device, inputs: Outputs, outputs: Outputs, *settings: Hashable) -> Hashable:
+def _key(
+    device: Device, operator: Operator, inputs: Outputs, outputs: Outputs, tiling: Frozen
+) -> Hashable:
     """Equal for calls that compile alike, or None if some operand needs a closer look."""
-    key = [len(inputs), *settings]
-    for tensor in (*inputs, *outputs):
+    key: list[Hashable] = [operator, tiling, len(inputs)]
+    for tensor in (*inputs, *outputs) if outputs else inputs:
         if type(tensor) is not Tensor:
             return None
         buffer = tensor.buffer

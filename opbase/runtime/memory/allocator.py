@@ -35,6 +35,7 @@ class Allocator:
             placement: Pool(capacity, number << 56, self._grow)
             for number, (placement, capacity) in enumerate(capacities.items(), 1)
         }
+        self._ddr, self._sram = self._pools["ddr"], self._pools["sram"]
         # A finaliser can run at any point of any thread, so it only leaves a note.
         self._abandoned: deque[tuple[Block, Placement, bool, Ticks]] = deque()
         # What only cycles of garbage held stays in use until the program asks for a collection.
@@ -46,11 +47,11 @@ class Allocator:
 
     @property
     def reserved_bytes(self) -> int:
-        return self._pools["ddr"].reserved + self._pools["sram"].reserved
+        return self._ddr.reserved + self._sram.reserved
 
     def stats(self) -> MemoryStats:
         self.reclaim()
-        largest = max(self._pools["ddr"].largest_free, self._pools["sram"].largest_free)
+        largest = max(self._ddr.largest_free, self._sram.largest_free)
         return MemoryStats(self.live_bytes, self.peak_bytes, self.reserved_bytes, largest)
 
     def place(self, buffer: Buffer, owner: Timeline | None = None) -> None:
@@ -115,7 +116,7 @@ class Allocator:
         """Gives the driver the segments of which no block is in use."""
         self.reclaim()
         self.collect(fully=True)
-        self._pools["ddr"].release_idle_segments()
+        self._ddr.release_idle_segments()
         self._count("ddr", 0)
 
     def collect(self, fully: bool) -> None:
@@ -124,7 +125,7 @@ class Allocator:
         Where much of it stays in use, only some waits look through it, to keep their cost even.
         """
         self._waits += 1
-        if fully or self._waits * _BLOCKS_A_WAIT >= self._pools["ddr"].blocks_in_flight:
+        if fully or self._waits * _BLOCKS_A_WAIT >= self._ddr.blocks_in_flight:
             self._waits = 0
             for pool in self._pools.values():
                 pool.collect(self._host.is_after)
@@ -192,7 +193,7 @@ class Allocator:
         self.live_bytes += change
         if self.live_bytes > self.peak_bytes:
             self.peak_bytes = self.live_bytes
-        fields = (machine.host.now_us, self.live_bytes, self.reserved_bytes)
+        fields = (machine.host.now_us, self.live_bytes, self._ddr.reserved + self._sram.reserved)
         machine.trace.memory.append(record(MemorySample, fields))
 
 

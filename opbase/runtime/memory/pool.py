@@ -12,7 +12,7 @@ from opbase.runtime.hazards.timeline import Ticks
 MIB = 1 << 20
 GRANULE = 512
 SEGMENT_ALIGNMENT = 2 * MIB
-_MOST_TRIED = 8  # of the freed blocks that some stream may still be using
+_TRIED = tuple(range(-1, -9, -1))  # the latest of the freed blocks that a stream may still be using
 
 
 @dataclass(eq=False, slots=True)
@@ -49,10 +49,9 @@ class Pool:
         size += -size % GRANULE
         waiting = self._in_flight.get(size)
         if waiting:
-            for back, (block, last_uses) in enumerate(waiting[: -_MOST_TRIED - 1 : -1], 1):
-                if done(last_uses):
-                    del waiting[-back]
-                    return block
+            for back in _TRIED[: len(waiting)]:
+                if done(waiting[back][1]):
+                    return waiting.pop(back)[0]
         position = bisect_left(self._free, (size, 0))
         if position < len(self._free):
             return self._split(self._unlist(self._blocks[self._free[position][1]]), size)

@@ -53,7 +53,7 @@ def unwritten_read(tile: str, reader: Source, user: Source) -> KernelError:
 
 
 def here() -> Source:
-    return _blamed.get() or caller_outside(_LANGUAGE_FOLDER)
+    return _blamed.get() or caller_outside(_LANGUAGE_FOLDER, 2)
 
 
 @contextmanager
