@@ -53,9 +53,8 @@ def kernel_for(row: Row, chip: Chip, exact: bool = False) -> RowKernel:
 def _row_kernel(call: Call, chip: Chip, exact: bool) -> RowKernel:
     if not all(layout.size for layout in call.inputs):
         raise OpbaseError("one of its tensors is empty")
-    if chip.is_split:
-        call = call.tiled(**dict(call.split_tiling))
-    if call.blocks > chip.cores:
+    call = call.tiled(**dict(call.split_tiling if chip.is_split else call.coupled_tiling))
+    if call.blocks > chip.cores // 2:
         # 32 parts take two turns on 24 cores, as they do on 16.
         call = call.tiled(cores=ceil_div(call.blocks, ceil_div(call.blocks, chip.cores)))
     compiled = _compiled(call, chip, exact)

@@ -11,9 +11,9 @@ import numpy as np
 
 import opbase.tile as tk
 from hwmodel.spec.chip import Chip
-from opbase.core.dtypes import Array, DType
+from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import invalid_tensor
-from opbase.core.layout import Layout, Shape
+from opbase.core.layout import Layout, Shape, block_elements
 from opbase.ops.rows import as_float32
 from opbase.ops.templates.boxes import boxes, fill, map_tiles, spread, without_repeats
 from opbase.ops.templates.vector import VectorOperator
@@ -52,7 +52,10 @@ class _Step(VectorOperator):
 
     def default_tile(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> int:
         streamed = self.streamed(inputs, self.outputs_for(inputs))
-        share = max(inputs[0].size // chip.vector_cores, 1024)
+        x = inputs[0]
+        share = max(x.size // chip.vector_cores, 1024)
+        if x.format is Format.NC1HWC0:  # the vendor's kernels take one plane of blocks at a time
+            share = min(share, prod(x.shape[2:]) * block_elements(x.dtype))
         return min(self.fitting_tile(chip, streamed, tiling["buffers"]), share)
 
     def reduction_length(self, *inputs: Array) -> int:
@@ -236,13 +239,24 @@ def _channel_sums(
         fill(target, 0, **tiling)
     tk.barrier()
     # The boxes follow the last view, which is the first input once more.
-    for box, views in boxes([*inputs, *_by_channel(sums, inputs[0]), inputs[0]], **tiling):
+    for box, views in boxes(
+        _in_blocks([*inputs, *_by_channel(sums, inputs[0]), inputs[0]]), **tiling
+    ):
         tiles = terms(*[as_float32(box.load(view)) for view in views[: len(inputs)]])
         for tile, target in zip(tiles, views[len(inputs) : -1], strict=True):
             tile = spread(tile, box.of(target))
             for axis, stride in enumerate(target.strides):
                 tile = tile if stride or tile.dims[axis] == 1 else tk.reduce_sum(tile, axis)
             tk.copy(tk.buffered(tile, box.buffers), without_repeats(box.of(target)), atomic=True)
+
+
+def _in_blocks(views: Sequence[tk.View]) -> list[tk.View]:
+    """With the channels cut as NC1HWC0 has them, so that a tile's rows are single pixels."""
+    x = views[0]
+    block = block_elements(x.dtype)
+    if x.format is not Format.NC1HWC0 or x.dims[1] % block:
+        return [*views]
+    return [v.reshape(*v.dims[:-3], x.dims[1] // block, block, *v.dims[-2:]) for v in views]
 
 
 def _by_channel(statistics: Sequence[Any], x: Any) -> list[Any]:

@@ -52,10 +52,10 @@ class MaxPool2dWithIndices(Pooling):
                     tk.where(wins, first + row * box.across.kernel + col, winner, out=winner)
                     tk.maximum(largest, seen, out=largest)
             block.store(largest, out)
-            block.store(self._places(block, winner), places)
+            block.store(self.saved(block, winner), places)
 
-    def _places(self, block: PlaneBlock, taps: tk.View) -> tk.View:
-        """From the number of a tap in each window."""
+    def saved(self, block: PlaneBlock, taps: tk.View) -> tk.View:
+        """The places, from the number of a tap in each window."""
         (down, across), box = block.boxes.axes, block.box
         rows = tk.floor((taps + 0.5) * (1 / across.kernel))
         cols = taps - rows * float(across.kernel)

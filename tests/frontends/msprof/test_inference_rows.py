@@ -156,7 +156,7 @@ KINDS = [
     ("MoeTokenUnpermute", "128,512;i128;f64,2", "64,512", "moe_combine"),
     ("MoeFinalizeRouting", "128,512;64,512;;8,512;64,2;i128;i64,2", "64,512", "moe_combine"),
     ("MoeGatingTopKSoftmaxV2", "64,128", "64,8;i64,8", "moe_route"),
-    ("ForeachAddcdivScalarList", "f64;f8,8;f64;f8,8;f64;f8,8;f2", "f64;f8,8", "elementwise steps"),
+    ("ForeachAddcdivScalarList", "f64;f8,8;f64;f8,8;f64;f8,8;f2", "f64;f8,8", "addcdiv"),
     ("ForeachNorm", "f64;f8,8;f", "f1;f1", "norm"),
     ("LayerNormGradV3", "8,64;8,64;f8,1;f8,1;64", "8,64;f64;f64", "layer_norm_grad"),
     ("BatchNormV3", "2,8,5,5;f8;f8;f8;f8", "2,8,5,5;f8;f8;f8;f8", "batch_norm_train"),

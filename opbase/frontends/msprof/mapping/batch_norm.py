@@ -72,7 +72,10 @@ def _conv_and_reduce(row: Row) -> Call:
 def _conv_grad_and_relu(row: Row) -> Call:
     conv, out = call_for(row._replace(op_type="Conv2DBackpropInput")), row.output()
     addends = [image_of(out) for slot in row.inputs[2:] if slot == out][:1]
-    inputs = (*conv.inputs, image_of(out), *addends)
+    # Tiles have no masks of single bits. One value for each pixel is about as little to load.
+    _, _, height, width = shape = image_of(out).shape
+    mask = Layout(shape, out.dtype, (height * width, 0, width, 1))
+    inputs = (*conv.inputs, mask, *addends)
     return conv._replace(operator="conv2d_grad_input_relu", inputs=inputs)
 
 

@@ -1,4 +1,4 @@
-"""Convolutions and pooling. The window follows from the sizes before and after it."""
+"""Convolutions. The window follows from the sizes before and after it."""
 
 from itertools import product
 from math import isqrt, prod
@@ -9,6 +9,8 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.mapping.rules import Call, call, rule
 from opbase.frontends.msprof.rows import Row, Slot
+
+_SMALL_IMAGE, _LONG_SUM = 1024, 768
 
 
 def image_of(slot: Slot) -> Layout:
@@ -24,17 +26,24 @@ def image_of(slot: Slot) -> Layout:
 
 
 def filters_of(slot: Slot, x: Layout, y: Layout) -> Layout:
-    """FRACTAL_Z is (C1·kh·kw, N1, 16, C0)."""
+    """FRACTAL_Z is (C1·kh·kw, N1, 16, C0), where N1 counts the filters of one group.
+
+    Narrow groups are joined until they fill a fractal, with zeros between them, so a depthwise
+    convolution runs on the cube in groups of 16. C1HWNCoC0 is an older form of that.
+    """
+    if len(slot.shape) == 6:
+        blocks, height, width, _, filters, block = slot.shape
+        return Layout.dense((blocks * filters, block, height, width), slot.dtype, Format.FRACTAL_Z)
     if not slot.format.startswith("FRACTAL_Z"):
         return slot.layout
     taps = max(slot.shape[0] * slot.shape[-1] // x.shape[1], 1)
     height = isqrt(taps) if isqrt(taps) ** 2 == taps else 1
-    depthwise = slot.shape[1] == 1 and y.shape[1] == x.shape[1] > slot.shape[2]
-    shape = (y.shape[1], 1 if depthwise else x.shape[1], height, taps // height)
-    return Layout.dense(shape, slot.dtype, Format.ND if depthwise else Format.FRACTAL_Z)
+    groups = max(y.shape[1] // prod(slot.shape[1:3]), 1)
+    shape = (y.shape[1], x.shape[1] // groups, height, taps // height)
+    return Layout.dense(shape, slot.dtype, Format.FRACTAL_Z)
 
 
-def _stride_and_padding(before: int, after: int, window: int) -> tuple[int, int]:
+def stride_and_padding(before: int, after: int, window: int) -> tuple[int, int]:
     nearest = sorted(range(1, 65), key=lambda stride: abs(stride - before / after))
     for stride, padding in product(nearest, range(window // 2 + 1)):
         if (before + 2 * padding - window) // stride + 1 == after:
@@ -43,12 +52,12 @@ def _stride_and_padding(before: int, after: int, window: int) -> tuple[int, int]
 
 
 def geometry_of(x: Layout, w: Layout, y: Layout) -> dict[str, Any]:
-    sides = [_stride_and_padding(x.shape[n], y.shape[n], w.shape[n]) for n in (2, 3)]
+    sides = [stride_and_padding(x.shape[n], y.shape[n], w.shape[n]) for n in (2, 3)]
     stride, padding = zip(*sides, strict=True)
     return {"stride": stride, "padding": padding, "groups": x.shape[1] // w.shape[1]}
 
 
-@rule("Conv2D DepthwiseConv2D")
+@rule("Conv2D DepthwiseConv2D DepthwiseConv2dNative")
 def _convolution(row: Row) -> Call:
     x = image_of(row.input(0))
     if not row.output().shape:
@@ -58,23 +67,30 @@ def _convolution(row: Row) -> Call:
     w = filters_of(row.input(1), x, y)
     bias = [row.input(0).shaped(y.shape[1])] if row.input(2).shape else []
     found = call("conv2d", x, w, *bias, **geometry_of(x, w, y), hf32=row.hf32)
-    return found._replace(blocks=x.shape[0])  # its block counts show whole images to a core
+    return _by_images(found, y, w)
 
 
-@rule("Conv2DBackpropInput DepthwiseConv2DBackpropInput Conv2DTranspose Deconvolution")
+def _by_images(found: Call, result: Layout, w: Layout) -> Call:
+    """Block counts show whole images to a core, unless they are large and the sums short."""
+    is_large = prod(result.shape[2:]) > _SMALL_IMAGE and prod(w.shape[1:]) < _LONG_SUM
+    return found if is_large else found._replace(blocks=result.shape[0])
+
+
+@rule("Conv2DBackpropInput Conv2DTranspose Deconvolution")
+@rule("DepthwiseConv2DBackpropInput DepthwiseConv2dNativeBackpropInput")
 def _input_gradient(row: Row) -> Call:
     filters, grad = [slot for slot in row.inputs if len(slot.shape) > 1][:2]
     # MindSpore has the gradient first.
-    if grad.format.startswith("FRACTAL") or len(filters.shape) > len(grad.shape):
+    if grad.format.startswith(("FRACTAL", "C1HWN")) or len(filters.shape) == 5:
         filters, grad = grad, filters
     x, y = image_of(row.output()), image_of(grad)
     w = filters_of(filters, x, y)
-    return call(
-        "conv2d_grad_input", y, w, input_size=x.shape, **geometry_of(x, w, y), hf32=row.hf32
-    )
+    geometry = geometry_of(x, w, y)
+    found = call("conv2d_grad_input", y, w, input_size=x.shape, **geometry, hf32=row.hf32)
+    return _by_images(found, x, w)
 
 
-@rule("Conv2DBackpropFilter DepthwiseConv2DBackpropFilter")
+@rule("Conv2DBackpropFilter DepthwiseConv2DBackpropFilter DepthwiseConv2dNativeBackpropFilter")
 def _weight_gradient(row: Row) -> Call:
     x, y = [image_of(slot) for slot in row.inputs if len(slot.shape) > 1][:2]
     if _has_gradient_first(x, y, row.output()):
@@ -91,31 +107,3 @@ def _has_gradient_first(first: Layout, second: Layout, filters: Slot) -> bool:
         return first.shape[2:] < second.shape[2:]
     count = prod(filters.shape[1:3]) if filters.format == "FRACTAL_Z" else filters.shape[0]
     return first.shape[1] == count != second.shape[1]
-
-
-@rule("MaxPool AvgPool", like="MaxPoolWithArgmax")
-def _pooling(row: Row) -> Call:
-    x = image_of(row.input(0))
-    operator = "max_pool2d" if row.op_type.lower().startswith("max") else "avg_pool2d"
-    pooled = call(operator, x, **_pooling_window(x, image_of(row.output())))
-    # The kernel that also saves where each maximum was goes a few output rows at a time.
-    return pooled.tiled(tile=1024) if "argmax" in row.op_type.lower() else pooled
-
-
-@rule("MaxPoolGradWithArgmax MaxPoolGrad")
-def _pooling_grad(row: Row) -> Call:
-    x, grad_out = image_of(row.input(0)), image_of(row.input(1))
-    return call("max_pool2d_grad", x, grad_out, **_pooling_window(x, grad_out))
-
-
-@rule("AvgPoolGrad AvgPoolV2Grad")
-def _average_pooling_grad(row: Row) -> Call:
-    x = image_of(row.output())
-    grad_out = image_of(min((s for s in row.inputs if len(s.shape) > 3), key=lambda s: s.size))
-    return call("avg_pool2d_grad", grad_out, input_size=x.shape[2:], **_pooling_window(x, grad_out))
-
-
-def _pooling_window(x: Layout, y: Layout) -> dict[str, Any]:
-    strides = [max(before // after, 1) for before, after in zip(x.shape, y.shape, strict=True)]
-    windows = [x.shape[n] - (y.shape[n] - 1) * strides[n] for n in (2, 3)]
-    return {"kernel_size": windows, "stride": strides[2:]}

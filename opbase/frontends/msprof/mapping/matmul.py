@@ -8,8 +8,9 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import FRACTAL_ROWS, Layout, round_up
 from opbase.frontends.msprof.mapping.rules import Call, call, floats, indices, rule
 from opbase.frontends.msprof.rows import Row, Slot
+from opbase.ops.templates.boxes import even_part
 
-_MOST_BLOCKS = 32
+_MOST_BLOCKS, _TILE_SIDE = 32, 256
 
 
 def matrix(slot: Slot) -> Layout:
@@ -73,14 +74,32 @@ def matmul(row: Row) -> Call:
     has_bias = row.input(2).shape and 0 <= columns(b, flip_b) - row.input(2).size < FRACTAL_ROWS
     bias = [Layout.dense((columns(b, flip_b),), a.dtype)] if has_bias else []
     widened = row.output().shape and a.dtype.is_float and row.output().dtype != a.dtype
-    # The first generation's compiler, which keeps results in NZ, cuts M by its factors.
-    is_by_factors = row.output().format == "FRACTAL_NZ" and a.ndim == 2 and not flip_a
-    blocks = gcd(a.shape[0] // FRACTAL_ROWS, _MOST_BLOCKS) if is_by_factors else 0
-    return call(
+    found = call(
         "matmul", a, b, *bias, transpose_a=flip_a, transpose_b=flip_b,
         out_dtype=row.output().dtype.label if widened else None,
         hf32=a.dtype is DType.FLOAT32 and (row.hf32 or bool(row.attr("hf32", "enable_hf32"))),
-    )._replace(blocks=blocks)  # fmt: skip
+    )  # fmt: skip
+    if row.output().format != "FRACTAL_NZ" or a.ndim > 2 or b.ndim > 2:
+        return found
+    return _cut_by_factors(found, *matrix(row.output()).shape[-2:], a.shape[-1 - flip_a], flip_a)
+
+
+def _cut_by_factors(found: Call, m: int, n: int, k: int, is_weight_grad: bool) -> Call:
+    """As the first generation's compiler does, which keeps results in NZ.
+
+    Its block counts show one axis cut into equal parts of whole fractals.
+    """
+    if not is_weight_grad:
+        blocks = gcd(m // FRACTAL_ROWS, _MOST_BLOCKS) if n <= k else 0
+        return found._replace(blocks=blocks, coupled_tiling=(("buffers", 1),))
+    parts, size = max((_most_parts(size), size) for size in (m, n))
+    side = even_part(size // parts, _TILE_SIDE, FRACTAL_ROWS)
+    tile = (side, min(n, _TILE_SIDE)) if size == m else (min(m, _TILE_SIDE), side)
+    return found._replace(blocks=parts, coupled_tiling=(("l1", (*tile, _TILE_SIDE)),))
+
+
+def _most_parts(size: int) -> int:
+    return max(n for n in range(1, _MOST_BLOCKS - 1) if size // FRACTAL_ROWS % n == 0)
 
 
 @rule(like="AllGatherMatmul MatmulReduceScatter")

@@ -5,7 +5,7 @@ from math import prod
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.layout import Layout, Shape, ceil_div, dense_strides
 from opbase.frontends.msprof.mapping.kv_cache import cache_write
-from opbase.frontends.msprof.mapping.rules import Call, call, rule
+from opbase.frontends.msprof.mapping.rules import Call, call, indices, rule
 from opbase.frontends.msprof.rows import Row, family
 
 # An update of more elements is shared among the cores, and one of fewer is no row.
@@ -126,7 +126,7 @@ def _change_format(row: Row) -> Call:
     For filters, its scalar time shows many short instructions.
     """
     is_filter = "FRACTAL_Z" in (row.input(0).format, row.output().format)
-    return _as_transpose(row)._replace(split_tiling=(("buffers", 1), *[("tile", 1024)] * is_filter))
+    return _as_transpose(row)._replace(split_tiling=(("buffers", 1), *[("tile", 512)] * is_filter))
 
 
 def _as_transpose(row: Row) -> Call:
@@ -183,7 +183,12 @@ def _picked_loss(row: Row) -> Call:
     return call("embedding", scores.shaped(scores.size, 1), row.input(1).layout)
 
 
-@rule(like="EmbeddingDenseGrad UnsortedSegmentSum")
+@rule("EmbeddingDenseGrad UnsortedSegmentSum")
 def _embedding_grad(row: Row) -> Call:
     """Adds each row of the gradient to a row of the table, which MemSet has cleared."""
-    return call("add", *[row.input(0).layout] * 2)
+    grad, ids, table = row.input(0), row.input(1), row.output()
+    width = grad.size // ids.size
+    if width < _LEAST_ROW and ids.size > _MOST_ROW:
+        return call("add", grad.layout, grad.layout).standing_in()
+    rows = table.shaped(table.size // width, width), table.shaped(ids.size, width)
+    return call("scatter_add", rows[0], indices(ids.size), rows[1], inplace=True)

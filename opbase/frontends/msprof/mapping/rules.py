@@ -20,7 +20,9 @@ class Call(NamedTuple):
     blocks: int = 0  # if the vendor's kernel deals its work to the cores in so many equal parts
     is_stand_in: bool = False  # the operator only resembles the row's
     guess: str = ""  # what the row does not tell, and what is taken for it
-    split_tiling: Frozen = ()  # that only the kernels of chips with split cores were seen to have
+    # What the vendor's kernel was seen to have on one kind of core.
+    split_tiling: Frozen = ()
+    coupled_tiling: Frozen = ()
 
     def standing_in(self, is_stand_in: bool = True) -> "Call":
         return self._replace(is_stand_in=self.is_stand_in or is_stand_in)
@@ -57,6 +59,16 @@ def rule(op_types: str = "", like: str = "") -> Callable[[Rule], Rule]:
         return function
 
     return register
+
+
+def rule_for(table: dict[str, str]) -> Callable[[Rule], Rule]:
+    """For a table of operators, each with its types and, after a slash, those that resemble it."""
+    parts = [op_types.partition("/") for op_types in table.values()]
+    return rule(" ".join(part[0] for part in parts), like=" ".join(part[2] for part in parts))
+
+
+def operators_of(table: dict[str, str]) -> dict[str, str]:
+    return {family(each): name for name, op_types in table.items() for each in op_types.split()}
 
 
 def call_for(row: Row) -> Call:

@@ -1,131 +1,23 @@
-"""Elementwise operators, reductions and norms."""
+"""Reductions, norms and the other operators that work along rows."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import combinations
 from math import prod
 
-from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape
 from opbase.frontends.msprof.mapping.matmul import matrix
-from opbase.frontends.msprof.mapping.rules import Call, Rule, call, floats, rule
+from opbase.frontends.msprof.mapping.rules import Call, call, floats, operators_of, rule, rule_for
+from opbase.frontends.msprof.mapping.stages import in_stages
 from opbase.frontends.msprof.rows import Row, Slot, family
 
-# Each operator with the CANN types that do its work, and after a slash those that only resemble it.
-_UNARY = {
-    "abs": "Abs", "ceil": "Ceil", "cos": "Cos", "elu": "Elu / Selu", "erf": "Erf", "exp": "Exp",
-    "expm1": "Expm1", "floor": "Floor", "hardsigmoid": "HardSigmoid HSigmoid",
-    "hardswish": "HardSwish HSwish", "is_finite": "IsFinite / IsNan IsInf",
-    "leaky_relu": "LeakyRelu", "log": "Log", "log1p": "Log1p", "logical_not": "LogicalNot",
-    "mish": "Mish", "neg": "Neg", "nan_to_num": "NanToNum", "reciprocal": "Reciprocal Inv",
-    "relu": "Relu ReLU / Relu6 ReLU6", "round": "Round", "rsqrt": "Rsqrt", "sigmoid": "Sigmoid",
-    "sign": "Sign", "silu": "Swish Silu SiLU FastGelu FastGeLU", "sin": "Sin",
-    "softplus": "Softplus", "sqrt": "Sqrt", "tanh": "Tanh",
-}  # fmt: skip
-_BINARY = {
-    "add": "Add Adds AssignAdd BiasAdd TensorAdd / Axpy", "equal": "Equal", "greater": "Greater",
-    "div": "Div Divs RealDiv / DivNoNan", "greater_equal": "GreaterEqual", "less": "Less",
-    "less_equal": "LessEqual", "maximum": "Maximum Maxs", "minimum": "Minimum Mins",
-    "mul": "Mul Muls Square / RsqrtGrad SqrtGrad", "not_equal": "NotEqual",
-    "pow": "Pow Pows Power", "sub": "Sub Subs AssignSub", "logical_and": "LogicalAnd",
-    "logical_or": "LogicalOr", "bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr",
-    "floor_divide": "FloorDiv", "remainder": "FloorMod / Mod",
-}  # fmt: skip
-_GRADIENTS = {
-    "gelu_tanh_grad": "GeluGrad GeLUGrad", "hardswish_grad": "HardSwishGrad HSwishGrad",
-    "leaky_relu_grad": "LeakyReluGrad", "relu_grad": "ReluGrad ThresholdGrad / Relu6Grad",
-    "sigmoid_grad": "SigmoidGrad / HSigmoidGrad", "silu_grad": "SiluGrad SwishGrad FastGeluGrad",
-    "tanh_grad": "TanhGrad",
-}  # fmt: skip
 _REDUCTIONS = {
     "argmax": "ArgMax Argmax / ArgMaxWithValue", "argmin": "ArgMin / ArgMinWithValue",
     "max": "ReduceMax / ReduceAny", "mean": "ReduceMean", "min": "ReduceMin / ReduceAll",
-    "norm": "LpNorm LpNormReduce SquareSum L2Loss", "sum": "ReduceSum",
+    "norm": "LpNorm LpNormReduce SquareSum L2Loss", "sum": "ReduceSum", "prod": "ReduceProd",
 }  # fmt: skip
+_OPERATORS = operators_of(_REDUCTIONS)
 _MOST_TOP_K = 1024
-_OPERATORS = {
-    family(op_type): operator
-    for operator, op_types in (_UNARY | _BINARY | _GRADIENTS | _REDUCTIONS).items()
-    for op_type in op_types.split()
-}
-
-
-def elementwise_operator(op_type: str) -> str | None:
-    """The library's operator for one step of a fused kernel, if it has one."""
-    operator = "gelu" if family(op_type) == "gelu" else _OPERATORS.get(family(op_type))
-    return None if operator in _REDUCTIONS else operator
-
-
-def _operator(row: Row) -> str:
-    return _OPERATORS[family(row.op_type)]
-
-
-def _rule_for(table: dict[str, str]) -> Callable[[Rule], Rule]:
-    parts = [op_types.partition("/") for op_types in table.values()]
-    return rule(" ".join(part[0] for part in parts), like=" ".join(part[2] for part in parts))
-
-
-@_rule_for(_UNARY)
-def _unary(row: Row) -> Call:
-    return call(_operator(row), row.input(0).layout)
-
-
-@rule("Gelu GeluForward")
-def _gelu(row: Row) -> Call:
-    """Measurements take the time of the tanh form, whichever form was asked for."""
-    return call("gelu", row.input(0).layout, approximate="tanh")
-
-
-@_rule_for(_GRADIENTS)
-def _gradient(row: Row) -> Call:
-    """ReluGradV2 has a mask of bits in place of the activations."""
-    grad, saved = row.input(0), row.input(1)
-    if saved.size < grad.size:
-        return call("mul", grad.layout, scalar=2).standing_in()
-    return call(_operator(row), grad.layout, grad.layout)
-
-
-@rule(like="DropOutDoMask Dropout DropoutGrad")
-def _dropout(row: Row) -> Call:
-    """The mask has one bit for each element, so scaling the tensor is nearly all the work."""
-    return call("mul", row.input(0).layout, scalar=2)
-
-
-@_rule_for(_BINARY)
-def _binary(row: Row) -> Call:
-    wide, narrow = sorted(
-        (row.input(0), row.input(1)), key=lambda s: (-s.size, -len(s.shape), -s.dtype.itemsize)
-    )
-    if not narrow.shape:
-        x = wide if wide.shape else row.input(0)
-        if x.dtype is DType.BOOL:
-            return call(_operator(row), x.layout, x.shaped())
-        return call(_operator(row), x.layout, scalar=2)
-    if (_operator(row), wide.dtype, narrow.dtype.itemsize, wide.shape) == (
-        "add", DType.FLOAT32, 2, narrow.shape,
-    ):  # fmt: skip
-        return call("accumulate_grad", wide.layout, narrow.layout)
-    shapes = [slot.shape for slot in row.inputs[:2]]
-    if wide.format != narrow.format and len(wide.shape) > 3 and wide.size != narrow.size:
-        shapes = [wide.shape, wide.shape[-1:]]  # a plain row, against each block of the other
-    return call(_operator(row), *[wide.shaped(*shape) for shape in shapes])
-
-
-@rule("Select")
-def _select(row: Row) -> Call:
-    return call("where", *[slot.layout for slot in row.inputs[:3]])
-
-
-@rule("MaskedFill")
-def _masked_fill(row: Row) -> Call:
-    x, mask = row.inputs[:2]
-    return call("where", mask.layout, x.shaped(), x.layout)
-
-
-@rule("ClipByValue")
-def _clip(row: Row) -> Call:
-    return call("clip", row.input(0).layout, min=0, max=1)
 
 
 def _reduced_axes(before: Shape, after: Shape) -> tuple[int, ...]:
@@ -138,14 +30,17 @@ def _reduced_axes(before: Shape, after: Shape) -> tuple[int, ...]:
     raise OpbaseError(f"no reduction takes {list(before)} to {list(after)}")
 
 
-@_rule_for(_REDUCTIONS)
+@rule_for(_REDUCTIONS)
 def _reduction(row: Row) -> Call:
     x = row.input(0)._replace(shape=row.input(0).shape or (1,))
     axes = row.attr("dim", "axis", "axes", "dimension")
     if axes is None:
         axes = _reduced_axes(x.shape, row.output().shape)
     axes = (axes,) if isinstance(axes, int) else axes
-    return call(_operator(row), x.layout, axis=axes[0] if len(axes) == 1 else axes)
+    operator, axis = _OPERATORS[family(row.op_type)], axes[0] if len(axes) == 1 else axes
+    if family(row.op_type) == "squaresum" and row.output(1).shape == x.shape:  # and the squares
+        return in_stages(call("mul", x.layout, scalar=2), call("sum", x.layout, axis=axis))
+    return call(operator, x.layout, axis=axis)
 
 
 @rule("BiasAddGrad")
@@ -169,7 +64,9 @@ def _along_axis(row: Row) -> Call:
     return call(operator, _in_rows(row.input(0)), axis=axis if isinstance(axis, int) else axis[0])
 
 
-@rule("SoftmaxGrad LogSoftmaxGrad SoftmaxGradExt", like="ScaledMaskedSoftmaxGrad")
+@rule(
+    "SoftmaxGrad LogSoftmaxGrad SoftmaxGradExt ConfusionSoftmaxGrad", like="ScaledMaskedSoftmaxGrad"
+)
 def _softmax_grad(row: Row) -> Call:
     operator = "log_softmax_grad" if family(row.op_type).startswith("log") else "softmax_grad"
     return call(operator, *[_in_rows(row.input(0))] * 2)
@@ -225,12 +122,6 @@ def _layer_norm(row: Row) -> Call:
 def _layer_norm_grad(row: Row) -> Call:
     x, weight = _rows_and_weight(row, 5 if family(row.op_type).startswith("add") else 4)
     return call("layer_norm_grad", x, x, *[floats(x.shape[0])] * 2, weight)
-
-
-@rule(like="LayerNormBetaGammaBackprop")
-def _layer_norm_weight_grad(row: Row) -> Call:
-    x, width = row.input(0), row.output().size
-    return call("add_reduce", *[x.shaped(x.size // width, width)] * 2, axis=0)
 
 
 @rule("GroupNorm", like="GroupNormSilu GroupNormSwish")
