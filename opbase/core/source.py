@@ -19,6 +19,10 @@ class Source(NamedTuple):
 _source = lru_cache(maxsize=1024)(Source)
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(PACKAGE_FOLDER)
+
+
 def caller_outside(folder: str | tuple[str, ...] = PACKAGE_FOLDER, depth: int = 1) -> Source:
     """The innermost call that is not made from a file in `folder`.
 

@@ -7,7 +7,7 @@ from opbase.tile.checks.pipe_races import check_pipes
 from opbase.tile.checks.unwritten import check_unwritten
 from opbase.tile.evaluate.recording import resolve
 from opbase.tile.ir.errors import KernelError
-from opbase.tile.ir.nodes import Loop, TracedKernel, phases
+from opbase.tile.ir.nodes import Loop, TracedKernel
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.scope import Data
 
@@ -28,5 +28,5 @@ def check_kernel(kernel: TracedKernel, given: Data | None = None, with_rows: boo
                 Status.DEADLOCK,
                 stage.source,
             )
-    for stages in phases(kernel.stages) if given is None else ():
-        check_unwritten(stages, kernel.arguments)
+    if given is None:
+        check_unwritten(kernel)

@@ -1,4 +1,4 @@
-"""Finds tiles that are read before anything writes them, from the kernel's text alone.
+"""Finds tiles and scratch that are read before anything writes them, from the kernel's text alone.
 
 It reports only what is certain, and so also when timing only. Evaluation finds the rest.
 """
@@ -15,6 +15,7 @@ from opbase.tile.ir.nodes import (
     Loop,
     Mmad,
     Statement,
+    TracedKernel,
     When,
     instructions,
 )
@@ -22,16 +23,17 @@ from opbase.tile.ir.nodes import (
 Origin = tuple[Storage, Instruction]  # an unwritten buffer, and its first reader
 
 
-def check_unwritten(stages: Sequence[Loop], results: int) -> None:
-    """`stages` share their tiles. The first `results` operands are the caller's."""
-    walk = _Walk(results)
-    for stage in stages:
+def check_unwritten(kernel: TracedKernel) -> None:
+    walk = _Walk(kernel)
+    for stage in kernel.stages:
         walk.run(stage.body)
 
 
 class _Walk:
-    def __init__(self, results: int) -> None:
-        self._results = results
+    def __init__(self, kernel: TracedKernel) -> None:
+        self._results = kernel.arguments
+        # Scratch that some core writes may be written by now, wherever that stands in the text.
+        self._never_written = {n for n in kernel.scratch if n not in kernel.written}
         self._written: set[Storage] = set()
         self._spoiled: dict[Storage, Origin] = {}  # in all its elements
 
@@ -67,11 +69,15 @@ class _Walk:
             return
         for target in instruction.writes:
             if isinstance(instruction, Copy) and 0 <= target.storage.operand < self._results:
-                raise unwritten_read(origin[0].label, origin[1].source, instruction.source)
+                raise unwritten_read(
+                    origin[0].label, origin[0].space, origin[1].source, instruction.source
+                )
             if target.space != "GM" and not target.steps:
                 self._spoiled[target.storage] = origin
 
     def _origin(self, reader: Instruction, ref: Ref) -> Origin | None:
+        if ref.storage.operand in self._never_written:
+            return ref.storage, reader
         if ref.space == "GM" or ref.age:
             return None
         return (

@@ -1,10 +1,12 @@
-"""Follows on-chip memory that nothing wrote, element by element, as MemorySanitizer does.
+"""Follows undefined values element by element, as MemorySanitizer does.
 
-Computing on the padding of a tile is harmless, so only what reaches a result is a fault. Each
-element has a mark: 0 if it is sound, and else the instruction that first read it.
+They come from tiles and scratch that nothing wrote, and from integer division by zero. Computing on
+the padding of a tile is harmless, so only what reaches a result is a fault. Each element has a
+mark: 0 if it is sound, and else its cause and the instruction that first met it.
 """
 
 import warnings
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
@@ -14,20 +16,44 @@ from opbase.core.layout import Shape
 from opbase.tile.evaluate import opcodes
 from opbase.tile.evaluate.executor import Executor
 from opbase.tile.evaluate.slots import Slots, as_array
-from opbase.tile.ir.errors import StaleDataWarning, unwritten_read
+from opbase.tile.evaluate.windows import Window
+from opbase.tile.ir.errors import KernelError, StaleDataWarning, unwritten_read
 from opbase.tile.ir.memory import Ref, Storage
-from opbase.tile.ir.nodes import Compute, Copy, Gather, Indexed, Instruction, Mmad, ScalarLoad
+from opbase.tile.ir.nodes import (
+    Compute,
+    Copy,
+    Gather,
+    Indexed,
+    Instruction,
+    Mmad,
+    ScalarLoad,
+    Scatter,
+    TracedKernel,
+    is_atomic,
+)
 
 # Marks that no instruction has read yet. The nth reader adds n, and the larger mark wins.
-_STALE, _UNWRITTEN = 1 << 8, 1 << 24
+_STALE, _BY_ZERO, _UNWRITTEN = 1 << 8, 1 << 16, 1 << 24
 _SOUND = np.zeros((), np.int32)
+_DIVISIONS = ("floor_div", "remainder", "trunc_div", "trunc_rem")
+_KEEP_PLACES = ("cast", "transpose", "gather", "scatter")
+
+
+class GlobalMarks:
+    """What all cores and stages share: the marks of scratch, and the readers that marks name."""
+
+    def __init__(self, kernel: TracedKernel) -> None:
+        self.readers: dict[tuple[Instruction, Storage], int] = {}
+        self.scratch = {
+            operand: np.full(kernel.operands[operand].size, _UNWRITTEN, np.int32)
+            for operand in kernel.scratch
+        }
 
 
 class Definedness:
-    def __init__(self, executor: Executor, results: int) -> None:
-        self._executor, self._results = executor, results
+    def __init__(self, executor: Executor, marks: GlobalMarks) -> None:
+        self._executor, self._readers, self._scratch = executor, marks.readers, marks.scratch
         self.slots = Slots(executor.scope, lambda shape, _: np.full(shape, _UNWRITTEN, np.int32))
-        self._readers: dict[tuple[Instruction, Storage], int] = {}
         self._last_load: dict[Storage, tuple[Instruction, Shape]] = {}
 
     def follow(self, instruction: Instruction) -> None:
@@ -36,31 +62,62 @@ class Definedness:
             if isinstance(instruction, ScalarLoad):
                 self._report(instruction, self._read(instruction, instruction.reads[0]))
             return
-        marks = [self._read(instruction, ref) for ref in instruction.reads]
         if isinstance(instruction, Indexed):
-            result = self._indexed(instruction, marks)
-        elif isinstance(instruction, Mmad):
+            self._indexed(instruction)
+            return
+        marks = [self._read(instruction, ref) for ref in instruction.reads]
+        if isinstance(instruction, Mmad):
             result = self._mmad(instruction, marks)
+        elif isinstance(instruction, Compute) and instruction.name in _DIVISIONS:
+            result = _worst([*marks, self._zero_divisors(instruction)])
         elif all(mark is _SOUND for mark in marks):
             result = _SOUND
+        elif isinstance(instruction, Compute):
+            result = self._compute(instruction, marks)
+        elif isinstance(instruction, Copy) and instruction.mask is not None:
+            result = _worst([marks[0] * self._executor.values(instruction.mask), marks[1]])
         else:
-            result = (
-                self._compute(instruction, marks) if isinstance(instruction, Compute) else marks[0]
-            )
+            result = marks[0]
         target = instruction.writes[0]
         if target.space != "GM":
             self._write(instruction, target, result)
-        elif target.storage.operand < self._results:
+        elif target.storage.operand in self._scratch:
+            self._write_scratch(instruction, target, self._executor.window(target), result)
+        else:
             self._report(instruction, result)
 
     def _read(self, instruction: Instruction, ref: Ref) -> Array:
-        if ref.space == "GM":
+        if ref.space != "GM":
+            marks = as_array(self.slots.read(ref, self._executor.shape(ref)))
+        elif ref.storage.operand in self._scratch:
+            marks = self._in_scratch(ref, self._executor.window(ref)).read()
+        else:
             return _SOUND
-        marks = as_array(self.slots.read(ref, self._executor.shape(ref)))
+        return self._as_read(instruction, ref, marks)
+
+    def _as_read(self, instruction: Instruction, ref: Ref, marks: Array) -> Array:
         if marks.base is _SOUND or not marks.any():
             return _SOUND
-        reader = self._readers.setdefault((instruction, ref.storage), len(self._readers) + 1)
-        return np.where((marks == _STALE) | (marks == _UNWRITTEN), marks + reader, marks)
+        is_new = (marks == _STALE) | (marks == _UNWRITTEN)
+        return np.where(is_new, marks + self._number(instruction, ref), marks)
+
+    def _number(self, reader: Instruction, ref: Ref) -> int:
+        return self._readers.setdefault((reader, ref.storage), len(self._readers) + 1)
+
+    def _zero_divisors(self, division: Compute) -> Array:
+        is_zero = self._executor.operands(division)[1] == 0
+        if not is_zero.any():
+            return _SOUND
+        return np.where(is_zero, np.int32(_BY_ZERO + self._number(division, division.writes[0])), 0)
+
+    def _in_scratch(self, ref: Ref, window: Window) -> Window:
+        return replace(window, flat=self._scratch[ref.storage.operand])
+
+    def _write_scratch(self, store: Instruction, ref: Ref, window: Window, marks: Array) -> None:
+        window = self._in_scratch(ref, window)
+        if is_atomic(store):
+            marks = _worst([marks, self._as_read(store, ref, window.read())])
+        window.write(marks, add=False)
 
     def _write(self, instruction: Instruction, target: Ref, marks: Array) -> None:
         shape, storage = self._executor.shape(target), target.storage
@@ -77,15 +134,29 @@ class Definedness:
             target, shape, np.broadcast_to(marks, (len(marks) if marks.ndim else 1, *shape))
         )
 
-    def _indexed(self, move: Indexed, marks: list[Array]) -> Array:
-        moved, at, *others = marks
-        self._report(move, _worst(others))
-        live = True if move.mask is None else self._executor.values(move.mask)
-        self._report(move, at * live)
-        if isinstance(move, Gather) or moved is _SOUND:
-            return _SOUND
-        scattered: Array = moved * np.reshape(live, np.shape(live) + (1,) * (move.table.ndim - 1))
-        return scattered
+    def _indexed(self, move: Indexed) -> None:
+        executor, table = self._executor, move.table
+        live = True if move.mask is None else executor.values(move.mask)
+        conditions = [move.mask, move.expected if isinstance(move, Scatter) else None]
+        self._report(move, _worst([self._read(move, ref) for ref in conditions if ref is not None]))
+        self._report(move, self._read(move, move.indices) * live)
+        moved = _SOUND if isinstance(move, Gather) else self._read(move, move.tile)
+        if table.storage.operand in self._scratch:
+            moved = self._move_scratch_rows(move, moved)
+        elif moved is not _SOUND:
+            self._report(move, moved * np.reshape(live, np.shape(live) + (1,) * (table.ndim - 1)))
+        if isinstance(move, Gather):
+            self._write(move, move.tile, moved)
+
+    def _move_scratch_rows(self, move: Indexed, scattered: Array) -> Array:
+        """Gives the marks of what a gather brings."""
+        live, rows = self._executor.rows(move)
+        marks = np.broadcast_to(scattered, (*live.shape, *rows.shape)).copy()
+        if len(rows.offsets) and isinstance(move, Gather):
+            marks[live] = self._in_scratch(move.table, rows).read()
+        elif len(rows.offsets):
+            self._write_scratch(move, move.table, rows, marks[live])
+        return self._as_read(move, move.table, marks)
 
     def _mmad(self, mmad: Mmad, marks: list[Array]) -> Array:
         a, b, *bias = marks
@@ -110,8 +181,13 @@ class Definedness:
                 for ref, mark in zip(op.reads, marks, strict=True)
             ]
             return np.where(decides[0] | decides[1], 0, _worst(marks))
-        if op.name in opcodes.ELEMENTWISE or op.name in ("cast", "transpose"):
+        if op.name in opcodes.ELEMENTWISE or op.name in _KEEP_PLACES:
             return _worst(marks)
+        if op.name == "bitcast":
+            old, new = op.reads[0].dtype.bits, op.writes[0].dtype.bits
+            if new <= old:
+                return first.repeat(old // new, -1)
+            return _worst([first[..., part :: new // old] for part in range(new // old)])
         if op.name == "cumsum":
             return np.maximum.accumulate(first, op.attrs[0] + 1)
         if op.reduces is not None or op.name == "argsort":
@@ -126,10 +202,16 @@ class Definedness:
     def _report(self, user: Instruction, marks: Array) -> None:
         if not (mark := int(marks.max(initial=0))):
             return
-        is_stale = mark < _UNWRITTEN
-        reader, storage = [*self._readers][mark - (_STALE if is_stale else _UNWRITTEN) - 1]
-        if not is_stale:
-            raise unwritten_read(storage.label, reader.source, user.source)
+        cause = max(each for each in (_STALE, _BY_ZERO, _UNWRITTEN) if each < mark)
+        reader, storage = [*self._readers][mark - cause - 1]
+        if cause == _UNWRITTEN:
+            raise unwritten_read(storage.label, storage.space, reader.source, user.source)
+        if cause == _BY_ZERO:
+            raise KernelError(
+                f"an integer is divided by zero, and the result at {user.source} depends on it; "
+                "replace those divisors first, or select something else for those elements",
+                source=reader.source,
+            )
         warnings.warn_explicit(
             f"the last copy to '{storage.label}' clipped at an edge, so this reads what an earlier "
             f"iteration left in the rest of it, and that reaches the result at {user.source}; work "

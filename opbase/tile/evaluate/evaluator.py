@@ -10,9 +10,10 @@ import numpy as np
 
 from opbase.core.dtypes import Array
 from opbase.core.errors import Status
-from opbase.tile.evaluate.definedness import Definedness
+from opbase.tile.evaluate.definedness import Definedness, GlobalMarks
 from opbase.tile.evaluate.executor import Executor
 from opbase.tile.evaluate.shared_writes import SharedWrites
+from opbase.tile.evaluate.turns import Turns
 from opbase.tile.ir import classes
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Expr, Int
@@ -34,6 +35,7 @@ from opbase.tile.ir.nodes import (
     phases,
     walk,
 )
+from opbase.tile.ir.scalar_ops import in_register
 from opbase.tile.ir.scope import Data, Scope
 from opbase.tile.ir.terms import outer_parts, sources_in
 from opbase.tile.ir.walker import Walker
@@ -51,15 +53,16 @@ def evaluate(
 ) -> None:
     """`memory` has a flat array for each operand, starting at its first element.
 
-    `sanitize` follows what nothing wrote through the tiles, and fails if it reaches a result.
+    `sanitize` follows undefined values through the tiles, and fails if one reaches a result.
     """
     for operand, make in kernel.constants.items():
         memory[operand][...] = make().ravel()
     data: dict[Any, Any] = dict(enumerate(memory))
     data |= scalars or {}
     shared = {n: SharedWrites(memory[n], race) for n, race in (kernel.shared_writes or {}).items()}
-    results = kernel.arguments * sanitize
-    run_kernel(kernel, partial(Evaluator, data=data, results=results, shared=shared))
+    marks = GlobalMarks(kernel) if sanitize else None
+    turns = Turns(kernel, data) if sanitize and kernel.takes_turns else None
+    run_kernel(kernel, partial(Evaluator, data=data, shared=shared, marks=marks, turns=turns))
 
 
 def run_kernel(kernel: TracedKernel, evaluator: Callable[[Sequence[Loop]], Evaluator]) -> None:
@@ -78,14 +81,15 @@ def run_kernel(kernel: TracedKernel, evaluator: Callable[[Sequence[Loop]], Evalu
 
 
 class Evaluator(Walker):
-    """Nothing unwritten may reach the first `results` operands."""
+    """With `marks` it follows undefined values, and with `turns` the order of programs."""
 
     def __init__(
         self,
         stages: Sequence[Loop],
         data: Data,
-        results: int = 0,
         shared: Mapping[int, SharedWrites] | None = None,
+        marks: GlobalMarks | None = None,
+        turns: Turns | None = None,
     ) -> None:
         super().__init__(Scope(data))
         inside = [each for stage in stages for each in instructions(stage.body)]
@@ -96,7 +100,8 @@ class Evaluator(Walker):
             if operand in data and any(np.may_share_memory(data[operand], data[n]) for n in targets)
         }
         self.executor = Executor(self.scope, data, changing, shared or {})
-        self._definedness = Definedness(self.executor, results) if results else None
+        self._definedness = Definedness(self.executor, marks) if marks else None
+        self._turns = turns
         self._variables: dict[Variable, Any] = {}
         # A scalar that the stage itself writes is not known ahead, so points cannot be batched.
         self._loads_own_writes = any(
@@ -152,12 +157,17 @@ class Evaluator(Walker):
         if self._definedness is not None:
             self._definedness.follow(instruction)
         if isinstance(instruction, Assign):
-            self._variables[instruction.variable] = self.scope(instruction.value)
-        elif isinstance(instruction, ScalarLoad):
-            if instruction.value.op == "read" or self._loads_own_writes:
-                self.define(instruction.value, self.executor.element(instruction.reads[0]))
-        else:
+            self._variables[instruction.variable] = in_register(self.scope(instruction.value))
+        elif isinstance(instruction, ScalarLoad) and not self._is_looked_up(instruction):
+            self.define(instruction.value, self.executor.element(instruction.reads[0]))
+        if self._turns is None:
             self.executor.execute(instruction)
+        else:
+            self._turns.execute(instruction, self.executor)
+
+    def _is_looked_up(self, load: ScalarLoad) -> bool:
+        """The scope finds an element of an operand by itself, as long as that cannot change."""
+        return load.value.op == "load" and not self._loads_own_writes
 
     def define(self, scalar: Expr, value: Any) -> None:
         self.scope.define(scalar, value)
@@ -180,6 +190,10 @@ class Evaluator(Walker):
                     loop.source,
                 )
             self.define(loop.count, trips)
+        elif loop.is_grid and self._turns is not None:
+            for program in range(count):
+                self._turns.start(program, count)
+                self.iterate(loop, program)
         elif loop.is_grid and not self._loads_own_writes:
             self._run_grid(loop)
         else:

@@ -30,6 +30,7 @@ from opbase.tile.ir.nodes import (
     ScalarStore,
     Scatter,
 )
+from opbase.tile.ir.scalar_ops import in_register
 from opbase.tile.ir.scope import Scope, as_scalars
 
 
@@ -98,13 +99,21 @@ class Executor:
         starts = np.broadcast_to(self._number(table.offset, len(shape) - 1), shape)[live]
         return live, starts + picked * stride
 
-    def _rows(self, move: Indexed) -> tuple[Array, Window]:
+    def rows(self, move: Indexed) -> tuple[Array, Window]:
         (live, offsets), table = self.row_offsets(move), move.table
         flat = self._memory[table.storage.operand]
         return live, Window(flat, offsets, self.shape(table)[1:], table.strides[1:])
 
+    def positions(self, instruction: Instruction, view: Ref) -> Array:
+        """The elements of an operand that the instruction touches through that view."""
+        if isinstance(instruction, Indexed):
+            return self.rows(instruction)[1].positions().ravel()
+        if isinstance(instruction, Copy) and instruction.mask is not None:
+            return self.row_offsets(instruction)[1]
+        return self.window(view).positions().ravel()
+
     def _gather(self, gather: Gather) -> None:
-        live, rows = self._rows(gather)
+        live, rows = self.rows(gather)
         shape = self.shape(gather.tile)
         tile = np.empty((self.tasks, *shape), gather.tile.dtype.numpy)
         if gather.mask is not None:
@@ -114,7 +123,7 @@ class Executor:
         self.slots.write(gather.tile, shape, tile)
 
     def _scatter(self, scatter: Scatter) -> None:
-        live, rows = self._rows(scatter)
+        live, rows = self.rows(scatter)
         values = np.broadcast_to(self.values(scatter.tile), (*live.shape, *rows.shape))
         if isinstance(scatter.atomic, str):
             expected = (
@@ -146,11 +155,11 @@ class Executor:
             self._store(target, Window(flat, positions, (), ()), values, copy.atomic)
 
     def _number(self, number: Any, axes: int) -> Array:
-        return np.asarray(self.scope(number)).reshape((-1,) + (1,) * axes)
+        return np.asarray(in_register(self.scope(number))).reshape((-1,) + (1,) * axes)
 
     def _write(self, view: Ref, contents: Array | Window, add: bool = False) -> None:
         if view.space == "GM":
-            self._store(view, self._window(view), contents, add)
+            self._store(view, self.window(view), contents, add)
         else:
             self.slots.write(view, self.shape(view), contents)
 
@@ -163,7 +172,7 @@ class Executor:
     def shape(self, view: Ref) -> Shape:
         return tuple(map(self.scope, view.shape))
 
-    def _window(self, view: Ref) -> Window:
+    def window(self, view: Ref) -> Window:
         offsets = np.zeros(self.tasks, np.int64) + self.scope(view.offset)
         return Window(self._memory[view.storage.operand], offsets, self.shape(view), view.strides)
 
@@ -173,7 +182,7 @@ class Executor:
             if isinstance(contents, Window) and len(contents.offsets) != self.tasks:
                 return contents.at(contents.offsets.repeat(self.tasks))
             return contents
-        window = self._window(view)
+        window = self.window(view)
         return window.read().copy() if view.storage.operand in self.changing else window
 
     def _copy(self, copy: Copy) -> None:

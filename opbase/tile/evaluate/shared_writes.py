@@ -14,13 +14,13 @@ class SharedWrites:
 
     def write(self, window: Window, values: Array) -> None:
         marks = replace(window, flat=self._is_written)
-        disagrees = (marks.read() & _differ(window.read(), values)).any()
+        disagrees = (marks.read() & differ(window.read(), values)).any()
         window.write(values, add=False)
         marks.write(np.True_, add=False)  # type: ignore[arg-type]
         # Tasks of one batch write at once, so only what is left shows whether they agreed.
-        if disagrees or _differ(window.read(), values).any():
+        if disagrees or differ(window.read(), values).any():
             raise self._race
 
 
-def _differ(a: Array, b: Array) -> Array:
+def differ(a: Array, b: Array) -> Array:
     return np.asarray((a != b) & ((a == a) | (b == b)))

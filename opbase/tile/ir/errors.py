@@ -42,11 +42,16 @@ class StaleDataWarning(UserWarning):
     """A result depends on what an earlier iteration left in a buffer, as it would on hardware."""
 
 
-def unwritten_read(tile: str, reader: Source, user: Source) -> KernelError:
+def unwritten_read(name: str, space: str, reader: Source, user: Source) -> KernelError:
+    remedy = (
+        "make the tile with tk.full, start an accumulator with init=, or work only on the part "
+        "that was copied"
+    )
+    if space == "GM":
+        remedy = "tk.scratch starts as garbage, so fill it first, with a tk.barrier() after that"
     return KernelError(
-        f"uninitialised read: {reader} reads a part of '{tile}' that nothing has written, and the "
-        f"result at {user} depends on it; make the tile with tk.full, start an accumulator with "
-        "init=, or work only on the part that was copied",
+        f"uninitialised read: {reader} reads a part of '{name}' that nothing has written, and the "
+        f"result at {user} depends on it; {remedy}",
         Status.INVALID_TENSOR,
         reader,
     )

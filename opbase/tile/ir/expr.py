@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opbase.tile.ir.errors import KernelError
+from opbase.core.source import is_ours
+from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.scalar_ops import OPERATIONS
 
 WIDEST = 2**63
@@ -18,7 +19,10 @@ WIDEST = 2**63
 #   read      of a variable or of UB: the same three
 #   trips     how often a loop ran before it ended early: the same three
 SOURCES = ("argument", "load", "read", "trips")
+# Opcodes that some second operands leave undefined. Where a user's may, the payload is its line.
+PARTIAL = ("//", "%", "<<", ">>")
 _COMPARISONS = ("<", "<=", "==")
+_SEE_OVERFLOW = frozenset({"//", "%", ">>", "min", "max", *_COMPARISONS})
 _FOR_INTEGERS = ("//", "%", "&", "|", "^", "<<", ">>")
 _GIVE_FLOATS = ("/", "**", "float")
 _WHOLE_NUMBERS, _FLOATS = (int, np.integer, np.bool_), (float, np.floating)
@@ -263,6 +267,12 @@ def _derived(owner: Expr, key: tuple[Any, ...], args: tuple[Int, ...], has_float
 
 
 def _on_integers(op: str, args: tuple[Int, ...]) -> Int:
+    if op in _SEE_OVERFLOW and any(map(_may_overflow, args)) and not is_ours(here().file):
+        args = tuple(apply("wrap", arg, WIDEST) if _may_overflow(arg) else arg for arg in args)
+    if op in PARTIAL and _may_be_undefined(op, args[1]) and not is_ours((line := here()).file):
+        least, most, multiple = _range(op, *args)
+        # With a single value it would be folded away, and its guard with it.
+        return Expr(op, args, least, max(most, least + 1), multiple, line)
     result = _simplified(op, *args)
     if result is None:
         least, most, multiple = _range(op, *args)
@@ -270,6 +280,19 @@ def _on_integers(op: str, args: tuple[Int, ...]) -> Int:
             return Expr(op, args, least, most, multiple)
         return Truth(least) if op in _COMPARISONS or all(map(_is_truth, args)) else least
     return result
+
+
+def _may_overflow(value: Int) -> bool:
+    """Python's integers grow past 64 bits, and the scalar unit's wrap."""
+    if not isinstance(value, Expr) or value.op == "argument":
+        return False
+    return value.low < -WIDEST or value.high >= WIDEST
+
+
+def _may_be_undefined(op: str, second: Int) -> bool:
+    if op in ("//", "%"):
+        return low(second) <= 0 <= high(second)
+    return low(second) < 0 or high(second) > 63
 
 
 def _on_floats(op: str, args: tuple[Int, ...]) -> Int:

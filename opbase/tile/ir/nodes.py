@@ -275,6 +275,11 @@ class TracedKernel:
     takes_turns: bool = False  # its cores wait for each other through atomics, as at a lock
     findings: Sequence[Any] = ()  # of a front end: what its compiler makes slow
 
+    @property
+    def scratch(self) -> list[int]:
+        """The operands that it makes for itself, and that start as garbage."""
+        return [n for n in range(self.arguments, len(self.operands)) if n not in self.constants]
+
     @cached_property
     def written(self) -> dict[int, Instruction]:
         """The operands that it writes, each with an instruction that does."""

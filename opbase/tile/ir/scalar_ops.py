@@ -27,6 +27,11 @@ def _wrap(a: Any, half: int) -> Any:
     return a if is_wrapped else ((a + half) & (2 * half - 1)) - half
 
 
+def in_register(value: Any) -> Any:
+    """Wraps one of Python's integers that has outgrown 64 bits."""
+    return _wrap(value, 2**63) if type(value) is int and not -(2**63) <= value < 2**63 else value
+
+
 def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     """Gives infinity or NaN where Python would raise, and a Python number for one element."""
 
@@ -42,7 +47,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
-    # A divisor may be zero in iterations that a condition leaves out.
+    # A divisor may be zero where the result is not used. `passes/undefined.py` guards the uses.
     "//": lambda a, b: a // (b + (b == 0)),
     "%": lambda a, b: a % (b + (b == 0)),
     "min": _minimum,

@@ -22,6 +22,7 @@ from opbase.tile.language.view import View
 from opbase.tile.passes.barriers import mark_kept_tiles
 from opbase.tile.passes.pipelining import pipeline_loops
 from opbase.tile.passes.scalar_units import assign_scalar_units
+from opbase.tile.passes.undefined import guard_undefined_scalars
 
 
 class Kernel:
@@ -86,6 +87,7 @@ def trace(
         finally:
             active.reset(token)
     check_closed(builder)
+    guard_undefined_scalars(traced)
     pipeline_loops(traced)
     assign_scalar_units(traced)
     mark_kept_tiles(traced)

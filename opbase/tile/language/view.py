@@ -116,7 +116,7 @@ class View(Ref, Arithmetic):
         shape = expr.integers(shape, "a size")
         old, new = cancelled(self.shape, [s for s in shape if not expr.is_constant(s, -1)])
         if any(expr.is_constant(size, -1) for size in shape):
-            rest = expr.apply("//", old, new)
+            rest = expr.apply("//", old, expr.maximum(new, 1))
             shape = tuple(rest if expr.is_constant(size, -1) else size for size in shape)
             new = new * rest
         dims = tuple(expr.high(size) for size in shape)

@@ -136,3 +136,85 @@ def repeat(counts, x):
 def test_timing_never_guesses_a_loaded_trip_count(npu):
     with ob.Device(values=False), pytest.raises(ob.OpbaseError, match="depends on 'counts'"):
         repeat[(1,)](torch.empty(1, dtype=torch.int32, device="npu"), ones(8))
+
+
+@triton.jit
+def locked_sum(total, locks, LOCKS: tl.constexpr, EARLY: tl.constexpr = False):
+    lock, at = locks + tl.program_id(0) % LOCKS, tl.arange(0, 8)
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    grown = tl.load(total + at) + 1
+    if EARLY:
+        tl.atomic_xchg(lock, 0)
+    tl.store(total + at, grown)
+    if not EARLY:
+        tl.store(lock, 0)
+
+
+@triton.jit
+def one_sums(parts, total, counter, chosen, LATE: tl.constexpr = False):
+    if not LATE:
+        tl.store(parts + tl.program_id(0), 2.0)
+    ticket = tl.atomic_add(counter, 1)
+    if LATE:
+        tl.store(parts + tl.program_id(0), 2.0)
+    if ticket == chosen:
+        tl.store(total, tl.sum(tl.load(parts + tl.arange(0, 4))))
+
+
+def zeros(n):
+    return torch.zeros(n, dtype=torch.int32).npu()
+
+
+@pytest.mark.parametrize(
+    ("launch", "right", "wrong"),
+    [
+        (lambda total, *how: locked_sum[(7,)](total, zeros(2), *how), (1,), (2,)),
+        (lambda total, *how: locked_sum[(7,)](total, zeros(2), *how), (1,), (1, True)),
+        (lambda total, *how: one_sums[(4,)](ones(4), total, zeros(1), *how), (3,), (2,)),
+        (lambda total, *how: one_sums[(4,)](ones(4), total, zeros(1), *how), (3,), (3, True)),
+    ],
+    ids=["another lock", "after the release", "not the last one in", "after the count"],
+)
+def test_atomics_order_only_what_comes_between_them(npu, launch, right, wrong):
+    launch(total := ones(8), *right)
+    assert total[0].item() == 8
+    with pytest.raises(ob.OpbaseError, match=r"race between cores.*no atomic orders them"):
+        launch(total, *wrong)
+        torch.npu.synchronize()
+
+
+@triton.jit
+def races_then_counts(x, counter):
+    tl.store(x + tl.program_id(0), tl.load(x) + 1)
+    if tl.atomic_add(counter, 1) == 0:
+        tl.store(x, 0.0)
+
+
+def test_a_race_before_any_lock_is_found_without_values(npu):
+    with ob.Device(values=False), pytest.raises(ob.OpbaseError, match="race between cores on 'x'"):
+        races_then_counts[(4,)](ones(4), zeros(1))
+
+
+@triton.jit
+def shares(counts, out, parts, n):
+    at = tl.arange(0, 8)
+    each = 12 // tl.load(counts + at, at < n, 0) + tl.where(n > 1, 12 % parts, 0)
+    tl.store(out + at, each, at < n)
+
+
+@pytest.mark.parametrize(
+    ("counts", "parts", "expected"),
+    [([3, 4], 5, [6, 5]), ([3], 0, [4]), ([3, 4], 0, "a scalar"), ([3, 0], 5, "an integer")],
+)
+def test_division_by_zero_counts_only_where_it_is_stored(npu, counts, parts, expected):
+    def launch():
+        out = zeros(len(counts))
+        shares[(1,)](torch.tensor(counts, dtype=torch.int32).npu(), out, parts, len(counts))
+        return out.tolist()
+
+    if isinstance(expected, list):
+        assert launch() == expected
+        return
+    with pytest.raises(ob.OpbaseError, match=rf"(?s){expected} is divided by zero.*\| each = "):
+        launch()

@@ -33,15 +33,22 @@ def rounded(value: Scalar, dtype: DType) -> Scalar:
         return float(dtype.numpy.type(value))
 
 
+def _divisor(b: Scalar) -> Scalar:
+    """Its size. A plain zero becomes a symbol, so that only a use of the quotient is an error."""
+    if expr.is_constant(b, 0):
+        return expr.Expr("bounded", (0,), 0, 1)
+    return b if expr.low(b) >= 0 else abs(b)
+
+
 def _quotient(a: Scalar, b: Scalar) -> Scalar:
     if expr.low(a) >= 0 and expr.low(b) >= 0:
-        return expr.apply("//", a, b)
-    size = expr.apply("//", abs(a), abs(b))
+        return expr.apply("//", a, _divisor(b))
+    size = expr.apply("//", abs(a), _divisor(b))
     return tk.select((a < 0) != (b < 0), -size, size)
 
 
 def _remainder(a: Scalar, b: Scalar) -> Scalar:
-    size = expr.apply("%", abs(a), abs(b))
+    size = expr.apply("%", abs(a), _divisor(b))
     return tk.select(a < 0, -size, size)
 
 

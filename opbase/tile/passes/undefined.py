@@ -1,0 +1,93 @@
+"""Guards the scalars that have no value: a quotient by zero, and a shift by 64 bits or more.
+
+Computing one is harmless, as in `tk.select(n > 0, total // n, 0)`, so the guard goes to its use.
+"""
+
+from functools import reduce
+from operator import and_, or_
+
+from opbase.core.source import Source, is_ours
+from opbase.tile.ir import expr
+from opbase.tile.ir.expr import PARTIAL, SOURCES, Expr, Int
+from opbase.tile.ir.nodes import Guard, Instruction, Loop, Statement, TracedKernel, When, walk
+from opbase.tile.ir.terms import parts
+
+_BY_ZERO = (
+    "a scalar is divided by zero, and the result is used; divide only where the divisor is not "
+    "zero, or by its maximum with 1"
+)
+_TOO_FAR = "a scalar is shifted by {} bits, and the result is used; shift by 0 to 63"
+
+
+def guard_undefined_scalars(kernel: TracedKernel) -> None:
+    statements = [each for stage in kernel.stages for each in walk([stage])]
+    if all(is_ours(each.source.file) for each in statements if isinstance(each, Instruction)):
+        return
+    if _partial_operations([number for each in statements for number in _numbers(each)]):
+        for block in statements:
+            if isinstance(block, Loop | When):
+                block.body[:] = [new for each in block.body for new in (*_guards(each), each)]
+
+
+def _numbers(statement: Statement) -> list[Int]:
+    match statement:
+        case Instruction():
+            refs = statement.reads + statement.writes
+            places = [number for ref in refs for number in (ref.offset, *ref.geometry)]
+            return [*places, *statement.sizes, *statement.scalars]
+        case Loop():
+            return [statement.early_exit.limit if statement.early_exit else statement.count]
+        case When():
+            return [statement.condition]
+        case Guard():
+            return [statement.index, statement.size]
+    return []
+
+
+def _partial_operations(numbers: list[Int]) -> list[Expr]:
+    return [each for each in parts(numbers) if each.op in PARTIAL and each.payload is not None]
+
+
+def _guards(statement: Statement) -> list[Guard]:
+    numbers = _numbers(statement)
+    sizes = statement.sizes if isinstance(statement, Instruction) else ()
+    guards = []
+    for operation in _partial_operations(numbers):
+        spoils = _Spoils(operation)
+        runs = reduce(and_, [spoils(size) | (size > 0) for size in sizes], 1)
+        if not expr.is_constant(fails := runs & reduce(or_, map(spoils, numbers)), 0):
+            source: Source = operation.payload
+            message = _BY_ZERO if operation.op in ("//", "%") else _TOO_FAR
+            guards.append(Guard(source, fails, 1, "", message, operation.args[1]))
+    return guards
+
+
+class _Spoils:
+    """The condition under which a value depends on an undefined result of one operation."""
+
+    def __init__(self, operation: Expr) -> None:
+        self._operation = operation
+        self._known: dict[Expr, Int] = {}
+
+    def __call__(self, value: Int) -> Int:
+        if not isinstance(value, Expr):
+            return 0
+        if value not in self._known:
+            self._known[value] = self._find(value)
+        return self._known[value]
+
+    def _find(self, value: Expr) -> Int:
+        if value is self._operation:
+            second = value.args[1]
+            return second == 0 if value.op in ("//", "%") else (second < 0) | (second > 63)
+        spoiled = [] if value.op in SOURCES else [*map(self, value.args)]
+        if all(expr.is_constant(each, 0) for each in spoiled):
+            return 0
+        if value.op == "select":
+            return spoiled[0] | expr.select(value.args[0], *spoiled[1:])
+        either = reduce(or_, spoiled)
+        if value.op in ("&", "*") or (value.op == "|" and expr.is_condition(value)):
+            # A sound zero decides a product or an `and`, and a sound one an `or`.
+            for operand, is_spoiled in zip(value.args, spoiled, strict=True):
+                either = either & (is_spoiled | (operand != int(value.op == "|")))
+        return either
