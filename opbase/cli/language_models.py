@@ -43,7 +43,10 @@ PpOption = Annotated[int | None, count("--pp", "Config: pipeline stages. [1]")]
 EpOption = Annotated[int | None, count("--ep", "Config: chips that share out the experts. [1]")]
 DtypeOption = Annotated[
     str | None,
-    Option(metavar="NAME", help="fp16, bf16, fp32 or, for a config, w8a8, w8a16, w4a8, w4a16."),
+    Option(
+        metavar="NAME",
+        help="fp16, bf16, fp32 or, for a config, w8a8, w8a16, w4a8, w4a16, mxfp8, mxfp4.",
+    ),
 ]
 KvDtypeOption = Annotated[
     str | None, Option(metavar="NAME", help="Config: int8, or auto for the activations' type.")

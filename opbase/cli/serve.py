@@ -84,7 +84,7 @@ def serve(
     pools = {"prefill_dp": prefill_dp, "prefill_tp": prefill_tp}
     unused = pools | {"every_step": every_step, "exact": exact}
     for name, value in (unused if searches else {"max_chips": max_chips}).items():
-        if value not in (None, False):
+        if value is not None and value is not False:
             need = "a given layout, without" if searches else "a search, with"
             raise OpbaseError(f"--{name.replace('_', '-')} is for {need} --ttft or --tpot")
     if out is not None:

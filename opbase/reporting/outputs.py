@@ -1,6 +1,5 @@
 """The files of `run --out`, and of every command that runs a program."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from opbase.core.files import check_output, checksum, earlier_outputs, staged, write_text
+from opbase.core.files import check_output, checksum, earlier_outputs, staged
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting import kinds
 from opbase.reporting.display.overview import Overview
+from opbase.reporting.exports.json_files import write_json
 from opbase.reporting.exports.op_summary import write_op_summary
 from opbase.reporting.exports.perfetto import write_trace
 from opbase.reporting.page.render import page_data, write_page
@@ -56,7 +56,7 @@ def write_run(
             traced = overview.traced if overview else ""
             _write_variant(draft / subfolder, title, traced, variant, explained[name])
         for name, content in data.items():
-            write_text(draft / name, json.dumps(content, indent=2) + "\n")
+            write_json(draft / name, content)
         written = (file for file in sorted(draft.rglob("*")) if file.is_file())
         files = {file.relative_to(draft).as_posix(): checksum(file) for file in written}
         write_page(draft / _PAGE, result, explained, claims, advice, overview, files)

@@ -16,7 +16,7 @@ _PAGE_START = """\
 Launch an operator with `ob.ops.NAME(*inputs, out=, tiling=, stream=, **attributes)`, or with an
 `op:` step of a [workload](workloads.md). In a signature, inputs come before the semicolon and
 attributes after it, and brackets mark an optional input. Every tiling also takes `bypass`. The
-keys are explained for [vector operators](vector.md#tiling), [products](matmul.md) and
+keys are explained for [vector operators](vector.md#tiling), [matmuls](matmul.md) and
 [attention](attention.md).
 The dtypes are those that `opbase opcheck` tries, on chips that have them.
 """
@@ -51,14 +51,7 @@ def _entry(operator: type[Operator]) -> Entry:
     return Entry(
         operator.name,
         module.split(".")[2] if module.startswith(_BUILT_IN) else "plugin",
-        [
-            f"*{p.name}"
-            if p.kind is p.VAR_POSITIONAL
-            else p.name
-            if p.default is p.empty
-            else f"[{p.name}]"
-            for p in operator.input_parameters()
-        ],
+        [*map(_input_text, operator.input_parameters())],
         [
             p.name if p.default is p.empty else f"{p.name}={p.default!r}"
             for p in attributes
@@ -69,6 +62,12 @@ def _entry(operator: type[Operator]) -> Entry:
         list(operator.__new__(operator).tiling_defaults),
         inspect.cleandoc(operator.__doc__ or ""),
     )
+
+
+def _input_text(parameter: inspect.Parameter) -> str:
+    if parameter.kind is parameter.VAR_POSITIONAL:
+        return f"*{parameter.name}"
+    return parameter.name if parameter.default is parameter.empty else f"[{parameter.name}]"
 
 
 def markdown(entries: Iterable[Entry]) -> str:

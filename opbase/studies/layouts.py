@@ -13,12 +13,13 @@ import numpy as np
 from hwmodel.spec.units import TIME, format_size, format_time
 from opbase.core.errors import OpbaseError
 from opbase.frontends.huggingface.deployment import Deployment, counted
-from opbase.frontends.serving.costs import Step
+from opbase.frontends.serving.estimate import prefill_us
 from opbase.frontends.serving.instance import Instance
 from opbase.frontends.serving.load import Load
 from opbase.frontends.serving.memory import resident_memory
 from opbase.frontends.serving.service import Service
 from opbase.frontends.serving.simulation import Pool, simulate
+from opbase.frontends.serving.step import Step
 from opbase.studies.workers import Progress, quiet, workers
 
 DEFAULT_MAX_CHIPS, _MOST_CHIPS = 256, 1024
@@ -173,7 +174,7 @@ def _alone(instance: Instance, load: Load, targets: Targets) -> Attempt | None:
     """The failure, if a request misses the targets even with the chips to itself."""
     prompt = int(np.percentile(load.prompts, 99, method="lower"))
     chunks, decode = instance.chunks(prompt), Step((), np.full(1, np.median(load.prompts)))
-    ttft_us = sum(instance.costs.duration(Step([chunk])).latency_us for chunk in chunks)
+    ttft_us = prefill_us(instance.costs, 1, chunks, prompt)
     tpot_us = instance.costs.duration(decode).latency_us / instance.limits.gain * load.decodes.any()
     if not (misses := targets.misses(ttft_us, tpot_us)):
         return None

@@ -239,3 +239,14 @@ def test_garbage_that_refers_to_a_result_does_not_keep_it_from_fusing():
     finally:
         gc.enable()
     assert graph.report.kernels == 1
+
+
+def test_a_result_whose_name_is_no_plain_word_outlives_the_graph(tmp_path):
+    steps = [
+        {"op": "relu", "in": "x", "out": "layer0.y"},
+        {"graph": True, "steps": [{"op": "add", "in": ["x", "x"], "out": "layer0.y"}]},
+    ]
+    data = {"tensors": {"x": {"shape": [16], "init": 1}}, "steps": steps, "outputs": ["layer0.y"]}
+    (tmp_path / "dotted.yaml").write_text(yaml.safe_dump(data))
+    result = ob.run_workload(ob.load_workload(tmp_path / "dotted.yaml"))
+    assert (result.variants["default"].outputs["layer0.y"] == 2).all()

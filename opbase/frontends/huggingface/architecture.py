@@ -44,7 +44,7 @@ class Architecture:
     positions: int  # the longest sequence that it was made for
     eps: float
     tied: bool = False  # the output layer is the embedding table
-    classic: bool = False  # learned positions and layer norms, as in GPT-2
+    gpt2_style: bool = False  # learned positions and layer norms, as in GPT-2
     embedding_scale: float | None = None
     logit_cap: float | None = None
     draft_block: Block | None = None  # the layer for multi-token prediction, if it has one
@@ -78,7 +78,7 @@ class Architecture:
 
     def input_weights(self) -> Weights:
         weights = {"embedding": self._table}
-        if self.classic:
+        if self.gpt2_style:
             weights["positions"] = Weight((self.positions, self.hidden))
         if self.is_draft:
             weights |= gains(self.hidden, "embedding_norm", "hidden_norm")
@@ -121,5 +121,5 @@ class Architecture:
         return Weight((self.vocabulary, self.hidden), 0, (Section(self.vocabulary),))
 
     def _norms(self, *names: str) -> Weights:
-        biases = [f"{name}_bias" for name in names if self.classic]
+        biases = [f"{name}_bias" for name in names if self.gpt2_style]
         return gains(self.hidden, *names, *biases)

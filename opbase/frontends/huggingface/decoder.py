@@ -9,7 +9,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
 from opbase.frontends.huggingface.architecture import Schemes
 from opbase.frontends.huggingface.deployment import Deployment
-from opbase.frontends.huggingface.parts.cache import Room
+from opbase.frontends.huggingface.parts.cache import CacheCapacity
 from opbase.frontends.huggingface.parts.forward import Group, Part, Pass
 from opbase.frontends.huggingface.parts.parallel import Place
 from opbase.frontends.huggingface.parts.weights import Tensors, Weights, quantized, stored
@@ -45,7 +45,7 @@ class Decoder:
     def __init__(
         self,
         plan: Deployment,
-        room: Room,
+        capacity: CacheCapacity,
         checkpoint: Checkpoint | None = None,
         layers: Iterable[int] | None = None,
     ) -> None:
@@ -62,13 +62,13 @@ class Decoder:
         outer |= model.output_weights() if self._is_last else {}
         with device.setting_up():
             self._outer = self._load(outer, model.outer_schemes, "")
-            self.layers = {number: self._load_layer(number, room) for number in layers}
+            self.layers = {number: self._load_layer(number, capacity) for number in layers}
 
-    def _load_layer(self, number: int, room: Room) -> Tensors:
+    def _load_layer(self, number: int, capacity: CacheCapacity) -> Tensors:
         block, plan = self._model.blocks[number], self._plan
         tensors = self._load(self._model.layer_weights(block), block.schemes, f"{number}.")
         for name, cache in block.mixer.caches(plan.parallel.tp).items():
-            layout = cache.layout(room, plan.cache_dtype(cache))
+            layout = cache.layout(capacity, plan.cache_dtype(cache))
             tensors[name] = create_tensor(layout.shape, layout.dtype)
             if layout.dtype is DType.INT8:
                 tensors[f"{name}_scale"] = create_tensor(layout.shape[3:], plan.dtype)
@@ -111,10 +111,8 @@ class Decoder:
         """On the last stage, the logits of each sequence's next token."""
         rank, width = self._place.rank, self._plan.parallel.stage_ranks
         if tokens is None:
-            room = run.empty((run.tokens, self._model.hidden))
-            hidden = Hidden(
-                run.collective("send", room, source=rank - width, target=rank, out=room)
-            )
+            x = run.empty((run.tokens, self._model.hidden))
+            hidden = Hidden(run.collective("send", x, source=rank - width, target=rank, out=x))
         else:
             hidden = self.embed(run, tokens)
         for number in self.layers:
@@ -137,7 +135,7 @@ class Decoder:
             earlier = run.norm(run.empty(x.shape), outer["hidden_norm"])
             both = run.op("concat", run.norm(x, outer["embedding_norm"]), earlier, axis=1)
             x = run.project(both, outer, "merge")
-        if not model.classic:
+        if not model.gpt2_style:
             return Hidden(x)
         positions = run.table("positions", (run.tokens,), DType.INT32, run.positions)
         return Hidden(x, run.op("embedding", outer["positions"], positions))
@@ -180,7 +178,7 @@ class Decoder:
         self, run: Pass, hidden: Hidden, weights: Tensors, name: str
     ) -> tuple[Tensor, Tensor]:
         """The normalised sum, and the sum."""
-        if self._model.classic:
+        if self._model.gpt2_style:
             x, bias = _summed(run, hidden), weights[f"{name}_bias"]
             return run.op("layer_norm", x, weights[name], bias, eps=run.eps), x
         if hidden.update is not None and run.fused:

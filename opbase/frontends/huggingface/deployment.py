@@ -50,10 +50,10 @@ class Deployment:
     def notes(self) -> list[str]:
         """Where what is simulated differs from what was given, or rests on an assumption."""
         notes = [*self.model.notes]
+        if self.model.cache_bits:
+            notes.append("the 8-bit KV cache holds int8, which attention widens as it reads")
         if self.model.expert_count:
             notes.append("tokens are taken to choose their experts uniformly")
-        if any(getattr(mixer, "top_keys", None) for mixer in self.model.mixers):
-            notes.append("sparse attention fetches keys one by one, which may overstate its time")
         return notes
 
     def cache_dtype(self, cache: Paged | State) -> DType:

@@ -47,7 +47,7 @@ def in_precision(model: Architecture, chip: Chip, name: str | None) -> tuple[Arc
     if name in (None, *SCHEMES) and model.saved_dtype == "bfloat16" and not has_bfloat16:
         notes.append(f"{chip.name} has no bfloat16, so the model runs in float16")
     for saved in _shares(model):
-        if saved and str(nearest := _nearest(saved, chip)) != str(saved):
+        if str(nearest := _nearest(saved, chip)) != str(saved):
             notes.append(
                 f"weights in {saved} run as {nearest}, the nearest type with kernels on {chip.name}"
             )
@@ -62,7 +62,7 @@ def in_precision(model: Architecture, chip: Chip, name: str | None) -> tuple[Arc
 
 def precision_label(model: Architecture, dtype: DType) -> str:
     """The scheme of most of the quantised weights."""
-    return next((str(scheme) for scheme, _ in _shares(model).most_common() if scheme), dtype.label)
+    return next((str(scheme) for scheme, _ in _shares(model).most_common()), dtype.label)
 
 
 def parameters_by_precision(model: Architecture, dtype: DType) -> dict[str, int]:

@@ -8,9 +8,10 @@ import numpy as np
 from opbase.core.layout import ceil_div
 from opbase.frontends.huggingface.decoder import Decoder, Tokens
 from opbase.frontends.huggingface.deployment import Deployment, counted
-from opbase.frontends.huggingface.parts.cache import Room
+from opbase.frontends.huggingface.parts.cache import CacheCapacity
 from opbase.frontends.huggingface.parts.forward import CALLS, Group, Pass
-from opbase.frontends.serving.costs import Usual, is_replayed
+from opbase.frontends.serving.costs import is_replayed
+from opbase.frontends.serving.interpolation import RecurringSizes
 from opbase.runtime.calls.host import host_work, profile_range
 from opbase.runtime.device import current_device
 from opbase.runtime.memory.tensor import Tensor
@@ -49,27 +50,28 @@ class Batch:
         """The largest share."""
         return Batch(ceil_div(self.size, ways), self.prompt, self.decode)
 
+    def prefill_step(self, plan: Deployment) -> tuple[int, int]:
+        """The tokens of each prompt and the number of prompts: whole ones, or a chunk of one."""
+        budget = plan.framework.batch_tokens or self.size * self.prompt
+        return min(budget, self.prompt), min(max(budget // self.prompt, 1), self.size)
+
     def prefills(self, plan: Deployment) -> Iterator[Group]:
-        """As many whole prompts as a step takes, or a long prompt in chunks."""
-        budget = plan.framework.batch_tokens or self.size * self.prompt
-        together = max(budget // self.prompt, 1)
+        chunk, together = self.prefill_step(plan)
         for first in range(0, self.size, together):
-            for start in range(0, self.prompt, budget):
+            for start in range(0, self.prompt, chunk):
                 starts = (start,) * min(together, self.size - first)
-                yield Group(min(budget, self.prompt - start), starts, first)
+                yield Group(min(chunk, self.prompt - start), starts, first)
 
-    def usual(self, plan: Deployment) -> Usual:
-        budget = plan.framework.batch_tokens or self.size * self.prompt
-        together, width = min(max(budget // self.prompt, 1), self.size), 1 + plan.drafted
+    def recurring_sizes(self, plan: Deployment) -> RecurringSizes:
+        (chunk, together), rows = self.prefill_step(plan), self.size * (1 + plan.drafted)
         counts = {self.size, together, self.size % together} - {0}
-        chunks = {min(self.prompt, budget), self.prompt % budget} - {0}
-        tokens = {chunk * count for chunk in chunks for count in (1, *counts)}
-        tokens |= {self.size, self.size * width}
-        return Usual(tokens, counts | {self.size * width}, (self.prompt, self.tokens - 1))
+        chunks = {chunk, self.prompt % chunk} - {0}
+        tokens = {each * count for each in chunks for count in (1, *counts)} | {self.size, rows}
+        return RecurringSizes(tokens, counts | {rows}, (self.prompt, self.tokens - 1))
 
-    def room(self, plan: Deployment) -> Room:
-        budget = plan.framework.batch_tokens or self.prompt
-        return Room(self.size, self.tokens, budget if budget < self.prompt else 1)
+    def cache_capacity(self, plan: Deployment) -> CacheCapacity:
+        chunk, _ = self.prefill_step(plan)
+        return CacheCapacity(self.size, self.tokens, chunk if chunk < self.prompt else 1)
 
 
 def generate(decoder: Decoder, plan: Deployment, batch: Batch, prefill: bool = True) -> None:

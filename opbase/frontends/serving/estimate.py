@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,12 @@ from opbase.frontends.huggingface.parts.forward import Group
 from opbase.frontends.model_files import model_file
 from opbase.frontends.result import VariantResult
 from opbase.frontends.serving.batch import Batch, run_step
-from opbase.frontends.serving.costs import STRETCH, Chunk, Cost, Step, StepCosts
-from opbase.frontends.serving.fitting import check_fits, needed_memory
+from opbase.frontends.serving.capacity import check_fits, needed_memory
+from opbase.frontends.serving.costs import STRETCH, StepCosts
 from opbase.frontends.serving.load import US_PER_SECOND
 from opbase.frontends.serving.memory import Memory
 from opbase.frontends.serving.passes import open_devices
+from opbase.frontends.serving.step import Chunk, Cost, Step
 from opbase.runtime.device import DEFAULT_CHIP
 
 
@@ -93,7 +95,7 @@ class Estimate:
         )
         starts = sorted({batch.prompt, batch.tokens - 1}) if batch.decode else []
         with device.current():
-            decoder = Decoder(plan, batch.room(plan))
+            decoder = Decoder(plan, batch.cache_capacity(plan))
             for group in (
                 next(batch.prefills(plan)),
                 *(Group(1, (n,) * batch.size) for n in starts),
@@ -112,12 +114,12 @@ def estimate(
 ) -> Estimate:
     """The batch is shared among the data-parallel ranks, and cut up to fill a pipeline."""
     own = batch.divided(plan.parallel.dp)
-    usual = own.divided(min(plan.parallel.pp, own.size)).usual(plan)
-    costs = StepCosts(plan, usual)
+    recurring = own.divided(min(plan.parallel.pp, own.size)).recurring_sizes(plan)
+    costs = StepCosts(plan, recurring)
     memory = needed_memory(costs, own)
     check_fits(plan, batch, memory)
     if every_step or exact:
-        costs = StepCosts(plan, usual, every_step, exact)
+        costs = StepCosts(plan, recurring, every_step, exact)
     prefill, decode = static_costs(costs, own)
     steps = ceil(batch.decode / plan.tokens_a_step)
     notes = plan.notes
@@ -132,10 +134,9 @@ def static_costs(costs: StepCosts, batch: Batch) -> tuple[Cost, Cost | None]:
     plan = costs.plan
     lanes, gain = min(plan.parallel.pp, batch.size), plan.tokens_a_step
     lane = batch.divided(lanes)
-    chunks = Counter(Chunk(g.tokens, g.starts[0], g.count) for g in lane.prefills(plan))
-    prefill = _summed(costs, lanes, ((Step([chunk]), times) for chunk, times in chunks.items()))
-    filling_us = (lanes - 1) * max(costs.duration(Step([next(iter(chunks))])).stages_us)
-    prefill = prefill._replace(time_us=prefill.time_us + filling_us)
+    chunks = [Chunk(group.tokens, group.starts[0], group.count) for group in lane.prefills(plan)]
+    prefill = _summed(costs, lanes, ((Step([c]), times) for c, times in Counter(chunks).items()))
+    prefill = prefill._replace(time_us=prefill_us(costs, lanes, chunks, batch.prompt))
     if not batch.decode:
         return prefill, None
     steps, most = ceil(batch.decode / gain), 1 if costs.every_step else STRETCH
@@ -145,6 +146,19 @@ def static_costs(costs: StepCosts, batch: Batch) -> tuple[Cost, Cost | None]:
         for done, n in stretches
     )
     return prefill, _summed(costs, lanes, decodes)
+
+
+def prefill_us(costs: StepCosts, lanes: int, chunks: list[Chunk], prompt: int) -> float:
+    """Each lane sends these chunks. In a pipeline, it waits only for those that end prompts."""
+    durations = {chunk: costs.duration(Step([chunk])) for chunk in {*chunks}}
+    free_us, ready_us = [0.0] * costs.plan.parallel.pp, [0.0] * lanes
+    for chunk, lane in product(chunks, range(lanes)):
+        now_us = ready_us[lane]
+        for stage, time_us in enumerate(durations[chunk].stages_us):
+            now_us = free_us[stage] = max(now_us, free_us[stage]) + time_us
+        waits = chunk.start + chunk.tokens == prompt or len(free_us) == 1
+        ready_us[lane] = now_us + durations[chunk].host_us if waits else free_us[0]
+    return max(ready_us)
 
 
 def _summed(costs: StepCosts, lanes: int, steps: Iterable[tuple[Step, float]]) -> Cost:

@@ -8,11 +8,13 @@ import numpy as np
 
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.serving.batch import Batch
-from opbase.frontends.serving.costs import STRETCH, Chunk, Step, StepCosts, Usual
-from opbase.frontends.serving.fitting import check_fits, needed_memory
+from opbase.frontends.serving.capacity import check_fits, needed_memory
+from opbase.frontends.serving.costs import STRETCH, StepCosts
+from opbase.frontends.serving.interpolation import RecurringSizes
 from opbase.frontends.serving.load import US_PER_SECOND, Load
 from opbase.frontends.serving.memory import CacheSize, Memory, weight_bytes
 from opbase.frontends.serving.scheduler import Limits
+from opbase.frontends.serving.step import Chunk, Step
 
 _UNLIMITED = 1 << 40
 
@@ -32,15 +34,16 @@ class Pace(NamedTuple):
 class Instance:
     """The chips that step together. Instances of one deployment are alike, and share this.
 
-    It has a scheduler for each data-parallel rank and lane. Lanes take turns in a pipeline.
+    It has a scheduler for each data-parallel rank and lane. A lane is one of the batches that
+    are under way in a pipeline at once.
     """
 
     def __init__(
         self, plan: Deployment, load: Load, every_step: bool = False, exact: bool = False
     ) -> None:
         self.plan, self._load, framework, longest = plan, load, plan.framework, load.longest
-        usual = _usual(plan, load)
-        self.costs = StepCosts(plan, usual)
+        recurring = _recurring_sizes(plan, load)
+        self.costs = StepCosts(plan, recurring)
         together = max((framework.batch_tokens or 0) // longest.prompt, 1)
         if load.concurrency:
             together = min(together, load.concurrency)
@@ -54,7 +57,7 @@ class Instance:
         self.memory = Memory(weights, max(room, size_of(longest.tokens)), activations)
         check_fits(plan, longest, self.memory)
         if every_step or exact:
-            self.costs = StepCosts(plan, usual, every_step, exact)
+            self.costs = StepCosts(plan, recurring, every_step, exact)
         self.lanes = min(plan.parallel.pp, room // size_of(longest.tokens))
         width, tokens = 1 + plan.drafted, framework.batch_tokens or _UNLIMITED
         self.limits = Limits(
@@ -153,12 +156,12 @@ class Instance:
         return self.costs.duration(step).turn_us(self.lanes)
 
 
-def _usual(plan: Deployment, load: Load) -> Usual:
+def _recurring_sizes(plan: Deployment, load: Load) -> RecurringSizes:
     """A full step, all clients decoding, and what a load of one length shares with one request."""
     tokens, sequences, contexts = {plan.framework.batch_tokens or 1}, set[int](), set[int]()
     if load.is_uniform:
         alone, cached = (
-            load.longest.usual(plan),
+            load.longest.recurring_sizes(plan),
             load.cached(load.longest.prompt, plan.framework.page),
         )
         tokens |= {*alone.tokens, load.longest.prompt - cached}
@@ -166,4 +169,4 @@ def _usual(plan: Deployment, load: Load) -> Usual:
     if load.concurrency:
         rows = load.concurrency * (1 + plan.drafted)
         tokens, sequences = tokens | {rows}, sequences | {load.concurrency, rows}
-    return Usual(tokens, sequences, contexts)
+    return RecurringSizes(tokens, sequences, contexts)

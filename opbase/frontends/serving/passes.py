@@ -16,7 +16,7 @@ from opbase.core.errors import OpbaseError
 from opbase.frontends.huggingface.architecture import Mixer
 from opbase.frontends.huggingface.decoder import Decoder, Hidden
 from opbase.frontends.huggingface.deployment import Deployment
-from opbase.frontends.huggingface.parts.cache import Room
+from opbase.frontends.huggingface.parts.cache import CacheCapacity
 from opbase.frontends.huggingface.parts.forward import CALLS, Group, Part, Pass
 from opbase.frontends.launching import model_error
 from opbase.runtime.calls.memory import create_tensor
@@ -95,11 +95,11 @@ class Timer:
         plan = self._plan
         layers = {"head": {}, "attention": self._mixers}.get(only or "", self._layers)
         chunk = max((group.tokens for group in groups if any(group.starts)), default=1)
-        room = Room(groups[-1].slots.stop, max(group.end for group in groups), chunk)
+        capacity = CacheCapacity(groups[-1].slots.stop, max(group.end for group in groups), chunk)
         ranks = []
         for device in open_devices(self._chip, plan.parallel.stage_ranks, self._exact):
             with device.current():
-                decoder = Decoder(plan, room, layers=layers)
+                decoder = Decoder(plan, capacity, layers=layers)
                 ranks.append(_Rank(device, decoder, decoder.start(groups, only)))
         resident = ranks[0].device.memory.live_bytes
         for _ in range(1 + warm):

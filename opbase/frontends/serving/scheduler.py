@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opbase.frontends.serving.costs import Chunk, Step
+from opbase.frontends.serving.step import Chunk, Step
 
 _NONE_LEFT = 1e-9  # tokens are fractions where drafts are accepted on average
 
@@ -93,6 +93,12 @@ class Scheduler:
                 chunk = chunk._replace(count=chunks.pop().count + 1)
             chunks.append(chunk)
         return Step(chunks, self._lengths + (steps - 1) / 2 * self._limits.gain)
+
+    @property
+    def gives_tokens(self) -> bool:
+        """Whether the planned step does. If not, the next one need not wait for its result."""
+        pairs = zip(self._prefilling, self._chunks, strict=False)
+        return bool(self._decoding) or any(r.cached + c.tokens == r.prompt for r, c in pairs)
 
     def advance(self, steps: int, now_us: float) -> tuple[float, list[Request]]:
         """Takes the planned steps. Gives the tokens that came out, and the requests that leave."""

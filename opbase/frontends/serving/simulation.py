@@ -12,12 +12,12 @@ import simpy
 
 from opbase.core.dtypes import Array
 from opbase.frontends.huggingface.deployment import Deployment
-from opbase.frontends.serving.costs import Duration
 from opbase.frontends.serving.instance import Instance
 from opbase.frontends.serving.load import US_PER_SECOND, Load
 from opbase.frontends.serving.passes import send_us
 from opbase.frontends.serving.scheduler import Request, Scheduler
 from opbase.frontends.serving.service import Latencies, Service
+from opbase.frontends.serving.step import Duration
 
 Process = Generator[simpy.Event, Any, None]
 _MIB = 1 << 20
@@ -62,7 +62,9 @@ class _Lane:
             durations = [costs.duration(each.step(steps)) for each in planned]
             slowest = max(durations, key=lambda duration: duration.latency_us)
             if len(self.stages) > 1:
-                yield from self._through_stages(slowest)
+                left_first = env.event()
+                passing = env.process(self._through_stages(slowest, left_first))
+                yield passing if any(each.gives_tokens for each in planned) else left_first
             elif steps == 1:
                 yield env.timeout(slowest.latency_us)
             else:
@@ -74,11 +76,13 @@ class _Lane:
                     yield env.timeout(max(began_us + steps * step_us - env.now, 0))
             self._finish(planned, steps, began_us)
 
-    def _through_stages(self, duration: Duration) -> Process:
+    def _through_stages(self, duration: Duration, left_first: simpy.Event) -> Process:
         for stage, time_us in zip(self.stages, duration.stages_us, strict=True):
             with stage.request() as turn:
                 yield turn
                 yield self.env.timeout(time_us)
+            if stage is self.stages[0]:
+                left_first.succeed()
         yield self.env.timeout(duration.host_us)
 
     def _finish(self, planned: dict[Scheduler, int], steps: int, began_us: float) -> None:

@@ -29,14 +29,14 @@ _MICROSECONDS = {"ms": 1e3, "us": 1.0}
 _LATEST_US = 1e16  # three centuries
 
 
-class Trace(NamedTuple):
+class Recorded(NamedTuple):
     prompts: Array
     decodes: Array
     arrivals_us: Array | None  # from the first, in order
     notes: list[str]
 
 
-def read_trace(path: Path, positions: int, most: int | None = None) -> Trace:
+def read_trace(path: Path, positions: int, most: int | None = None) -> Recorded:
     """Its first `most` rows. A request may have up to `positions` tokens."""
     text = read_text(path, 1 << 30, "cut it down to the requests of interest").lstrip("\ufeff")
     rows = _json_rows(text, path) if text.lstrip().startswith(("{", "[")) else _csv_rows(text, path)
@@ -66,12 +66,12 @@ def read_trace(path: Path, positions: int, most: int | None = None) -> Trace:
             requests.append((time_us, tokens, outputs - 1))
         else:
             empty += 1
-    if not 0 < len(requests) + empty <= MOST_REQUESTS or not requests:
+    if not requests or len(requests) + empty > MOST_REQUESTS:
         raise OpbaseError(f"{path}: a trace needs from 1 to {MOST_REQUESTS:,} requests with tokens")
     notes += [f"{empty:,} requests of the trace have no tokens, and are left out"] * bool(empty)
     times, prompts, decodes = np.array(sorted(requests, key=lambda each: each[0])).T
     arrivals_us = None if arrival is None else times - times[0]
-    return Trace(prompts.astype(int), decodes.astype(int), arrivals_us, notes)
+    return Recorded(prompts.astype(int), decodes.astype(int), arrivals_us, notes)
 
 
 def _lacks_columns(path: Path, names: list[str]) -> OpbaseError:

@@ -14,7 +14,7 @@ from opbase.core.inputs import note_input
 def open_array(path: Path) -> Array:
     """Maps the file, so that a run that only times reads no more than its header."""
     if not os.path.isfile(note_input(path)):
-        raise OpbaseError(f"no such file: '{path}'; paths are relative to the workload")
+        raise OpbaseError(f"no such file: '{path}'")
     try:
         array: Array = np.lib.format.open_memmap(path, mode="r")
     except OSError as error:

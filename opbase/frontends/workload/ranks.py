@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from opbase.frontends.workload.scope import Scope
-from opbase.frontends.workload.steps.base import Block, Step
+from opbase.frontends.workload.steps.base import CompoundStep, Step
 from opbase.runtime.device import Device
 
 _OVER = object()
@@ -21,11 +21,11 @@ def run_in_lockstep(ranks: Mapping[Scope, Device], steps: Sequence[Step], *keys:
             with _turn(scope, device, *here):
                 if not scope.admits(step):
                     continue
-                if isinstance(step, Block):
+                if isinstance(step, CompoundStep):
                     rounds[scope] = step.rounds(scope)
                 else:
                     step.run(scope)
-        while isinstance(step, Block) and rounds:
+        while isinstance(step, CompoundStep) and rounds:
             for scope in list(rounds):
                 with _turn(scope, ranks[scope], *here):
                     if next(rounds[scope], _OVER) is _OVER:

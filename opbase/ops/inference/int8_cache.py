@@ -94,7 +94,7 @@ class _WidenedLatentCache(_WidenedCache):
         return keys, super().fetchers(batch, head)[1]
 
 
-def _as_widened(name: str, q: Layout, pages: Layout, scale: Layout) -> Layout:
+def as_widened(name: str, q: Layout, pages: Layout, scale: Layout) -> Layout:
     if pages.dtype is not tk.i8 or (scale.shape, scale.dtype) != (pages.shape[2:], q.dtype):
         raise invalid_tensor(
             f"{name} needs int8 pages with {q.dtype} scales of {list(pages.shape[2:])}, not "
@@ -124,7 +124,7 @@ class QuantPagedAttention(PagedAttention):
         sink_logits: Layout | None = None,
     ) -> Layout:
         pairs = (k_pages, k_scale), (v_pages, v_scale)
-        wide = [_as_widened(self.name, q, *pair) for pair in pairs]
+        wide = [as_widened(self.name, q, *pair) for pair in pairs]
         return super().infer(q, *wide, block_table, lengths, sink_logits)  # type: ignore[call-arg]
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
@@ -173,7 +173,7 @@ class QuantMlaAttention(MlaAttention):
         block_table: Layout,
         lengths: Layout,
     ) -> Layout:
-        wide = _as_widened(self.name, q, latent, scale)
+        wide = as_widened(self.name, q, latent, scale)
         return super().infer(q, q_rope, wide, rope, block_table, lengths)
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.result import VariantResult
-from opbase.frontends.serving.costs import Cost
 from opbase.frontends.serving.estimate import Estimate
+from opbase.frontends.serving.step import Cost
 from opbase.reporting.display.overview import Chart, Overview, Rows, Series
 from opbase.studies.explanation.explain import explain, largest_first, shares_text
 

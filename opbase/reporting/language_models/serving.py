@@ -1,6 +1,5 @@
 """How a load was served, and the layouts that a search found."""
 
-import json
 from collections.abc import Mapping, Sequence
 from math import inf
 from pathlib import Path
@@ -9,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from hwmodel.spec.units import format_size, format_time
-from opbase.core.files import Kind, check_outputs, earlier_outputs, staged, write_text
+from opbase.core.files import Kind, check_outputs, earlier_outputs, staged
 from opbase.frontends.serving.load import Load
 from opbase.frontends.serving.service import Service
 from opbase.reporting import kinds
 from opbase.reporting.display.overview import Chart, Overview, Rows, Series, print_overview
 from opbase.reporting.display.terminal import console
+from opbase.reporting.exports.json_files import write_json
 from opbase.reporting.language_models.estimates import describe_chips, describe_model
 from opbase.studies.layouts import Search
 
@@ -63,7 +63,7 @@ def write_serving(
     from opbase.reporting.page.render import write_overview
 
     with staged(folder, earlier_outputs(folder, _FILES)) as draft:
-        write_text(draft / "serve.json", json.dumps(data, indent=2) + "\n")
+        write_json(draft / "serve.json", data)
         write_overview(draft / "report.html", overview)
         if search and search.layouts:
             from opbase.reporting.pictures.layouts import draw_layouts

@@ -32,7 +32,7 @@ def setting_rows(result: RunResult, explained: Mapping[str, Explanation]) -> Row
         for key in dict.fromkeys(key for column in columns for key in column)
         if len({column[key] for column in columns if key in column}) > 1
     ]
-    return Rows(["setting", *map(_heading, result.variants)], _cut(rows))
+    return Rows(["setting", *map(_heading, result.variants)], first_rows(rows))
 
 
 def operator_rows(explained: Mapping[str, Explanation]) -> Rows:
@@ -52,7 +52,7 @@ def operator_rows(explained: Mapping[str, Explanation]) -> Rows:
         for operator in sorted(spent, key=spread, reverse=True)
     ]
     columns = ["operator", *(f">{name}" for name in explained)]
-    return Rows(columns, _cut(rows) if len(explained) > 1 else [])
+    return Rows(columns, first_rows(rows) if len(explained) > 1 else [])
 
 
 def rank_rows(variant: VariantResult) -> Rows:
@@ -101,7 +101,7 @@ def _total_text(times: list[float]) -> str:
     return f"{format_time(sum(times))} in {len(times):,}" if times else "-"
 
 
-def _cut(rows: list[list[str]]) -> list[list[str]]:
-    if len(rows) <= _MAX_ROWS:
+def first_rows(rows: list[list[str]], most: int = _MAX_ROWS) -> list[list[str]]:
+    if len(rows) <= most:
         return rows
-    return [*rows[:_MAX_ROWS], [f"{len(rows) - _MAX_ROWS:,} more", *[""] * (len(rows[0]) - 1)]]
+    return [*rows[:most], [f"{len(rows) - most:,} more", *[""] * (len(rows[0]) - 1)]]

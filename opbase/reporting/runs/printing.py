@@ -2,11 +2,12 @@
 
 from rich.console import Console
 from rich.padding import Padding
+from rich.table import Table
 from rich.text import Text
 
 from opbase.frontends.result import RunResult, VariantResult
 from opbase.reporting.display.terminal import console, table
-from opbase.reporting.runs.comparison import rank_rows
+from opbase.reporting.runs.comparison import first_rows, rank_rows
 from opbase.reporting.runs.hot_lines import KERNELS_WITH_LINES, hot_line_rows
 from opbase.reporting.runs.modules import fallback_rows, largest_modules, module_rows
 from opbase.reporting.runs.summary import (
@@ -23,7 +24,7 @@ from opbase.studies.explanation.explain import Explanation
 
 _STYLES = {VERDICTS[True]: "green", VERDICTS[False]: "bold red", VERDICTS[None]: "dim"}
 _MAX_KERNELS = 8
-_MAX_MODULES = 16
+_MAX_MODULES, _MAX_RANKS = 16, 16
 _MAX_REMARKS = 8
 
 
@@ -37,7 +38,7 @@ def print_run(result: RunResult, advice: AdviceByVariant | None = None) -> None:
         if advice and name in advice:
             _print_hot_lines(out, explanation)
         if advice and advice.get(name):
-            out.print(Padding(table(*advice_rows(advice[name])), (1, 0, 0, 2), expand=False))
+            _print_indented(out, table(*advice_rows(advice[name])), above=1)
     out.print()
     for line in dict.fromkeys(str(variant.validation) for variant in result.variants.values()):
         out.print(line, style="dim", soft_wrap=True)
@@ -48,26 +49,26 @@ def _print_hot_lines(out: Console, explanation: Explanation) -> None:
         timing = group.timing
         cycles = (timing.duration_us - timing.launch_us) * timing.source.chip.clock
         out.print(Text(f"\n  Hot lines of {operator_title(group)}, in {cycles:,.0f} cycles:"))
-        out.print(Padding(table(*hot_line_rows(group)), (0, 0, 0, 2), expand=False))
+        _print_indented(out, table(*hot_line_rows(group)))
 
 
 def _print_variant(out: Console, variant: VariantResult, explanation: Explanation) -> None:
     out.print(Text.assemble("\n", (variant.name, "bold"), f": {explanation.headline}"))
     groups = explanation.operators
     if groups:
-        out.print(Padding(table(*kernel_rows(groups[:_MAX_KERNELS])), (0, 0, 0, 2), expand=False))
+        _print_indented(out, table(*kernel_rows(groups[:_MAX_KERNELS])))
     if len(groups) > _MAX_KERNELS:
         out.print(f"  and {len(groups) - _MAX_KERNELS:,} shorter kernels", style="dim")
     ranks = rank_rows(variant)
     if len({tuple(row[1:]) for row in ranks.rows}) > 1:
-        out.print(
-            Padding(table(ranks.columns, ranks.rows[:_MAX_MODULES]), (1, 0, 0, 2), expand=False)
+        _print_indented(
+            out, table(*ranks._replace(rows=first_rows(ranks.rows, _MAX_RANKS))), above=1
         )
     if variant.modules:
         rows = module_rows(largest_modules(variant.modules, _MAX_MODULES))
-        out.print(Padding(table(*rows), (1, 0, 0, 2), expand=False))
+        _print_indented(out, table(*rows), above=1)
     if variant.host_fallbacks:
-        out.print(Padding(table(*fallback_rows(variant)), (1, 0, 0, 2), expand=False))
+        _print_indented(out, table(*fallback_rows(variant)), above=1)
     for remarks, style in (
         (variant.notes, "dim"),
         (variant.assumptions, "yellow"),
@@ -78,3 +79,7 @@ def _print_variant(out: Console, variant: VariantResult, explanation: Explanatio
             out.print(f"  {remark}", style=style, soft_wrap=True)
         if len(distinct) > _MAX_REMARKS:
             out.print(f"  and {len(distinct) - _MAX_REMARKS:,} more", style=style)
+
+
+def _print_indented(out: Console, rows: Table, above: int = 0) -> None:
+    out.print(Padding(rows, (above, 0, 0, 2), expand=False))

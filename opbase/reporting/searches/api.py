@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbase.core.errors import OpbaseError
-from opbase.core.files import check_outputs, earlier_outputs, staged, write_text
+from opbase.core.files import check_outputs, earlier_outputs, staged
 from opbase.core.inputs import note_input, recording_inputs
 from opbase.frontends.scripts import run_script
 from opbase.frontends.triton import install as install_triton
 from opbase.frontends.workload import Workload, load_workload
 from opbase.reporting.display.progress import showing_progress
+from opbase.reporting.exports.json_files import write_json
 from opbase.reporting.searches.sweeps import run_sweep
 from opbase.reporting.searches.triton_tunings import tunings_json
 from opbase.reporting.searches.tunings import TUNING_FILES, write_tuning
@@ -92,8 +92,7 @@ def tune_script(
     tunings = tune_launches(run, distinct_axes(vary or {}), keep, limit)
     if out is not None:
         with staged(Path(out), earlier_outputs(Path(out), files)) as draft:
-            text = json.dumps(tunings_json(tunings, None), indent=2)
-            write_text(draft / "tuning.json", text + "\n")
+            write_json(draft / "tuning.json", tunings_json(tunings, None))
     return tunings
 
 

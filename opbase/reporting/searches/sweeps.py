@@ -119,11 +119,8 @@ def _figures(row: Row) -> list[str]:
 def _served(row: Row) -> list[str]:
     if row["status"] != OK:
         return [row["status"]]
-    return [
-        "-"
-        if key not in row
-        else format_time(row[key])
-        if key.endswith("_us")
-        else f"{row[key]:,.5g}"
-        for key in _SERVED.values()
-    ]
+
+    def cell(key: str) -> str:
+        return format_time(row[key]) if key.endswith("_us") else f"{row[key]:,.5g}"
+
+    return [cell(key) if key in row else "-" for key in _SERVED.values()]

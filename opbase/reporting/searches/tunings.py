@@ -1,6 +1,5 @@
 """The result of tuning, in the terminal, as JSON and in files."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from opbase.frontends.workload.writing import WRITTEN_WORKLOAD
 from opbase.reporting import kinds
 from opbase.reporting.display.overview import Chart, Overview, Rows, Series
 from opbase.reporting.display.terminal import console, table
+from opbase.reporting.exports.json_files import write_json
 from opbase.reporting.runs.summary import VERDICTS, explanations, run_overview
 from opbase.studies.explanation.explain import explain
 from opbase.studies.grid import Point, settings_text, value_text
@@ -42,7 +42,7 @@ def write_tuning(tuning: Tuning, folder: Path) -> None:
     overview = _overview(tuning, run_overview(result, explained))
     with staged(folder, earlier_outputs(folder, TUNING_FILES)) as draft:
         write_text(draft / "tuned.yaml", sealed(tuning.workload.to_yaml(folder)))
-        write_text(draft / "tuning.json", json.dumps(tuning_json(tuning, None), indent=2) + "\n")
+        write_json(draft / "tuning.json", tuning_json(tuning, None))
         draw_landscape(draft / "landscape.png", tuning)
         write_page(draft / "tuning.html", result, explained, overview=overview)
 

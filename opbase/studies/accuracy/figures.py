@@ -13,6 +13,7 @@ from opbase.studies.accuracy.collectives import Comparison, compare_collectives,
 from opbase.studies.accuracy.held_out import HeldOut, hold_out
 from opbase.studies.accuracy.ladders import Rung, rungs
 from opbase.studies.accuracy.launches import kernel_errors, validation_record
+from opbase.studies.accuracy.paged import paged_errors
 from opbase.studies.accuracy.sources import (
     COLLECTIVES,
     FUSED_COLLECTIVES,
@@ -63,7 +64,8 @@ class Figures:
 
     @property
     def other_errors(self) -> Iterator[tuple[str, str, float]]:
-        """Of the ladders and the collectives. The latter say nothing of a chip's kernels."""
+        """Of paged attention, the ladders and the collectives. Only ladders count for the chip."""
+        yield from paged_errors(self.tables["attention-910b2"])
         for rung in self.ladders:
             yield from ((LADDERS.chip, name, abs(rung.error)) for name in (rung.ladder, WHOLE_CHIP))
         yield from ((COLLECTIVES.chip, each.op, each.error) for each in self._collectives)

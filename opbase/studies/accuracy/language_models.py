@@ -102,7 +102,7 @@ class Predictor:
 
     def _new_costs(self, case: Row) -> StepCosts:
         plan = _deployed(case)
-        return StepCosts(plan, Batch(case.batch, case.prompt, 128).usual(plan))
+        return StepCosts(plan, Batch(case.batch, case.prompt, 128).recurring_sizes(plan))
 
     def _new_instance(self, case: Row) -> tuple[Instance, Load]:
         plan = _deployed(case)

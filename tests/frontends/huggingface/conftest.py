@@ -4,7 +4,7 @@ import pytest
 import opbase as ob
 from opbase.frontends.huggingface.decoder import Decoder
 from opbase.frontends.huggingface.deployment import deploy
-from opbase.frontends.huggingface.parts.cache import Room
+from opbase.frontends.huggingface.parts.cache import CacheCapacity
 from opbase.frontends.huggingface.parts.forward import Group
 from opbase.frontends.huggingface.parts.parallel import Place
 
@@ -23,12 +23,12 @@ def _worst_error(model, weights, ids, expected, chunks, chip="ascend910b2", **op
     """
     plan = deploy(model, ob.load_chip(chip), **{"dtype": "fp32"} | options)
     shares = np.split(np.arange(len(ids)), plan.parallel.lockstep)
-    room, errors = Room(len(shares[0]), ids.shape[1], max(chunks[1:]), PAGE), []
+    capacity, errors = CacheCapacity(len(shares[0]), ids.shape[1], max(chunks[1:]), PAGE), []
     with ob.Cluster(plan.chip, plan.parallel.ranks) as cluster:
         own = [shares[Place(plan.parallel, rank).data] for rank in cluster]
-        decoders = [Decoder(plan, room, weights) for _ in cluster]
+        decoders = [Decoder(plan, capacity, weights) for _ in cluster]
         for tokens, end in zip(chunks, np.cumsum(chunks).tolist(), strict=True):
-            group = Group(tokens, (end - tokens,) * room.sequences)
+            group = Group(tokens, (end - tokens,) * capacity.sequences)
             sent = [decoders[r].upload(ids[own[r], end - tokens : end].ravel()) for r in cluster]
             logits = [decoders[r].forward(decoders[r].start([group]), sent[r]) for r in cluster]
             for rank in range(cluster.size - plan.parallel.stage_ranks, cluster.size):

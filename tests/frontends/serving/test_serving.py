@@ -52,6 +52,13 @@ def test_littles_law(clients, options):
     assert service.requests_per_second * seconds == pytest.approx(clients, rel=0.03)
 
 
+def test_the_chunks_of_a_prompt_follow_each_other_through_a_pipeline():
+    """Four chunks through two stages take five turns, where one stage takes eight."""
+    one, two = (served(pp=pp, concurrency=1, requests=1, prompt=512, decode=0) for pp in (1, 2))
+    assert two.ttft.p99 == pytest.approx(one.ttft.p99 * 5 / 8, rel=0.05)
+    assert two.ttft.p99 == pytest.approx(estimate(plan_of(pp=2), Batch(1, 512, 0)).prefill.time_us)
+
+
 def test_clients_start_at_once_and_queue_for_their_first_tokens():
     """A step takes one prompt, so the nth client waits for n steps."""
     lone, burst = (served(concurrency=n, requests=n, decode=0).ttft.each_us for n in (1, 5))

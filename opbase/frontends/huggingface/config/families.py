@@ -29,7 +29,7 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     types: tuple[str, ...] = ()  # other values of `model_type`
     renames: tuple[tuple[str, str], ...] = ()  # from our names for modules to its checkpoints'
-    classic: bool = False
+    gpt2_style: bool = False
     scales_embedding: bool = False
 
 
@@ -302,7 +302,7 @@ FAMILIES = {
         (50257, 768, None, 12, 12, None, 1024),
         {"tie_word_embeddings": True, "rms_norm_eps": 1e-5},
         renames=_GPT2_NAMES,
-        classic=True,
+        gpt2_style=True,
     ),
     "gpt_oss": Family(
         ("GptOss",),

@@ -1,7 +1,6 @@
 """The keys of a config, each checked as it is read."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import isfinite
 from typing import Any
 
 from opbase.core.errors import OpbaseError, unknown
@@ -111,4 +110,4 @@ class Keys:
 
 
 def is_positive(value: Any) -> bool:
-    return isinstance(value, int | float) and 0 < value < 1e300 and isfinite(value)
+    return isinstance(value, int | float) and 0 < value < 1e300

@@ -65,7 +65,7 @@ def parse_config(
         positions=_positions(keys, family),
         eps=keys.number("rms_norm_eps", 1e-6),
         tied=keys.flag("tie_word_embeddings"),
-        classic=family.classic,
+        gpt2_style=family.gpt2_style,
         embedding_scale=hidden**0.5 if family.scales_embedding else None,
         logit_cap=keys.optional_number("final_logit_softcapping"),
         draft_block=family.block(keys, layers) if has_draft else None,

@@ -15,7 +15,7 @@ from opbase.runtime.memory.tensor import Tensor
 PAGE = 128
 
 
-class Room(NamedTuple):
+class CacheCapacity(NamedTuple):
     """What the caches are allocated for."""
 
     sequences: int
@@ -29,20 +29,20 @@ class Paged(NamedTuple):
     span: int | None = None  # how many of the latest tokens it needs, if not all
     may_be_narrow: bool = True  # whether a quantised KV cache includes it
 
-    def layout(self, room: Room, dtype: DType) -> Layout:
+    def layout(self, capacity: CacheCapacity, dtype: DType) -> Layout:
         """With a span, a sequence's pages are a ring, which also holds the chunk being written."""
-        pages = ceil_div(room.length, room.page)
+        pages = ceil_div(capacity.length, capacity.page)
         if self.span is not None:
-            pages = min(pages, ceil_div(self.span + room.chunk, room.page) + 1)
-        return Layout.dense((room.sequences, pages, room.page, *self.token), dtype)
+            pages = min(pages, ceil_div(self.span + capacity.chunk, capacity.page) + 1)
+        return Layout.dense((capacity.sequences, pages, capacity.page, *self.token), dtype)
 
 
 class State(NamedTuple):
     shape: Shape
     dtype: DType | None = None  # if not that of the activations
 
-    def layout(self, room: Room, dtype: DType) -> Layout:
-        return Layout.dense((room.sequences, *self.shape), dtype)
+    def layout(self, capacity: CacheCapacity, dtype: DType) -> Layout:
+        return Layout.dense((capacity.sequences, *self.shape), dtype)
 
 
 Caches = dict[str, Paged | State]

@@ -25,7 +25,7 @@ class Routing(NamedTuple):
     scale: float = 1.0
 
 
-class Load(NamedTuple):
+class ExpertLoad(NamedTuple):
     """What timing takes the routing to be: uniform, on the rank that it keeps longest."""
 
     sent: int  # copies of this rank's tokens that it sends or keeps
@@ -123,7 +123,7 @@ class Experts:
             rows, _ = run.collective("all_to_all_v", rows, ends, **back)
         return run.op("moe_combine", rows, shares, places, shared, assumed_rows=load.sent)
 
-    def load(self, tokens: int, parallel: Parallel) -> Load:
+    def load(self, tokens: int, parallel: Parallel) -> ExpertLoad:
         """Every data-parallel rank is taken to have as many tokens as this one."""
         top_k, local, ep = self.routing.top_k, self.count // parallel.ep, parallel.ep
         all_tokens = tokens * parallel.lockstep
@@ -134,9 +134,11 @@ class Experts:
         # They are neighbours: at an even stride, they could all fall to the same few cores.
         ends = tuple(min(expert + 1, reached) * rows // reached for expert in range(local))
         columns = ep // parallel.lockstep
-        return Load(rows if parallel.lockstep == 1 else ceil(tokens * top_k / columns), ends)
+        return ExpertLoad(rows if parallel.lockstep == 1 else ceil(tokens * top_k / columns), ends)
 
-    def _apply(self, run: Pass, rows: Tensor, ends: Tensor, weights: Tensors, load: Load) -> Tensor:
+    def _apply(
+        self, run: Pass, rows: Tensor, ends: Tensor, weights: Tensors, load: ExpertLoad
+    ) -> Tensor:
         def project(x: Tensor | Quantized, name: str) -> Tensor:
             attrs: dict[str, Any] = {"assumed_ends": load.ends, "padded": True}
             weight, scale = weights[name], weights.get(f"{name}_scale")

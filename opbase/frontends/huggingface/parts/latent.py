@@ -176,21 +176,19 @@ class LatentAttention:
         by_head = q[..., : self.plain_dim].permute(1, 0, 2)
         run.op("matmul", by_head, up[:, : self.plain_dim], out=low.permute(1, 0, 2))
         caches = [paging.pages(weights[name]) for name in ("latent", "rope")]
-        if chosen is None:
-            shape, table, lengths = (group.count, group.tokens), paging.table, paging.lengths
-            assumed = paging.assumed
-        else:
-            # Each query is a sequence of its own, whose pages are the tokens that it chose.
-            shape, table, assumed = (rows, 1), chosen, chosen.shape[1]
-            caches = [run.reshaped(each, -1, 1, *each.shape[2:]) for each in caches]
-            seen = np.minimum(group.positions() + 1, assumed)
-            lengths = run.table(("seen", group), (rows,), DType.INT32, lambda: seen)
-            assumed = round(seen.mean())
-        queries = [run.reshaped(x, *shape, heads, -1) for x in (low, q[..., self.plain_dim :])]
         scale = [weights["latent_scale"]] if "latent_scale" in weights else []
-        name = "quant_mla_attention" if scale else "mla_attention"
-        inputs = *queries, *caches, *scale, table, lengths
-        attended = run.op(name, *inputs, scale=self._scale, assumed_lengths=assumed)
+        if chosen is None:
+            shape, assumed = (group.count, group.tokens), paging.assumed
+            name = "quant_mla_attention" if scale else "mla_attention"
+            inputs = [*caches, *scale, paging.table, paging.lengths]
+        else:
+            seen = np.minimum(group.positions() + 1, chosen.shape[1])
+            shape, assumed, name = (rows, 1), round(seen.mean()), "sparse_mla_attention"
+            lengths = run.table(("seen", group), (rows,), DType.INT32, lambda: seen)
+            by_slot = [run.reshaped(each, -1, 1, *each.shape[2:]) for each in caches]
+            inputs = [*by_slot, chosen, lengths, *scale]
+        queries = [run.reshaped(x, *shape, heads, -1) for x in (low, q[..., self.plain_dim :])]
+        attended = run.op(name, *queries, *inputs, scale=self._scale, assumed_lengths=assumed)
         by_head, values = (
             run.reshaped(attended, rows, heads, -1).permute(1, 0, 2),
             up[:, self.plain_dim :],

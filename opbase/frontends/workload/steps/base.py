@@ -60,7 +60,7 @@ Steps = list[
 ]
 
 
-class Block(Step):
+class CompoundStep(Step):
     """A step that only says when its inner steps run, so that ranks can take them in turn."""
 
     steps: Steps = Field(min_length=1)

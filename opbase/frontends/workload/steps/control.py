@@ -6,10 +6,10 @@ from pydantic import Field
 
 from opbase.frontends.workload.fields import Formula, Name
 from opbase.frontends.workload.scope import Scope
-from opbase.frontends.workload.steps.base import Block
+from opbase.frontends.workload.steps.base import CompoundStep
 
 
-class Group(Block):
+class Group(CompoundStep):
     """Steps that share one `when`."""
 
     key = "steps"
@@ -18,7 +18,7 @@ class Group(Block):
         yield
 
 
-class Repeat(Block):
+class Repeat(CompoundStep):
     """Runs its steps a number of times."""
 
     key = "repeat"

@@ -30,7 +30,7 @@ class GraphStep(Step):
         run: Callable[[], None] = partial(scope.run, self.steps, "steps")
         if self.graph is None or scope.flag(self.graph, self.key):
             # It comes with the optimiser, which most runs never need.
-            from opbase.frontends.workload.replays import NamedGraph
+            from opbase.frontends.workload.named_graph import NamedGraph
 
             with scope.inside("optimize"):
                 options = {key: scope.flag(value, key) for key, value in self.optimize.items()}

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from opbase.core.forms import Fault
 from opbase.frontends.workload.fields import Formula, References
 from opbase.frontends.workload.scope import Memory, Scope, size_of
-from opbase.frontends.workload.steps.base import Block, Step
+from opbase.frontends.workload.steps.base import CompoundStep, Step
 from opbase.runtime.calls.host import host_work, profile_range
 from opbase.runtime.device import current_device
 from opbase.runtime.transfer import check_same_dtype, copy_known
@@ -65,7 +65,7 @@ class Host(Step):
             copy_known(target, source, device.host, device.values)
 
 
-class Range(Block):
+class Range(CompoundStep):
     """Names the host's time over its steps, in the timeline."""
 
     key = "range"

@@ -15,7 +15,8 @@ from opbase.runtime.device import current_device
 if TYPE_CHECKING:
     from opbase.frontends.huggingface.deployment import Deployment
 
-_CONFIG_ONLY, _ONNX_ONLY = {"decode", "prefill", "engine", "dp", "ep"}, {"inputs", "out"}
+_CONFIG_ONLY = {"decode", "prefill", "engine", "dp", "ep", "kv_dtype"}
+_ONNX_ONLY = {"inputs", "out"}
 _LAUNCHES_IN_A_LAYER = 10  # roughly, to count against the limit on steps
 
 
@@ -23,6 +24,7 @@ class WithModel(Step):
     """The keys of the steps that take a model."""
 
     dtype: str | None = None
+    kv_dtype: str | None = Field(None, description="Config: int8, or auto")
     fused: Formula = Field(True, description="Fused kernels, or else basic ones")
     settings: dict[str, Any] = Field({}, alias="set", description="Dimensions or config keys")
     prompt: Formula = None
@@ -54,6 +56,7 @@ class WithModel(Step):
                 str(scope.params.get(name, name)), None, scope.document.path.parent
             ),
             dtype=self._dtype(scope),
+            kv_dtype=self.kv_dtype and scope.choice(self.kv_dtype, "kv_dtype", str),
             fused=scope.flag(self.fused, "fused"),
             **chosen,
         )
@@ -80,8 +83,8 @@ class ModelStep(WithModel):
     def _run_config(self, scope: Scope, path: Path) -> None:
         from opbase.frontends.huggingface.decoder import Decoder
         from opbase.frontends.serving.batch import Batch, generate
+        from opbase.frontends.serving.capacity import check_fits, needed_memory
         from opbase.frontends.serving.costs import StepCosts
-        from opbase.frontends.serving.fitting import check_fits, needed_memory
         from opbase.frontends.serving.memory import resident_memory
 
         device = current_device()
@@ -98,8 +101,10 @@ class ModelStep(WithModel):
         if key not in scope.models:
             resident = resident_memory(plan, own.size, own.tokens).total
             if resident > plan.framework.usable_bytes(plan.chip):
-                check_fits(plan, batch, needed_memory(StepCosts(plan, own.usual(plan)), own))
-            scope.models[key] = Decoder(plan, own.room(plan))
+                check_fits(
+                    plan, batch, needed_memory(StepCosts(plan, own.recurring_sizes(plan)), own)
+                )
+            scope.models[key] = Decoder(plan, own.cache_capacity(plan))
             scope.notes += plan.notes
         generate(scope.models[key], plan, own, prefill=scope.flag(self.prefill, "prefill"))
 

@@ -26,7 +26,6 @@ class ServeStep(WithModel):
     pp: Formula = Field(None, description="Pipeline stages")
     prefill_dp: Formula = Field(None, description="Replicas in a pool that only prefills")
     prefill_tp: Formula = None
-    kv_dtype: str | None = None
     mtp: Formula = Field(None, description="Tokens to draft in each step")
     acceptance: Formula = Field(None, description="How often a drafted token is right")
 
@@ -43,9 +42,8 @@ class ServeStep(WithModel):
             raise scope.error("serve", "it takes a language model's config.json")
         if scope.figures:
             raise scope.error("serve", "a variant serves once; make each load a variant of its own")
-        kv_dtype = self.kv_dtype and scope.choice(self.kv_dtype, "kv_dtype", str)
         chosen = given("tp", "pp", "mtp", "acceptance")
-        plan = self._deploy(scope, path, DEFAULT_ENGINE, kv_dtype=kv_dtype, **chosen)
+        plan = self._deploy(scope, path, DEFAULT_ENGINE, **chosen)
         sizes = given("rate", "concurrency", "requests", "prompt", "decode", "prefix_hit", "seed")
         trace = self.trace and scope.document.path.parent / str(
             scope.params.get(self.trace, self.trace)

@@ -132,7 +132,7 @@ class NamedGraph:
 
     def _is_named(self, name: str) -> bool:
         """A result can be needed after the graph only if the rest of the file names it."""
-        return name.partition("[")[0] in self._words_outside
+        return self._words_outside.issuperset(_words(name.partition("[")[0], (), None))
 
     def _params(self) -> str:
         return repr([item for item in self._scope.params.items() if item[0] in self._words])

@@ -11,8 +11,9 @@ from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.huggingface.parts.delta import GatedDelta
 from opbase.frontends.huggingface.precision import in_precision
 from opbase.frontends.serving.batch import Batch
-from opbase.frontends.serving.costs import Chunk, Step, StepCosts
+from opbase.frontends.serving.costs import StepCosts
 from opbase.frontends.serving.memory import Memory, resident_memory
+from opbase.frontends.serving.step import Chunk, Step
 
 # Past this many tokens in a step, activations are measured on fewer prompts and scaled.
 _PROBE_TOKENS = 1 << 16
@@ -23,8 +24,7 @@ _SLACK = 0.02
 def needed_memory(costs: StepCosts, batch: Batch) -> Memory:
     """`batch` is that of one data-parallel rank. Its largest steps set the activations."""
     plan, lane = costs.plan, batch.divided(min(costs.plan.parallel.pp, batch.size))
-    budget = plan.framework.batch_tokens or lane.size * lane.prompt
-    tokens, count = min(budget, lane.prompt), min(max(budget // lane.prompt, 1), lane.size)
+    tokens, count = lane.prefill_step(plan)
     probed = min(max(_PROBE_TOKENS // tokens, 1), count)
     last_whole = (lane.prompt // tokens - 1) * tokens
     resident = resident_memory(plan, batch.size, batch.tokens)
