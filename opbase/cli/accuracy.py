@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 
-def accuracy(
+def command(
     folder: Annotated[Path, Argument(metavar="DATA", help="The folder of measurements.")],
     page: Annotated[
         Path | None, Option("--update", metavar="PAGE.md", help="Rewrite this page's tables.")
@@ -24,7 +24,6 @@ def accuracy(
         bool, Option("--engines", help="Whole models under vLLM, for docs/serving.md.")
     ] = False,
 ) -> None:
-    """Measure the simulator's error against the public measurements of docs/accuracy.md."""
     from opbase.core.documents import dump_yaml
     from opbase.core.files import update_text
     from opbase.core.validation import RECORD, record_text

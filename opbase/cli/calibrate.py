@@ -11,7 +11,7 @@ from opbase.core.files import check_output
 from opbase.core.inputs import note_input
 
 
-def calibrate(
+def command(
     profiles: Annotated[
         list[Path], Argument(metavar="PROFILE.csv", help="Measurements from one card.")
     ],
@@ -23,7 +23,6 @@ def calibrate(
     settings: ChipSettings = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Fit a chip's physical parameters to measurements, and check on rows kept out of the fit."""
     from opbase.core.shipped import find_file
     from opbase.reporting.silicon.calibration import (
         CALIBRATED_CHIP,

@@ -11,7 +11,7 @@ from opbase.core.errors import OpbaseError
 from opbase.core.files import Kind, check_output, write_text
 
 
-def check(
+def command(
     paths: Annotated[
         list[str], Argument(metavar="PATH", help="Workloads, or folders to search for them.")
     ],
@@ -37,7 +37,6 @@ def check(
     plugins: options.PluginOption = None,
     scripts: options.ScriptOption = None,
 ) -> None:
-    """Run workloads, and check their values and their claims."""
     from opbase.reporting.claims import RENDERERS, print_checked, print_failures
     from opbase.studies.gates.baselines import open_baseline, parse_threshold
     from opbase.studies.gates.checks import (

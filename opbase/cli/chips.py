@@ -7,13 +7,12 @@ from typer import Argument
 from opbase.cli import options
 
 
-def chips(
+def command(
     chip: Annotated[
         str | None, Argument(metavar="NAME|FILE", help="Print every parameter of this chip.")
     ] = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """List the chips, and say which are validated against measurements."""
     from opbase.core.chips import load_chip
     from opbase.core.documents import dump_yaml
     from opbase.core.shipped import shipped_files

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _WALL_CLOCK = re.compile(rb"\b(time\.time|perf_counter|monotonic|timeit)\b")
 
 
-def exec_(
+def command(
     script: Annotated[Path, Argument(metavar="SCRIPT.py", help="A Python file.")],
     arguments: Annotated[
         list[str] | None, Argument(metavar="[ARGS]...", help="The script's own arguments.")
@@ -45,10 +45,7 @@ def exec_(
     as_json: options.JsonOption = False,
     out: options.OutOption = None,
 ) -> None:
-    """Run a Python script unchanged, with a simulated chip as its npu.
-
-    Options for opbase come before the script, and the script's own after it.
-    """
+    """Options for opbase come before the script, and the script's own after it."""
     from opbase.frontends.result import RunResult, VariantResult
     from opbase.frontends.scripts import add_findings, run_script
 

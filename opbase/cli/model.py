@@ -38,7 +38,7 @@ class _Job(NamedTuple):
             write_run(result, self.out, **more)
 
 
-def model(
+def command(
     file: Annotated[
         Path,
         Argument(
@@ -74,7 +74,6 @@ def model(
     as_json: options.JsonOption = False,
     out: options.OutOption = None,
 ) -> None:
-    """Run an ONNX file, or time a language model from its Hugging Face config."""
     from opbase.frontends.model_files import is_onnx
 
     job = _Job(Subject.open(file, chip, settings), mode, exact, as_json, out)

@@ -11,7 +11,7 @@ from opbase.cli.exits import fail_if
 _FAILURES_SHOWN = 3
 
 
-def opcheck(
+def command(
     operators: Annotated[
         list[str] | None, Argument(metavar="OP", help="By default, every operator.")
     ] = None,
@@ -21,7 +21,6 @@ def opcheck(
     quick: Annotated[bool, Option("--quick", help="Try only a few cases of each.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Check operators against their references, on a coupled and a split chip."""
     from opbase.core.chips import load_chip
     from opbase.frontends.plugins import load_plugins
     from opbase.runtime.operators.registry import operator_class, operator_classes

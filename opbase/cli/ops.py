@@ -7,7 +7,7 @@ from typer import Argument, Option
 from opbase.cli import options
 
 
-def ops(
+def command(
     operators: Annotated[
         list[str] | None, Argument(metavar="OP", help="Describe these in full.")
     ] = None,
@@ -15,7 +15,6 @@ def ops(
     as_markdown: Annotated[bool, Option("--markdown", help="Print a reference page.")] = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """List the operators, with their inputs and attributes."""
     from opbase.frontends.plugins import load_plugins
     from opbase.reporting.display.terminal import console, table
     from opbase.runtime.operators.registry import operator_class, operator_classes

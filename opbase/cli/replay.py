@@ -24,7 +24,7 @@ RoutedRows = Annotated[
 ]
 
 
-def replay(
+def command(
     profile: Annotated[
         Path,
         Argument(metavar="PROFILE", help="op_summary, kernel_details, msprof's .db or a table."),
@@ -46,7 +46,6 @@ def replay(
     as_json: options.JsonOption = False,
     plugins: options.PluginOption = None,
 ) -> None:
-    """Predict each row of a real profile, and compare with what was measured."""
     from opbase.core.chips import load_chip
     from opbase.frontends.plugins import load_plugins
     from opbase.reporting.silicon.replay import print_replay, write_replay

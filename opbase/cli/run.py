@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from opbase.frontends.result import RunResult
 
 
-def run(
+def command(
     workload: options.WorkloadArgument,
     chip: options.ChipOption = None,
     settings: options.SetOption = None,
@@ -30,7 +30,6 @@ def run(
     plugins: options.PluginOption = None,
     scripts: options.ScriptOption = None,
 ) -> None:
-    """Run every variant of a workload: time, utilisation and the value check."""
     from opbase.frontends.workload import run_workload
     from opbase.studies.gates.claims import bounds_of
 

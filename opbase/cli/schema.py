@@ -13,8 +13,7 @@ class FileKind(StrEnum):
     CHIP = "chip"
 
 
-def schema(kind: Annotated[FileKind, Argument(metavar="workload|chip")]) -> None:
-    """Print the JSON Schema of workloads or of chip files, for an editor."""
+def command(kind: Annotated[FileKind, Argument(metavar="workload|chip")]) -> None:
     from opbase.frontends.workload.schema import chip_schema, workload_schema
 
     options.print_json(chip_schema() if kind is FileKind.CHIP else workload_schema())

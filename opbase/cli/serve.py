@@ -20,7 +20,7 @@ def _limit(meaning: str) -> Any:
     return Option(metavar="TIME", help=f"Search layouts for this P99 {meaning}")
 
 
-def serve(
+def command(
     file: Annotated[
         Path,
         Argument(metavar="MODEL", help="A config.json, its folder, or a name such as qwen3-32b."),
@@ -71,7 +71,6 @@ def serve(
     as_json: options.JsonOption = False,
     out: options.OutOption = None,
 ) -> None:
-    """Serve requests with a language model, or find the fewest chips that meet latency limits."""
     from opbase.frontends.model_files import is_onnx
     from opbase.frontends.serving import serve as serving
     from opbase.frontends.serving.load import make_load

@@ -8,7 +8,7 @@ from opbase.cli import options
 from opbase.cli.exits import fail_if
 
 
-def sweep(
+def command(
     workload: options.WorkloadArgument,
     vary: options.VaryOption = None,
     chip: options.ChipOption = None,
@@ -29,7 +29,6 @@ def sweep(
     plugins: options.PluginOption = None,
     scripts: options.ScriptOption = None,
 ) -> None:
-    """Run a grid of params or chip settings. With --out, an interrupted sweep resumes."""
     from opbase.reporting.searches.sweeps import print_sweep, run_sweep
     from opbase.studies.grid import parse_axes
     from opbase.studies.sweeps.sweep import FAILED

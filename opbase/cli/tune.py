@@ -12,7 +12,7 @@ from opbase.cli.exits import fail_if
 from opbase.core.errors import OpbaseError
 
 
-def tune(
+def command(
     workload: Annotated[
         str,
         Argument(
@@ -45,9 +45,7 @@ def tune(
     plugins: options.PluginOption = None,
     scripts: options.ScriptOption = None,
 ) -> None:
-    """Search each step's tilings, and any varied params. --out gets tuned.yaml.
-
-    --vary tiling.KEY=A,B,... replaces the values that the operators offer for that key.
+    """--vary tiling.KEY=A,B,... replaces the values that the operators offer for that key.
 
     For a script, it searches the block sizes and num_stages of its Triton kernels, and prints a
     triton.Config for each. --vary and --keep then name their constants.

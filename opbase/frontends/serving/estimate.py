@@ -21,10 +21,9 @@ from opbase.frontends.result import VariantResult
 from opbase.frontends.serving.batch import Batch, run_step
 from opbase.frontends.serving.capacity import check_fits, needed_memory
 from opbase.frontends.serving.costs import STRETCH, StepCosts
-from opbase.frontends.serving.load import US_PER_SECOND
 from opbase.frontends.serving.memory import Memory
 from opbase.frontends.serving.passes import open_devices
-from opbase.frontends.serving.step import Chunk, Cost, Step
+from opbase.frontends.serving.step import US_PER_SECOND, Chunk, Cost, Step
 from opbase.runtime.device import DEFAULT_CHIP
 
 

@@ -11,10 +11,10 @@ from opbase.frontends.serving.batch import Batch
 from opbase.frontends.serving.capacity import check_fits, needed_memory
 from opbase.frontends.serving.costs import STRETCH, StepCosts
 from opbase.frontends.serving.interpolation import RecurringSizes
-from opbase.frontends.serving.load import US_PER_SECOND, Load
+from opbase.frontends.serving.load import Load
 from opbase.frontends.serving.memory import CacheSize, Memory, weight_bytes
 from opbase.frontends.serving.scheduler import Limits
-from opbase.frontends.serving.step import Chunk, Step
+from opbase.frontends.serving.step import US_PER_SECOND, Chunk, Step
 
 _UNLIMITED = 1 << 40
 

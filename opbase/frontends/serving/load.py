@@ -11,9 +11,9 @@ from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
 from opbase.frontends.huggingface.deployment import Deployment, counted
 from opbase.frontends.serving.batch import Batch
+from opbase.frontends.serving.step import US_PER_SECOND
 from opbase.frontends.serving.traces import MOST_REQUESTS, read_trace
 
-US_PER_SECOND = 1e6
 _MOST_CLIENTS = 1 << 16
 # By default a load lasts so many times a request's life, at a usual time for a token.
 _LIVES, _USUAL_TOKEN_SECONDS = 4, 0.05

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opbase.core.dtypes import Array
+from opbase.core.validation import Validation, validation_of
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.serving.load import Load
 from opbase.frontends.serving.memory import Memory
@@ -66,6 +67,10 @@ class Service:
         return [*self.plan.notes, *self.load.notes, *filter(None, [self.overload])]
 
     @property
+    def validation(self) -> Validation:
+        return validation_of(self.plan.chip, {})
+
+    @property
     def figures(self) -> dict[str, float]:
         """Those of SERVING_FIGURES that it has, for claims and sweeps."""
         latencies = {
@@ -96,4 +101,5 @@ class Service:
             "preemptions": self.preemptions,
             "overload": self.overload,
             "notes": self.notes,
+            "validation": self.validation.to_json(),
         }

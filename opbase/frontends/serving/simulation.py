@@ -13,11 +13,11 @@ import simpy
 from opbase.core.dtypes import Array
 from opbase.frontends.huggingface.deployment import Deployment
 from opbase.frontends.serving.instance import Instance
-from opbase.frontends.serving.load import US_PER_SECOND, Load
+from opbase.frontends.serving.load import Load
 from opbase.frontends.serving.passes import send_us
 from opbase.frontends.serving.scheduler import Request, Scheduler
 from opbase.frontends.serving.service import Latencies, Service
-from opbase.frontends.serving.step import Duration
+from opbase.frontends.serving.step import US_PER_SECOND, Duration
 
 Process = Generator[simpy.Event, Any, None]
 _MIB = 1 << 20

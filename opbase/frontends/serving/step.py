@@ -7,6 +7,8 @@ from typing import NamedTuple
 from opbase.core.dtypes import Array
 from opbase.frontends.serving.passes import Kernels
 
+US_PER_SECOND = 1e6
+
 
 class Chunk(NamedTuple):
     """`count` prompts that each gain `tokens` after `start`."""

@@ -44,7 +44,8 @@ def describe_serving(name: str, best: Service | None, search: Search | None) -> 
         place = f"{describe_chips(best.prefill_plan)} to prefill and {place} to decode"
     tables = {"Latency": _latencies(best), "Throughput": _throughput(best)} | tables
     subtitle = f"{describe_model(best.plan)}; {_describe_load(best.load)}"
-    return Overview(name, place, subtitle, tables, best.notes, [*charts, _spread(best)])
+    notes = [*best.notes, str(best.validation)]
+    return Overview(name, place, subtitle, tables, notes, [*charts, _spread(best)])
 
 
 def print_serving(overview: Overview, commands: Sequence[str]) -> None:

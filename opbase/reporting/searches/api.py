@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from opbase.core.errors import OpbaseError
-from opbase.core.files import check_outputs, earlier_outputs, staged
+from opbase.core.files import check_outputs
 from opbase.core.inputs import note_input, recording_inputs
 from opbase.frontends.scripts import run_script
 from opbase.frontends.triton import install as install_triton
 from opbase.frontends.workload import Workload, load_workload
 from opbase.reporting.display.progress import showing_progress
-from opbase.reporting.exports.json_files import write_json
 from opbase.reporting.searches.sweeps import run_sweep
-from opbase.reporting.searches.triton_tunings import tunings_json
+from opbase.reporting.searches.triton_tunings import SCRIPT_TUNING_FILES, write_tunings
 from opbase.reporting.searches.tunings import TUNING_FILES, write_tuning
 from opbase.studies.grid import distinct_axes
 from opbase.studies.tuning.search import EXHAUSTIVE
@@ -82,17 +81,16 @@ def tune_script(
     exhaustive: bool = False,
 ) -> list[KernelTuning]:
     """As `opbase tune SCRIPT.py`, on the current device."""
-    limit, files = _search_limit(budget, exhaustive), {"tuning.json": TUNING_FILES["tuning.json"]}
+    limit = _search_limit(budget, exhaustive)
     install_triton()
     from opbase.studies.tuning.triton import tune_launches
 
     if out is not None:
-        check_outputs(Path(out), files)
+        check_outputs(Path(out), SCRIPT_TUNING_FILES)
     run = partial(run_script, Path(script), arguments)
     tunings = tune_launches(run, distinct_axes(vary or {}), keep, limit)
     if out is not None:
-        with staged(Path(out), earlier_outputs(Path(out), files)) as draft:
-            write_json(draft / "tuning.json", tunings_json(tunings, None))
+        write_tunings(Path(script).stem, tunings, Path(out))
     return tunings
 
 

@@ -118,15 +118,16 @@ def print_search(shown: "ShownSearch", top: int) -> None:
 
 def _overview(tuning: Tuning, runs: Overview) -> Overview:
     """`runs` is that of the workload before and after."""
-    searches = list(_searches(tuning, _PAGE_STEPS))
-    return runs._replace(
-        subtitle=f"Tuning: {_change(tuning)} ({tuning.speedup:.2f}×).",
-        tables={
-            **runs.tables,
-            **{f"{s.title}: {s.counts}": s.rows(_PAGE_TRIALS) for s in searches},
-        },
-        notes=tuning.notes,
-        charts=[*runs.charts, *[shown.chart() for shown in searches if shown.search.trials][:3]],
+    subtitle = f"Tuning: {_change(tuning)} ({tuning.speedup:.2f}×)."
+    runs = runs._replace(subtitle=subtitle, notes=[*tuning.notes, *runs.notes])
+    return with_searches(runs, [*_searches(tuning, _PAGE_STEPS)])
+
+
+def with_searches(overview: Overview, searches: list["ShownSearch"]) -> Overview:
+    tables = {f"{s.title}: {s.counts}": s.rows(_PAGE_TRIALS) for s in searches}
+    return overview._replace(
+        tables={**overview.tables, **tables},
+        charts=[*overview.charts, *[s.chart() for s in searches if s.search.trials][:3]],
         listings={
             f"{s.title}: {name}": text for s in searches for name, text in s.listings.items()
         },

@@ -31,8 +31,9 @@ class ServeStep(WithModel):
 
     def run(self, scope: Scope) -> None:
         from opbase.frontends.huggingface.deployment import DEFAULT_ENGINE
-        from opbase.frontends.serving.load import US_PER_SECOND, make_load
+        from opbase.frontends.serving.load import make_load
         from opbase.frontends.serving.serve import serve
+        from opbase.frontends.serving.step import US_PER_SECOND
 
         def given(*keys: str) -> dict[str, Formula]:
             written = {key: getattr(self, key) for key in keys}
