@@ -1,6 +1,6 @@
 """Registers the `npu` device and its kernels with PyTorch."""
 
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from inspect import isfunction
 from typing import Any
@@ -14,7 +14,7 @@ from opbase.frontends.torch.aten import table
 from opbase.frontends.torch.context import context_of, has_npu, npu
 from opbase.frontends.torch.eager.dispatch import Kernel
 from opbase.frontends.torch.eager.fallback import run_on_host
-from opbase.frontends.torch.eager.signatures import Signature, overload
+from opbase.frontends.torch.eager.signatures import Signature, has_parts, overload
 from opbase.frontends.torch.memory import storage, transfers, valueless
 from opbase.frontends.torch.operators import autocast, copying, optimizers, recurrent
 from opbase.frontends.torch.operators.attention import scaled_dot_product_attention
@@ -49,6 +49,7 @@ def install() -> None:
     _register(autocast.kernels(), f"Autocast{_KEY}")
     _register(transfers.HOST_KERNELS, "CPU")
     _register(transfers.HOST_KERNELS, _KEY)
+    _register(storage.HOST_AUTOGRAD_KERNELS, "AutogradCPU")
     _fallbacks.fallback(untraced(_no_kernel), _KEY)
     _fallbacks.fallback(torch.library.fallthrough_kernel, f"Autocast{_KEY}")
 
@@ -73,8 +74,8 @@ def _table_kernels() -> dict[Any, Any]:
 
 def _takes_kernels(op: Any) -> bool:
     """Where PyTorch derives an operator's gradient from its parts, it must see them."""
-    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return bool(has_kernel("Autograd") or not has_kernel("CompositeImplicitAutograd"))
+    has_gradient = torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "Autograd")
+    return has_gradient or not has_parts(op)
 
 
 def _register(kernels: dict[Any, Any], key: str) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from opbase.core.errors import OpbaseError
 from opbase.frontends.imports import when_imported
-from opbase.frontends.torch.context import begin_call, context_of, npu
+from opbase.frontends.torch.context import begin_call, context_of, note_results, npu
 from opbase.frontends.torch.strides import match_traced_strides
 from opbase.frontends.torch.tensors import buffer_of, owner_of, storage_for, tensor_on
 from opbase.graph.capture.optimizer import Program
@@ -57,7 +57,8 @@ class _Captured:
         ]
 
     def replay(self, device: Device, storages: list[torch.UntypedStorage]) -> list[Any]:
-        stream, source = begin_call(device, context_of(device))
+        context = context_of(device)
+        stream, source = begin_call(device, context, [each.buffer for each in storages])
         made = [
             Buffer(device, each.size, "ddr", source) for each in self._stand_ins[len(storages) :]
         ]
@@ -66,7 +67,8 @@ class _Captured:
                 device.memory.place(buffer, stream)
         storages = [*storages, *map(storage_for, made)]
         buffers = dict(zip(self._stand_ins, (each.buffer for each in storages), strict=True))
-        device.host.spend("compiled graph", context_of(device).dispatch_us)
+        device.host.spend("compiled graph", context.dispatch_us)
+        note_results(device, context, made, stream, source)
         Player(device, _rebound(self._program, buffers)).play(stream, source)
         return [
             view if slot is None else tensor_on(storages[slot], *view)

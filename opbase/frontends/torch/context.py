@@ -13,6 +13,7 @@ from opbase.core.frameworks import FrameworkLike
 from opbase.core.source import Source
 from opbase.frontends.host_costs import dispatch_us, set_framework
 from opbase.frontends.torch.errors import for_scripts
+from opbase.frontends.torch.memory.reuse import BlockReuse
 from opbase.frontends.torch.modules import ModuleTracker, script_line
 from opbase.graph.scheduling.dependencies import dependencies
 from opbase.graph.scheduling.merging import merge_groups, merged
@@ -44,6 +45,7 @@ class Context:
         self.npu_graph_draws: int | None = None  # its random kernels, while one is captured
         self.peaks = 0, 0, 0  # memory samples seen, and their most live and reserved bytes
         self.streams_made = 0
+        self.reuse = BlockReuse(device.default_stream.number)
 
 
 _contexts: WeakKeyDictionary[Device, Context] = WeakKeyDictionary()
@@ -87,7 +89,27 @@ def begin_call(
             event = Event(device, "backward")
             forward.record(event, source)
             stream.wait_for(event, source)
+    elif context.streams_made and follows_reuse(device, context):
+        context.reuse.note_uses(buffers, stream, source)
     return stream, source
+
+
+def follows_reuse(device: Device, context: Context) -> bool:
+    """A graph plans its own memory, and autograd records the streams of its own tensors."""
+    is_forward = torch._C._current_autograd_node() is None
+    return (
+        bool(context.streams_made and device.sanitize and is_forward) and not device.streams.guard
+    )
+
+
+def note_results(
+    device: Device, context: Context, buffers: Sequence[Buffer], stream: Stream, source: Source
+) -> None:
+    """For the buffers that a call has allocated and written."""
+    context.modules.note_results(buffers)
+    if context.streams_made and follows_reuse(device, context):
+        context.reuse.note_allocations(buffers, stream)
+        context.reuse.note_uses(buffers, stream, source)
 
 
 def submit(device: Device, context: Context, launch: Launch, stream: Stream) -> None:

@@ -4,7 +4,13 @@ import torch
 
 from opbase.core.errors import OpbaseError, Status
 
-_WAIT = "call wait_stream on the later stream, with the earlier one, or torch.npu.synchronize()"
+# By a word of the runtime's own.
+_REMEDIES = {
+    "record_event": "call wait_stream on the later stream, with the earlier one, or "
+    "torch.npu.synchronize()",
+    "stream_synchronize": "synchronize the copy's stream, or an event after it, or copy without "
+    "non_blocking",
+}
 
 
 class OutOfMemoryError(OpbaseError, torch.OutOfMemoryError):
@@ -19,4 +25,7 @@ def for_scripts(error: OpbaseError) -> OpbaseError:
     if error.status is Status.OUT_OF_MEMORY:
         return OutOfMemoryError(str(error), error.status)
     finding, _, remedy = str(error).rpartition("; ")
-    return OpbaseError(f"{finding}; {_WAIT}", error.status) if "record_event" in remedy else error
+    for word, ours in _REMEDIES.items():
+        if word in remedy:
+            return OpbaseError(f"{finding}; {ours}", error.status)
+    return error

@@ -11,8 +11,8 @@ from torch.utils._device import _device_constructors
 
 from opbase.core.errors import OpbaseError
 from opbase.frontends.imports import when_imported
+from opbase.frontends.torch.memory.pinned import pinned
 from opbase.frontends.torch.memory.storage import allocate, as_bytes, check_device, resize_storage
-from opbase.frontends.torch.memory.transfers import pinned
 from opbase.frontends.torch.memory.valueless import known, valueless
 from opbase.frontends.torch.operators.autocast import forget_weights
 from opbase.frontends.torch.tensors import NPU

@@ -177,3 +177,9 @@ def test_views_follow_a_storage_that_is_resized(npu):
     x.untyped_storage().resize_(4000)
     x.fill_(2)
     assert view.tolist() == [2, 2]
+
+
+def test_tensors_on_the_host_can_still_be_resized_after_a_copy(npu):
+    source = torch.ones(4)
+    result = source.npu().cpu()
+    assert source.resize_(100)[:4].tolist() == result.resize_(100)[:4].tolist() == [1] * 4

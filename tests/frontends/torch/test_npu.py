@@ -54,18 +54,6 @@ def test_backward_follows_the_stream_of_its_forward(npu):
     torch.testing.assert_close(x.grad.cpu(), torch.full((64,), 9.0).exp() * 6)
 
 
-def test_a_pinned_copy_overlaps_the_host_and_takes_the_values_of_its_call(npu):
-    pageable, pinned = torch.ones(4 * MIB), torch.ones(4 * MIB, pin_memory=True)
-    assert pinned.is_pinned() and pageable.pin_memory().is_pinned() and not pageable.is_pinned()
-    times = []
-    for source in (pageable, pinned):
-        start = npu.now_us
-        there = source.to("npu", non_blocking=True)
-        times.append(npu.now_us - start)
-    assert times[1] < 16 * MIB / npu.chip.host_link.bandwidth / 5 and times[0] > 5 * times[1]
-    assert there.to("cpu", non_blocking=True).eq(1).all()
-
-
 def test_memory_statistics(npu):
     kept = torch.empty(MIB, device="npu")
     view = torch.empty(4 * MIB, device="npu")[:1]
@@ -222,3 +210,8 @@ def test_dropout_keeps_a_bit_for_each_element_and_attention_none():
         without, peak = kept_bytes(attention, x, x, x), torch.npu.max_memory_allocated()
         assert kept_bytes(attention, x, x, x, dropout_p=0.1) == without
         assert torch.npu.max_memory_allocated() - peak == pytest.approx(16 * MIB // 8, rel=0.1)
+
+
+def test_dropout_that_drops_nothing_launches_nothing(npu):
+    x = torch.ones(4).npu()
+    assert torch.nn.functional.dropout(x, 0) is torch.nn.Dropout().eval()(x) is x

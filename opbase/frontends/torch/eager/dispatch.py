@@ -14,7 +14,7 @@ from opbase.core.errors import OpbaseError, Status
 from opbase.core.garbage import collection_paused
 from opbase.core.source import Source
 from opbase.frontends.torch.aten.table import Entry
-from opbase.frontends.torch.context import begin_call, context_of, npu, submit_batch
+from opbase.frontends.torch.context import begin_call, context_of, note_results, npu, submit_batch
 from opbase.frontends.torch.eager.fallback import run_on_host
 from opbase.frontends.torch.eager.memory_formats import (
     Order,
@@ -78,7 +78,7 @@ class Kernel:
             if device.streams.guard is None and context.batch is None:
                 device.host.spend(self.name, context.dispatch_us)
             results = plan.run(device, context, buffers, stream, source)
-            context.modules.note_results(buffers[arguments:])
+            note_results(device, context, buffers[arguments:], stream, source)
             if context.assume_zeros and self.name in _CHOOSING and results is not None:
                 assume_first(results)
         return results if results is not None else self.signature.returned(args, kwargs)

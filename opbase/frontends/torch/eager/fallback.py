@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from opbase.core.errors import OpbaseError
 from opbase.frontends.torch.context import context_of, npu
 from opbase.frontends.torch.eager.memory_formats import elementwise_order, inverse
+from opbase.frontends.torch.eager.signatures import named_arguments
 from opbase.frontends.torch.errors import NoKernel
 from opbase.frontends.torch.memory.storage import check_device, resize
 from opbase.frontends.torch.memory.transfers import download, upload
@@ -32,7 +33,7 @@ def run_on_host(op: Any, args: Any, kwargs: dict[str, Any], reason: str) -> Any:
     if schema.name.startswith("opbase::"):
         raise NoKernel(reason)
     args = _numbers_as_tensors(op, args)
-    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(op, args, kwargs)
     check_device(given.get("device"))
     outputs = _on_device([given[each.name] for each in schema.arguments if each.is_out])
     inputs = _on_device([given.get(each.name) for each in schema.arguments if not each.is_out])

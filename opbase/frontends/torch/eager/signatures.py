@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-# An entry's results are strided tensors on the npu, in whatever order of axes it likes.
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# An entry does not see these.
 _PLACEMENT = ("layout", "device", "pin_memory", "memory_format")
 _DEFAULT_DTYPES = {4: torch.int64}  # the schema gives an enum's default as its number
 
@@ -16,6 +17,20 @@ def overload(name: str) -> Any:
     namespace, _, name = name.rpartition("::")
     packet, _, variant = name.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), variant or "default")
+
+
+def has_parts(op: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
+
+
+def in_parts(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs the composite that PyTorch has in C++. `op.decompose` may pick one that copies more."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Those that the call gives."""
+    return dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
 
 
 class Signature:

@@ -8,10 +8,19 @@ import torch
 
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import dense_strides
-from opbase.frontends.torch.context import begin_call, context_of, npu
+from opbase.frontends.torch.context import begin_call, context_of, follows_reuse, npu
+from opbase.frontends.torch.eager.signatures import in_parts
 from opbase.frontends.torch.errors import for_scripts
-from opbase.frontends.torch.memory.valueless import valueless
-from opbase.frontends.torch.tensors import CPU_KERNELS, NPU, owner_of, storage_for, tensor_on
+from opbase.frontends.torch.memory.pinned import watch
+from opbase.frontends.torch.memory.valueless import is_valueless, valueless
+from opbase.frontends.torch.tensors import (
+    CPU_KERNELS,
+    NPU,
+    buffer_of,
+    owner_of,
+    storage_for,
+    tensor_on,
+)
 from opbase.runtime.device import Device
 from opbase.runtime.memory.buffer import Buffer
 
@@ -31,8 +40,11 @@ _VIEWS = (
 def allocate(size: int, device: Device | None = None) -> torch.UntypedStorage:
     device = device or npu()
     with device.lock:
-        stream, source = begin_call(device, context_of(device))
+        context = context_of(device)
+        stream, source = begin_call(device, context)
         buffer = Buffer(device, size, "ddr", source)
+        if follows_reuse(device, context):
+            context.reuse.note_allocations([buffer], stream)
         if device.streams.guard is None:  # a graph plans its own memory
             try:
                 device.memory.place(buffer, stream)
@@ -144,15 +156,25 @@ def _set_to(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
 
 
 def _can_take_data(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    """PyTorch asks this before `tensor.data = data`."""
     is_python = torch._C.DispatchKey.Python
-    return all(
-        (each.is_cpu or each.is_npu)
-        and each.layout is torch.strided
-        and not torch._C._dispatch_keys(each).has(is_python)
-        for each in (tensor, data)
-    )
+    with torch._C.DisableTorchFunctionSubclass():
+        watch(tensor, data)
+        if not (is_valueless(tensor) or is_valueless(data) or tensor.is_npu or data.is_npu):
+            return bool(in_parts(aten._has_compatible_shallow_copy_type.default, tensor, data))
+        return all(
+            (each.is_cpu or each.is_npu)
+            and each.layout is torch.strided
+            and not torch._C._dispatch_keys(each).has(is_python)
+            for each in (tensor, data)
+        )
 
 
+def _record_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:
+    context_of(owner_of(tensor)).reuse.record_stream(buffer_of(tensor), stream.stream_id)
+
+
+HOST_AUTOGRAD_KERNELS = {aten._has_compatible_shallow_copy_type.default: _can_take_data}
 KERNELS: dict[Any, Callable[..., Any]] = {
     **{view: partial(view._handle.redispatch_boxed, CPU_KERNELS) for view in _VIEWS},
     aten.empty.memory_format: empty,
@@ -164,6 +186,5 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     aten.set_.source_Tensor: _set_to,
     # So that `module.to` keeps each parameter's identity, which ties weights and optimisers.
     aten._has_compatible_shallow_copy_type.default: _can_take_data,
-    # The pool knows every stream that used a block.
-    aten.record_stream.default: lambda tensor, stream: None,
+    aten.record_stream.default: _record_stream,
 }

@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opbase.frontends.torch.context import context_of, has_npu, npu
+from opbase.frontends.torch.eager.signatures import named_arguments
 from opbase.frontends.torch.modules import script_line
 from opbase.frontends.torch.tensors import NPU, operand, stored_bits
 from opbase.runtime.calls.copies import initialize
@@ -86,7 +87,7 @@ def known(tensor: torch.Tensor) -> torch.Tensor:
 def run_valueless(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """An operator on the host, of which some argument has no values."""
     schema = op._schema
-    given = dict(zip((each.name for each in schema.arguments), args, strict=False)) | kwargs
+    given = named_arguments(op, args, kwargs)
     written = tree_leaves([given.get(each.name) for each in schema.arguments if each.is_write])
     if not all(tensor is None or drop_values(tensor) for tensor in written):
         return _run_on_zeros(op, args, kwargs)

@@ -10,8 +10,9 @@ from opbase.core.dtypes import DType
 from opbase.frontends.torch.aten.table import Entry
 from opbase.frontends.torch.eager.dispatch import Kernel, check_no_repeats
 from opbase.frontends.torch.eager.fallback import run_on_host
+from opbase.frontends.torch.memory.pinned import check_host_access, pinned
 from opbase.frontends.torch.memory.storage import check_device
-from opbase.frontends.torch.memory.transfers import download, is_pinned, pinned, upload
+from opbase.frontends.torch.memory.transfers import download, download_into, is_direct, upload
 from opbase.frontends.torch.memory.valueless import drop_values, is_valueless, known, valueless
 from opbase.frontends.torch.tensors import DTYPES, NPU, stored_bits, to_torch
 from opbase.runtime.memory.tensor import Tensor
@@ -63,15 +64,16 @@ def to_copy(tensor: torch.Tensor, **options: Any) -> Any:
     if device.type != "cpu":
         return aten._to_copy.default._op_dk(_COMPOSITE, tensor, **options)
     strides = torch.empty_like(tensor, device="meta", memory_format=memory_format).stride()
-    non_blocking = options.get("non_blocking", False)
-    values = download(tensor, non_blocking, not non_blocking) if tensor.is_npu else tensor
+    if tensor.is_npu and options.get("non_blocking"):
+        with torch._C.DisableTorchFunctionSubclass():
+            target = torch.empty_strided(tensor.shape, strides, dtype=dtype, device=device)
+            return copy(pinned(target), tensor, True)
+    values = download(tensor) if tensor.is_npu else tensor
     if is_valueless(values):
-        values = valueless(tensor.shape, dtype, strides)
-    elif (values.dtype, values.stride()) != (dtype, strides):
-        values = torch.empty_strided(tensor.shape, strides, dtype=dtype, device=device).copy_(
-            values
-        )
-    return pinned(values) if non_blocking and tensor.is_npu else values
+        return valueless(tensor.shape, dtype, strides)
+    if (values.dtype, values.stride()) == (dtype, strides):
+        return values
+    return torch.empty_strided(tensor.shape, strides, dtype=dtype, device=device).copy_(values)
 
 
 def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
@@ -79,11 +81,7 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
         return target.fill_(source)
     check_no_repeats(target)
     if not target.is_npu:
-        is_direct = is_pinned(target)
-        waits = not (is_direct and non_blocking)
-        return _copy_on_host(
-            target, download(source, is_direct, waits) if source.is_npu else source
-        )
+        return _copy_to_host(target, source, non_blocking)
     if not source.is_npu:
         upload(target, source, non_blocking)
         return target
@@ -97,7 +95,14 @@ def copy(target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch
     return target
 
 
-def _copy_on_host(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+def _copy_to_host(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> torch.Tensor:
+    if source.is_npu and is_direct(target, source):
+        if download_into(target, source, non_blocking):
+            return target
+        source = valueless(source.shape, source.dtype)
+    elif source.is_npu:
+        source = download(source)
+        check_host_access(target, True, "copy_")
     source = source.expand(target.shape)
     if is_valueless(target) or (is_valueless(source) and drop_values(target)):
         return target

@@ -8,6 +8,7 @@ import torch
 from opbase import ops
 from opbase.frontends.torch.context import next_seed
 from opbase.frontends.torch.eager.memory_formats import elementwise_order, inverse
+from opbase.frontends.torch.eager.signatures import in_parts
 from opbase.frontends.torch.operators.custom import custom, gradient
 from opbase.runtime.memory.tensor import Tensor
 
@@ -45,7 +46,7 @@ def dropout(x: torch.Tensor, p: float, train: bool) -> torch.Tensor:
         torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
     )
     if not (is_usual and x.is_npu) or is_transformed:
-        return torch.ops.aten.dropout.default.decompose(x, p, train)
+        return in_parts(torch.ops.aten.dropout.default, x, p, train)
     mask = draw_mask(x, [(x.numel() + 7) // 8], 1 - p, None)
     if x.is_contiguous():
         return _apply_mask(x, mask, 1 / (1 - p))
