@@ -33,6 +33,8 @@ def find_file(kind: Kind, name: str | Path, relative_to: Path = Path()) -> Path:
     if os.path.isfile(path):
         return path
     shipped = shipped_files(kind)
+    if name in shipped:
+        return shipped[str(name)]
     wanted = _letters(str(name))
     for known, file in shipped.items():
         if _letters(known) == wanted:

@@ -79,7 +79,7 @@ def promising_plans(
         return []
     certain_us = 0.0
     if len(launches) >= _LONG_QUEUE:
-        allocating_us = sum(map(host.allocating_us, launches))
+        allocating_us = host.allocating_us([t for launch in launches for t in launch.outputs])
         certain_us = allocating_us + len(launches) * host.launch_us * _CERTAIN_SHARE
     timed = []
     for groups, (schedule, time) in _proposals(launches, host, streams, merge):
@@ -119,17 +119,19 @@ def _carry_out(device: Device, queue: deque[Launch], plan: Plan) -> None:
     def submit(group: int, stream: Stream) -> None:
         # Letting go of a launch frees the buffers that it was the last to need.
         pending.pop(group).submit(stream)
+        task = (stream.number, stream.tick)
         for launch in plan.groups[group]:
-            tasks[launch] = (stream.number, stream.tick)
+            tasks[launch] = task
 
     try:
         plan.schedule.issue(device.default_stream, submit, source)
     finally:
         queue.extend(pending.values())
     reached: dict[int, int] = {}
-    for stream, tick in tasks:
-        reached[stream] = max(reached.get(stream, 0), tick)
-        device.streams.launched_before[stream, tick] = reached.copy()
+    for task in tasks:
+        if task[1] > reached.get(task[0], 0):
+            reached = {**reached, task[0]: task[1]}
+        device.streams.launched_before[task] = reached
 
 
 def _is_predictable(device: Device, queue: deque[Launch], awaited: bool) -> bool:

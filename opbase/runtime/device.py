@@ -44,8 +44,9 @@ class Scheduler(Protocol):
 
 class InOrder:
     def schedule(self, device: Device, queue: deque[Any], awaited: bool) -> None:
+        stream = device.default_stream
         while queue:
-            queue.popleft().submit(device.default_stream)
+            queue.popleft().submit(stream)
 
 
 class Peers(Protocol):

@@ -182,9 +182,10 @@ def _chip_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _steps(kind: str, data: Any, keys: Keys = ()) -> Iterator[Keys]:
     if isinstance(data, dict) and kind in data and keys and isinstance(keys[-1], int):
         yield keys
-    elif isinstance(data, dict | list):
+    else:
         for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _steps(kind, value, (*keys, key))
+            if isinstance(value, (dict, list)):
+                yield from _steps(kind, value, (*keys, key))
 
 
 def _as_data(value: Any) -> Any:

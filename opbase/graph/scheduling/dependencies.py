@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from opbase.core.dtypes import DType
@@ -24,16 +24,19 @@ def is_barrier(queued: object) -> bool:
 
 def dependencies(launches: Sequence[Launch]) -> Dependencies:
     """For each launch, earlier ones that it must follow. Those imply all the rest."""
-    tables: dict[Buffer, AccessTable[int]] = defaultdict(AccessTable)
+    uses = Counter([tensor.buffer for launch in launches for tensor in launch.outputs])
+    uses.update([t.buffer for launch in launches for t in launch.inputs if t.buffer in uses])
+    # A buffer orders nothing if no launch writes it, or if only one touches it.
+    tables: dict[Buffer, AccessTable[int]] = {b: AccessTable() for b, n in uses.items() if n > 1}
     found: Dependencies = []
     barrier = None
     for number, launch in enumerate(launches):
         earlier: set[int] = set()
-        for buffer, region, writes in touches_of(launch):
-            table = tables[buffer]
-            region, writes = _widened(table, region, writes)
-            earlier.update([other for other, _ in table.conflicts(region, writes)])
-            table.note(region, writes, number, number)
+        for buffer, region, writes in touches_of(launch) if tables else ():
+            if table := tables.get(buffer):
+                region, writes = _widened(table, region, writes)
+                earlier.update([other for other, _ in table.conflicts(region, writes)])
+                table.note(region, writes, number, number)
         earlier.discard(number)
         if is_barrier(launch):
             earlier.update(range(barrier or 0, number))

@@ -11,6 +11,7 @@ from opbase.graph.scheduling.dependencies import Dependencies, is_barrier
 from opbase.graph.scheduling.schedule import Placement, Schedule
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.launch.steering import steering_of
+from opbase.runtime.memory.tensor import Tensor
 
 MOST_LANES = 8
 # Only the oldest few ready launches compete, so that few results are alive ahead of their turn.
@@ -24,8 +25,8 @@ class HostCosts(NamedTuple):
     event_us: float = 0.0
     alloc_us: float = 0.0
 
-    def allocating_us(self, launch: Launch) -> float:
-        return self.alloc_us * sum([tensor.buffer.block is None for tensor in launch.outputs])
+    def allocating_us(self, outputs: Sequence[Tensor]) -> float:
+        return self.alloc_us * sum([tensor.buffer.block is None for tensor in outputs])
 
 
 class Proposal(NamedTuple):
@@ -36,7 +37,7 @@ class Proposal(NamedTuple):
 def one_lane(launches: Sequence[Launch], host: HostCosts) -> Proposal:
     end = issued = 0.0
     for launch, cost in zip(launches, _costs(launches), strict=True):
-        issued += host.launch_us + host.allocating_us(launch)
+        issued += host.launch_us + host.allocating_us(launch.outputs)
         end = max(end, issued) + cost.duration_us
     return Proposal(Schedule.in_order(len(launches)), end)
 
@@ -111,7 +112,7 @@ class _Chart:
         self._lane_follows[lane] = follows
         self.steps.append(Placement(launch, lane, tuple(waits), follows))
         self.host_us += 2 * len(waits) * self._host.event_us
-        self.host_us += self._host.allocating_us(self._launches[launch])
+        self.host_us += self._host.allocating_us(self._launches[launch].outputs)
         begin = max(self.ready_us[launch], self.host_us, self.lane_free_us[lane])
         for resource, time in busy:
             self._resource_free_us[resource] = max(self._resource_free_us[resource], begin) + time

@@ -76,19 +76,18 @@ def merge_groups(launches: Sequence[Launch], after: Dependencies) -> Groups:
     groups: Groups = []
     group_of: list[int] = []
     latest: dict[object, int] = {}
+    kinds: dict[Compiled, object] = {}  # None for one that does not merge
     for number, launch in enumerate(launches):
-        group = len(groups)
-        if (
-            not is_barrier(launch)
-            and _is_mergeable(launch.compiled)
-            and not launch.compiled.is_outdated
-        ):
-            compiled = launch.compiled
-            kind = (compiled.operator, compiled.timed.program.kind) if mixes_shapes else compiled
+        group, kind = len(groups), None
+        if not is_barrier(launch):
+            if launch.compiled not in kinds:
+                kinds[launch.compiled] = _kind(launch.compiled, mixes_shapes)
+            kind = kinds[launch.compiled]
+        if kind is not None:
             other = latest.get(kind, -1)
             is_open = other >= 0 and len(groups[other]) < _MOST_PARTS
             is_near = is_open and number - groups[other][0] <= _REACH
-            if is_near and all(group_of[n] < other for n in after[number]):
+            if is_near and not (after[number] and any(group_of[n] >= other for n in after[number])):
                 group = other
             latest[kind] = group
         if group == len(groups):
@@ -96,6 +95,13 @@ def merge_groups(launches: Sequence[Launch], after: Dependencies) -> Groups:
         groups[group].append(number)
         group_of.append(group)
     return groups
+
+
+def _kind(compiled: Compiled, mixes_shapes: bool) -> object:
+    """Equal for kernels that may merge with each other."""
+    if not _is_mergeable(compiled) or compiled.is_outdated:
+        return None
+    return (compiled.operator, compiled.timed.program.kind) if mixes_shapes else compiled
 
 
 def merged(launches: Sequence[Launch], groups: Groups) -> list[Launch]:

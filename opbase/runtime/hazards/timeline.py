@@ -18,8 +18,8 @@ class Timeline:
         self.seen: Ticks = {}
 
     def is_after(self, ticks: Ticks) -> bool:
-        for number, tick in ticks.items():
-            if number != self.number and self.seen.get(number, 0) < tick:
+        for number in ticks:
+            if number != self.number and self.seen.get(number, 0) < ticks[number]:
                 return False
         return True
 

@@ -163,10 +163,19 @@ def compile_kernel(
     return compile_with(operator, keyed, inputs, outputs, tiling, exact)
 
 
-def forget_compiled() -> None:
-    """Drops all that earlier launches left behind, so that a benchmark starts cold."""
+def kernels_reused() -> int:
+    """How often a kernel has been found compiled or traced already, since they were forgotten."""
+    return _compile.cache_info().hits + _lowered.cache_info().hits
+
+
+def forget_kernels() -> None:
     for remembered in (infer, _compile, _compile_with_scalars, _lowered, _steered, _check_races):
         remembered.cache_clear()
+
+
+def forget_compiled() -> None:
+    """Drops all that earlier launches left behind, so that a benchmark starts cold."""
+    forget_kernels()
     forget_prices()
 
 

@@ -29,6 +29,7 @@ class Allocator:
         """`drain` lets all work finish. A `warm` pool grows in no time."""
         self._machine, self._host, self._warm, self._drain = machine, host, warm, drain
         chip = machine.chip
+        self._alloc_us = chip.host.pool_alloc
         self.live_bytes = self.peak_bytes = self._waits = 0
         capacities = {"ddr": chip.ddr.size, "sram": chip.sram.size, "pinned": _PINNED_CAPACITY}
         self._pools = {
@@ -173,7 +174,7 @@ class Allocator:
             if segment := pool.from_driver(buffer.size):
                 self._call_driver()
             return segment
-        self._host.spend("alloc", self._machine.chip.host.pool_alloc)
+        self._host.spend("alloc", self._alloc_us)
         return pool.take(buffer.size, owner.is_after)
 
     def _grow(self) -> None:

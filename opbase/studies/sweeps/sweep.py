@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,8 @@ from opbase.core.errors import OpbaseError, Status
 from opbase.core.inputs import recording_inputs
 from opbase.frontends.result import SERVING_FIGURES
 from opbase.frontends.workload import Workload, run_variant
-from opbase.runtime.launch.compiler import forget_compiled
+from opbase.frontends.workload.spec import CHIP_PREFIX
+from opbase.runtime.launch.compiler import forget_kernels, kernels_reused
 from opbase.studies.explanation.explain import explain
 from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
 from opbase.studies.sweeps.journal import Journal, digest, opened_files
@@ -30,9 +31,8 @@ METRICS = (
     "vector_utilization", "ddr_utilization",
 )  # fmt: skip
 RESULTS = ("status", *METRICS, "bottleneck", "verified", "reason", "assumptions")
-# Distant points share few kernels. Keeping all theirs would only slow the garbage collector.
-_POINTS_REMEMBERED = 128
-_measured = itertools.count(1)
+# Points whose kernels are kept: a few if they share none, and else at most so many.
+_FEW_POINTS, _MOST_POINTS = 2, 128
 
 
 @dataclass
@@ -83,8 +83,7 @@ class Sweeper:
         alone = {name: portable(workload).only(name) for name in variants or ["default"]}
         self._cases = [(name, _located(point)) for name in alone for point in points(self.axes)]
         check_size(len(self._cases))
-        has_own_code = bool(users_operators() or workload.file_names("script"))
-        watch = journal is not None and has_own_code
+        watch = journal is not None and bool(users_operators() or workload.file_names("script"))
         self._measure = partial(_recorded, partial(measure, alone, values, exact), watch)
         self._variants = alone
         self.journal = Journal(journal, (values, exact))
@@ -94,6 +93,8 @@ class Sweeper:
         keys = enumerate(map(self._key, cases if saved else ()))
         done = {number: saved[key] for number, key in keys if key in saved}
         resumed, left = len(done), [n for n in range(len(cases)) if n not in done]
+        # Points that differ only in chip settings share kernels, so they run one after another.
+        left.sort(key=_groups(cases).__getitem__)
         progress("sweeping", resumed, len(cases))
         for position, (result, inputs) in workers.each(self._measure, [cases[n] for n in left]):
             done[left[position]] = result
@@ -126,6 +127,16 @@ class Sweeper:
         return Sweep(self.workload.name, ", ".join(chips), axes, rows, resumed)
 
 
+def _groups(cases: Sequence[Case]) -> list[int]:
+    """For each case, the first that differs from it in nothing but chip settings."""
+    firsts: dict[str, int] = {}
+    params = [
+        (variant, [value for key, value in point.items() if not key.startswith(CHIP_PREFIX)])
+        for variant, point in cases
+    ]
+    return [firsts.setdefault(repr(each), number) for number, each in enumerate(params)]
+
+
 def _located(point: Point) -> Point:
     file = Path(str(point.get("chip", "")))
     return point | {"chip": file.absolute()} if file.is_file() else point
@@ -138,10 +149,26 @@ def _recorded(run: Callable[[Case], Row], watch: bool, case: Case) -> tuple[Row,
         return run(case), inputs | opened
 
 
+class _KeptKernels:
+    """Garbage is several times cheaper to collect while it is still in the processor's cache."""
+
+    def __init__(self) -> None:
+        self._points = 0
+
+    def next_point(self) -> None:
+        if self._points >= (_MOST_POINTS if kernels_reused() else _FEW_POINTS):
+            forget_kernels()
+            gc.collect(1)
+            self._points = 0
+        self._points += 1
+
+
+_kept = _KeptKernels()
+
+
 def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: Case) -> Row:
     variant, point = case
-    if next(_measured) % _POINTS_REMEMBERED == 0:
-        forget_compiled()
+    _kept.next_point()
     row: Row = dict.fromkeys(RESULTS)
     try:
         result = run_variant(variants[variant].with_settings(point), values=values, exact=exact)

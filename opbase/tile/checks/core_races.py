@@ -11,7 +11,7 @@ import numpy as np
 
 from opbase.core.errors import Status
 from opbase.tile.checks.bounding import bounding_site
-from opbase.tile.checks.overlap import Spans, islands, spans
+from opbase.tile.checks.overlap import Spans, are_tiles, islands, spans
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.footprints import (
     Boxes,
@@ -74,7 +74,7 @@ def _clashes(uses: list[Site], cores: int, data: Data) -> Iterator[Clash]:
     found = [(site, _per_core(site, cores, data)) for site in uses]
     uses = [site for site, each in found if len(each.offsets)]
     sets = [each for _, each in found if len(each.offsets)]
-    if not sets or _lie_apart(sets):
+    if not sets or (len(sets) == 1 and are_tiles(sets[0])) or _lie_apart(sets):
         return
     shared = _contested(spans(sets))
     own = {n: shared.taken(shared.sets == n) for n in np.flatnonzero(np.bincount(shared.sets))}

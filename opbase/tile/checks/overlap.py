@@ -50,6 +50,23 @@ def islands(found: Spans) -> tuple[Spans, Numbers]:
     return ordered, np.flatnonzero(is_first)
 
 
+def are_tiles(boxes: Boxes) -> bool:
+    """The quick proof that none overlap: a grid cuts the operand, and each has a cell to itself."""
+    axes = sorted(zip(boxes.strides, boxes.sizes, strict=True), key=lambda axis: -axis[0])
+    if len(axes) < 2 or axes[-1][0] != 1:
+        return False
+    rest, outer, cells = boxes.offsets, 0, 0 * boxes.offsets
+    for stride, sizes in axes:
+        low, rest = np.divmod(rest, stride)
+        last, side = low + sizes - 1, int(sizes.max())
+        cell, end = low // side, int(last.max()) + 1
+        if (outer and end * stride > outer) or (last // side != cell).any():
+            return False
+        outer, cells = stride, cells * end + cell
+    cells.sort()
+    return bool((cells[1:] != cells[:-1]).all())
+
+
 def cover_the_same(one: Sequence[Boxes], other: Sequence[Boxes]) -> bool:
     one, other = ([each for each in sets if len(each.offsets)] for sets in (one, other))
     if not (one and other):
