@@ -115,7 +115,10 @@ class Network:
         try:
             if node in self._folded:
                 return fold(site)
-            with called_from(Source(f"{self.path.name}: {node.name or node.outputs[0]}", 0)):
+            source = Source(f"{self.path.name}: {node.name or node.outputs[0]}", 0)
+            if site.values.floats is DType.FLOAT16:
+                current_device().checks.narrowed.add(source)
+            with called_from(source):
                 results = CONVERTERS[node.kind].convert(site)
                 first, *others = [results] if isinstance(results, Tensor | Constant) else results
                 return [made_exact(site, first), *others]

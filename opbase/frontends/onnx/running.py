@@ -61,7 +61,7 @@ def run_network(
         timed = run_network(network, inputs, chip, dtype=dtype, fused=fused, values=False)
         needed = timed.peak_memory_bytes + working_bytes(timed.trace)
         require_host_memory(needed, f"'{network.path}'")
-    checked = values and check
+    checked = values and (check or dtype is DType.FLOAT16)  # the references show an overflow
     with Device(chip, values, exact, check=checked, warm=True) as device:
         held = network.start(dtype, inputs.arrays)
         tensors = {name: held.upload(each, name) for name, each in inputs.constants.items()}
@@ -75,20 +75,12 @@ def run_network(
         for name, tensor in outputs.items()
         if values
     }
-    verified = device.verified if checked else None
-    # Each kernel may be right about its rounded inputs, and the whole still have overflowed.
-    for name, output in arrays.items() if dtype is DType.FLOAT16 else ():
-        if not np.isfinite(output).all():
-            notes.insert(
-                0, f"output {name!r} is not finite; if float16 overflowed, try bf16 or fp32"
-            )
-            verified = None if verified else verified
     return VariantResult(
         "fused" if fused else "eager",
         device.now_us,
         device.trace,
         device.memory.peak_bytes,
-        verified=verified,
+        verified=device.verified if check else None,
         mismatches=device.mismatches,
         outputs=arrays,
         notes=[*inputs.notes, *notes, *device.checks.unchecked],

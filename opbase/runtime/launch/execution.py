@@ -1,7 +1,7 @@
 """Computes the values of one launch, when the simulated kernel ends."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from opbase.core.errors import OpbaseError
 from opbase.core.region import Region
@@ -9,7 +9,7 @@ from opbase.core.source import Source
 from opbase.core.storage import strided
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.memory.contents import Contents
-from opbase.runtime.operators.checking import Checks, Expectation, Mismatch
+from opbase.runtime.operators.checking import Checks, Expectation, Mismatch, refusing_overflow
 from opbase.runtime.operators.operator import Operator
 from opbase.tile.checks.sanitizer import check_kernel
 from opbase.tile.evaluate.evaluator import evaluate
@@ -41,12 +41,14 @@ def execute(
     """
     operator, count = compiled.operator, len(compiled.inputs)
     expected = None
+    range_check = refusing_overflow if checks and source in checks.narrowed else nullcontext
     if checks is not None and compiled.is_outdated:
         reason = "Python state that it reads changed between its launch and its run"
         checks.unchecked[f"{operator.name} is not checked: {reason}"] = None
     elif checks is not None:
         inputs = [contents.read(*region) for contents, region in operands[:count]]
-        expected = Expectation(operator, inputs, compiled.inputs)
+        with range_check(source):
+            expected = Expectation(operator, inputs, compiled.inputs)
         if expected.outputs is None:
             checks.unchecked[f"{operator.name} is not checked: it has no reference"] = None
     memory = [contents.flat(*region) for contents, region in operands]
@@ -65,5 +67,6 @@ def execute(
             contents.write(*region, strided(flat, region.layout))
     if expected is not None and checks is not None:
         results = [contents.read(*region) for contents, region in operands[count:]]
-        problems = expected.problems(results)
+        with range_check(source):
+            problems = [*expected.problems(results)]
         checks.mismatches += [Mismatch(operator.name, source, each) for each in problems]

@@ -7,12 +7,15 @@ length. So neither cancellation nor a value at the edge of a quantisation step i
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from opbase.core.dtypes import Array, DType, as_dtype
+from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.operators.operator import Operator
@@ -27,6 +30,8 @@ _PATIENCE, _MOST_NUDGES = 4, 24
 _SEED = 0x9E3779B97F4A7C15
 # Elements that are compared at once, so that the temporaries stay in the host's cache.
 _BLOCK = 1 << 15
+_FLOAT16_OVERFLOW = 65520  # the least that rounds to infinity
+_narrowed_at = ContextVar[Source | None]("narrowed_at", default=None)
 
 
 class Mismatch(NamedTuple):
@@ -44,10 +49,21 @@ class Checks:
     def __init__(self) -> None:
         self.mismatches: list[Mismatch] = []
         self.unchecked: dict[str, None] = {}  # each operator that could not be checked, and why
+        self.narrowed: set[Source] = set()  # launches whose float16 stands in for a wider type
 
     @property
     def verified(self) -> bool | None:
         return False if self.mismatches else None if self.unchecked else True
+
+
+@contextmanager
+def refusing_overflow(source: Source) -> Iterator[None]:
+    """A float16 result beyond its range is then an error, in the parts of a fused kernel too."""
+    token = _narrowed_at.set(source)
+    try:
+        yield
+    finally:
+        _narrowed_at.reset(token)
 
 
 class Expectation:
@@ -71,10 +87,23 @@ class Expectation:
             yield f"{len(results)} outputs instead of {len(self.outputs)}"
             return
         for number, (got, expected) in enumerate(zip(results, self.outputs, strict=True)):
+            if got.dtype == np.float16 and _narrowed_at.get():
+                self._check_range(got, expected)
             with np.errstate(all="ignore"):
                 problem = self._problem(number, got, expected)
             if problem:
                 yield problem if len(results) == 1 else f"output {number}: {problem}"
+
+    def _check_range(self, got: Array, expected: Array) -> None:
+        """The reference of a cast has itself rounded, so its input must tell."""
+        is_wide = expected.itemsize > got.itemsize
+        for values in [expected] if is_wide else self._inputs if np.isinf(got).any() else []:
+            largest = np.abs(values, dtype=float).max(initial=0, where=np.isfinite(values))
+            if largest >= _FLOAT16_OVERFLOW:
+                raise invalid_tensor(
+                    f"{_narrowed_at.get()}: float16 cannot hold the value {largest:.6g} that "
+                    f"{self._operator.name} gives; run the model in bf16 or fp32"
+                )
 
     def _problem(self, number: int, got: Array, expected: Array) -> str | None:
         if got.shape != expected.shape:

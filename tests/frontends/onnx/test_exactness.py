@@ -192,12 +192,44 @@ def test_quantised_convolutions(run, zeros):
         np.testing.assert_array_equal(*run(body, result, weights=weights, x=x))
 
 
-def test_a_result_that_overflows_the_named_dtype_is_not_verified(tmp_path):
-    text = "g (float[1] x) => (float[1] y) { e = Exp(x) y = Log(e) }"
+def saved(folder, body, shape):
+    text = f"g (float{shape} x) => (float[] y) {{ {body} }}"
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {text}')
-    onnx.save(model, tmp_path / "model.onnx")
-    small, large = (
-        ob.run_onnx(tmp_path / "model.onnx", inputs={"x": [x]}, dtype="fp16") for x in (2.0, 99.0)
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize("options", [{}, {"fused": False}, {"check": False}])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "big = Exp(x) y = Log(big)",
+        "big = Exp(x) y = Div(x, big)",
+        "a = Abs(x) big = Mul(x, a) y = Div(a, big)",
+        "big = MatMul(x, x) y = Div(x, big)",
+        "big = MatMul(x, x) r = Relu(big) y = Tanh(r)",
+        "big = Mul(x, x) y = Sigmoid(big)",
+        "a = Abs(x) big = Mul(x, a) s = ReduceMin(big) y = Reciprocal(s)",
+    ],
+)
+def test_an_overflow_is_refused_even_if_the_output_is_finite(tmp_path, body, options):
+    path, x = saved(tmp_path, body, [2, 2]), np.full((2, 2), 20 if "Exp" in body else 300, "f4")
+    with pytest.raises(ob.OpbaseError, match=r"model\.onnx: .*float16 cannot hold .* bf16"):
+        ob.run_onnx(path, inputs={"x": x}, dtype="fp16", **options)
+    assert np.isfinite(ob.run_onnx(path, inputs={"x": x / 9}, dtype="fp16").outputs["y"]).all()
+
+
+def test_an_infinity_that_float32_gives_too_is_no_overflow(tmp_path):
+    path = saved(tmp_path, "l = Log(x) y = Exp(l)", [2])
+    result = ob.run_onnx(path, inputs={"x": [0, 1]}, dtype="fp16")
+    assert result.verified and result.outputs["y"].tolist() == [0, 1]
+
+
+def test_a_workloads_model_step_refuses_an_overflow(tmp_path):
+    saved(tmp_path, "big = Exp(x) y = Div(x, big)", [2])
+    (tmp_path / "job.yaml").write_text(
+        "tensors: {x: {shape: [2], dtype: fp32, init: 20}}\n"
+        "steps: [{model: model.onnx, dtype: fp16, in: {x: x}}]\n"
     )
-    assert (small.verified, large.verified) == (True, None)
-    assert "not finite" in " ".join(large.notes)
+    with pytest.raises(ob.OpbaseError, match="float16 cannot hold"):
+        ob.run_workload(ob.load_workload(tmp_path / "job.yaml"))
