@@ -15,6 +15,8 @@ from hwmodel.spec.blocks import FRACTAL_ROWS as FRACTAL_ROWS
 from opbase.core.dtypes import DType, DTypeLike, Format, as_dtype
 
 Shape = tuple[int, ...]
+# A copy pays for a run that ends inside a block about as much as for this many bytes more.
+SHORT_ROW_BYTES = 256
 
 
 def ceil_div(size: int, part: int) -> int:

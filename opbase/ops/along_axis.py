@@ -1,7 +1,6 @@
 """The template of operators that keep their input's shape and work along one of its axes."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -9,13 +8,9 @@ import opbase.tile as tk
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
 from opbase.ops.rows import RowOperator, RowPlan
-from opbase.ops.templates.boxes import move
 from opbase.ops.templates.vector import summing_dtype
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.operator import Tiling
-
-# Rows of this many tiles pay for two more stages.
-_LONG_ROW = 8
 
 
 class AlongAxis(RowOperator):
@@ -35,23 +30,6 @@ class AlongAxis(RowOperator):
         if not x.ndim:
             x, out = x[None], out[None]
         return RowPlan([x, out], x.dims, [self.axis % x.ndim], tiling)
-
-    @contextmanager
-    def spread_plan(self, x: tk.View, out: tk.View, tiling: Tiling) -> Iterator[RowPlan]:
-        """As `plan`, but a few long strips are transposed first, to occupy more cores."""
-        plan = self.plan(x, out, tiling)
-        is_strip = plan.is_swapped or len(plan.shape) - 1 in plan.kept
-        if not (is_strip and 2 * plan.tasks <= plan.cores and plan.steps >= _LONG_ROW):
-            yield plan
-            return
-        source, target = (view.permute(*plan.kept, *plan.axes) for view in plan.views)
-        moving = {key: tiling[key] for key in ("tile", "cores")} | {"buffers": 2}
-        rows, results = (tk.scratch(view.dims, view.dtype) for view in (source, target))
-        move(source, rows, **moving)
-        tk.barrier()
-        yield RowPlan([rows, results], rows.dims, [rows.ndim - 1], {**tiling, "rows": None})
-        tk.barrier()
-        move(results, target, **moving)
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:

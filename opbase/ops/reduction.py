@@ -11,13 +11,11 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Broadcasting
-from opbase.ops.rows import SUM, Fold, RowOperator, RowPlan
+from opbase.ops.rows import SUM, Fold, RowOperator, RowPlan, Rows, Value, with_ones
 from opbase.ops.templates.vector import summing_dtype
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 
 Axes = int | Sequence[int] | None
-# Cores share a row only if each gets this many tiles, which pays for the barrier.
-_LEAST_SHARE = 2
 
 
 class Reduction(RowOperator, Broadcasting):
@@ -57,22 +55,12 @@ class Reduction(RowOperator, Broadcasting):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         plan, dtype = self.plan(operands, tiling), summing_dtype(operands[-1].dtype)
-        length, out, prologue = plan.length, plan.views[-1], self.prologue
-        if (shares := shares_of(plan)) > 1:
-            parts = self._partial_results(plan, shares, dtype)
-            out = out.window(*[(0, size, 1) for size in parts.dims[1:]])
-            plan, prologue = RowPlan([parts, out], parts.dims, [0], tiling), _unchanged
-        for rows, values, (out,) in plan.each(len(plan.views) - 1):
-            total = rows.fold(self.fold, rows.map(prologue, *values), dtype)
-            rows.store_per_row(self.finish(total, length), out)
 
-    def _partial_results(self, plan: RowPlan, shares: int, dtype: DType) -> tk.View:
-        parts = tk.scratch((shares, *with_ones(plan.shape, plan.axes)), dtype)
-        for rows, values, _ in plan.each(len(plan.views) - 1, shares=shares):
-            total = rows.fold(self.fold, rows.map(self.prologue, *values), dtype)
-            rows.store_per_row(total, parts[rows.share])
-        tk.barrier()
-        return parts
+        def terms(rows: Rows, values: Sequence[Value]) -> list[Value]:
+            return [rows.map(self.prologue, *values)]
+
+        for rows, (total,), (out,) in plan.totals(self.arity, self.fold, terms, dtype):
+            rows.store_per_row(self.finish(total, plan.length), out)
 
     def reduced(self, function: Callable[..., Any], x: Array) -> Any:
         """For references: one of NumPy's reductions, with this operator's attributes."""
@@ -99,16 +87,3 @@ class Reduction(RowOperator, Broadcasting):
             label: Example([shape] * cls.arity, {"axis": 1})
             for label, shape in BENCHMARK_SHAPES.items()
         }
-
-
-def shares_of(plan: RowPlan) -> int:
-    """How many cores work on each row."""
-    return min(plan.cores // max(plan.tasks, 1), plan.steps // _LEAST_SHARE)
-
-
-def with_ones(shape: Shape, axes: Sequence[int]) -> Shape:
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-
-
-def _unchanged(*tiles: tk.View) -> tk.View:
-    return tiles[0]

@@ -7,6 +7,7 @@ loaded once, and each value is worked out once. Longer rows are read again for e
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, isinf, prod
@@ -15,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import opbase.tile as tk
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
-from opbase.core.layout import Layout, Shape, ceil_div, round_up
+from opbase.core.layout import Layout, Shape, block_elements, ceil_div, round_up
 from opbase.ops.templates.boxes import (
     Box,
     axis_runs,
@@ -26,6 +27,7 @@ from opbase.ops.templates.boxes import (
     spread,
     without_repeats,
 )
+from opbase.ops.templates.reordering import reordered, without_steps
 from opbase.ops.templates.transfers import is_short_row, room_for
 from opbase.ops.templates.vector import VectorOperator, integer_range
 from opbase.runtime.operators.operator import Tiling
@@ -34,6 +36,10 @@ from opbase.runtime.operators.operator import Tiling
 _LEAST_STRIP = 64
 # A last axis shorter than this would leave most of the vector unit idle.
 _NARROW = 32
+# Cores share a row only if each gets this many tiles, which pays for the barrier.
+_LEAST_SHARE = 2
+# Rows of this many tiles pay for the stages that transpose them.
+_LONG_ROW = 8
 
 
 class Fold(NamedTuple):
@@ -65,11 +71,16 @@ class Value:
     make: Callable[[Box], tk.View]
 
 
+# From the values of the inputs, those to fold.
+Terms = Callable[["Rows", Sequence[Value]], Sequence[Value]]
+
+
 class RowPlan:
     """Cuts views into boxes. They broadcast to `shape`, whose `axes` run along the rows.
 
     A narrow last axis changes places in UB with the one before it. With `keeps_rows` it does not
-    if the rows run along it: each is then padded and worked on by itself.
+    if the rows run along it and the chip `works_row_by_row`: each is then padded and worked on by
+    itself.
     """
 
     def __init__(
@@ -80,6 +91,9 @@ class RowPlan:
         tiling: Tiling,
         keeps_rows: bool = True,
     ) -> None:
+        self.cores: int = tiling["cores"] or tk.chip().vector_cores
+        if 2 * prod(with_ones(shape, axes)) <= self.cores:  # too few rows to load gaps quickly
+            views = [without_steps(x, tiling["cores"]) if tk.is_input(x) else x for x in views]
         views = [view.broadcast_to(*shape) for view in views]
         # Empty views cannot be reshaped and keep their strides.
         runs = axis_runs(views, axes) if all(shape) else [[axis] for axis in range(len(shape))]
@@ -91,7 +105,6 @@ class RowPlan:
         self.axes = [n for n, run in enumerate(runs) if run[0] in axes]
         self.kept = [n for n in range(len(self.shape)) if n not in self.axes]
         self.length = prod(self.shape[axis] for axis in self.axes)
-        self.cores: int = tiling["cores"] or tk.chip().vector_cores
         self.sizes = self._box_sizes()
         self.counts = tuple(map(ceil_div, self.shape, self.sizes))
         self.tasks = prod(self.counts[axis] for axis in self.kept)
@@ -102,6 +115,7 @@ class RowPlan:
             return False
         *_, before, last = self.views[0].dims
         is_row = [run[0] in axes for run in runs[-2:]]
+        keeps_rows = keeps_rows and works_row_by_row(tk.chip())
         is_allowed = is_row == [True, False] or (is_row == [False, True] and not keeps_rows)
         is_ragged = is_row[0] and is_short_row(last, self.views[0].dtype)
         return is_allowed and (last < _NARROW or is_ragged) and before >= _LEAST_STRIP
@@ -140,6 +154,50 @@ class RowPlan:
             yield Rows(self, box, share, shares), values, self.views[inputs:]
             if self.tiling["buffers"] == 1:  # the one buffer holds the rows from load to store
                 tk.pipe_barrier()
+
+    @property
+    def shares(self) -> int:
+        """How many cores can work on each row."""
+        return min(self.cores // max(self.tasks, 1), self.steps // _LEAST_SHARE)
+
+    def totals(
+        self, inputs: int, fold: Fold, terms: Terms, dtype: DType = tk.f32
+    ) -> Iterator[tuple[Rows, list[tk.View], list[tk.View]]]:
+        """A grid over the rows, which gives the folds of some terms, and the other views.
+
+        Idle cores take shares of each row, and a second stage folds their partial results.
+        """
+        plan = self
+        if (shares := self.shares) > 1:
+            shape, parts = with_ones(self.shape, self.axes), []
+            for rows, values, _ in self.each(inputs, shares=shares):
+                for total in rows.fold_all(fold, terms(rows, values), dtype):
+                    parts.append(tk.scratch((shares, *shape), dtype))
+                    rows.store_per_row(total, parts[-1][rows.share])
+            tk.barrier()
+            others = [x.window(*[(0, size, 1) for size in shape]) for x in self.views[inputs:]]
+            plan = RowPlan([*parts, *others], parts[0].dims, [0], self.tiling)
+            inputs, terms = len(parts), lambda rows, values: values
+        for rows, values, others in plan.each(inputs):
+            yield rows, rows.fold_all(fold, terms(rows, values), dtype), others
+
+    @contextmanager
+    def spread(self, inputs: int) -> Iterator[RowPlan]:
+        """This plan, or one on transposed copies if a few long strips would set the time."""
+        last, dtype = len(self.shape) - 1, self.views[0].dtype
+        is_strip = self.is_swapped or last in self.kept
+        is_few = 2 * self.tasks <= self.cores and self.steps >= _LONG_ROW
+        # A last strip that ends inside a block pays for each row, on one core.
+        is_ragged = last in self.kept and self.shape[last] % block_elements(dtype) > 0
+        columns = prod(self.shape[axis] for axis in self.kept)
+        is_held_up = is_ragged and columns // self.cores < _LEAST_STRIP < self.length
+        if not (is_strip and (is_few or is_held_up)):
+            yield self
+            return
+        order, cores = [*self.kept, *self.axes], self.tiling["cores"]
+        with reordered(self.views[:inputs], self.views[inputs:], order, cores) as views:
+            axes = range(len(self.kept), len(order))
+            yield RowPlan(views, views[0].dims, axes, {**self.tiling, "rows": None})
 
     def _loaded(self, view: tk.View, widen: Callable[[tk.View], tk.View]) -> Value:
         is_shared = not any(view.strides[axis] for axis in self.kept)
@@ -261,12 +319,21 @@ class RowNormaliser(RowOperator):
         raise NotImplementedError
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        if chip.vector.has_registers or not chip.is_split:
+        if not works_row_by_row(chip):
             return super().choose_tiling(chip, inputs, given)
         rows = max(self.batch_elements // max(self.row_length(inputs), 1), 1)
         return super().choose_tiling(
             chip, inputs, {"rows": rows, "buffers": self.default_buffers, **given}
         )
+
+
+def works_row_by_row(chip: Chip) -> bool:
+    """Whether Huawei's kernels for the chip take few rows at a time, as those for the 910B do."""
+    return chip.is_split and not chip.vector.has_registers
+
+
+def with_ones(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
 def as_float32(tile: tk.View) -> tk.View:

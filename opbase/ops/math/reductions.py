@@ -1,6 +1,6 @@
 """Sums and extremes over any axes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from math import isfinite, nan
 from typing import Any
@@ -12,11 +12,12 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, dense_strides
 from opbase.ops.math.scans import PRODUCT, near_one
-from opbase.ops.reduction import Axes, Reduction, shares_of, with_ones
-from opbase.ops.rows import MAX, MIN, SUM, RowPlan, Rows, Value, as_float32
+from opbase.ops.reduction import Axes, Reduction
+from opbase.ops.rows import MAX, MIN, SUM, RowPlan, Rows, Value, as_float32, with_ones
 from opbase.ops.templates.boxes import index_dtype, offsets, spread
 from opbase.ops.templates.vector import EVERY_DTYPE, NUMBERS, integer_range, summing_dtype
 from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
 
@@ -142,19 +143,47 @@ class VarMean(Reduction):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         plan = self.plan(operands, tiling)
-        for rows, (values,), targets in plan.each(1, as_float32):
+        if plan.shares > 1:
+            self._in_shares(operands, tiling)
+            return
+        for rows, (values,), (variances, means) in plan.each(1, as_float32):
             mean = rows.fold(SUM, values) / float(plan.length)
-            centred = rows.map(tk.sub, values, mean)
-            squares = rows.fold(SUM, rows.map(tk.mul, centred, centred))
-            variance = squares / float(max(plan.length - self.correction, 0))
-            rows.store_per_row(tk.sqrt(variance) if self.root else variance, targets[0])
-            rows.store_per_row(mean, targets[1])
+            squares = rows.fold(SUM, rows.map(_squared_distance, values, mean))
+            rows.store_per_row(self.finish(squares, plan.length), variances)
+            rows.store_per_row(mean, means)
+
+    def _in_shares(self, operands: Sequence[tk.View], tiling: Tiling) -> None:
+        """All cores need the mean before they can start on the squares."""
+        x, axes = operands[0], self.axes_of(self.axis, operands[0].ndim)
+        exact = tk.scratch(with_ones(x.dims, axes), tk.f32)
+        variances, means = (view.reshape(*exact.dims) for view in operands[1:])
+        first = RowPlan([x, exact, means], x.dims, axes, tiling, keeps_rows=False)
+        for rows, (total,), targets in first.totals(1, SUM, lambda rows, values: values):
+            for target in targets:
+                rows.store_per_row(total / float(first.length), target)
+        tk.barrier()
+
+        def terms(rows: Rows, values: Sequence[Value]) -> list[Value]:
+            return [rows.map(_squared_distance, *values)]
+
+        second = RowPlan([x, exact, variances], x.dims, axes, tiling, keeps_rows=False)
+        for rows, (squares,), (target,) in second.totals(2, SUM, terms):
+            rows.store_per_row(self.finish(squares, first.length), target)
+
+    def finish(self, total: tk.View, length: int) -> tk.View:
+        variance = total / float(max(length - self.correction, 0))
+        return tk.sqrt(variance) if self.root else variance
 
     def reference(self, x: Array) -> Any:
         length, axes = self.reduction_length(x), self.axes_of(self.axis, x.ndim)
         squares = np.square(x - x.sum(axes, keepdims=True) / length)
         variance = self.reduced(np.sum, squares) / max(length - self.correction, 0)
         return np.sqrt(variance) if self.root else variance, self.reduced(np.sum, x) / length
+
+
+def _squared_distance(x: tk.View, mean: tk.View) -> tk.View:
+    centred = as_float32(x) - mean
+    return centred * centred
 
 
 class _Position(Reduction):
@@ -171,7 +200,7 @@ class _Position(Reduction):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         plan, dtype = self.plan(operands, tiling), summing_dtype(operands[0].dtype)
-        if (shares := shares_of(plan)) > 1:
+        if (shares := plan.shares) > 1:
             self._in_shares(plan, shares, dtype)
             return
         for rows, (x,), (*values, out) in plan.each(1, lambda tile: tk.cast(tile, dtype)):

@@ -64,7 +64,7 @@ class Scan(AlongAxis):
         return _along_rows(tile, axis, partial(_scanned, self.fold.between))
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
-        with self.spread_plan(x, out, tiling) as plan:
+        with self.plan(x, out, tiling).spread(1) as plan:
             self._scan(plan, summing_dtype(x.dtype))
 
     def _scan(self, plan: RowPlan, dtype: DType) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
-from opbase.core.layout import Layout
+from opbase.core.layout import SHORT_ROW_BYTES, Layout
 from opbase.ops.elementwise import Elementwise, broadcast_shape
 from opbase.ops.templates.boxes import along, map_tiles
 from opbase.ops.templates.vector import GELU_ERROR, NUMBERS, VectorOperator
@@ -160,8 +160,10 @@ class SwiGlu(VectorOperator):
         if len(inputs) == 1:
             axis, half = self.axis % out.ndim, out.dims[self.axis]
             inputs = [along(inputs[0], axis, start, half) for start in (0, half)]
-        # Measured, the vendor's kernel copies each half of a row by itself, however short.
-        map_tiles(self._widened, inputs, [out], packed_under=0, **tiling)
+        # Measured, Huawei's SwiGLU copies each half of a row by itself, however short.
+        is_measured = self.name == "swiglu" and len(operands) == 2 and tk.chip().is_split
+        packed_under = 0 if is_measured else SHORT_ROW_BYTES
+        map_tiles(self._widened, inputs, [out], packed_under=packed_under, **tiling)
 
     def _widened(self, gate: tk.View, up: tk.View) -> tk.View:
         return self.gated(tk.cast(gate, tk.f32), tk.cast(up, tk.f32))

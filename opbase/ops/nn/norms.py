@@ -9,8 +9,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
-from opbase.ops.reduction import with_ones
-from opbase.ops.rows import RowNormaliser, RowPlan, Rows, Value, as_float32
+from opbase.ops.rows import RowNormaliser, RowPlan, Rows, Value, as_float32, with_ones
 from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.registry import register_kernel

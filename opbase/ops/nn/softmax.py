@@ -23,7 +23,7 @@ class Softmax(RowNormaliser, AlongAxis):
         return (inputs[0].shape or (1,))[self.axis]
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
-        with self.spread_plan(x, out, tiling) as plan:
+        with self.plan(x, out, tiling).spread(1) as plan:
             for rows, (values,), (target,) in plan.each(1, as_float32):
                 shifted = rows.map(tk.sub, values, rows.fold(MAX, values))
                 rows.store((self.normalised(rows, shifted), target))

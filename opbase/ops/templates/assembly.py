@@ -6,7 +6,7 @@ from math import prod
 import opbase.tile as tk
 from opbase.core.layout import BLOCK_BYTES, Shape
 from opbase.ops.templates.boxes import Box, box_grid, grown
-from opbase.ops.templates.transfers import is_turned, read, write
+from opbase.ops.templates.transfers import is_turned, read, room_for, write
 
 # With a block of each, this many elements fill a tile.
 MOST_ASSEMBLED = 512
@@ -40,7 +40,8 @@ def assemble(
     In UB an earlier axis runs along the rows, so that every piece starts on a block.
     """
     lead, inner = out.dims[:first], out.dims[first:]
-    count = max(tile // (2 * prod(inner)), 8)
+    room = max(2, *[room_for(piece) for piece, _ in pieces])
+    count = max(tile // (room * prod(inner)), 8)
     longest = max(range(first), key=lead.__getitem__)
     sizes = grown((1,) * first, lead, [longest], count, 1)
     order = [*[axis for axis in range(out.ndim) if axis != longest], longest]

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import opbase.tile as tk
 from opbase.core.dtypes import DType
-from opbase.core.layout import Shape, block_elements, ceil_div, round_up
+from opbase.core.layout import SHORT_ROW_BYTES, Shape, block_elements, ceil_div, round_up
 from opbase.ops.templates.transfers import (
-    SHORT_ROW_BYTES,
     is_turned,
     memory_order,
     read,
     room_for,
+    spread_of,
     write,
+    write_between,
 )
 
 # Timing looks at every point of a grid but skips through loops, so larger grids become loops.
@@ -102,6 +103,8 @@ class Box(NamedTuple):
     def load(self, view: tk.View) -> tk.View:
         """An axis that repeats is loaded once, and a turned tile in the order of its memory."""
         part, turned = without_repeats(self.of(view)), is_turned(view)
+        if view.ndim > 2 and not view.strides[-1] and is_turned(view[..., 0]):
+            return read(part[..., 0], self.buffers, turned=True)[..., None]
         if self.by_rows and not turned:
             return tk.copy(part, tk.UB(self.buffers))
         return read(part, self.buffers, turned)
@@ -262,6 +265,23 @@ def map_tiles(
 
 def move(source: tk.View, target: tk.View, **tiling: Any) -> None:
     map_tiles(lambda tile: tile, [source], [target], **tiling)
+
+
+def has_small_gaps(view: tk.View) -> bool:
+    return _gap_room(view) > 0
+
+
+def move_between(source: tk.View, target: tk.View, *, tile: int, **tiling: Any) -> None:
+    """As `move`, to a target that `has_small_gaps`. Those move too, so that runs are long."""
+    tile = max(tile // (1 + _gap_room(target)), 1)
+    for box, (x, out) in boxes([source, target], tile=tile, **tiling):
+        part = box.of(out)
+        write_between(spread(box.load(x), part), part, box.buffers)
+
+
+def _gap_room(view: tk.View) -> int:
+    stored = [view.permute(*memory_order(view))]
+    return view.size and spread_of(joined(stored, axis_runs(stored))[0])
 
 
 def fill(target: tk.View, value: float, **tiling: Any) -> None:

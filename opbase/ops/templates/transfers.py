@@ -8,14 +8,12 @@ from math import ceil
 
 import opbase.tile as tk
 from opbase.core.dtypes import DType
-from opbase.core.layout import BLOCK_BYTES, block_elements, round_up
+from opbase.core.layout import BLOCK_BYTES, SHORT_ROW_BYTES, block_elements, round_up
 
-# From this length on, a row costs about as much to transpose twice as to copy by itself.
-SHORT_ROW_BYTES = 256
 # Fewer rows would be mostly padding once transposed.
 _LEAST_ROWS = 8
-# Gaps are loaded too if that takes no more than this many times the room in UB.
-_MOST_SPREAD = 8
+# Gaps move too if the runs between them start no further apart than this.
+_MOST_PITCH_BYTES = 2 * SHORT_ROW_BYTES
 
 
 def memory_order(view: tk.View) -> list[int]:
@@ -73,6 +71,37 @@ def write(tile: tk.View, part: tk.View, buffers: int, was_turned: bool = False) 
     tk.copy(tile, part)
 
 
+def write_between(tile: tk.View, part: tk.View, buffers: int) -> None:
+    """Loads the part with its gaps, puts the tile in, and stores it all. No other task of the
+    stage may write in the gaps.
+    """
+    if not spread_of(part):
+        write(tile, part, buffers)
+    elif part.dims[-1] == 1:
+        write_between(tile.reshape(*part.shape[:-1]), part.reshape(*part.shape[:-1]), buffers)
+    else:
+        run, loaded, own = _with_gaps(part, buffers)
+        if part.strides[-1] > 1:
+            tk.copy(tile, own)
+        else:  # transposed, the tile is whole rows of what was loaded
+            columns = tk.transpose(loaded.reshape(*part.shape[:-1], part.strides[-2]))
+            tk.transpose(tile, out=columns[..., : part.shape[-1], :])
+            loaded = tk.transpose(columns, out=tk.UB(buffers)).reshape(*loaded.shape)
+        tk.copy(loaded, run)
+
+
+def _with_gaps(part: tk.View, buffers: int) -> tuple[tk.View, tk.View, tk.View]:
+    """The part's runs of memory, a tile that is loaded from them, and the part within that."""
+    axes = 1 if part.strides[-1] > 1 else 2
+    outer, count, pitch = part.shape[:-axes], part.shape[-axes], part.strides[-axes]
+    run = tk.with_gaps(part, axes)
+    loaded = tk.alloc(tk.UB(buffers), (*outer, count * pitch), part.dtype)
+    tk.copy(run, loaded)
+    if axes == 1:
+        return run, loaded, loaded.window(*[(0, n, 1) for n in outer], (0, count, pitch))
+    return run, loaded, loaded.reshape(*outer, count, pitch)[..., : part.shape[-1]]
+
+
 def _read_rows(part: tk.View, buffers: int) -> tk.View:
     if _packs(part):
         return _realigned(tk.copy(_packed(part), tk.UB(buffers)).reshape(*part.shape))
@@ -80,16 +109,8 @@ def _read_rows(part: tk.View, buffers: int) -> tk.View:
         return tk.copy(part, tk.UB(buffers))
     if part.dims[-1] == 1:
         return _read_rows(part.reshape(*part.shape[:-1]), buffers).reshape(*part.shape)
-    if (step := part.strides[-1]) > 1:
-        whole = tk.alloc(tk.UB(buffers), (*part.shape[:-1], part.shape[-1] * step), part.dtype)
-        tk.copy(tk.with_gaps(part, 1), whole)
-        return tk.copy(whole.window(*[(0, n, 1) for n in part.shape[:-1]],
-                                    (0, part.shape[-1], step)), tk.UB())  # fmt: skip
-    *outer, rows, width = part.shape
-    pitch = part.strides[-2]
-    whole = tk.alloc(tk.UB(buffers), (*outer, rows * pitch), part.dtype)
-    tk.copy(tk.with_gaps(part, 2), whole)
-    return _realigned(whole.reshape(*outer, rows, pitch)[..., :width])
+    *_, own = _with_gaps(part, buffers)
+    return tk.copy(own, tk.UB()) if part.strides[-1] > 1 else _realigned(own)
 
 
 def _realigned(tile: tk.View) -> tk.View:
@@ -117,19 +138,26 @@ def _has_short_rows(part: tk.View) -> bool:
 
 
 def _spread(part: tk.View) -> int:
-    """How many times its own room the part takes with its gaps, or 0 if those are not loaded."""
-    if not part.ndim or not tk.is_input(part) or part.format.is_blocked or part.dtype.is_packed:
+    """Of an input, whose gaps are safe to read."""
+    return spread_of(part) if tk.is_input(part) else 0
+
+
+def spread_of(part: tk.View) -> int:
+    """How many times its own room the part takes with its gaps, or 0 if those do not move."""
+    if not part.ndim or part.format.is_blocked or part.dtype.is_packed:
         return 0
     width, step = part.dims[-1], part.strides[-1]
     if width == 1:
-        return _spread(part.reshape(*part.shape[:-1])) if part.ndim > 1 else 0
+        return spread_of(part.reshape(*part.shape[:-1])) if part.ndim > 1 else 0
     if step > 1:
-        spread = step * (width >= _LEAST_ROWS and not is_turned(part))
+        is_fastest = all(not 0 < other < step for other in part.strides)
+        pitch, spread = step, step * (width >= _LEAST_ROWS and is_fastest)
     elif _has_short_rows(part) and part.strides[-2] > width and part.dims[-2] >= _LEAST_ROWS:
-        spread = ceil(part.strides[-2] / round_up(width, block_elements(part.dtype)))
+        pitch = part.strides[-2]
+        spread = ceil(pitch / round_up(width, block_elements(part.dtype)))
     else:
         return 0
-    return spread if spread <= _MOST_SPREAD else 0
+    return spread if part.dtype.nbytes(pitch) <= _MOST_PITCH_BYTES else 0
 
 
 def _packed(part: tk.View) -> tk.View:

@@ -10,17 +10,14 @@ from opbase.core.dtypes import Array, DType, DTypeLike, Format, as_dtype, as_for
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.elementwise import Elementwise
-from opbase.ops.templates.boxes import move
+from opbase.ops.templates.boxes import has_small_gaps, move, move_between
 from opbase.ops.templates.vector import EVERY_DTYPE, FLOATS, holds
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, Example, random_array
 from opbase.runtime.operators.registry import register_kernel
 
 
-@register_kernel("copy")
-class Copy(Elementwise):
-    """The same values in new memory. Either side may be strided."""
-
+class _Unchanged(Elementwise):
     dtypes, ulps = EVERY_DTYPE, 0
 
     def widen(self, tile: tk.View) -> tk.View:
@@ -33,8 +30,20 @@ class Copy(Elementwise):
         return x
 
 
+@register_kernel("copy")
+class Copy(_Unchanged):
+    """The same values in new memory. Either side may be strided."""
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        x, out = operands
+        if has_small_gaps(out):
+            move_between(x, out, **tiling)
+        else:
+            super().compute(x, out, **tiling)
+
+
 @register_kernel("cast")
-class Cast(Copy):
+class Cast(_Unchanged):
     """Converts to `dtype`, as NumPy's `astype` does."""
 
     def init(self, *, dtype: DTypeLike) -> None:

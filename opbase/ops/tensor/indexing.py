@@ -9,7 +9,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
-from opbase.core.layout import Layout, Shape, ceil_div, dense_strides, round_up
+from opbase.core.layout import SHORT_ROW_BYTES, Layout, Shape, ceil_div, dense_strides, round_up
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.templates.boxes import (
     Box,
@@ -23,11 +23,15 @@ from opbase.ops.templates.boxes import (
     spread,
 )
 from opbase.ops.templates.ordering import compare
+from opbase.ops.templates.reordering import LEAST_REORDERED, axis_last, reordered
+from opbase.ops.templates.transfers import is_short_row
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape
 from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
+OUTER_LAST = (1, 2, 0)
 _INDEX_DTYPES = (tk.i32, tk.i64)
 # Timing without data takes the indices to be this prime apart: spread out, and all different.
 _ASSUMED_STRIDE = 1_000_003
@@ -73,6 +77,22 @@ def around(view: tk.View, first: int, count: int) -> tk.View:
     """The view in three axes: those before `first`, the next `count`, and the rest."""
     dims, end = view.dims, first + count
     return view.reshape(prod(dims[:first]), prod(dims[first:end]), prod(dims[end:]))
+
+
+def is_better_turned(table: tk.View, slices: tk.View) -> bool:
+    """Whether to move the outer axis last first, of two tensors as `around` gives them.
+
+    The picked slices are short runs, which together cost more than two passes over the table.
+    """
+    outer, count, inner = slices.dims
+    is_short = inner == 1 or is_short_row(inner, table.dtype)
+    is_dense = outer * count * SHORT_ROW_BYTES >= table.dtype.nbytes(table.size)
+    return is_short and is_dense and outer >= _LEAST_ROWS and slices.size >= LEAST_REORDERED
+
+
+def as_rows(turned: tk.View) -> tk.View:
+    """A tensor in the order `OUTER_LAST` as `around` would give it: each slice is one row."""
+    return turned.reshape(1, turned.dims[0], -1)
 
 
 class Indexed(Movement):
@@ -126,13 +146,19 @@ class Gather(Indexed):
         return self.fitting_tile(chip, [inputs[0]] * 3, tiling["buffers"])
 
     def compute(self, x: tk.View, indices: tk.View, out: tk.View, **tiling: Any) -> None:
-        axis = self.axis % x.ndim
-        has_short_rows = prod(x.dims[axis + 1 :]) == 1 and x.dims[axis] <= tiling["tile"]
-        if has_short_rows and prod(x.dims[:axis]) >= _LEAST_ROWS:
-            rows, flat = x.reshape(-1, x.dims[axis]), indices.reshape(-1)
-            self._pick_in_rows(rows, flat, out.reshape(-1, flat.size), **tiling)
-            return
-        x, out, flat = around(x, axis, 1), around(out, axis, indices.ndim), indices.reshape(-1)
+        axis, flat = self.axis % x.ndim, indices.reshape(-1)
+        x, out = around(x, axis, 1), around(out, axis, indices.ndim)
+        outer, size, inner = x.dims
+        fits_tile = inner == 1 and size <= tiling["tile"] and outer >= _LEAST_ROWS
+        if fits_tile and (x.dtype.nbytes(size) >= SHORT_ROW_BYTES or not is_better_turned(x, out)):
+            self._pick_in_rows(x[..., 0], flat, out[..., 0], **tiling)
+        elif is_better_turned(x, out):
+            with reordered([x], [out], OUTER_LAST, tiling["cores"]) as (table, result):
+                self._pick_slices(as_rows(table), flat, as_rows(result), tiling)
+        else:
+            self._pick_slices(x, flat, out, tiling)
+
+    def _pick_slices(self, x: tk.View, flat: tk.View, out: tk.View, tiling: Tiling) -> None:
         sizes = grown((1, 1, 1), out.dims, (2, 0), tiling["tile"], block_of([x]))
         for box, _ in box_grid(Box(sizes, (0, 0, 0), 1), out.dims, range(3), tiling["cores"]):
             index = _position(flat, box.start(1), x.dims[1])
@@ -172,18 +198,20 @@ class GatherElements(Indexed):
 
     def compute(self, x: tk.View, indices: tk.View, out: tk.View, **tiling: Any) -> None:
         axis, tile = self.axis % x.ndim, tiling["tile"]
-        size, count = x.dims[-1], out.dims[-1]
+        size, count = x.dims[axis], out.dims[axis]
         # A row that is read densely is cheaper to load whole.
-        if axis == x.ndim - 1 and max(size, count) <= tile and size <= _DENSE * count:
-            x = x.window(*[(0, n, 1) for n in (*out.dims[:-1], size)])
-            widest = max(x, out, key=lambda view: view.dims[-1])
-            for box in plain_boxes(widest, **tiling):
-                rows, picks = (box._replace(sizes=(*box.sizes[:-1], n)) for n in (size, count))
-                at = from_start(tk.copy(picks.of(indices), tk.UB(box.buffers)), size)
-                picks.store(tk.take(tk.copy(rows.of(x), tk.UB(box.buffers)), at), out)
+        if max(size, count) > tile or size > _DENSE * count:
+            for box in plain_boxes(out, **tiling):
+                at = element_offsets(box, indices, x.dims, axis)
+                box.store(tk.gather(x.reshape(-1), at), out)
             return
-        for box in plain_boxes(out, **tiling):
-            box.store(tk.gather(x.reshape(-1), element_offsets(box, indices, x.dims, axis)), out)
+        x = x.window(*[(0, n, 1) for n in replaced(out.dims, axis, size)])
+        order = axis_last(x.ndim, axis)
+        with reordered([x, indices], [out], order, tiling["cores"]) as (x, indices, out):
+            for box in plain_boxes(x if size >= count else out, **tiling):
+                rows, picks = (box._replace(sizes=(*box.sizes[:-1], n)) for n in (size, count))
+                at = from_start(spread(picks.load(indices), picks.of(indices)), size)
+                picks.store(tk.take(spread(rows.load(x), rows.of(x)), at), out)
 
     def reference(self, x: Array, indices: Array) -> Array:
         picked: Array = x[element_key(indices, x.shape, self.axis)]

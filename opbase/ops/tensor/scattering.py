@@ -12,14 +12,18 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, ceil_div
 from opbase.ops.templates.boxes import index_dtype, move, offsets, plain_boxes, spread
 from opbase.ops.templates.compose import inline
+from opbase.ops.templates.reordering import reordered
 from opbase.ops.templates.vector import FLOATS
 from opbase.ops.tensor.indexing import (
+    OUTER_LAST,
     Case,
     Indexed,
     around,
+    as_rows,
     element_key,
     element_offsets,
     from_start,
+    is_better_turned,
     lies_within,
 )
 from opbase.ops.tensor.movement import Movement
@@ -40,6 +44,10 @@ def scatter_slices(
     skipped: int | None = None,
 ) -> None:
     """`out[:, indices] = updates`, with three axes each, converted to the dtype of `out`."""
+    if is_better_turned(out, updates):
+        with reordered([updates, out], [out], OUTER_LAST, tiling["cores"]) as (new, _, table):
+            scatter_slices(as_rows(table), indices, as_rows(new), tiling, atomic, skipped)
+        return
     outer, size, inner = out.dims
     rows, dtype = out.reshape(outer * size, inner), index_dtype(outer * size)
     if inner == 1:

@@ -10,7 +10,8 @@ import opbase.tile as tk
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout, ceil_div
-from opbase.ops.templates.boxes import plain_boxes
+from opbase.ops.templates.boxes import plain_boxes, spread
+from opbase.ops.templates.reordering import axis_last, reordered
 from opbase.ops.templates.vector import NUMBERS, VectorOperator, summing_dtype, working_dtype
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.operator import Tiling
@@ -68,10 +69,12 @@ class Sort(VectorOperator):
         return min(sorting_tile(chip), max(share, inputs[0].shape[self.axis] + 32))
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        x, *outputs = operands
+        with reordered([x], outputs, axis_last(x.ndim, self.axis), tiling["cores"]) as views:
+            self._sort_rows(*views, **tiling)
+
+    def _sort_rows(self, x: tk.View, values: tk.View, positions: tk.View, **tiling: Any) -> None:
         """A long row is cut into blocks of half a tile, which a bitonic network merges in pairs."""
-        axis = self.axis % operands[0].ndim
-        order = [*[n for n in range(operands[0].ndim) if n != axis], axis]
-        x, values, positions = (view.permute(*order) for view in operands)
         width = max(tiling["tile"] // 64, 1) * 32
         if x.dims[-1] <= 2 * width:
             self._sort_tiles(x, (values, positions), {**tiling, "tile": 2 * width})
@@ -86,7 +89,7 @@ class Sort(VectorOperator):
 
     def _sort_tiles(self, x: tk.View, target: Pair, tiling: Tiling, block: int = 32) -> None:
         for box in plain_boxes(x, **tiling, block=block):
-            tile = tk.copy(box.of(x), tk.UB(box.buffers))
+            tile = spread(box.load(x), box.of(x))
             order = sorting_order(tile, self.descending)
             box.store(tk.take(tile, order), target[0])
             box.store(order + box.start(x.ndim - 1), target[1])

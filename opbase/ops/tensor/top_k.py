@@ -10,7 +10,8 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, ceil_div
-from opbase.ops.templates.boxes import Box, block_of, box_grid, grown
+from opbase.ops.templates.boxes import Box, block_of, box_grid, grown, spread
+from opbase.ops.templates.reordering import axis_last, reordered
 from opbase.ops.templates.vector import NUMBERS, VectorOperator
 from opbase.ops.tensor.sorting import sorted_reference, sorting_order, sorting_tile
 from opbase.runtime.arguments import whole_number
@@ -45,10 +46,12 @@ class TopK(VectorOperator):
         return sorting_tile(chip)
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        x, *outputs = operands
+        with reordered([x], outputs, axis_last(x.ndim, self.axis), tiling["cores"]) as views:
+            self._top_of_rows(*views, **tiling)
+
+    def _top_of_rows(self, x: tk.View, values: tk.View, positions: tk.View, **tiling: Any) -> None:
         """Each stage keeps the best of every tile, until the candidates of a row fit one tile."""
-        axis = self.axis % operands[0].ndim
-        order = [*[n for n in range(operands[0].ndim) if n != axis], axis]
-        x, values, positions = (view.permute(*order) for view in operands)
         tile, k, origins = tiling["tile"], self.k, None
         while x.dims[-1] > tile:
             if 2 * k > tile:
@@ -73,7 +76,7 @@ class TopK(VectorOperator):
         sizes = grown(row, x.dims, outer, min(tiling["tile"], share), block_of([x]))
         first = Box(sizes, (0,) * x.ndim, buffers)
         for box, _ in box_grid(first, x.dims, range(x.ndim), tiling["cores"]):
-            tile = tk.copy(box.of(x), tk.UB(buffers))
+            tile = spread(box.load(x), box.of(x))
             best = sorting_order(tile, self.largest)[..., : self.k]
             found = (
                 best + box.start(x.ndim - 1)
@@ -82,7 +85,7 @@ class TopK(VectorOperator):
             )
             results = box._replace(sizes=(*sizes[:-1], self.k))
             for result, view in ((tk.take(tile, best), values), (found, places)):
-                tk.copy(tk.buffered(tk.cast(result, view.dtype), buffers), results.of(view))
+                results.store(result, view)
 
     def reference(self, x: Array) -> Sequence[Array]:
         return sorted_reference(x, self.axis, self.largest, self.k)

@@ -168,9 +168,9 @@ class SoftmaxGrad(RowOperator):
         return Layout.dense(y.shape, self.input_dtype(grad_out, y))
 
     def compute(self, grad_out: tk.View, y: tk.View, grad_x: tk.View, **tiling: Any) -> None:
-        plan = RowPlan([grad_out, y, grad_x], y.dims, [self.axis % y.ndim], tiling)
-        for rows, (grads, results), (target,) in plan.each(2, as_float32):
-            rows.store((self.gradient(rows, grads, results), target))
+        with RowPlan([grad_out, y, grad_x], y.dims, [self.axis % y.ndim], tiling).spread(2) as plan:
+            for rows, (grads, results), (target,) in plan.each(2, as_float32):
+                rows.store((self.gradient(rows, grads, results), target))
 
     def gradient(self, rows: Rows, grad_out: Value, y: Value) -> Value:
         along = rows.fold(SUM, rows.map(tk.mul, grad_out, y))

@@ -14,8 +14,16 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.nn.norms import affine, centring_error, mean_of, normalised_layout
-from opbase.ops.reduction import with_ones
-from opbase.ops.rows import SUM, RowNormaliser, RowOperator, RowPlan, Rows, Value, as_float32
+from opbase.ops.rows import (
+    SUM,
+    RowNormaliser,
+    RowOperator,
+    RowPlan,
+    Rows,
+    Value,
+    as_float32,
+    with_ones,
+)
 from opbase.ops.templates.boxes import without_repeats
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example, random_array
@@ -215,8 +223,9 @@ class _Backward(_Norm):
         if not is_one_sum:
             tk.barrier()
             plan = RowPlan([*inputs[:4], *totals], shape, shared, tiling)
-            for rows, (grad, x, mean, rstd), sums in plan.each(4, as_float32):
-                _sums(rows, grad, _normed(rows, x, mean, rstd), sums)
+            for rows, results, sums in plan.totals(4, SUM, _parameter_terms):
+                for total, view in zip(results, sums, strict=True):
+                    rows.store_per_row(total, view)
 
     def reference(self, *inputs: Array) -> list[Array]:
         _, pooled, shared = geometry = self.geometry(inputs[0].shape)
@@ -238,6 +247,12 @@ class _Backward(_Norm):
 
 def _normed(rows: Rows, x: Value, mean: Value, rstd: Value) -> Value:
     return rows.map(tk.mul, rows.map(tk.sub, x, mean), rstd)
+
+
+def _parameter_terms(rows: Rows, values: Sequence[Value]) -> list[Value]:
+    """`g x̂` for the weight, and `g` for the bias."""
+    grad, *others = (rows.map(as_float32, value) for value in values)
+    return [rows.map(tk.mul, grad, _normed(rows, *others)), grad]
 
 
 def _sums(rows: Rows, grad: Value, normed: Value, views: Sequence[tk.View]) -> list[tk.View]:

@@ -9,7 +9,9 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.templates.boxes import map_tiles
+from opbase.ops.templates.boxes import along, map_tiles
+from opbase.ops.templates.reordering import reordered
+from opbase.ops.templates.transfers import is_short_row
 from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -37,8 +39,13 @@ class SwigluGrad(VectorOperator):
 
     def compute(self, grad_out: tk.View, x: tk.View, grad_x: tk.View, **tiling: Any) -> None:
         half = grad_out.dims[-1]
-        inputs, outputs = ([view[..., :half], view[..., half:]] for view in (x, grad_x))
-        map_tiles(_gradients, [grad_out, *inputs], outputs, **tiling)
+        # Short halves would be written one by one, so their axis goes first.
+        is_short = half == 1 or is_short_row(half, x.dtype)
+        order = [x.ndim - 1, *range(x.ndim - 1)] if is_short else [*range(x.ndim)]
+        with reordered([grad_out, x], [grad_x], order, tiling["cores"]) as (grad, *wholes):
+            axis = order.index(x.ndim - 1)
+            inputs, outputs = ([along(v, axis, n, half) for n in (0, half)] for v in wholes)
+            map_tiles(_gradients, [grad, *inputs], outputs, **tiling)
 
     def reference(self, grad_out: Array, x: Array) -> Array:
         gate, value = np.split(x, 2, axis=-1)

@@ -12,8 +12,9 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.device import Device
-from opbase.runtime.launch.compiler import compile_kernel, infer
+from opbase.runtime.launch.compiler import Compiled, compile_kernel, infer
 from opbase.runtime.launch.launch import Launch, unplaced
+from opbase.runtime.launch.views import scattered_operands
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.operators.operator import Operator
@@ -186,6 +187,8 @@ class Planner:
             if error.operand >= len(used) or error.operand in staged:
                 raise
             return self._launches(operands, inputs, [*staged, error.operand])
+        if scattered := self._scattered(compiled):
+            return self._launches(operands, inputs, [*staged, *scattered])
         if device.sanitize:
             compiled.check_races()
         launches = [Launch(compiled, used[:inputs], used[inputs:], self.source)]
@@ -196,6 +199,15 @@ class Planner:
             if number >= inputs:
                 launches += self._copy(used[number], operands[number])
         return launches
+
+    def _scattered(self, compiled: Compiled) -> list[int]:
+        """A copy is how views are made contiguous, and a cache is touched only in part."""
+        operator, inputs = self.operator, len(compiled.inputs)
+        if not operator.copies_scattered_views or operator.name == "copy":
+            return []
+        in_place = {n for out, x in operator.updates(inputs).items() for n in (x, inputs + out)}
+        found = scattered_operands(compiled.kernel, compiled.inputs + compiled.outputs)
+        return [number for number in found if number not in in_place]
 
     def _copy(self, source: Tensor, target: Tensor) -> list[Launch]:
         copier = Planner(self.device, make_operator("copy", {}), (), self.source)

@@ -40,6 +40,7 @@ def register_kernel(name: str) -> Callable[[OperatorClass], OperatorClass]:
         spelled = _spelling(name)
         if operator.__module__.startswith(f"{_LIBRARY}.") and spelled not in _built_in:
             operator.name, _built_in[spelled] = name, operator
+            operator.copies_scattered_views = True
             return operator
         if spelled in _operators or _library_class(spelled):
             log.warning("the operator '%s' is replaced by one from %s", name, operator.__module__)

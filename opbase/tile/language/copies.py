@@ -129,9 +129,12 @@ def is_input(view: View) -> bool:
 
 
 def with_gaps(view: View, axes: int) -> View:
-    """An input's last axes as one run of memory, from their first element to their last."""
-    if not is_input(view) or view.format.is_blocked or not 0 < axes <= view.ndim:
-        raise KernelError(f"tk.with_gaps joins the last axes of a plain input; {view} is not that")
+    """A tensor's last axes as one run of memory, from their first element to their last.
+
+    The gaps in an output belong to other tensors, so a kernel puts back what it found there.
+    """
+    if view.space != "GM" or view.format.is_blocked or not 0 < axes <= view.ndim:
+        raise KernelError(f"tk.with_gaps joins the last axes of a plain tensor; {view} is not that")
     length: expr.Int = 1
     for size, stride in zip(view.shape[-axes:], view.strides[-axes:], strict=True):
         length = length + (size - 1) * stride
