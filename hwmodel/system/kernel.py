@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from hwmodel.event.alone import run_alone
 from hwmodel.fast.l2 import Operands
 from hwmodel.fast.reuse import Use
 from hwmodel.fast.stage import StageTiming, time_stage
@@ -53,6 +52,8 @@ class TimedProgram(LoadedProgram):
         if not self.exact:
             return self.estimate(state)
         if state not in self._simulations:
+            from hwmodel.event.alone import run_alone
+
             touched = [(use.low, use.high, use.size) for use in self.uses]
             self._simulations[state] = run_alone(self, state, touched)
         return self._simulations[state]

@@ -5,18 +5,20 @@ from __future__ import annotations
 import threading
 from functools import cached_property, partial
 from math import inf
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import simpy
 from simpy.core import EmptySchedule
 
-from hwmodel.event.memory import GlobalMemory
 from hwmodel.fast.l2 import L2
 from hwmodel.program.addresses import Range
 from hwmodel.spec.chip import Chip
 from hwmodel.system.dispatch import Dispatcher
 from hwmodel.system.links import Link, Network
 from hwmodel.system.trace import Span, Trace, record
+
+if TYPE_CHECKING:
+    from hwmodel.event.memory import GlobalMemory
 
 
 class TaskQueue(Protocol):
@@ -129,6 +131,8 @@ class Machine:
     @cached_property
     def memory(self) -> GlobalMemory:
         """The event engine's L2 and DDR."""
+        from hwmodel.event.memory import GlobalMemory
+
         return GlobalMemory(self.env, self.chip, partial(self.network.squeeze_in, self.ddr))
 
     def overwritten(self, written: Range) -> None:

@@ -8,7 +8,6 @@ from typing import Literal
 
 import simpy
 
-from hwmodel.event.kernel import EventTiming
 from hwmodel.program.addresses import Range
 from hwmodel.program.timing import KernelTiming
 from hwmodel.system.kernel import TimedProgram
@@ -39,6 +38,8 @@ class KernelTask(Task):
             start = env.now + machine.chip.launch.gap
             timing: KernelTiming
             if program.exact and not machine.only_estimates:
+                from hwmodel.event.kernel import EventTiming
+
                 timing = EventTiming(program, state, claim.speed)
                 claim.on_speed_up = timing.speed_up
                 yield env.timeout(machine.chip.launch.gap)

@@ -45,14 +45,16 @@ class Constant:
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model without its external data, and with its local functions inlined."""
+    model = onnx.ModelProto()
     try:
-        if path.stat().st_size > _LARGEST_FILE:
+        if (size := path.stat().st_size) > _LARGEST_FILE:
             raise OpbaseError(f"{path} is over 2 GiB, which no ONNX file can be")
-        model = onnx.load_model_from_string(note_input(path).read_bytes())
+        # Mapped and not read, so that the weights are copied once instead of twice.
+        model.ParseFromString(np.memmap(note_input(path), mode="r").data if size else b"")
     except OSError as error:
         raise OpbaseError(f"cannot read {path}: {error.strerror}") from None
     except DecodeError:
-        model = onnx.ModelProto()
+        model.Clear()
     # The opsets come last in the file, so a cut that happens to parse still loses them.
     if not (model.graph.output and model.opset_import and _names_are_text(model.graph)):
         raise OpbaseError(

@@ -89,7 +89,7 @@ def _dispatch(
         return
     # It saves memory that grows with the square of the length, whatever it does for time.
     flash = make_operator("flash_attention", attrs)
-    flow.replace("attention", parts, flash, inputs, [out], reason, even_if_slower=True)
+    flow.replace("attention", parts, flash, inputs, [out], reason, compare_times=False)
 
 
 class _UnmatchedError(Exception):

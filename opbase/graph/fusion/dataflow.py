@@ -115,7 +115,7 @@ class Dataflow:
         outputs: Sequence[Tensor],
         reason: str,
         tiling: Frozen = (),
-        even_if_slower: bool = False,
+        compare_times: bool = True,
     ) -> bool:
         """Puts one operator in the place of the parts, or notes why it cannot. Says which."""
         if any(part.compiled.given_tiling not in ((), tiling) for part in parts):
@@ -132,9 +132,10 @@ class Dataflow:
             launches, _ = plan_launches(self.device, operator, inputs, outputs, tiling, source)
         except OpbaseError as error:
             return self.decline(kind, parts, str(error).splitlines()[0])
-        together, apart = sequence_us(launches), sequence_us(self.in_order(parts))
-        if together > apart and not even_if_slower:
-            return self.decline(kind, parts, f"{together:.1f} µs fused, but {apart:.1f} µs apart")
+        if compare_times:
+            fused, apart = sequence_us(launches), sequence_us(self.in_order(parts))
+            if fused > apart:
+                return self.decline(kind, parts, f"{fused:.1f} µs fused, but {apart:.1f} µs apart")
         self._note(kind, parts, operator.name, reason)
         for part in parts:
             self._remove(part)

@@ -74,7 +74,9 @@ def absorb_into_matmuls(flow: Dataflow) -> None:
         if outputs := reshaped_with(last.outputs, last.outputs[0].shape, result.shape):
             operator = make_operator(name_of(matmul), attrs)
             reason, tiling = "the cube does that by itself", matmul.compiled.given_tiling
-            flow.replace("epilogue", parts, operator, inputs, outputs, reason, tiling)
+            # A bias takes room and may change the tiling. ReLU alone only saves work.
+            has_new_bias = len(inputs) > len(matmul.inputs)
+            flow.replace("epilogue", parts, operator, inputs, outputs, reason, tiling, has_new_bias)
 
 
 def _bias(matmul: Launch, step: Launch) -> Tensor | None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from hwmodel.event.kernel import MOST_INSTRUCTIONS
 from hwmodel.program.addresses import Range
 from hwmodel.program.instructions import Program
 from hwmodel.program.prices import forget_prices
@@ -127,6 +126,8 @@ def _check_steered(kernel: TracedKernel, data: SteeringData, scalars: Frozen) ->
 
 def _timed(operator: Operator, program: Program, chip: Chip, exact: bool) -> TimedProgram:
     if exact:
+        from hwmodel.event.kernel import MOST_INSTRUCTIONS
+
         longest = max((stage.runs.total() for stage in program.stages), default=0)
         if longest > MOST_INSTRUCTIONS:
             raise OpbaseError(
