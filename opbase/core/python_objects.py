@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import os
 import sys
 import sysconfig
 from array import array
 from collections import deque
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from contextvars import ContextVar
 from functools import cache, cached_property, lru_cache, partial
 from numbers import Number
@@ -30,6 +31,70 @@ _WRAPPERS = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+
+
+class Holding(NamedTuple):
+    """Some of what an object holds, and the way to read that again."""
+
+    read: Callable[[], Sequence[Any]]
+    name: str = ""  # if it has one of its own
+    may_change: bool = True
+
+
+def holdings(value: Any, packages: Collection[str]) -> Iterator[Holding]:
+    """All that code could get at through it, apart from `namespace_of`."""
+    if isinstance(value, FunctionType):
+        yield from _function_holdings(value, packages)
+    elif isinstance(value, type):
+        for kind in value.__mro__:
+            if is_followed(kind, packages):
+                yield Holding(partial(_names_and_values, kind), kind.__name__)
+    elif not isinstance(value, ModuleType):
+        if (items := contents(value)) is not None:
+            is_fixed = isinstance(value, tuple | frozenset)
+            yield _fixed(items) if is_fixed else Holding(lambda: contents(value) or ())
+        if is_record(value, packages):
+            yield from (Holding(partial(_names_and_values, value)), _fixed([type(value)]))
+        elif inner := wrapped(value):
+            yield _fixed(inner)
+
+
+def namespace_of(value: Any, packages: Collection[str]) -> Mapping[str, Any]:
+    """Of a module or a library's object, where only the entries that the code names count."""
+    if isinstance(value, FunctionType | type) or package_of(value) in OURS:
+        return {}
+    is_held = not isinstance(value, ModuleType) and (is_record(value, packages) or wrapped(value))
+    return {} if is_held else getattr(value, "__dict__", {})
+
+
+def entry(namespace: Mapping[str, Any], name: str) -> tuple[Any]:
+    return (namespace.get(name, MISSING),)
+
+
+def _function_holdings(function: FunctionType, packages: Collection[str]) -> Iterator[Holding]:
+    # Any library's closure may hold the user's function, as a decorator's does.
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield Holding(partial(_cell_contents, cell), name)
+    yield _fixed(wrapped(function))
+    if not is_followed(function, packages):
+        yield _fixed([function.__code__])
+        return
+    used, shared = names_in(function.__code__), function.__globals__
+    for name in sorted(used.globals - (vars(builtins).keys() - shared.keys())):
+        yield Holding(partial(entry, shared, name), name)
+    yield Holding(lambda: (function.__code__, function.__defaults__))
+    yield _fixed([function.__kwdefaults__, vars(function)])
+    for name in sorted(used.modules):  # which it imports, and so are no globals of its own
+        yield _fixed([sys.modules.get(name)], name)
+
+
+def _fixed(values: Sequence[Any], name: str = "") -> Holding:
+    return Holding(lambda: values, name, may_change=False)
+
+
+def _names_and_values(value: Any) -> list[Any]:
+    own = attributes(value)
+    return [*own, *own.values()]
 
 
 def contents(value: Any) -> list[Any] | None:
@@ -59,7 +124,10 @@ def wrapped(value: Any) -> list[Any]:
 
 def is_followed(definition: type | FunctionType | ModuleType, packages: Collection[str]) -> bool:
     """Whether it is the user's own code or that of `packages`, and not some other library's."""
-    package = package_of(definition)
+    return follows_package(package_of(definition), packages)
+
+
+def follows_package(package: str, packages: Collection[str]) -> bool:
     if package in OURS or package in sys.stdlib_module_names:
         return False
     return package in packages or not _is_installed(package)
@@ -106,7 +174,7 @@ def names_in(code: CodeType) -> Names:
     return names
 
 
-def cell_contents(cell: CellType) -> tuple[Any]:
+def _cell_contents(cell: CellType) -> tuple[Any]:
     try:
         return (cell.cell_contents,)
     except ValueError:

@@ -6,29 +6,24 @@ closures, defaults, the functions that it calls, and the attributes and items of
 
 from __future__ import annotations
 
-import builtins
-import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from functools import partial
 from operator import is_
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 from weakref import ref
 
 from opbase.core.python_objects import (
-    MISSING,
     OURS,
     PLAIN,
-    attributes,
-    cell_contents,
-    contents,
+    entry,
+    holdings,
     is_followed,
-    is_record,
     names_in,
+    namespace_of,
     package_of,
-    wrapped,
 )
 
 
@@ -51,7 +46,8 @@ class Snapshot:
                 self._visit(*self._waiting.popleft())
             for label, namespace, taken in self._namespaces:
                 names = (self._names & namespace.keys()) - taken
-                self._watch_names(f"{label}.", namespace, names)
+                for name in sorted(names):
+                    self._watch(f"{label}.{name}", partial(entry, namespace, name))
                 taken |= names
         del self._seen, self._namespaces
 
@@ -74,54 +70,19 @@ class Snapshot:
         self._watched.append((label, read, [*map(_held, values)]))
         self._waiting += [(label, value) for value in values]
 
-    def _watch_names(self, prefix: str, namespace: Mapping[str, Any], names: Iterable[str]) -> None:
-        for name in sorted(names):
-            self._watch(prefix + name, partial(_entry, namespace, name))
-
     def _visit(self, label: str, value: Any) -> None:
         if isinstance(value, PLAIN) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, FunctionType):
-            self._visit_function(label, value)
-        elif isinstance(value, ModuleType):
-            if package_of(value) not in OURS:
-                self._namespaces.append((label, vars(value), set()))
-        elif isinstance(value, type):
-            for kind in value.__mro__:
-                if is_followed(kind, self._packages):
-                    self._watch(kind.__name__, partial(_attributes, kind))
-        else:
-            self._visit_object(label, value)
-
-    def _visit_function(self, label: str, function: FunctionType) -> None:
-        # Any library's closure may hold the user's function, as a decorator's does.
-        names = function.__code__.co_freevars
-        for name, cell in zip(names, function.__closure__ or (), strict=True):
-            self._watch(name, partial(cell_contents, cell))
-        self._waiting += [(label, each) for each in wrapped(function)]
-        if is_followed(function, self._packages):
-            used = names_in(function.__code__)
-            self._names |= used.attributes
-            shared = function.__globals__
-            self._watch_names("", shared, used.globals - (vars(builtins).keys() - shared.keys()))
-            self._watch(label, lambda: (function.__code__, function.__defaults__))
-            self._waiting += [(label, function.__kwdefaults__), (label, vars(function))]
-            # A module that the function imports is no global of its own.
-            self._waiting += [(name, sys.modules.get(name)) for name in sorted(used.modules)]
-
-    def _visit_object(self, label: str, value: Any) -> None:
-        if isinstance(value, tuple | frozenset):
-            self._waiting += [(label, item) for item in value]
-        elif contents(value) is not None:
-            self._watch(label, lambda: contents(value) or ())
-        if is_record(value, self._packages):
-            self._watch(label, partial(_attributes, value))
-            self._waiting.append((label, type(value)))
-        elif inner := wrapped(value):
-            self._waiting += [(label, each) for each in inner]
-        elif package_of(value) not in OURS and (own := getattr(value, "__dict__", None)):
-            self._namespaces.append((label, own, set()))
+        if isinstance(value, FunctionType) and is_followed(value, self._packages):
+            self._names |= names_in(value.__code__).attributes
+        for read, name, may_change in holdings(value, self._packages):
+            if may_change:
+                self._watch(name or label, read)
+            else:
+                self._waiting += [(name or label, each) for each in read()]
+        if namespace := namespace_of(value, self._packages):
+            self._namespaces.append((label, namespace, set()))
 
 
 class _Weak(ref[Any]):
@@ -132,15 +93,6 @@ def _held(value: Any) -> Any:
     """Watching a tensor must not keep its memory in use."""
     is_ours = package_of(type(value)) in OURS and hasattr(value, "__weakref__")
     return _Weak(value) if is_ours and not isinstance(value, Enum) else value
-
-
-def _entry(namespace: Mapping[str, Any], name: str) -> tuple[Any]:
-    return (namespace.get(name, MISSING),)
-
-
-def _attributes(value: Any) -> list[Any]:
-    own = attributes(value)
-    return [*own, *own.values()]
 
 
 def _text(value: Any) -> str:

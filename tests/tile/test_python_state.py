@@ -1,14 +1,15 @@
 """A kernel means what its Python says, or it is refused at the line that cannot be traced."""
 
-# ruff: noqa: SIM113
+# ruff: noqa: SIM113, UP031
 import inspect
 import logging
 import math
 import operator
 import random
+import sys
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import count
+from itertools import count, islice
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -237,6 +238,98 @@ def inverted_plain_condition(x, out):
             move(x, out)
 
 
+def index_as_text(x, out):
+    for i in tk.grid(4):
+        move(x[3 if str(i) == "0" else i], out[i])  # here
+
+
+def index_in_a_name(x, out):
+    rows = {"row0": 3}
+    for i in tk.grid(4):
+        move(x[rows.get(f"row{i}", i)], out[i])  # here
+
+
+def edge_shape_as_text(x, out):
+    for i in tk.grid(2):
+        move(x[int("%s" % (x.tiles(3, 8)[i, 0].shape,) == "(1, 8)")], out[i])  # here
+
+
+def loaded_scalar_as_text(x, out):
+    move(x[len(repr(tk.load(x[0, 0]))) % 4], out[0])  # here
+
+
+def loaded_scalar_as_a_key(x, out):
+    move(x[{1.0: 3}.get(tk.load(x[0, 0]), 0)], out[0])  # here
+
+
+def identical_to_a_variable(x, out):
+    last = 3
+    for i in tk.loop(4):
+        move(x[0 if i % 4 is last else i], out[i])  # here
+
+
+def condition_that_is_true(x, out):
+    for i in tk.loop(4):
+        is_first = i == 0
+        move(x[3 if is_first is True else i], out[i])  # here
+
+
+def rounds_summed(x, out):
+    move(x[sum(1 for _ in tk.loop(3))], out[0])  # here
+
+
+def rounds_listed(x, out):
+    move(x[len(list(tk.grid(3)))], out[0])  # here
+
+
+def rounds_in_a_comprehension(x, out):
+    move(x[len([i for i in tk.loop(3) if x.ndim])], out[0])  # here
+
+
+def rounds_behind_a_generator(x, out):
+    def rows():
+        for i in tk.loop(3):
+            yield x[i]
+
+    move(x[len([*rows()])], out[0])  # here
+
+
+def rounds_in_a_list_from_outside(x, out):
+    for _ in tk.loop(40):  # here
+        OUTSIDE.append(None)
+    move(x[len(OUTSIDE) % 4], out[0])
+
+
+def rounds_cut_short(x, out):
+    for _ in islice(tk.loop(40), 20):  # here
+        tk.copy(tk.copy(x, tk.UB()), out, atomic=True)
+
+
+def iterator_that_starts_evenly(x, out):
+    rows = iter([0, 0, 0, 1])
+    for i in tk.loop(4):  # here
+        move(x[next(rows)], out[i])
+
+
+def generator_that_starts_evenly(x, out):
+    rows = (n // 30 for n in range(40))
+    for _ in tk.loop(40):  # here
+        move(x[next(rows)], out[0])
+
+
+def rare_random_choice(x, out):
+    rng = np.random.default_rng(0)
+    for _ in tk.loop(1000):  # here
+        move(x[int(rng.random() > 0.99)], out[0])
+
+
+def iterator_under_when(x, out):
+    rows = map(int, "01")
+    with tk.when(tk.load(x[0, 0]) > 5):  # here
+        move(x[next(rows)], out[1])
+    move(x[next(rows)], out[0])
+
+
 @pytest.mark.parametrize(
     ("kernel", "remedy"),
     [
@@ -269,6 +362,23 @@ def inverted_plain_condition(x, out):
         (symbol_as_a_key, "tk.lookup"),
         (truth_of_an_element, "tk.load"),
         (inverted_plain_condition, "== 0"),
+        (index_as_text, "no digits"),
+        (index_in_a_name, "no digits"),
+        (edge_shape_as_text, "no digits"),
+        (loaded_scalar_as_text, "no digits"),
+        (loaded_scalar_as_a_key, "tk.lookup"),
+        (identical_to_a_variable, "with == and !="),
+        (condition_that_is_true, "with == and !="),
+        (rounds_summed, "`for` statement"),
+        (rounds_listed, "`for` statement"),
+        (rounds_in_a_comprehension, "`for` statement"),
+        (rounds_behind_a_generator, "`for` statement"),
+        (rounds_in_a_list_from_outside, "`OUTSIDE`"),
+        (rounds_cut_short, "iterator"),
+        (iterator_that_starts_evenly, "iterator"),
+        (generator_that_starts_evenly, "iterator"),
+        (rare_random_choice, "random generator"),
+        (iterator_under_when, "before the tk.when"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -340,9 +450,56 @@ def inverted_settled_condition(x, out):
             move(x[0], out[i])
 
 
+def shown_as_text(x, out):
+    for i in tk.grid(*map(int, ["4"])):
+        print(i, f"row {i} of {x[i:].shape}", [str(size) for size in x[i:].shape], file=sys.stderr)
+        logging.getLogger("a kernel").warning(
+            "row " + str(i) + " %s",
+            i,
+        )
+        tk.require(i < 4, f"row {i} is missing")
+        move(x[i], out[i])
+
+
+def identities_of_other_things(x, out, bias=None, is_on=True):
+    for i in tk.loop(4):
+        shift = i if bias is None else None
+        if shift is not None and is_on is True and x.dtype is tk.f32:
+            move(x[shift], out[i])
+
+
+def rounds_through_generators(x, out):
+    def rows():
+        yield from tk.loop(4)
+
+    unused = iter([1, 2])
+    for source, target in ((x[i], out[i]) for i in rows()):
+        move(source, target)
+        [next(each) for each in [iter("a")]]
+    next(unused)
+
+
+def rounds_counted_exactly(x, out):
+    OUTSIDE.clear()
+    for _ in tk.loop(4):
+        OUTSIDE.append(None)
+    move(x[: len(OUTSIDE)], out)
+
+
+def size_of_an_edge_tile(x, out):
+    for i in tk.grid(2):
+        tile = tk.copy(x.tiles(3, 8)[i, 0], tk.UB())
+        tk.copy(tile * (tile.size / (tile.shape[0] * 8)), out.tiles(3, 8)[i, 0])
+
+
 @pytest.mark.parametrize(
     "kernel",
     [
+        shown_as_text,
+        identities_of_other_things,
+        rounds_through_generators,
+        rounds_counted_exactly,
+        size_of_an_edge_tile,
         reused_temporaries,
         slots_in_a_list,
         settling_view,
@@ -354,6 +511,20 @@ def inverted_settled_condition(x, out):
 )
 def test_harmless_python_keeps_working(values_of, kernel):
     np.testing.assert_array_equal(values_of(kernel, [X], 0 * X), X)
+
+
+@pytest.mark.filterwarnings("ignore::SyntaxWarning")
+@pytest.mark.parametrize("test", ["i is 0", "i + 1 is not 1", "is_first(i)"])
+def test_a_symbol_is_never_a_literal_number(values_of, test):
+    names = {"tk": tk, "move": move, "__name__": "script"}
+    text = f"""def kernel(x, out):
+    for i in tk.loop(4):
+        move(x[3 if {test} else i], out[i])
+def is_first(i): return i is 0"""
+    exec(text, names)
+    with pytest.raises(tk.KernelError, match="with == and !=") as caught:
+        values_of(names["kernel"], [X], X)
+    assert caught.value.source.line == (4 if test == "is_first(i)" else 3)
 
 
 @dataclass(slots=True)

@@ -152,7 +152,7 @@ class when:
         control = builder.controls[-1]
         self._was_dead, self._left = builder.is_dead, control.left
         always = expr.is_constant(condition, 1)
-        self._watch = None if always else python_state.watch_branch()
+        self._watch = None if always else python_state.start_watch()
         branch = When(condition)
         if isinstance(condition, Expr):
             builder.add(branch)

@@ -7,14 +7,15 @@ operators are not watched, since their tests hold them to their references.
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from opbase.core.python_objects import names_in
-from opbase.core.source import PACKAGE_FOLDER, Source
+from opbase.core.source import Source, is_ours
 from opbase.tile.ir import expr
 from opbase.tile.ir.equivalence import Canonical
 from opbase.tile.ir.errors import KernelError
@@ -23,32 +24,31 @@ from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Loop
 from opbase.tile.language.bytecode import code_of
 from opbase.tile.language.snapshots import Snapshots
+from opbase.tile.language.symbols import (
+    package_of_frame,
+    refuse_identities,
+    refuse_literal_identities,
+    variable,
+    watch_symbols,
+)
 
 # A state that keeps changing is followed through this many iterations, and then refused.
 _MOST_PASSES = 16
 
 
-def call_watched(
-    kernel: Callable[..., object], views: Sequence[Ref], tiling: Mapping[str, Any]
-) -> object:
-    """The frames of a kernel's Python are those above this call."""
-    try:
-        return kernel(*views, **tiling)
-    finally:
-        _hash_symbols_by(object.__hash__)
-
-
 def passes(loop: Loop) -> Iterator[bool]:
     """Yields for each time that the loop's body has to be traced, with whether it is a repeat."""
     count = loop.count
-    watch = None if expr.is_constant(count, 1) else _watch()
+    watch = None if expr.is_constant(count, 1) else start_watch()
+    is_wrapped = watch is not None and _is_wrapped(sys._getframe())
     yield False
     if watch is None:
         return
+    watch.refuse_identities()
     if expr.low(count) <= 0:
         watch.refuse_changes("a tk.loop that may not run at all", after_loop=True)
     changed, logs = watch.changed(), watch.grown_logs()
-    if expr.high(count) == 1 or not (changed or logs or watch.may_hide_state):
+    if expr.high(count) == 1 or not (changed or logs or is_wrapped or watch.has_iterators):
         return
     body = watch.forms.of_body(loop)
     for _ in range(1, min(expr.high(count), _MOST_PASSES)):
@@ -58,14 +58,14 @@ def passes(loop: Loop) -> Iterator[bool]:
             del log[length:]
         if watch.forms.of_body(loop) != body:
             raise watch.carried(changed, loop)
-        if not (changing := watch.changed()):
+        if not ((changing := watch.changed()) or is_wrapped or watch.has_advanced()):
             return
     if isinstance(count, Expr) or count > _MOST_PASSES:
         raise watch.carried(changing, loop)
 
 
-def watch_branch() -> Watch | None:
-    return _watch()
+def start_watch() -> Watch | None:
+    return Watch(frames) if (frames := watch_symbols()) else None
 
 
 class Watch:
@@ -75,39 +75,50 @@ class Watch:
         self._starts = {frame: frame.f_lasti for frame in frames}
         self._lines = {frame: frame.f_lineno for frame in frames}
         self.forms = Canonical()
-        packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+        packages = {*map(package_of_frame, frames)}
         names = {name for frame in frames for name in names_in(frame.f_code).attributes}
         self._snapshots = Snapshots(self.forms.of, packages, names)
         # Appending to a list from outside the kernel is mostly logging, as it outlives the trace.
         kernel = frames[-1]
         outside = [*kernel.f_code.co_freevars, *kernel.f_code.co_names, "self"]
-        self._snapshots.take_as_logs([_value(kernel, name) for name in outside])
+        self._snapshots.codes.update(frame.f_code for frame in frames)
+        self._snapshots.take_as_logs({name: variable(kernel, name) for name in outside})
         self.retake()
+        refuse_literal_identities(self._snapshots.codes)
         self._first = self._before
 
     def retake(self) -> None:
-        self._before = {frame: self._variables(frame) for frame in self._starts}
+        self._before = {
+            frame: {name: self._snapshots.of(value) for name, value in _variables(frame).items()}
+            for frame in self._starts
+        }
+        iterators = [*self._snapshots.iterators.values()]
+        self._progress = [(each, self._snapshots.progress(each)) for each in iterators]
 
     def grown_logs(self) -> list[tuple[list[Any], int]]:
         """With their lengths. Only tracing again shows whether the body also reads them."""
         return self._snapshots.grown_logs()
 
     @property
-    def may_hide_state(self) -> bool:
-        """An iterator does not show how far it has got, as in `enumerate(tk.loop(n))`."""
-        return self._snapshots.met_iterator or any(
-            _makes_iterators(frame.f_globals.get(name) or frame.f_builtins.get(name))
-            for frame, start in self._starts.items()
-            for name in code_of(frame.f_code).header_names(start)
-        )
+    def has_iterators(self) -> bool:
+        return bool(self._snapshots.iterators)
+
+    def has_advanced(self) -> bool:
+        """Whether an iterator or a random generator has."""
+        return any(self._snapshots.progress(each) != before for each, before in self._progress)
+
+    def refuse_identities(self) -> None:
+        for frame in self._starts:
+            refuse_identities(frame)
 
     def changed(self, after_loop: bool = False) -> list[tuple[FrameType, str]]:
         """The variables that are different now, and that the kernel goes on to read."""
         return [
             (frame, name)
             for frame, before in self._before.items()
-            for name, state in self._variables(frame).items()
-            if before.get(name) != state and self._is_read(frame, name, after_loop)
+            for name, value in _variables(frame).items()
+            if self._is_read(frame, name, after_loop)
+            and before.get(name) != self._snapshots.of(value)
         ]
 
     def check(self) -> None:
@@ -120,11 +131,19 @@ class Watch:
                     "put the rest under the opposite tk.when",
                     source=Source(frame.f_code.co_filename, self._lines[frame]),
                 )
+        self.refuse_identities()
         self.refuse_changes("a tk.when")
+        if self.has_advanced():
+            frame, line = next(iter(self._lines.items()))
+            raise KernelError(
+                "a kernel is traced once, so an iterator or a random generator that advances in a "
+                "tk.when would always advance; take its value before the tk.when",
+                source=Source(frame.f_code.co_filename, line),
+            )
 
     def refuse_changes(self, where: str, after_loop: bool = False) -> None:
         for frame, name in self.changed(after_loop):
-            value = _value(frame, name)
+            value = variable(frame, name)
             is_tile = isinstance(value, Ref) and value.space != "GM"
             if is_tile and name not in self._before[frame]:
                 continue  # unwritten where the block did not run, which the sanitiser follows
@@ -147,7 +166,7 @@ class Watch:
             )
         # A name that the loop made anew is only its result.
         frame, name = min(changed, key=lambda each: each[1] not in self._first[each[0]])
-        value = _value(frame, name)
+        value = variable(frame, name)
         remedy = "work it out from the loop's index, or carry a scalar in a tk.var"
         if isinstance(value, Ref) and value.space == "GM":
             remedy = "index the view with the loop's index"
@@ -159,11 +178,6 @@ class Watch:
             source=self._source(frame, name),
         )
 
-    def _variables(self, frame: FrameType) -> dict[str, Hashable]:
-        used = sorted(names_in(frame.f_code).globals)
-        named = {name: frame.f_globals[name] for name in used if name in frame.f_globals}
-        return {n: self._snapshots.of(value) for n, value in (named | {**frame.f_locals}).items()}
-
     def _is_read(self, frame: FrameType, name: str, after_loop: bool) -> bool:
         code = code_of(frame.f_code)
         is_shared = name in frame.f_code.co_freevars or name not in frame.f_locals
@@ -174,37 +188,32 @@ class Watch:
         return Source(frame.f_code.co_filename, line or self._lines[frame])
 
 
-def _watch() -> Watch | None:
-    frames, frame = [], sys._getframe(1).f_back
-    while frame is not None and frame.f_code is not call_watched.__code__:
-        if not frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
-            frames.append(frame)
+def _variables(frame: FrameType) -> dict[str, object]:
+    used, shared = sorted(names_in(frame.f_code).globals), frame.f_globals
+    return {name: shared[name] for name in used if name in shared} | {**frame.f_locals}
+
+
+def _is_wrapped(frame: FrameType) -> bool:
+    """Whether the loop whose generator this is goes through an iterator, such as `enumerate`.
+
+    In the end a `for` statement has to take its rounds, or they would be counted or collected.
+    """
+    is_wrapped = False
+    while frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_back is not None:
         frame = frame.f_back
-    if not frames or frame is None:
-        return None
-    _hash_symbols_by(_checked_hash)
-    return Watch(frames)
-
-
-def _hash_symbols_by(function: Callable[[Any], int]) -> None:
-    """All else looks symbols up far too often to pay for a check, so it is there only meanwhile."""
-    if vars(Expr)["__hash__"] is not function:
-        Expr.__hash__ = function  # type: ignore[method-assign, assignment]
-
-
-def _checked_hash(symbol: Expr) -> int:
-    """A set or a dictionary would never find a symbol, whatever its value in some iteration."""
-    caller = sys._getframe(1).f_code
-    if not caller.co_filename.startswith(PACKAGE_FOLDER) and caller.co_name != "__hash__":
-        raise KernelError(
-            "a kernel is traced once, so Python cannot look up a loop index in a set or a "
-            "dictionary; compare it with == and |, or use tk.lookup"
-        )
-    return object.__hash__(symbol)
-
-
-def _value(frame: FrameType, name: str) -> object:
-    return frame.f_locals.get(name, frame.f_globals.get(name))
+        if is_ours(frame.f_code.co_filename):
+            continue
+        code = code_of(frame.f_code)
+        if not code.is_in_for_statement(frame.f_lasti):
+            raise KernelError(
+                "a loop is traced once, so Python cannot count or collect its rounds, as with "
+                "list(), sum() or a comprehension; write a `for` statement, and use the loop's own "
+                "count, a tk.var, or range() to unroll it",
+                source=Source(frame.f_code.co_filename, frame.f_lineno),
+            )
+        for name in code.called_in_header(frame.f_lasti)[:1]:
+            is_wrapped |= _makes_iterators(variable(frame, name) or frame.f_builtins.get(name))
+    return is_wrapped
 
 
 def _makes_iterators(value: object) -> bool:

@@ -14,6 +14,7 @@ from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Assign, Definition, Guard, Read, ScalarLoad, ScalarStore, Variable
 from opbase.tile.ir.terms import sources_in
 from opbase.tile.language.builder import current
+from opbase.tile.language.symbols import watch_symbols
 
 
 class Var:
@@ -56,6 +57,7 @@ class Var:
 
 def var(initial: Any) -> Var:
     """A variable of the scalar unit: a float32 if it starts as a float, and else an integer."""
+    watch_symbols()
     variable = Var(Variable(here(), current().loops[-1], expr.is_float(initial)))
     variable.value = initial
     current().kernel.has_run_time_scalars = True
@@ -82,6 +84,7 @@ def load(element: Ref, *, assume: Any = None, most: int | None = None) -> Any:
     the element's own position. `most` bounds it, which matters where it sizes a tile.
     """
     builder, dtype = current(), _element(element, "tk.load").dtype
+    watch_symbols()
     operand = element.storage.operand if element.space == "GM" else None
     origin = Definition(here(), operand, assume is not None)
     if assume is None:

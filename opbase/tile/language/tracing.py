@@ -15,9 +15,9 @@ from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import integers
 from opbase.tile.ir.memory import Storage
 from opbase.tile.ir.nodes import TracedKernel
-from opbase.tile.language import python_state
 from opbase.tile.language.builder import Builder, Unroll, active, current
 from opbase.tile.language.control import check_closed
+from opbase.tile.language.symbols import call_watched
 from opbase.tile.language.view import View
 from opbase.tile.passes.barriers import mark_kept_tiles
 from opbase.tile.passes.pipelining import pipeline_loops
@@ -80,7 +80,7 @@ def trace(
         token = active.set(builder)
         try:
             views = [_operand(*operand) for operand in operands.items()]
-            returned = python_state.call_watched(function, views, tiling)
+            returned = call_watched(function, views, tiling, has_launch_scalars)
             break
         except Unroll as request:
             unrolled |= {request.call}

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from opbase.core.dtypes import Format
 from opbase.core.errors import Status
 from opbase.core.layout import Shape, dense_strides, reshaped_strides
-from opbase.core.source import PACKAGE_FOLDER
+from opbase.core.source import is_ours
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Expr, Int
@@ -40,6 +40,13 @@ class View(Ref, Arithmetic):
     def format(self) -> Format:
         operand = self.storage.operand
         return Format.ND if operand < 0 else current().kernel.operands[operand].format
+
+    @property
+    def size(self) -> Any:
+        """A kernel's author gets the count of an edge tile, and our own code the largest."""
+        if Expr in map(type, self.shape) and is_ours(sys._getframe(1).f_code.co_filename):
+            return prod(self.dims)
+        return prod(self.shape)
 
     @property
     def T(self) -> View:
@@ -85,7 +92,7 @@ class View(Ref, Arithmetic):
     def __bool__(self) -> bool:
         """`if bias:` asks whether an optional operand was given, which is all that we ever ask."""
         is_operand = self.space == "GM" and self.size > 1 and self.shape is self.storage.shape
-        if is_operand or sys._getframe(1).f_code.co_filename.startswith(PACKAGE_FOLDER):
+        if is_operand or is_ours(sys._getframe(1).f_code.co_filename):
             return True
         raise KernelError(
             f"a kernel is traced once, so Python cannot branch on the values in {self}; use "
