@@ -83,7 +83,8 @@ class Network:
         for declared in self.inputs:
             name, dtype = declared.name, numpy_dtype(declared.type.tensor_type.elem_type)
             convert = cast if inputs[name].dtype.is_float else checked_cast
-            values.computed[name] = convert(inputs[name], device_dtype(dtype, values.floats))
+            with called_from(self._source(values, name)):
+                values.computed[name] = convert(inputs[name], device_dtype(dtype, values.floats))
             note_dtype(values, name, dtype)
         last_use = {name: node for node in self.nodes for name in node.inputs}
         for node in self.nodes:
@@ -110,15 +111,19 @@ class Network:
             return output
         return output.astype(numpy_dtype(self.outputs[name]), copy=False)
 
+    def _source(self, values: Values, name: str) -> Source:
+        """For the launches of a node or an input. Under `--dtype fp16` they must not overflow."""
+        source = Source(f"{self.path.name}: {name}", 0)
+        if values.floats is DType.FLOAT16:
+            current_device().checks.narrowed.add(source)
+        return source
+
     def _convert(self, site: Site) -> Sequence[Value]:
         node = site.node
         try:
             if node in self._folded:
                 return fold(site)
-            source = Source(f"{self.path.name}: {node.name or node.outputs[0]}", 0)
-            if site.values.floats is DType.FLOAT16:
-                current_device().checks.narrowed.add(source)
-            with called_from(source):
+            with called_from(self._source(site.values, node.name or node.outputs[0])):
                 results = CONVERTERS[node.kind].convert(site)
                 first, *others = [results] if isinstance(results, Tensor | Constant) else results
                 return [made_exact(site, first), *others]

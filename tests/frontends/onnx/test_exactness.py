@@ -225,10 +225,11 @@ def test_an_infinity_that_float32_gives_too_is_no_overflow(tmp_path):
     assert result.verified and result.outputs["y"].tolist() == [0, 1]
 
 
-def test_a_workloads_model_step_refuses_an_overflow(tmp_path):
+@pytest.mark.parametrize("x", [20, -70000])
+def test_a_workloads_model_step_refuses_an_overflow(tmp_path, x):
     saved(tmp_path, "big = Exp(x) y = Div(x, big)", [2])
     (tmp_path / "job.yaml").write_text(
-        "tensors: {x: {shape: [2], dtype: fp32, init: 20}}\n"
+        f"tensors: {{x: {{shape: [2], dtype: fp32, init: {x}}}}}\n"
         "steps: [{model: model.onnx, dtype: fp16, in: {x: x}}]\n"
     )
     with pytest.raises(ob.OpbaseError, match="float16 cannot hold"):
