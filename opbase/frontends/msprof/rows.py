@@ -110,7 +110,7 @@ def family(op_type: str) -> str:
     `RmsNormKernel` of ATB and `_rms_norm_kernel_0` of Triton are both an `rmsnorm`.
     """
     op_type = re.sub(r"(?<=.)(Kernel|_kernel(_\d+)?)$", "", op_type)
-    return re.sub(r"(?<=[a-z])(V\d+)?D?(V\d+)?$|(?<=\dD)V\d+$|_", "", op_type).lower()
+    return re.sub(r"(?<=[a-z])(V\d+)?D?(V\d+)?$|(?<=.)V\d+$|_", "", op_type).lower()
 
 
 class Protocol(NamedTuple):

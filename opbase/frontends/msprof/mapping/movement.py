@@ -1,7 +1,5 @@
 """Operators that only move or convert data."""
 
-from math import prod
-
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.layout import Layout, Shape, ceil_div, dense_strides
 from opbase.frontends.msprof.mapping.kv_cache import cache_write
@@ -117,36 +115,6 @@ def _transpose(row: Row) -> Call:
     x = row.input(0)
     order = row.attr("perm", "dims") or _permutation(x.shape, row.output().shape or x.shape[::-1])
     return call("transpose", x.layout, perm=order)
-
-
-@rule("TransData")
-def _change_format(row: Row) -> Call:
-    """Its pipe times add up to its duration, so it is single-buffered.
-
-    For filters, its scalar time shows many short instructions.
-    """
-    is_filter = "FRACTAL_Z" in (row.input(0).format, row.output().format)
-    return _as_transpose(row)._replace(split_tiling=(("buffers", 1), *[("tile", 512)] * is_filter))
-
-
-def _as_transpose(row: Row) -> Call:
-    """Each change of format is a transpose between the plain layout and a blocked one."""
-    source, target = row.input(0), row.output()
-    blocked = source if source.format.startswith(("NC1", "NDC1", "FRACTAL")) else target
-    block = blocked.shape[-1]
-    if blocked.format == "FRACTAL_NZ":
-        *batch, n1, m1, m0, _ = blocked.shape
-        if blocked is source:
-            return call(
-                "transpose", source.shaped(prod(batch), n1, m1 * m0, block), perm=(0, 2, 1, 3)
-            )
-        return call("transpose", source.shaped(prod(batch), m1 * m0, n1, block), perm=(0, 2, 1, 3))
-    if blocked.format.startswith("FRACTAL"):
-        taps, filters = blocked.shape[0], blocked.size // (blocked.shape[0] * block)
-        return call("transpose", source.shaped(filters, block, taps), perm=(2, 0, 1))
-    planes, area = prod(blocked.shape[:2]), prod(blocked.shape[2:-1])
-    shape = (planes, area, block) if blocked is source else (planes, block, area)
-    return call("transpose", source.shaped(*shape), perm=(0, 2, 1))
 
 
 @rule("Concat Pack")

@@ -1,6 +1,5 @@
 """The table of rules. A rule reads a row, and raises if its shapes make no sense."""
 
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,7 +73,7 @@ def operators_of(table: dict[str, str]) -> dict[str, str]:
 def call_for(row: Row) -> Call:
     name = family(row.op_type)
     prefixes = [key for key in _rules if key.endswith("*") and name.startswith(key[:-1])]
-    for key in (name, re.sub(r"v\d+$", "", name), *sorted(prefixes, key=len, reverse=True)):
+    for key in (name, *sorted(prefixes, key=len, reverse=True)):
         if key in _rules:
             return _rules[key](row)
     raise OpbaseError(f"no kernel stands for {row.op_type}")

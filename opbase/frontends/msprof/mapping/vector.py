@@ -166,6 +166,12 @@ def _adamw(row: Row) -> Call:
     return call("adamw", *[row.input(0).shaped(row.input(0).size)] * 4)
 
 
+@rule("SGD")
+def _sgd(row: Row) -> Call:
+    x = row.input(0).shaped(row.input(0).size)
+    return call("fused_sgd", x, x, x, floats(), momentum=0.9)
+
+
 @rule("TopK Sort")
 def _top_k(row: Row) -> Call:
     k = row.attr("k") or (row.output().shape or row.input(0).shape)[-1]
