@@ -55,3 +55,16 @@ def test_the_first_adamw_step_moves_each_parameter_by_the_learning_rate():
     new, mean, square = run("adamw", param, grad, zero, zero, lr=0.1, weight_decay=0.5)
     assert new == pytest.approx([0.95 - 0.1, 1.9 + 0.1])
     assert [*mean, *square] == pytest.approx([0.4, -0.05, 0.016, 0.00025])
+
+
+@pytest.mark.parametrize("shape", [(3, 48, 7, 7), (2, 32, 37, 41), (2, 19, 5, 3)])
+def test_batch_norm_s_sums_take_blocked_images_as_they_lie(shape):
+    grad, x = np.random.default_rng(0).standard_normal((2, *shape)).astype(np.float16)
+    mean, var = np.linspace(0.5, 1.5, 2 * shape[1], dtype=np.float32).reshape(2, -1)
+    with ob.Device("ascend910a"):
+        images = [ob.ops.format_cast(ob.from_numpy(each), format="NC1HWC0") for each in (grad, x)]
+        sums = ob.ops.bn_training_update_grad(*images, ob.from_numpy(mean), ob.from_numpy(var))
+        for_weight, for_bias = (each.numpy() for each in sums)
+    normed = (x.astype(float) - mean[:, None, None]) / np.sqrt(var[:, None, None] + 1e-5)
+    np.testing.assert_allclose(for_weight, (grad * normed).sum((0, 2, 3)), atol=1e-3)
+    np.testing.assert_allclose(for_bias, grad.sum((0, 2, 3), float), atol=1e-3)

@@ -23,7 +23,7 @@ _LONG_LIVED = {
     "w4a8_grouped_matmul": (1,), "weight_quant_matmul": (1,), "weight_quant_grouped_matmul": (1,),
     "mla_prolog": (1, 3, 4, 5), "mla_attention": (2, 3), "paged_attention": (1, 2),
 }  # fmt: skip
-_CONVERSIONS = ("cast", "transpose")
+_CONVERSIONS = ("cast", "transpose", "format_cast")
 
 
 @dataclass

@@ -16,7 +16,7 @@ from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
-_LEAST_TILE = 1024
+_LEAST_TILE, _SHORT_ROW = 1024, 640
 
 
 def _load(view: tk.View, buffers: int = 1) -> tk.View:
@@ -57,6 +57,11 @@ class RmsNormGrad(VectorOperator):
         """A row at a time, as the vendor's pipe times show."""
         return max(inputs[2].size, _LEAST_TILE)
 
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        """Huawei's kernel takes long rows singly, and its scalar unit waits for each to arrive."""
+        is_serial = inputs[2].size > _SHORT_ROW and not chip.vector.has_registers
+        return super().choose_tiling(chip, inputs, {"buffers": 1, **given} if is_serial else given)
+
     def tiling_space(self, chip: Chip, inputs: Sequence[Layout]) -> Mapping[str, Sequence[Any]]:
         return {"tile": [1024, 2048, 4096, 6144], "buffers": [1, 2]}
 
@@ -90,6 +95,8 @@ class RmsNormGrad(VectorOperator):
                 tk.add(total, tk.reduce_sum(by_row, 0) if rows > 1 else by_row, out=total)
                 result = (g * w - normed * (along * scale * (1 / width))) * scale
                 tk.copy(tk.buffered(tk.cast(result, grad_x.dtype), buffers), results[i, j])
+                if buffers == 1:
+                    tk.pipe_barrier()
             tk.copy(total, partial.tiles(1, cols)[part, j])
         tk.barrier()
         _add_rows(partial, grad_weight)

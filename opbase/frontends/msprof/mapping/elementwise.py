@@ -3,6 +3,7 @@
 from typing import Any
 
 from opbase.core.dtypes import DType
+from opbase.core.layout import Layout, ceil_div
 from opbase.frontends.msprof.mapping.rules import Call, call, call_for, operators_of, rule, rule_for
 from opbase.frontends.msprof.rows import Row, Slot, family
 
@@ -76,8 +77,9 @@ def _combination(row: Row) -> Call:
 @rule_for(_GRADIENTS)
 def _gradient(row: Row) -> Call:
     """ReluGradV2 has a mask of bits in place of the activations."""
-    if row.input(1).size < row.input(0).size:
-        return call_for(row._replace(op_type="DropOutDoMask"))
+    if (grad := row.input(0)).size > row.input(1).size:
+        bits = Layout.dense((ceil_div(grad.size, 8),), DType.UINT8)
+        return call("dropout_do_mask", grad.shaped(grad.size), bits)
     return _on_like_tensors(row, 2)
 
 

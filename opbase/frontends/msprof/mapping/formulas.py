@@ -3,9 +3,8 @@
 Those compilers repeat a scalar operand over the whole tile, so work on scalars costs in full.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from inspect import signature
-from itertools import chain, cycle
+from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,15 @@ from opbase.frontends.msprof.mapping.elementwise import elementwise_operator
 from opbase.frontends.msprof.mapping.rules import Call, call, rule
 from opbase.frontends.msprof.rows import Row, Slot, family
 from opbase.ops.elementwise import Elementwise
+from opbase.ops.nn.activations import sigmoid
 from opbase.ops.templates.boxes import boxes, spread
 from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.operators.registry import make_operator
 
 Tile = Any
 _MOST_OPERANDS = 16
+# The tensors that these update in place, of which a row may show only the first as an output.
+_UPDATED = {"applyftrl": 3, "applymomentum": 2, "applyrmsprop": 3}
 
 
 def _moments(grad: Tile, v: Tile, m: Tile, *rates: Tile) -> tuple[Tile, Tile]:
@@ -38,10 +40,8 @@ def _adam(grad: Tile, v: Tile, m: Tile, param: Tile, lr: Tile, *others: Tile) ->
 
 
 def _lamb_moments(grad: Tile, v: Tile, m: Tile, param: Tile, *others: Tile) -> Sequence[Tile]:
-    (v, m), (beta1, _, beta2, _, eps, steps, decays, decay) = (
-        _moments(grad, v, m, *others[:4]),
-        others,
-    )
+    beta1, _, beta2, _, eps, steps, decays, decay = others
+    v, m = _moments(grad, v, m, *others[:4])
     first, second = (1.0 - tk.exp(tk.log(beta) * steps) for beta in (beta1, beta2))
     return m / first / (tk.sqrt(v / second) + eps) + param * decay * decays, v, m
 
@@ -77,61 +77,58 @@ def _extreme_grad(grad: Tile, a: Tile, b: Tile) -> Sequence[Tile]:
     return own, grad - own
 
 
-# Each with the number of its operands.
-_FORMULAS: dict[str, tuple[Callable[..., Any], int]] = {
+def _masked(x: Tile, mask: Tile) -> Tile:
+    return tk.where(mask > 0.0, x * 2.0, 0.0)
+
+
+def _clipped_norm(x: Tile, least: Tile, other: Tile, most: Tile) -> Tile:
+    return tk.maximum(tk.where(x > least, tk.sqrt(tk.where(x > least, x, other)), x), most)
+
+
+def _binary_loss(x: Tile, target: Tile) -> Tile:
+    return tk.relu(x) - x * target + tk.log(tk.exp(-tk.absolute(x)) + 1.0)
+
+
+_Step = tuple[Callable[..., Any], int]  # a formula, and the number of its operands
+_FORMULAS: dict[str, _Step] = {
     "AdamApplyOne AdamApplyOneAssign": (_adam, 10),
     "AdamApplyOneWithDecay AdamApplyOneWithDecayAssign": (_adam, 11),
     "ApplyFtrl": (_ftrl, 8),
+    "ApplyGradientDescent": (lambda param, lr, grad: param - grad * lr, 3),
     "ApplyMomentum": (_momentum, 5),
     "ApplyRMSProp": (_rms_prop, 8),
+    "ClipByNormNoDivSum": (_clipped_norm, 4),
+    "FusedMulAdd": (lambda x, y, addend: x * y + addend, 3),
+    "FusedMulAddN": (lambda x, addend, scale: x * scale + addend, 3),
     "FusedMulApplyMomentum": (_momentum, 6),
     "LambApplyOptimizerAssign": (_lamb_moments, 12),
     "LambApplyWeightAssign": (_lamb_step, 5),
     "MaximumGrad MinimumGrad": (_extreme_grad, 3),
+    "RsqrtGrad": (lambda y, grad: y * y * y * grad * -0.5, 2),
+    "SigmoidCrossEntropyWithLogits": (_binary_loss, 2),
+    "SigmoidCrossEntropyWithLogitsGrad": (lambda x, target, grad: (sigmoid(x) - target) * grad, 3),
+    "SqrtGrad": (lambda y, grad: grad / y * 0.5, 2),
 }
-_SHORT_FORMULAS: dict[str, Callable[..., Any]] = {
-    "ApplyGradientDescent": lambda param, lr, grad: param - grad * lr,
-    "ClipByNormNoDivSum": lambda x, least, other, most: tk.maximum(
-        tk.where(x > least, tk.sqrt(tk.where(x > least, x, other)), x), most
-    ),
-    "FusedMulAdd": lambda x, y, addend: x * y + addend,
-    "FusedMulAddN": lambda x, addend, scale: x * scale + addend,
-    "muls_add": lambda x, y: x * 2.0 + y,
-    "RsqrtGrad": lambda y, grad: y * y * y * grad * -0.5,
-    "SigmoidCrossEntropyWithLogits": lambda x, target: (
-        tk.relu(x) - x * target + tk.log(tk.exp(-tk.absolute(x)) + 1.0)
-    ),
-    "SigmoidCrossEntropyWithLogitsGrad": lambda x, target, grad: (
-        (1.0 / (tk.exp(-x) + 1.0) - target) * grad
-    ),
-    "SqrtGrad": lambda y, grad: grad / y * 0.5,
+_STAND_INS: dict[str, _Step] = {
+    "AscendDequant AscendAntiQuant DequantBias": (lambda x, scale, offset: x * scale + offset, 3),
+    "AutomaticBufferFusionOp muls_add": (lambda x, y, z: x * y + z, 3),
+    "CrossEntropyLossGrad": (lambda grad, log_p: (tk.exp(log_p) - 1.0) * grad, 2),
+    # The vendor selects by the mask's bits as they are. `dropout_do_mask` has to unpack them.
+    "DropOutDoMask Dropout DropoutGrad": (_masked, 2),
+    "LambNextMV LambNextMVWithDecay": (_adam, 11),
 }
-# These only resemble the vendor's. Tiles have no masks of single bits, so those count as scalars.
-_STAND_INS: dict[str, Callable[..., Any]] = {
-    "AscendDequant AscendAntiQuant DequantBias AutomaticBufferFusionOp": lambda x, y, z: x * y + z,
-    "CrossEntropyLossGrad": lambda grad, log_p: (tk.exp(log_p) - 1.0) * grad,
-    "DropOutDoMask Dropout DropoutGrad": lambda x, mask: tk.where(mask > 0.0, x * 2.0, 0.0),
-    "LambNextMV LambNextMVWithDecay": lambda *tiles: _adam(*tiles),
+_BY_FAMILY = {
+    family(op_type): step
+    for op_types, step in (_FORMULAS | _STAND_INS).items()
+    for op_type in op_types.split()
 }
-
-
-def _by_family() -> Iterator[tuple[str, tuple[Callable[..., Any], int]]]:
-    counted = {
-        op_types: (formula, 11 if "Lamb" in op_types else len(signature(formula).parameters))
-        for op_types, formula in (_SHORT_FORMULAS | _STAND_INS).items()
-    }
-    for op_types, entry in (_FORMULAS | counted).items():
-        yield from ((family(op_type), entry) for op_type in op_types.split())
-
-
-_BY_FAMILY = dict(_by_family())
 
 
 def is_step(op_type: str) -> bool:
     return family(op_type) in _BY_FAMILY or elementwise_operator(op_type) is not None
 
 
-def _step(op_type: str) -> tuple[Callable[..., Any], int]:
+def _step(op_type: str) -> _Step:
     if (name := elementwise_operator(op_type)) is None or family(op_type) in _BY_FAMILY:
         return _BY_FAMILY[family(op_type)]
     operator = make_operator(*name)
@@ -171,11 +168,11 @@ class _Formula(VectorOperator):
                 for x in tiles
             )
             results = applied(self.steps, first, others)
-            for result, out in zip(chain(results, cycle(results)), views[inputs:], strict=False):
+            for result, out in zip(cycle(results), views[inputs:], strict=False):
                 box.store(result, out)
 
 
-def broadcast_against(slot: Slot, shape: Shape) -> Shape:
+def _broadcast_against(slot: Slot, shape: Shape) -> Shape:
     """An operand's shape, or none if it does not broadcast, as a mask of bits does not."""
     pairs = zip(reversed(slot.shape), reversed(shape), strict=False)
     fits = len(slot.shape) <= len(shape) and all(own in (1, size) for own, size in pairs)
@@ -186,14 +183,15 @@ def formula_call(steps: Sequence[str], row: Row) -> Call:
     """Without outputs, it works in place."""
     whole = max((*row.inputs, *row.outputs), key=lambda slot: slot.size)
     inputs = [
-        x.shaped(*whole.shape if x.size == whole.size else broadcast_against(x, whole.shape))
+        x.shaped(*whole.shape if x.size == whole.size else _broadcast_against(x, whole.shape))
         for x in row.inputs[:_MOST_OPERANDS]
     ]
     written = [x for x in row.outputs[:_MOST_OPERANDS] if x.size == whole.size] or [whole]
+    written += [whole] * (_UPDATED.get(family(steps[0]), 0) - len(written))
     return call(_Formula, *inputs, steps=steps, outputs=[slot.dtype.name for slot in written])
 
 
-@rule(" ".join([*_FORMULAS, *_SHORT_FORMULAS]), like=" ".join(_STAND_INS))
+@rule(" ".join(_FORMULAS), like=" ".join(_STAND_INS))
 def _listed(row: Row) -> Call:
     return formula_call([row.op_type], row)
 

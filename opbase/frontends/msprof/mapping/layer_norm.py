@@ -11,10 +11,10 @@ import opbase.tile as tk
 from opbase.core.layout import Layout
 from opbase.frontends.msprof.mapping.rules import Call, call, rule
 from opbase.frontends.msprof.rows import Row, Slot
-from opbase.ops.rows import SUM, RowOperator, RowPlan, as_float32
+from opbase.ops.rows import SUM, RowNormaliser, RowOperator, RowPlan, as_float32
 
 _EPSILON = 1e-7
-_ROWS_AT_A_TIME = 2
+_NZ_ROWS = 2  # in a tile, to match the measured time
 
 
 class _InputGrad(RowOperator):
@@ -68,10 +68,11 @@ def _input_grad(row: Row) -> Call:
     x, weight = row.input(1), row.input(4)
     columns, rows, width = shape = _as_stored(x, weight.size)
     statistic = row.input(2).shaped(1, rows, 1)
+    at_a_time = _NZ_ROWS if columns > 1 else max(RowNormaliser.batch_elements // width, 1)
     return call(
         _InputGrad, x.shaped(*shape), x.shaped(*shape), statistic, statistic,
         weight.shaped(columns, 1, width), saves=int(len(row.outputs) > 1),
-    ).tiled(rows=_ROWS_AT_A_TIME, buffers=1)  # fmt: skip
+    ).tiled(rows=at_a_time, buffers=1)  # fmt: skip
 
 
 @rule("LayerNormBetaGammaBackprop")

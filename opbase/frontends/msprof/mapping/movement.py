@@ -33,7 +33,7 @@ def _cast(row: Row) -> Call:
     return call("cast", row.input(0).layout, dtype=dtype.label)
 
 
-@rule("ZerosLike OnesLike Fill Fills MemSet AtomicAddrClean", like="NLLLossGrad OneHot")
+@rule("ZerosLike OnesLike Fill Fills MemSet AtomicAddrClean", like="OneHot")
 def _fill(row: Row) -> Call:
     filled = (
         row.output() if row.outputs else max(row.inputs or [row.input(0)], key=lambda x: x.size)
@@ -49,7 +49,17 @@ def _slice(row: Row) -> Call:
     return call("copy", Layout(part.shape, whole.dtype, dense_strides(whole.shape)))
 
 
-@rule(like="AsStrided Pad MirrorPad StridedSliceGrad RepeatInterleave ResizeNearestNeighbor")
+@rule("Pad StridedSliceGrad")
+def _pad(row: Row) -> Call:
+    out = row.output()
+    x = max((slot for slot in row.inputs if slot.dtype is out.dtype), key=lambda slot: slot.size)
+    if len(x.shape) != len(out.shape):
+        return _rearranged(row).standing_in()
+    widths = [(0, whole - size) for size, whole in zip(x.shape, out.shape, strict=True)]
+    return call("pad", x.layout, pad_width=widths)
+
+
+@rule(like="AsStrided MirrorPad RepeatInterleave ResizeNearestNeighbor")
 def _rearranged(row: Row) -> Call:
     return call("copy", row.output().layout)
 
@@ -120,7 +130,7 @@ def _transpose(row: Row) -> Call:
 @rule("Concat Pack")
 def _concat(row: Row) -> Call:
     out = row.output()
-    parts = [slot for slot in row.inputs if slot.dtype is out.dtype and slot.shape]
+    parts = [slot for slot in row.inputs if slot.dtype is out.dtype and slot.shape] or row.inputs
     if len(parts[0].shape) < len(out.shape):  # stacked along a new axis
         parts = [slot._replace(shape=(1, slot.size)) for slot in parts]
         return call("concat", *[slot.layout for slot in parts], axis=0)
@@ -144,11 +154,17 @@ def _gather(row: Row) -> Call:
     return call("embedding", table.shaped(max(table.size // width, 1), width), ids)
 
 
-@rule(like="NLLLoss")
+@rule("NLLLoss")
 def _picked_loss(row: Row) -> Call:
-    """It reads only each target's entry."""
-    scores = row.input(0)
-    return call("embedding", scores.shaped(scores.size, 1), row.input(1).layout)
+    return call("nll_loss", row.input(0).layout, row.input(1).layout)
+
+
+@rule("NLLLossGrad")
+def _picked_loss_grad(row: Row) -> Call:
+    """The inputs are the scores, the loss's gradient and the targets."""
+    scores, targets = row.input(0), row.input(2)
+    one = scores.shaped()
+    return call("nll_loss_grad", one, targets.layout, one, classes=scores.shape[-1])
 
 
 @rule("EmbeddingDenseGrad UnsortedSegmentSum")

@@ -52,9 +52,11 @@ def rule(op_types: str = "", like: str = "") -> Callable[[Rule], Rule]:
     """
 
     def register(function: Rule) -> Rule:
-        _rules.update(dict.fromkeys(map(family, op_types.split()), function))
+        added = dict.fromkeys(map(family, op_types.split()), function)
         for op_type in like.split():
-            _rules[family(op_type)] = lambda row: function(row).standing_in()
+            added[family(op_type)] = lambda row: function(row).standing_in()
+        assert added.keys().isdisjoint(_rules), f"two rules for {added.keys() & _rules.keys()}"
+        _rules.update(added)
         return function
 
     return register
