@@ -84,7 +84,14 @@ class Mish(Elementwise):
     temporaries = 6
 
     def apply(self, x: tk.View) -> tk.View:
-        return x * tk.tanh(softplus(x))
+        if not tk.chip().vector.has_registers:
+            return x * tk.tanh(softplus(x))
+        # As in Huawei's kernel: tanh(log(1 + t)) = (t² + 2t) / (t² + 2t + 2) for t = e ** x, and
+        # for a positive x the same in powers of 1 / t.
+        small = tk.exp(-tk.absolute(x))
+        twice, square = small * 2.0, small * small
+        below, above = square + twice, twice + 1.0
+        return x * tk.where(x > 0.0, above / (above + square * 2.0), below / (below + 2.0))
 
     def reference(self, x: Array) -> Any:
         return x * np.tanh(np.logaddexp(x, 0))

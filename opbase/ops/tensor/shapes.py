@@ -18,7 +18,7 @@ from opbase.core.layout import (
     reshaped_strides,
     round_up,
 )
-from opbase.ops.templates.boxes import move
+from opbase.ops.templates.boxes import boxes, move
 from opbase.ops.templates.transfers import is_short_row
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import as_shape
@@ -27,6 +27,7 @@ from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
 _SHORT_ROW = 32
+_LONG_SIDE = 64
 
 
 @register_kernel("reshape")
@@ -104,19 +105,30 @@ class Transpose(Movement):
         return [*inputs, *outputs, *outputs]
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
-        """Long rows that stay whole move a few at a time, or singly if they end inside a block."""
-        x = inputs[0]
+        if chip.is_split and (tile := self._measured_tile(chip, inputs[0])):
+            given = {"tile": tile, "buffers": 1, **given}
+        return super().choose_tiling(chip, inputs, given)
+
+    def _measured_tile(self, chip: Chip, x: Layout) -> int | None:
+        """Where Huawei's kernels take the time of small tiles in one buffer, the size of those."""
         order = [axis for axis in self.order(x.ndim) if x.shape[axis] > 1]
-        if order == sorted(order) or order[-1] != max(order) or x.shape[order[-1]] < _SHORT_ROW:
-            return super().choose_tiling(chip, inputs, given)
-        if is_short_row(row := x.shape[order[-1]], x.dtype) or chip.vector.has_registers:
-            return super().choose_tiling(chip, inputs, given)
+        if order == sorted(order):
+            return None
+        row, has_registers = x.shape[order[-1]], chip.vector.has_registers
+        if order[-1] != max(order):
+            is_square = min(row, x.shape[max(order)]) >= _LONG_SIDE
+            return x.dtype.elements_in(4096 if has_registers else 6144) if is_square else None
+        if row < _SHORT_ROW or is_short_row(row, x.dtype) or has_registers:
+            return None
+        # Long rows that stay whole move a few at a time, or singly if they end inside a block.
         is_ragged = row % block_elements(x.dtype) > 0
-        tile = min(max(round_up(row, BLOCK_BYTES), 128 if is_ragged else 1024), 8192)
-        return super().choose_tiling(chip, inputs, {"tile": tile, "buffers": 1, **given})
+        return min(max(round_up(row, BLOCK_BYTES), 128 if is_ragged else 1024), 8192)
 
     def compute(self, x: tk.View, out: tk.View, **tiling: Any) -> None:
-        move(x.permute(*self.order(x.ndim)), out, **tiling)
+        for box, (source, target) in boxes([x.permute(*self.order(x.ndim)), out], **tiling):
+            box.store(box.load(source), target)
+            if box.buffers == 1:  # the one buffer holds the tile from load to store
+                tk.pipe_barrier()
 
     def reference(self, x: Array) -> Array:
         return x.transpose(self.perm)
