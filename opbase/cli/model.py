@@ -153,13 +153,12 @@ def _time_config(
     data = first | {each["mode"]: each for each in others}
     if job.out is not None or not job.as_json:
         from opbase.reporting.display.overview import print_overview
-        from opbase.reporting.language_models.estimates import describe_bounds, describe_estimates
+        from opbase.reporting.language_models.estimates import describe_estimates
 
         overview = describe_estimates(job.subject.name, estimates)
     if job.out is not None:
         runs, steps = zip(*(each.traced() for each in estimates), strict=True)
-        notes = [*overview.notes, *map(describe_bounds, estimates, runs)]
-        overview = overview._replace(traced=steps[0], notes=notes)
+        overview = overview._replace(traced=steps[0])
         job.write(job.result([*runs]), overview=overview, data={"estimate.json": data})
     if job.as_json:
         options.print_json(data)

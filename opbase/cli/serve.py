@@ -136,16 +136,13 @@ def _show(
     assert result is not None
     data = result.to_json() | {"vllm_serve": "\n".join(commands) or None}
     if out is not None or not as_json:
-        from opbase.reporting.language_models.serving import (
-            describe_serving,
-            print_serving,
-            write_serving,
-        )
+        from opbase.reporting.display.overview import print_overview
+        from opbase.reporting.language_models.serving import describe_serving, write_serving
 
-        overview = describe_serving(subject.name, best, search)
+        overview = describe_serving(subject.name, best, search, commands)
     if out is not None:
-        write_serving(out, overview._replace(notes=[*overview.notes, *commands]), data, search)
+        write_serving(out, overview, data, search)
     if as_json:
         options.print_json(data)
     else:
-        print_serving(overview, commands)
+        print_overview(overview)

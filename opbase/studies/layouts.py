@@ -125,7 +125,7 @@ def search_layouts(
             done = {}
             for position, result in pool.each(attempt, batch):
                 done[position] = result
-                progress(f"layouts of up to {size} chips", len(done), len(batch))
+                progress(f"layouts of up to {min(size, most)} chips", len(done), len(batch))
             search.attempts += [done[position] for position in sorted(done)]
     return search
 

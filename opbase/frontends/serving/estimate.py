@@ -53,10 +53,13 @@ class Estimate:
         return self.batch.size * self.batch.prompt * US_PER_SECOND / self.prefill.time_us
 
     @property
-    def validation(self) -> Validation:
+    def whole(self) -> Cost:
         steps = [(self.prefill, 1), *([(self.decode, self.batch.decode)] if self.decode else [])]
-        whole = Cost.total(self.total_us, [(cost.kernels_us, times) for cost, times in steps])
-        return validation_of(self.plan.chip, whole.operators_us)
+        return Cost.total(self.total_us, [(cost.kernels_us, times) for cost, times in steps])
+
+    @property
+    def validation(self) -> Validation:
+        return validation_of(self.plan.chip, self.whole.operators_us)
 
     def to_json(self) -> dict[str, Any]:
         batch, decode = self.batch, self.decode
@@ -77,6 +80,7 @@ class Estimate:
                 "decode": decode.operators_us if decode else {},
             },
             "bounds_us": {
+                "request": self.whole.bounds_us,
                 "prefill": self.prefill.bounds_us,
                 "decode": decode.bounds_us if decode else {},
             },

@@ -32,7 +32,18 @@ BOUND_COLORS = dict(CATEGORIES.values()) | {
     "vector scalar": COLORS["scalar"],
     "launch": "#e9d8a6",
     "idle": COLORS["wait"],
+    "(host and gaps)": COLORS["wait"],
     "other ranks": "#d8bfa8",
+}
+RESOURCE_NAMES = {
+    "cube": "cube",
+    "vector": "vector",
+    "ddr": "DDR",
+    "sram": "L2",
+    "h2d": "H2D",
+    "d2h": "D2H",
+    "link": "chip link",
+    "host": "host",
 }
 SERIES = (_BLUE, _AMBER, _GREEN, _ROSE, _VIOLET, _CYAN, _GREY)
 

@@ -21,6 +21,7 @@ def console(stderr: bool = False) -> Console:
 def table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
     """A column whose heading starts with `>` is aligned right."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    made.show_header = any(heading.strip(">") for heading in columns)
     for heading in columns:
         if heading.startswith(">"):
             made.add_column(Text(heading[1:]), justify="right", no_wrap=True)

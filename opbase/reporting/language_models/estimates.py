@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.huggingface.deployment import Deployment
-from opbase.frontends.result import VariantResult
 from opbase.frontends.serving.estimate import Estimate
 from opbase.frontends.serving.step import Cost
 from opbase.reporting.display.overview import Chart, Overview, Rows, Series
-from opbase.studies.explanation.explain import explain, largest_first, shares_text
+from opbase.reporting.display.palette import RESOURCE_NAMES
+
+_BOUND_NAMES = RESOURCE_NAMES | {"links": RESOURCE_NAMES["link"]}
 
 
 def describe_estimates(name: str, estimates: Sequence[Estimate]) -> Overview:
@@ -27,26 +28,6 @@ def describe_estimates(name: str, estimates: Sequence[Estimate]) -> Overview:
     subtitle = f"{describe_model(plan)}; {sizes}"
     notes = [*first.notes, str(first.validation)]
     return Overview(name, describe_chips(plan), subtitle, tables, notes, [_shares(estimates)])
-
-
-def describe_bounds(estimate: Estimate, sample: VariantResult) -> str:
-    """The critical path of the sampled steps, with each phase weighted by its whole time."""
-    explanation, parts = explain(sample.trace, sample.time_us), []
-    phases = {
-        "prefill": estimate.prefill.time_us,
-        "decode": estimate.total_us - estimate.prefill.time_us,
-    }
-    for phase, time_us in phases.items():
-        steps = [s for s in sample.trace.spans if s.kind == "range" and s.name.startswith(phase)]
-        for step in steps:
-            within = explanation.critical_within(step.start_us, step.end_us)
-            weight = time_us / sum(each.duration_us for each in steps)
-            parts += [(bound, weight * part) for bound, part in within.items()]
-    bounds = largest_first(parts)
-    return (
-        f"The whole {estimate.plan.mode} request is bound by {next(iter(bounds))} "
-        f"({shares_text(bounds, estimate.total_us, 4)}), going by the steps below."
-    )
 
 
 def describe_chips(plan: Deployment) -> str:
@@ -83,6 +64,7 @@ def _figures(estimates: Sequence[Estimate]) -> list[list[str]]:
         "time to first token": lambda e: format_time(e.prefill.time_us),
         "time per token": lambda e: format_time(e.decode.time_us) if e.decode else "-",
         "total time": lambda e: format_time(e.total_us),
+        "the request is bound by": lambda e: _bound(e.whole),
         "prefill is bound by": lambda e: _bound(e.prefill),
         "a token is bound by": lambda e: _bound(e.decode) if e.decode else "-",
         "prefill tokens a second": lambda e: f"{e.prefill_tokens_per_second:,.0f}",
@@ -97,7 +79,7 @@ def _figures(estimates: Sequence[Estimate]) -> list[list[str]]:
 
 def _bound(cost: Cost) -> str:
     name, time_us = next(iter(cost.bounds_us.items()))
-    return f"{name} ({time_us / cost.time_us:.0%})"
+    return f"{_BOUND_NAMES.get(name, name)} ({time_us / cost.time_us:.0%})"
 
 
 def _operators(estimate: Estimate) -> list[list[str]]:

@@ -12,8 +12,7 @@ from opbase.core.files import Kind, check_outputs, earlier_outputs, staged
 from opbase.frontends.serving.load import Load
 from opbase.frontends.serving.service import Service
 from opbase.reporting import kinds
-from opbase.reporting.display.overview import Chart, Overview, Rows, Series, print_overview
-from opbase.reporting.display.terminal import console
+from opbase.reporting.display.overview import Chart, Overview, Rows, Series
 from opbase.reporting.exports.json_files import write_json
 from opbase.reporting.language_models.estimates import describe_chips, describe_model
 from opbase.studies.layouts import Search
@@ -27,31 +26,30 @@ _FILES = {
 }
 
 
-def describe_serving(name: str, best: Service | None, search: Search | None) -> Overview:
+def describe_serving(
+    name: str, best: Service | None, search: Search | None, commands: Sequence[str]
+) -> Overview:
     """`best` is the given layout, or the first that the search found."""
-    tables: dict[str, Rows] = {}
-    charts = []
-    if search:
-        tables |= _search_tables(search)
-        charts += [_cost_chart(search, "ttft"), _cost_chart(search, "tpot")] * bool(best)
+    tables = _search_tables(search) if search else {}
+    limits = f"; {_describe_limits(search)}" if search else ""
     if best is None:
         assert search is not None
         assert search.limit is not None
         plan = search.attempts[0].plan
-        return Overview(name, plan.chip.name, describe_model(plan), tables, [search.limit])
+        return Overview(name, plan.chip.name, describe_model(plan) + limits, tables, [search.limit])
     place = describe_chips(best.plan)
     if best.prefill_plan:
         place = f"{describe_chips(best.prefill_plan)} to prefill and {place} to decode"
-    tables = {"Latency": _latencies(best), "Throughput": _throughput(best)} | tables
-    subtitle = f"{describe_model(best.plan)}; {_describe_load(best.load)}"
-    notes = [*best.notes, str(best.validation)]
-    return Overview(name, place, subtitle, tables, notes, [*charts, _spread(best)])
-
-
-def print_serving(overview: Overview, commands: Sequence[str]) -> None:
-    print_overview(overview)
-    for command in commands:
-        console().print(f"\n{command}", soft_wrap=True, markup=False)
+    charts = [_cost_chart(search, metric) for metric in ("ttft", "tpot")] if search else []
+    return Overview(
+        name,
+        place,
+        f"{describe_model(best.plan)}; {_describe_load(best.load)}{limits}",
+        {"Latency": _latencies(best), "Throughput": _throughput(best)} | tables,
+        [*best.notes, str(best.validation)],
+        [_spread(best), *charts],
+        listings={"To run it": "\n".join(commands)},
+    )
 
 
 def check_folder(folder: Path) -> None:
@@ -78,6 +76,13 @@ def _describe_load(load: Load) -> str:
     pace = f"{load.rate:g} a second" if load.rate else "as traced"
     pace = f"{load.concurrency:,} at a time" if load.concurrency else pace
     return f"{len(load):,} requests of {lengths}, {pace}"
+
+
+def _describe_limits(search: Search) -> str:
+    named = zip(("to the first token", "a token"), search.targets, strict=True)
+    return "P99 within " + " and ".join(
+        f"{format_time(us)} {name}" for name, us in named if us < inf
+    )
 
 
 def _time(time_us: float | None) -> str:
@@ -110,8 +115,8 @@ def _throughput(service: Service) -> Rows:
 def _search_tables(search: Search) -> dict[str, Rows]:
     found = [
         [
-            f"{each.chips}",
             str(each.plan.parallel),
+            f"{each.chips}",
             _time(each.ttft.p99),
             _time(each.tpot.p99),
             f"{each.chip_hours_per_million_tokens:.3g}",
@@ -123,7 +128,7 @@ def _search_tables(search: Search) -> dict[str, Rows]:
     if unfit := [each for each in failures if each.excess == inf]:
         others = f" and {len(unfit) - 1} smaller" if len(unfit) > 1 else ""
         failed.append([f"{unfit[-1].plan.parallel}{others}", unfit[-1].failure])
-    columns = [">chips", "layout", ">P99 first token", ">P99 a token", ">chip-hours a million"]
+    columns = ["layout", ">chips", ">P99 first token", ">P99 a token", ">chip-hours a million"]
     tables = {
         "Layouts that meet the limits": Rows(columns, found),
         "Splits that do not": Rows(["split", "why not"], failed),

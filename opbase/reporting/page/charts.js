@@ -39,7 +39,7 @@ function drawPoints(element, chart) {
       `<b>${plain(labels[n] ?? name)}</b>`,
       ...[[across, value], [up, y[n]]].map(([{title, text}, at]) => `${plain(title.replace(/ \((us|ms|s)\)$/, ""))}: ${text(at)}`),
     ].join("<br>")),
-  }));
+  })).reverse();  // so that the first series lies on top
   function layoutOf(side, {title, scale}, pixels) {
     const values = valuesOf(side).filter(value => value > 0).map(value => value / scale).sort((a, b) => a - b);
     const scaled = logarithmic && values.length

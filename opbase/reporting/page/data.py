@@ -13,8 +13,8 @@ from opbase.reporting.activity import tracks
 from opbase.reporting.activity.pipes import PIPE_ORDER, Pipes, coverage_note, pipes_within
 from opbase.reporting.activity.tracks import Slice, Track
 from opbase.reporting.display.overview import Chart, Series
-from opbase.reporting.display.palette import BOUND_COLORS, SERIES, shortened
-from opbase.reporting.runs.summary import RESOURCE_NAMES, operator_title
+from opbase.reporting.display.palette import BOUND_COLORS, RESOURCE_NAMES, SERIES, shortened
+from opbase.reporting.runs.summary import operator_title
 from opbase.studies.explanation.explain import (
     Explanation,
     KernelGroup,
@@ -101,14 +101,14 @@ def view_data(explanation: Explanation, labels: Labels, budget: int) -> Json:
 
 def chart_data(chart: Chart) -> Json:
     """Series that are resources have their colours. Of others, only a few are told apart."""
-    series = list(chart.series)
-    if all(each.name in BOUND_COLORS for each in series):
-        colors = [BOUND_COLORS[each.name] for each in series]
-    else:
-        if len(series) > len(SERIES) and chart.style != "lines":
-            series.sort(key=lambda each: -sum(each.y))
-            series[len(SERIES) - 1 :] = [_others(series[len(SERIES) - 1 :], chart.style)]
-        colors = [SERIES[number % len(SERIES)] for number in range(len(series))]
+    named = [each for each in chart.series if each.name in BOUND_COLORS]
+    others = [each for each in chart.series if each.name not in BOUND_COLORS]
+    if len(others) > len(SERIES) and chart.style != "lines":
+        others.sort(key=lambda each: -sum(each.y))
+        others[len(SERIES) - 1 :] = [_others(others[len(SERIES) - 1 :], chart.style)]
+    series = [*others, *named]
+    colors = [SERIES[number % len(SERIES)] for number in range(len(others))]
+    colors += [BOUND_COLORS[each.name] for each in named]
     drawn = []
     for (name, x, y, texts), color in zip(series, colors, strict=True):
         every = 1 + len(x) // _CHART_POINTS

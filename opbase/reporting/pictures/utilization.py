@@ -8,9 +8,8 @@ from matplotlib.axes import Axes
 from hwmodel.spec.units import format_size, format_time
 from hwmodel.system.trace import Trace
 from opbase.reporting.activity import tracks
-from opbase.reporting.display.palette import BAND, MUTED, color_of, time_unit
+from opbase.reporting.display.palette import BAND, MUTED, RESOURCE_NAMES, color_of, time_unit
 from opbase.reporting.pictures.canvas import add_title, drawing
-from opbase.reporting.runs.summary import RESOURCE_NAMES
 
 _BINS = 600
 _WIDTH, _HEADER, _ROW, _FOOTER = 11.0, 0.85, 0.56, 0.4

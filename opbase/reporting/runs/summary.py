@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hwmodel.spec.units import format_size, format_time
 from opbase.frontends.result import RunResult
 from opbase.reporting.display.overview import Chart, Overview, Rows, Series
-from opbase.reporting.display.palette import percent_text, shortened
+from opbase.reporting.display.palette import RESOURCE_NAMES, percent_text, shortened
 from opbase.reporting.runs.hot_lines import KERNELS_WITH_LINES, hot_lines_json
 from opbase.studies.explanation.explain import (
     CollectiveGroup,
@@ -22,16 +22,6 @@ if TYPE_CHECKING:
     from opbase.studies.advice import Advice
 
 AdviceByVariant = Mapping[str, Sequence["Advice"]]
-RESOURCE_NAMES = {
-    "cube": "cube",
-    "vector": "vector",
-    "ddr": "DDR",
-    "sram": "L2",
-    "h2d": "H2D",
-    "d2h": "D2H",
-    "link": "chip link",
-    "host": "host",
-}
 _MAX_SHAPES = 64
 VERDICTS = {True: "correct", False: "WRONG", None: "not checked"}
 

@@ -96,10 +96,11 @@ def test_the_page_has_every_figure_of_the_terminal_and_the_json(run, line):
 
 
 def test_a_models_page_does_not_pass_its_sample_off_as_the_request(run):
-    run(f"model {SMALL} --out o")
+    bounds_us = json.loads(run(f"model {SMALL} --out o --json"))["bounds_us"]["request"]
     text = text_of("o/report.html")
+    assert f"request is bound by DDR ({bounds_us['ddr'] / sum(bounds_us.values()):.0%})" in text
     assert "batch 1, prompt 1,024, 200 decode steps" in text
-    assert "request is bound by DDR" in text and "2 of the 200 decode steps" in text
+    assert "2 of the 200 decode steps" in text
     sampled_us = page_data(Path("o/report.html"))["views"][0]["time_us"]
     assert format_time(sampled_us) not in text
 
