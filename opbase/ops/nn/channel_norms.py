@@ -36,7 +36,7 @@ def _result(operator: VectorOperator, x: Layout, *parameters: Layout | None) -> 
     return normalised_layout(operator, x, filter(None, parameters))
 
 
-def _by_channel(parameters: Sequence[Any], rank: int) -> list[Any]:
+def by_channel(parameters: Sequence[Any], rank: int) -> list[Any]:
     """Views or arrays, shaped to broadcast against a tensor of that rank."""
     return [each[(..., *[None] * (rank - 2))] for each in parameters]
 
@@ -75,7 +75,7 @@ class GroupNorm(RowNormaliser):
         groups = x.reshape(len(x), self.groups, self.reduction_length(x))
         centred = groups - mean_of(groups, (2,))
         normed = (centred / np.sqrt(mean_of(np.square(centred), (2,)) + self.eps)).reshape(x.shape)
-        for step, each in zip((np.multiply, np.add), _by_channel(parameters, x.ndim), strict=False):
+        for step, each in zip((np.multiply, np.add), by_channel(parameters, x.ndim), strict=False):
             normed = step(normed, each)
         return normed
 
@@ -119,14 +119,14 @@ class BatchNorm(VectorOperator):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         x, *parameters, out = operands
-        map_tiles(self._normalised, [x, *_by_channel(parameters, x.ndim)], [out], **tiling)
+        map_tiles(self._normalised, [x, *by_channel(parameters, x.ndim)], [out], **tiling)
 
     def _normalised(self, *tiles: tk.View) -> tk.View:
         x, weight, bias, mean, var = map(as_float32, tiles)
         return (x - mean) * (weight * tk.rsqrt(var + self.eps)) + bias
 
     def reference(self, x: Array, *parameters: Array) -> Any:
-        weight, bias, mean, var = _by_channel(parameters, x.ndim)
+        weight, bias, mean, var = by_channel(parameters, x.ndim)
         return (x - mean) / np.sqrt(var + self.eps) * weight + bias
 
     @classmethod

@@ -14,7 +14,7 @@ from opbase.ops.blas.epilogue import Activation, Output
 from opbase.ops.blas.gemm import Span, gemm
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import FLOATS, CubeOperator, as_multiplied
-from opbase.ops.nn.conv_kernels import as_filters, convolve, unfoldable
+from opbase.ops.nn.conv_kernels import as_filters, convolve, with_channels_last
 from opbase.ops.nn.planes import blocks, tap, taps_in
 from opbase.ops.nn.sliding import (
     Axes,
@@ -174,7 +174,7 @@ class Conv2d(Convolution):
             gemm(images, matrix.T, output._replace(view=result), policy, bias=bias, hf32=self.hf32)
         else:
             x, matrices = (
-                unfoldable(x),
+                with_channels_last(x),
                 as_filters(weight).reshape(self.groups, -1, channels * taps),
             )
 

@@ -16,7 +16,7 @@ from opbase.ops.blas.gemm import Span, gemm
 from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import as_multiplied
 from opbase.ops.nn.conv import Conv2d, Convolution
-from opbase.ops.nn.conv_kernels import as_filters, convolve, correlate, unfoldable
+from opbase.ops.nn.conv_kernels import as_filters, convolve, weight_gradient, with_channels_last
 from opbase.ops.nn.sliding import Padding, Sizes, check_images, padded, pair, unpadded, windows_of
 from opbase.ops.templates.compose import inline
 from opbase.runtime.operators.examples import Example
@@ -73,7 +73,7 @@ class Conv2dGradInput(ConvolutionGrad):
         self.check_grad(grad_out, shape, weight.shape)
         return Layout.dense(shape, self.result_dtype(grad_out, weight))
 
-    def is_mosaic(self, weight: Shape) -> bool:
+    def has_disjoint_windows(self, weight: Shape) -> bool:
         """Whether strided windows cover the image exactly once, as in a patch embedding."""
         return weight[2] * weight[3] > _FEW_TAPS and all(
             a.kernel == a.stride == a.reach(1) and a.size == a.reach(a.windows) and not a.before
@@ -82,7 +82,7 @@ class Conv2dGradInput(ConvolutionGrad):
 
     def problem(self, grad_out: Layout, weight: Layout) -> Problem:
         features, channels, height, width = weight.shape
-        if self.is_mosaic(weight.shape):
+        if self.has_disjoint_windows(weight.shape):
             return Problem(
                 channels * height * width, prod(grad_out.shape[2:]), features // self.groups,
                 weight.dtype, grad_out.shape[0] * self.groups, (True, False),
@@ -98,12 +98,12 @@ class Conv2dGradInput(ConvolutionGrad):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         grad_out, weight, *images, out = operands
-        if self.is_mosaic(weight.dims):
-            self._lay_patches(grad_out, weight, out, Policy(**tiling))
+        if self.has_disjoint_windows(weight.dims):
+            self._col2im(grad_out, weight, out, Policy(**tiling))
             return
         down, across = self.sliding.axes(out.dims, weight.dims)
         taps = down.kernel * across.kernel
-        grad_out = unfoldable(grad_out)
+        grad_out = with_channels_last(grad_out)
         matrices = as_filters(weight).reshape(self.groups, weight.dims[0] // self.groups, -1)
 
         def weights(
@@ -123,9 +123,7 @@ class Conv2dGradInput(ConvolutionGrad):
             (down.reversed(), across.reversed()), Policy(**tiling), flip=True, hf32=self.hf32,
         )  # fmt: skip
 
-    def _lay_patches(
-        self, grad_out: tk.View, weight: tk.View, out: tk.View, policy: Policy
-    ) -> None:
+    def _col2im(self, grad_out: tk.View, weight: tk.View, out: tk.View, policy: Policy) -> None:
         """One matmul gives every patch, with no zeros to multiply. A copy puts each in place."""
         (batch, features, rows, cols), kernel = grad_out.dims, weight.dims[2:]
         matrices = weight.reshape(self.groups, features // self.groups, -1).T
@@ -149,8 +147,8 @@ class Conv2dGradInput(ConvolutionGrad):
 
     def unspecified(self, expected: Array, *inputs: Array) -> Array:
         """A weight that is not finite also meets the zeros around the gradients."""
-        spoilt = ~np.isfinite(inputs[1].reshape(self.groups, -1, *inputs[1].shape[1:]))
-        return np.asarray(spoilt.any((1, 3, 4)).reshape(-1, 1, 1))
+        non_finite = ~np.isfinite(inputs[1].reshape(self.groups, -1, *inputs[1].shape[1:]))
+        return np.asarray(non_finite.any((1, 3, 4)).reshape(-1, 1, 1))
 
     @classmethod
     def example(cls, x: Shape, weight: Shape, attrs: Mapping[str, Any]) -> Example:
@@ -215,8 +213,8 @@ class Conv2dGradWeight(ConvolutionGrad):
             inline("fill", [], [out], shape=out.dims, dtype=out.dtype, value=0)
             return
         axes = self.sliding.axes(x.dims, self.kernel)
-        images, grads = self.grouped(unfoldable(x)), self.grouped(grad_out)
-        correlate(images, grads, out, axes, Policy(**tiling), self.hf32)
+        images, grads = self.grouped(with_channels_last(x)), self.grouped(grad_out)
+        weight_gradient(images, grads, out, axes, Policy(**tiling), self.hf32)
 
     def reduction_length(self, *inputs: Array) -> int:
         return inputs[1][:, 0].size

@@ -32,7 +32,7 @@ WeightLoader = Callable[[tk.Int, Span, Span, Span, tk.Space], tk.View]
 _MOST_TAPS = 256
 
 
-def unfoldable(images: tk.View) -> tk.View:
+def with_channels_last(images: tk.View) -> tk.View:
     """im2col needs the channels innermost, so images that lie by planes are converted first."""
     if has_channels_last(images) or images.dims[1] == 1:
         return images
@@ -81,13 +81,13 @@ def convolve(
                 first, count = span(loaded[1], depth, inner)
                 inputs = loaded[0] + first, count
                 tile = weights(group, inputs, cols, (part * taps, taps), tk.L1(policy.buffers))
-                loaders = _unfolder(patch, seen, first * taps, flip), copier(tile)
+                loaders = _im2col_loader(patch, seen, first * taps, flip), copier(tile)
                 is_first = (step == 0) & (inner == 0)
                 multiply_tiles(acc, loaders, count * taps, policy, is_first, row, hf32)
         output.drain(acc, Place((image, group), box.first, cols[0], box.pixels, cols[1]), policy)
 
 
-def correlate(
+def weight_gradient(
     images: tk.View, grads: tk.View, out: tk.View, axes: Axes, policy: Policy, hf32: bool
 ) -> None:
     """The gradient of the weights: M is output channels, N is channels times taps, K is pixels."""
@@ -112,7 +112,7 @@ def correlate(
             grad = grads[image, group].window((*rows, 1), (box.first, box.pixels, 1))
             loaders = (
                 copier(tk.copy(grad, tk.L1(policy.buffers))),
-                _unfolder(_load_patch(images[image, group], channels, box, policy), box, 0),
+                _im2col_loader(_load_patch(images[image, group], channels, box, policy), box, 0),
             )
             multiply_tiles(acc, loaders, box.pixels, policy, step == 0, None, hf32)
         tk.copy(acc, partial[part, group].window((*rows, 1), (*cols, 1)))
@@ -132,7 +132,7 @@ def _load_patch(image: tk.View, channels: Span, box: Box, policy: Policy) -> tk.
     return tk.copy(part.permute(*range(1, part.ndim), 0), tk.L1(policy.buffers))
 
 
-def _unfolder(patch: tk.View, box: Box, skipped: tk.Int, flip: bool = False) -> Loader:
+def _im2col_loader(patch: tk.View, box: Box, skipped: tk.Int, flip: bool = False) -> Loader:
     def unfold(space: tk.Space, windows: Span, terms: Span) -> tk.View:
         terms = (skipped + terms[0], terms[1])
         return tk.im2col(patch, space, box.down, box.across, windows, terms, flip=flip)

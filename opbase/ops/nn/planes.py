@@ -46,7 +46,7 @@ class PlaneBlock(NamedTuple):
             for row, col in taps_in(box):
                 yield tap(patch, box, row, col)
 
-    def canvas(self, box: Box, value: float) -> tk.View:
+    def filled_patch(self, box: Box, value: float) -> tk.View:
         """A padded patch with one value throughout."""
         width = box.across.reach
         if isinstance(box.across.size, int) and isinstance(box.across.before, int):
@@ -60,7 +60,7 @@ class PlaneBlock(NamedTuple):
         # A single plane is packed into rows, so that its taps would not be aligned.
         if tile.dims[2] > 1 and not any(axis.is_padded for axis in self.boxes.axes):
             return tile
-        patch = self.canvas(box, padding)
+        patch = self.filled_patch(box, padding)
         tk.copy(tile, inside(patch, box))
         return patch
 

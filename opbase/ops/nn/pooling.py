@@ -13,7 +13,6 @@ from opbase.core.layout import Layout, Shape
 from opbase.ops.nn.planes import PlaneBlock, blocks, inside, tap, taps_in
 from opbase.ops.nn.sliding import (
     Axes,
-    Box,
     Padding,
     Sizes,
     Sliding,
@@ -21,7 +20,6 @@ from opbase.ops.nn.sliding import (
     has_channels_last,
     padded,
     pair,
-    unpadded,
     windows_of,
 )
 from opbase.ops.templates.compose import inline
@@ -187,56 +185,6 @@ class AvgPool2d(Pooling):
         yield Example([(1, 3, 67, 71)], {"kernel_size": 61, "stride": 3})
 
 
-@register_kernel("max_pool2d_grad")
-class MaxPool2dGrad(Pooling):
-    """The gradient of `max_pool2d` for `x`. It goes to the first largest in each window."""
-
-    def infer(self, x: Layout, grad_out: Layout) -> Layout:
-        self.check_same_dtype(x, grad_out)
-        if grad_out.shape != (shape := self.pooled(x).shape):
-            raise invalid_tensor(
-                f"max_pool2d_grad needs grad_out of shape {list(shape)}, not {list(grad_out.shape)}"
-            )
-        return Layout.dense(x.shape, x.dtype)
-
-    def compute(
-        self,
-        x: tk.View,
-        grad_out: tk.View,
-        out: tk.View,
-        *,
-        tile: int = 6144,
-        cores: int | None = None,
-    ) -> None:
-        inline("fill", [], [out], shape=out.dims, dtype=out.dtype, value=0)
-        x, grad_out, out = as_one_image(x, grad_out, out)
-        for block in blocks(x, self.axes(x.dims), tile, cores):
-            largest = block.full(-np.inf)
-            for _, box in block.parts():
-                patch = block.load(x, box, -np.inf)
-                for row, col in taps_in(box):
-                    tk.maximum(largest, tap(patch, box, row, col), out=largest)
-            unclaimed = block.load_outputs(grad_out)
-            for _, box in block.parts():
-                if block.boxes.parts > 1:
-                    patch = block.load(x, box, -np.inf)
-                block.add_patch(_claim(patch, block, box, largest, unclaimed), box, out)
-
-    def reference(self, x: Array, grad_out: Array) -> Array:
-        axes = self.axes(x.shape)
-        images = padded(x, axes, -np.inf)
-        taps = self.kernel[0] * self.kernel[1]
-        winners = windows_of(images, axes).reshape(*grad_out.shape, taps).argmax(-1)
-        grads = np.zeros_like(images)
-        for number, (row, col) in enumerate(np.ndindex(self.kernel)):
-            windows_of(grads, axes)[..., row, col] += np.where(winners == number, grad_out, 0)
-        return unpadded(grads, axes)
-
-    @classmethod
-    def example(cls, shape: Shape, attrs: Mapping[str, Any]) -> Example:
-        return Example([shape, cls(**attrs).pooled(Layout.dense(shape, tk.f32)).shape], attrs)
-
-
 def as_one_image(*tensors: tk.View) -> Sequence[tk.View]:
     """Images that lie by planes join, so that a block can take the planes of several."""
     if any(has_channels_last(images) or images.format.is_blocked for images in tensors):
@@ -244,24 +192,11 @@ def as_one_image(*tensors: tk.View) -> Sequence[tk.View]:
     return [images.reshape(1, -1, *images.dims[2:]) for images in tensors]
 
 
-def _claim(
-    patch: tk.View, block: PlaneBlock, box: Box, largest: tk.View, unclaimed: tk.View
-) -> tk.View:
-    """A patch of gradients: each goes from `unclaimed` to the first tap that is largest or NaN."""
-    grads = block.canvas(box, 0)
-    for row, col in taps_in(box):
-        seen, sums = tap(patch, box, row, col), tap(grads, box, row, col)
-        wins = tk.bitwise_or(tk.equal(seen, largest), tk.not_equal(seen, seen))
-        tk.add(sums, tk.where(wins, unclaimed, 0), out=sums)
-        tk.where(wins, 0, unclaimed, out=unclaimed)
-    return grads
-
-
 def counts_in(block: PlaneBlock) -> tk.View:
     """How many elements of each window lie in the image."""
     counts = block.full(0)
     for _, box in block.parts():
-        ones = block.canvas(box, 0)
+        ones = block.filled_patch(box, 0)
         tk.fill(inside(ones, box), 1)
         for row, col in taps_in(box):
             tk.add(counts, tap(ones, box, row, col), out=counts)

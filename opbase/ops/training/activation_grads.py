@@ -27,12 +27,12 @@ class SiluGrad(Elementwise):
     ulps = 8
 
     def apply(self, grad_out: tk.View, x: tk.View) -> tk.View:
-        opened = sigmoid(x)
-        return grad_out * (opened + x * opened * (1.0 - opened))
+        sigma = sigmoid(x)
+        return grad_out * (sigma + x * sigma * (1.0 - sigma))
 
     def reference(self, grad_out: Array, x: Array) -> Any:
-        opened = 1 / (1 + np.exp(-x))
-        return grad_out * opened * (1 + x * (1 - opened))
+        sigma = 1 / (1 + np.exp(-x))
+        return grad_out * sigma * (1 + x * (1 - sigma))
 
 
 @formula(lambda g, x, threshold: np.where(x <= threshold, 0, g), temporaries=0)

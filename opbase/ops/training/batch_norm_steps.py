@@ -14,6 +14,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType, Format
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, block_elements
+from opbase.ops.nn.channel_norms import by_channel
 from opbase.ops.rows import as_float32
 from opbase.ops.templates.boxes import boxes, fill, map_tiles, spread, without_repeats
 from opbase.ops.templates.vector import VectorOperator
@@ -139,7 +140,9 @@ class BnTrainingUpdate(_Step):
         inputs = [total, squares, weight, bias, running_mean, running_var]
         map_tiles(statistics, inputs, [*operands[-4:], *factors], tile=256, buffers=1, cores=None)
         tk.barrier()
-        map_tiles(normalised, [x, *_by_channel(factors, x), *residual], [operands[-5]], **tiling)
+        map_tiles(
+            normalised, [x, *by_channel(factors, x.ndim), *residual], [operands[-5]], **tiling
+        )
 
     def _running(self, old: Sequence[Any], mean: Any, var: Any, count: int) -> list[Any]:
         """Of tiles or arrays. The running variance is the unbiased one."""
@@ -150,7 +153,7 @@ class BnTrainingUpdate(_Step):
         (weight, bias, *running), residual, count = others[:4], others[4:], _count(x.shape)
         mean = total / count
         var = np.maximum(squares / count - mean * mean, 0)
-        centre, scale, shift = _by_channel([mean, weight / np.sqrt(var + self.eps), bias], x)
+        centre, scale, shift = by_channel([mean, weight / np.sqrt(var + self.eps), bias], x.ndim)
         y = (x - centre) * scale + shift + (residual[0] if residual else 0)
         return (
             np.maximum(y, 0) if self.relu else y,
@@ -179,11 +182,11 @@ class BnTrainingUpdateGrad(_Step):
         def terms(grad: tk.View, x: tk.View, mean: tk.View, var: tk.View) -> Sequence[tk.View]:
             return (x - mean) * tk.rsqrt(var + self.eps) * grad, grad
 
-        inputs = [*operands[:2], *_by_channel(operands[2:4], operands[0])]
+        inputs = [*operands[:2], *by_channel(operands[2:4], operands[0].ndim)]
         _channel_sums(terms, inputs, operands[4:], tiling)
 
     def reference(self, grad_out: Array, x: Array, *statistics: Array) -> Sequence[Array]:
-        mean, var = _by_channel(statistics, x)
+        mean, var = by_channel(statistics, x.ndim)
         return _summed(grad_out * (x - mean) / np.sqrt(var + self.eps)), _summed(grad_out)
 
 
@@ -214,10 +217,10 @@ class BnTrainingReduceGrad(_Step):
             result: tk.View = _input_grad(_count(x.dims), tk.rsqrt(var + self.eps), *others)
             return result
 
-        map_tiles(gradient, [grad_out, x, *_by_channel(statistics, x)], [out], **tiling)
+        map_tiles(gradient, [grad_out, x, *by_channel(statistics, x.ndim)], [out], **tiling)
 
     def reference(self, grad_out: Array, x: Array, *statistics: Array) -> Any:
-        *others, var = _by_channel(statistics, x)
+        *others, var = by_channel(statistics, x.ndim)
         return _input_grad(_count(x.shape), (var + self.eps) ** -0.5, grad_out, x, *others)
 
 
@@ -240,7 +243,7 @@ def _channel_sums(
     tk.barrier()
     # The boxes follow the last view, which is the first input once more.
     for box, views in boxes(
-        _in_blocks([*inputs, *_by_channel(sums, inputs[0]), inputs[0]]), **tiling
+        _in_blocks([*inputs, *by_channel(sums, inputs[0].ndim), inputs[0]]), **tiling
     ):
         tiles = terms(*[as_float32(box.load(view)) for view in views[: len(inputs)]])
         for tile, target in zip(tiles, views[len(inputs) : -1], strict=True):
@@ -257,11 +260,6 @@ def _in_blocks(views: Sequence[tk.View]) -> list[tk.View]:
     if x.format is not Format.NC1HWC0 or x.dims[1] % block:
         return [*views]
     return [v.reshape(*v.dims[:-3], x.dims[1] // block, block, *v.dims[-2:]) for v in views]
-
-
-def _by_channel(statistics: Sequence[Any], x: Any) -> list[Any]:
-    """Views or arrays, shaped to broadcast against `x`."""
-    return [each[(..., *[None] * (x.ndim - 2))] for each in statistics]
 
 
 def _count(shape: Shape) -> int:

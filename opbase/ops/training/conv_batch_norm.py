@@ -84,7 +84,7 @@ class Conv2dGradInputRelu(_Cases, Conv2dGradInput):
     def problem(self, *inputs: Layout) -> Any:
         return super().problem(*inputs[:2])
 
-    def is_mosaic(self, weight: Shape) -> bool:
+    def has_disjoint_windows(self, weight: Shape) -> bool:
         return False  # that way ends in a copy, which takes no epilogue
 
     def epilogue(self, images: Sequence[tk.View]) -> Epilogue:

@@ -107,9 +107,9 @@ class FusedAdam(_OptimizerStep):
         largest = [math.maximum(each, square) for each in largest]
         # 1 - β^t = 2 tanh(x) / (1 + tanh(x)) with x = -t ln(β) / 2, which never cancels
         halves = [math.tanh(step * (-log(max(beta, 1e-30)) / 2)) for beta in self.betas]
-        first_fix, second_fix = (half * 2 / (half + 1) for half in halves)
-        spread = math.sqrt((largest or [square])[0]) / math.sqrt(second_fix) + self.eps
-        return param - mean / spread * (lr / first_fix), mean, square, *largest
+        mean_correction, square_correction = (half * 2 / (half + 1) for half in halves)
+        denominator = math.sqrt((largest or [square])[0]) / math.sqrt(square_correction) + self.eps
+        return param - mean / denominator * (lr / mean_correction), mean, square, *largest
 
     @classmethod
     def example(cls, rng: np.random.Generator, *inputs: Array | Shape) -> Example:

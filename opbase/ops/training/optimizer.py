@@ -83,8 +83,12 @@ class AdamW(Elementwise):
         first, second = self.betas
         mean = mean * first + grad * (1 - first)
         square = square * second + grad * grad * (1 - second)
-        spread = tk.sqrt(square * (1 / self.square_correction)) + self.eps
-        return param * self.decay - mean / spread * (self.lr / self.mean_correction), mean, square
+        denominator = tk.sqrt(square * (1 / self.square_correction)) + self.eps
+        return (
+            param * self.decay - mean / denominator * (self.lr / self.mean_correction),
+            mean,
+            square,
+        )
 
     def reference(self, param: Array, grad: Array, mean: Array, square: Array) -> list[Array]:
         mean = mean + (grad - mean) * (1 - self.betas[0])

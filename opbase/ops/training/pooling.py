@@ -1,4 +1,4 @@
-"""What training needs of pooling besides `max_pool2d_grad`."""
+"""The gradients of pooling, and the indices of its maxima."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.nn.planes import PlaneBlock, blocks, tap, taps_in
 from opbase.ops.nn.pooling import AvgPool2d, Pooling, as_one_image, counts_in
-from opbase.ops.nn.sliding import Axis, Padding, Sizes, padded, pair, unpadded, windows_of
+from opbase.ops.nn.sliding import Axis, Box, Padding, Sizes, padded, pair, unpadded, windows_of
 from opbase.ops.templates.compose import inline
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -86,6 +86,69 @@ def _coordinates(axis: Axis, first: tk.Int, count: tk.Int, taps: tk.View, inner:
     return result
 
 
+@register_kernel("max_pool2d_grad")
+class MaxPool2dGrad(Pooling):
+    """The gradient of `max_pool2d` for `x`. It goes to the first largest in each window."""
+
+    def infer(self, x: Layout, grad_out: Layout) -> Layout:
+        self.check_same_dtype(x, grad_out)
+        if grad_out.shape != (shape := self.pooled(x).shape):
+            raise invalid_tensor(
+                f"max_pool2d_grad needs grad_out of shape {list(shape)}, not {list(grad_out.shape)}"
+            )
+        return Layout.dense(x.shape, x.dtype)
+
+    def compute(
+        self,
+        x: tk.View,
+        grad_out: tk.View,
+        out: tk.View,
+        *,
+        tile: int = 6144,
+        cores: int | None = None,
+    ) -> None:
+        inline("fill", [], [out], shape=out.dims, dtype=out.dtype, value=0)
+        x, grad_out, out = as_one_image(x, grad_out, out)
+        for block in blocks(x, self.axes(x.dims), tile, cores):
+            largest = block.full(-np.inf)
+            for _, box in block.parts():
+                patch = block.load(x, box, -np.inf)
+                for row, col in taps_in(box):
+                    tk.maximum(largest, tap(patch, box, row, col), out=largest)
+            pending = block.load_outputs(grad_out)
+            for _, box in block.parts():
+                if block.boxes.parts > 1:
+                    patch = block.load(x, box, -np.inf)
+                block.add_patch(_route_to_maxima(patch, block, box, largest, pending), box, out)
+
+    def reference(self, x: Array, grad_out: Array) -> Array:
+        axes = self.axes(x.shape)
+        images = padded(x, axes, -np.inf)
+        taps = self.kernel[0] * self.kernel[1]
+        winners = windows_of(images, axes).reshape(*grad_out.shape, taps).argmax(-1)
+        grads = np.zeros_like(images)
+        for number, (row, col) in enumerate(np.ndindex(self.kernel)):
+            windows_of(grads, axes)[..., row, col] += np.where(winners == number, grad_out, 0)
+        return unpadded(grads, axes)
+
+    @classmethod
+    def example(cls, shape: Shape, attrs: Mapping[str, Any]) -> Example:
+        return Example([shape, cls(**attrs).pooled(Layout.dense(shape, tk.f32)).shape], attrs)
+
+
+def _route_to_maxima(
+    patch: tk.View, block: PlaneBlock, box: Box, largest: tk.View, pending: tk.View
+) -> tk.View:
+    """A patch of gradients: each goes from `pending` to the first tap that is largest or NaN."""
+    grads = block.filled_patch(box, 0)
+    for row, col in taps_in(box):
+        seen, sums = tap(patch, box, row, col), tap(grads, box, row, col)
+        wins = tk.bitwise_or(tk.equal(seen, largest), tk.not_equal(seen, seen))
+        tk.add(sums, tk.where(wins, pending, 0), out=sums)
+        tk.where(wins, 0, pending, out=pending)
+    return grads
+
+
 @register_kernel("avg_pool2d_grad")
 class AvgPool2dGrad(AvgPool2d):
     """The gradient of `avg_pool2d` for an input whose height and width are `input_size`."""
@@ -123,7 +186,7 @@ class AvgPool2dGrad(AvgPool2d):
             counts = counts_in(block._replace(boxes=block.boxes.over(self.counted(axes))))
             shares = block.load_outputs(grad_out) / counts
             for _, box in block.parts():
-                grads = block.canvas(box, 0)
+                grads = block.filled_patch(box, 0)
                 for row, col in taps_in(box):
                     tk.add(sums := tap(grads, box, row, col), shares, out=sums)
                 block.add_patch(grads, box, out)

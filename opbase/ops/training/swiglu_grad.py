@@ -49,9 +49,9 @@ class SwigluGrad(VectorOperator):
 
     def reference(self, grad_out: Array, x: Array) -> Array:
         gate, value = np.split(x, 2, axis=-1)
-        opened = 1 / (1 + np.exp(-gate))
-        slope = opened * (1 + gate * (1 - opened))
-        return np.concatenate([grad_out * value * slope, grad_out * gate * opened], -1)
+        sigma = 1 / (1 + np.exp(-gate))
+        slope = sigma * (1 + gate * (1 - sigma))
+        return np.concatenate([grad_out * value * slope, grad_out * gate * sigma], -1)
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
@@ -65,9 +65,9 @@ class SwigluGrad(VectorOperator):
 
 def _gradients(*tiles: tk.View) -> tuple[tk.View, tk.View]:
     grad, gate, value = (tk.cast(tile, tk.f32) for tile in tiles)
-    opened = 1.0 / (tk.exp(-gate) + 1.0)
-    swish = gate * opened
-    return grad * value * (opened + swish * (1.0 - opened)), grad * swish
+    sigma = 1.0 / (tk.exp(-gate) + 1.0)
+    swish = gate * sigma
+    return grad * value * (sigma + swish * (1.0 - sigma)), grad * swish
 
 
 def _doubled(shape: tuple[int, ...]) -> tuple[int, ...]:

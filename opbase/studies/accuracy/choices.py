@@ -56,8 +56,8 @@ _CHOICES: dict[str, tuple[Undo, bool]] = {
     "`fetches_tiling`": (_switched_off("fetches_tiling"), False),
     "`launches_mixed`": (_switched_off("launches_mixed"), False),
     "Its own tile and buffering": (_template_tiling, True),
-    "In replay, whole images or 32 parts to a core": (_default_tiling("cores"), True),
-    "In replay, a finer cut": (_default_tiling("tile", "buffers"), True),
+    "In replay, whole images or equal parts to a core": (_default_tiling("cores"), True),
+    "In replay, another tiling": (_default_tiling("tile", "buffers", "rows", "l1"), True),
     "In replay, always the tanh form": (_exact_gelu, False),
 }
 

@@ -1,10 +1,19 @@
-"""Elementwise operators that the library has."""
+"""Elementwise operators that the library has, with gated units, quantisation and optimisers."""
 
+from math import prod
 from typing import Any
 
 from opbase.core.dtypes import DType
-from opbase.core.layout import Layout, ceil_div
-from opbase.frontends.msprof.mapping.rules import Call, call, call_for, operators_of, rule, rule_for
+from opbase.core.layout import Layout, Shape, ceil_div
+from opbase.frontends.msprof.mapping.rules import (
+    Call,
+    call,
+    call_for,
+    floats,
+    operators_of,
+    rule,
+    rule_for,
+)
 from opbase.frontends.msprof.rows import Row, Slot, family
 
 _UNARY = {
@@ -127,3 +136,44 @@ def _for_each(row: Row) -> Call:
         return call("norm", x.layout)
     found = call_for(Row(_SINGLE_TYPES.get(name, name), (x,) * lists, (x,)))
     return found.standing_in(name.startswith("nonfinite"))
+
+
+@rule("AscendQuant Quantize AtbQuantPerChannel QuantF16")
+def _quantize(row: Row) -> Call:
+    x, scale = row.input(0), row.input(1)
+    return call("quantize", x.layout, x.shaped(*x.shape[-1:] if scale.size > 1 else ()))
+
+
+@rule("DynamicQuant")
+def _dynamic_quant(row: Row) -> Call:
+    return call("dynamic_quant", row.input(0).layout)
+
+
+def _gated(row: Row, number: int, half: Shape) -> Layout:
+    """An input as rows whose halves are the gate and what it gates."""
+    x = row.input(number)
+    halved = [axis for axis, size in enumerate(half) if size != x.shape[axis]]
+    width = prod(x.shape[row.attr("dim", default=halved[0] if halved else -1) :])
+    return x.shaped(x.size // width, max(width - width % 2, 2))
+
+
+@rule("SwiGlu SwiGluForward", like="GeGlu ClippedSwiglu GeluMul SiluMul _swiglustep")
+def _swiglu(row: Row) -> Call:
+    return call("swiglu", _gated(row, 0, row.output().shape))
+
+
+@rule("SwiGluGrad SwiGluBackward", like="GeGluGrad")
+def _swiglu_grad(row: Row) -> Call:
+    x = _gated(row, 1, row.input(0).shape)
+    return call("swiglu_grad", row.input(0).shaped(x.shape[0], x.shape[1] // 2), x)
+
+
+@rule("ApplyAdamW ApplyAdam Adam AdamWeightDecay")
+def _adamw(row: Row) -> Call:
+    return call("adamw", *[row.input(0).shaped(row.input(0).size)] * 4)
+
+
+@rule("SGD")
+def _sgd(row: Row) -> Call:
+    x = row.input(0).shaped(row.input(0).size)
+    return call("fused_sgd", x, x, x, floats(), momentum=0.9)

@@ -1,10 +1,14 @@
 """Operators that only move or convert data."""
 
+from typing import Any
+
+import opbase.tile as tk
 from opbase.core.dtypes import DType, as_dtype
 from opbase.core.layout import Layout, Shape, ceil_div, dense_strides
 from opbase.frontends.msprof.mapping.kv_cache import cache_write
 from opbase.frontends.msprof.mapping.rules import Call, call, indices, rule
-from opbase.frontends.msprof.rows import Row, family
+from opbase.frontends.msprof.rows import Row, Slot, family
+from opbase.ops.tensor.filling import Fill
 
 # An update of more elements is shared among the cores, and one of fewer is no row.
 _MOST_ROW, _LEAST_ROW = 8192, 8
@@ -33,12 +37,26 @@ def _cast(row: Row) -> Call:
     return call("cast", row.input(0).layout, dtype=dtype.label)
 
 
-@rule("ZerosLike OnesLike Fill Fills MemSet AtomicAddrClean", like="OneHot")
+@rule("ZerosLike OnesLike Fill Fills AtomicAddrClean", like="OneHot")
 def _fill(row: Row) -> Call:
-    filled = (
-        row.output() if row.outputs else max(row.inputs or [row.input(0)], key=lambda x: x.size)
-    )
+    filled = max(row.outputs[:1] or row.inputs or [Slot()], key=lambda slot: slot.size)
     return call("fill", shape=(filled.size,), dtype=filled.dtype.label, value=0)
+
+
+class _FillOnEveryCore(Fill):
+    """However small the tensor, each core starts, and reads from its tiling what to clear."""
+
+    fetches_tiling = True
+
+    def compute(self, out: tk.View, **tiling: Any) -> None:
+        for _ in tk.grid(tk.chip().vector_cores):
+            tk.full(tk.UB(), (1,), self.value, out.dtype)
+        super().compute(out, **tiling)
+
+
+@rule("MemSet")
+def _clear(row: Row) -> Call:
+    return _fill(row)._replace(operator=_FillOnEveryCore)
 
 
 @rule("Slice StridedSlice")
@@ -176,3 +194,13 @@ def _embedding_grad(row: Row) -> Call:
         return call("add", grad.layout, grad.layout).standing_in()
     rows = table.shaped(table.size // width, width), table.shaped(ids.size, width)
     return call("scatter_add", rows[0], indices(ids.size), rows[1], inplace=True)
+
+
+@rule("Tril Triu")
+def _triangle(row: Row) -> Call:
+    return call("triangle", row.input(0).layout)
+
+
+@rule("Range")
+def _range(row: Row) -> Call:
+    return call("arange", count=row.output().size, dtype=row.output().dtype.label)

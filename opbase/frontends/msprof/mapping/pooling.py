@@ -37,7 +37,7 @@ class _MaxPoolGradFromTaps(Pooling):
         for block in blocks(x, self.axes(x.dims), tile, None):
             grad, winner = block.load_outputs(grad_out), block.load_outputs(taps)
             for (first, _), box in block.parts():
-                grads = block.canvas(box, 0)
+                grads = block.filled_patch(box, 0)
                 for row, col in taps_in(box):
                     wins = tk.equal(winner, first + row * box.across.kernel + col)
                     tk.add(sums := tap(grads, box, row, col), tk.where(wins, grad, 0), out=sums)

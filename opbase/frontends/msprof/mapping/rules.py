@@ -16,7 +16,7 @@ class Call(NamedTuple):
     inputs: tuple[Layout, ...]
     attrs: Frozen = ()
     tiling: Frozen = ()
-    blocks: int = 0  # if the vendor's kernel deals its work to the cores in so many equal parts
+    blocks: int = 0  # the equal parts of the vendor's kernel, if it has a fixed number
     is_stand_in: bool = False  # the operator only resembles the row's
     guess: str = ""  # what the row does not tell, and what is taken for it
     # What the vendor's kernel was seen to have on one kind of core.
