@@ -149,11 +149,10 @@ def _latent_attention(row: Row) -> Call:
 def _sparse_attention(row: Row) -> Call:
     """Each token reads just the entries that its indices name, but here they lie together."""
     chosen = row.input(3).shape[-1]
-    table = block_table(row.inputs[4:]) or indices(row.input(0).shape[0], 1)
+    table = block_table(row.inputs[4:]) or Slot((row.input(0).shape[0], 1))
     length = min(row.attr("kv_length", default=chosen), chosen)
-    found = paged(
-        row._replace(attrs=()).given(kv_length=length), *row.inputs[:3], Slot(table.shape)
-    )
+    query, keys, values = row.inputs[:3]
+    found = paged(row._replace(attrs=(("kv_length", length),)), query, keys, values, table)
     return found.guessing(assumed_length(row, chosen, chosen)[1])
 
 

@@ -81,7 +81,8 @@ def matmul(row: Row) -> Call:
     )  # fmt: skip
     if row.output().format != "FRACTAL_NZ" or a.ndim > 2 or b.ndim > 2:
         return found
-    return _cut_by_factors(found, *matrix(row.output()).shape[-2:], a.shape[-1 - flip_a], flip_a)
+    m, n = matrix(row.output()).shape[-2:]
+    return _cut_by_factors(found, m, n, a.shape[-1 - flip_a], flip_a)
 
 
 def _cut_by_factors(found: Call, m: int, n: int, k: int, is_weight_grad: bool) -> Call:

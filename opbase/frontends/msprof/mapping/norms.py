@@ -44,7 +44,8 @@ def _norm_with_bias(row: Row) -> Call:
 def _layer_norm(row: Row) -> Call:
     weights = [n for n, s in enumerate(row.inputs) if n and s.shape and s.dtype.is_float]
     x, weight = _rows_and_weight(row, weights[0] if weights else len(row.inputs))
-    return call("layer_norm", x, *[weight] * len(weights[:2]))
+    found = call("layer_norm", x, *[weight] * len(weights[:2]))
+    return found._replace(coupled_tiling=(("buffers", 1),))
 
 
 @rule("LayerNormGrad", like="AddLayerNormGrad")

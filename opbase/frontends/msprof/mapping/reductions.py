@@ -1,6 +1,7 @@
 """Reductions, softmax and sorting. Their axes follow from the shapes."""
 
 from itertools import combinations
+from math import prod
 
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout, Shape
@@ -44,9 +45,12 @@ def _reduction(row: Row) -> Call:
 @rule("BiasAddGrad")
 def _bias_grad(row: Row) -> Call:
     x = row.input(0)
-    if len(x.shape) > 3 and x.format in ("FRACTAL_NZ", "NC1HWC0"):
-        axes = [n for n in range(len(x.shape) - 1) if n != (x.format == "NC1HWC0")]
-        return call("sum", x.layout, axis=axes)
+    if len(x.shape) > 3 and x.format == "FRACTAL_NZ":
+        # Whole fractals add up. Adding the 16 rows of each total costs next to nothing.
+        fractals = x.shaped(prod(x.shape[:-4]), *x.shape[-4:-2], prod(x.shape[-2:]))
+        return call("sum", fractals, axis=(0, 2))
+    if len(x.shape) == 5 and x.format == "NC1HWC0":
+        return call("sum", x.layout, axis=(0, 2, 3))
     return call("sum", x.layout, axis=_reduced_axes(x.shape, row.output().shape))
 
 
