@@ -84,38 +84,44 @@ class _Pieces:
             if homes[access.operand] != UNCACHED
         }
         self._lengths = [len(regions.tasks) for regions in self.found.values()]
-        self.access = np.array(list(self.found), np.intp).repeat(self._lengths)
-        bases = np.array([homes[a.operand] * _SPACING for a in stage.accesses], np.int64)
-        tasks = self._joined("tasks")
-        starts, wave = self._joined("starts") + bases[self.access], tasks // stage.cores
-        total = body_bytes[stage.schedule.ravel()[tasks], self.access] * self._joined("shares")
+        access = np.array(list(self.found), np.intp).repeat(self._lengths)
+        self._bases = [homes[a.operand] * _SPACING for a in stage.accesses]
+        bases, tasks = np.array(self._bases, np.int64)[access], self._joined("tasks")
+        starts, wave = self._joined("starts") + bases, tasks // stage.cores
+        total = body_bytes[stage.schedule.ravel()[tasks], access] * self._joined("shares")
         time = wave + self._joined("phases")
         order = np.lexsort((time, starts))
-        self._order = order = order[total[order] > 0]
-        self.access, self.wave, self.time = self.access[order], wave[order], time[order]
-        self.total, starts = total[order], starts[order].astype(np.int64)
+        self._order = order = order if total.all() else order[total[order] > 0]
+        self.access, self.wave, self.time = access[order], wave[order], time[order]
+        self.total, starts, ends = (
+            total[order],
+            starts[order],
+            (self._joined("ends") + bases)[order],
+        )
         self.is_write = np.array([a.is_write for a in stage.accesses], np.bool_)[self.access]
-        self.opens = np.ones(len(order), np.bool_)  # the first use of its region
-        self.opens[1:] = starts[1:] != starts[:-1]
-        ends = (self.each("ends") + bases[self.access]).astype(np.int64)
+        self.opens = _changes(starts)  # the first use of its region
         self.is_spread = np.zeros(len(order), np.bool_)
         for number, regions in self.found.items():
             if regions.spread is not None:
                 own = self.access == number
                 self.is_spread |= own
-                starts[own], ends[own] = (bases[number] + bound for bound in regions.spread)
-        self.low, self.high = starts // sector * sector, -(-ends // sector) * sector
+                starts[own], ends[own] = (self._bases[number] + bound for bound in regions.spread)
+        self.low, self.high = starts // sector * sector, (ends + (sector - 1)) // sector * sector
         self.distinct = np.minimum(self.total / self.each("passes"), self.high - self.low)
         self._find_new_bytes()
 
     def each(self, field: str) -> Any:
-        """A field of Regions, for every piece."""
-        return self._joined(field)[self._order]
+        """A field of Regions: for every piece, or one number for them all."""
+        values = self._joined(field)
+        return values[self._order] if isinstance(values, np.ndarray) else values
 
     def _joined(self, field: str) -> Any:
         values = [getattr(regions, field) for regions in self.found.values()]
-        if np.ndarray not in map(type, values):
-            return np.array(values or np.zeros(0, np.intp)).repeat(self._lengths)
+        arrays = [*map(type, values)].count(np.ndarray)
+        if arrays == len(values):
+            return np.concatenate(values) if values else np.zeros(0, np.intp)
+        if not arrays:
+            return values[0] if len(set(values)) == 1 else np.array(values).repeat(self._lengths)
         pairs = zip(values, self._lengths, strict=True)
         return np.concatenate([x if isinstance(x, np.ndarray) else np.full(n, x) for x, n in pairs])
 
@@ -131,14 +137,12 @@ class _Pieces:
         # Regions whose bounds overlap, as halos do, cannot hold more than lies within those bounds:
         # share = min(1, bytes within the bounds / Σ bytes of the regions)
         reach = np.maximum.accumulate(self.high)
-        apart = np.ones(len(reach), np.bool_)
+        apart = self.opens.copy()
         apart[1:] = self.low[1:] >= reach[:-1]
         firsts, cluster = apart.nonzero()[0], apart.cumsum() - 1
         hull = np.maximum.reduceat(self.high, firsts) - self.low[firsts]
-        self.hull = hull[cluster]
-        self.share = np.minimum(hull / np.maximum(np.add.reduceat(grown, firsts), 1e-9), 1.0)[
-            cluster
-        ]
+        shares = np.minimum(hull / np.maximum(np.add.reduceat(grown, firsts), 1e-9), 1.0)
+        self.hull, self.share = hull[cluster], shares[cluster]
         self.first = grown * self.share
 
     def starts_of(self, moments: Floats | Ints) -> Ints:
@@ -158,41 +162,53 @@ class _Pieces:
         cells = self.access * shape[1] + self.wave
 
         def by_cell(amounts: Floats) -> Floats:
-            return np.bincount(cells, amounts, shape[0] * shape[1]).reshape(shape).astype(float)
+            sums = np.bincount(cells, amounts, shape[0] * shape[1])
+            return sums.reshape(shape).astype(float, copy=False)
 
         first = by_cell(self.first)
         again = np.zeros(shape) if missed is None else by_cell(missed * ~self.is_write)
-        sharers = np.ones(shape)
         if len(starts := self.starts_of(self.time)) < len(cells):
             fetched = self.first if missed is None else self.first + missed
             asking = np.add.reduceat(self.distinct, starts)
             asking /= np.maximum.reduceat(self.distinct, starts)
             asked = asking.repeat(np.concatenate([starts[1:], [len(cells)]]) - starts) * fetched
             sharers = np.maximum(by_cell(asked) / np.maximum(first + again, 1e-9), 1.0)
+        else:
+            sharers = np.ones(shape)
         total = by_cell(self.total)
-        once = np.bincount(self.access, self.distinct, shape[0]) + again.sum(axis=1)
-        passes = np.maximum(np.rint(total.sum(axis=1) / (once + 1)), 1).tolist()
+        once = np.bincount(self.access, self.distinct, shape[0]).tolist()
+        passes = [
+            float(max(round(sum(moved) / (distinct + sum(lost) + 1)), 1))
+            for moved, distinct, lost in zip(total.tolist(), once, again.tolist(), strict=True)
+        ]
         return Reuse(
             self.body_bytes, total, first, again, sharers, passes, written_back, self._uses()
         )
 
     def _uses(self) -> dict[int, Use]:
-        if not len(self.total):
+        bases = sorted({self._bases[number] for number in self.found})
+        edges = [*self.low.searchsorted(bases).tolist(), len(self.low)]
+        starts = {base: edges[n] for n, base in enumerate(bases) if edges[n] < edges[n + 1]}
+        if not starts:
             return {}
-        homes = self.low // _SPACING
-        firsts = np.concatenate([[True], homes[1:] != homes[:-1]]).nonzero()[0]
-        written = self.distinct * self.share * self.is_write
-        sums = np.add.reduceat([self.first, written, self.first * self.wave], firsts, axis=1).T
+        firsts, waves, uses = np.array([*starts.values()]), len(self.stage.schedule), {}
+        amounts = self.first, self.distinct * self.share * self.is_write, self.first * self.wave
+        sums = [np.add.reduceat(each, firsts).tolist() for each in amounts]
         lows, highs = self.low[firsts].tolist(), np.maximum.reduceat(self.high, firsts).tolist()
-        uses, waves = {}, len(self.stage.schedule)
-        for home, (size, dirty, delay), low, high in zip(
-            homes[firsts].tolist(), sums.tolist(), lows, highs, strict=True
-        ):
+        for base, size, dirty, delay, low, high in zip(starts, *sums, lows, highs, strict=True):
             # Bytes that arrive evenly during n waves do so in wave (n - 1) / 2 on average.
             lap = (2 * delay / (size or 1) + 1) / waves
-            bounds = low - home * _SPACING, high - home * _SPACING
-            uses[home] = Use(size, min(dirty, size), *bounds, lap if lap < 0.75 else 1.0)
+            uses[base // _SPACING] = Use(
+                size, min(dirty, size), low - base, high - base, lap if lap < 0.75 else 1.0
+            )
         return uses
+
+
+def _changes(values: Ints) -> np.typing.NDArray[np.bool_]:
+    """Whether each value differs from the one before it. The first does."""
+    differs = np.empty(len(values), np.bool_)
+    differs[:1], differs[1:] = True, values[1:] != values[:-1]
+    return differs
 
 
 def _through_the_cache(pieces: _Pieces, capacity: int, wave_bytes: float) -> tuple[Floats, Floats]:
@@ -242,21 +258,21 @@ def _evictions(
     firsts, entry = np.flatnonzero(starts_entry), np.cumsum(starts_entry) - 1
     held = np.add.reduceat(sizes, firsts).tolist()
     earlier = np.where(previous < 0, -1, entry[previous])[firsts].tolist()
-    total, oldest, oldest_after = 0.0, 0, []
+    total, room, oldest, during = 0.0, float(capacity), 0, []
     for number, before in enumerate(earlier):
         total += held[number]
         if before >= oldest:
             total -= held[before]
             held[before] = 0.0
         # An entry counts as gone once half of it is.
-        while total - held[oldest] / 2 > capacity:
+        while total > room and total - held[oldest] * 0.5 > room:
             total -= held[oldest]
             oldest += 1
+            during.append(number)
             if oldest > number:
                 break
-        oldest_after.append(oldest)
-    during = np.searchsorted(oldest_after, entry, side="right")
-    return np.append(firsts, len(sizes))[during]
+    during += [len(firsts)] * (len(firsts) - oldest)
+    return np.append(firsts, len(sizes))[np.fromiter(during, np.intp, len(firsts))][entry]
 
 
 def sector_bytes(work: Transfer, sector: int, sparsity: float = inf) -> float:
@@ -277,18 +293,18 @@ def _body_bytes(stage: Stage, sector: int) -> Floats:
     for body in reversed(stage.all_bodies):
         own = totals[body] = [0.0] * len(stage.accesses)
         for item in body.items:
-            if isinstance(item, Repeat):
-                own[:] = [a + b * item.times for a, b in zip(own, totals[item.body], strict=True)]
-            elif (work := _global_copy(item)) and work.access is not None:
-                sparsity = stage.accesses[work.access].sparsity
-                own[work.access] += sector_bytes(work, sector, sparsity)
+            if type(item) is Repeat:
+                if any(inner := totals[item.body]):
+                    for access, moved in enumerate(inner):
+                        own[access] += moved * item.times
+            elif type(item) is Instruction:
+                work = item.work
+                if type(work) is Transfer and work.access is not None:
+                    sparsity = stage.accesses[work.access].sparsity
+                    own[work.access] += sector_bytes(work, sector, sparsity)
     return np.array([totals[body] for body in stage.bodies])
 
 
-def _global_copy(item: object) -> Transfer | None:
-    return item.work if isinstance(item, Instruction) and isinstance(item.work, Transfer) else None
-
-
 def _copies(stage: Stage) -> int:
-    copies = [(_global_copy(instruction), times) for instruction, times in stage.runs.items()]
-    return sum(times for work, times in copies if work and work.access is not None)
+    runs = [(instruction.work, times) for instruction, times in stage.runs.items()]
+    return sum(times for work, times in runs if type(work) is Transfer and work.access is not None)

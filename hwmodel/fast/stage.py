@@ -55,15 +55,16 @@ class StageTiming:
     @cached_property
     def memory_pipe(self) -> Pipe:
         """The pipe that feels the waits for memory: the busier that loads, unless loads are few."""
-        moved = self.totals[PIPE_BYTES:MISS_CYCLES]
+        moved = self.totals[PIPE_BYTES:MISS_CYCLES].tolist()
         loading = max(_LOAD_PIPES, key=moved.__getitem__)
-        return loading if 4 * moved[loading] >= moved.max() else Pipe(int(moved.argmax()))
+        return loading if 4 * moved[loading] >= max(moved) else Pipe(moved.index(max(moved)))
 
     @cached_property
     def delays_us(self) -> Floats:
         """How much longer each interval is for each of MEMORY_STALLS."""
         sharing = _lengths(self.shared_us) - _lengths(self.unshared) / self.pricer.chip.clock
-        sharing -= self.miss_us
+        # An interval may also be shorter, where the slowest core overtakes: that is no wait.
+        sharing = np.maximum(sharing - self.miss_us, 0.0)
         on_ddr = self.ddr_us >= self.sram_us
         return np.array([self.miss_us, sharing * on_ddr, sharing * ~on_ddr])
 
@@ -72,16 +73,18 @@ class StageTiming:
         core_us = self.real_time(self.core_cycles)
         pipe_us = np.array(self.tally).reshape(PIPES, COLUMNS) / clock
         pipe_us[Pipe.VECTOR_SCALAR :] /= lanes
-        pipe_us[list(SCALARS), WORKING] = self.totals[list(SCALARS)] / clock
+        for scalar in SCALARS:
+            pipe_us[scalar, WORKING] = self.totals[scalar] / clock
         # The memory pipe waits out the delays, and the other pipes wait for it.
-        delayed = core_us.sum() - self.core_cycles.sum() / clock
-        delays = self.delays_us.sum(axis=1)
-        if delays.sum() > 0:
-            for pipe in Pipe:
-                if pipe is self.memory_pipe:
-                    pipe_us[pipe, MEMORY_STALLS] += delayed * delays / delays.sum()
-                elif pipe not in SCALARS and pipe_us[pipe, WORKING]:
-                    pipe_us[pipe, self.memory_pipe] += delayed
+        delayed = sum(core_us.tolist()) - sum(self.core_cycles.tolist()) / clock
+        delays = self.delays_us.sum(axis=1).tolist()
+        if (total := sum(delays)) > 0:
+            memory_pipe = self.memory_pipe
+            for pipe, working in enumerate(pipe_us[:, WORKING].tolist()):
+                if working and pipe != memory_pipe and pipe not in SCALARS:
+                    pipe_us[pipe, memory_pipe] += delayed
+            for cause, delay in zip(MEMORY_STALLS, delays, strict=True):
+                pipe_us[memory_pipe, cause] += delayed * delay / total
         ddr_us, sram_us = float(self.ddr_us.sum()), float(self.sram_us.sum())
         return StageProfile(self.stage, core_us, pipe_us, ddr_us, sram_us)
 
@@ -90,10 +93,8 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     pricer = Pricer(stage, chip, traffic.miss_shares)
     bodies = [pricer.price(body) for body in stage.bodies]
     columns, kinds = distinct_cores(stage)
-    weights, core = np.bincount(kinds), FastCore(pricer)
-    runs = [
-        core.run(bodies, *each) for each in zip(columns.tolist(), weights.tolist(), strict=True)
-    ]
+    weights, core, task_lists = np.bincount(kinds), FastCore(pricer), columns.tolist()
+    runs = [core.run(bodies, *each) for each in zip(task_lists, weights.tolist(), strict=True)]
     # Rows are distinct cores and columns are waves, from here on.
     ends = _running_total(np.array([run.durations for run in runs], np.float64) + 1e-6)
     slowest = int(ends[:, -1].argmax())
@@ -103,7 +104,7 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     demands[4:, slowest] = _load_pipe(tasks[slowest], traffic, pricer.access_pipes)
 
     # A task draws its bytes evenly until its loads end, which is its drain before its own end.
-    length, own = float(ends[slowest, -1]), columns[slowest][columns[slowest] > 0].tolist() or [0]
+    length, own = float(ends[slowest, -1]), [*filter(None, task_lists[slowest])] or [0]
     drain = min(runs[slowest].drain, core.drain_alone(bodies, own[-1]), length)
     drawing = np.maximum(ends - drain * bool(demands[2].any()), ends * 1e-3)
     unshared = np.array(sorted({*drawing[slowest].tolist(), *drawing[:, -1].tolist(), length}))
@@ -135,7 +136,7 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
         rates = demands[2].sum(axis=1) / weights / ends[:, -1]
         lengths = _overtaken(lengths, alone, link_us, unshared, rates / (rates.max() or 1), drawing)
     # No core makes up for a late start: T ≥ its delay + its time alone
-    last_of_kind = dict(zip(kinds.tolist(), range(1, stage.cores + 1), strict=True))
+    last_of_kind = dict(zip(kinds, range(1, stage.cores + 1), strict=True))
     ranks = [last_of_kind[kind] for kind in range(len(columns))]
     delays = start_delays_us(first_task, pricer, traffic.first_wave, stage.cores, ranks)
     latest = (ends[:, -1] / chip.clock + delays).max() + miss_us.sum()
@@ -146,7 +147,7 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
         pricer,
         bodies,
         tally=core.tally(),
-        core_cycles=ends[kinds, -1],
+        core_cycles=ends[:, -1].take(kinds),
         ddr_read_bytes=ddr_read_bytes,
         ddr_write_bytes=ddr_write_bytes,
         unshared=unshared,
@@ -174,7 +175,7 @@ def _load_pipe(
     """For each task of one core: cycles of its busiest pipe, its loads, and further misses."""
     misses = tasks[:, MISS_CYCLES:] * traffic.further.T
     pipes = [pipe for pipe in _LOAD_PIPES if pipe in access_pipes] or _LOAD_PIPES
-    by_pipe = [(tasks[:, pipe], misses @ np.equal(access_pipes, pipe)) for pipe in pipes]
+    by_pipe = [(tasks[:, pipe], misses @ [own is pipe for own in access_pipes]) for pipe in pipes]
     if len(by_pipe) > 1:
         by_pipe.sort(key=lambda pipe: (pipe[1].sum(), pipe[0].sum()))
     return tasks[:, :PIPE_BYTES].max(axis=1), *by_pipe[-1]
@@ -220,13 +221,14 @@ def _overtaken(
     return np.asarray(lengths - spare * min(gained / (spare.sum() + 1e-12), 0.999))
 
 
-def distinct_cores(stage: Stage) -> tuple[Indices, Indices]:
+def distinct_cores(stage: Stage) -> tuple[Indices, list[int]]:
     """The different lists of tasks that cores have, and which of them each core has."""
-    columns = np.ascontiguousarray(stage.schedule.T)
-    firsts: dict[bytes, int] = {}
-    first = [firsts.setdefault(tasks.tobytes(), core) for core, tasks in enumerate(columns)]
-    distinct = list(firsts.values())
-    return columns[distinct], np.searchsorted(distinct, first)
+    tasks, numbers = stage.schedule.T.astype(np.intp, copy=False).tobytes(), dict[bytes, int]()
+    size = len(tasks) // stage.cores
+    kinds = [
+        numbers.setdefault(tasks[n : n + size], len(numbers)) for n in range(0, len(tasks), size)
+    ]
+    return np.frombuffer(b"".join(numbers), np.intp).reshape(len(numbers), -1), kinds
 
 
 def _lengths(boundaries: Floats) -> Floats:

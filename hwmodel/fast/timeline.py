@@ -106,9 +106,9 @@ def instruction_tallies(stage: StageTiming, limit: int) -> Iterator[tuple[Instru
     """
     _, kinds = distinct_cores(stage.stage)
     rows = defaultdict[Instruction, list[list[float]]](list)
-    for kind, _ in Counter(kinds.tolist()).most_common():
+    for kind, _ in Counter(kinds).most_common():
         if limit > 0:
-            seen = _walk(stage, int((kinds == kind).argmax()), limit)
+            seen = _walk(stage, kinds.index(kind), limit)
             limit -= len(seen)
             for each in seen:
                 rows[each.priced.instruction].append(each.row)

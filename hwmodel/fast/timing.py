@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
-
-import numpy as np
 
 from hwmodel.fast.stage import StageTiming
 from hwmodel.fast.timeline import instruction_tallies, timeline
@@ -74,12 +74,14 @@ class FastTiming(KernelTiming):
 
 
 def _segments(stage: StageTiming) -> list[Segment]:
-    times = stage.shared_us
-    if times[-1] <= _MIN_SEGMENT_US:
-        sums = [(float(times[-1]), float(stage.ddr_us.sum()), float(stage.sram_us.sum()))]
-    else:
-        length = max(times[-1] / _MAX_SEGMENTS, _MIN_SEGMENT_US)
-        cuts = np.unique(times[:-1] // length, return_index=True)[1]
-        parts = np.array([np.diff(times), stage.ddr_us, stage.sram_us])
-        sums = np.add.reduceat(parts, cuts, axis=1).T.tolist()
-    return [Segment(time, ddr / time, sram / time) for time, ddr, sram in sums if time > 0]
+    """The intervals that start within one stretch of time become one segment."""
+    times = stage.shared_us.tolist()
+    length = max(times[-1] / _MAX_SEGMENTS, _MIN_SEGMENT_US)
+    stretches = [time // length for time in times[:-1]]
+    cuts = [bisect_left(stretches, stretch) for stretch in dict.fromkeys(stretches)]
+    ddr_us, sram_us, segments = stage.ddr_us.tolist(), stage.sram_us.tolist(), []
+    for first, end in pairwise([*cuts, len(stretches)]):
+        if (time := times[end] - times[first]) > 0:
+            ddr, sram = sum(ddr_us[first:end]), sum(sram_us[first:end])
+            segments.append(Segment(time, ddr / time, sram / time))
+    return segments

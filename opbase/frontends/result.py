@@ -46,6 +46,10 @@ class VariantResult:
     ranks: dict[int, Trace] = field(default_factory=dict)  # of a cluster, all that were simulated
 
     @property
+    def cycles(self) -> int:
+        return round(self.time_us * self.trace.chip.clock)
+
+    @property
     def utilization(self) -> dict[str, float]:
         return self.trace.utilization(self.time_us)
 
@@ -67,7 +71,7 @@ class VariantResult:
             "time_us": self.time_us,
             **self.figures,
             "device_us": self.trace.device_us,
-            "cycles": round(self.time_us * self.trace.chip.clock),
+            "cycles": self.cycles,
             "instructions": self.trace.instructions,
             "verified": self.verified,
             "assumptions": self.assumptions,

@@ -60,6 +60,14 @@ def test_a_lone_kernel(seed):
     assert run([call], chip).device_us == trace.device_us
 
 
+@pytest.mark.parametrize("shape", [(2048, 4096), (1009, 2053), (700, 3001)])
+def test_waits_stay_within_the_run_where_a_light_core_overtakes(shape):
+    """The core that pads the edges is the slowest, and loads little."""
+    timing = run([("pad", [shape], {"pad_width": 1}, {})], CHIPS[0]).kernels[0].timing
+    assert max(timing.stalls_us.values()) <= timing.core_us["vector"]
+    assert all(stage.pipe_us.min() > -1e-6 for stage in timing.stages)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_overlapping_kernels(seed):
     rng, chip = np.random.default_rng(100 + seed), eager_host(CHIPS[seed % 4])

@@ -175,10 +175,13 @@ def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: C
     except OpbaseError as error:
         is_finding = error.status in (Status.RACE, Status.DEADLOCK)
         return row | {"status": FAILED if is_finding else INFEASIBLE, "reason": str(error)}
-    figures = result.to_json()
-    figures |= {f"{name}_utilization": share for name, share in figures["utilization"].items()}
+    shares = result.utilization
     return row | {
-        **{name: figures[name] for name in (*METRICS, "verified")},
+        **{name: getattr(result, name) for name in ("time_us", "cycles", "peak_memory_bytes")},
+        **{f"{name}_utilization": shares[name] for name in ("cube", "vector", "ddr")},
+        "device_us": result.trace.device_us,
+        "instructions": result.trace.instructions,
+        "verified": result.verified,
         **result.figures,
         "status": FAILED if result.mismatches else OK,
         "bottleneck": explain(result.trace, result.time_us).bottleneck,

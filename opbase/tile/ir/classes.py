@@ -59,17 +59,15 @@ def classify(loop: Loop, signature: Sequence[Expr], scope: Scope) -> tuple[list[
     The scope is left in the grid, at all its points.
     """
     count = int(loop.count)
-    codes, radix = np.zeros(count, np.int64), 1
-    for column in columns(loop, count, signature, scope):
-        least = column.min()
-        spread = int(column.max() - least) + 1
-        if radix * spread >= 2**62:
-            codes, radix = np.unique(codes, return_inverse=True)[1], count
-        codes, radix = codes * spread + (column - least), radix * spread
-    if radix == 1:
-        return [0], codes
-    _, firsts, classes = np.unique(codes, return_index=True, return_inverse=True)
-    return firsts.tolist(), classes
+    classes = np.zeros(count, np.intp)
+    if not (keys := columns(loop, count, signature, scope)):
+        return [0], classes
+    order, is_first = np.lexsort(keys[::-1]), np.zeros(count, bool)
+    for key in keys:
+        ordered = key[order]
+        is_first[1:] |= ordered[1:] != ordered[:-1]
+    classes[order] = is_first.cumsum()
+    return [order.item(0), *order[is_first].tolist()], classes
 
 
 def _arrays(values: Sequence[Any]) -> list[Any]:

@@ -97,7 +97,7 @@ def parts(values: Iterable[Int], whole_up_to: int = -1) -> dict[Expr, None]:
     pending = list(values)
     while pending:
         value = pending.pop()
-        if isinstance(value, Expr) and value not in seen:
+        if type(value) is Expr and value not in seen:
             seen[value] = None
             if value.level > whole_up_to:
                 pending += value.args

@@ -130,7 +130,8 @@ class CopyAccess(Access):
         sampled = levels if levels and self._count(levels) > most else 0
         runs = self._runs(levels & ~sampled, sampled)
         passes, pass_share, part, iterations = 1.0, 1.0, 1.0, 1.0
-        low = high = runs.scope(view.offset) + 0 * runs.points
+        low = runs.scope(view.offset)
+        low = high = low if isinstance(low, np.ndarray) else np.full(len(runs.points), low)
         for loop, count, (_, share) in zip(site.loops, runs.counts, site.places, strict=False):
             mean = count if isinstance(count, int) else float(count.sum()) / (count.size or 1)
             part *= share / max(mean, 1.0)
@@ -171,8 +172,8 @@ class CopyAccess(Access):
         return len(self._grid.points) * prod(means)
 
     def _tasks(self, runs: _Runs) -> Ints:
-        tasks: Ints = self._grid.first_task + runs.points[runs.kept]
-        return tasks
+        points: Ints = runs.points[runs.kept]
+        return points + self._grid.first_task if self._grid.first_task else points
 
     @cached_property
     def _loop_roles(self) -> tuple[dict[int, int], int]:

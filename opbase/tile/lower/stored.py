@@ -17,12 +17,14 @@ class StoredLayout:
     def bounds(self, low: Ints, high: Ints, view: Ref) -> tuple[Ints, Ints]:
         """The first byte and the end of a view that moves from one offset to the other."""
         layout = self._layout
-        reaches = [(size - 1) * step for size, step in zip(view.dims, view.strides, strict=True)]
-        below = sum(reach for reach in reaches if reach < 0)
+        below = above = 0
+        for size, step in zip(view.dims, view.strides, strict=True):
+            reach = (size - 1) * step
+            below, above = below + min(reach, 0), above + max(reach, 0)
+        low = low + below if below else low
         if layout.format.is_blocked:
-            return self._block_starts(low + below), np.full(len(low), layout.span_bytes)
-        end = (high + (sum(reaches) - below + 8 // min(self._bits, 8))) * self._bits // 8
-        starts = self.in_bytes(low + below if below else low)
+            return self._block_starts(low), np.full(len(low), layout.span_bytes)
+        starts, end = self.in_bytes(low), self._bytes(high + (above + 8 // min(self._bits, 8)))
         return starts, np.minimum(np.maximum(end, starts + 1), layout.span_bytes)
 
     def boxes(
@@ -40,7 +42,10 @@ class StoredLayout:
 
     def in_bytes(self, offsets: Ints) -> Ints:
         """Data may point outside the operand. The checks report that, and timing goes on."""
-        return np.minimum(np.maximum(offsets * self._bits // 8, 0), self._layout.span_bytes - 1)
+        return np.minimum(np.maximum(self._bytes(offsets), 0), self._layout.span_bytes - 1)
+
+    def _bytes(self, elements: Ints) -> Ints:
+        return elements * (self._bits // 8) if self._bits >= 8 else elements * self._bits // 8
 
     def _block_steps(self) -> tuple[int, list[int]]:
         """The axis that is cut into blocks, and the bytes of a step on each: there, of a block."""
