@@ -250,3 +250,25 @@ def test_a_result_whose_name_is_no_plain_word_outlives_the_graph(tmp_path):
     (tmp_path / "dotted.yaml").write_text(yaml.safe_dump(data))
     result = ob.run_workload(ob.load_workload(tmp_path / "dotted.yaml"))
     assert (result.variants["default"].outputs["layer0.y"] == 2).all()
+
+
+@pytest.mark.parametrize(("count", "captures", "total"), [(2, 1, 3 * 1), ("i + 1", 3, 0 + 1 + 3)])
+def test_only_an_outer_index_that_the_steps_see_makes_a_new_capture(
+    tmp_path, monkeypatch, count, captures, total
+):
+    inner = {"op": "add", "in": "x", "out": "x", "attrs": {"scalar": "i"}}
+    graph = {
+        "graph": True,
+        "name": "g",
+        "replays": 0,
+        "steps": [{"repeat": count, "steps": [inner]}],
+    }
+    steps = [{"repeat": 1, "steps": [graph]}, {"repeat": 3, "steps": [{"replay": "g"}]}]
+    data = {"tensors": {"x": {"shape": [16], "init": 0}}, "steps": steps, "outputs": ["x"]}
+    (tmp_path / "loops.yaml").write_text(yaml.safe_dump(data))
+    made, enter = set(), ob.Graph.__enter__
+    monkeypatch.setattr(ob.Graph, "__enter__", lambda self: made.add(self) or enter(self))
+    workload = ob.load_workload(tmp_path / "loops.yaml")
+    ob.run_workload(workload, values=False)
+    assert len(made) == captures
+    assert (ob.run_workload(workload).variants["default"].outputs["x"] == total).all()

@@ -45,7 +45,7 @@ class NamedGraph:
     ) -> None:
         self._scope, self._run, self._options = scope, run, options
         data = scope.document.data
-        self._words = set(_words(value_at(data, (*scope.keys, "steps")), (), None))
+        self._words = _free_words(value_at(data, (*scope.keys, "steps")))
         self._words_outside = {
             word
             for key in ("steps", "outputs")
@@ -152,6 +152,16 @@ def _buffer(memory: Memory | None) -> Any:
 
 def _shape(memory: Memory | None) -> tuple[int, ...] | None:
     return memory.shape if isinstance(memory, Tensor) else None
+
+
+def _free_words(node: Any) -> set[str]:
+    """Without the indices of loops inside it, on which no outer loop has any effect."""
+    if isinstance(node, list):
+        return {word for child in node for word in _free_words(child)}
+    if not (isinstance(node, dict) and "steps" in node):
+        return set(_words(node, (), None))
+    index = {node.get("index") or "i"} if "repeat" in node else set()
+    return {*_words(node | {"steps": None}, (), None)} | (_free_words(node["steps"]) - index)
 
 
 def _words(node: Any, path: Keys, skipped: Keys | None) -> Iterator[str]:

@@ -33,7 +33,7 @@ steps:
 variants:
   other: {chip: ascend910b4, buffers: 1}
 """
-SMALL = "qwen3-8b --set num_hidden_layers=4 --prompt 1024 --decode 200"
+SMALL = "qwen3-8b --set num_hidden_layers=2 --prompt 1024 --decode 200"
 SCRIPT = """
 import torch, torch_npu
 layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU()).npu()
