@@ -479,6 +479,10 @@ def rounds_through_generators(x, out):
     next(unused)
 
 
+def comprehension_as_a_statement(x, out):
+    [move(x[i], out[i]) for i in tk.grid(4)]
+
+
 def rounds_counted_exactly(x, out):
     OUTSIDE.clear()
     for _ in tk.loop(4):
@@ -498,6 +502,7 @@ def size_of_an_edge_tile(x, out):
         shown_as_text,
         identities_of_other_things,
         rounds_through_generators,
+        comprehension_as_a_statement,
         rounds_counted_exactly,
         size_of_an_edge_tile,
         reused_temporaries,

@@ -199,7 +199,7 @@ class Executor:
         if accumulator is not None and copy.writes[0].space == "GM":
             sums = accumulator.result()
             if isinstance(sums, Window) and not isinstance(copy.scale, Ref | Expr):
-                return replace(sums, flat=self._drained(sums.flat, copy))
+                return replace(sums, flat=self._drained(sums.flat, copy).ravel())
         return self._drained(as_array(self._read(source)), copy)
 
     def _drained(self, values: Array, copy: Copy) -> Array:
@@ -212,8 +212,8 @@ class Executor:
             values = values.astype(np.float32) * self._number(scale, 2).astype(np.float32)
         if copy.relu:
             values = np.maximum(values, 0)
-        if dtype is DType.INT8:
-            values = np.clip(np.rint(values), -128, 127)
+        if not dtype.is_float and dtype.bits < 32 and dtype is not DType.BOOL:
+            values = np.clip(np.rint(values), int(dtype.iinfo.min), int(dtype.iinfo.max))
         return values.astype(dtype.numpy, copy=False)
 
     def _mmad(self, mmad: Mmad) -> None:

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, Status
-from opbase.core.source import Source, caller_outside
+from opbase.core.source import Source, caller_outside, is_ours
 
 _LANGUAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _blamed: ContextVar[Source | None] = ContextVar("line being translated", default=None)
@@ -59,6 +59,11 @@ def unwritten_read(name: str, space: str, reader: Source, user: Source) -> Kerne
 
 def here() -> Source:
     return _blamed.get() or caller_outside(_LANGUAGE_FOLDER, 2)
+
+
+def in_users_code() -> bool:
+    """The built-in operators are spared the checks of what an author may have meant."""
+    return not is_ours(here().file)
 
 
 @contextmanager

@@ -8,8 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opbase.core.source import is_ours
-from opbase.tile.ir.errors import KernelError, here
+from opbase.tile.ir.errors import KernelError, here, in_users_code
 from opbase.tile.ir.scalar_ops import OPERATIONS
 
 WIDEST = 2**63
@@ -169,6 +168,8 @@ def is_condition(value: object) -> int:
     """True for a plain truth value, and 1 for a symbolic one."""
     if not isinstance(value, Expr):
         return isinstance(value, Truth | bool)
+    if value.op in SOURCES:
+        return int(value.op != "trips" and (value.low, value.high) == (0, 1))  # a loaded bool
     combines = value.op in ("&", "|", "^") and value.low >= 0 and value.high <= 1
     return int(value.op in _COMPARISONS or (combines and all(map(_is_truth, value.args))))
 
@@ -267,12 +268,12 @@ def _derived(owner: Expr, key: tuple[Any, ...], args: tuple[Int, ...], has_float
 
 
 def _on_integers(op: str, args: tuple[Int, ...]) -> Int:
-    if op in _SEE_OVERFLOW and any(map(_may_overflow, args)) and not is_ours(here().file):
+    if op in _SEE_OVERFLOW and any(map(_may_overflow, args)) and in_users_code():
         args = tuple(apply("wrap", arg, WIDEST) if _may_overflow(arg) else arg for arg in args)
-    if op in PARTIAL and _may_be_undefined(op, args[1]) and not is_ours((line := here()).file):
+    if op in PARTIAL and _may_be_undefined(op, args[1]) and in_users_code():
         least, most, multiple = _range(op, *args)
         # With a single value it would be folded away, and its guard with it.
-        return Expr(op, args, least, max(most, least + 1), multiple, line)
+        return Expr(op, args, least, max(most, least + 1), multiple, here())
     result = _simplified(op, *args)
     if result is None:
         least, most, multiple = _range(op, *args)
@@ -401,6 +402,11 @@ def select(condition: Int, if_true: Int, if_false: Int) -> Int:
 def truth(condition: Any) -> Int:
     """A condition that a kernel's author gave, as an integer that is zero where it fails."""
     if isinstance(condition, Expr):
+        if _is_inverted_number(condition):
+            raise KernelError(
+                "~ flips the bits of a number, such as the value of a tk.var, so this always "
+                "holds; write `number == 0` for its opposite"
+            )
         return condition != 0 if condition.is_float else condition
     if not isinstance(condition, int | float | np.generic):
         raise KernelError(
@@ -413,6 +419,14 @@ def truth(condition: Any) -> Int:
             "`condition == 0` for its opposite, or `!= 0` after a number"
         )
     return int(bool(condition))
+
+
+def _is_inverted_number(value: Int) -> bool:
+    if not isinstance(value, Expr) or value.op not in ("-", "|", "&"):
+        return False
+    if value.op == "-":
+        return is_constant(value.args[0], -1)
+    return (any if value.op == "|" else all)(map(_is_inverted_number, value.args))
 
 
 def to_float(value: Int | float) -> Any:

@@ -8,10 +8,11 @@ from typing import ClassVar
 from opbase.core.dtypes import DType, DTypeLike, as_dtype
 from opbase.core.layout import BLOCK_BYTES, block_elements
 from opbase.tile.ir import expr
-from opbase.tile.ir.errors import KernelError, here
-from opbase.tile.ir.expr import Int
+from opbase.tile.ir.errors import KernelError, here, in_users_code
+from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.memory import SpaceName, Storage
 from opbase.tile.ir.nodes import NextSlot
+from opbase.tile.ir.terms import parts, substitute
 from opbase.tile.language.builder import current
 from opbase.tile.language.view import View, whole
 
@@ -80,7 +81,7 @@ def check_alignment(view: View) -> None:
     block = block_elements(view.dtype)
     if expr.step(view.offset) % block:
         where = f"element offset {view.offset}, which is"
-        if isinstance(view.offset, expr.Expr):
+        if isinstance(view.offset, Expr):
             where = f"element offsets in steps of {view.offset.step}, which are"
         raise KernelError(
             f"{view} starts at {where} not aligned to {BLOCK_BYTES} bytes; start it at a multiple "
@@ -110,6 +111,28 @@ def common_shape(views: Sequence[View], what: str, broadcast: bool = False) -> t
                 raise _mismatch(views, what)
         shape.append(least)
     return tuple(shape)
+
+
+def check_tilings(sources: Sequence[View], shape: Sequence[Int], what: str) -> None:
+    """Only an edge may clip a tile of data. A narrower tiling would drop a part of every tile."""
+    for tile in sources:
+        if tile.storage.owner is None or tile.storage.allocated:
+            continue
+        for own, least in zip(reversed(tile.shape), reversed(shape), strict=False):
+            is_narrower = isinstance(own, Expr) and own.high > expr.high(least)
+            if is_narrower and in_users_code() and _at_first(own) > expr.high(least):
+                raise KernelError(
+                    f"{what}: {tile} is larger than the shape {[*map(expr.high, shape)]} of the "
+                    "other tiles; cut all with the same tile sizes, or slice this one"
+                )
+
+
+def _at_first(size: Int) -> int:
+    """The least that it is in the first iteration of all loops."""
+    for part in parts([size]):
+        if part.op == "index":
+            size = substitute(size, part, 0)
+    return expr.low(size)
 
 
 def _mismatch(views: Sequence[View], what: str) -> KernelError:

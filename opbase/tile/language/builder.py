@@ -12,6 +12,7 @@ from typing import NamedTuple
 from hwmodel.program.instructions import Pipe
 from hwmodel.spec.chip import Chip
 from opbase.core.errors import OpbaseError
+from opbase.core.source import Source
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Int
 from opbase.tile.ir.memory import LoopHeader, Ref
@@ -57,6 +58,7 @@ class Builder:
         self.suspended: list[Loop] = []  # stopped at a barrier, with their tiles still alive
         self.open_unrolled: list[int] = []  # the length of `loops` at each open unrolled loop
         self.vector_core: int | None = None  # named by an open `tk.vector_core`
+        self.unentered: dict[object, Source] = {}  # each tk.when that no `with` has taken yet
         self.is_dead = False  # in a block that never runs
         self._inserted: set[Statement] = set()
         self.begin_stage()

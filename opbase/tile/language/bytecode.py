@@ -100,6 +100,9 @@ class Code:
                 part.opname.startswith((*_ON_NAMES, *_ON_CONSTANTS, *_ARITHMETIC)) for part in parts
             )
             names = [name for part in parts if is_plain for name in _names_loaded(part)]
+            if is_plain and sum(dis.stack_effect(part.opcode, part.arg) for part in parts) == 1:
+                # Newer Pythons load the first name together with one from before the test.
+                names += _names_loaded(self._instructions[position - len(parts) - 1])[-1:]
             has_number = last.opname in _ON_CONSTANTS and type(last.argval) in (int, float)
             tests.append(IdentityTest(self._line(position) or 0, has_number, names))
         return tests

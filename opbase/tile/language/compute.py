@@ -14,7 +14,14 @@ from opbase.tile.ir.access import has_rows_off_blocks, rearrangement
 from opbase.tile.ir.errors import KernelError, VectorLacksDtype, here
 from opbase.tile.ir.expr import Int
 from opbase.tile.ir.nodes import Compute
-from opbase.tile.language.buffers import UB, Space, check_alignment, common_shape, new_buffer
+from opbase.tile.language.buffers import (
+    UB,
+    Space,
+    check_alignment,
+    check_tilings,
+    common_shape,
+    new_buffer,
+)
 from opbase.tile.language.builder import current
 from opbase.tile.language.view import View, clipped
 
@@ -161,6 +168,7 @@ def elementwise(
     shape = common_shape([*tiles, out] if isinstance(out, View) else tiles, name, broadcast=True)
     if isinstance(out, View) and out.ndim == len(shape):
         shape = common_shape([clipped(out, shape), out], name)
+    check_tilings(tiles, shape, name)
     fitted = [_fitted(operand, shape) for operand in operands]
     return emit(
         name,

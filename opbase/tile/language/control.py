@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from opbase.core.errors import Status
+from opbase.core.source import is_ours
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Expr, Int
@@ -21,6 +22,7 @@ MAX_GRID_POINTS = 1 << 24
 MAX_ITERATIONS = 1 << 26
 MAX_WHILE_ITERATIONS = 1 << 18
 MAX_STAGES = 4096
+_WHEN_NEEDS_WITH = "tk.when decides nothing by itself; write `with tk.when(condition):`"
 
 
 def loop(count: Int, *, stages: int = 1) -> Iterator[Int]:
@@ -65,6 +67,7 @@ def break_() -> None:
     traced = builder.loops[-1]
     if traced.is_grid:
         raise KernelError("grid points are independent, so one can only tk.continue_()")
+    python_state.refuse_else(traced.source)
     if traced.early_exit is None:
         running = Variable(here(), builder.loops[-2])
         around = builder.bodies[-len(builder.controls[-1].conditions) - 2]
@@ -146,9 +149,15 @@ class when:
 
     def __init__(self, condition: Int) -> None:
         self._condition = expr.truth(condition)
+        if not is_ours(sys._getframe(1).f_code.co_filename):
+            current().unentered[self] = here()
+
+    def __bool__(self) -> bool:
+        raise KernelError(_WHEN_NEEDS_WITH)
 
     def __enter__(self) -> None:
         builder, condition = current(), self._condition
+        builder.unentered.pop(self, None)
         control = builder.controls[-1]
         self._was_dead, self._left = builder.is_dead, control.left
         always = expr.is_constant(condition, 1)
@@ -211,6 +220,8 @@ def barrier() -> None:
 def check_closed(builder: Builder) -> None:
     if len(builder.loops) > 1:
         raise _ended_early(builder)
+    for source in builder.unentered.values():
+        raise KernelError(_WHEN_NEEDS_WITH, source=source)
 
 
 def _call(frame: FrameType | None) -> Hashable:

@@ -22,6 +22,7 @@ from opbase.tile.language.buffers import (
     Space,
     Workspace,
     check_alignment,
+    check_tilings,
     common_shape,
     new_buffer,
 )
@@ -53,6 +54,8 @@ def copy(
         target = new_buffer(
             target, source.shape, new_dtype, source.storage.name, source.storage.allocated
         )
+    elif dtype is not None and as_dtype(dtype) is not target.dtype:
+        raise KernelError(f"a copy to {target} gives {target.dtype}, not {as_dtype(dtype)}")
     if source.space != "L0C" and (relu or scale is not None or source.dtype != target.dtype):
         raise KernelError(
             f"cannot copy {source} to {target}: only a copy out of L0C converts, scales or applies "
@@ -61,6 +64,7 @@ def copy(
     if atomic:
         check_atomic(target)
     shape = common_shape([source, target], "copy")
+    check_tilings([source], shape, "copy")
     for end in (source, target):
         check_alignment(end)
         _check_whole_bytes(end)

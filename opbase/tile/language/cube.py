@@ -25,7 +25,7 @@ def mmad(
     a: View,
     b: View,
     *,
-    init: Int = False,
+    init: Int | None = None,
     bias: View | None = None,
     hf32: bool = False,
     scales: tuple[View, View] | None = None,
@@ -50,8 +50,8 @@ def mmad(
         raise KernelError(
             f"mmad of {a} needs the same dtype in {b}, and {accumulator_dtype(a.dtype)} in L0C"
         )
-    if bias is not None and (bias.space != "L1" or bias.ndim != 1):
-        raise KernelError(f"a bias is one row in L1, not {bias}")
+    if bias is not None:
+        _check_bias(bias, acc, b, init)
     (m, k), (other_k, n) = a.shape, b.shape
     fixed = isinstance(k, int) and isinstance(other_k, int)
     uneven = fixed and a.dims[1] != b.dims[0] and not (a.storage.allocated or b.storage.allocated)
@@ -70,7 +70,7 @@ def mmad(
         block = _scale_block(a, b, scales, bias)
         blocks = expr.ceil_div(k, block)
         reads += (clipped(scales[0], (m, blocks)), clipped(scales[1], (blocks, n)))
-    start = init if isinstance(init, expr.Expr) else int(init)
+    start = init if isinstance(init, expr.Expr) else int(init or 0)
     current().add(
         Mmad(
             here(),
@@ -84,6 +84,16 @@ def mmad(
             scale_block=block,
         )
     )
+
+
+def _check_bias(bias: View, acc: View, b: View, init: Int | None) -> None:
+    if bias.space != "L1" or bias.ndim != 1:
+        raise KernelError(f"a bias is one row in L1, not {bias}")
+    if init is None:
+        raise KernelError("the accumulator starts from the bias, so say where with init=")
+    is_short = isinstance(b.shape[1], int) and bias.dims[0] < b.dims[1] and not b.storage.allocated
+    if is_short or (bias.dtype.is_float and not acc.dtype.is_float):
+        raise KernelError(f"{bias} is no bias for {b.dims[1]} columns of {acc.dtype}")
 
 
 def _scale_block(a: View, b: View, scales: tuple[View, View], bias: View | None) -> int:

@@ -11,7 +11,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from opbase.core.python_objects import names_in
@@ -31,6 +31,7 @@ from opbase.tile.language.symbols import (
     variable,
     watch_symbols,
 )
+from opbase.tile.language.syntax import drops_comprehension, has_else
 
 # A state that keeps changing is followed through this many iterations, and then refused.
 _MOST_PASSES = 16
@@ -40,7 +41,7 @@ def passes(loop: Loop) -> Iterator[bool]:
     """Yields for each time that the loop's body has to be traced, with whether it is a repeat."""
     count = loop.count
     watch = None if expr.is_constant(count, 1) else start_watch()
-    is_wrapped = watch is not None and _is_wrapped(sys._getframe())
+    is_wrapped = watch is not None and _is_wrapped(sys._getframe(), watch.kernel)
     yield False
     if watch is None:
         return
@@ -64,6 +65,16 @@ def passes(loop: Loop) -> Iterator[bool]:
         raise watch.carried(changing, loop)
 
 
+def refuse_else(loop: Source) -> None:
+    """For a loop with a tk.break_."""
+    if not is_ours(loop.file) and has_else(loop):
+        raise KernelError(
+            "Python does not see a tk.break_(), so this loop's `else` would always run; set a "
+            "tk.var before the tk.break_(), and test it with tk.when",
+            source=loop,
+        )
+
+
 def start_watch() -> Watch | None:
     return Watch(frames) if (frames := watch_symbols()) else None
 
@@ -80,6 +91,7 @@ class Watch:
         self._snapshots = Snapshots(self.forms.of, packages, names)
         # Appending to a list from outside the kernel is mostly logging, as it outlives the trace.
         kernel = frames[-1]
+        self.kernel = kernel.f_code
         outside = [*kernel.f_code.co_freevars, *kernel.f_code.co_names, "self"]
         self._snapshots.codes.update(frame.f_code for frame in frames)
         self._snapshots.take_as_logs({name: variable(kernel, name) for name in outside})
@@ -193,7 +205,7 @@ def _variables(frame: FrameType) -> dict[str, object]:
     return {name: shared[name] for name in used if name in shared} | {**frame.f_locals}
 
 
-def _is_wrapped(frame: FrameType) -> bool:
+def _is_wrapped(frame: FrameType, kernel: CodeType) -> bool:
     """Whether the loop whose generator this is goes through an iterator, such as `enumerate`.
 
     In the end a `for` statement has to take its rounds, or they would be counted or collected.
@@ -203,13 +215,13 @@ def _is_wrapped(frame: FrameType) -> bool:
         frame = frame.f_back
         if is_ours(frame.f_code.co_filename):
             continue
-        code = code_of(frame.f_code)
-        if not code.is_in_for_statement(frame.f_lasti):
+        code, line = code_of(frame.f_code), Source(frame.f_code.co_filename, frame.f_lineno)
+        if not (code.is_in_for_statement(frame.f_lasti) or drops_comprehension(line, kernel)):
             raise KernelError(
                 "a loop is traced once, so Python cannot count or collect its rounds, as with "
                 "list(), sum() or a comprehension; write a `for` statement, and use the loop's own "
                 "count, a tk.var, or range() to unroll it",
-                source=Source(frame.f_code.co_filename, frame.f_lineno),
+                source=line,
             )
         for name in code.called_in_header(frame.f_lasti)[:1]:
             is_wrapped |= _makes_iterators(variable(frame, name) or frame.f_builtins.get(name))

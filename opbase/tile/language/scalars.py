@@ -1,5 +1,6 @@
 """The scalar unit: variables, single elements of tensors and tiles, and checks of them."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from hwmodel.program.instructions import Pipe, issuing_pipe
 from opbase.core.dtypes import DType
+from opbase.core.source import is_ours
 from opbase.tile.ir import expr
-from opbase.tile.ir.errors import KernelError, here
+from opbase.tile.ir.errors import KernelError, here, in_users_code
 from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Assign, Definition, Guard, Read, ScalarLoad, ScalarStore, Variable
@@ -122,6 +124,8 @@ def lookup(table: Sequence[int], index: Int) -> Int:
     values, index = np.asarray(table), expr.integer(index, "an index")
     if values.dtype.kind == "f":
         raise KernelError("tk.lookup takes a list of whole numbers; pass floats in a tk.constant")
+    if values.ndim != 1:
+        raise KernelError("tk.lookup takes a flat list; flatten it, and work out one index")
     values = values.astype(np.int64)
     if not isinstance(index, Expr):
         return int(values[index])
@@ -133,8 +137,8 @@ def lookup(table: Sequence[int], index: Int) -> Int:
 
 
 def bounded(value: Int, least: int, most: int) -> Int:
-    """States a range that the tracer cannot work out. One that data breaks is an error."""
-    if sources_in([value]):
+    """States a range that the tracer cannot work out. One that does not hold is an error."""
+    if sources_in([value]) or not is_ours(sys._getframe(1).f_code.co_filename):
         inside = (value >= least) & (value <= most)
         require(inside, f"{{}} is out of range: tk.bounded says {least} to {most}", value)
     return expr.bounded(value, least, most)
@@ -156,6 +160,9 @@ def require(condition: Int | Ref, message: str, quoted: Int = 0) -> None:
 def _element(element: Ref, what: str) -> Ref:
     if not isinstance(element, Ref) or element.space not in ("GM", "UB") or element.size != 1:
         raise KernelError(f"{what} takes one element in global memory or UB, not {element!r}")
+    for size in element.shape:
+        if isinstance(size, Expr) and in_users_code():
+            require(size > 0, f"the element of {what} is out of range, so its slice is empty")
     return element
 
 

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import MethodType
+from contextlib import suppress
+from types import CellType, FunctionType, GeneratorType, MethodType
 from typing import Any, Literal, overload
+
+import numpy as np
 
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DTypeLike, Format
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
+from opbase.core.source import Source, is_ours
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import integers
 from opbase.tile.ir.memory import Storage
@@ -86,6 +90,9 @@ def trace(
             unrolled |= {request.call}
         finally:
             active.reset(token)
+    if isinstance(returned, GeneratorType):
+        line = Source(returned.gi_code.co_filename, returned.gi_code.co_firstlineno)
+        raise KernelError(f"{name} has a `yield`, so none of it would run", source=line)
     check_closed(builder)
     guard_undefined_scalars(traced)
     pipeline_loops(traced)
@@ -112,8 +119,34 @@ def scratch(shape: Sequence[int], dtype: DTypeLike, format: Format = Format.ND) 
 def constant(shape: Sequence[int], dtype: DTypeLike, make: Callable[[], Array]) -> View:
     """A table in global memory that the host prepares. `make` runs only if values are computed."""
     table = scratch(shape, dtype)
-    current().kernel.constants[table.storage.operand] = make
+    source, make = here(), _with_present_variables(make)
+
+    def checked() -> Array:
+        values = np.asarray(make())
+        if values.shape not in (table.dims, (table.size,), ()):
+            problem = f"has the shape {list(values.shape)}, not {list(table.dims)}"
+        elif not table.dtype.is_float and (values.astype(table.dtype.numpy) != values).any():
+            problem = f"has values that {table.dtype} cannot hold"
+        else:
+            return values if values.ndim else np.full(table.size, values)
+        raise KernelError(f"the table of this tk.constant {problem}", source=source)
+
+    current().kernel.constants[table.storage.operand] = make if is_ours(source.file) else checked
     return table
+
+
+def _with_present_variables(make: Callable[[], Array]) -> Callable[[], Array]:
+    """It runs later, when a loop around it would have moved the variables of its closure on."""
+    if not isinstance(make, FunctionType) or not make.__closure__:
+        return make
+    cells = []
+    for cell in make.__closure__:
+        with suppress(ValueError):  # it has no value yet
+            cell = CellType(cell.cell_contents)
+        cells.append(cell)
+    frozen = FunctionType(make.__code__, make.__globals__, None, make.__defaults__, tuple(cells))
+    frozen.__kwdefaults__ = make.__kwdefaults__
+    return frozen
 
 
 def bypass_l2(view: View) -> None:

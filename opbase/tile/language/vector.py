@@ -244,4 +244,7 @@ def arange(length: Int, dtype: DTypeLike, start: Int = 0, *, out: Target = None)
     """The row `start, start + 1, ...`."""
     target = as_dtype(dtype)
     check_dtype("arange", target)
+    check_number("arange", start, target)
+    if isinstance(length, int) and not (isinstance(start, expr.Expr) or target.is_float):
+        check_number("arange", start + max(length - 1, 0), target)
     return emit("arange", (start, length), out, shape=(length,), dtype=target, passes=["basic"] * 2)

@@ -16,7 +16,7 @@ from opbase.core.errors import Status
 from opbase.core.layout import Shape, dense_strides, reshaped_strides
 from opbase.core.source import is_ours
 from opbase.tile.ir import expr
-from opbase.tile.ir.errors import KernelError, here
+from opbase.tile.ir.errors import KernelError, here, in_users_code
 from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.memory import Ref, Reindexing, Storage
 from opbase.tile.ir.nodes import Compute, Guard
@@ -211,7 +211,7 @@ class View(Ref, Arithmetic):
         length = size - start
         asked = None
         if index.stop is not None:
-            stop = _from_end(index.stop, size)
+            stop = _slice_end(_from_end(index.stop, size), size)
             asked = difference(stop, start)
             length = expr.minimum(asked, length)
             if isinstance(stop, Expr) and stop.op in ("load", "read") and isinstance(size, int):
@@ -310,6 +310,17 @@ def _leaves_gaps(shape: Sequence[Int], other: Shape) -> bool:
         and prod(map(expr.high, shape[:axis])) not in accumulate(other, mul, initial=1)
         for axis, size in enumerate(shape)
     )
+
+
+def _slice_end(stop: Int, size: Int) -> Int:
+    """A symbol counts from the end as in `x[:-i]`, unless it has both signs."""
+    if not isinstance(stop, Expr) or stop.low >= 0 or not in_users_code():
+        return stop
+    if stop.high <= 0:
+        return expr.select(stop < 0, size + stop, 0)
+    message = "a slice ends at {}; write tk.maximum(end, 0), or add the size to count from the end"
+    current().add(Guard(here(), stop < 0, 1, "", message, stop))
+    return stop
 
 
 def _from_end(index: Int, size: Int) -> Int:

@@ -1,6 +1,7 @@
-"""Guards the scalars that have no value: a quotient by zero, and a shift by 64 bits or more.
+"""Guards the scalars that have no value.
 
-Computing one is harmless, as in `tk.select(n > 0, total // n, 0)`, so the guard goes to its use.
+They are a quotient by zero, a shift by 64 bits or more, and a scalar whose loop has ended. Making
+one is harmless, as in `tk.select(n > 0, total // n, 0)`, so only a use of it is an error.
 """
 
 from functools import reduce
@@ -8,10 +9,22 @@ from operator import and_, or_
 
 from opbase.core.source import Source, is_ours
 from opbase.tile.ir import expr
+from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import PARTIAL, SOURCES, Expr, Int
-from opbase.tile.ir.nodes import Guard, Instruction, Loop, Statement, TracedKernel, When, walk
+from opbase.tile.ir.nodes import (
+    Guard,
+    Instruction,
+    Loop,
+    NextSlot,
+    Read,
+    Statement,
+    TracedKernel,
+    When,
+    walk,
+)
 from opbase.tile.ir.terms import parts
 
+_UNPLACED = (When, Read, NextSlot)
 _BY_ZERO = (
     "a scalar is divided by zero, and the result is used; divide only where the divisor is not "
     "zero, or by its maximum with 1"
@@ -23,10 +36,31 @@ def guard_undefined_scalars(kernel: TracedKernel) -> None:
     statements = [each for stage in kernel.stages for each in walk([stage])]
     if all(is_ours(each.source.file) for each in statements if isinstance(each, Instruction)):
         return
-    if _partial_operations([number for each in statements for number in _numbers(each)]):
+    used = [part for stage in kernel.stages for part in _checked_parts(stage, set())]
+    if any(map(_is_partial, used)):
         for block in statements:
             if isinstance(block, Loop | When):
                 block.body[:] = [new for each in block.body for new in (*_guards(each), each)]
+
+
+def _checked_parts(loop: Loop, indices: set[Int]) -> list[Expr]:
+    """The scalars in a loop, which may depend on no index but its own and the outer ones."""
+    indices, own, found = indices | {loop.index}, [*loop.body], []
+    for statement in own:  # which grows
+        if isinstance(statement, When):
+            own += statement.body
+        elif isinstance(statement, Loop):
+            found += _checked_parts(statement, indices)
+    used = parts([number for statement in own for number in _numbers(statement)])
+    for index in (part for part in used if part.op == "index" and part not in indices):
+        user = next(statement for statement in own if index in parts(_numbers(statement)))
+        sources = (each.source for each in walk([user, loop]) if not isinstance(each, _UNPLACED))
+        raise KernelError(
+            "this uses the index of a loop that has ended, or a scalar from inside it; carry a "
+            "scalar out of a loop with tk.var",
+            source=next(sources),
+        )
+    return [*found, *used]
 
 
 def _numbers(statement: Statement) -> list[Int]:
@@ -44,15 +78,15 @@ def _numbers(statement: Statement) -> list[Int]:
     return []
 
 
-def _partial_operations(numbers: list[Int]) -> list[Expr]:
-    return [each for each in parts(numbers) if each.op in PARTIAL and each.payload is not None]
+def _is_partial(value: Expr) -> bool:
+    return value.op in PARTIAL and value.payload is not None
 
 
 def _guards(statement: Statement) -> list[Guard]:
     numbers = _numbers(statement)
     sizes = statement.sizes if isinstance(statement, Instruction) else ()
     guards = []
-    for operation in _partial_operations(numbers):
+    for operation in filter(_is_partial, parts(numbers)):
         spoils = _Spoils(operation)
         runs = reduce(and_, [spoils(size) | (size > 0) for size in sizes], 1)
         if not expr.is_constant(fails := runs & reduce(or_, map(spoils, numbers)), 0):

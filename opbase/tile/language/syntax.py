@@ -1,0 +1,37 @@
+"""What only a kernel's source text shows. They are rare questions, and "no" without that text."""
+
+import ast
+from collections.abc import Iterable
+from linecache import getlines
+from types import CodeType
+
+from opbase.core.source import Source
+
+
+def has_else(loop: Source) -> bool:
+    """Bytecode does not tell the `else` of a loop without `break` from the code that follows."""
+    return any(
+        isinstance(node, ast.For) and node.orelse and node.iter.lineno == loop.line
+        for node in _nodes(loop.file)
+    )
+
+
+def drops_comprehension(place: Source, kernel: CodeType) -> bool:
+    """Whether a list comprehension there is a whole statement, or the whole of the kernel."""
+    for node in _nodes(place.file):
+        dropped = node.value if isinstance(node, ast.Expr) else None
+        if isinstance(node, ast.Lambda) and kernel.co_name == "<lambda>":
+            dropped = node.body if node.lineno == kernel.co_firstlineno else None
+        if isinstance(dropped, ast.ListComp) and any(
+            each.iter.lineno == place.line or dropped.lineno == place.line
+            for each in dropped.generators
+        ):
+            return True
+    return False
+
+
+def _nodes(file: str) -> Iterable[ast.AST]:
+    try:
+        return ast.walk(ast.parse("".join(getlines(file))))
+    except SyntaxError:  # the file has changed since it was run
+        return ()
