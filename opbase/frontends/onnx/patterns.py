@@ -131,9 +131,7 @@ class _Matcher:
         if isinstance(pattern, str):
             return then({**bound, pattern: name}) if bound.get(pattern, name) == name else None
         if isinstance(pattern, float):
-            number = self._number(name)
-            is_close = number is not None and math.isclose(number, pattern, rel_tol=1e-3)
-            return then(bound) if is_close else None
+            return then(bound) if self._is_about(name, pattern) else None
         node = self._producers.get(name)
         if node is None or node.kind != pattern[0] or len(node.inputs) < len(pattern) - 1:
             return None
@@ -165,6 +163,14 @@ class _Matcher:
         if constant is None or constant.shape not in ((), (1,)):
             return None
         return float(constant.read().item())
+
+    def _is_about(self, name: str, value: float) -> bool:
+        """As rounded to the constant's dtype, or as people type it."""
+        if (number := self._number(name)) is None:
+            return False
+        dtype = self._constants[name].dtype
+        is_rounded = dtype.kind not in "biu" and number == float(dtype.type(value))
+        return is_rounded or math.isclose(number, value, rel_tol=2e-5)
 
     def _is_over_last_axis(self, node: Node) -> bool:
         axes = [self._number(name) for name in node.inputs[1:]] or node.attrs.get("axes")

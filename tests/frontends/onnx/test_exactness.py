@@ -234,3 +234,48 @@ def test_a_workloads_model_step_refuses_an_overflow(tmp_path, x):
     )
     with pytest.raises(ob.OpbaseError, match="float16 cannot hold"):
         ob.run_workload(ob.load_workload(tmp_path / "job.yaml"))
+
+
+@pytest.mark.parametrize("scale", [0.1, 1 / 3, 0.6, 0.7, 1.1, 1.3])
+@pytest.mark.parametrize("mode", ["half_pixel", "asymmetric"])
+def test_resize_finds_its_size_and_its_neighbours_in_float32(run, scale, mode):
+    attrs = f'nearest_mode = "floor", coordinate_transformation_mode = "{mode}"'
+    weights, x = {"s": np.float32([1, 1, scale, scale])}, rng.random((1, 1, 10, 30), "f4")
+    got, expected = run(f"y = Resize<{attrs}>(x, , s)", "float", weights=weights, x=x)
+    np.testing.assert_array_equal(got, expected)
+
+
+def test_a_backward_slice_from_before_the_start_keeps_the_first_element(run):
+    weights = {"start": [-10], "end": [-20], "axes": [0], "step": [-1]}
+    got, expected = run("y = Slice(x, start, end, axes, step)", "int64", weights=weights, x=BIG)
+    assert got.tolist() == expected.tolist() == [50000]
+
+
+def test_a_half_precision_mean_stays_in_half_precision(run):
+    x = rng.random((4, 4), "f4")
+    got, expected = run("m = Mean(x, x) y = MatMul(m, x)", "float", dtype="fp16", x=x)
+    np.testing.assert_allclose(got, expected, rtol=3e-3)
+
+
+def test_arithmetic_that_only_resembles_gelu_keeps_its_constants(run):
+    body = "d = Div(x, root) e = Erf(d) a = Add(e, one) m = Mul(x, a) y = Mul(m, half)"
+    weights = {"root": np.float32(2**0.5), "one": np.float32(1.0009), "half": np.float32(0.5)}
+    got, expected = run(body, "float", weights=weights, x=np.float32([-100, 100]))
+    np.testing.assert_allclose(got, expected, rtol=1e-3)
+
+
+def test_an_old_resize_rounds_up_where_it_shrinks(run):
+    weights, x = {"s": np.float32([1, 1, 0.6, 1.5])}, rng.random((1, 1, 10, 10), "f4")
+    np.testing.assert_array_equal(*run("y = Resize(x, s)", "float", opset=10, weights=weights, x=x))
+
+
+@pytest.mark.parametrize(
+    "kind", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad = 1, "]
+)
+def test_pooling_volumes(run, kind):
+    window = "kernel_shape = [3, 2, 3], strides = [3, 2, 2], dilations = [2, 1, 1], ceil_mode = 1"
+    body, x = (
+        f"y = {kind}{window}, pads = [0, 1, 0, 0, 0, 2]>(x)",
+        rng.random((1, 2, 9, 6, 5), "f4"),
+    )
+    np.testing.assert_allclose(*run(body, "float", opset=19, x=x), rtol=1e-5)

@@ -4,26 +4,32 @@ Each launch is also checked against its operator's reference, so the references 
 results that were written elsewhere.
 """
 
+import sys
 import warnings
+from types import ModuleType
 
 import numpy as np
 from onnx.backend.test.case.node import collect_testcases
 
 import opbase as ob
 from opbase.frontends.onnx.importer import evaluate, unsupported
+from opbase.frontends.onnx.node import CONVERTERS
 from opbase.frontends.onnx.values import Unsupported
 
 # As in NumPy, the extreme of nothing is an error.
 EMPTY_EXTREMES = {
     f"test_reduce_{case}" for case in ("max_empty_set", "min_empty_set", "max_empty_set_bool")
 }
+# It counts the taps that overhang the padding, unlike onnxruntime and onnx's other cases.
+MISTAKEN = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+SLOW_TO_MAKE = {"lppool": "LpPool", "image_decoder": "ImageDecoder", "affinegrid": "AffineGrid"}
 DTYPES = {dtype.label for dtype in ob.DType} | {"float64", "int16", "uint16", "uint64"}
 
 
 def applies(case):
     arrays = [each for inputs, outputs in case.data_sets for each in (*inputs, *outputs)]
     return (
-        case.name not in EMPTY_EXTREMES
+        case.name not in (*EMPTY_EXTREMES, MISTAKEN)
         and len(case.model.graph.node) == 1
         and all(getattr(each, "dtype", np.dtype(object)).name in DTYPES for each in arrays)
         and min(opset.version for opset in case.model.opset_import) >= 7
@@ -45,7 +51,13 @@ def outcome(case):
     return {span.name for span in device.trace.kernels}
 
 
-def test_node_cases():
+def test_node_cases(monkeypatch):
+    # onnx makes an operator's cases as it imports their module, and these take it seconds.
+    for module, kind in SLOW_TO_MAKE.items():
+        assert kind not in CONVERTERS
+        monkeypatch.setitem(
+            sys.modules, f"onnx.backend.test.case.node.{module}", ModuleType(module)
+        )
     with warnings.catch_warnings(action="ignore"):
         cases = list(filter(applies, collect_testcases(None)))
     passed, failed = {}, {}

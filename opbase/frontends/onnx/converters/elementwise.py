@@ -155,7 +155,8 @@ def variadic(site: Site) -> Tensor:
     dtype = DType.FLOAT32 if is_partial and site.dtype(0) in _HALVES else None
     terms = (site.tensor(position, dtype) for position in range(count))
     result = reduce(lambda a, b: launch(name, a, b), terms)
-    return launch("div", result, scalar=count) if site.node.kind == "Mean" else result
+    result = launch("div", result, scalar=count) if site.node.kind == "Mean" else result
+    return cast(result, site.dtype(0))
 
 
 @converts(*_PAIRWISE)

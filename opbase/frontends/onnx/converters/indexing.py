@@ -28,7 +28,7 @@ def slice_(site: Site) -> Tensor:
     axes = listed_axes(site.setting("axes", 3), len(starts), x.ndim)
     steps = site.setting("steps", 4, [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        part = slice(start, end, step)
+        part = slice(max(start, -x.shape[axis]), end, step)  # backwards too, it starts inside
         if step > 0:
             x = along(x, axis, part)
         else:
@@ -125,28 +125,27 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 def resize(site: Site) -> Tensor:
     x, attrs = site.tensor(0), site.attrs
     if site.opset < 11:
-        attrs = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor", **attrs}
+        attrs = {"coordinate_transformation_mode": "asymmetric", **attrs}
     scales, sizes = site.setting("scales", 1 if site.opset < 11 else 2), site.setting("sizes", 3)
     if not (scales or sizes):
         raise Unsupported("it has neither scales nor sizes")
     positions: dict[int, Any] = {}
     for n, axis in enumerate(listed_axes(attrs.get("axes"), x.ndim, x.ndim)):
         size = x.shape[axis]
-        scale, count = (sizes[n] / size, sizes[n]) if sizes else (scales[n], int(size * scales[n]))
+        # In float32, as onnxruntime: 10 × 0.7 is then 7, and rounding picks the same neighbours.
+        scale = np.float32(sizes[n]) / size if sizes else np.float32(scales[n])
+        count = sizes[n] if sizes else int(size * scale)
         if scale == 1:
             continue
         locate = _COORDINATES[attrs.get("coordinate_transformation_mode", "half_pixel")]
-        at = locate(np.arange(count), scale, size)
+        at = locate(np.arange(count, dtype=np.float32), scale, size)
         if attrs.get("mode") == "cubic":
             positions[axis] = resampling.cubic(at, size, attrs.get("cubic_coeff_a", -0.75))
             continue
         at = at.clip(0, size - 1)
         if attrs.get("mode", "nearest") == "nearest":
-            at = _ROUNDINGS[attrs.get("nearest_mode", "round_prefer_floor")](at).astype(int)
-        elif not x.dtype.is_float:
-            at = locate(np.arange(count, dtype=np.float32), np.float32(scale), size).clip(
-                0, size - 1
-            )
+            usual = "round_prefer_floor" if site.opset >= 11 else "ceil" if scale < 1 else "floor"
+            at = _ROUNDINGS[attrs.get("nearest_mode", usual)](at).astype(int)
         positions[axis] = at
     if attrs.get("mode") == "linear" and not x.dtype.is_float:
         return _interpolated_integers(site, x, positions)

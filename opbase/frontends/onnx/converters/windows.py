@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from opbase.core.layout import ceil_div
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.values import Unsupported
-from opbase.ops.decompositions import windows
+from opbase.ops.decompositions import pooling, windows
+from opbase.ops.decompositions.resampling import resampled
 from opbase.runtime.memory.tensor import Tensor
 
 
 def window_of(site: Site, kernel: Sequence[int]) -> windows.Window:
     attrs, rank = site.attrs, len(kernel)
-    if not 0 < rank <= (3 if "Conv" in site.node.kind else 2):
-        raise Unsupported(f"it has {rank} spatial axes; convolution takes up to 3, and pooling 2")
+    if not 0 < rank <= 3:
+        raise Unsupported(f"it has {rank} spatial axes, and 1 to 3 are supported")
     stride, dilation = attrs.get("strides", [1] * rank), attrs.get("dilations", [1] * rank)
     pads = attrs.get("pads", [0] * 2 * rank)
     before, after = pads[:rank], pads[rank:]
@@ -44,8 +45,14 @@ def conv_transpose(site: Site) -> Tensor:
 
 @converts("MaxPool", "AveragePool")
 def pool(site: Site) -> list[Tensor]:
-    kernel, attrs = site.attrs["kernel_shape"], {"ceil_mode": bool(site.attrs.get("ceil_mode"))}
-    if site.node.kind == "AveragePool":
-        attrs["count_include_pad"] = bool(site.attrs.get("count_include_pad"))
-    name = "max_pool2d" if site.node.kind == "MaxPool" else "avg_pool2d"
-    return windows.pool(name, site.tensor(0), kernel, window_of(site, kernel), **attrs)
+    x, kernel = site.tensor(0), site.attrs["kernel_shape"]
+    window, ceil_mode = window_of(site, kernel), bool(site.attrs.get("ceil_mode"))
+    if site.node.kind == "MaxPool":
+        if len(kernel) == 3:
+            return [pooling.maxima(x, pooling.window_places(x.shape, kernel, window, ceil_mode))]
+        return windows.pool("max_pool2d", x, kernel, window, ceil_mode=ceil_mode)
+    padded = bool(site.attrs.get("count_include_pad"))
+    if len(kernel) == 3:
+        return [resampled(x, pooling.means(x.shape, kernel, window, ceil_mode, padded))]
+    attrs = {"ceil_mode": ceil_mode, "count_include_pad": padded}
+    return windows.pool("avg_pool2d", x, kernel, window, **attrs)

@@ -10,6 +10,7 @@ from opbase import ops
 from opbase.core.dtypes import DType
 from opbase.frontends.torch.operators.custom import custom
 from opbase.frontends.torch.torch_npu.calls.vendor import Refused, dtype_argument, vendor
+from opbase.ops.decompositions.matmuls import as_stored
 from opbase.runtime.memory.tensor import Tensor
 
 Tensors = Sequence[torch.Tensor] | None
@@ -17,16 +18,12 @@ _ACTIVATIONS = {0: None, 1: "relu"}
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def _as_stored(weight: torch.Tensor) -> tuple[torch.Tensor, bool]:
-    is_transposed = weight.stride(-2) == 1 and weight.stride(-1) != 1
-    return weight.mT if is_transposed else weight, is_transposed
-
-
 @custom(
-    "quant_matmul(Tensor a, Tensor b, bool transpose_b, Tensor? scale, Tensor? row_scale, "
+    "quant_matmul(Tensor a, Tensor b, Tensor? scale, Tensor? row_scale, "
     "Tensor? bias, ScalarType dtype) -> Tensor"
 )
-def _quant_matmul(a: Tensor, b: Tensor, transpose_b: bool, *rest: Any) -> Any:
+def _quant_matmul(a: Tensor, b: Tensor, *rest: Any) -> Any:
+    b, transpose_b = as_stored(b)
     scale, row_scale, bias, dtype = rest
     if scale is None:
         return ops.matmul(a, b, bias, transpose_b=transpose_b)
@@ -64,10 +61,10 @@ def npu_quant_matmul(
     if dtype is torch.int32:  # the accumulators, to which the vendor applies no scale either
         if pertoken_scale is not None:
             raise Refused("pertoken_scale with an int32 result")
-        return _quant_matmul(x1, *_as_stored(x2), None, None, bias, dtype)
+        return _quant_matmul(x1, x2, None, None, bias, dtype)
     rows = None if pertoken_scale is None else _row_scales(pertoken_scale, x1.shape[:-1])
     wide = dtype if dtype.is_floating_point else torch.float32
-    out = _quant_matmul(x1, *_as_stored(x2), _float_scale(scale), rows, bias, wide)
+    out = _quant_matmul(x1, x2, _float_scale(scale), rows, bias, wide)
     if dtype is torch.int8:
         return (out if offset is None else out.add_(offset)).round_().clamp_(-128, 127).to(dtype)
     return out
@@ -84,20 +81,21 @@ def _float_scale(scale: torch.Tensor) -> torch.Tensor:
 
 
 @custom(
-    "grouped_matmul(Tensor x, Tensor weight, bool transpose_b, Tensor ends, Tensor? bias, "
-    "str? activation) -> Tensor"
+    "grouped_matmul(Tensor x, Tensor weight, Tensor ends, Tensor? bias, str? activation) -> Tensor"
 )
-def _grouped_matmul(x: Tensor, weight: Tensor, transpose_b: bool, *rest: Any) -> Any:
+def _grouped_matmul(x: Tensor, weight: Tensor, *rest: Any) -> Any:
+    weight, transpose_b = as_stored(weight)
     *tensors, activation = rest
     options = {"transpose_b": transpose_b, "activation": activation, "padded": True}
     return ops.grouped_matmul(x, weight, *tensors, **options)
 
 
 @custom(
-    "quant_grouped_matmul(Tensor x, Tensor weight, bool transpose_b, Tensor ends, Tensor scale, "
+    "quant_grouped_matmul(Tensor x, Tensor weight, Tensor ends, Tensor scale, "
     "Tensor row_scale, ScalarType dtype) -> Tensor"
 )
-def _quant_grouped_matmul(x: Tensor, weight: Tensor, transpose_b: bool, *rest: Any) -> Any:
+def _quant_grouped_matmul(x: Tensor, weight: Tensor, *rest: Any) -> Any:
+    weight, transpose_b = as_stored(weight)
     *tensors, dtype = rest
     options = {"transpose_b": transpose_b, "out_dtype": dtype, "padded": True}
     return ops.quant_grouped_matmul(x, weight, *tensors, **options)
@@ -174,11 +172,9 @@ def _in_one_kernel(x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor, *r
             dtype_argument("output_dtype", output_dtype, x.dtype)
         else:
             dtype_argument("output_dtype", output_dtype or torch.int8, torch.int32)
-        return _grouped_matmul(x, *_as_stored(weight), ends, bias, activation)
+        return _grouped_matmul(x, weight, ends, bias, activation)
     if bias is not None or activation is not None:
         raise Refused("a bias or an activation together with scale")
     dtype = dtype_argument("output_dtype", output_dtype or x.dtype, *_HALVES)
     row_scale = x.new_ones(len(x), dtype=torch.float32) if row_scale is None else row_scale
-    return _quant_grouped_matmul(
-        x, *_as_stored(weight), ends, _float_scale(scale), row_scale, dtype
-    )
+    return _quant_grouped_matmul(x, weight, ends, _float_scale(scale), row_scale, dtype)
