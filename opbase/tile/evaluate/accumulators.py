@@ -16,6 +16,7 @@ _EXACT_INT8_DEPTH = 1024
 _HF32_DROPPED_BITS = 13
 # From this many multiplications on, a tile is worth a BLAS call of its own.
 _LARGE_PRODUCT = 1 << 21
+_CHUNK = 1 << 16  # elements whose indices stay in the host's cache
 
 
 class Widener:
@@ -34,12 +35,22 @@ class Widener:
 
 
 def _widened(values: Array, mode: str) -> Array:
-    wide = values.astype(np.float32, copy=False)
+    is_large = values.dtype == np.float16 and values.size >= 16 * _CHUNK
+    wide = _looked_up(values) if is_large else values.astype(np.float32, copy=False)
     if mode != "hf32":
         return wide
     half = np.uint32(1 << (_HF32_DROPPED_BITS - 1))
     bits = (wide.view(np.uint32) + half) >> _HF32_DROPPED_BITS << _HF32_DROPPED_BITS
     return np.where(np.isnan(wide), wide, bits.view(np.float32))
+
+
+def _looked_up(halves: Array) -> Array:
+    """NumPy widens float16 in software, and a table of all its values is quicker."""
+    table = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    codes, wide = halves.ravel().view(np.uint16), np.empty(halves.size, np.float32)
+    for start in range(0, len(codes), _CHUNK):
+        table.take(codes[start : start + _CHUNK], out=wide[start : start + _CHUNK], mode="wrap")
+    return wide.reshape(halves.shape)
 
 
 class Accumulator:

@@ -197,7 +197,10 @@ class Executor:
         source = copy.reads[0]
         accumulator = self.slots.accumulator(source, self.shape(source))
         if accumulator is not None and copy.writes[0].space == "GM":
-            sums = accumulator.result()
+            sums, target = accumulator.result(), copy.writes[0]
+            is_plain = not (copy.scale is not None or copy.relu or copy.atomic or self._shared)
+            if is_plain and target.dtype.is_float:
+                return sums  # which are rounded as they are stored
             if isinstance(sums, Window) and not isinstance(copy.scale, Ref | Expr):
                 return replace(sums, flat=self._drained(sums.flat, copy).ravel())
         return self._drained(as_array(self._read(source)), copy)
