@@ -40,6 +40,8 @@ _NARROW = 32
 _LEAST_SHARE = 2
 # Rows of this many tiles pay for the stages that transpose them.
 _LONG_ROW = 8
+# Huawei's norms for the 910B take longer rows one at a time.
+_LONGEST_BATCHED = 2000
 
 
 class Fold(NamedTuple):
@@ -321,7 +323,8 @@ class RowNormaliser(RowOperator):
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
         if not works_row_by_row(chip):
             return super().choose_tiling(chip, inputs, given)
-        rows = max(self.batch_elements // max(self.row_length(inputs), 1), 1)
+        length = max(self.row_length(inputs), 1)
+        rows = max(self.batch_elements // length, 1) if length <= _LONGEST_BATCHED else 1
         return super().choose_tiling(
             chip, inputs, {"rows": rows, "buffers": self.default_buffers, **given}
         )

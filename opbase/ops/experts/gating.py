@@ -28,7 +28,8 @@ class MoeRoute(Operator):
     Scores are the `softmax` or the `sigmoid` of the logits. `bias` is added to them for the choice
     alone. With `groups`, experts come from the `top_groups` groups that have the highest score
     (`max`) or sum of two scores (`top2`). With `normalize`, a token's weights add up to 1 before
-    they are multiplied by `scale`.
+    they are multiplied by `scale`. `return_rows` adds `choice * tokens + token` for each, which
+    Huawei's routing takes.
     """
 
     fetches_tiling = True
@@ -43,6 +44,7 @@ class MoeRoute(Operator):
         top_groups: int | None = None,
         group_score: str = "max",
         scale: float = 1.0,
+        return_rows: bool = False,
     ) -> None:
         for key, value in (("scoring", scoring), ("group_score", group_score)):
             if value not in _CHOICES[key]:
@@ -53,6 +55,7 @@ class MoeRoute(Operator):
         self.groups = whole_number(groups, f"{self.name}: groups", 1)
         kept = groups if top_groups is None else top_groups
         self.top_groups = whole_number(kept, f"{self.name}: top_groups", 1)
+        self.return_rows = return_rows
         self.group_terms = 1 + (group_score == "top2")
 
     def infer(self, logits: Layout, bias: Layout | None = None) -> Sequence[Layout]:
@@ -74,7 +77,8 @@ class MoeRoute(Operator):
         eligible = experts // self.groups * self.top_groups
         if not isinstance(self.top_k, int) or not 0 < self.top_k <= eligible:
             raise OpbaseError(f"top_k is from 1 to the {eligible} experts, not {self.top_k!r}")
-        return [Layout.dense((tokens, self.top_k), dtype) for dtype in (tk.f32, tk.i32)]
+        dtypes = [tk.f32, *[tk.i32] * (1 + self.return_rows)]
+        return [Layout.dense((tokens, self.top_k), dtype) for dtype in dtypes]
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
         """Huawei's kernels sort many tokens at once only for a few experts of plain scores."""
@@ -83,7 +87,7 @@ class MoeRoute(Operator):
         return {"rows": share if is_plain else 1, **given}
 
     def compute(self, *operands: tk.View, tile: int = 4096, rows: int = 1) -> None:
-        logits, *bias, weights, experts = operands
+        logits, *bias, weights, experts = operands[: -1 if self.return_rows else None]
         tokens, count = logits.dims
         rows = max(min(tile // round_up(count, 32), rows), 1)
         for i in tk.grid(ceil_div(tokens, rows)):
@@ -102,6 +106,10 @@ class MoeRoute(Operator):
             picked = tk.mul(picked, self.scale, out=tk.UB(2))
             tk.copy(picked, weights.tiles(rows, self.top_k)[i, 0])
             tk.copy(chosen, experts.tiles(rows, self.top_k)[i, 0])
+            if self.return_rows:
+                firsts = tk.arange(self.top_k, tk.i32) * tokens
+                numbers = tk.add(tk.arange(x.shape[0], tk.i32, i * rows)[:, None], firsts, out=tk.UB(2))
+                tk.copy(numbers, operands[-1].tiles(rows, self.top_k)[i, 0])
 
     def _in_best_groups(self, keys: tk.View) -> tk.View:
         """The keys, with -inf for the experts of the other groups."""
@@ -126,13 +134,14 @@ class MoeRoute(Operator):
         experts = _falling(grouped.reshape(keys.shape))[:, : self.top_k]
         picked = np.take_along_axis(scores, experts, -1)
         total = picked.sum(-1, keepdims=True) + _TINY if self.normalize else 1
-        return picked / total * self.scale, experts
+        numbers = np.arange(experts.size).reshape(self.top_k, -1).T
+        return picked / total * self.scale, experts, *[numbers] * self.return_rows
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
         yield Example([(1, 1)], {"top_k": 1})
         yield Example([(0, 8)], {"top_k": 2})
-        yield Example([(1013, 7)], {"top_k": 2})
+        yield Example([(1013, 7)], {"top_k": 2, "return_rows": True})
         yield Example([(53, 257)], {"top_k": 9, "normalize": False})
         yield Example([(53, 12)], {"top_k": 3, "groups": 4, "top_groups": 2})
         grouped = {"groups": 8, "top_groups": 4, "group_score": "top2", "scale": 2.5}

@@ -9,7 +9,8 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import Layout, ceil_div, round_up
+from opbase.core.layout import Layout, block_elements, ceil_div, round_up
+from opbase.ops.rows import works_row_by_row
 from opbase.ops.templates.compose import inline
 from opbase.ops.templates.optional import OptionalInputs
 from opbase.ops.templates.ordering import compare
@@ -229,6 +230,8 @@ class MoeCombine(OptionalInputs):
         share = ceil_div(tokens, tk.chip().vector_cores)
         height = max(min(tile // round_up(max(width, top_k * 8), 32), share), 1)
         kept = min(rows.dims[0], places.size if self.assumed_rows is None else self.assumed_rows)
+        # Measured, a row that ends inside a block is not loaded while the one before is added.
+        buffers = 1 if width % block_elements(rows.dtype) and works_row_by_row(tk.chip()) else 2
         for i, j in tk.grid(*out.tiles(height, width).counts):
             target = out.tiles(height, width)[i, j]
             total = tk.full(tk.UB(), target.shape, 0.0, tk.f32)
@@ -241,11 +244,11 @@ class MoeCombine(OptionalInputs):
                 t, choice = n // top_k, n % top_k
                 place = _place(places, i * height + t, choice, kept)
                 with tk.when(place != -1):
-                    row = _widened(rows[place].tiles(width)[j])
+                    row = _widened(rows[place].tiles(width)[j], buffers)
                     if bias is not None:
                         guess = n % max(bias.dims[0], 1)
                         expert = tk.load(experts[i * height + t, choice], assume=guess)
-                        row = row + _widened(bias[expert].tiles(width)[j])
+                        row = row + _widened(bias[expert].tiles(width)[j], buffers)
                     tk.add(total[t], row * factors[t, choice, :1], out=total[t])
             tk.copy(tk.buffered(tk.cast(total, out.dtype), 2), target)
 
@@ -272,8 +275,8 @@ class MoeCombine(OptionalInputs):
         return {size: _combine_example(rng, *case[:3]) for size, case in SIZES.items()}
 
 
-def _widened(view: tk.View) -> tk.View:
-    return tk.cast(tk.copy(view, tk.UB(2)), tk.f32)
+def _widened(view: tk.View, buffers: int = 2) -> tk.View:
+    return tk.cast(tk.copy(view, tk.UB(buffers)), tk.f32)
 
 
 def _blocks(values: tk.View) -> tk.View:

@@ -100,8 +100,9 @@ class DequantSwigluQuant(OptionalInputs):
                 up *= load(quant_scale.reshape(-1, half), group, col, 0)
             return up
 
-        # As in Huawei's kernel, int32 rows outside groups go one at a time.
-        rows = rows or (1 if x.dtype is tk.i32 and ends is None else tile)
+        # Outside groups, Huawei's kernel takes int32 rows one at a time. It waits for the scale of
+        # each float row, which measures as tiles of two rows do.
+        rows = rows or (tile if ends is not None else 1 if x.dtype is tk.i32 else 2)
         for band in self._bands(ends, x.dims[0], min(max(tile // round_up(width, 32), 1), rows)):
             own, largest = (*band[1:], 1), tk.full(tk.UB(), (band[2], 1), 0.0, tk.f32)
             for col in tk.loop(pieces) if pieces > 1 else (0,):

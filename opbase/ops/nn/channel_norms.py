@@ -10,15 +10,18 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
+from opbase.ops.nn.group_passes import normalise_groups
 from opbase.ops.nn.norms import affine, centring_error, mean_of, normalised_layout, standardised
-from opbase.ops.rows import RowNormaliser, RowPlan, as_float32
+from opbase.ops.rows import RowNormaliser, RowPlan, as_float32, works_row_by_row
 from opbase.ops.templates.boxes import map_tiles
 from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example, extreme_array, random_array
 from opbase.runtime.operators.registry import register_kernel
 
-_EXAMPLES: list[Shape] = [(2, 6, 7, 11), (1, 3), (0, 3, 5), (1, 6, 20011), (1009, 6), (2, 3, 0)]
+_EXAMPLES: list[Shape] = [(2, 6, 7, 11), (1, 3), (0, 3, 5), (1, 6, 20011), (2, 9, 16, 8), (1009, 6), (2, 3, 0)]
+# Smaller planes go many to a tile.
+_LEAST_PLANE = 128
 _BENCHMARKS = {"small": (1, 32, 8, 8), "large": (8, 128, 64, 64), "ragged": (3, 96, 53, 59)}
 
 
@@ -66,6 +69,12 @@ class GroupNorm(RowNormaliser):
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         x, *parameters, out = operands
         shape = (x.dims[0], self.groups, x.dims[1] // self.groups, prod(x.dims[2:]))
+        has_planes = x.size and shape[3] >= _LEAST_PLANE and x.strides[-1] == 1 == out.strides[-1]
+        if has_planes and tiling["rows"] == 1 and works_row_by_row(tk.chip()):
+            own = [each.reshape(*shape[1:3]) for each in parameters]
+            keys = {key: tiling[key] for key in ("tile", "buffers", "cores")}
+            normalise_groups(x.reshape(*shape), own, out.reshape(*shape), self.eps, **keys)
+            return
         views = [x.reshape(*shape), *[each.reshape(*shape[1:3], 1) for each in parameters]]
         plan = RowPlan([*views, out.reshape(*shape)], shape, [2, 3], tiling)
         for rows, (values, *rest), (target,) in plan.each(len(views), as_float32):

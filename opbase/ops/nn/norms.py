@@ -137,6 +137,8 @@ class RmsNorm(_WithRstd):
     `return_rstd` adds each row's `1 / sqrt(...)` in float32, for the gradient.
     """
 
+    batch_elements = 12000  # as many as Huawei's kernel fits in UB
+
     def infer(self, x: Layout, weight: Layout | None = None) -> Sequence[Layout]:
         return [self.result(x, weight), *self.rstd(x, weight)]
 

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 import opbase.tile as tk
+from hwmodel.spec.chip import Chip
+from opbase.runtime.operators.operator import Tiling
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
@@ -68,6 +70,10 @@ class AddRmsNormQuant(AddRmsNorm):
 
     def init(self, *, eps: float = 1e-6) -> None:  # type: ignore[override]
         super().init(eps=eps)
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        """Huawei's kernel for the 950 has one buffer too."""
+        return super().choose_tiling(chip, inputs, {"buffers": 1, **given} if chip.is_split else given)
 
     def infer(self, x: Layout, residual: Layout, weight: Layout | None = None) -> Sequence[Layout]:
         if weight is not None and weight.ndim != 1:

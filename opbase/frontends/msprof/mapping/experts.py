@@ -158,7 +158,8 @@ def _gating(row: Row) -> Call:
     top_k = row.attr("k") or row.output().shape[-1]
     x = logits.shaped(logits.size // experts, experts)
     scoring = "sigmoid" if has_bias else None
-    return call("moe_route", x, *[floats(experts)] * has_bias, top_k=top_k, scoring=scoring)
+    bias, has_rows = [floats(experts)] * has_bias, "TopKSoftmax" in row.op_type
+    return call("moe_route", x, *bias, top_k=top_k, scoring=scoring, return_rows=has_rows)
 
 
 @rule("MoeInitRouting* MoeTokenPermute", like="MoeTokenPermuteWith* MoeReRouting")
