@@ -84,33 +84,37 @@ def _w8a8_linear(row: _Cells, chip: Chip, exact: bool) -> tuple[str, float]:
 
 
 def _expert_block(row: _Cells, chip: Chip, exact: bool) -> tuple[str, float]:
-    """As vllm-ascend runs one rank's experts: the buffers have room for every token's copies,
-    and int8 weights are NZ.
+    """As its benchmark runs one rank's experts, whose int8 weights are NZ: on their own rows.
+    The results are padded with zeros for the other ranks' rows, and all of those are combined.
     """
     kind = row.text("Quant Type", _EXPERT_TYPES)
     tokens, hidden, inner, experts, top_k, local = row.counts(*_EXPERT_COLUMNS[1:])
-    rows = tokens * top_k
-    assumed = Routing(rows, rows, tokens, top_k, experts).ends(local)
+    copies = tokens * top_k
+    assumed = Routing(copies, copies, tokens, top_k, experts).ends(local)
     with Device(chip, values=False, exact=exact) as device:
         shapes = (local, hidden, 2 * inner), (local, inner, hidden)
         dtype, format = ("bfloat16", "ND") if kind == "bf16" else ("int8", "NZ")
         up, down = (create_tensor(shape, dtype, format=format) for shape in shapes)
-        x, x_scale = create_tensor((rows, hidden), dtype), create_tensor((rows,), "float32")
-        ends = create_tensor((local,), "int32")
+        x, ends = create_tensor((assumed[-1], hidden), "bfloat16"), create_tensor((local,), "int32")
         up_scale, down_scale = (create_tensor(shape[::2], "float32") for shape in shapes)
         routes = [create_tensor((tokens, top_k), each) for each in ("float32", "int32")]
-        attrs = {"assumed_ends": assumed, "padded": True}
 
         def call(_: int) -> None:
             if kind == "bf16":
-                both = ops.grouped_matmul(x, up, ends, **attrs)
-                results = ops.grouped_matmul(ops.swiglu(both), down, ends, **attrs)
+                both = ops.grouped_matmul(x, up, ends, assumed_ends=assumed)
+                results = ops.grouped_matmul(ops.swiglu(both), down, ends, assumed_ends=assumed)
             else:
-                project = partial(ops.quant_grouped_matmul, out_dtype="bfloat16", **attrs)
-                both = project(x, up, ends, up_scale, x_scale)
+                project = partial(
+                    ops.quant_grouped_matmul, out_dtype="bfloat16", assumed_ends=assumed
+                )
+                narrow, scale = ops.dynamic_quant(ops.copy(x))
+                both = project(narrow, up, ends, up_scale, scale)
                 narrow, scale = ops.dequant_swiglu_quant(both, ends=ends, assumed_ends=assumed)
                 results = project(narrow, down, ends, down_scale, scale)
-            ops.moe_combine(results, *routes, assumed_rows=assumed[-1])
+            if len(results) < copies:
+                own, results = results, ops.fill(shape=(copies, hidden), dtype="bfloat16")
+                ops.copy(own, out=results[: len(own)])
+            ops.moe_combine(results, *routes)
 
         return f"experts_{kind}", _period_us(device, call, 2)
 

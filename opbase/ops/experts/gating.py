@@ -107,8 +107,8 @@ class MoeRoute(Operator):
             tk.copy(picked, weights.tiles(rows, self.top_k)[i, 0])
             tk.copy(chosen, experts.tiles(rows, self.top_k)[i, 0])
             if self.return_rows:
-                firsts = tk.arange(self.top_k, tk.i32) * tokens
-                numbers = tk.add(tk.arange(x.shape[0], tk.i32, i * rows)[:, None], firsts, out=tk.UB(2))
+                own = tk.arange(x.shape[0], tk.i32, i * rows)[:, None]
+                numbers = tk.add(own, tk.arange(self.top_k, tk.i32) * tokens, out=tk.UB(2))
                 tk.copy(numbers, operands[-1].tiles(rows, self.top_k)[i, 0])
 
     def _in_best_groups(self, keys: tk.View) -> tk.View:

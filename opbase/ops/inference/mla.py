@@ -25,15 +25,15 @@ from opbase.runtime.operators.registry import make_operator, register_kernel
 
 
 class _DenseCache:
-    def __init__(self, latent: tk.View, rope: tk.View) -> None:
-        self._parts, self.heads = (latent, rope), latent.dims[2]
+    def __init__(self, latent: tk.View, rope: tk.View, values: tk.View) -> None:
+        self._parts, self.heads = (latent, rope, values), latent.dims[2]
 
     def length(self, batch: tk.Int) -> tk.Int:
         return self._parts[0].dims[1]
 
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
         parts = [part[batch, :, head] for part in self._parts]
-        return partial(_fetch, parts), partial(_fetch, parts[:1])
+        return partial(_fetch, parts[:2]), partial(_fetch, parts[2:])
 
 
 def _fetch(parts: Sequence[tk.View], first: tk.Int, count: tk.Int, columns: slice) -> tk.View:
@@ -92,7 +92,7 @@ class MlaAttention(PagedOperator):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         q, q_rope, latent, rope, *paging, out = operands
-        cache: Cache = _DenseCache(latent, rope)
+        cache: Cache = _DenseCache(latent, rope, latent)
         if paging:
             table, lengths = paging
             assumed = self.assumed(table.dims, latent.dims[1])
@@ -125,6 +125,20 @@ class MlaAttention(PagedOperator):
             "large": mla_example(rng, (1, 128, 1, 512), 64, 128, [2048] * 8),
             "ragged": mla_example(rng, (2, 20, 1, 256), 32, 16, [37, 1999, 1013]),
         }
+
+
+class MlaWithValues(MlaAttention):
+    """Without pages, and with the values as a fifth input, as Huawei's operator takes them."""
+
+    def infer(self, *inputs: Layout) -> Layout:  # type: ignore[override]
+        return super().infer(*inputs[:4])
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        return super().choose_tiling(chip, inputs[:4], given)
+
+    def compute(self, *operands: tk.View, **tiling: Any) -> None:
+        q, q_rope, latent, rope, values, out = operands
+        attend(Operands(self, [q, q_rope], _DenseCache(latent, rope, values), out), tiling)
 
 
 def _shapes(q: Shape, latent: Shape, depth: int) -> list[Shape]:

@@ -19,7 +19,15 @@ from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example, extreme_array, random_array
 from opbase.runtime.operators.registry import register_kernel
 
-_EXAMPLES: list[Shape] = [(2, 6, 7, 11), (1, 3), (0, 3, 5), (1, 6, 20011), (2, 9, 16, 8), (1009, 6), (2, 3, 0)]
+_EXAMPLES: list[Shape] = [
+    (2, 6, 7, 11),
+    (1, 3),
+    (0, 3, 5),
+    (1, 6, 20011),
+    (2, 9, 16, 8),
+    (1009, 6),
+    (2, 3, 0),
+]
 # Smaller planes go many to a tile.
 _LEAST_PLANE = 128
 _BENCHMARKS = {"small": (1, 32, 8, 8), "large": (8, 128, 64, 64), "ragged": (3, 96, 53, 59)}

@@ -7,13 +7,13 @@ import numpy as np
 
 import opbase.tile as tk
 from hwmodel.spec.chip import Chip
-from opbase.runtime.operators.operator import Tiling
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape
 from opbase.ops.nn.norms import AddRmsNorm, Norm, affine, rms_normalised
 from opbase.ops.rows import MAX, Rows, Value, as_float32
 from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
 LEVELS = 127
@@ -73,7 +73,9 @@ class AddRmsNormQuant(AddRmsNorm):
 
     def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
         """Huawei's kernel for the 950 has one buffer too."""
-        return super().choose_tiling(chip, inputs, {"buffers": 1, **given} if chip.is_split else given)
+        return super().choose_tiling(
+            chip, inputs, {"buffers": 1, **given} if chip.is_split else given
+        )
 
     def infer(self, x: Layout, residual: Layout, weight: Layout | None = None) -> Sequence[Layout]:
         if weight is not None and weight.ndim != 1:

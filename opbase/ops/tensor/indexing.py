@@ -39,6 +39,7 @@ _ASSUMED_STRIDE = 1_000_003
 _LEAST_ROWS = 8
 # One element from global memory takes about as long as this many in a row.
 _DENSE = 64
+_MOST_SLOTS = 8
 
 # The shape of the tensor, that of the indices, and the axis.
 Case = tuple[Shape, Shape, int]
@@ -160,10 +161,13 @@ class Gather(Indexed):
 
     def _pick_slices(self, x: tk.View, flat: tk.View, out: tk.View, tiling: Tiling) -> None:
         sizes = grown((1, 1, 1), out.dims, (2, 0), tiling["tile"], block_of([x]))
+        # A small slice leaves room for more slots, which hide the latency of its copies.
+        room = tiling["tile"] // (sizes[0] * round_up(sizes[2], block_of([x])))
+        slots = min(tiling["buffers"] * max(room, 1), _MOST_SLOTS) if tiling["buffers"] > 1 else 1
         for box, _ in box_grid(Box(sizes, (0, 0, 0), 1), out.dims, range(3), tiling["cores"]):
             index = _position(flat, box.start(1), x.dims[1])
             source = box.of(x[:, index, None].broadcast_to(*out.dims))
-            tk.copy(tk.copy(source, tk.UB(tiling["buffers"])), box.of(out))
+            tk.copy(tk.copy(source, tk.UB(slots)), box.of(out))
 
     def _pick_in_rows(
         self, x: tk.View, indices: tk.View, out: tk.View, tile: int, buffers: int, cores: int | None

@@ -17,6 +17,7 @@ from opbase.frontends.msprof.mapping.kv_cache import (
 from opbase.frontends.msprof.mapping.rules import Call, call, rule
 from opbase.frontends.msprof.mapping.stages import in_stages
 from opbase.frontends.msprof.rows import Row, Slot
+from opbase.ops.inference.mla import MlaWithValues
 
 # The fused kernels take a mask of this size to mean "causal, at any length".
 _COMPRESSED_MASK = (2048, 2048)
@@ -98,7 +99,7 @@ def _is_causal(row: Row, heads: _Heads) -> bool:
 @rule("FlashAttentionScore FusedInferAttentionScore PromptFlashAttention IncreFlashAttention")
 @rule("FlashAttention UnpadFlashAttention*", like="LaserAttention")
 def _forward(row: Row) -> Call:
-    row = _with_lists_joined(row)
+    row = _with_lists_joined(_with_rope_last(row))
     if table := block_table(row.inputs[3:]):
         return paged(row, row.input(0), row.input(1), row.input(2), table)
     saved = row.output()
@@ -116,11 +117,22 @@ def _forward(row: Row) -> Call:
     if depth := rope_depth(row, row.input(0), query.shape[3]):
         q_rope, rope = (row.input(0).shaped(*x.shape[:3], depth) for x in (query, key))
         if query.shape[3] > MOST_PLAIN_HEAD:
-            latent = Call("mla_attention", (query, q_rope, key, rope), (("causal", is_causal),))
-            return latent.guessing(guess)
+            inputs = query, q_rope, key, rope, value
+            return Call(MlaWithValues, inputs, (("causal", is_causal),)).guessing(guess)
         query, key = (row.input(0).shaped(*x.shape[:3], x.shape[3] + depth) for x in (query, key))
     found = call("flash_attention", query, key, value, causal=is_causal)
     return found.standing_in(row.input(1).dtype is not query.dtype).guessing(guess)
+
+
+def _with_rope_last(row: Row) -> Row:
+    """cann-bench lists MLA's query and key each before its RoPE part, and then the value."""
+    if len(row.inputs) != 5:
+        return row
+    query, q_rope, key, k_rope, value = row.inputs
+    is_split = key == value and q_rope.shape[:-1] == query.shape[:-1]
+    if is_split and q_rope.shape[-1:] < query.shape[-1:]:
+        return row._replace(inputs=(query, key, value, q_rope, k_rope))
+    return row
 
 
 def _with_lists_joined(row: Row) -> Row:
