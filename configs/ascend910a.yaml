@@ -28,7 +28,7 @@ vector:
   width: 256 B                   # documented
   dtypes: [float16, float32, int32, uint32, bool]  # documented
   cast_dtypes: [int8, uint8, int64]  # documented
-  startup: 24 cycles             # assumed
+  startup: 28 cycles             # fitted
   padding: 21 cycles             # fitted
   bank_conflict: 1 cycle         # assumed
   repeat:
@@ -54,13 +54,13 @@ routes:
 ddr:
   size: 32 GiB                   # assumed
   bandwidth: 1.2 TB/s            # assumed
-  read_efficiency: 0.95          # fitted
-  turnaround: 0.5                # fitted
-  queueing: 0.5                  # assumed
-  write_efficiency: 0.95         # fitted
+  read_efficiency: 0.97          # fitted
+  turnaround: 0.1                # fitted to the elementwise rows
+  queueing: 0.2                  # fitted to the elementwise rows
+  write_efficiency: 0.97         # fitted
   latency: 250 cycles            # assumed
   burst: 1.5 cycles              # assumed
-  core_width: 64 B/cycle         # assumed
+  core_width: 73 B/cycle         # fitted
 sram:
   size: 32 MiB                   # documented
   bandwidth: 3.5 TB/s            # assumed
@@ -73,12 +73,12 @@ sram:
   shifted_width: 16 B/cycle      # assumed
 launch:
   cube: 2.1 us                   # fitted
-  vector: 0.8 us                 # fitted
+  vector: 0.9 us                 # fitted
   mixed: 4 us                    # assumed
   per_cube_core: 0.05 us         # assumed
   per_vector_core: 0.05 us       # assumed
   gap: 1 us                      # assumed
-  tiling: 0.1 us                 # assumed
+  tiling: 0.07 us                # fitted
   barrier: 1.5 us                # assumed
   handover: 200 cycles           # assumed
 host:
