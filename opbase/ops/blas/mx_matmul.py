@@ -32,13 +32,13 @@ from opbase.tile.checks.capacity import BufferOverflow
 
 BLOCK = 32
 ELEMENTS = (tk.f8e4m3, tk.f8e5m2, tk.f4e2m1)
+_FIXED_KEYS = ("depth_a", "depth_b", "split_k", "realign")
 # Scales are loaded for this many tiles of K at once, since one tile's make very short rows.
 _TILES_IN_A_LOAD = 8
 
 
 class _WithScales(MatmulOperator):
     dtypes: ClassVar[tuple[DType, ...]] = ELEMENTS
-    fixed_keys: tuple[str, ...] = ("depth_a", "depth_b", "split_k", "realign")
 
     def check_scales(self, *matrices: tuple[Layout, Layout, int]) -> None:
         """Each with its scale, and the axis of its K."""
@@ -72,6 +72,8 @@ class MxMatmul(_WithScales, Matmul):
 
     A scale is float8_e8m0fnu, and has its matrix's shape with K divided by 32.
     """
+
+    fixed_keys = _FIXED_KEYS
 
     def init(  # type: ignore[override]
         self, *, transpose_b: bool = False, out_dtype: DTypeLike = "bfloat16"
@@ -121,6 +123,8 @@ class MxMatmul(_WithScales, Matmul):
 @register_kernel("mx_grouped_matmul")
 class MxGroupedMatmul(_WithScales, GroupedMatmul):
     """`grouped_matmul` of fp8 or fp4 matrices with a tensor of ends, scaled as in `mx_matmul`."""
+
+    fixed_keys = _FIXED_KEYS  # type: ignore[assignment]
 
     def init(  # type: ignore[override]
         self,

@@ -90,4 +90,5 @@ class DynamicMxQuant(Norm):
 
 
 def _saturated(tile: tk.View, scale: tk.View, most: float) -> tk.View:
-    return tk.minimum(tk.maximum(tile / scale, -most), most)
+    levels: tk.View = tk.minimum(tk.maximum(tile / scale, -most), most)
+    return levels

@@ -1,7 +1,6 @@
 """Latent attention in which each query has its own choice of keys."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from opbase.core.layout import Layout
 from opbase.ops.inference.int8_cache import as_widened
 from opbase.ops.inference.mla import MlaAttention, mla_example
 from opbase.ops.transformer.flash_kernel import Fetch, Operands, attend
+from opbase.ops.transformer.paged_attention import PagedCache
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
@@ -21,34 +21,30 @@ from opbase.runtime.operators.registry import register_kernel
 _KEYS_IN_UB = 16
 
 
-@dataclass
-class _GatheredCache:
-    """The vector cores gather a query's keys into a workspace, which the cube reads in tiles."""
+class _GatheredCache(PagedCache):
+    """The vector cores gather a query's keys into a workspace, which the cube reads in tiles.
 
-    parts: Sequence[tk.View]  # the latent vectors and the rotated parts, a row for each slot
-    scale: tk.View | None
-    slots: tk.View
-    lengths: tk.View
-    assumed: Sequence[int]
-    heads = 1
+    Its pages hold one token each.
+    """
+
+    def __init__(self, parts: Sequence[tk.View], scale: tk.View | None, *paging: Any) -> None:
+        super().__init__(parts, parts[:1], *paging)
+        self._parts, self._scale, self._slots = [x[:, 0, 0] for x in parts], scale, paging[0]
 
     def length(self, batch: tk.Int) -> tk.Int:
         """A grid point asks for it once, before any key, so the keys are gathered here."""
-        (latent, rope), most = self.parts, self.slots.dims[1]
-        length = tk.load(self.lengths[batch], assume=tk.lookup(self.assumed, batch), most=most)
-        self.slots.guard(length, most + 1)
-        length = tk.maximum(tk.minimum(length, most), 0)
+        (latent, rope), most, length = self._parts, self._slots.dims[1], super().length(batch)
         rank = latent.dims[1]
-        self._keys = tk.alloc(tk.Workspace(), (most, rank + rope.dims[1]), rope.dtype)
-        scale = None if self.scale is None else tk.cast(tk.copy(self.scale, tk.UB()), tk.f32)
+        self._gathered = tk.alloc(tk.Workspace(), (most, rank + rope.dims[1]), rope.dtype)
+        scale = None if self._scale is None else tk.cast(tk.copy(self._scale, tk.UB()), tk.f32)
         for n in tk.loop(tk.ceil_div(length, _KEYS_IN_UB)):
             rows = n * _KEYS_IN_UB, tk.minimum(length - n * _KEYS_IN_UB, _KEYS_IN_UB), 1
-            slots = tk.copy(self.slots[batch].window(rows), tk.UB(2))
-            vectors, rotated = (tk.gather(part, slots, out=tk.UB(2)) for part in self.parts)
+            slots = tk.copy(self._slots[batch].window(rows), tk.UB(2))
+            vectors, rotated = (tk.gather(part, slots, out=tk.UB(2)) for part in self._parts)
             if scale is not None:
                 vectors = tk.cast(tk.cast(vectors, tk.f32) * scale, rope.dtype, out=tk.UB(2))
-            tk.copy(vectors, self._keys.window(rows, (0, rank, 1)))
-            tk.copy(rotated, self._keys.window(rows, (rank, rope.dims[1], 1)))
+            tk.copy(vectors, self._gathered.window(rows, (0, rank, 1)))
+            tk.copy(rotated, self._gathered.window(rows, (rank, rope.dims[1], 1)))
         return length
 
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
@@ -59,7 +55,7 @@ class _GatheredCache:
 
             return fetch
 
-        return fetcher(self._keys), fetcher(self._keys[:, : self.parts[0].dims[1]])
+        return fetcher(self._gathered), fetcher(self._gathered[:, : self._parts[0].dims[1]])
 
 
 @register_kernel("sparse_mla_attention")
@@ -104,7 +100,7 @@ class SparseMlaAttention(MlaAttention):
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:
         q, q_rope, latent, rope, slots, lengths, *scale, out = operands
-        parts, assumed = [latent[:, 0, 0], rope[:, 0, 0]], self.assumed(slots.dims, 1)
+        parts, assumed = [latent, rope], self.assumed(slots.dims, 1)
         cache = _GatheredCache(parts, scale[0] if scale else None, slots, lengths, assumed)
         attend(Operands(self, [q, q_rope], cache, out), tiling)
 
