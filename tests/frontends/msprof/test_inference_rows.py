@@ -288,3 +288,29 @@ def test_a_table_of_sizes_must_say_what_it_timed(tmp_path):
     assert 1 < time / (2**28 / 1.6e6) < 1.5
     with pytest.raises(OpbaseError, match="do not say what was timed"):
         replay(tmp_path / "gemm.csv", CHIP)
+
+
+def test_a_database_may_hold_what_msprof_s_exporter_writes(tmp_path):
+    """Shapes in quotes, NULL for none, a text in `blockDim`, and a task that ran twice."""
+    strings = ["x", "Relu", "AI_VECTOR_CORE", '"64,256"', "FLOAT16", "ND", "NULL", "HCCL_AI_CPU"]
+    database = sqlite3.connect(tmp_path / "msprof.db")
+    database.executescript("""
+        CREATE TABLE STRING_IDS (id, value);
+        CREATE TABLE TASK (startNs, endNs, deviceId, globalTaskId, taskType, streamId);
+        CREATE TABLE COMPUTE_TASK_INFO (name, globalTaskId, blockNum, taskType, opType, blockDim,
+            inputShapes, inputDataTypes, inputFormats,
+            outputShapes, outputDataTypes, outputFormats);
+        INSERT INTO COMPUTE_TASK_INFO VALUES
+            (0, 0, 8, 2, 1, 6, 3, 4, 5, 3, 4, 5), (0, 1, 1, 7, 0, 6, 6, 6, 6, 6, 6, 6);
+        INSERT INTO TASK VALUES
+            (1779440805781809542, 1779440805781811543, 0, 0, 0, 2),
+            (1779440805781820000, 1779440805781823000, 0, 0, 0, 2),
+            (1779440805781830000, 1779440805781930000, 0, 1, 0, 3);
+    """)
+    database.executemany("INSERT INTO STRING_IDS VALUES (?, ?)", enumerate(strings))
+    database.commit()
+    database.close()
+    result = replay(tmp_path / "msprof.db", CHIP)
+    assert (result.models, result.measured_us) == (["kernel", "kernel", "skipped"], [2.001, 3, 100])
+    assert result.profile.rows[0].input(0).shape == (64, 256)
+    assert result.profile.table.column("Block Num") == ["8", "8", "1"]
