@@ -190,17 +190,20 @@ class L2:
             self._lines.move_to_end(end)
         else:
             before, was_dirty = self._carve(start, end)
-            lines = self._insert(_Lines(end - max(round((end - start) * kept), 1), end, 0, 0, 0))
+            start = start if kept == 1 else end - max(round((end - start) * kept), 1)
+            lines = self._insert(_Lines(start, end, 0, 0, 0))
         # A kernel that touches few bytes of a range leaves the others there.
-        lost = (
-            min(max(before / use.size - found, 0.0) * use.size / before, 1 - found) if before else 0
-        )
-        size = max(use.size, before * (1 - lost)) if kept == 1 else use.size
-        lines.held, lines.used = size * kept, self._passed
-        lines.dirty = max(use.written, was_dirty * (1 - lost)) / size
-        self._held += lines.held
+        size, written, lost = use.size, use.written, 0.0
+        if before > found * size:
+            lost = min((before / size - found) * size / before, 1 - found)
+        if kept == 1 and before * (1 - lost) > size:
+            size = before * (1 - lost)
         # The kernel's own writes are counted where it is timed.
-        unwritten = max(was_dirty * (1 - lost) - use.written, 0.0)
+        still_dirty = was_dirty * (1 - lost)
+        unwritten = still_dirty - written if still_dirty > written else 0.0
+        lines.held, lines.used = size * kept, self._passed
+        lines.dirty = (still_dirty if unwritten else written) / size
+        self._held += lines.held
         return was_dirty * lost + unwritten * (1 - kept)
 
     def _insert(self, lines: _Lines) -> _Lines:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import sys
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Self
 
@@ -35,6 +37,7 @@ class Graph:
         self._kept: set[Buffer] | None = None
         self._player: Player | None = None
         self._variables: Variables | None = None
+        self._pause = ExitStack()
 
     def __enter__(self) -> Self:
         if self._capture is not None or self._player is not None:
@@ -43,6 +46,9 @@ class Graph:
         with self._device.lock:
             self._capture = Recorder(self._device, self._source)
         self._variables = Variables(sys._getframe(1))
+        # All that the block makes stays in the youngest generation, which is quick to collect.
+        gc.collect(0)
+        self._pause.enter_context(collection_paused())
         return self
 
     def __exit__(
@@ -53,7 +59,7 @@ class Graph:
     ) -> None:
         capture, self._capture = self._capture, None
         assert capture is not None
-        with self._device.lock, collection_paused():
+        with self._pause, self._device.lock:
             capture.stop()
             variables, self._variables = self._variables, None
             if error is None and variables is not None:

@@ -113,8 +113,8 @@ class Recorder:
 
     def results(self, kept: set[Buffer] | None) -> Results:
         """Without `kept`, all that the program can still reach is an output."""
-        if kept is None and self._holds_intermediates():
-            gc.collect()  # what only a cycle of garbage refers to is as good as gone
+        if kept is None:
+            gc.collect(0)  # what only the block's cycles of garbage refer to is as good as gone
         dead = find_dead(self.launches)
         made = {buffer for launch in self.launches for buffer in _made_by(launch)}
         held = {buffer for buffer in made - dead if buffer.freed_at is None}
@@ -143,11 +143,6 @@ class Recorder:
 
         self.launches[: first + 1] = [moved(x, move) for x in self.launches[: first + 1]]
         return True
-
-    def _holds_intermediates(self) -> bool:
-        dead = find_dead(self.launches)
-        made = {buffer for launch in self.launches for buffer in _made_by(launch)}
-        return len(made - dead) > 1
 
     def _copy(self, source: Tensor, target: Tensor) -> list[Launch]:
         copy = make_operator("copy", {})
