@@ -13,16 +13,14 @@ _REREAD_ROWS = 1
 _CANDIDATES = 8
 # Inputs made long before: weights, optimiser state, and what the forward pass saved.
 _LONG_LIVED = {
-    "accumulate_grad": (0,), "adamw": (0, 2, 3), "conv2d": (1,), "conv2d_grad_input": (1,),
-    "conv2d_grad_weight": (0,), "flash_attention_grad": (0, 1, 2, 4, 5), "grouped_matmul": (1,),
-    "matmul": (1,), "quant_matmul": (1,), "rms_norm_grad": (1,), "swiglu_grad": (1,),
-    "log_softmax_grad": (1,), "silu_grad": (1,), "softmax_grad": (1,),
-    "bn_training_update_grad": (1,), "bn_conv2d_grad_weight": (0,), "conv2d_bn_reduce": (1,),
-    "conv2d_grad_input_relu": (1, 2), "gelu_tanh_grad": (1,), "gelu_grad": (1,),
-    "quant_grouped_matmul": (1,), "w4a8_matmul": (1,),
-    "w4a8_grouped_matmul": (1,), "weight_quant_matmul": (1,), "weight_quant_grouped_matmul": (1,),
+    "accumulate_grad": (0,), "adamw": (0, 2, 3), "fused_sgd": (0, 2), "conv2d_grad_weight": (0,),
+    "bn_conv2d_grad_weight": (0,), "flash_attention_grad": (0, 1, 2, 4, 5),
     "mla_prolog": (1, 3, 4, 5), "mla_attention": (2, 3), "paged_attention": (1, 2),
+    # The kernel before each of these has just had the same tensors.
+    "bn_training_reduce_grad": (), "layer_norm_grad for the parameters": (),
 }  # fmt: skip
+# Any other operator with one of these in its name has a weight or a saved tensor as second input.
+_WITH_OLD_SECOND_INPUT = ("matmul", "conv2d", "_grad")
 _CONVERSIONS = ("cast", "transpose", "format_cast")
 
 
@@ -55,8 +53,9 @@ class Dataflow:
         self._row += 1
         ranges: list[Range] = []
         name = compiled.operator.name
+        old = _LONG_LIVED.get(name, (1,) * any(word in name for word in _WITH_OLD_SECOND_INPUT))
         for number, layout in enumerate(compiled.inputs):
-            is_old = number in _LONG_LIVED.get(name, ()) and (name != "matmul" or layout.ndim == 2)
+            is_old = number in old and (not name.startswith("matmul") or layout.ndim == 2)
             ranges.append(self._source(layout, is_old, {taken.start for taken in ranges}))
         for number, layout in enumerate(compiled.outputs):
             overwrites = in_place and compiled.inputs[number : number + 1] == (layout,)

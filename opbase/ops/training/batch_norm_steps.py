@@ -26,7 +26,7 @@ _EXAMPLES: list[Shape] = [(2, 19, 7, 11), (3, 2), (2, 3, 9001), (1009, 6)]
 _BENCHMARKS = {"small": (1, 32, 8, 8), "large": (8, 128, 64, 64), "ragged": (3, 96, 53, 59)}
 
 
-class _Step(VectorOperator):
+class _BatchNormStep(VectorOperator):
     channels_first = takes_blocked_images = True
     temporaries = 3
     images, statistics = 1, 0  # how many of each lead the inputs
@@ -77,7 +77,7 @@ class _Step(VectorOperator):
 
 
 @register_kernel("bn_training_reduce")
-class BnTrainingReduce(_Step):
+class BnTrainingReduce(_BatchNormStep):
     """The sum and the sum of squares of each channel, in float32."""
 
     def init(self) -> None:  # type: ignore[override]
@@ -94,7 +94,7 @@ class BnTrainingReduce(_Step):
 
 
 @register_kernel("bn_training_update")
-class BnTrainingUpdate(_Step):
+class BnTrainingUpdate(_BatchNormStep):
     """Normalises `x` by the sums of `bn_training_reduce`, adds `residual`, and may apply ReLU.
 
     Also gives the new running mean and variance, and the batch's own mean and biased variance.
@@ -170,7 +170,7 @@ class BnTrainingUpdate(_Step):
 
 
 @register_kernel("bn_training_update_grad")
-class BnTrainingUpdateGrad(_Step):
+class BnTrainingUpdateGrad(_BatchNormStep):
     """The gradients of batch norm for its weight and its bias, from the batch's statistics."""
 
     images, statistics = 2, 2
@@ -191,7 +191,7 @@ class BnTrainingUpdateGrad(_Step):
 
 
 @register_kernel("bn_training_reduce_grad")
-class BnTrainingReduceGrad(_Step):
+class BnTrainingReduceGrad(_BatchNormStep):
     """The gradient of batch norm for its input, from those of `bn_training_update_grad`."""
 
     images, statistics = 2, 5

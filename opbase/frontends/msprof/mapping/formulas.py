@@ -89,8 +89,8 @@ def _binary_loss(x: Tile, target: Tile) -> Tile:
     return tk.relu(x) - x * target + tk.log(tk.exp(-tk.absolute(x)) + 1.0)
 
 
-_Step = tuple[Callable[..., Any], int]  # a formula, and the number of its operands
-_FORMULAS: dict[str, _Step] = {
+_Entry = tuple[Callable[..., Any], int]  # a formula, and the number of its operands
+_FORMULAS: dict[str, _Entry] = {
     "AdamApplyOne AdamApplyOneAssign": (_adam, 10),
     "AdamApplyOneWithDecay AdamApplyOneWithDecayAssign": (_adam, 11),
     "ApplyFtrl": (_ftrl, 8),
@@ -109,7 +109,7 @@ _FORMULAS: dict[str, _Step] = {
     "SigmoidCrossEntropyWithLogitsGrad": (lambda x, target, grad: (sigmoid(x) - target) * grad, 3),
     "SqrtGrad": (lambda y, grad: grad / y * 0.5, 2),
 }
-_STAND_INS: dict[str, _Step] = {
+_STAND_INS: dict[str, _Entry] = {
     "AscendDequant AscendAntiQuant DequantBias": (lambda x, scale, offset: x * scale + offset, 3),
     "AutomaticBufferFusionOp muls_add": (lambda x, y, z: x * y + z, 3),
     "CrossEntropyLossGrad": (lambda grad, log_p: (tk.exp(log_p) - 1.0) * grad, 2),
@@ -128,7 +128,7 @@ def is_step(op_type: str) -> bool:
     return family(op_type) in _BY_FAMILY or elementwise_operator(op_type) is not None
 
 
-def _step(op_type: str) -> _Step:
+def _step(op_type: str) -> _Entry:
     if (name := elementwise_operator(op_type)) is None or family(op_type) in _BY_FAMILY:
         return _BY_FAMILY[family(op_type)]
     operator = make_operator(*name)
