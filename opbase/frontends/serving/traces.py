@@ -75,10 +75,8 @@ def read_trace(path: Path, positions: int, most: int | None = None) -> Recorded:
 
 
 def _lacks_columns(path: Path, names: list[str]) -> OpbaseError:
-    return OpbaseError(
-        f"{path}: its first line should name prompt_tokens and output_tokens, with commas between "
-        f"them, and has {quoted(names)}"
-    )
+    wanted = "should name prompt_tokens and output_tokens"
+    return OpbaseError(f"{path}: its first line {wanted}, and has {quoted(names)}")
 
 
 def _json_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
@@ -93,7 +91,10 @@ def _json_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
 
 
 def _csv_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
-    reader = csv.reader(StringIO(text), skipinitialspace=True)
+    header = text.lstrip().partition("\n")[0]
+    reader = csv.reader(
+        StringIO(text), delimiter=max(",;\t", key=header.count), skipinitialspace=True
+    )
     rows = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         names = next(rows, [])

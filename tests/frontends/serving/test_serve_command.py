@@ -33,6 +33,8 @@ def folder(tmp_path, monkeypatch):
         "2023-11-16 18:15:46.6805900,20,1\n2023-11-16 18:15:47.1805900,30,5\n",
         '{"timestamp": 0, "input_length": 20, "output_length": 1, "hash_ids": [0]}\n'
         '{"timestamp": 500, "input_length": 30, "output_length": 5, "hash_ids": [0]}\n',
+        "arrival;prompt;output\n0;20;1\n0.5;30;5\n",
+        "arrival\tprompt\toutput\n0\t20\t1\n0.5\t30\t5\n",
     ],
 )
 def test_traces_as_their_sources_write_them(text):
@@ -45,7 +47,7 @@ def test_traces_as_their_sources_write_them(text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("prompt;output\n1;2\n", "with commas between them"),
+        ("prompt|output\n1|2\n", "should name prompt_tokens and output_tokens"),
         ("prompt,output\n1,2\n1,000,2\n", "trace:3: it has more cells"),
         ("prompt,output\n1,2\n3\n", "trace:3: output is nothing"),
         ("prompt,output\n90,11\n", "trace:2: it needs 100 positions"),
