@@ -47,6 +47,11 @@ def residual_norm(x, residual, *weight):
     return ops.rms_norm(total, *weight, eps=1e-5), total
 
 
+def residual_norm_with_rstd(x, residual):
+    total = ops.add(x, residual)
+    return *ops.rms_norm(total, return_rstd=True), total
+
+
 def projections(x, wq, wk, wv, cos, sin):
     def heads(weight):
         return ops.linear(x, weight).view((*x.shape[:2], -1, cos.shape[-1]))
@@ -110,6 +115,7 @@ PATTERNS = [
     ("epilogue", convolution, [(1, 8, 12, 12), (16, 8, 3, 3), (16, 1, 1)], "conv2d"),
     ("norm", residual_norm, [(33, 256), (33, 256), (256,)], "add_rms_norm"),
     ("norm", residual_norm, [(33, 256), (33, 256)], "add_rms_norm"),
+    ("norm", residual_norm_with_rstd, [(33, 256), (33, 256)], "add_rms_norm"),
     ("qkv", projections, qkv_shapes(32), "qkv_matmul"),
     ("qkv", biased_projections, [(50, 64), (3, 64, 96), (3, 96)], "qkv_matmul"),
     ("attention", scores, [(2, 3, 70, 32), *[(2, 3, 90, 32)] * 2, (70, 90)], "flash_attention"),

@@ -16,6 +16,7 @@ from opbase.ops.elementwise import Elementwise
 from opbase.runtime.launch.compiler import Compiled
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.memory.tensor import Tensor
+from opbase.runtime.operators.operator import Operator
 
 # A longer chain leaves too little of UB for each of its tiles.
 _MOST_LINKS = 16
@@ -39,8 +40,12 @@ class Chain(NamedTuple):
 
     @property
     def name(self) -> str:
-        names = [link.part.operator.name for link in self.links]
+        names = [operator.name for operator in self.operators]
         return "_".join(names if len(names) <= 4 else [*names[:2], f"{len(names) - 2}more"])
+
+    @property
+    def operators(self) -> list[Operator]:
+        return [link.part.operator for link in self.links]
 
     def apply(self, tiles: Sequence[tk.View]) -> tk.View:
         values = [*tiles]
@@ -59,10 +64,10 @@ class Chain(NamedTuple):
 
 
 def is_elementwise(launch: Launch) -> bool:
-    """Whether it can be a link. One with a stated tiling keeps its own kernel."""
+    """Whether it can be a link. One with a stated tiling, or with inputs to check, runs apart."""
     if is_barrier(launch) or not isinstance(operator := launch.compiled.operator, Elementwise):
         return False
-    if launch.compiled.given_tiling:
+    if launch.compiled.given_tiling or operator.checks_values:
         return False
     tensors = (*launch.inputs, *launch.outputs)
     is_plain = type(operator).compute is Elementwise.compute and len(launch.outputs) == 1

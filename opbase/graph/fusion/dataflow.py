@@ -122,6 +122,8 @@ class Dataflow:
             return self.decline(kind, parts, "the fused kernel could not keep the stated tiling")
         if any(part.compiled.operator.needs_seed for part in parts):
             return self.decline(kind, parts, "a random operator draws afresh in each replay")
+        if any(part.compiled.operator.checks_values for part in parts):
+            return self.decline(kind, parts, "the inputs of one have to be checked")
         if any(part.compiled.is_outdated for part in parts):
             return self.decline(kind, parts, "Python state that a kernel reads has changed since")
         position = self._common_position(parts)

@@ -14,7 +14,7 @@ class FusedElementwise(Elementwise):
     def __init__(self, chain: Chain) -> None:
         super().__init__()
         self.chain, self.name = chain, f"fused_{chain.name}"
-        self.arity = len(chain.dtypes)
+        self.arity, self.fused_operators = len(chain.dtypes), chain.operators
 
     def output_dtype(self, *inputs: Layout) -> DType:
         return self.chain.dtype

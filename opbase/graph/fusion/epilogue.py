@@ -30,6 +30,7 @@ class FusedMatmul(MatmulOperator):
         assert isinstance(head.operator, MatmulOperator)
         self.head, self.matmul, self.chain = head, head.operator, chain
         self.name, self._own = f"fused_{head.operator.name}_{chain.name}", len(head.inputs)
+        self.fused_operators = [head.operator, *chain.operators]
 
     def infer(self, *inputs: Layout) -> Layout:
         return Layout.dense(self.head.outputs[0].shape, self.chain.dtype)

@@ -21,5 +21,6 @@ def fuse_add_norm(flow: Dataflow) -> None:
             flow.decline("norm", (add, norm), reason)
             continue
         fused = make_operator("add_rms_norm", norm.compiled.operator.attrs)
-        inputs, outputs = [*add.inputs, *weights], [*norm.outputs, total]
+        result, *rstd = norm.outputs
+        inputs, outputs = [*add.inputs, *weights], [result, total, *rstd]
         flow.replace("norm", (add, norm), fused, inputs, outputs, reason)

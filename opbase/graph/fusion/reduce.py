@@ -21,6 +21,7 @@ class FusedReduction(Reduction):
         super().__init__(axis=reduction.axis, keepdims=reduction.keepdims)
         self.chain, self.reduction, self._dtype = chain, reduction, tail.outputs[0].dtype
         self.name, self.arity = f"fused_{chain.name}_{reduction.name}", len(chain.dtypes)
+        self.fused_operators = [*chain.operators, reduction]
         self.fold, self.ulps = reduction.fold, reduction.ulps  # type: ignore[misc]
 
     def prologue(self, *tiles: tk.View) -> tk.View:

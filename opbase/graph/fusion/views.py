@@ -14,7 +14,11 @@ def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
 
 
 def all_or_none(views: Sequence[Tensor | None]) -> list[Tensor] | None:
-    return None if None in views else [view for view in views if view is not None]
+    return (
+        None
+        if any(view is None for view in views)
+        else [view for view in views if view is not None]
+    )
 
 
 def reshaped_with(operands: Sequence[Tensor], result: Shape, wanted: Shape) -> list[Tensor] | None:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import opbase.tile as tk
-from opbase.core.dtypes import Array
+from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
 from opbase.graph.scheduling.costs import cost_of
 from opbase.graph.scheduling.dependencies import Dependencies, is_barrier
@@ -25,11 +25,12 @@ _MOST_LAUNCHES_FOR_MIXED_SHAPES = 64
 
 
 class Merged(Operator):
-    """The kernels of its parts, one after another in one launch."""
+    """The kernels of its parts, which have one operator, one after another in one launch."""
 
     def __init__(self, parts: Sequence[Compiled]) -> None:
         super().__init__()
         self.parts, self.name = parts, f"merged_{parts[0].operator.name}"
+        self.fused_operators = [part.operator for part in parts]
         self.ulps = parts[0].operator.ulps  # type: ignore[misc]
 
     @property
@@ -43,6 +44,27 @@ class Merged(Operator):
         outputs = iter(operands[sum(len(part.inputs) for part in self.parts) :])
         for part, inputs in self._with_inputs(operands):
             part.operator.trace_into(*inputs, *[next(outputs) for _ in part.outputs], **part.tiling)
+
+    def explained(self, message: str) -> str:
+        return self.parts[0].operator.explained(message)
+
+    @property
+    def checks_values(self) -> bool:
+        return self.parts[0].operator.checks_values
+
+    def check_values(self, *inputs: Array) -> None:
+        for part, own in self._with_inputs(inputs):
+            part.operator.check_values(*own)
+
+    def ulps_in(self, dtype: DType) -> float:
+        return self.parts[0].operator.ulps_in(dtype)
+
+    def rows_in_use(self, output: int, *inputs: Array) -> int | None:
+        for part, own in self._with_inputs(inputs):
+            if output < len(part.outputs):
+                return part.operator.rows_in_use(output, *own)
+            output -= len(part.outputs)
+        return None
 
     def reference(self, *inputs: Array) -> Any:
         results: list[Array] = []
@@ -131,12 +153,14 @@ def _compile(parts: tuple[Compiled, ...]) -> Compiled:
 @lru_cache(maxsize=2048)
 def _is_mergeable(compiled: Compiled) -> bool:
     """Launching is much of its cost, and its kernel is one grid that asks for nothing special."""
-    kernel, chip = compiled.kernel, compiled.timed.chip
+    operator, kernel, chip = compiled.operator, compiled.kernel, compiled.timed.chip
     statements = [statement for stage in kernel.stages for statement in stage.body]
     return (
         len(statements) == 1
         and getattr(statements[0], "is_grid", False)
-        and not (compiled.given_tiling or compiled.operator.needs_seed)
+        and not (compiled.given_tiling or operator.needs_seed)
+        and not (operator.updates(len(compiled.inputs)) or kernel.takes_turns)
+        and type(operator).unspecified is Operator.unspecified
         and not (compiled.scratch or compiled.steering or kernel.bypass or kernel.manual_sync)
         and sum(layout.nbytes for layout in compiled.outputs) <= _MOST_RESULT_BYTES
         and cost_of(compiled).duration_us <= 2 * chip.host.launch

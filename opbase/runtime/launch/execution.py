@@ -54,7 +54,7 @@ def execute(
     memory = [contents.flat(*region) for contents, region in operands]
     memory += [garbage((layout.size,), layout.dtype) for layout in compiled.scratch]
     with explaining(operator, source):
-        if type(operator).check_values is not Operator.check_values:
+        if operator.checks_values:
             operator.check_values(*[data.read(*region) for data, region in operands[:count]])
         if sanitize and compiled.kernel.has_run_time_scalars:
             check_kernel(

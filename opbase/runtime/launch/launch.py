@@ -20,7 +20,7 @@ from opbase.runtime.launch.steering import UNSTEERED, Forecast, Steering, assump
 from opbase.runtime.memory.buffer import Buffer, Touch
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.unwritten import check_operands, spoil
-from opbase.runtime.operators.instances import is_built_in
+from opbase.runtime.operators.instances import is_trusted
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.stream import Stream
 
@@ -55,7 +55,7 @@ class Launch:
         stream.prepare(touches, name, source)
         if device.values:
             check_operands(compiled.kernel, tensors, source)
-            if device.check or not is_built_in(compiled.operator):
+            if device.check or not is_trusted(compiled.operator):
                 spoil(self.outputs)
         forecast = None
         if steering is None and self._involves_known_values(tensors):
@@ -98,7 +98,7 @@ class Launch:
                 bound,
                 source,
                 device.checks if device.check else None,
-                device.sanitize and not is_built_in(compiled.operator),
+                device.sanitize and not is_trusted(compiled.operator),
             )
         return task
 
@@ -127,7 +127,7 @@ class Launch:
             task.late_program = late_program
         else:
             data = steering.data()
-            if device.sanitize and not is_built_in(compiled.operator):
+            if device.sanitize and not is_trusted(compiled.operator):
                 compiled.check_races(data)
             task.program = program_for(data)
 

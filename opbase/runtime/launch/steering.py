@@ -26,7 +26,7 @@ from opbase.runtime.memory.known import (
     is_small,
 )
 from opbase.runtime.memory.tensor import Tensor
-from opbase.runtime.operators.instances import is_built_in
+from opbase.runtime.operators.instances import is_trusted
 from opbase.runtime.operators.operator import Operator
 from opbase.tile.passes.steering import SteeringLoad
 
@@ -92,7 +92,7 @@ class Forecast:
         if not all(is_small(tensor.buffer.size, tensor.region) for tensor in tensors):
             return None
         states = [self._known(tensor) for tensor in tensors]
-        if not is_built_in(compiled.operator):
+        if not is_trusted(compiled.operator):
             # A user's kernel may leave part of an output as it was.
             outputs = [*zip(tensors, states, strict=True)][len(compiled.inputs) :]
             if any(t.buffer.history.last_writes and not known for t, known in outputs):

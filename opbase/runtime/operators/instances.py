@@ -31,6 +31,11 @@ def is_built_in(operator: Operator) -> bool:
     return type(operator).__module__.startswith(_OURS)
 
 
+def is_trusted(operator: Operator) -> bool:
+    """Whether it runs only the library's code, which needs none of the checks that cost time."""
+    return is_built_in(operator) and all(map(is_trusted, operator.fused_operators))
+
+
 def state_of(operator: Operator) -> Snapshot | None:
     """What the user's Python could change of its meaning, if anything."""
     attrs = {key: value for key, value in operator.attrs.items() if not isinstance(value, _PLAIN)}

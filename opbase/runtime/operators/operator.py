@@ -57,6 +57,8 @@ class Operator:
     bound_ignores: ClassVar[tuple[str, ...]] = ()
     # Whether a front end made it from a program in another language, so that it reads no Python.
     is_translated: ClassVar[bool] = False
+    # Of one that the scheduler or a graph has made: the operators whose code it runs.
+    fused_operators: Sequence[Operator] = ()
 
     def __init__(self, **attrs: Any) -> None:
         self.attrs = attrs
@@ -96,6 +98,10 @@ class Operator:
 
     def check_values(self, *inputs: Array) -> None:
         """Raises for values that the kernel would get wrong. It is called with values only."""
+
+    @property
+    def checks_values(self) -> bool:
+        return type(self).check_values is not Operator.check_values
 
     def trace_into(self, *operands: Any, **tiling: Any) -> object:
         """Adds `compute`, and what the operator declares, to the kernel that is being traced."""
