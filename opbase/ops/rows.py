@@ -18,11 +18,13 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout, Shape, block_elements, ceil_div, round_up
 from opbase.ops.templates.boxes import (
+    VECTOR_LANES,
     Box,
     axis_runs,
     block_of,
     box_grid,
     grown,
+    is_narrow,
     joined,
     spread,
     without_repeats,
@@ -33,9 +35,7 @@ from opbase.ops.templates.vector import VectorOperator, integer_range
 from opbase.runtime.operators.operator import Tiling
 
 # Rows that run down a tensor are taken in strips of at least one vector of float32.
-_LEAST_STRIP = 64
-# A last axis shorter than this would leave most of the vector unit idle.
-_NARROW = 32
+_LEAST_STRIP = VECTOR_LANES
 # Cores share a row only if each gets this many tiles, which pays for the barrier.
 _LEAST_SHARE = 2
 # Rows of this many tiles pay for the stages that transpose them.
@@ -120,7 +120,7 @@ class RowPlan:
         keeps_rows = keeps_rows and works_row_by_row(tk.chip())
         is_allowed = is_row == [True, False] or (is_row == [False, True] and not keeps_rows)
         is_ragged = is_row[0] and is_short_row(last, self.views[0].dtype)
-        return is_allowed and (last < _NARROW or is_ragged) and before >= _LEAST_STRIP
+        return is_allowed and (is_narrow(self.views) or (is_ragged and before >= _LEAST_STRIP))
 
     def _box_sizes(self) -> Shape:
         shape, block = self.shape, block_of(self.views)

@@ -1,4 +1,4 @@
-"""Short, strided and unaligned rows: right values, and no cliffs in time."""
+"""Short, strided and unaligned rows keep their values. `cliffs/` has their times."""
 
 import random
 
@@ -8,33 +8,9 @@ import pytest
 import opbase as ob
 from opbase import ops
 
-CLIFF = 3
 
-
-def flipped(x):
-    return ops.transpose(x, perm=[*range(len(x.shape) - 2), -1, -2])
-
-
-def padded(x):
-    """A tensor that is like `x`, with rows of whole blocks."""
-    return ob.create_tensor([*x.shape[:-1], -(-x.shape[-1] // 16) * 16], x.dtype)
-
-
-def reduced(name, axis, other):
-    ours, numpys = getattr(ops, name), getattr(np, name)
-    return (
-        lambda x: ours(x, axis=axis),
-        lambda x: numpys(x, axis),
-        lambda x: ours(flipped(x), axis=other),
-    )
-
-
-def kept_down(ours, numpys):
-    return (
-        lambda x: ours(x, axis=-2),
-        lambda x: numpys(x, -2),
-        lambda x: flipped(ours(flipped(x), axis=-1)),
-    )
+def along(name, axis):
+    return lambda x: getattr(ops, name)(x, axis=axis), lambda x: getattr(np, name)(x, axis)
 
 
 def heads_first(x):
@@ -49,92 +25,32 @@ def softmax(x, axis):
     return np.exp(x) / np.exp(x).sum(axis, keepdims=True)
 
 
-# Each case: the direct way, NumPy's, and a way round by a transpose or by padding.
+# Each case: ours, and NumPy's.
 CASES = {
-    **{f"{name} down": reduced(name, -2, -1) for name in ("sum", "max", "argmax", "mean")},
-    **{f"{name} across": reduced(name, -1, -2) for name in ("sum", "min", "argmin")},
-    "cumsum down": kept_down(ops.cumsum, np.cumsum),
-    "softmax down": kept_down(ops.softmax, softmax),
-    # The vendor's softmax also works on each padded row by itself, so padding is its yardstick.
-    "softmax across": (ops.softmax, lambda x: softmax(x, -1), lambda x: ops.softmax(padded(x))),
-    "rms_norm": (
-        ops.rms_norm,
-        lambda x: x / np.sqrt(np.square(x).mean(-1, keepdims=True) + 1e-6),
-        lambda x: ops.rms_norm(padded(x)),
-    ),
-    "add a row": (
-        lambda x: ops.add(x, x[0, 0]),
-        lambda x: x + x[0, 0],
-        lambda x: flipped(ops.add(y := flipped(x), y[0, :, :1])),
-    ),
+    **{f"{name} down": along(name, -2) for name in ("sum", "max", "argmax", "mean", "cumsum")},
+    **{f"{name} across": along(name, -1) for name in ("sum", "min", "argmin")},
+    "variance down": (lambda x: ops.var_mean(x, axis=-2)[0], lambda x: x.var(-2, "f8", ddof=1)),
+    "sort down": (lambda x: ops.sort(x, axis=-2)[0], lambda x: np.sort(x, -2)),
+    "softmax down": (lambda x: ops.softmax(x, axis=-2), lambda x: softmax(x, -2)),
+    "softmax across": (ops.softmax, lambda x: softmax(x, -1)),
+    "rms_norm": (ops.rms_norm, lambda x: x / np.sqrt(np.square(x).mean(-1, keepdims=True) + 1e-6)),
+    "add a row": (lambda x: ops.add(x, x[0, 0]), lambda x: x + x[0, 0]),
     "every other": (
         lambda x: ops.copy(ops.reshape(x, shape=[-1])[::2]),
         lambda x: x.reshape(-1)[::2],
-        lambda x: flipped(ops.reshape(x, shape=[-1, 2])),
     ),
-    "all but a column": (
-        lambda x: ops.copy(x[:, :, 1:]),
-        lambda x: x[:, :, 1:],
-        lambda x: flipped(flipped(x)[:, 1:]),
-    ),
-    "concat": (
-        lambda x: ops.concat(x, x, axis=-1),
-        lambda x: np.concatenate([x, x], -1),
-        lambda x: flipped(ops.concat(flipped(x), flipped(x), axis=-2)),
-    ),
-    "pad": (
-        bordered,
-        lambda x: np.pad(x, [(0, 0), (0, 0), (1, 2)], constant_values=1),
-        lambda x: flipped(ops.pad(flipped(x), pad_width=[[0, 0], [1, 2], [0, 0]])),
-    ),
-    "heads first": (
-        heads_first,
-        lambda x: x.reshape(-1, 32, 8, x.shape[-1]).transpose(0, 2, 1, 3),
-        lambda x: heads_first(padded(x)),
-    ),
-}  # fmt: skip
-# Two classes, RGB, boxes, 7×7 planes, experts, key points, and the heads of SD 1.5 and SigLIP.
+    "all but a column": (lambda x: ops.copy(x[:, :, 1:]), lambda x: x[:, :, 1:]),
+    "concat": (lambda x: ops.concat(x, x, axis=-1), lambda x: np.concatenate([x, x], -1)),
+    "pad": (bordered, lambda x: np.pad(x, [(0, 0), (0, 0), (1, 2)], constant_values=1)),
+    "heads first": (heads_first, lambda x: x.reshape(-1, 32, 8, x.shape[-1]).transpose(0, 2, 1, 3)),
+}
 WIDTHS = (2, 3, 4, 7, 8, 17, 40, 72)
-
-
-def device_us(function, shape):
-    with ob.Device("ascend910b2", values=False, warm=True) as device:
-        function(ob.create_tensor(shape, "float16"))
-        ob.synchronize()
-    return device.trace.device_us
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_no_detour_is_much_faster(name):
-    direct, _, detour = CASES[name]
-    draw = random.Random(name)
-    for width in draw.sample(WIDTHS, 2):
-        shape = [*draw.choice([(1, 1 << 18), (32, 224 * 224), (64, 4096)]), width]
-        assert device_us(direct, shape) < CLIFF * device_us(detour, shape), shape
-
-
-def test_more_images_never_convolve_faster():
-    def convolved(x):
-        return ops.conv2d(x, ob.create_tensor([64, 3, 3, 3], "float16"), padding=1)
-
-    times = [device_us(convolved, [batch, 3, 256, 256]) for batch in (31, 32, 33)]
-    assert times == sorted(times)
-
-
-def test_swiglu_keeps_the_cliff_that_was_measured():
-    assert device_us(ops.swiglu, [1 << 18, 2]) > CLIFF * device_us(ops.swiglu, [1 << 12, 128])
-
-
-def test_a_column_spreads_as_fast_as_a_copy():
-    shape = [2560, 21128]
-    assert device_us(lambda x: ops.broadcast_to(x, shape=shape), [2560, 1]) < device_us(
-        ops.copy, shape
-    )
+GAPPED = (0, slice(1, None), slice(None, -1), slice(None, None, 2), slice(1, None, 3))
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_values(name):
-    direct, reference, _ = CASES[name]
+    direct, reference = CASES[name]
     draw = random.Random(name)
     for shape in ((1, 256 * 97, 3), (2, 256 * 3, draw.choice(WIDTHS))):
         x = np.random.default_rng(0).integers(-3, 4, shape).astype(np.float32)
@@ -165,3 +81,46 @@ def test_random_views_of_short_rows_keep_their_values(seed):
             (ops.argmax(view, axis=axis), part.argmax(axis)),
         ]:
             np.testing.assert_array_equal(got.numpy(), expected)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_strided_output_leaves_its_gaps_as_they_were(seed):
+    draw = random.Random(seed)
+    shape = [draw.choice([1, 5]), draw.choice([300, 2111]), draw.choice([2, 3, 17, 70])]
+    whole = np.random.default_rng(seed).integers(-99, 99, shape)
+    whole = whole.astype(draw.choice(["f2", "i1", "f4", "i8"]))
+    key = (..., slice(None, None, draw.choice([1, 1, 2])), draw.choice(GAPPED))
+    new = np.random.default_rng(seed + 1).integers(-99, 99, whole[key].shape).astype(whole.dtype)
+    with ob.Device(draw.choice(["ascend910b2", "ascend910a", "ascend950pr"])):
+        tensor = ob.from_numpy(whole)
+        draw.choice([ops.copy, ops.abs])(ob.from_numpy(np.abs(new)), out=tensor[key])
+        whole[key] = np.abs(new)
+        np.testing.assert_array_equal(tensor.numpy(), whole)
+
+
+def test_streams_that_write_in_each_other_s_gaps_keep_both_results():
+    x = np.arange(6000, dtype=np.float32).reshape(2, 3000)
+    with ob.Device():
+        pairs, source = ob.create_tensor([3000, 2], "float32"), ob.from_numpy(x)
+        ob.synchronize()
+        for n in range(2):
+            ops.copy(source[n], out=pairs[:, n], stream=ob.create_stream())
+        ob.synchronize()
+        np.testing.assert_array_equal(pairs.numpy(), x.T)
+
+
+def test_writing_some_columns_does_not_make_the_others_readable():
+    with ob.Device():
+        pairs = ob.create_tensor([3000, 2], "float32")
+        ops.copy(ob.from_numpy(np.ones(3000, np.float32)), out=pairs[:, 0])
+        assert (ops.copy(pairs[:, 0]).numpy() == 1).all()
+        with pytest.raises(ob.OpbaseError, match="never written"):
+            ops.copy(pairs[:, 1]).numpy()
+
+
+def test_a_small_strided_result_stays_known_without_values():
+    with ob.Device(values=False):
+        pairs = ob.create_tensor([300, 2], "int32")
+        for n in range(2):
+            ops.copy(ob.from_numpy(np.full(300, n + 5, np.int32)), out=pairs[:, n])
+        assert pairs.numpy().tolist() == [[5, 6]] * 300

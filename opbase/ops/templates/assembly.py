@@ -5,7 +5,7 @@ from math import prod
 
 import opbase.tile as tk
 from opbase.core.layout import BLOCK_BYTES, Shape
-from opbase.ops.templates.boxes import Box, box_grid, grown
+from opbase.ops.templates.boxes import Box, axis_runs, box_grid, grown
 from opbase.ops.templates.transfers import is_turned, read, room_for, write
 
 # With a block of each, this many elements fill a tile.
@@ -20,7 +20,7 @@ def is_worth_assembling(pieces: Sequence[tk.View], out: tk.View, first: int) -> 
         0 < len(pieces) <= _MOST_PIECES
         and any(run % BLOCK_BYTES for run in runs)
         and 0 < prod(out.dims[first:]) <= MOST_ASSEMBLED
-        and max(out.dims[:first], default=0) >= BLOCK_BYTES
+        and prod(out.dims[:first]) >= BLOCK_BYTES
         and not any(view.format.is_blocked or view.dtype.is_packed for view in (*pieces, out))
     )
 
@@ -39,7 +39,12 @@ def assemble(
 
     In UB an earlier axis runs along the rows, so that every piece starts on a block.
     """
-    lead, inner = out.dims[:first], out.dims[first:]
+    views = [out, *[piece for piece, _ in pieces]]
+    runs = axis_runs([view[(..., *[0] * (out.ndim - first))] for view in views])
+    lead, inner = tuple(prod(out.dims[axis] for axis in run) for run in runs), out.dims[first:]
+    out = out.reshape(*lead, *inner)
+    pieces = [(piece.reshape(*lead, *piece.dims[first:]), start) for piece, start in pieces]
+    first = len(lead)
     room = max(2, *[room_for(piece) for piece, _ in pieces])
     count = max(tile // (room * prod(inner)), 8)
     longest = max(range(first), key=lead.__getitem__)

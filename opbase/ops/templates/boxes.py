@@ -19,6 +19,8 @@ from opbase.ops.templates.transfers import (
 
 # Timing looks at every point of a grid but skips through loops, so larger grids become loops.
 _MOST_POINTS = 8192
+VECTOR_LANES = 64  # of float32
+_NARROW = VECTOR_LANES // 2
 
 
 def axis_runs(views: Sequence[tk.View], apart: Sequence[int] = ()) -> list[list[int]]:
@@ -189,6 +191,12 @@ def spread(tile: tk.View, like: tk.View) -> tk.View:
     return tk.transpose(repeated, *range(repeated.ndim))
 
 
+def is_narrow(views: Sequence[tk.View]) -> bool:
+    """Whether the last axis would leave most of the vector unit idle, and the one before not."""
+    *_, before, last = (1, *views[0].dims)
+    return last < _NARROW and before >= VECTOR_LANES and not any(x.format.is_blocked for x in views)
+
+
 def boxes(
     views: Sequence[tk.View],
     *,
@@ -209,6 +217,8 @@ def boxes(
     out, turned = views[-1], any(map(is_turned, views))
     has_rows = out.ndim > 1 and all(view.strides[-1] <= 1 for view in views)
     by_rows = not packed_under or (has_rows and out.dtype.nbytes(out.dims[-1]) >= packed_under)
+    if len(views) > 2 and has_rows and not by_rows and is_narrow(views):
+        views, turned, has_rows = [view.T for view in views], True, False
     room = 1 if by_rows or (turned and not has_rows) else max(map(room_for, views))
     sizes = _box_sizes(views, max(tile // room, 1))
     first = Box(sizes, (0,) * len(sizes), buffers, turned, by_rows=by_rows)

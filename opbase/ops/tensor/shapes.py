@@ -27,7 +27,7 @@ from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
 _SHORT_ROW = 32
-_LONG_SIDE = 64
+_LONG_SIDE = 128
 
 
 @register_kernel("reshape")
@@ -116,8 +116,11 @@ class Transpose(Movement):
             return None
         row, has_registers = x.shape[order[-1]], chip.vector.has_registers
         if order[-1] != max(order):
-            is_square = min(row, x.shape[max(order)]) >= _LONG_SIDE
-            return x.dtype.elements_in(4096 if has_registers else 6144) if is_square else None
+            sides = row, x.shape[max(order)]
+            if min(sides) < _LONG_SIDE:
+                return None
+            is_ragged = any(side % block_elements(x.dtype) for side in sides)
+            return x.dtype.elements_in(1024 * (4 if has_registers else 8 if is_ragged else 6))
         if row < _SHORT_ROW or is_short_row(row, x.dtype) or has_registers:
             return None
         # Long rows that stay whole move a few at a time, or singly if they end inside a block.

@@ -186,7 +186,6 @@ RECIPES = {
     "nonzero": _rows(lambda r, w: call((r, w, "bool"), count=1000)),
     "search_sorted": _rows(lambda r, w: call((r, w), (r, 3))),
     "arange": _rows(lambda r, w: call(count=r * w, dtype=I32)),
-    "dropout_mask": _rows(lambda r, w: call(size=r * w)),
     "dropout_gen_mask": _rows(lambda r, w: call(shape=[r * w // 8])),
     "dropout_do_mask": _rows(lambda r, w: call((r, w), (-(-r * w // 8), "uint8"))),
     **dict.fromkeys(("fill", "uniform", "normal"),
@@ -271,6 +270,9 @@ RECIPES = {
     "quant_mla_attention": Recipe([(33, 1, 16), (7, 3, 20)], lambda b, s, n: call(
         (b, s, n, 512), (b, s, n, 64), (*LATENT[0], I8), LATENT[1], (1, 512), (b, 16, I32),
         (b, I32))),
+    "sparse_mla_attention": Recipe([(33, 16), (7, 20)], lambda t, n: call(
+        (t, 1, n, 512), (t, 1, n, 64), (8192, 1, 1, 512), (8192, 1, 1, 64), (t, 256, I32),
+        (t, I32))),
     "mla_cache_write": Recipe([(33,), (4097,)], lambda t: call(
         (t, 576), (512,), (t, 64), (t, 64), (t, I32), *LATENT)),
     "mla_prolog": Recipe([(33, 16), (257, 20)], lambda t, n: call(
@@ -285,6 +287,11 @@ RECIPES = {
 }
 # fmt: on
 
+# Other chips lack their dtypes.
+ONLY_ON = {
+    **dict.fromkeys(("mx_matmul", "mx_grouped_matmul", "dynamic_mx_quant"), "ascend950pr"),
+    **dict.fromkeys(("w4a8_matmul", "w4a8_grouped_matmul"), "ascend910b2"),
+}
 _BYTES = "it sends bytes in their order in memory, whatever their shape"
 _MATMUL = "it is `matmul` in chunks of rows, beside a collective"
 WITHOUT_DETOUR = {

@@ -8,7 +8,7 @@ from opbase import ops
 from opbase.core.dtypes import as_dtype
 from opbase.core.layout import Layout, round_up
 from opbase.runtime.operators.registry import make_operator, operator_class
-from tests.ops.cliffs.calls import recipe_for
+from tests.ops.cliffs.calls import ONLY_ON, recipe_for
 
 # How a view lies in a larger tensor: that one's last size, and the view's part of it.
 GAPS = {
@@ -46,21 +46,21 @@ class Case(NamedTuple):
 
 def drawn(name, chip, draw, layout):
     """A seeded case. Where the operand cannot lie as `layout` says, it is dense."""
-    recipe, known = recipe_for(name), ob.load_chip(chip)
+    recipe, dtypes = recipe_for(name), [each.label for each in operator_class(name).dtypes]
+    chip = ONLY_ON.get(name, chip)
     sizes = draw.choice(recipe.sizes)
     axis = draw.randrange(len(sizes)) if recipe.has_axis else None
-    dtypes = [each.label for each in operator_class(name).dtypes]
-    usual = [each for each in dtypes if each == "float16" or (each == "float32" and known.is_split)]
-    chip = "ascend950pr" if "mx_" in name else chip  # no other has those formats
-    case = Case(name, chip, draw.choice(usual or dtypes[:1]), sizes, axis)
+    usual = ["float16"] if chip == "ascend910a" else ["float16", "float32"]
+    dtype = draw.choice([each for each in usual if each in dtypes] or dtypes[:1])
+    case = Case(name, chip, dtype, sizes, axis)
     operands = case.inputs() if layout.endswith("in") else case.outputs()
     is_plain = operands and operands[0].ndim > 1 and not operands[0].format.is_blocked
     return case._replace(layout=layout) if is_plain and not _updated(case) else case
 
 
-def device_us(case, route, make=ob.create_tensor):
+def device_us(case, route):
     with ob.Device(case.chip, values=False, warm=True) as device:
-        route(case, make)
+        route(case, ob.create_tensor)
     return sum(kernel.end_us - kernel.start_us for kernel in device.trace.kernels)
 
 
@@ -140,7 +140,7 @@ def _padded(axis, size, case, make):
         is_kept = number in kept.values() or x.dtype.is_packed or x.shape == wanted.shape
         widths = [[0, new - old] for old, new in zip(x.shape, wanted.shape, strict=True)]
         tensor = make(wanted.shape if is_kept else x.shape, x.dtype)
-        inputs.append(tensor if is_kept else ops.pad(tensor, pad_width=widths))
+        inputs.append(tensor if is_kept else ops.pad(tensor, pad_width=widths, value=1))
     return [
         y if n in kept or y.shape == x.shape else ops.slice(y, start=[0] * x.ndim, end=x.shape)
         for n, (y, x) in enumerate(zip(larger.launch(inputs), case.outputs(), strict=True))

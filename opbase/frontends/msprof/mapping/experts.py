@@ -180,15 +180,21 @@ def _dispatch(row: Row) -> Call:
 
 @rule("MoeFinalizeRouting MoeTokenUnpermute", like="MoeTokenUnpermuteWith* MoeTokenPermuteGrad")
 def _combine(row: Row) -> Call:
-    """Its optional inputs differ between versions, so they are told by their shapes."""
+    """V2 has its optional inputs in fixed places. Those of other types are told by their shapes."""
     x, width = row.input(0), row.input(0).shape[-1]
     copies = next(slot.size for slot in row.inputs[1:] if slot.is_index)
-    matrices = [slot for slot in row.inputs[1:] if slot.dtype.is_float and len(slot.shape) == 2]
-    narrow = [slot for slot in matrices if slot.size == copies and slot.shape[1] != width]
-    tokens = (narrow[0].shape if narrow else row.output().shape or (copies,))[0]
+    if len(row.inputs) == 7 and row.input(1).is_index and "Finalize" in row.op_type:
+        given = [[s for s in row.inputs[a:b] if s.shape] for a, b in ((2, 4), (4, 5), (5, 7))]
+        skips, biases, narrow = given
+        tokens = narrow[0].shape[0] if narrow else copies
+    else:
+        matrices = [s for s in row.inputs[1:] if s.dtype.is_float and len(s.shape) == 2]
+        narrow = [s for s in matrices if s.size == copies and s.shape[1] != width]
+        tokens = (narrow[0].shape if narrow else row.output().shape or (copies,))[0]
+        skips = [s for s in matrices if s.shape == (tokens, width)][:2]
+        biases = [s for s in matrices if s.shape[1] == width and s.shape[0] != tokens]
     routes = (tokens, ceil_div(copies, tokens))
-    added = [x.shaped(tokens, width) for slot in matrices if slot.shape == (tokens, width)][:2]
-    bias = [x.shaped(*s.shape) for s in matrices if s.shape[1] == width and s.shape[0] != tokens]
+    added, bias = ([x.shaped(*slot.shape) for slot in slots] for slots in (skips, biases))
     return call(
         "moe_combine", x.shaped(x.size // width, width), floats(*routes), indices(*routes), *added,
         *([bias[0], indices(*routes)] if bias else []), omit=("residual", "shared")[len(added) :],
