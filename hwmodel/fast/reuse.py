@@ -272,7 +272,8 @@ def _evictions(
             if oldest > number:
                 break
     during += [len(firsts)] * (len(firsts) - oldest)
-    return np.append(firsts, len(sizes))[np.fromiter(during, np.intp, len(firsts))][entry]
+    evicted_at: Ints = np.append(firsts, len(sizes))[np.fromiter(during, np.intp, len(firsts))]
+    return evicted_at[entry]
 
 
 def sector_bytes(work: Transfer, sector: int, sparsity: float = inf) -> float:

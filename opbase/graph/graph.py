@@ -12,7 +12,7 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.garbage import collection_paused
 from opbase.core.source import Source
 from opbase.graph.capture.carried import Variables
-from opbase.graph.capture.optimizer import Program, optimize
+from opbase.graph.capture.optimizer import OptimizedGraph, optimize
 from opbase.graph.capture.player import Player
 from opbase.graph.capture.recorder import Recorder
 from opbase.graph.options import Optimizations
@@ -75,7 +75,7 @@ class Graph:
         self._kept = (self._kept or set()) | {tensor.buffer for tensor in tensors}
 
     @property
-    def program(self) -> Program:
+    def program(self) -> OptimizedGraph:
         return self._built().program
 
     @property

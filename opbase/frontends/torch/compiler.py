@@ -12,7 +12,7 @@ from opbase.frontends.imports import when_imported
 from opbase.frontends.torch.context import begin_call, context_of, note_results, npu
 from opbase.frontends.torch.strides import match_traced_strides
 from opbase.frontends.torch.tensors import buffer_of, owner_of, storage_for, tensor_on
-from opbase.graph.capture.optimizer import Program
+from opbase.graph.capture.optimizer import OptimizedGraph
 from opbase.graph.capture.player import Player
 from opbase.graph.graph import Graph
 from opbase.runtime.device import Device
@@ -24,7 +24,7 @@ def _on_npu(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_npu
 
 
-def _rebound(program: Program, buffers: dict[Buffer, Buffer]) -> Program:
+def _rebound(program: OptimizedGraph, buffers: dict[Buffer, Buffer]) -> OptimizedGraph:
     def moved(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [
             Tensor(buffers.get(t.buffer, t.buffer), t.layout, t.offset, t.region) for t in tensors
@@ -40,7 +40,7 @@ class _Captured:
     """A graph's program on stand-ins for its inputs and outputs, so that it holds neither."""
 
     def __init__(
-        self, device: Device, program: Program, inputs: list[Buffer], results: Any
+        self, device: Device, program: OptimizedGraph, inputs: list[Buffer], results: Any
     ) -> None:
         written = {tensor.buffer for launch in program.launches for tensor in launch.outputs}
         outputs = {buffer_of(each): None for each in results if _on_npu(each)}

@@ -20,8 +20,9 @@ from opbase.frontends.triton.compiler import Binding, bind
 from opbase.frontends.triton.kernel import TritonKernel, check_supported, kernel_for, with_quotes
 from opbase.frontends.triton.translate.translator import Finding, Place
 from opbase.runtime.device import Device, current_device, device_of
-from opbase.runtime.launch.compiler import Compiled, Layouts, compile_kernel, trace_operator
+from opbase.runtime.launch.compiler import Compiled, compile_kernel
 from opbase.runtime.launch.fitting import largest_fitting
+from opbase.runtime.launch.tracing import Layouts, trace_operator
 from opbase.runtime.operators.registry import freeze
 from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.ir.nodes import TracedKernel

@@ -30,7 +30,7 @@ class Results(NamedTuple):
     are_named: bool  # by `keep`
 
 
-class Program(NamedTuple):
+class OptimizedGraph(NamedTuple):
     preparation: list[Launch]  # runs first, and again only when its inputs have changed
     launches: list[Launch]
     unplanned: Sequence[Launch]  # the same, with a buffer for each intermediate
@@ -41,7 +41,7 @@ class Program(NamedTuple):
 
 def optimize(
     device: Device, captured: Sequence[Launch], results: Results, options: Optimizations
-) -> Program:
+) -> OptimizedGraph:
     flow = Dataflow(device, captured, results.made, results.outputs)
     fuse(flow, options)
     launches = flow.launches()
@@ -69,7 +69,7 @@ def optimize(
     report = Report(
         len(captured), len(plan.groups), plan.schedule.lanes, decisions, figures, unnamed
     )
-    return Program(
+    return OptimizedGraph(
         flow.preparation, memory.launches, memory.unplanned, plan.schedule, memory.arena, report
     )
 

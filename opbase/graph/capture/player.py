@@ -9,12 +9,12 @@ from functools import partial
 from hwmodel.system.tasks import KernelTask
 from opbase.core.region import Region
 from opbase.core.source import Source
-from opbase.graph.capture.optimizer import Program
+from opbase.graph.capture.optimizer import OptimizedGraph
 from opbase.graph.scheduling.dependencies import is_barrier
 from opbase.runtime.device import Device
 from opbase.runtime.hazards import races
 from opbase.runtime.launch.compiler import compile_kernel
-from opbase.runtime.launch.launch import Launch, load_once
+from opbase.runtime.launch.launch import Launch, load_once, touches_of
 from opbase.runtime.launch.steering import Forecast, Steering
 from opbase.runtime.memory.buffer import Buffer, Touch
 from opbase.runtime.memory.unwritten import check_operands, note_writes
@@ -22,7 +22,7 @@ from opbase.runtime.stream import Stream
 
 
 class Player:
-    def __init__(self, device: Device, program: Program) -> None:
+    def __init__(self, device: Device, program: OptimizedGraph) -> None:
         self.program, self._device = program, device
         self._prepared_from: list[dict[int, int]] | None = None
         self._touches = _touches(program)
@@ -68,7 +68,7 @@ class Player:
                 check_operands(
                     launch.compiled.kernel, [*launch.inputs, *launch.outputs], launch.source
                 )
-            note_writes([(t.buffer, t.region, True) for t in launch.outputs])
+            note_writes(touches_of((), launch.outputs))
 
     def _submit(
         self, drawn: dict[int, Launch], steering: list[Steering], number: int, stream: Stream
@@ -126,12 +126,10 @@ class Player:
         return [{**each.inputs[0].buffer.history.last_writes} for each in self.program.preparation]
 
 
-def _touches(program: Program) -> list[Touch]:
+def _touches(program: OptimizedGraph) -> list[Touch]:
     arena = program.arena
     touches = {(arena, Region(0, arena.layout), True): None}
     for launch in (*program.preparation, *program.launches):
-        for tensors, writes in ((launch.inputs, False), (launch.outputs, True)):
-            touches |= {
-                (t.buffer, t.region, writes): None for t in tensors if t.buffer is not arena
-            }
+        own = touches_of(launch.inputs, launch.outputs)
+        touches |= {touch: None for touch in own if touch[0] is not arena}
     return list(touches)

@@ -8,7 +8,7 @@ from math import inf, prod
 from typing import Any
 
 from opbase.graph.fusion.dataflow import Dataflow, name_of
-from opbase.graph.fusion.dispatch import dispatch
+from opbase.graph.fusion.eligibility import eligibility
 from opbase.graph.fusion.views import all_or_none, broadcast
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.tensor.shapes import Transpose
@@ -24,7 +24,7 @@ def fuse_attention(flow: Dataflow) -> None:
     for launch in flow.each():
         if name_of(launch) == "attention":
             attrs = launch.compiled.operator.attrs
-            _dispatch(flow, [launch], launch.inputs, launch.outputs[0], attrs)
+            _replace_if_eligible(flow, [launch], launch.inputs, launch.outputs[0], attrs)
         elif _is_plain_matmul(launch) and (path := _path(flow, launch)):
             explained.update(path)
             try:
@@ -76,14 +76,14 @@ def _is_step(launch: Launch) -> bool:
     return isinstance(launch.compiled.operator, Elementwise)
 
 
-def _dispatch(
+def _replace_if_eligible(
     flow: Dataflow,
     parts: Sequence[Launch],
     inputs: Sequence[Tensor],
     out: Tensor,
     attrs: Mapping[str, Any],
 ) -> None:
-    allowed, reason = dispatch(inputs[:3], "head size")
+    allowed, reason = eligibility(inputs[:3], "head size")
     if not allowed:
         flow.decline("attention", parts, reason)
         return
@@ -181,7 +181,7 @@ def _as_flash(flow: Dataflow, path: Sequence[Launch]) -> None:
         raise _UnmatchedError("the operands have no view as batch, tokens, heads, size")
     out = operands.pop(3)
     guard = {"zero_hidden_rows": True} if any(map(_is_guard, path)) else {}
-    _dispatch(flow, parts, operands, out, {"scale": scale, **guard})
+    _replace_if_eligible(flow, parts, operands, out, {"scale": scale, **guard})
 
 
 def _operand(

@@ -74,7 +74,7 @@ def is_elementwise(launch: Launch) -> bool:
     return is_plain and all(tensor.size and not tensor.format.is_blocked for tensor in tensors)
 
 
-class Growth:
+class ElementwiseGroup:
     """A group of elementwise launches that grows towards its inputs, from the tensor it makes."""
 
     def __init__(self, flow: Dataflow, last: Launch) -> None:
@@ -82,7 +82,7 @@ class Growth:
         # Each member's inputs, seen in the shape in which the group uses its output.
         self.operands: dict[Launch, Sequence[Tensor]] = {last: last.inputs}
 
-    def grow(self) -> Growth:
+    def grow(self) -> ElementwiseGroup:
         """Takes in each producer whose result only the group needs."""
         waiting = [*self.operands]
         while waiting and len(self.operands) < _MOST_LINKS:

@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator, Sequence
 from opbase.core.errors import OpbaseError
 from opbase.graph.fusion.renaming import renamed
 from opbase.graph.report import Decision
-from opbase.graph.scheduling.costs import sequence_us
 from opbase.graph.scheduling.dependencies import depends, is_barrier
+from opbase.graph.scheduling.estimates import sequence_us
 from opbase.graph.scheduling.liveness import buffers_of
 from opbase.runtime.device import Device
 from opbase.runtime.launch.launch import Launch

@@ -5,7 +5,7 @@ from functools import lru_cache
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
-from opbase.graph.fusion.chains import Chain, Growth, is_elementwise
+from opbase.graph.fusion.chains import Chain, ElementwiseGroup, is_elementwise
 from opbase.graph.fusion.dataflow import Dataflow
 from opbase.ops.elementwise import Elementwise
 
@@ -36,7 +36,7 @@ def fuse_elementwise(flow: Dataflow) -> None:
     for last in flow.each(backwards=True):
         if not is_elementwise(last) or isinstance(last.compiled.operator, FusedElementwise):
             continue
-        group = Growth(flow, last).grow()
+        group = ElementwiseGroup(flow, last).grow()
         if len(group.operands) > 1:
             parts = flow.in_order(group.operands)
             chain, inputs = group.chain(parts)

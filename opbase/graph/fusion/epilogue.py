@@ -9,7 +9,7 @@ from typing import Any
 import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.core.layout import Layout
-from opbase.graph.fusion.chains import Chain, Growth, is_elementwise
+from opbase.graph.fusion.chains import Chain, ElementwiseGroup, is_elementwise
 from opbase.graph.fusion.dataflow import Dataflow, name_of
 from opbase.graph.fusion.expectation import trusted_result
 from opbase.graph.fusion.views import reshaped_with
@@ -102,7 +102,7 @@ def fuse_epilogues(flow: Dataflow) -> None:
     for last in flow.each(backwards=True):
         if last in examined or not is_elementwise(last):
             continue
-        group = Growth(flow, last).grow()
+        group = ElementwiseGroup(flow, last).grow()
         members = flow.in_order(group.operands)
         examined.update(members)
         producers = {flow.producer(member, t) for member in members for t in member.inputs}
@@ -118,7 +118,9 @@ def _takes_epilogue(launch: Launch) -> bool:
     return isinstance(operator, MatmulOperator) and type(operator).compute is MatmulOperator.compute
 
 
-def _fuse(flow: Dataflow, matmul: Launch, group: Growth, members: Sequence[Launch]) -> None:
+def _fuse(
+    flow: Dataflow, matmul: Launch, group: ElementwiseGroup, members: Sequence[Launch]
+) -> None:
     result, out = matmul.outputs[0], members[-1].outputs[0]
     seen = next(t for m in members for t in group.operands[m] if t.buffer is result.buffer)
     chain, (_, *others) = group.chain(members, seen)

@@ -2,7 +2,7 @@
 
 from opbase.core.dtypes import DType
 from opbase.graph.fusion.dataflow import Dataflow, name_of
-from opbase.graph.fusion.dispatch import HALF_PRECISION, dispatch
+from opbase.graph.fusion.eligibility import HALF_PRECISION, eligibility
 from opbase.runtime.operators.registry import make_operator
 
 
@@ -16,7 +16,7 @@ def fuse_add_norm(flow: Dataflow) -> None:
             continue
         if [tensor.shape for tensor in add.inputs] != [total.shape] * 2:
             continue
-        allowed, reason = dispatch(add.inputs, "row length", (*HALF_PRECISION, DType.FLOAT32))
+        allowed, reason = eligibility(add.inputs, "row length", (*HALF_PRECISION, DType.FLOAT32))
         if not allowed:
             flow.decline("norm", (add, norm), reason)
             continue

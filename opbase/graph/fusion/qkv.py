@@ -8,7 +8,7 @@ from math import gcd
 from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.graph.fusion.dataflow import Dataflow, name_of
-from opbase.graph.fusion.dispatch import dispatch
+from opbase.graph.fusion.eligibility import eligibility
 from opbase.graph.fusion.views import all_or_none
 from opbase.runtime.device import device_of
 from opbase.runtime.launch.launch import Launch, unplaced
@@ -47,7 +47,7 @@ def _match(flow: Dataflow, projections: list[Launch]) -> bool:
     if any(read.overlaps(output) for read in (tokens, *angles) for output in outputs):
         return False
     parts = [*projections, *ropes.values()]
-    allowed, reason = dispatch(outputs, "head size" if ropes else "common width")
+    allowed, reason = eligibility(outputs, "head size" if ropes else "common width")
     if not allowed:
         flow.decline("qkv", parts, reason)
         return True

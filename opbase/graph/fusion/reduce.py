@@ -6,7 +6,7 @@ from typing import Any
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
-from opbase.graph.fusion.chains import Chain, Growth
+from opbase.graph.fusion.chains import Chain, ElementwiseGroup
 from opbase.graph.fusion.dataflow import Dataflow
 from opbase.ops.reduction import Reduction
 from opbase.runtime.launch.compiler import Compiled
@@ -42,13 +42,14 @@ _fused = lru_cache(maxsize=2048)(FusedReduction)
 
 def fuse_reductions(flow: Dataflow) -> None:
     for last in flow.each(backwards=True):
-        if _is_plain_reduction(last) and len((group := Growth(flow, last).grow()).operands) > 1:
+        if not _is_plain_reduction(last):
+            continue
+        group = ElementwiseGroup(flow, last).grow()
+        if len(group.operands) > 1:
             parts = flow.in_order(group.operands)
             chain, inputs = group.chain(parts[:-1])
-            reason = "the values to reduce never leave UB"
-            flow.replace(
-                "reduce", parts, _fused(chain, last.compiled), inputs, last.outputs, reason
-            )
+            fused, reason = _fused(chain, last.compiled), "the values to reduce never leave UB"
+            flow.replace("reduce", parts, fused, inputs, last.outputs, reason)
 
 
 def _is_plain_reduction(launch: Launch) -> bool:

@@ -32,7 +32,7 @@ def dependencies(launches: Sequence[Launch]) -> Dependencies:
     barrier = None
     for number, launch in enumerate(launches):
         earlier: set[int] = set()
-        for buffer, region, writes in touches_of(launch) if tables else ():
+        for buffer, region, writes in touches_of(launch.inputs, launch.outputs) if tables else ():
             if table := tables.get(buffer):
                 region, writes = _widened(table, region, writes)
                 earlier.update([other for other, _ in table.conflicts(region, writes)])
@@ -65,8 +65,8 @@ def depends(first: Launch, second: Launch) -> bool:
     """Whether the bytes that the two touch fix their order."""
     return any(
         buffer is other and conflict(region, writes, other_region, other_writes)
-        for buffer, region, writes in touches_of(first)
-        for other, other_region, other_writes in touches_of(second)
+        for buffer, region, writes in touches_of(first.inputs, first.outputs)
+        for other, other_region, other_writes in touches_of(second.inputs, second.outputs)
     )
 
 

@@ -6,9 +6,9 @@ from bisect import insort
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opbase.graph.scheduling.costs import RESOURCES, Cost, cost_of
 from opbase.graph.scheduling.dependencies import Dependencies, is_barrier
-from opbase.graph.scheduling.schedule import Placement, Schedule
+from opbase.graph.scheduling.estimates import RESOURCES, Estimate, estimate_of
+from opbase.graph.scheduling.schedule import Schedule, ScheduledLaunch
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.launch.steering import steering_of
 from opbase.runtime.memory.tensor import Tensor
@@ -16,7 +16,7 @@ from opbase.runtime.memory.tensor import Tensor
 MOST_LANES = 8
 # Only the oldest few ready launches compete, so that few results are alive ahead of their turn.
 _WINDOW = 6
-_NO_COST = Cost(0.0, ())
+_NO_TIME = Estimate(0.0, ())
 _SLACK_US = 1e-6
 
 
@@ -50,38 +50,38 @@ def spread(launches: Sequence[Launch], after: Dependencies, host: HostCosts) -> 
             followers[other].append(number)
     missing = [len(earlier) for earlier in after]
     ready = [-number for number in reversed(range(len(launches))) if not missing[number]]
-    chart = _Chart(launches, after, host)
+    partial = _PartialSchedule(launches, after, host)
     while ready:
-        position, start = -1, chart.start_of(-ready[-1])
+        position, start = -1, partial.start_of(-ready[-1])
         for other in range(-2, -min(_WINDOW, len(ready)) - 1, -1):
-            if start <= chart.host_us:
+            if start <= partial.host_us:
                 break
-            if (sooner := chart.start_of(-ready[other])) < start - _SLACK_US:
+            if (sooner := partial.start_of(-ready[other])) < start - _SLACK_US:
                 position, start = other, sooner
         number = -ready.pop(position)
-        end = chart.place(number, start)
+        end = partial.place(number, start)
         for follower in followers[number]:
-            chart.ready_us[follower] = max(chart.ready_us[follower], end)
+            partial.ready_us[follower] = max(partial.ready_us[follower], end)
             missing[follower] -= 1
             if not missing[follower]:
                 insort(ready, -follower)
-    return Proposal(Schedule(chart.steps), max(chart.lane_free_us))
+    return Proposal(Schedule(partial.steps), max(partial.lane_free_us))
 
 
-def _costs(launches: Sequence[Launch]) -> list[Cost]:
+def _costs(launches: Sequence[Launch]) -> list[Estimate]:
     return [
-        _NO_COST if is_barrier(launch) else cost_of(launch.compiled, steering.data())
+        _NO_TIME if is_barrier(launch) else estimate_of(launch.compiled, steering.data())
         for launch, steering in zip(launches, steering_of(launches), strict=True)
     ]
 
 
-class _Chart:
+class _PartialSchedule:
     """The schedule so far, with when the host, each lane and each resource come free."""
 
     def __init__(self, launches: Sequence[Launch], after: Dependencies, host: HostCosts) -> None:
         self._after, self._host, self._costs = after, host, _costs(launches)
         self._launches = launches
-        self.steps: list[Placement] = []
+        self.steps: list[ScheduledLaunch] = []
         self.host_us = host.launch_us
         self.ready_us = [0.0] * len(launches)
         self.lane_free_us = [0.0]
@@ -110,7 +110,7 @@ class _Chart:
                 follows = [*map(max, follows, step.follows)]
         follows[lane] = self._position[launch] = len(self.steps)
         self._lane_follows[lane] = follows
-        self.steps.append(Placement(launch, lane, tuple(waits), follows))
+        self.steps.append(ScheduledLaunch(launch, lane, tuple(waits), follows))
         self.host_us += 2 * len(waits) * self._host.event_us
         self.host_us += self._host.allocating_us(self._launches[launch].outputs)
         begin = max(self.ready_us[launch], self.host_us, self.lane_free_us[lane])

@@ -9,8 +9,8 @@ from typing import Any
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
-from opbase.graph.scheduling.costs import cost_of
 from opbase.graph.scheduling.dependencies import Dependencies, is_barrier
+from opbase.graph.scheduling.estimates import estimate_of
 from opbase.runtime.launch.compiler import Compiled, compile_kernel
 from opbase.runtime.launch.launch import Launch
 from opbase.runtime.operators.operator import Operator
@@ -163,5 +163,5 @@ def _is_mergeable(compiled: Compiled) -> bool:
         and type(operator).unspecified is Operator.unspecified
         and not (compiled.scratch or compiled.steering or kernel.bypass or kernel.manual_sync)
         and sum(layout.nbytes for layout in compiled.outputs) <= _MOST_RESULT_BYTES
-        and cost_of(compiled).duration_us <= 2 * chip.host.launch
+        and estimate_of(compiled).duration_us <= 2 * chip.host.launch
     )

@@ -11,7 +11,7 @@ from opbase.core.source import Source
 from opbase.runtime.stream import Event, Stream
 
 
-class Placement(NamedTuple):
+class ScheduledLaunch(NamedTuple):
     launch: int
     lane: int = 0  # 0 is the stream that the schedule is issued on
     waits: tuple[int, ...] = ()  # for these launches, which are on other lanes
@@ -20,11 +20,11 @@ class Placement(NamedTuple):
 
 @dataclass
 class Schedule:
-    steps: list[Placement]
+    steps: list[ScheduledLaunch]
 
     @classmethod
     def in_order(cls, count: int) -> Schedule:
-        return cls([Placement(number) for number in range(count)])
+        return cls([ScheduledLaunch(number) for number in range(count)])
 
     @cached_property
     def lanes(self) -> int:

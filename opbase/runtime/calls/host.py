@@ -16,6 +16,7 @@ from opbase.runtime.arguments import describe
 from opbase.runtime.caller import call_site
 from opbase.runtime.calls.copies import note_values
 from opbase.runtime.device import current_device
+from opbase.runtime.launch.launch import touches_of
 from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor, as_tensor
 from opbase.runtime.transfer import is_float
@@ -42,8 +43,7 @@ def host_work(
         duration_us = sum(t.nbytes for t in read + written) / device.chip.host.memory_bandwidth
     elif not (isinstance(duration_us, Real) and 0 <= float(duration_us) < math.inf):
         raise OpbaseError(f"{name} takes a number of microseconds, not {describe(duration_us)}")
-    touches = [(t.buffer, t.region, False) for t in read]
-    touches += [(t.buffer, t.region, True) for t in written]
+    touches = touches_of(read, written)
     with device.lock:
         device.flush()
         if device.streams.guard is not None:

@@ -17,7 +17,7 @@ from opbase.runtime.arguments import describe, whole_number
 from opbase.runtime.device import device_of
 from opbase.runtime.distributed.cluster import cluster_of
 from opbase.runtime.distributed.rendezvous import Call, Exchange, Share
-from opbase.runtime.launch.launch import placed_range, unplaced
+from opbase.runtime.launch.launch import placed_range, touches_of, unplaced
 from opbase.runtime.launch.planning import Outputs, Planner, plan_launches
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.unwritten import check_written
@@ -103,9 +103,7 @@ class CollectiveLaunch:
 
     def submit(self, stream: Stream) -> None:
         operator, device = self.operator, device_of(stream)
-        touches = [(t.buffer, t.region, False) for t in self.inputs]
-        touches += [(t.buffer, t.region, True) for t in self.outputs]
-        stream.prepare(touches, operator.name, self.source)
+        stream.prepare(touches_of(self.inputs, self.outputs), operator.name, self.source)
         steps = Steps(self, stream)
         device.host.spend(f"launch {operator.name}", device.chip.host.launch)
         operator.issue(steps, *self.inputs, *self.outputs)
@@ -184,8 +182,7 @@ class Steps:
         return exchange.senders is None or self.group.index(self.rank) in exchange.senders
 
     def _meet(self, exchange: Exchange, sent: Tensors, received: Tensors, stream: Stream) -> None:
-        touches = [(t.buffer, t.region, False) for t in sent]
-        touches += [(t.buffer, t.region, True) for t in received]
+        touches = touches_of(sent, received)
         stream.prepare(touches, exchange.name, self._source)
         if self._sends(exchange):
             # Where a second input says which rows of the first are sent, the rest may be unwritten.

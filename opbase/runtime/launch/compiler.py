@@ -16,32 +16,28 @@ from hwmodel.program.prices import forget_prices
 from hwmodel.spec.chip import Chip
 from hwmodel.system.kernel import TimedProgram
 from opbase.core.dtypes import Array
-from opbase.core.errors import OpbaseError, unknown
+from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.core.log import log
 from opbase.core.python_state import Snapshot
 from opbase.core.region import Region
-from opbase.runtime.arguments import whole_number
 from opbase.runtime.launch.fitting import largest_fitting
 from opbase.runtime.launch.structure import KeyedChip, without_speeds
+from opbase.runtime.launch.tracing import Layouts, chosen_tiling, trace_operator
 from opbase.runtime.operators.instances import state_of
 from opbase.runtime.operators.launch_scalars import Scalars, generic, scalars_of
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import Frozen, freeze
 from opbase.tile.checks.capacity import BufferOverflow
 from opbase.tile.checks.sanitizer import check_kernel
-from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.nodes import TracedKernel
 from opbase.tile.ir.scope import Data
 from opbase.tile.ir.text import format_kernel
-from opbase.tile.language.tracing import trace
 from opbase.tile.lower.lowering import lower
 from opbase.tile.passes.steering import SteeringLoad, steering_inputs, steering_loads
 
-Layouts = tuple[Layout, ...]
 SteeringData = tuple[tuple[int, np.dtype[Any], bytes], ...]  # the flat contents of some operands
 _REMEMBERED = 2048
-_COUNTS = ("tile", "buffers", "cores")  # tiling keys that mean the same to every operator
 
 
 @dataclass(eq=False)
@@ -201,7 +197,7 @@ def _compile(
     exact: bool,
 ) -> Compiled:
     chip, given = keyed.chip, dict(frozen)
-    tiling = _chosen_tiling(operator, chip, inputs, given)
+    tiling = chosen_tiling(operator, chip, inputs, given)
     while True:
         try:
             kernel, program = _shared(operator, keyed, inputs, outputs, freeze(tiling))
@@ -237,75 +233,3 @@ def _lowered(
 ) -> tuple[TracedKernel, Program]:
     kernel = trace_operator(operator, keyed.chip, inputs, outputs, dict(frozen))
     return kernel, lower(kernel)
-
-
-def trace_operator(
-    operator: Operator, chip: Chip, inputs: Layouts, outputs: Layouts, tiling: dict[str, Any]
-) -> TracedKernel:
-    names = operator.operand_names(len(inputs), len(outputs))
-    bypassed = _operand_numbers(tiling.pop("bypass", ()), names)
-    operands = dict(zip(names, inputs + outputs, strict=True))
-    # A translated kernel may only print or assert.
-    has_work = operator.is_translated or any(layout.size for layout in outputs)
-    compute = operator.trace_into if has_work else _nothing
-    try:
-        kernel = trace(
-            operator.name,
-            compute,
-            chip,
-            operands,
-            tiling,
-            len(inputs),
-            bool(operator.launch_scalars),
-        )
-    except TypeError:
-        operator.check_operands(len(inputs), len(outputs), tiling)
-        raise
-    for number in kernel.written.keys() & range(len(inputs)):
-        raise KernelError(
-            f"{operator.name} writes its input {names[number]}; write an output instead, and to "
-            "work in place, launch with one tensor as both",
-            source=kernel.written[number].source,
-        )
-    kernel.bypass |= bypassed
-    return kernel
-
-
-def _chosen_tiling(operator: Operator, chip: Chip, inputs: Layouts, given: Tiling) -> Tiling:
-    """An operator's own complaint about a value comes first, since it knows more."""
-    defaults = {**operator.tiling_defaults, "bypass": ()}
-    for key in given:
-        if key not in defaults:
-            hint = (
-                ""
-                if operator.tiling_defaults
-                else "; a kernel's tiling follows a * in its parameters"
-            )
-            raise OpbaseError(f"{operator.name}: {unknown('tiling key', key, defaults)}{hint}")
-    try:
-        tiling = operator.choose_tiling(chip, inputs, given)
-    except (TypeError, ValueError, ArithmeticError):
-        _check_numbers(operator.name, given, defaults)
-        raise
-    _check_numbers(operator.name, given, defaults)
-    return tiling
-
-
-def _check_numbers(name: str, given: Tiling, defaults: Tiling) -> None:
-    for key, value in given.items():
-        is_count = key in _COUNTS and (value is not None or defaults[key] is not None)
-        if (is_count or type(defaults[key]) is int) and not isinstance(value, tuple):
-            whole_number(value, f"{name}: the tiling's {key}", int(is_count))
-
-
-def _nothing(*operands: Any, **tiling: Any) -> None:
-    pass
-
-
-def _operand_numbers(wanted: Sequence[str | int] | str | int, names: list[str]) -> set[int]:
-    numbers = set()
-    for operand in [wanted] if isinstance(wanted, str | int) else wanted:
-        if operand not in names and operand not in range(len(names)):
-            raise OpbaseError(f"bypass: {unknown('operand', operand, names)}")
-        numbers.add(operand if isinstance(operand, int) else names.index(operand))
-    return numbers

@@ -19,7 +19,7 @@ from opbase.runtime.launch.execution import execute, explaining
 from opbase.runtime.launch.steering import UNSTEERED, Forecast, Steering, assumptions
 from opbase.runtime.memory.buffer import Buffer, Touch
 from opbase.runtime.memory.tensor import Tensor
-from opbase.runtime.memory.unwritten import check_operands, spoil
+from opbase.runtime.memory.unwritten import check_operands, poison
 from opbase.runtime.operators.instances import is_trusted
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.stream import Stream
@@ -51,19 +51,19 @@ class Launch:
         """A caller that gives the `steering` follows the known values itself."""
         device, compiled, source = device_of(stream), self.compiled, self.source
         name, tensors = compiled.operator.name, [*self.inputs, *self.outputs]
-        touches = touches_of(self)
+        touches = touches_of(self.inputs, self.outputs)
         stream.prepare(touches, name, source)
         if device.values:
             check_operands(compiled.kernel, tensors, source)
             if device.check or not is_trusted(compiled.operator):
-                spoil(self.outputs)
+                poison(self.outputs)
         forecast = None
         if steering is None and self._involves_known_values(tensors):
             forecast = Forecast()
             steering = forecast.advance(self)
         if compiled.scratch:
             scratch = self.scratch or [unplaced(device, each, source) for each in compiled.scratch]
-            touches += [(t.buffer, t.region, True) for t in scratch]
+            touches += touches_of((), scratch)
             tensors += scratch
         task = self.task(device, tensors, stream)
         if compiled.steering:
@@ -148,11 +148,11 @@ def _is_made_up_address(compiled: Compiled, operand: int, buffer: Buffer) -> boo
     )
 
 
-def touches_of(launch: Launch) -> list[Touch]:
+def touches_of(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Touch]:
     touches = []
-    for tensor in launch.inputs:
+    for tensor in inputs:
         touches.append((tensor.buffer, tensor.region, False))
-    for tensor in launch.outputs:
+    for tensor in outputs:
         touches.append((tensor.buffer, tensor.region, True))
     return touches
 

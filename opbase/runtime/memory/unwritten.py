@@ -42,7 +42,7 @@ def check_operands(kernel: TracedKernel, operands: Sequence[Tensor], source: Sou
             check_written(tensor, kernel.name, source, parts)
 
 
-def spoil(outputs: Sequence[Tensor]) -> None:
+def poison(outputs: Sequence[Tensor]) -> None:
     """Fills new outputs with garbage, so that what a kernel misses does not pass for zeros."""
     for tensor in outputs:
         if tensor.device.sanitize and tensor.buffer.contents.is_blank:

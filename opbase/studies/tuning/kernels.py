@@ -17,8 +17,9 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import ceil_div
 from opbase.core.source import Source
 from opbase.frontends.workload import Workload
-from opbase.runtime.launch.compiler import Compiled, Layouts, SteeringData, compile_kernel
+from opbase.runtime.launch.compiler import Compiled, SteeringData, compile_kernel
 from opbase.runtime.launch.launch import KernelDetail
+from opbase.runtime.launch.tracing import Layouts
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import Frozen, freeze, make_operator, operator_class
 from opbase.studies.explanation.explain import KernelGroup

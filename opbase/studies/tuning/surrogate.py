@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hwmodel.program.addresses import Floats
 from opbase.studies.grid import Point
-
-Floats = NDArray[np.float64]
 
 # In the logarithm of time: how far points differ beyond their bounds, and how much of that
 # their settings leave unexplained.

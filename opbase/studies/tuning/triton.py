@@ -15,7 +15,7 @@ from opbase.core.layout import ceil_div
 from opbase.frontends.triton import backend
 from opbase.frontends.triton.calls import Call
 from opbase.frontends.triton.trials import Trials
-from opbase.runtime.operators.checking import outliers
+from opbase.runtime.operators.tolerance import outliers
 from opbase.studies.grid import Axes, Point, check_size, points
 from opbase.studies.tuning.search import TOLERANCE, Outcome, Search, Trial, search
 from opbase.tile.checks.overlap import cover_the_same

@@ -136,5 +136,9 @@ class Ref:
         """The numbers that shape it. For an operand, only `offset` says where it lies."""
         return [*self.shape, *[number for step in self.steps for number in step.numbers]]
 
+    @property
+    def place(self) -> list[Int]:
+        return [self.offset, *self.geometry]
+
     def __repr__(self) -> str:
         return f"{self.storage.name}{list(self.dims)} {self.dtype} in {self.space}"

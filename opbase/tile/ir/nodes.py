@@ -40,6 +40,11 @@ class Instruction:
         """Its operands that are numbers."""
         return ()
 
+    @property
+    def places(self) -> list[Int]:
+        """The numbers that say which elements it reads and writes."""
+        return [number for ref in self.reads + self.writes for number in ref.place]
+
 
 @dataclass(eq=False, kw_only=True)
 class Copy(Instruction):

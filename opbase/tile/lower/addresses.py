@@ -29,7 +29,7 @@ _MOST_LISTED, _MOST_ASSUMED = 100_000, 4096
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
-class Site(NamedTuple):
+class CopySite(NamedTuple):
     """A copy to or from an operand, and where it stands in its grid's body."""
 
     instruction: Instruction
@@ -40,15 +40,15 @@ class Site(NamedTuple):
     places: tuple[tuple[float, float], ...]
 
 
-def copy_sites(body: Sequence[Statement]) -> list[Site]:
+def copy_sites(body: Sequence[Statement]) -> list[CopySite]:
     return _sites(body, (), ())[0]
 
 
 def _sites(
     body: Sequence[Statement], loops: tuple[Loop, ...], conditions: tuple[Int, ...]
-) -> tuple[list[Site], float]:
+) -> tuple[list[CopySite], float]:
     """Also about how many elements the body moves."""
-    found: list[tuple[Site, float, float]] = []
+    found: list[tuple[CopySite, float, float]] = []
     total = 0.0
     for statement, around in _unconditional(body, conditions):
         if isinstance(statement, Loop):
@@ -58,7 +58,9 @@ def _sites(
             ends = (statement.reads[0], statement.writes[0])
             if isinstance(statement, Indexed):
                 ends = (statement.table, statement.tile)
-            inner = [Site(statement, end, loops, around, ()) for end in ends if end.space == "GM"]
+            inner = [
+                CopySite(statement, end, loops, around, ()) for end in ends if end.space == "GM"
+            ]
             moved = max(min(end.size for end in ends), 1) if inner else 0
         else:
             continue
@@ -106,7 +108,7 @@ class _Runs(NamedTuple):
 
 
 class CopyAccess(Access):
-    def __init__(self, site: Site, grid: Grid, layout: Layout) -> None:
+    def __init__(self, site: CopySite, grid: Grid, layout: Layout) -> None:
         view, sparsity = site.view, inf
         if isinstance(site.instruction, Copy) and not layout.format.is_blocked:
             dims = view.dims

@@ -55,11 +55,11 @@ class WorkDescriber:
             self._copies[copy] = self._global_copy(copy)
         if (known := self._copies[copy]) is None:
             return self._on_chip(copy, sizes)
-        dtype, strides, height, alignment, for_cube, reformat, handover = known
+        dtype, strides, block_height, alignment, for_cube, reformat, handover = known
         lanes = min(self._plan.lanes_of(copy), sizes[0]) if len(sizes) > 1 else 1
         sizes = _one_lane(sizes, lanes)
-        if height:
-            bursts, burst_bytes = _block_columns(sizes, dtype, height)
+        if block_height:
+            bursts, burst_bytes = _block_columns(sizes, dtype, block_height)
             return Transfer(copy.route, bursts, burst_bytes, 512, access, False, lanes)
         bursts, burst_bytes, step = _bursts(sizes, strides, dtype, for_cube)
         alignment, pitch = gcd(alignment, step), step & -step

@@ -90,8 +90,7 @@ class Dataflow:
             made, needs = [statement.value.payload], needs | {statement.variable}
         elif isinstance(statement, Instruction):
             refs = statement.reads + statement.writes
-            numbers = [n for ref in refs for n in (ref.offset, *ref.geometry)]
-            needs |= nodes_of([*numbers, *statement.scalars])
+            needs |= nodes_of([*statement.places, *statement.scalars])
             needs |= {ref.storage for ref in statement.reads}
             self._needs_of[statement], made = needs, [ref.storage for ref in statement.writes]
             for ref in refs:

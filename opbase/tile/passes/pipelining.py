@@ -11,7 +11,7 @@ from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import Loop, Statement, Sync, TracedKernel, When, instructions, walk
 from opbase.tile.ir.plan import StagePlan
 from opbase.tile.ir.terms import substitute
-from opbase.tile.passes.schedule import Unit, phases_of, units_of
+from opbase.tile.passes.pipeline_phases import Unit, phases_of, units_of
 
 _SHIFTED = (Expr, Ref, tuple)
 

@@ -66,9 +66,7 @@ def _checked_parts(loop: Loop, indices: set[Int]) -> list[Expr]:
 def _numbers(statement: Statement) -> list[Int]:
     match statement:
         case Instruction():
-            refs = statement.reads + statement.writes
-            places = [number for ref in refs for number in (ref.offset, *ref.geometry)]
-            return [*places, *statement.sizes, *statement.scalars]
+            return [*statement.places, *statement.sizes, *statement.scalars]
         case Loop():
             return [statement.early_exit.limit if statement.early_exit else statement.count]
         case When():

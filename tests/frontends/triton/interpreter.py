@@ -16,7 +16,7 @@ from triton.runtime.interpreter import TensorHandle as Handle
 from opbase.core.dtypes import DType
 from opbase.frontends.torch.tensors import TORCH_DTYPES
 from opbase.frontends.triton import backend
-from opbase.runtime.memory.unwritten import spoil
+from opbase.runtime.memory.unwritten import poison
 
 _TOLERANCES = {DType.FLOAT32: 2e-5, DType.FLOAT16: 2e-3, DType.BFLOAT16: 2e-2}
 
@@ -115,7 +115,7 @@ def interpreted(call):
     """What the call would leave in the operands that it writes."""
     call.device.synchronize()
     tensors, forking = call.operands.tensors, multiprocessing.get_context("fork")
-    spoil(tensors[call.operands.inputs :])  # as the launch will
+    poison(tensors[call.operands.inputs :])  # as the launch will
     ours, theirs = forking.Pipe()
     child = forking.Process(target=_in_child, args=(call, [*map(_contents, tensors)], theirs))
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):

@@ -10,23 +10,23 @@ from opbase.runtime.memory.tensor import Tensor
 HALF_PRECISION = (DType.FLOAT16, DType.BFLOAT16)
 
 
-class Verdict(NamedTuple):
+class Eligibility(NamedTuple):
     allowed: bool
     reason: str
 
 
-def dispatch(
+def eligibility(
     operands: Sequence[Tensor], rows: str, dtypes: Sequence[DType] = HALF_PRECISION
-) -> Verdict:
+) -> Eligibility:
     """The fused kernels want these dtypes, and last axes (`rows`) that are whole aligned blocks."""
     for tensor in operands:
         size, dtype = tensor.shape[-1], tensor.dtype
         multiple = BLOCK_BYTES // dtype.itemsize
         if dtype not in dtypes:
-            return Verdict(False, f"{dtype} is not {' or '.join(map(str, dtypes))}")
+            return Eligibility(False, f"{dtype} is not {' or '.join(map(str, dtypes))}")
         if size % multiple:
-            return Verdict(False, f"{rows} {size} is not a multiple of {multiple}")
+            return Eligibility(False, f"{rows} {size} is not a multiple of {multiple}")
         if tensor.offset % BLOCK_BYTES:
-            return Verdict(False, f"a view starts at byte {tensor.offset}, off a 32-byte block")
+            return Eligibility(False, f"a view starts at byte {tensor.offset}, off a 32-byte block")
     first = operands[0]
-    return Verdict(True, f"{first.dtype} and {rows} {first.shape[-1]} suit the fused kernel")
+    return Eligibility(True, f"{first.dtype} and {rows} {first.shape[-1]} suit the fused kernel")

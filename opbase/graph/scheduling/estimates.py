@@ -1,4 +1,4 @@
-"""Rough costs of launches. They propose schedules, and weigh a fused kernel against its parts."""
+"""Rough times of launches. They propose schedules, and weigh a fused kernel against its parts."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -11,7 +11,7 @@ from opbase.runtime.launch.compiler import Compiled, SteeringData
 from opbase.runtime.launch.launch import Launch
 
 
-class Cost(NamedTuple):
+class Estimate(NamedTuple):
     duration_us: float  # alone on the chip, with nothing in L2
     busy_us: tuple[tuple[int, float], ...]  # how long it needs the whole of each resource
 
@@ -21,7 +21,7 @@ _BUFFER_SPACING = 1 << 48
 
 
 @lru_cache(maxsize=2048)
-def cost_of(compiled: Compiled, data: SteeringData = ()) -> Cost:
+def estimate_of(compiled: Compiled, data: SteeringData = ()) -> Estimate:
     timed = compiled.timed_for(data)
     chip = timed.chip
     timing = timed.estimate(CacheState((0.0,) * len(timed.uses), 0.0, chip.sram.size))
@@ -34,7 +34,7 @@ def cost_of(compiled: Compiled, data: SteeringData = ()) -> Cost:
         VECTOR_CORES: vector * duration,
         DDR: timing.ddr_us,
     }
-    return Cost(duration, tuple((resource, time) for resource, time in busy.items() if time))
+    return Estimate(duration, tuple((resource, time) for resource, time in busy.items() if time))
 
 
 def sequence_us(launches: Iterable[Launch]) -> float:

@@ -159,7 +159,7 @@ def _refs(statement: Statement) -> Sequence[Ref]:
 
 
 def _numbers(statement: Statement) -> list[Int]:
-    numbers = [n for ref in _refs(statement) for n in (ref.offset, *ref.geometry)]
+    numbers = [number for ref in _refs(statement) for number in ref.place]
     if isinstance(statement, Instruction):
         return [*numbers, *statement.sizes, *statement.scalars]
     return numbers + [value for value in vars(statement).values() if isinstance(value, Expr)]
