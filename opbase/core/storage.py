@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 
 from opbase.core.dtypes import Array, Format
-from opbase.core.layout import Layout
+from opbase.core.layout import Layout, ceil_div
 
 
 def read(raw: Array, layout: Layout) -> Array:
@@ -62,7 +62,7 @@ def _in_logical_order(flat: Array, layout: Layout) -> Array:
     if layout.format is Format.NZ:  # ..., N1, M, C0
         return np.moveaxis(flat.reshape(*outer[:-2], rows, c0), -2, -3)
     _, channels, height, width = layout.shape  # C1, H, W, N, C0
-    return flat.reshape(-(-channels // c0), height, width, rows, c0).transpose(3, 0, 4, 1, 2)
+    return flat.reshape(ceil_div(channels, c0), height, width, rows, c0).transpose(3, 0, 4, 1, 2)
 
 
 def _padded_shape(blocks: Array, layout: Layout) -> tuple[int, ...]:

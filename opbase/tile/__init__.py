@@ -26,7 +26,7 @@ from opbase.tile.language.control import (
     when,
     while_,
 )
-from opbase.tile.language.copies import copy, is_input, stored_strides, with_gaps
+from opbase.tile.language.copies import copy
 from opbase.tile.language.cube import accumulator_dtype, mmad
 from opbase.tile.language.flags import (
     pipe_barrier,
@@ -39,6 +39,14 @@ from opbase.tile.language.flags import (
 )
 from opbase.tile.language.im2col import Sweep, im2col
 from opbase.tile.language.indexed import gather, scatter
+from opbase.tile.language.operands import (
+    bypass_l2,
+    constant,
+    is_input,
+    scratch,
+    stored_strides,
+    with_gaps,
+)
 from opbase.tile.language.rows import (
     argmax,
     argsort,
@@ -50,14 +58,7 @@ from opbase.tile.language.rows import (
     transpose,
 )
 from opbase.tile.language.scalars import Var, bounded, load, lookup, require, store, var
-from opbase.tile.language.tracing import (
-    Kernel,
-    bypass_l2,
-    chip,
-    constant,
-    kernel,
-    scratch,
-)
+from opbase.tile.language.tracing import Kernel, chip, kernel
 from opbase.tile.language.vector import (
     absolute,
     add,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import count
 from math import prod
@@ -25,7 +25,7 @@ from opbase.frontends.triton.translate.translator import (
     Place,
     Translator,
 )
-from opbase.frontends.triton.translate.values import DTYPES, Pointer
+from opbase.frontends.triton.translate.values import DTYPES, Pointer, Value
 from opbase.frontends.triton.ttir import Module, Op
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import Frozen
@@ -94,20 +94,20 @@ class TritonKernel(Operator):
             if isinstance(loop, Loop) and _is_pipelined(loop):
                 loop.stages = stages
         builder.kernel.findings, builder.kernel.shared_writes = [*choices.findings], {}
-        builder.kernel.takes_turns = uses_of(self.module).branches_on_atomics
+        builder.kernel.waits_at_atomics = uses_of(self.module).branches_on_atomics
+
+    def _argument_values(self) -> Iterator[Value]:
+        floats = (getattr(self, f"float{n}") for n in count())
+        for given, kind in zip(self.arguments, self.module.parameters, strict=True):
+            if isinstance(given, Address):
+                yield Pointer(((given.operand, 1),), given.offset, DTYPES[kind.element])
+            else:
+                yield next(floats) if given is None else given
 
     def _translate(self, operands: Sequence[tk.View], choices: Choices) -> None:
         entry, programs = self.module.functions[self.module.entry], prod(self.grid)
         translator = Translator(self.module, operands, choices, self.grid, self.places)
-        floats = (getattr(self, f"float{n}") for n in count())
-        arguments = [
-            Pointer(((x.operand, 1),), x.offset, DTYPES[kind.element])
-            if isinstance(x, Address)
-            else next(floats)
-            if x is None
-            else x
-            for x, kind in zip(self.arguments, self.module.parameters, strict=True)
-        ]
+        arguments = [*self._argument_values()]
         current().loops[0].is_planned = True
         limit = tk.chip().limits.blocks
         is_folded = not any(

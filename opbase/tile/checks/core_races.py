@@ -39,7 +39,7 @@ def check_cores(kernel: TracedKernel, plan: StagePlan, data: Data) -> None:
         return
     by_operand: dict[int, list[Site]] = defaultdict(list)
     found = sites(plan.stage.body)
-    for site in _before_any_turn([*found]) if kernel.takes_turns else found:
+    for site in _before_any_lock([*found]) if kernel.waits_at_atomics else found:
         by_operand[site.view.storage.operand].append(site)
     shared_writes = kernel.shared_writes
     for operand, uses in by_operand.items():
@@ -53,8 +53,8 @@ def check_cores(kernel: TracedKernel, plan: StagePlan, data: Data) -> None:
                 shared_writes.setdefault(operand, error)
 
 
-def _before_any_turn(found: list[Site]) -> list[Site]:
-    """Those that no program waits for its turn to run. Evaluation checks the others."""
+def _before_any_lock(found: list[Site]) -> list[Site]:
+    """Those before any atomic that a program could wait at. Evaluation checks the others."""
     first = next((site for site in found if gives_old_values(site.instruction)), None)
     if first is None:
         return found

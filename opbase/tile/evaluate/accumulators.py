@@ -1,4 +1,4 @@
-"""The values of an accumulator. Products are joined along K, and across tasks, before BLAS runs."""
+"""The values of an accumulator. Matmuls are joined along K, and across tasks, before BLAS runs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Factor = Window | Array
 _EXACT_INT8_DEPTH = 1024
 _HF32_DROPPED_BITS = 13
 # From this many multiplications on, a tile is worth a BLAS call of its own.
-_LARGE_PRODUCT = 1 << 21
+_LARGE_MATMUL = 1 << 21
 _CHUNK = 1 << 16  # elements whose indices stay in the host's cache
 
 
@@ -54,7 +54,7 @@ def _looked_up(halves: Array) -> Array:
 
 
 class Accumulator:
-    """`total + a @ b`, where the last product is still to be worked out."""
+    """`total + a @ b`, where the last matmul is still to be worked out."""
 
     def __init__(self, total: Array | None, shape: Shape, is_integer: bool) -> None:
         self.shape = shape
@@ -72,10 +72,10 @@ class Accumulator:
         self._pending = a, b
 
     def result(self) -> Factor:
-        """The sums, which may still lie in the one matrix that BLAS made for all tasks."""
+        """The values, which may still lie in the one matrix that BLAS made for all tasks."""
         if self._pending is not None:
-            product = _product(*self._pending, self._is_integer)
-            self._total = product if self._total is None else _array(product) + _array(self._total)
+            term = _matmul(*self._pending, self._is_integer)
+            self._total = term if self._total is None else _array(term) + _array(self._total)
             self._pending = None
         assert self._total is not None
         return self._total
@@ -109,7 +109,7 @@ def _joined(first: Factor, second: Factor, axis: int) -> Window | None:
     return Window(first.flat, first.offsets, tuple(shape), first.strides)
 
 
-def _product(a: Factor, b: Factor, is_integer: bool) -> Factor:
+def _matmul(a: Factor, b: Factor, is_integer: bool) -> Factor:
     if isinstance(a, Window) and isinstance(b, Window):
         (starts_a, row), (starts_b, col) = (
             np.unique(f.offsets, return_inverse=True) for f in (a, b)
@@ -120,7 +120,7 @@ def _product(a: Factor, b: Factor, is_integer: bool) -> Factor:
             cols = b.at(starts_b).read().transpose(1, 0, 2).reshape(k, -1)
             whole, pitch = _multiply(rows, cols, is_integer), cols.shape[1]
             return Window(whole.ravel(), row * m * pitch + col * n, (m, n), (pitch, 1))
-        if prod((m, n, k)) >= _LARGE_PRODUCT:
+        if prod((m, n, k)) >= _LARGE_MATMUL:
             pairs = ((a.at(a.offsets[t : t + 1]), b.at(b.offsets[t : t + 1])) for t in range(tasks))
             return np.concatenate([_multiply(x.read(), y.read(), is_integer) for x, y in pairs])
     return _multiply(_array(a), _array(b), is_integer)

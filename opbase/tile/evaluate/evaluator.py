@@ -12,8 +12,8 @@ from opbase.core.dtypes import Array
 from opbase.core.errors import Status
 from opbase.tile.evaluate.definedness import Definedness, GlobalMarks
 from opbase.tile.evaluate.executor import Executor
+from opbase.tile.evaluate.locks import LockOrder
 from opbase.tile.evaluate.shared_writes import SharedWrites
-from opbase.tile.evaluate.turns import Turns
 from opbase.tile.ir import classes
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Expr, Int
@@ -40,7 +40,7 @@ from opbase.tile.ir.scope import Data, Scope
 from opbase.tile.ir.terms import outer_parts, sources_in
 from opbase.tile.ir.walker import Walker
 
-# A batch's largest tile. Vector work is quickest while it stays in the host's cache, and products
+# A batch's largest tile. Vector work is quickest while it stays in the host's cache, and matmuls
 # while BLAS sees many tiles at once. Plain copies touch each byte once, so the cache is no help.
 _BATCH_BYTES = {"vector": 1 << 19, "mixed": 1 << 22, "cube": 1 << 26, "copies": 1 << 24}
 
@@ -61,8 +61,8 @@ def evaluate(
     data |= scalars or {}
     shared = {n: SharedWrites(memory[n], race) for n, race in (kernel.shared_writes or {}).items()}
     marks = GlobalMarks(kernel) if sanitize else None
-    turns = Turns(kernel, data) if sanitize and kernel.takes_turns else None
-    run_kernel(kernel, partial(Evaluator, data=data, shared=shared, marks=marks, turns=turns))
+    locks = LockOrder(kernel, data) if sanitize and kernel.waits_at_atomics else None
+    run_kernel(kernel, partial(Evaluator, data=data, shared=shared, marks=marks, locks=locks))
 
 
 def run_kernel(kernel: TracedKernel, evaluator: Callable[[Sequence[Loop]], Evaluator]) -> None:
@@ -81,7 +81,7 @@ def run_kernel(kernel: TracedKernel, evaluator: Callable[[Sequence[Loop]], Evalu
 
 
 class Evaluator(Walker):
-    """With `marks` it follows undefined values, and with `turns` the order of programs."""
+    """With `marks` it follows undefined values, and with `locks` the order of programs."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Evaluator(Walker):
         data: Data,
         shared: Mapping[int, SharedWrites] | None = None,
         marks: GlobalMarks | None = None,
-        turns: Turns | None = None,
+        locks: LockOrder | None = None,
     ) -> None:
         super().__init__(Scope(data))
         inside = [each for stage in stages for each in instructions(stage.body)]
@@ -101,7 +101,7 @@ class Evaluator(Walker):
         }
         self.executor = Executor(self.scope, data, changing, shared or {})
         self._definedness = Definedness(self.executor, marks) if marks else None
-        self._turns = turns
+        self._locks = locks
         self._variables: dict[Variable, Any] = {}
         # A scalar that the stage itself writes is not known ahead, so points cannot be batched.
         self._loads_own_writes = any(
@@ -160,10 +160,10 @@ class Evaluator(Walker):
             self._variables[instruction.variable] = in_register(self.scope(instruction.value))
         elif isinstance(instruction, ScalarLoad) and not self._is_looked_up(instruction):
             self.define(instruction.value, self.executor.element(instruction.reads[0]))
-        if self._turns is None:
+        if self._locks is None:
             self.executor.execute(instruction)
         else:
-            self._turns.execute(instruction, self.executor)
+            self._locks.execute(instruction, self.executor)
 
     def _is_looked_up(self, load: ScalarLoad) -> bool:
         """The scope finds an element of an operand by itself, as long as that cannot change."""
@@ -183,16 +183,19 @@ class Evaluator(Walker):
                 self.iterate(loop, trips)
                 trips += 1
             if is_while and self._variables[running]:
+                remedy = "its condition has to change through a tk.var or a tk.load"
+                if self._locks is not None:
+                    remedy = "programs run in order, so release each lock and wait for no later one"
                 raise KernelError(
-                    f"tk.while_ is still running after {most:,} iterations, which is the limit; "
-                    "its condition has to change through a tk.var or a tk.load",
+                    f"this loop is still running after {most:,} iterations, which is the limit; "
+                    + remedy,
                     Status.DEADLOCK,
                     loop.source,
                 )
             self.define(loop.count, trips)
-        elif loop.is_grid and self._turns is not None:
+        elif loop.is_grid and self._locks is not None:
             for program in range(count):
-                self._turns.start(program, count)
+                self._locks.start(program, count)
                 self.iterate(loop, program)
         elif loop.is_grid and not self._loads_own_writes:
             self._run_grid(loop)
@@ -224,7 +227,7 @@ class Evaluator(Walker):
         self.executor.tasks = 1
 
 
-def _buffers(grid: Loop) -> list[Any]:
+def _buffers(grid: Loop) -> list[Storage]:
     loops = [grid, *[statement for statement in walk(grid.body) if isinstance(statement, Loop)]]
     return [storage for loop in loops for storage in loop.buffers]
 

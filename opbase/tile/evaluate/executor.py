@@ -197,12 +197,12 @@ class Executor:
         source = copy.reads[0]
         accumulator = self.slots.accumulator(source, self.shape(source))
         if accumulator is not None and copy.writes[0].space == "GM":
-            sums, target = accumulator.result(), copy.writes[0]
+            held, target = accumulator.result(), copy.writes[0]
             is_plain = not (copy.scale is not None or copy.relu or copy.atomic or self._shared)
             if is_plain and target.dtype.is_float:
-                return sums  # which are rounded as they are stored
-            if isinstance(sums, Window) and not isinstance(copy.scale, Ref | Expr):
-                return replace(sums, flat=self._drained(sums.flat, copy).ravel())
+                return held  # which are rounded as they are stored
+            if isinstance(held, Window) and not isinstance(copy.scale, Ref | Expr):
+                return replace(held, flat=self._drained(held.flat, copy).ravel())
         return self._drained(as_array(self._read(source)), copy)
 
     def _drained(self, values: Array, copy: Copy) -> Array:
@@ -263,9 +263,8 @@ class Executor:
 
 def _check_held(compute: Compute, scalar: Expr, values: Array) -> None:
     """A scalar takes the dtype of the tiles beside it, which must be able to hold it."""
-    dtype = (compute.writes if compute.name in ("where", "fill", "arange") else compute.reads)[
-        0
-    ].dtype
+    tiles = compute.writes if compute.name in ("where", "fill", "arange") else compute.reads
+    dtype = tiles[0].dtype
     if dtype.is_float:
         if compute.name not in ("add", "sub", "mul", "div", "power"):
             return

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from opbase.core.dtypes import Array
+from opbase.core.layout import ceil_div
 
 
 def im2col(patch: Array, *operands: Array, flip: bool) -> Array:
@@ -31,7 +32,7 @@ def _unfolded(
     inside = padded[:, :, top::spacing_h, left::spacing_w][:, :, :height, :width]
     if image.size:
         inside[...] = image[:, :, : inside.shape[2], : inside.shape[3]]
-    first_row, end_row = first // cols, -(-(first + count) // cols)
+    first_row, end_row = first // cols, ceil_div(first + count, cols)
     *outer, row, col = padded.strides
     taps = as_strided(
         padded[:, :, first_row * stride_h :],

@@ -56,7 +56,7 @@ class Slots:
         return self._slots[view.storage][view.age] is not None
 
     def accumulator(self, view: Ref, shape: Shape) -> Accumulator | None:
-        """The unfinished sum in the view, if that is exactly what it holds."""
+        """The accumulator in the view, if that is exactly what it holds."""
         held = self._slots[view.storage][view.age]
         return (
             held

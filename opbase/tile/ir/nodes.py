@@ -277,7 +277,7 @@ class TracedKernel:
     has_run_time_scalars: bool = False  # or gathers and scatters, whose indices are such
     # If it lets cores write the same values to one place: the races that the checks have found.
     shared_writes: dict[int, Exception] | None = None
-    takes_turns: bool = False  # its cores wait for each other through atomics, as at a lock
+    waits_at_atomics: bool = False  # its cores wait for each other through atomics, as at a lock
     findings: Sequence[Any] = ()  # of a front end: what its compiler makes slow
 
     @property

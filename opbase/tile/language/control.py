@@ -12,11 +12,11 @@ from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError, here
 from opbase.tile.ir.expr import Expr, Int
 from opbase.tile.ir.nodes import Definition, EarlyExit, Loop, Variable, When
-from opbase.tile.language import python_state
 from opbase.tile.language.buffers import MAX_SLOTS
 from opbase.tile.language.builder import Builder, Unroll, current
 from opbase.tile.language.flags import pipe_barrier
 from opbase.tile.language.scalars import assignment, read
+from opbase.tile.language.watch.state import passes, refuse_else, start_watch
 
 MAX_GRID_POINTS = 1 << 24
 MAX_ITERATIONS = 1 << 26
@@ -67,7 +67,7 @@ def break_() -> None:
     traced = builder.loops[-1]
     if traced.is_grid:
         raise KernelError("grid points are independent, so one can only tk.continue_()")
-    python_state.refuse_else(traced.source)
+    refuse_else(traced.source)
     if traced.early_exit is None:
         running = Variable(here(), builder.loops[-2])
         around = builder.bodies[-len(builder.controls[-1].conditions) - 2]
@@ -161,7 +161,7 @@ class when:
         control = builder.controls[-1]
         self._was_dead, self._left = builder.is_dead, control.left
         always = expr.is_constant(condition, 1)
-        self._watch = None if always else python_state.start_watch()
+        self._watch = None if always else start_watch()
         branch = When(condition)
         if isinstance(condition, Expr):
             builder.add(branch)
@@ -246,7 +246,7 @@ def _traced(
         return
     builder.open_loop(traced, call)
     operands = len(builder.kernel.operands)
-    for is_repeat in python_state.passes(traced):
+    for is_repeat in passes(traced):
         if is_repeat:
             traced.body.clear()
             traced.buffers.clear()

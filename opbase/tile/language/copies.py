@@ -9,7 +9,6 @@ from hwmodel.program.instructions import route_pipe
 from hwmodel.spec.chip import RouteName
 from opbase.core.dtypes import DTypeLike, as_dtype
 from opbase.core.errors import Status
-from opbase.core.layout import Shape
 from opbase.tile.ir import expr
 from opbase.tile.ir.access import rearrangement
 from opbase.tile.ir.errors import KernelError, here
@@ -118,32 +117,6 @@ def _check_fractals(view: View) -> None:
             f"{view} skips elements along its rows, and the cube's buffers move whole blocks; take "
             "the step in the copy from global memory, or in UB"
         )
-
-
-def stored_strides(view: View) -> Shape:
-    """Its steps in memory, which in a blocked image or filter are not those of its indices."""
-    operand = view.storage.operand
-    if operand < 0:
-        return view.strides
-    return tuple(map(current().kernel.operands[operand].stored_stride, view.strides))
-
-
-def is_input(view: View) -> bool:
-    return 0 <= view.storage.operand < current().kernel.inputs
-
-
-def with_gaps(view: View, axes: int) -> View:
-    """A tensor's last axes as one run of memory, from their first element to their last.
-
-    The gaps in an output belong to other tensors, so a kernel puts back what it found there.
-    """
-    if view.space != "GM" or view.format.is_blocked or not 0 < axes <= view.ndim:
-        raise KernelError(f"tk.with_gaps joins the last axes of a plain tensor; {view} is not that")
-    length: expr.Int = 1
-    for size, stride in zip(view.shape[-axes:], view.strides[-axes:], strict=True):
-        length = length + (size - 1) * stride
-    shape = (*view.shape[:-axes], expr.maximum(length, 0))
-    return View(view.storage, shape, (*view.strides[:-axes], 1), view.offset)
 
 
 def _check_whole_bytes(view: View) -> None:

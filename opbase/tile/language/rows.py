@@ -49,10 +49,10 @@ def cumsum(tile: View, axis: int = -1, *, out: Target = None) -> View:
 def transpose(tile: View, *axes: int, out: Target = None) -> View:
     """Reorders the axes, by default the last two, into a new tile."""
     check_dtype("transpose", tile.dtype, moves_only=True)
-    turned = tile.permute(*axes) if axes else tile.T
+    permuted = tile.permute(*axes) if axes else tile.T
     return emit(
-        "transpose", (turned,), out,
-        shape=turned.shape, dtype=tile.dtype, passes=[rearrangement(turned) or "basic"],
+        "transpose", (permuted,), out,
+        shape=permuted.shape, dtype=tile.dtype, passes=[rearrangement(permuted) or "basic"],
     )  # fmt: skip
 
 

@@ -16,7 +16,7 @@ from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Assign, Definition, Guard, Read, ScalarLoad, ScalarStore, Variable
 from opbase.tile.ir.terms import sources_in
 from opbase.tile.language.builder import current
-from opbase.tile.language.symbols import watch_symbols
+from opbase.tile.language.watch.symbols import watch_symbols
 
 
 class Var:

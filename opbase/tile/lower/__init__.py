@@ -1,1 +1,1 @@
-"""Turns a kernel into a hardware program, for its time."""
+"""LockOrder a kernel into a hardware program, for its time."""

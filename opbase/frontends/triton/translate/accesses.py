@@ -10,7 +10,7 @@ import opbase.tile as tk
 from opbase.core.layout import BLOCK_BYTES, Shape, dense_strides
 from opbase.frontends.triton.translate.linear import Box, Linear
 from opbase.frontends.triton.translate.translator import Translator
-from opbase.frontends.triton.translate.values import Scalar, Tensor
+from opbase.frontends.triton.translate.values import Scalar, Tensor, positions_along
 from opbase.tile.ir import expr
 from opbase.tile.ir.expr import Int
 from opbase.tile.language.indexed import masked_copy, update
@@ -75,14 +75,13 @@ class Access:
         if self.looped:
             table, indices, mask = self._rows()
             update(table, indices, self._part(tile), mask=mask, atomic=atomic)
-        elif self.mask is None:
-            memory, part = self._ends(tile)
-            masked_copy(part, memory, None, atomic) if isinstance(atomic, str) else tk.copy(
-                part, memory, atomic=atomic
-            )
+            return
+        memory, part = self._ends(tile)
+        if self.mask is None and not isinstance(atomic, str):
+            tk.copy(part, memory, atomic=atomic)
         else:
-            memory, part = self._ends(tile)
-            masked_copy(part, memory, self._part(self.mask.whole()), atomic)
+            mask = None if self.mask is None else self._part(self.mask.whole())
+            masked_copy(part, memory, mask, atomic)
 
     def exchange(self, tile: tk.View, kind: str, old: tk.View, expected: tk.View | None) -> None:
         """An atomic operation that gives the old values, one element at a time."""
@@ -200,11 +199,7 @@ class Access:
             rest = tk.cast(self._rest.tile()[corner], dtype)
             total = rest if expr.is_constant(total, 0) else rest + total
         for axis in (axis for axis in linear.moving if axis < len(shape)):
-            ones = [1] * len(shape)
-            along = tk.arange(shape[axis], dtype).reshape(
-                *ones[:axis], shape[axis], *ones[axis + 1 :]
-            )
-            total = along * self.strides[axis] + total
+            total = positions_along(axis, shape, dtype) * self.strides[axis] + total
         if not isinstance(total, tk.View):
             return tk.full(tk.UB(), shape, total, dtype)
         return total.broadcast_to(*shape)

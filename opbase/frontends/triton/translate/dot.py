@@ -71,7 +71,7 @@ class Accumulation:
 
 
 def _in_l1(t: Translator, operand: Tensor) -> tk.View:
-    """A tile is handed over where it was made, and once for all the products that use it."""
+    """A tile is handed over where it was made, and once for all the matmuls that use it."""
     if operand.in_l1 is not None:
         return operand.in_l1
 

@@ -297,13 +297,8 @@ def _select(t: Translator, op: Op, condition: Value, a: Value, b: Value) -> Valu
         return a if condition else b
     if isinstance(a, Pointer):
         return selected_pointer(condition, a, b, lambda x, y: _now(t, op, select(condition, x, y)))
-    return _now(
-        t,
-        op,
-        select(
-            condition, a, b, DTYPES[parse_type(op.text.split(" : ")[-1].split(", ")[-1]).element]
-        ),
-    )
+    kind = parse_type(op.text.split(" : ")[-1].split(", ")[-1])  # after the condition's, if any
+    return _now(t, op, select(condition, a, b, DTYPES[kind.element]))
 
 
 def select(condition: Value, a: Value, b: Value, dtype: DType = tk.i64) -> Value:

@@ -6,7 +6,7 @@ import opbase.tile as tk
 from opbase.core.layout import dense_strides
 from opbase.frontends.triton.translate.elementwise import arange, arithmetic, as_int64, comparison
 from opbase.frontends.triton.translate.memory import add_offsets, load_tile
-from opbase.frontends.triton.translate.shapes import along_rows, flipped, reindexed
+from opbase.frontends.triton.translate.shapes import along_rows, flipped, spread
 from opbase.frontends.triton.translate.translator import Translator, translates
 from opbase.frontends.triton.translate.values import (
     DTYPES,
@@ -51,7 +51,7 @@ def _index_select(
     offset, mask = Tensor.filled(source.offset, shape, tk.i32), None
     for axis, stride in enumerate(dense_strides(sizes)):
         along = as_int64(indices, indices.dtype) if axis == chosen else arange(shape[axis])
-        along = reindexed(along, [0 if n == axis else None for n in range(len(shape))], shape)
+        along = spread(along, axis, shape)
         if axis != chosen:
             along = arithmetic("addi", [along, starts[axis]], tk.i32)
             inside = comparison("slt", along, sizes[axis], tk.i32)

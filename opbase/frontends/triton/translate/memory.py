@@ -15,7 +15,7 @@ from opbase.frontends.triton.translate.elementwise import (
     comparison,
     select,
 )
-from opbase.frontends.triton.translate.shapes import reindexed
+from opbase.frontends.triton.translate.shapes import reindexed, spread
 from opbase.frontends.triton.translate.translator import Translator, translates
 from opbase.frontends.triton.translate.values import (
     BlockPointer,
@@ -75,9 +75,7 @@ def _spelled_out(op: Op, pointer: BlockPointer) -> tuple[Pointer, Tensor | None]
     block, mask = pointer.block, None
     offset = Tensor.filled(pointer.base.offset, block, tk.i32)
     for axis, size in enumerate(block):
-        along = reindexed(
-            arange(size), [0 if n == axis else None for n in range(len(block))], block
-        )
+        along = spread(arange(size), axis, block)
         first, stride = pointer.offsets[axis], pointer.strides[axis]
         offset = add_offsets(offset, Tensor.filled(first * stride, block, tk.i32))
         offset = add_offsets(offset, arithmetic("muli", [along, stride], tk.i32))
@@ -198,10 +196,10 @@ def _load_to_l1(
 
 def _load_to_ub(t: Translator, pointer: Pointer, mask: Value, padding: Tensor | None) -> tk.View:
     offset, dtype = pointer.offset, _stored_dtype(t, pointer)
-    turn = _turn(offset, mask)
-    if turn is not None:  # the copy runs along the contiguous axis, and the vector unit turns it
-        shape = tuple(offset.shape[axis] for axis in turn)
-        offset, mask, padding = (x and reindexed(x, turn, shape) for x in (offset, mask, padding))
+    order = _contiguous_last(offset, mask)
+    if order is not None:  # the copy runs along the contiguous axis, and the vector unit transposes
+        shape = tuple(offset.shape[axis] for axis in order)
+        offset, mask, padding = (x and reindexed(x, order, shape) for x in (offset, mask, padding))
     slots = 1 if t.has_dot else t.slots
     name = t.operands[pointer.operands[0][0]].storage.name
     tile = new_buffer(tk.UB(slots), offset.shape, dtype, name)
@@ -217,10 +215,10 @@ def _load_to_ub(t: Translator, pointer: Pointer, mask: Value, padding: Tensor | 
     is_selected = mask is not None and (not mask.is_box or dtype is not pointer.dtype)
     if is_selected and padding is not None:
         tile = tk.where(mask.tile(), _reinterpreted(tile, pointer.dtype), padding.operand())
-    return tile if turn is None else tk.transpose(tile, *turn)
+    return tile if order is None else tk.transpose(tile, *order)
 
 
-def _turn(offset: Tensor, mask: Value) -> list[int] | None:
+def _contiguous_last(offset: Tensor, mask: Value) -> list[int] | None:
     """The order of axes that puts the contiguous one last, if it is another."""
     if offset.linear is None or offset.rest is not None or (mask is not None and not mask.is_box):
         return None
@@ -241,10 +239,12 @@ def _store(t: Translator, op: Op, pointer: Any, value: Value, mask: Value = None
         pointer, mask = _spelled_out(op, pointer)
     for operand in _operands(t, pointer):
         offset, tensor, live = _as_tensors(pointer, value, mask)
-        turn = _turn(offset, live) if tensor.in_l0c is None else None
-        if turn is not None:
-            shape = tuple(offset.shape[axis] for axis in turn)
-            offset, tensor, live = (x and reindexed(x, turn, shape) for x in (offset, tensor, live))
+        order = _contiguous_last(offset, live) if tensor.in_l0c is None else None
+        if order is not None:
+            shape = tuple(offset.shape[axis] for axis in order)
+            offset, tensor, live = (
+                x and reindexed(x, order, shape) for x in (offset, tensor, live)
+            )
         access = Access(t, operand, offset, live, "store")
         is_drained = access.is_plain and access.strides[-1] == 1 and operand.dtype is tensor.dtype
         if tensor.in_l0c is not None and is_drained:

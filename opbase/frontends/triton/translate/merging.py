@@ -17,6 +17,7 @@ from opbase.frontends.triton.translate.values import (
     Tensor,
     Unsupported,
     Value,
+    positions_along,
 )
 from opbase.tile.ir import expr
 from opbase.tile.ir.nodes import Statement
@@ -83,8 +84,7 @@ def index_tensor(like: Tensor, linear: Linear) -> Tensor:
     def make() -> tk.View:
         total: Value = linear.start
         for axis in linear.moving:
-            ((size, step),), ones = linear.axes[axis], [1] * len(like.shape)
-            along = tk.arange(size, like.dtype).reshape(*ones[:axis], size, *ones[axis + 1 :])
+            ((_, step),), along = linear.axes[axis], positions_along(axis, like.shape, like.dtype)
             total = total + (along if step == 1 else along * step)
         if like.rest is not None:
             total = total + like.rest.tile()

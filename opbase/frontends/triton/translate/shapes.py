@@ -46,11 +46,11 @@ def reindexed(tensor: Tensor, sources: Sequence[int | None], shape: Shape) -> Te
     if tensor.uniform is not None:
         return Tensor.filled(tensor.uniform, shape, tensor.dtype)
     order = [axis for axis in sources if axis is not None]
-    is_turned = order != sorted(order)
+    is_transposed = order != sorted(order)
 
     def make() -> tk.View:
         tile = tensor.tile()
-        if is_turned:
+        if is_transposed:
             return tk.transpose(tile, *order)
         return tile[tuple(None if axis is None else slice(None) for axis in sources)]
 
@@ -60,9 +60,14 @@ def reindexed(tensor: Tensor, sources: Sequence[int | None], shape: Shape) -> Te
         rest=tensor.rest and reindexed(tensor.rest, sources, shape),
         box=tensor.box and tensor.box.reindexed(sources, tensor.shape, shape),
         is_box=tensor.is_box,
-        in_l1=tensor.in_l1.permute(*order) if is_turned and tensor.in_l1 is not None else None,
+        in_l1=tensor.in_l1.permute(*order) if is_transposed and tensor.in_l1 is not None else None,
         varies=tuple(axis is not None and tensor.varies_along(axis) for axis in sources),
     )  # fmt: skip
+
+
+def spread(row: Tensor, axis: int, shape: Shape) -> Tensor:
+    """The row along one axis of a tile, and repeated along the others."""
+    return reindexed(row, [0 if other == axis else None for other in range(len(shape))], shape)
 
 
 @translates("tt.broadcast", "tt.expand_dims", "tt.trans")

@@ -139,3 +139,9 @@ def as_tensor(value: Tensor | Scalar, shape: Shape, dtype: DType) -> Tensor:
 def as_scalar(tile: tk.View) -> Scalar:
     """A tile's one element. Timing without its data takes it to be zero."""
     return tk.load(tile[(0,) * tile.ndim], assume=0.0 if tile.dtype.is_float else 0)
+
+
+def positions_along(axis: int, shape: Shape, dtype: DType) -> tk.View:
+    """0, 1, 2, ... along one axis of a tile, with size 1 on the others."""
+    sizes = [size if other == axis else 1 for other, size in enumerate(shape)]
+    return tk.arange(shape[axis], dtype).reshape(*sizes)

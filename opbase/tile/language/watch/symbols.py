@@ -14,7 +14,7 @@ from opbase.core.source import Source, is_ours
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Expr, Truth
 from opbase.tile.ir.memory import Ref
-from opbase.tile.language.bytecode import code_of
+from opbase.tile.language.watch.bytecode import code_of
 
 # Calls whose text only a person reads.
 _SHOWING = frozenset(

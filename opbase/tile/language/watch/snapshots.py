@@ -31,7 +31,7 @@ from opbase.core.source import is_ours
 from opbase.tile.ir.expr import Expr
 from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Variable
-from opbase.tile.language.bytecode import code_of
+from opbase.tile.language.watch.bytecode import code_of
 
 _DEEPEST = 32
 _OF_IR = (Ref, Expr, Variable)

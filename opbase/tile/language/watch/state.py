@@ -22,16 +22,16 @@ from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import Expr
 from opbase.tile.ir.memory import Ref
 from opbase.tile.ir.nodes import Loop
-from opbase.tile.language.bytecode import code_of
-from opbase.tile.language.snapshots import Snapshots
-from opbase.tile.language.symbols import (
+from opbase.tile.language.watch.bytecode import code_of
+from opbase.tile.language.watch.snapshots import Snapshots
+from opbase.tile.language.watch.symbols import (
     package_of_frame,
     refuse_identities,
     refuse_literal_identities,
     variable,
     watch_symbols,
 )
-from opbase.tile.language.syntax import drops_comprehension, has_else
+from opbase.tile.language.watch.syntax import drops_comprehension, has_else
 
 # A state that keeps changing is followed through this many iterations, and then refused.
 _MOST_PASSES = 16

@@ -42,7 +42,7 @@ class _History(NamedTuple):
     updates: _Access | None = None
 
 
-class Turns:
+class LockOrder:
     def __init__(self, kernel: TracedKernel, memory: dict[int, Array]) -> None:
         inside = [each for stage in kernel.stages for each in instructions(stage.body)]
         self._locks = {each.writes[0].storage.operand for each in inside if gives_old_values(each)}

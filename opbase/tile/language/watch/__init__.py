@@ -1,0 +1,1 @@
+"""Watches a kernel's own Python for what one trace cannot stand for."""
