@@ -1,7 +1,6 @@
 """Sorting rows of any length."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from math import prod
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,16 @@ import opbase.tile as tk
 from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout, ceil_div
-from opbase.ops.templates.boxes import plain_boxes, spread
+from opbase.ops.templates.boxes import index_dtype, plain_boxes, spread
+from opbase.ops.templates.ordering import compare
 from opbase.ops.templates.reordering import axis_last, reordered
 from opbase.ops.templates.vector import NUMBERS, VectorOperator, summing_dtype, working_dtype
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
+# How many bisections a task makes at once.
+_SEARCHES = 8
 Pair = tuple[tk.View, tk.View]  # values, and the positions that they came from
 
 
@@ -74,18 +76,18 @@ class Sort(VectorOperator):
             self._sort_rows(*views, **tiling)
 
     def _sort_rows(self, x: tk.View, values: tk.View, positions: tk.View, **tiling: Any) -> None:
-        """A long row is cut into blocks of half a tile, which a bitonic network merges in pairs."""
-        width = max(tiling["tile"] // 64, 1) * 32
-        if x.dims[-1] <= 2 * width:
-            self._sort_tiles(x, (values, positions), {**tiling, "tile": 2 * width})
+        """A long row is sorted tile by tile, and each further stage merges its runs in pairs."""
+        width, length = max(tiling["tile"] // 32, 1) * 32, x.dims[-1]
+        if length <= width:
+            self._sort_tiles(x, (values, positions), {**tiling, "tile": width})
             return
         spare = [(tk.scratch(x.dims, x.dtype), tk.scratch(x.dims, tk.i32)) for _ in range(2)]
-        self._sort_tiles(x, spare[0], {**tiling, "tile": 2 * width}, 2 * width)
-        masks = [*_network(ceil_div(x.dims[-1], width))]
-        for step, mask in enumerate(masks, 1):
+        self._sort_tiles(x, spare[0], {**tiling, "tile": width}, width)
+        levels = (ceil_div(length, width) - 1).bit_length()
+        for level in range(levels):
             tk.barrier()
-            target = (values, positions) if step == len(masks) else spare[step % 2]
-            self._merge(spare[1 - step % 2], target, mask, width, tiling["cores"])
+            target = (values, positions) if level == levels - 1 else spare[1 - level % 2]
+            self._merge(spare[level % 2], target, level, width, tiling["cores"])
 
     def _sort_tiles(self, x: tk.View, target: Pair, tiling: Tiling, block: int = 32) -> None:
         for box in plain_boxes(x, **tiling, block=block):
@@ -94,32 +96,57 @@ class Sort(VectorOperator):
             box.store(tk.take(tile, order), target[0])
             box.store(order + box.start(x.ndim - 1), target[1])
 
-    def _merge(self, source: Pair, target: Pair, mask: int, width: int, cores: int | None) -> None:
-        """Each block meets the one whose number differs by `mask`. The lower gets the first."""
+    def _merge(self, source: Pair, target: Pair, level: int, width: int, cores: int | None) -> None:
+        """A task makes one tile of the result, from the parts of both runs that belong in it."""
         *leading, length = source[0].dims
-        lower = [n for n in range(ceil_div(length, width)) if n < n ^ mask]
-        for row, pair in tk.grid(prod(leading), len(lower), cores=cores):
-            at = tk.unravel(row, leading) if leading else ()
-            first = tk.lookup([n * width for n in lower], pair)
-            second = tk.lookup([min((n ^ mask) * width, length) for n in lower], pair)
-            # Only a row's last block is short, so the second follows the first without a gap.
-            counts = [tk.minimum(length - start, width) for start in (first, second)]
-            parts = [((first, counts[0], 1), (0, counts[0], 1))]
-            parts += [((second, counts[1], 1), (width, counts[1], 1))]
-            tiles = []
-            for view in source:
-                tile = tk.alloc(tk.UB(), (2 * width,), view.dtype)
-                for there, here in parts:
-                    tk.copy(view[at].window(there), tile.window(here))
-                tiles.append(tile.window((0, counts[0] + counts[1], 1)))
-            by_position = sorting_order(tiles[1], descending=False)
-            order = sorting_order(tk.take(tiles[0], by_position), self.descending)
-            order = tk.take(by_position, order)
-            for tile, view in zip(tiles, target, strict=True):
-                result = tk.alloc(tk.UB(), (2 * width,), view.dtype)
-                tk.cast(tk.take(tile, order), view.dtype, out=result)
-                for there, here in parts:
-                    tk.copy(result.window(here), view[at].window(there))
+        run, splits = width << level, self._splits(source[0], level, width, cores)
+        tk.barrier()
+        for row, number in tk.grid(*splits.dims, cores=cores):
+            at, start = tk.unravel(row, leading) if leading else (), number * width
+            first, count = start // (2 * run) * (2 * run), tk.minimum(length - start, width)
+            second = tk.minimum(first + run, length)
+            begin, following = (
+                tk.load(splits[row, tk.minimum(n, splits.dims[1] - 1)], assume=0, most=run)
+                for n in (number, number + 1)
+            )
+            ends_pair = start + count == tk.minimum(first + 2 * run, length)
+            own = tk.select(ends_pair, second - first, following) - begin
+            own = tk.minimum(tk.maximum(own, 0), count)
+            spans = (first + begin, own), (second + start - first - begin, count - own)
+            values, positions = (_side_by_side(view[at], spans, width) for view in source)
+            places = tk.arange(count, tk.i32)
+            places = tk.where(compare(tk.less, places, own), places, places + (width - own))
+            order = tk.take(places, sorting_order(tk.take(values, places), self.descending))
+            for tile, view in zip((values, positions), target, strict=True):
+                result = tk.cast(tk.take(tile, order), view.dtype)
+                tk.copy(result, view[at].tiles(width)[number])
+
+    def _splits(self, x: tk.View, level: int, width: int, cores: int | None) -> tk.View:
+        """For each tile of a merged pair of runs: how many of the elements before it come from the
+        first run. That is the merge path of Green, McColl and Bader, which bisection finds.
+        """
+        length, run, dtype = x.dims[-1], width << level, index_dtype(x.size)
+        splits = tk.scratch((x.size // length, ceil_div(length, width)), dtype)
+        parts = splits.tiles(1, _SEARCHES)
+        for row, part in tk.grid(*parts.counts, cores=cores):
+            numbers = tk.arange(parts[row, part].shape[1], dtype, part * _SEARCHES)
+            before = (numbers & (2 << level) - 1) * width
+            first = numbers * width - before
+            second, end = (tk.minimum(first + n * run, length) for n in (1, 2))
+            taken, most = tk.maximum(before - (end - second), 0), tk.minimum(before, second - first)
+            for step in tk.loop(run.bit_length()):
+                trial = tk.minimum(taken + (1 << run.bit_length() - 1 >> step), most)
+                places = first + trial - 1, second + before - trial
+                a, b = (
+                    tk.gather(
+                        x.reshape(-1), tk.minimum(tk.maximum(n, 0), length - 1) + row * length
+                    )
+                    for n in places
+                )
+                is_past = _is_above(b, a) if self.descending else _is_above(a, b)
+                tk.where(is_past, taken, trial, out=taken)
+            tk.copy(taken[None], parts[row, part])
+        return splits
 
     def reference(self, x: Array) -> Sequence[Array]:
         return sorted_reference(x, self.axis, self.descending, x.shape[self.axis])
@@ -139,11 +166,16 @@ class Sort(VectorOperator):
         return {label: Example([shape]) for label, shape in BENCHMARK_SHAPES.items()}
 
 
-def _network(blocks: int) -> Iterator[int]:
-    """The steps that merge sorted pairs of blocks: a mirror image, and then halving distances.
+def _is_above(a: tk.View, b: tk.View) -> tk.View:
+    """NaN is above every number."""
+    a, b = (tk.cast(tile, summing_dtype(tile.dtype)) for tile in (a, b))
+    is_above = compare(tk.greater, a, b)
+    return is_above | (tk.not_equal(a, a) & tk.equal(b, b)) if a.dtype.is_float else is_above
 
-    Every step moves smaller values down, so a row needs no padding to a power of two.
-    """
-    for level in range(2, (blocks - 1).bit_length() + 1):
-        yield (1 << level) - 1
-        yield from (1 << bit for bit in reversed(range(level - 1)))
+
+def _side_by_side(row: tk.View, spans: Sequence[tuple[tk.Int, tk.Int]], width: int) -> tk.View:
+    """A tile with each span of the row at a multiple of `width`."""
+    tile = tk.alloc(tk.UB(), (len(spans) * width,), row.dtype)
+    for number, (start, count) in enumerate(spans):
+        tk.copy(row.window((start, count, 1)), tile.window((number * width, count, 1)))
+    return tile
