@@ -118,6 +118,7 @@ class Layout(NamedTuple):
         return not self.size or all(size == 1 or stride == dense for size, stride, dense in pairs)
 
 
+@lru_cache(maxsize=4096)
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     """Strides that show the same elements in a new shape, or None if that needs a copy."""
     if not prod(shape):

@@ -216,8 +216,11 @@ class Operator:
         ]
 
     def outputs_for(self, inputs: Sequence[Layout]) -> tuple[Layout, ...]:
-        _check_call(self, "input", self.infer, inputs, {})
-        outputs: Any = self.infer(*inputs)
+        try:
+            outputs: Any = self.infer(*inputs)
+        except TypeError:
+            _check_call(self, "input", self.infer, inputs, {})
+            raise
         is_several = isinstance(outputs, Sequence) and not isinstance(outputs, Layout)
         layouts = tuple(outputs if is_several else [outputs])
         if not all(isinstance(layout, Layout) for layout in layouts):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, proxy
 
 import numpy as np
 
@@ -54,11 +54,33 @@ class Roofline(NamedTuple):
     least_us: float  # at the peaks of the arithmetic units, DDR and L2
 
 
-@dataclass(frozen=True)
 class KernelBounds:
-    bound: str
-    time_by_cause: dict[str, float]  # adds up to the kernel's duration
-    roofline: Roofline
+    """Each part is worked out when it is first asked for."""
+
+    def __init__(self, timing: KernelTiming) -> None:
+        self._timing: KernelTiming = proxy(timing)
+
+    @cached_property
+    def time_by_cause(self) -> dict[str, float]:
+        """It adds up to the kernel's duration."""
+        return _time_by_cause(self._timing)
+
+    @cached_property
+    def roofline(self) -> Roofline:
+        return _roofline(self._timing)
+
+    @cached_property
+    def bound(self) -> str:
+        """What is nearly always busy, arithmetic first. Failing that, what is waited for most."""
+        timing = self._timing
+        busy_us, running_us = _busy_us(timing), timing.duration_us - timing.launch_us
+        if max(busy_us, key=busy_us.__getitem__) == "launch":
+            return "launch"
+        saturated = [name for name, time in busy_us.items() if time >= _SATURATED * running_us]
+        if saturated:
+            arithmetic = [name for name in saturated if name in ("cube", "vector")]
+            return max(arithmetic or saturated, key=busy_us.__getitem__)
+        return _most_awaited(busy_us, self.time_by_cause, running_us)
 
 
 # Weak, since a timing holds its whole program and a sweep makes thousands.
@@ -68,35 +90,26 @@ _analysed = WeakKeyDictionary[KernelTiming, KernelBounds]()
 def kernel_bounds(timing: KernelTiming) -> KernelBounds:
     """The analysis of a kernel that has the chip to itself."""
     if (bounds := _analysed.get(timing)) is None:
-        bounds = _analysed[timing] = _analyse(timing)
+        bounds = _analysed[timing] = KernelBounds(timing)
     return bounds
 
 
-def _analyse(timing: KernelTiming) -> KernelBounds:
+def _busy_us(timing: KernelTiming) -> dict[str, float]:
     pipes = np.zeros(PIPES)  # of the core that finishes last
     for stage in timing.stages:
-        own = stage.pipe_us[:, [WORKING_COLUMN, Stall.MISS]].sum(axis=1)
-        pipes += own * stage.core_us.max() / max(stage.core_us.sum(), 1e-9)
-    busy = {
+        core_us = stage.core_us.tolist()
+        own = stage.pipe_us[:, WORKING_COLUMN] + stage.pipe_us[:, Stall.MISS]
+        pipes += own * max(core_us) / max(sum(core_us), 1e-9)
+    return {
         "launch": timing.launch_us,
-        **{PIPE_NAMES[pipe]: float(pipes[pipe]) for pipe in Pipe if pipes[pipe]},
+        **{PIPE_NAMES[Pipe(pipe)]: time for pipe, time in enumerate(pipes.tolist()) if time},
         "DDR": timing.ddr_us,
         "L2": sum(stage.sram_us for stage in timing.stages),
     }
-    causes = _time_by_cause(timing)
-    bound = _bound(busy, causes, timing.duration_us - timing.launch_us)
-    return KernelBounds(bound, causes, _roofline(timing))
 
 
-def _bound(busy_us: dict[str, float], causes: dict[str, float], running_us: float) -> str:
-    """What is nearly always busy, arithmetic first. Failing that, what is waited for longest."""
+def _most_awaited(busy_us: dict[str, float], causes: dict[str, float], running_us: float) -> str:
     busiest = max(busy_us, key=busy_us.__getitem__)
-    if busiest == "launch":
-        return "launch"
-    saturated = [name for name, time in busy_us.items() if time >= _SATURATED * running_us]
-    if saturated:
-        arithmetic = [name for name in saturated if name in ("cube", "vector")]
-        return max(arithmetic or saturated, key=busy_us.__getitem__)
     waits = {name: causes.get(f"waiting for {name}", 0.0) for name in busy_us}
     if "cube" in waits and "vector" in waits:
         # The busier unit waits for its hand-overs from the other.

@@ -42,8 +42,9 @@ class _Walk:
             if isinstance(statement, Instruction):
                 self._follow(statement)
             elif isinstance(statement, Loop) and expr.low(statement.count) > 0:
+                self.run(statement.body)
                 # What the first iteration spoils, the second may replace.
-                for _ in range(min(expr.high(statement.count), 2)):
+                if self._spoiled and expr.high(statement.count) > 1:
                     self.run(statement.body)
             elif isinstance(statement, Loop | When):
                 for instruction in instructions(statement.body):

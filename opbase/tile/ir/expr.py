@@ -236,8 +236,11 @@ def apply(op: str, *operands: Any) -> Int:
                 return _derived(a, (op, (id(a),), b), operands, a.is_float)
             if type(b) is Expr:
                 return _derived(a, (op, (id(a),), (id(b),)), operands, a.is_float or b.is_float)
-        elif type(a) is int and type(b) is int:
-            return OPERATIONS[op](a, b)  # type: ignore[no-any-return]
+        elif type(a) is int:
+            if type(b) is int:
+                return OPERATIONS[op](a, b)  # type: ignore[no-any-return]
+            if type(b) is Expr:
+                return _derived(b, (op, a, (id(b),)), operands, b.is_float)
     key: list[Any] = [op]
     owner, args, floats = None, [], False
     for operand in operands:

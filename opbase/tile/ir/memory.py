@@ -19,7 +19,7 @@ from opbase.core.layout import (
     round_up,
 )
 from opbase.core.source import Source
-from opbase.tile.ir.expr import Int, high
+from opbase.tile.ir.expr import Expr, Int, high
 
 # "GM" is an operand; "workspace" is one core's own piece of global memory.
 SpaceName = Literal["GM", "workspace", "L1", "L0A", "L0B", "L0C", "UB"]
@@ -125,7 +125,7 @@ class Ref:
     @property
     def dims(self) -> Shape:
         """The shape as plain numbers: the largest that each size gets."""
-        return tuple(map(high, self.shape))
+        return tuple([size.high if type(size) is Expr else size for size in self.shape])
 
     @property
     def size(self) -> int:

@@ -63,7 +63,10 @@ class View(Ref, Arithmetic):
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> View:
         """As in NumPy. Slices clip at the far end; an index out of range is an error."""
-        indices = self._spelled_out(key if isinstance(key, tuple) else (key,))
+        keys = key if isinstance(key, tuple) else (key,)
+        if not keys:
+            return self
+        indices = self._spelled_out(keys)
         axes = zip(self.shape, [index for index in indices if index is not None], strict=True)
         window = self.window(*[self._bounds(size, index) for size, index in axes])
         if all(isinstance(index, slice) for index in indices):
@@ -103,9 +106,10 @@ class View(Ref, Arithmetic):
         """The view with each axis cut to (start, size, step), unchecked."""
         offset, shape, strides, is_whole = self.offset, [], [], True
         for (start, size, step), whole, stride in zip(axes, self.shape, self.strides, strict=True):
-            if not expr.is_constant(start, 0):
+            if type(start) is Expr or start:
                 offset, is_whole = offset + start * stride, False
-            is_whole = is_whole and step == 1 and _same(size, whole)
+            elif is_whole:
+                is_whole = step == 1 and _same(size, whole)
             shape.append(size)
             strides.append(stride * step)
         if is_whole:
@@ -127,16 +131,19 @@ class View(Ref, Arithmetic):
             shape = tuple(rest if expr.is_constant(size, -1) else size for size in shape)
             new = new * rest
         dims = tuple(expr.high(size) for size in shape)
-        failure = f"cannot reshape {self} to {list(dims)}"
+
+        def failure(why: str = "") -> str:
+            return f"cannot reshape {self} to {list(dims)}{why}"
+
         if prod(dims) != self.size:
-            raise KernelError(failure, Status.INVALID_TENSOR)
+            raise KernelError(failure(), Status.INVALID_TENSOR)
         if self.size and not _same(old, new):
-            remedy = "where it clips at an edge; use -1 or its own sizes, or tiles that divide it"
-            current().add(Guard(here(), old - new, 1, "", f"{failure} {remedy}"))
+            remedy = " where it clips at an edge; use -1 or its own sizes, or tiles that divide it"
+            current().add(Guard(here(), old - new, 1, "", failure(remedy)))
         if self.space == "GM" and (
             _leaves_gaps(self.shape, dims) or _leaves_gaps(shape, self.dims)
         ):
-            raise KernelError(f"{failure}: clipping leaves gaps between its rows; tk.copy it first")
+            raise KernelError(failure(": clipping leaves gaps between its rows; tk.copy it first"))
         strides = reshaped_strides(self.dims, self.strides, dims)
         if strides is None and self.space == "GM":
             error = NeedsContiguous(f"{self} is too strided to reshape to {list(dims)}")
@@ -198,6 +205,8 @@ class View(Ref, Arithmetic):
         return [*key[:at], *[slice(None)] * (self.ndim - given), *key[at + 1 :]]
 
     def _bounds(self, size: Int, index: Int | slice) -> tuple[Int, Int, int]:
+        if type(size) is int and size >= 0 and _is_whole(index):
+            return 0, size, 1
         if not isinstance(index, slice):
             index = _from_end(index, size)
             self.guard(index, size)
@@ -291,6 +300,10 @@ def whole(storage: Storage) -> View:
 def clipped(view: View, shape: Sequence[Int]) -> View:
     """The corner of a view, for instructions that use less than all of it."""
     return View(view.storage, tuple(shape), view.strides, view.offset, view.steps, view.age)
+
+
+def _is_whole(index: Int | slice) -> bool:
+    return type(index) is slice and index.start is index.stop is index.step is None
 
 
 def _same(a: Int, b: Int) -> bool:

@@ -223,7 +223,7 @@ class _StageLowering(Walker):
                 instruction.vector_core,
                 instruction.source,
             )
-        return hw.Instruction(instruction.pipe, work, *self._fields[instruction])
+        return tuple.__new__(hw.Instruction, (instruction.pipe, work, *self._fields[instruction]))
 
     def _note_accesses(self, grid: Grid) -> None:
         for site in copy_sites(grid.loop.body):
