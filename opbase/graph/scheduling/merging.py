@@ -159,7 +159,7 @@ def _is_mergeable(compiled: Compiled) -> bool:
         len(statements) == 1
         and getattr(statements[0], "is_grid", False)
         and not (compiled.given_tiling or operator.needs_seed)
-        and not (operator.updates(len(compiled.inputs)) or kernel.takes_turns)
+        and not (operator.updates(len(compiled.inputs)) or kernel.waits_at_atomics)
         and type(operator).unspecified is Operator.unspecified
         and not (compiled.scratch or compiled.steering or kernel.bypass or kernel.manual_sync)
         and sum(layout.nbytes for layout in compiled.outputs) <= _MOST_RESULT_BYTES
