@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from opbase.core.dtypes import DType
+from opbase.core.dtypes import Array, DType
 from opbase.frontends.torch.tensors import Unsupported, our_dtype
 from opbase.ops.decompositions.calls import cast, normalized_axis, reshaped
 from opbase.runtime.memory.tensor import Tensor
@@ -63,3 +63,7 @@ def repeated_for(sizes: Sequence[int] | int, rank: int) -> list[int]:
     sizes = [sizes] if isinstance(sizes, int) else [*sizes]
     require(len(sizes) in (1, rank), f"{sizes} does not suit {rank} spatial axes")
     return sizes * (rank // len(sizes))
+
+
+def are_probabilities(values: Array) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())

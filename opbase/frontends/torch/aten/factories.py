@@ -3,11 +3,12 @@
 from math import ceil, isfinite
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
-from opbase.core.dtypes import DType
-from opbase.frontends.torch.aten.arguments import default_float, require
-from opbase.frontends.torch.aten.table import composite, entry
+from opbase.core.dtypes import Array, DType
+from opbase.frontends.torch.aten.arguments import are_probabilities, default_float, require
+from opbase.frontends.torch.aten.table import asserts, composite, entry
 from opbase.frontends.torch.context import next_seed
 from opbase.ops.decompositions import indexing
 from opbase.ops.decompositions.calls import (
@@ -137,6 +138,15 @@ def multinomial(weights: Tensor, count: int, replacement: bool, generator: Gener
     shares = launch("div", sums, sums[..., -1:])
     draws = _fractions((*weights.shape[:-1], count), generator)
     return launch("search_sorted", shares, draws, right=True)
+
+
+def _are_weights(x: Array) -> bool:
+    return bool((np.isfinite(x) & (x >= 0)).all() and (x > 0).any(-1).all())
+
+
+asserts("multinomial", "self", _are_weights, "must be finite, not negative, and not all 0")
+asserts("bernoulli_", "p", are_probabilities, "must be from 0 to 1")
+asserts("normal", "std", lambda std: (std >= 0).all(), "must not be negative")
 
 
 @entry("native_dropout", pure=False)

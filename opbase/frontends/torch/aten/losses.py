@@ -6,8 +6,8 @@ from math import prod
 from typing import Any
 
 from opbase.core.dtypes import DType
-from opbase.frontends.torch.aten.arguments import REDUCTIONS, require
-from opbase.frontends.torch.aten.table import entry
+from opbase.frontends.torch.aten.arguments import REDUCTIONS, are_probabilities, require
+from opbase.frontends.torch.aten.table import asserts, entry
 from opbase.ops.decompositions.calls import broadcast_shape, cast, launch, launch_all, reshaped
 from opbase.runtime.memory.tensor import Tensor
 
@@ -74,6 +74,9 @@ _register("smooth_l1_loss", "huber", partial(_huber, True))
 
 def _weighted(x: Tensor, weight: Tensor | None) -> Tensor:
     return x if weight is None else launch("mul", x, cast(weight, x.dtype))
+
+
+asserts("binary_cross_entropy", "self target", are_probabilities, "must be from 0 to 1")
 
 
 @entry("binary_cross_entropy")

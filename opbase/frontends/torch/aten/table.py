@@ -22,6 +22,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from opbase.core.dtypes import Array
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -36,6 +38,8 @@ class Entry:
 
 
 ENTRIES: dict[str, Entry] = {}
+# By the operator's name: an argument, a test of its values, and what that demands.
+ASSERTIONS: dict[str, list[tuple[str, Callable[[Array], object], str]]] = {}
 COMPOSITES: dict[str, Callable[..., Any]] = {}
 
 
@@ -56,6 +60,11 @@ def entry(
         return function
 
     return register
+
+
+def asserts(name: str, arguments: str, holds: Callable[[Array], object], demand: str) -> None:
+    """For values that the CPU refuses, and that our kernels would take."""
+    ASSERTIONS.setdefault(name, []).extend((each, holds, demand) for each in arguments.split())
 
 
 def composite(*overloads: str) -> Callable[[Function], Function]:

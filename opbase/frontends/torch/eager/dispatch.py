@@ -13,8 +13,9 @@ from opbase.core.dtypes import DType
 from opbase.core.errors import OpbaseError, Status
 from opbase.core.garbage import collection_paused
 from opbase.core.source import Source
-from opbase.frontends.torch.aten.table import Entry
+from opbase.frontends.torch.aten.table import ASSERTIONS, Entry
 from opbase.frontends.torch.context import begin_call, context_of, note_results, npu, submit_batch
+from opbase.frontends.torch.eager.assertions import assert_values
 from opbase.frontends.torch.eager.fallback import run_on_host
 from opbase.frontends.torch.eager.memory_formats import (
     Order,
@@ -25,7 +26,7 @@ from opbase.frontends.torch.eager.memory_formats import (
 )
 from opbase.frontends.torch.eager.plans import Plan
 from opbase.frontends.torch.eager.promotion import kind, result_dtype
-from opbase.frontends.torch.eager.signatures import Signature
+from opbase.frontends.torch.eager.signatures import Signature, named_arguments
 from opbase.frontends.torch.eager.translation import Translation
 from opbase.frontends.torch.errors import for_scripts
 from opbase.frontends.torch.memory.storage import check_device, resize
@@ -49,6 +50,7 @@ class Kernel:
     def __init__(self, op: Any, entry: Entry) -> None:
         self.op, self.entry, self.signature = op, entry, Signature(op)
         self.name: str = op._schema.name
+        self._assertions = ASSERTIONS.get(op._opname, ())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         parts: list[Any] = [self, torch.get_default_dtype(), *kwargs]
@@ -75,6 +77,9 @@ class Kernel:
                     if len(context.plans) >= _MOST_PLANS:
                         context.plans.clear()
                     context.plans[key] = plan
+            for name, holds, demand in self._assertions:
+                if getattr(tensor := named_arguments(self.op, args, kwargs).get(name), "is_npu", 0):
+                    assert_values(tensor, holds, f"`{name}` of {self.op._opname} {demand}")
             if device.streams.guard is None and context.batch is None:
                 device.host.spend(self.name, context.dispatch_us)
             results = plan.run(device, context, buffers, stream, source)

@@ -122,3 +122,29 @@ def test_16_bit_operators_round_numbers_and_quotients_where_pytorch_does(npu, dt
         lambda a, b: a < 1e39,
     ):
         assert torch.equal(operator(a.npu(), b.npu()).cpu(), operator(a, b))
+
+
+@pytest.mark.parametrize(
+    ("call", "values"),
+    [
+        (lambda x: x.multinomial(1), [0.5, float("nan")]),
+        (lambda x: x.multinomial(2, replacement=True), [[1.0, 1.0], [0.0, 0.0]]),
+        (lambda x: x.multinomial(1), [2.0, -1.0]),
+        (torch.bernoulli, [0.5, 1.5]),
+        (lambda x: torch.normal(0, x), [1.0, -1.0]),
+        (lambda x: F.binary_cross_entropy(x, x.sigmoid()), [0.5, 1.5]),
+        (lambda x: F.binary_cross_entropy(x.sigmoid(), x), [0.5, -1.0]),
+    ],
+)
+def test_values_that_the_cpu_refuses_are_an_error_at_the_scripts_line(call, values):
+    x, times = torch.tensor(values), []
+    with pytest.raises(RuntimeError):
+        call(x)
+    with pytest.raises(ob.OpbaseError, match=rf"{__file__}:\d+, .* must"), ob.Device():
+        call(x.npu())
+    for has_values in (True, False):  # the check takes no time
+        with ob.Device(values=has_values) as device:
+            call(torch.full_like(x, 0.5).npu())
+            device.synchronize()
+            times.append(device.now_us)
+    assert times[0] == times[1]

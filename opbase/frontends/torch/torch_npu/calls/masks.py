@@ -5,11 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hwmodel.system.tasks import RecordTask
-from opbase.core.errors import OpbaseError
-from opbase.frontends.torch.context import stream_of
-from opbase.frontends.torch.modules import script_line
-from opbase.frontends.torch.tensors import operand, owner_of
+from opbase.frontends.torch.eager.assertions import assert_values
 from opbase.frontends.torch.torch_npu.calls.vendor import Refused
 
 _UNLIMITED = 2147483647
@@ -17,30 +13,16 @@ _COMPRESSED_MASK = (2048, 2048)  # stands for a triangle of any size
 
 
 def _check_triangle(mask: torch.Tensor) -> None:
-    """Our kernel never reads it, so the values of any other mask must be an error.
-
-    The check takes no simulated time, and runs once, when the stream has got that far.
-    """
-    if type(mask) is not torch.Tensor or getattr(mask, "is_triangle", False):
-        return
-    tensor, device, line = operand(mask), owner_of(mask), script_line()
-    if not device.values or device.streams.guard is not None:
-        return
-    contents, region = tensor.buffer.contents, tensor.region
-
-    def check() -> None:
-        if ((contents.read(*region) != 0) == np.tri(*_COMPRESSED_MASK, dtype=bool)).any():
-            raise OpbaseError(
-                f"the atten_mask at {line} must be true just above its diagonal, as "
-                "torch.ones(2048, 2048).triu(1) is, for that sparse_mode"
-            )
-
-    task = RecordTask("check atten_mask", device.machine.env.event())
-    task.effect, mask.is_triangle = check, True
-    with device.lock:
-        touches, stream = [(tensor.buffer, region, False)], stream_of(device)
-        stream.prepare(touches, "attention", line)
-        stream.submit(task, touches, line)
+    """Our kernel never reads it, so the values of any other mask must be an error."""
+    version = 0 if mask.is_inference() else mask._version
+    if type(mask) is torch.Tensor and getattr(mask, "checked_version", None) != version:
+        mask.checked_version = version
+        assert_values(
+            mask,
+            lambda values: ((values != 0) != np.tri(*_COMPRESSED_MASK, dtype=bool)).all(),
+            "the atten_mask must be true just above its diagonal, as "
+            "torch.ones(2048, 2048).triu(1) is, for that sparse_mode",
+        )
 
 
 class Masking(NamedTuple):
