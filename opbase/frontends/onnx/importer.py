@@ -74,7 +74,7 @@ class Network:
         values = Values(self.opset, floats, given)
         values.constants.update(self.constants)
         if not device.values:
-            values.constants.update(self._stand_ins())
+            values.constants.update(self._placeholders())
         return values
 
     def launch(self, values: Values, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -135,7 +135,7 @@ class Network:
                 f"{node}: its attributes do not go with inputs of shapes {shapes} ({error!r})"
             ) from None
 
-    def _stand_ins(self) -> Iterator[tuple[str, Constant]]:
+    def _placeholders(self) -> Iterator[tuple[str, Constant]]:
         """For the constants whose values timing does not depend on, so that none is read."""
         steered = [n for n in self.nodes if n in self._folded or n.kind in _STEERED_BY_FLOATS]
         steering = {name for node in steered for name in node.inputs}

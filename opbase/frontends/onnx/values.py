@@ -30,7 +30,9 @@ class Values:
         self.computed: dict[str, Value] = {}
         # Half-precision values that are held in float32 for a while, with their own dtype.
         self.widened: dict[str, DType] = {}
-        self.accumulators: set[str] = set()  # integer products, too large for half precision
+        self.accumulators: set[str] = (
+            set()
+        )  # results of integer matmuls, too large for half precision
         self.stood_for: dict[str, np.dtype[Any]] = {}  # the file's dtype, where the chip lacks it
         self._resident: dict[tuple[Constant, DType], Tensor] = {}
 

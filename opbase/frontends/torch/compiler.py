@@ -10,8 +10,8 @@ import torch
 from opbase.core.errors import OpbaseError
 from opbase.frontends.imports import when_imported
 from opbase.frontends.torch.context import begin_call, context_of, note_results, npu
-from opbase.frontends.torch.strides import match_traced_strides
 from opbase.frontends.torch.tensors import buffer_of, owner_of, storage_for, tensor_on
+from opbase.frontends.torch.traced_strides import match_traced_strides
 from opbase.graph.capture.optimizer import OptimizedGraph
 from opbase.graph.capture.player import Player
 from opbase.graph.graph import Graph

@@ -41,6 +41,7 @@ class Context:
         self.plans: dict[tuple[Any, ...], Any] = {}
         self.modules = ModuleTracker()
         self.batch: list[Launch] | None = None  # during a call on lists of tensors
+        self.batch_line: Source | None = None  # which all parts of that call share
         self.impure_calls = 0  # those that a graph cannot simply replay
         self.npu_graph_draws: int | None = None  # its random kernels, while one is captured
         self.peaks = 0, 0, 0  # memory samples seen, and their most live and reserved bytes
@@ -80,7 +81,7 @@ def begin_call(
 ) -> tuple[Stream, Source]:
     """Every call that takes the device's time or memory starts here."""
     device.flush()
-    stream, source = stream_of(device), script_line()
+    stream, source = stream_of(device), context.batch_line or script_line()
     number = context.modules.note(device, stream, buffers)
     if number != stream.number:
         # Autograd orders a backward operator after the stream that ran its forward.

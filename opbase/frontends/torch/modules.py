@@ -12,7 +12,7 @@ import sys
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -42,9 +42,14 @@ _source = lru_cache(maxsize=4096)(Source)
 def script_line() -> Source:
     """The innermost call that is made neither by PyTorch nor by opbase."""
     frame = sys._getframe(1)
-    while (code := frame.f_code).co_filename.startswith(_LIBRARIES) and frame.f_back is not None:
-        frame = frame.f_back
-    return _source(code.co_filename, frame.f_lineno)
+    while _is_library(file := frame.f_code.co_filename) and (outer := frame.f_back) is not None:
+        frame = outer
+    return _source(file, frame.f_lineno)
+
+
+@cache
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
 
 
 def _module_call(frame: FrameType | None) -> FrameType | None:

@@ -11,9 +11,10 @@ from torch.utils._device import _device_constructors
 
 from opbase.core.errors import OpbaseError
 from opbase.frontends.imports import when_imported
+from opbase.frontends.torch.memory import storage_methods
 from opbase.frontends.torch.memory.pinned import pinned
-from opbase.frontends.torch.memory.storage import allocate, as_bytes, check_device, resize_storage
-from opbase.frontends.torch.memory.valueless import known, valueless
+from opbase.frontends.torch.memory.storage import check_device
+from opbase.frontends.torch.memory.valueless import known
 from opbase.frontends.torch.operators.autocast import forget_weights
 from opbase.frontends.torch.tensors import NPU
 
@@ -84,65 +85,6 @@ def _or_for_npu(original: Any, for_npu: Function, default_device: str) -> Any:
     return stand_in
 
 
-def _storage_new(original: Function) -> Function:
-    def new(cls: type, *args: Any, **options: Any) -> Any:
-        if torch.device(options.get("device") or "cpu").type != NPU.type:
-            return original(cls, *args, **options)
-        (size,) = args or (0,)
-        return allocate(size) if isinstance(size, int) else _copied_to_npu(original(cls, size))
-
-    return new
-
-
-def _storage_write(original: Function) -> Function:
-    return lambda storage, *args: original(
-        storage.cpu() if storage.device == NPU else storage, *args
-    )
-
-
-def _storage_read(original: Function) -> Function:
-    """For pickles, and checkpoints in the old format."""
-
-    def read(storage: Any, *args: Any) -> Any:
-        if storage.device != NPU:
-            return original(storage, *args)
-        storage.copy_(original(torch.UntypedStorage(storage.nbytes()), *args))
-        return storage
-
-    return read
-
-
-def _storage_to(original: Function) -> Function:
-    def to(storage: Any, *, device: Any, non_blocking: bool = False) -> Any:
-        if torch.device(device).type != NPU.type or storage.device == NPU:
-            return original(storage, device=device, non_blocking=non_blocking)
-        return _copied_to_npu(storage)
-
-    return to
-
-
-def _storage_clone(original: Function) -> Function:
-    def clone(storage: Any) -> Any:
-        if getattr(storage, "is_valueless", False):
-            return valueless((storage.nbytes(),), torch.uint8).untyped_storage()
-        return _copied_to_npu(storage) if storage.device == NPU else original(storage)
-
-    return clone
-
-
-def _storage_resize(original: Function) -> Function:
-    return lambda storage, size: (resize_storage if storage.device == NPU else original)(
-        storage, size
-    )
-
-
-def _copied_to_npu(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    copy = allocate(storage.nbytes())
-    source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-    as_bytes(copy).copy_(source)
-    return copy
-
-
 def _printing_from_host(original: Function) -> Function:
     """Printing a tensor is one copy, and not the dozen kernels that choose its number format."""
 
@@ -198,12 +140,8 @@ def _keep_float_masks() -> None:
 def install(npu: ModuleType) -> None:
     for name in (*_PINNING, *_LIKE):
         wrap_function(torch, name, _pinning)
-    wrap_function(torch.UntypedStorage, "__new__", _storage_new)
-    wrap_function(torch.UntypedStorage, "_write_file", _storage_write)
-    wrap_function(torch.UntypedStorage, "_set_from_file", _storage_read)
-    wrap_function(torch.UntypedStorage, "to", _storage_to)
-    wrap_function(torch.UntypedStorage, "clone", _storage_clone)
-    wrap_function(torch.UntypedStorage, "resize_", _storage_resize)
+    for name, wrapper in storage_methods.WRAPPERS.items():
+        wrap_function(torch.UntypedStorage, name, wrapper)
     wrap_function(torch._tensor_str, "_tensor_str", _printing_from_host)
     wrap_function(torch.amp.GradScaler, "unscale_", _unscaling_in_float32)
     wrap_function(torch, "clear_autocast_cache", _with_weights_forgotten)

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from math import prod
 from string import ascii_letters
+from typing import Any
 
 from opbase.core.dtypes import DType
 from opbase.core.errors import invalid_tensor
 from opbase.ops.decompositions.calls import (
     broadcast_shape,
+    cast,
     checked_cast,
     expanded,
     launch,
@@ -27,14 +29,15 @@ def cube_dtype(dtype: DType) -> DType:
     return DType.FLOAT16 if is_missing else dtype
 
 
-def on_cube(name: str, *inputs: Tensor | None, hf32: bool = False, **attrs: object) -> Tensor:
+def on_cube(name: str, *inputs: Tensor | None, **attrs: object) -> Tensor:
     """Launches an operator of the cube. If any input is float32, so is the result.
 
     Where the cube lacks float32, a value that float16 cannot hold is an error. `hf32` counts
     only where the cube has that mode.
     """
     given = [each for each in inputs if each is not None]
-    if hf32 and given[0].dtype is DType.FLOAT32 and "hf32" in current_device().chip.cube.depth:
+    is_asked = attrs.pop("hf32", False) and given[0].dtype is DType.FLOAT32
+    if is_asked and "hf32" in current_device().chip.cube.depth:
         attrs["hf32"] = True
     narrow = cube_dtype(DType.FLOAT32)
     if narrow is DType.FLOAT32 or all(each.dtype is not DType.FLOAT32 for each in given):
@@ -54,26 +57,33 @@ def as_stored(matrix: Tensor) -> tuple[Tensor, bool]:
     return transposed(matrix), True
 
 
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, hf32: bool = False) -> Tensor:
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None = None, **attrs: Any) -> Tensor:
     (a, transpose_a), (b, transpose_b) = as_stored(a), as_stored(b)
-    return on_cube(
-        "matmul", a, b, bias, transpose_a=transpose_a, transpose_b=transpose_b, hf32=hf32
-    )
+    return on_cube("matmul", a, b, bias, transpose_a=transpose_a, transpose_b=transpose_b, **attrs)
 
 
 def gemm(
     a: Tensor, b: Tensor, c: Tensor | None, alpha: float = 1, beta: float = 1, hf32: bool = False
 ) -> Tensor:
     """`alpha * a @ b + beta * c`. A `c` that is one row goes through the cube as its bias."""
-    if c is None or beta == 0:
-        return scaled(matmul(a, b, None, hf32), alpha)
-    if alpha == beta == 1 and b.ndim > 1 and c.shape in (b.shape[-1:], (1, b.shape[-1])):
-        return matmul(a, b, c, hf32)
-    product = matmul(a, b, None, hf32)
-    c = expanded(c, product.shape)
+    c = c if beta else None
+    is_row = c is not None and b.ndim > 1 and c.shape in (b.shape[-1:], (1, b.shape[-1]))
+    if alpha == 1 and (c is None or (is_row and beta == 1)):
+        return matmul(a, b, c, hf32=hf32)
+    # Attention's scores are scaled down by `alpha` because float16 cannot hold them before.
+    if a.dtype is b.dtype is DType.FLOAT16 and abs(alpha) < 1:
+        wide = matmul(a, b, out_dtype=DType.FLOAT32)
+        return cast(_scaled_sum(wide, alpha, c, beta), a.dtype)
+    return _scaled_sum(matmul(a, b, hf32=hf32), alpha, c, beta)
+
+
+def _scaled_sum(x: Tensor, alpha: float, c: Tensor | None, beta: float) -> Tensor:
+    if c is None:
+        return scaled(x, alpha)
+    c = expanded(cast(c, x.dtype), x.shape)
     if beta == 1:
-        return launch("axpy", c, product, alpha=alpha)
-    return launch("axpy", scaled(product, alpha), c, alpha=beta)
+        return launch("axpy", c, x, alpha=alpha)
+    return launch("axpy", scaled(x, alpha), c, alpha=beta)
 
 
 def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:

@@ -221,7 +221,7 @@ class DropoutGenMask(Drawing):
     def reference(self) -> Array:
         words = np.stack(self.words((2, *self.result.shape)), 1)
         halves = np.stack(np.divmod(words, 2**16), 2).reshape(8, *self.result.shape)
-        return np.packbits(halves < self.threshold, axis=0)[0]
+        return np.asarray(np.packbits(halves < self.threshold, axis=0)[0])
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:

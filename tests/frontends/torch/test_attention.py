@@ -67,3 +67,9 @@ def test_dropout_thins_the_same_weights_both_ways(npu):
     theirs = expected, *torch.autograd.grad(expected, (q, k, v), upstream)
     torch.testing.assert_close([x.cpu().double() for x in ours], theirs, atol=1e-4, rtol=1e-4)
     assert "matmul" not in [kernel.name for kernel in npu.trace.kernels]
+
+
+def test_a_mask_of_integers_is_refused_as_on_the_cpu(npu):
+    q = torch.ones(1, 2, 3, 8).npu()
+    with pytest.raises(RuntimeError, match="attn_mask dtype"):
+        attention(q, q, q, torch.ones(3, 3, dtype=torch.int64).npu())

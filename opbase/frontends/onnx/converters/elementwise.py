@@ -9,10 +9,7 @@ from opbase.frontends.onnx.file import STEERING_ELEMENTS, Constant, numpy_dtype
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import MASKED, device_dtype, narrowed
 from opbase.frontends.onnx.values import Unsupported, Value
-from opbase.ops.decompositions.calls import (
-    cast,
-    launch,
-)
+from opbase.ops.decompositions.calls import cast, launch
 from opbase.ops.templates.vector import holds
 from opbase.runtime.memory.tensor import Tensor
 

@@ -14,11 +14,7 @@ from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import narrowed
 from opbase.frontends.onnx.values import Unsupported
 from opbase.ops.decompositions import indexing, resampling
-from opbase.ops.decompositions.calls import (
-    along,
-    cast,
-    launch,
-)
+from opbase.ops.decompositions.calls import along, cast, launch
 from opbase.runtime.memory.tensor import Tensor
 
 

@@ -3,11 +3,7 @@
 from opbase.core.dtypes import DType
 from opbase.frontends.onnx.node import Site, converts
 from opbase.ops.decompositions import norms
-from opbase.ops.decompositions.calls import (
-    cast,
-    launch,
-    reshaped,
-)
+from opbase.ops.decompositions.calls import cast, launch, reshaped
 from opbase.runtime.memory.tensor import Tensor
 
 

@@ -9,12 +9,7 @@ from opbase.frontends.onnx.file import Constant, numpy_dtype
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.precision import device_dtype
 from opbase.frontends.onnx.values import Unsupported
-from opbase.ops.decompositions.calls import (
-    cast,
-    expanded,
-    launch,
-    reshaped,
-)
+from opbase.ops.decompositions.calls import cast, expanded, launch, reshaped
 from opbase.ops.decompositions.indexing import padded
 from opbase.ops.decompositions.quantization import quantized
 from opbase.ops.decompositions.windows import conv

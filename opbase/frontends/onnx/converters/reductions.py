@@ -7,12 +7,7 @@ from opbase.frontends.onnx.converters.elementwise import held_dtype, keep_wide
 from opbase.frontends.onnx.node import Site, converts
 from opbase.frontends.onnx.values import Unsupported
 from opbase.ops.decompositions import indexing
-from opbase.ops.decompositions.calls import (
-    cast,
-    launch,
-    normalized_axis,
-    reshaped,
-)
+from opbase.ops.decompositions.calls import cast, launch, normalized_axis, reshaped
 from opbase.runtime.memory.tensor import Tensor
 
 _REDUCTIONS = {f"Reduce{kind}": kind.lower() for kind in ("Sum", "Mean", "Max", "Min", "Prod")}

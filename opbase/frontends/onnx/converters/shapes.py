@@ -10,12 +10,7 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import ceil_div
 from opbase.frontends.onnx.folding import taken_results
 from opbase.frontends.onnx.node import Site, converts
-from opbase.ops.decompositions.calls import (
-    along,
-    launch,
-    normalized_axis,
-    reshaped,
-)
+from opbase.ops.decompositions.calls import along, launch, normalized_axis, reshaped
 from opbase.ops.decompositions.indexing import repeated
 from opbase.runtime.memory.tensor import Tensor
 
@@ -37,8 +32,8 @@ def flatten(site: Site) -> Tensor:
 @converts("Squeeze")
 def squeeze(site: Site) -> Tensor:
     x, axes = site.tensor(0), site.setting("axes", 1)
-    ghost = np.broadcast_to(0, x.shape)
-    return reshaped(x, ghost.squeeze(None if axes is None else tuple(axes)).shape)
+    blank = np.broadcast_to(0, x.shape)
+    return reshaped(x, blank.squeeze(None if axes is None else tuple(axes)).shape)
 
 
 @converts("Unsqueeze")

@@ -77,6 +77,14 @@ def pad_circular(x: torch.Tensor, pads: Sequence[int]) -> torch.Tensor:
     return x
 
 
+@composite("isin.Tensor_Tensor")
+def is_in(
+    x: torch.Tensor, among: torch.Tensor, *, assume_unique: bool = False, invert: bool = False
+) -> torch.Tensor:
+    found = (x[..., None] == among.flatten()).any(-1)
+    return ~found if invert else found
+
+
 def _runs(values: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Each run's value, the run of each element, and each run's length."""
     is_new = torch.ones_like(values, dtype=torch.bool)
@@ -160,15 +168,10 @@ def scatter_reduce(
     if not index.numel():
         return x.clone()
     source = source[tuple(map(slice, index.shape))] if source.ndim else source
-    order = (source if reduce == "amax" else -source if x.is_floating_point() else ~source).argsort(
-        dim
-    )
+    keys = source if reduce == "amax" else -source if x.is_floating_point() else ~source
+    order, further = keys.argsort(dim), torch.maximum if reduce == "amax" else torch.minimum
     extremes = x.scatter(dim, index.gather(dim, order), source.gather(dim, order))
-    return (
-        (torch.maximum if reduce == "amax" else torch.minimum)(extremes, x)
-        if include_self
-        else extremes
-    )
+    return further(extremes, x) if include_self else extremes
 
 
 composite("scatter_reduce_.two")(lambda x, *a, **more: x.copy_(scatter_reduce(x, *a, **more)))

@@ -166,11 +166,3 @@ def dropout_backward(grad: Tensor, kept: Tensor, scale: float) -> Tensor:
 def eye(rows: int, columns: int | None = None, *, out: torch.Tensor) -> torch.Tensor:
     out.resize_(rows, rows if columns is None else columns).zero_().diagonal().fill_(1)
     return out
-
-
-@composite("isin.Tensor_Tensor")
-def is_in(
-    x: torch.Tensor, among: torch.Tensor, *, assume_unique: bool = False, invert: bool = False
-) -> torch.Tensor:
-    found = (x[..., None] == among.flatten()).any(-1)
-    return ~found if invert else found

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-from opbase.core.dtypes import DType
+from opbase.core.dtypes import Array, DType
 from opbase.frontends.torch.aten.arguments import as_number, axis_of, require, with_an_axis
 from opbase.frontends.torch.aten.pointwise import masked_fill
-from opbase.frontends.torch.aten.table import entry
+from opbase.frontends.torch.aten.table import asserts, entry
 from opbase.ops.decompositions import indexing
 from opbase.ops.decompositions.calls import (
     Operand,
@@ -220,3 +220,10 @@ def repeat_interleave(counts: Tensor, output_size: int | None) -> Tensor:
         output_size = ends[-1].numpy().item() if counts.size else 0
     steps = launch("arange", count=output_size, dtype=ends.dtype)
     return cast(launch("search_sorted", ends, steps, right=True), counts.dtype)
+
+
+def _add_up_to(counts: Array, size: int | None) -> bool:
+    return size is None or (counts.min() >= 0 and counts.sum() == size)
+
+
+asserts("repeat_interleave", "repeats", _add_up_to, "must add up to output_size", ["output_size"])

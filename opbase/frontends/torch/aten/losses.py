@@ -76,7 +76,8 @@ def _weighted(x: Tensor, weight: Tensor | None) -> Tensor:
     return x if weight is None else launch("mul", x, cast(weight, x.dtype))
 
 
-asserts("binary_cross_entropy", "self target", are_probabilities, "must be from 0 to 1")
+for _name in ("self", "target"):
+    asserts("binary_cross_entropy", _name, are_probabilities, "must be from 0 to 1")
 
 
 @entry("binary_cross_entropy")

@@ -19,8 +19,12 @@ from opbase.ops.decompositions.calls import (
 from opbase.runtime.memory.tensor import Tensor
 
 _BOTH = "self other"
-_ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "mul": "bitwise_and"}
-_ON_BOOLS["minimum"] = _ON_BOOLS["mul"]
+_ON_BOOLS = {
+    "add": "bitwise_or",
+    "maximum": "bitwise_or",
+    "mul": "bitwise_and",
+    "minimum": "bitwise_and",
+}
 
 
 def _dtype(*operands: Operand) -> DType:
@@ -102,7 +106,7 @@ def power(a: Operand, b: Operand) -> Tensor:
 
 def compared(name: str, a: Operand, b: Operand) -> Tensor:
     b = b if isinstance(b, Tensor) else rounded(b, _dtype(a))
-    if _dtype(a, b) is DType.BOOL and "equal" not in (name, name[4:]):
+    if _dtype(a, b) is DType.BOOL and name not in ("equal", "not_equal"):
         a, b = (cast(x, DType.UINT8) if isinstance(x, Tensor) else int(x) for x in (a, b))
     return binary(name, a, b)
 

@@ -25,7 +25,8 @@ def _accumulating(x: Tensor, dtype: DType | None, terms: int) -> tuple[Tensor, D
         return cast(x, dtype), dtype
     if x.dtype.is_float:
         return x, x.dtype
-    fits_int32 = x.dtype.bits <= 16 and terms < 1 << 31 - (x.dtype is not DType.BOOL) * x.dtype.bits
+    bits = 0 if x.dtype is DType.BOOL else x.dtype.bits
+    fits_int32 = bits <= 16 and terms << bits < 1 << 31
     return x if fits_int32 else cast(x, DType.INT64), DType.INT64
 
 

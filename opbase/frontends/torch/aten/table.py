@@ -20,9 +20,7 @@ schema returns, in the right shape and dtype, with any strides: it then gets PyT
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-from opbase.core.dtypes import Array
+from typing import Any, NamedTuple, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,9 +35,17 @@ class Entry:
     sets_strides: bool = False  # for an operator of our own, whose results keep theirs
 
 
+class Assertion(NamedTuple):
+    """For values that the CPU refuses, and that our kernels would take."""
+
+    argument: str
+    holds: Callable[..., object]  # of its values, and then of the `others`
+    demand: str
+    others: Sequence[str] = ()
+
+
 ENTRIES: dict[str, Entry] = {}
-# By the operator's name: an argument, a test of its values, and what that demands.
-ASSERTIONS: dict[str, list[tuple[str, Callable[[Array], object], str]]] = {}
+ASSERTIONS: dict[str, list[Assertion]] = {}  # by the operator's name
 COMPOSITES: dict[str, Callable[..., Any]] = {}
 
 
@@ -62,9 +68,8 @@ def entry(
     return register
 
 
-def asserts(name: str, arguments: str, holds: Callable[[Array], object], demand: str) -> None:
-    """For values that the CPU refuses, and that our kernels would take."""
-    ASSERTIONS.setdefault(name, []).extend((each, holds, demand) for each in arguments.split())
+def asserts(name: str, *assertion: Any) -> None:
+    ASSERTIONS.setdefault(name, []).append(Assertion(*assertion))
 
 
 def composite(*overloads: str) -> Callable[[Function], Function]:

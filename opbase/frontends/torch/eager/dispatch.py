@@ -15,7 +15,7 @@ from opbase.core.garbage import collection_paused
 from opbase.core.source import Source
 from opbase.frontends.torch.aten.table import ASSERTIONS, Entry
 from opbase.frontends.torch.context import begin_call, context_of, note_results, npu, submit_batch
-from opbase.frontends.torch.eager.assertions import assert_values
+from opbase.frontends.torch.eager.assertions import assert_arguments
 from opbase.frontends.torch.eager.fallback import run_on_host
 from opbase.frontends.torch.eager.memory_formats import (
     Order,
@@ -26,7 +26,7 @@ from opbase.frontends.torch.eager.memory_formats import (
 )
 from opbase.frontends.torch.eager.plans import Plan
 from opbase.frontends.torch.eager.promotion import kind, result_dtype
-from opbase.frontends.torch.eager.signatures import Signature, named_arguments
+from opbase.frontends.torch.eager.signatures import Signature
 from opbase.frontends.torch.eager.translation import Translation
 from opbase.frontends.torch.errors import for_scripts
 from opbase.frontends.torch.memory.storage import check_device, resize
@@ -77,9 +77,8 @@ class Kernel:
                     if len(context.plans) >= _MOST_PLANS:
                         context.plans.clear()
                     context.plans[key] = plan
-            for name, holds, demand in self._assertions:
-                if getattr(tensor := named_arguments(self.op, args, kwargs).get(name), "is_npu", 0):
-                    assert_values(tensor, holds, f"`{name}` of {self.op._opname} {demand}")
+            for assertion in self._assertions:
+                assert_arguments(assertion, self.op, args, kwargs)
             if device.streams.guard is None and context.batch is None:
                 device.host.spend(self.name, context.dispatch_us)
             results = plan.run(device, context, buffers, stream, source)
@@ -104,8 +103,9 @@ class Kernel:
         with collection_paused(), Translation(device, stream, source) as translation:
             try:
                 if targets:
-                    results = _leaves([self.translate(args, kwargs)])
-                    self._store(translation, results, targets, buffers)
+                    self._store(
+                        translation, _leaves([self.translate(args, kwargs)]), targets, buffers
+                    )
                 results = None if targets else self._results(translation, args, kwargs, buffers)
             except OpbaseError as error:
                 has_waited = device.machine.host.now_us != start_us  # so it may be earlier work's
@@ -211,7 +211,7 @@ def _describe(values: Iterable[Any], key: list[Any], slots: dict[Buffer, int]) -
         if isinstance(value, torch.Tensor):
             if value.is_cpu:
                 is_number = value.ndim == 0 and not is_valueless(value)
-                key.append((value.dtype, repr(value.item())) if is_number else None)
+                key.append((value.dtype, repr(value.item()) if is_number else None))
                 is_complete &= is_number
             else:
                 buffer = value.untyped_storage().buffer
@@ -221,7 +221,7 @@ def _describe(values: Iterable[Any], key: list[Any], slots: dict[Buffer, int]) -
             key.append((list, len(value)))
             is_complete &= _describe(value, key, slots)
         else:  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
-            key.append(value if type(value) is int else repr(value))
+            key.append(value if value is None or type(value) is int else repr(value))
     return is_complete
 
 

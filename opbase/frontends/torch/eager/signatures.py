@@ -53,6 +53,10 @@ class Signature:
     def keywords(self) -> Sequence[str]:
         return [each.name for each in self.arguments if each.kwarg_only]
 
+    @cached_property
+    def _returns(self) -> bool:
+        return bool(self.op._schema.returns)
+
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """Every argument by name. PyTorch leaves out those that have their defaults."""
         bound = {}
@@ -72,7 +76,7 @@ class Signature:
 
     def returned(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What an overload that writes to its arguments gives back."""
-        if not self.op._schema.returns:
+        if not self._returns:
             return None
         targets = self.destinations(args, kwargs)
         return targets[0] if len(targets) == 1 else tuple(targets)
@@ -81,7 +85,7 @@ class Signature:
         """The overloads that compute the same, but into `self` or `out`."""
         schema = self.op._schema
         namespace, _, name = schema.name.partition("::")
-        wanted = _shape_of(self)
+        wanted = _parameters(self)
         for packet_name in () if self.is_in_place else (name, f"{name}_"):
             packet = getattr(getattr(torch.ops, namespace), packet_name, None)
             for variant in packet.overloads() if packet else ():
@@ -90,11 +94,11 @@ class Signature:
                 if (
                     (other.outs or other.is_in_place)
                     and is_dispatched
-                    and _shape_of(other) == wanted
+                    and _parameters(other) == wanted
                 ):
                     yield other.op
 
 
-def _shape_of(signature: Signature) -> list[tuple[str, str]]:
+def _parameters(signature: Signature) -> list[tuple[str, str]]:
     arguments = signature.arguments
     return [(each.name, str(each.type)) for each in arguments if each.name not in _PLACEMENT]

@@ -108,6 +108,11 @@ def scaled_dot_product_attention(
 ) -> torch.Tensor:
     if causal and mask is not None:
         raise RuntimeError("Explicit attn_mask should not be set when is_causal=True")
+    if mask is not None and mask.dtype not in (torch.bool, torch.float32, q.dtype):
+        raise RuntimeError(
+            "Expected attn_mask dtype to be bool or float or to match query dtype, but got "
+            f"{mask.dtype} and {q.dtype}"
+        )
     reason = _why_not_flash(q, k, v, mask, enable_gqa)
     if reason is None:
         try:

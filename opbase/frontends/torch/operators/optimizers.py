@@ -11,6 +11,7 @@ from opbase.frontends.torch.aten.table import Entry
 from opbase.frontends.torch.context import begin_call, context_of, submit_batch
 from opbase.frontends.torch.eager.dispatch import Kernel
 from opbase.frontends.torch.eager.signatures import overload
+from opbase.frontends.torch.modules import script_line
 from opbase.frontends.torch.tensors import owner_of
 from opbase.runtime.memory.tensor import Tensor
 
@@ -30,14 +31,14 @@ def _as_one_call(op: Any, kernel: Callable[..., Any], *args: Any, **kwargs: Any)
         if device.streams.guard is None:
             begin_call(device, context, [first.untyped_storage().buffer])
             device.host.spend(op._schema.name, context.dispatch_us)
-        context.batch = []
+        context.batch, context.batch_line = [], script_line()
         try:
             return kernel(*args, **kwargs)
         finally:
             try:
                 submit_batch(device, context)
             finally:
-                context.batch = None
+                context.batch = context.batch_line = None
 
 
 def _scalars(

@@ -148,3 +148,14 @@ def test_values_that_the_cpu_refuses_are_an_error_at_the_scripts_line(call, valu
             device.synchronize()
             times.append(device.now_us)
     assert times[0] == times[1]
+
+
+@pytest.mark.parametrize("beta", [0, 1, 2])
+def test_alpha_scales_a_half_precision_matmul_before_it_can_overflow(npu, beta):
+    x = torch.full((1, 1, 1), 256.0).half().npu()
+    assert torch.baddbmm(x, x, x, alpha=1 / 64, beta=beta).item() == 1024 + 256 * beta
+
+
+def test_repeat_interleave_checks_its_output_size(npu):
+    with pytest.raises(ob.OpbaseError, match="output_size"):
+        torch.repeat_interleave(torch.tensor([1, 2, 3]).npu(), output_size=5).cpu()

@@ -44,18 +44,12 @@ class _Call:
         try:
             for each in self._schema.arguments:
                 value = bound[each.name]
-                if (
-                    isinstance(value, torch.Tensor)
-                    and value.is_cpu
-                    and each.name in self._supported
-                ):
+                is_tensor = isinstance(value, torch.Tensor)
+                if each.name not in self._supported:
+                    if is_tensor or value not in (each.default_value, []):
+                        raise Refused(f"the argument {each.name}")
+                elif is_tensor and value.is_cpu:
                     raise RuntimeError(f"{self._name}: {each.name} must be on the npu")
-                is_default = not isinstance(value, torch.Tensor) and value in (
-                    each.default_value,
-                    [],
-                )
-                if each.name not in self._supported and not is_default:
-                    raise Refused(f"the argument {each.name}")
             return self._function(**{n: v for n, v in bound.items() if n in self._supported})
         except Refused as what:
             raise OpbaseError(
