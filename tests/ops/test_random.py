@@ -53,3 +53,9 @@ def test_dropout_drops_where_bernoulli_says():
     with ob.Device():
         kept = ob.ops.dropout(ob.from_numpy(np.ones(999, np.float32)), p=0.75, seed=3).numpy()
     np.testing.assert_array_equal(kept, 4.0 * ~draw("bernoulli", shape=(999,), p=0.75, seed=3))
+
+
+@pytest.mark.parametrize(("name", "attrs"), [("uniform", {"high": 1e6}), ("normal", {"std": 1e6})])
+def test_a_range_that_the_dtype_cannot_hold_is_refused(name, attrs):
+    with ob.Device(), pytest.raises(ob.OpbaseError, match="float16 cannot hold"):
+        getattr(ob.ops, name)(shape=[8], dtype="float16", **attrs)

@@ -109,6 +109,16 @@ def test_streams_that_write_in_each_other_s_gaps_keep_both_results():
         np.testing.assert_array_equal(pairs.numpy(), x.T)
 
 
+def test_merged_copies_into_each_other_s_gaps_keep_all_results():
+    x = np.arange(9000, dtype=np.float32).reshape(3, 3000)
+    with ob.Device() as device:
+        rows, source = ob.create_tensor([3000, 3], "float32"), ob.from_numpy(x)
+        ob.synchronize()
+        for n in range(3):
+            ops.copy(source[n], out=rows[:, n])
+        np.testing.assert_array_equal(rows.numpy(), x.T)
+
+
 def test_writing_some_columns_does_not_make_the_others_readable():
     with ob.Device():
         pairs = ob.create_tensor([3000, 2], "float32")

@@ -1,1 +1,1 @@
-"""Collectives, and matrix products that overlap with them."""
+"""Collectives, and matmuls that overlap with them."""

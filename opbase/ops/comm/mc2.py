@@ -1,4 +1,4 @@
-"""MC2: a matrix product and a collective, overlapped in chunks of rows."""
+"""MC2: a matmul and a collective, overlapped in chunks of rows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -63,10 +63,10 @@ def _row_chunks(steps: Steps, rows: int, elements: int) -> list[slice]:
     return [slice(start, start + step) for start in range(0, max(rows, 1), step)]
 
 
-def _send(steps: Steps, exchange: Exchange, product: Tensor, target: Tensor) -> None:
+def _send(steps: Steps, exchange: Exchange, result: Tensor, target: Tensor) -> None:
     """Exchanges a chunk once it is computed, and lets the cube go on meanwhile."""
     steps.order(steps.stream, steps.side_stream)
-    steps.exchange(exchange, product, target, steps.side_stream)
+    steps.exchange(exchange, result, target, steps.side_stream)
 
 
 def _in_whole_lines(steps: Steps, weight: Tensor) -> Tensor:
@@ -111,9 +111,9 @@ class MatmulReduceScatter(_Overlapped):
         a = by_rank(a, a.ndim - 2, steps.ranks)
         for rows in _row_chunks(steps, out.shape[-2], out.size * steps.ranks):
             part = out[..., rows, :]
-            product = steps.temporary((steps.ranks, *part.shape), out)
-            self._multiply(steps, a[..., rows, :], b, product)
-            _send(steps, exchanges.reduce_scatter(product.nbytes, steps.ranks), product, part)
+            result = steps.temporary((steps.ranks, *part.shape), out)
+            self._multiply(steps, a[..., rows, :], b, result)
+            _send(steps, exchanges.reduce_scatter(result.nbytes, steps.ranks), result, part)
         steps.order(steps.side_stream, steps.stream)
 
 

@@ -10,8 +10,9 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout
-from opbase.ops.cv.images import ImageOperator, table, to_pixels
+from opbase.ops.cv.images import ImageOperator, to_pixels
 from opbase.ops.templates.boxes import map_tiles
+from opbase.ops.templates.transfers import load_float32, table
 from opbase.ops.templates.vector import FLOATS
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -47,7 +48,7 @@ def _mix_packed(
     shifts = tk.copy(table(np.tile(shift, pixels), tk.f32), tk.UB())
     sources, targets = x.reshape(-1).tiles(pixels * before), out.reshape(-1).tiles(pixels * after)
     for n in tk.grid(targets.count, cores=tiling["cores"]):
-        tile, used = tk.cast(tk.copy(sources[n], ub), tk.f32), slice(targets[n].shape[0])
+        tile, used = load_float32(sources[n], ub.slots), slice(targets[n].shape[0])
         total = shifts[used]
         for pick, factor in zip(picks, factors, strict=True):
             total = total + tk.take(tile, pick[used]) * factor[used]

@@ -9,9 +9,10 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import Layout, round_up
-from opbase.ops.cv.images import ImageOperator, table, to_pixels
+from opbase.ops.cv.images import ImageOperator, to_pixels
 from opbase.ops.nn.sliding import pair
 from opbase.ops.templates.boxes import move
+from opbase.ops.templates.transfers import table
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel

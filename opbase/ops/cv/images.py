@@ -55,11 +55,6 @@ class ImageOperator(VectorOperator):
         return {size: Example([shape], cls.benchmark_attrs) for size, shape in _SIZES.items()}
 
 
-def table(values: Array, dtype: DType) -> tk.View:
-    """Numbers that the host works out, in global memory."""
-    return tk.constant(values.shape, dtype, lambda: values)
-
-
 def to_pixels(tile: tk.View, dtype: DType) -> tk.View:
     """Bytes round to the nearest, and saturate."""
     if dtype is tk.u8:

@@ -22,7 +22,7 @@ from opbase.runtime.memory.tensor import Tensor
 
 Widths = Sequence[tuple[int, int]]  # before and after, for each axis
 # `top_k` keeps the best half of each tile. For more than this, sorting is the way.
-_MOST_TOP = 1024
+MOST_TOP_K = 1024
 
 
 class _Indexing:
@@ -96,7 +96,7 @@ def histogram(bins: Tensor, count: int, weights: Tensor) -> Tensor:
 
 
 def top_k(x: Tensor, k: int, axis: int, largest: bool) -> list[Tensor]:
-    if not _MOST_TOP < k <= x.shape[axis]:
+    if not MOST_TOP_K < k <= x.shape[axis]:
         return launch_all("top_k", x, k=k, axis=axis, largest=largest)
     return [along(y, axis, slice(k)) for y in launch_all("sort", x, axis=axis, descending=largest)]
 

@@ -10,6 +10,7 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import OpbaseError, invalid_tensor, unknown
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.nn.activations import sigmoid
+from opbase.ops.templates.transfers import load_float32
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Operator, Tiling
@@ -91,12 +92,12 @@ class MoeRoute(Operator):
         tokens, count = logits.dims
         rows = max(min(tile // round_up(count, 32), rows), 1)
         for i in tk.grid(ceil_div(tokens, rows)):
-            x = tk.cast(tk.copy(logits.tiles(rows, count)[i, 0], tk.UB(2)), tk.f32)
+            x = load_float32(logits.tiles(rows, count)[i, 0])
             scores = sigmoid(x) if self.scoring == "sigmoid" else _softmax(x)
             # Logits order the experts as their scores do, and do not round to ties.
             keys = scores if bias or self.top_groups < self.groups else x
             if bias:
-                keys = keys + tk.cast(tk.copy(bias[0], tk.UB(2)), tk.f32)
+                keys = keys + load_float32(bias[0])
             if self.top_groups < self.groups:
                 keys = self._in_best_groups(keys)
             chosen = tk.argsort(keys, out=tk.UB(2))[:, : self.top_k]

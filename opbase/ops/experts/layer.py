@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer: dispatch, two grouped products around SwiGLU, and combine."""
+"""A mixture-of-experts layer: dispatch, two grouped matmuls around SwiGLU, and combine."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -97,9 +97,9 @@ class Moe(Operator):
         attrs |= {"out_dtype": x.dtype} if takes_int8 else {}
 
         def project(rows: tk.View, weight: tk.View, *factors: tk.View) -> tk.View:
-            is_turned = lies_by_columns(weight)
-            inputs = [rows, weight.T if is_turned else weight, ends, *factors]
-            return inline(name, inputs, transpose_b=is_turned, **attrs)[0]
+            is_transposed = lies_by_columns(weight)
+            inputs = [rows, weight.T if is_transposed else weight, ends, *factors]
+            return inline(name, inputs, transpose_b=is_transposed, **attrs)[0]
 
         both = project(rows, w_gate_up, *scales[:1], *row_scale)
         if takes_int8:

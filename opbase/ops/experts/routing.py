@@ -14,6 +14,7 @@ from opbase.ops.rows import works_row_by_row
 from opbase.ops.templates.compose import inline
 from opbase.ops.templates.optional import OptionalInputs
 from opbase.ops.templates.ordering import compare
+from opbase.ops.templates.transfers import load_float32
 from opbase.runtime.arguments import whole_number
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Operator
@@ -236,19 +237,19 @@ class MoeCombine(OptionalInputs):
             target = out.tiles(height, width)[i, j]
             total = tk.full(tk.UB(), target.shape, 0.0, tk.f32)
             for term in filter(None, added):
-                total += _widened(term.tiles(height, width)[i, j])
+                total += load_float32(term.tiles(height, width)[i, j])
             # Each weight gets a block of its own, so that a row can be multiplied by it.
-            factors = _widened(weights.tiles(height, max(top_k, 1))[i, 0])
+            factors = load_float32(weights.tiles(height, max(top_k, 1))[i, 0])
             factors = tk.cast(factors[..., None], tk.f32, out=_blocks(factors))
             for n in tk.loop(target.shape[0] * top_k):
                 t, choice = n // top_k, n % top_k
                 place = _place(places, i * height + t, choice, kept)
                 with tk.when(place != -1):
-                    row = _widened(rows[place].tiles(width)[j], buffers)
+                    row = load_float32(rows[place].tiles(width)[j], buffers)
                     if bias is not None:
                         guess = n % max(bias.dims[0], 1)
                         expert = tk.load(experts[i * height + t, choice], assume=guess)
-                        row = row + _widened(bias[expert].tiles(width)[j], buffers)
+                        row = row + load_float32(bias[expert].tiles(width)[j], buffers)
                     tk.add(total[t], row * factors[t, choice, :1], out=total[t])
             tk.copy(tk.buffered(tk.cast(total, out.dtype), 2), target)
 
@@ -273,10 +274,6 @@ class MoeCombine(OptionalInputs):
     @classmethod
     def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
         return {size: _combine_example(rng, *case[:3]) for size, case in SIZES.items()}
-
-
-def _widened(view: tk.View, buffers: int = 2) -> tk.View:
-    return tk.cast(tk.copy(view, tk.UB(buffers)), tk.f32)
 
 
 def _blocks(values: tk.View) -> tk.View:

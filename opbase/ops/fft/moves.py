@@ -11,6 +11,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.layout import Shape, ceil_div
 from opbase.ops.templates.boxes import without_repeats
+from opbase.ops.templates.transfers import load_float32
 
 _ELEMENTS = 2048
 _LEAST_RUN = 32
@@ -64,7 +65,7 @@ def _joined_pairs(view: tk.View) -> tk.View:
 def _load(view: tk.View) -> tk.View:
     order = [*_by_stride(view), 0] if _is_paired(view) else [0, *_by_stride(view)]
     stored = view.permute(*order)
-    tile = tk.cast(tk.copy(_joined_pairs(stored) if order[0] else stored, tk.UB(2)), tk.f32)
+    tile = load_float32(_joined_pairs(stored) if order[0] else stored)
     if order == sorted(order):
         return tile
     return tk.transpose(tile.reshape(*stored.shape), *np.argsort(order).tolist())

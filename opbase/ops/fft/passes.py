@@ -1,4 +1,4 @@
-"""The discrete Fourier transform as matrix products (Cooley and Tukey; Bluestein for large primes).
+"""The discrete Fourier transform as matmuls (Cooley and Tukey; Bluestein for large primes).
 
 Data is float32, as part × outer × length × inner: `part` is real or imaginary, and `outer` and
 `inner` run over independent transforms. A pass multiplies by the DFT matrix of one factor of the
@@ -67,10 +67,10 @@ def _passes(data: tk.View, factors: list[int], sign: int, scale: float, kept: in
     if rest == 1:
         return result
     twiddles = _table((1, rest, first, 1), lambda: _roots(rest, first, n, sign))
-    turned = _planes(2, outer, rest, first * inner)
+    transposed = _planes(2, outer, rest, first * inner)
     source = result.reshape(2, outer, first, rest, inner).permute(0, 1, 3, 2, 4)
-    move(source, turned.reshape(*source.dims), twiddles)
-    later = _passes(turned, factors[1:], sign, scale, ceil_div(kept, first))
+    move(source, transposed.reshape(*source.dims), twiddles)
+    later = _passes(transposed, factors[1:], sign, scale, ceil_div(kept, first))
     return later.reshape(2, outer, -1, inner)[:, :, :kept]
 
 

@@ -17,7 +17,7 @@ from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Operator, Tiling
 from opbase.runtime.operators.registry import register_kernel
 
-# From this many transforms on, they lie side by side, as the columns of one product.
+# From this many transforms on, they lie side by side, as the columns of one matmul.
 _LEAST_COLUMNS = 32
 _LARGEST_RADIX = 1024
 

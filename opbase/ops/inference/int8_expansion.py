@@ -9,6 +9,7 @@ from opbase.core.layout import ceil_div
 from opbase.ops.inference.widening import NarrowWeight
 from opbase.ops.nn.quantize import LEVELS, quantization_levels
 from opbase.ops.templates.compose import inline
+from opbase.ops.templates.transfers import load_float32
 
 MOST_ROWS = 64
 _LOW_STEPS = 2 * LEVELS
@@ -61,4 +62,4 @@ def _expand(x: tk.View, terms: tk.View, statistics: tk.View) -> None:
 
 
 def _piece(row: tk.View, number: tk.Int, width: int) -> tk.View:
-    return tk.cast(tk.copy(row.tiles(width)[number], tk.UB(2)), tk.f32)
+    return load_float32(row.tiles(width)[number])

@@ -9,16 +9,12 @@ from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
 from opbase.ops.nn.activations import sigmoid, silu, softplus
+from opbase.ops.templates.transfers import load_padded
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.operator import Operator
 from opbase.runtime.operators.registry import register_kernel
 
 _L2_EPS = 1e-6
-
-
-def _wide(source: tk.View, slots: int = 2) -> tk.View:
-    tile = tk.alloc(tk.UB(slots), source.shape, source.dtype)  # which pads each row to a block
-    return tk.cast(tk.copy(source, tile), tk.f32)
 
 
 def _column_width(columns: int, jobs: int, most: int) -> int:
@@ -58,11 +54,11 @@ class CausalConv1d(Operator):
         kept, width = taps - 1, _column_width(channels, batch, tile // (2 * taps))
         rows = max(min(tile // round_up(width, 16) - kept, length), 1)
         for b, c in tk.grid(batch, ceil_div(channels, width)):
-            weights = _wide(weight.tiles(taps, width)[0, c], 1)
+            weights = load_padded(weight.tiles(taps, width)[0, c], 1)
             history = tk.alloc(tk.UB(), (kept, weights.shape[1]), tk.f32)
-            tk.copy(_wide(state[b].tiles(kept, width)[0, c], 1), history)
+            tk.copy(load_padded(state[b].tiles(kept, width)[0, c], 1), history)
             for block in tk.loop(ceil_div(length, rows)):
-                new = _wide(x[b].tiles(rows, width)[block, c])
+                new = load_padded(x[b].tiles(rows, width)[block, c])
                 count, columns = new.shape
                 window = tk.alloc(tk.UB(), (kept + rows, columns), tk.f32)
                 tk.copy(history, window[:kept])
@@ -144,32 +140,29 @@ class GatedDeltaRule(Operator):
         width = _column_width(depth, batch * heads, tile // key_depth // 32 * 32)
         rows = min(tokens, max(length, 1))
         for n, head, c in tk.grid(batch, heads, ceil_div(depth, width)):
+            key_head = head // (heads // q.dims[2])
             # A column of the state depends on the same column of v alone.
-            memory = tk.copy(state[n, head].tiles(key_depth, width)[0, c], tk.UB())
-            rate = -tk.exp(_wide(a_log.tiles(1)[head], 1))
-            bias = _wide(a_bias.tiles(1)[head], 1)
+            held = tk.copy(state[n, head].tiles(key_depth, width)[0, c], tk.UB())
+            rate = -tk.exp(load_padded(a_log.tiles(1)[head], 1))
+            bias = load_padded(a_bias.tiles(1)[head], 1)
             for block in tk.loop(ceil_div(length, rows)):
                 queries, keys = (
-                    _unit(
-                        _wide(
-                            x[n, :, head // (heads // x.dims[2])].tiles(rows, key_depth)[block, 0]
-                        )
-                    )
+                    _unit(load_padded(x[n, :, key_head].tiles(rows, key_depth)[block, 0]))
                     for x in (q, k)
                 )
-                values = _wide(v[n, :, head].tiles(rows, width)[block, c])
-                alpha, beta = (_wide(x[n].tiles(rows, 1)[block, head]) for x in (a, b))
+                values = load_padded(v[n, :, head].tiles(rows, width)[block, c])
+                alpha, beta = (load_padded(x[n].tiles(rows, 1)[block, head]) for x in (a, b))
                 alpha, beta = tk.exp(softplus(alpha + bias) * rate), sigmoid(beta)
                 results = tk.alloc(tk.UB(), values.shape, tk.f32)
                 for t in tk.loop(values.shape[0]):
                     key = keys[t][:, None]
-                    memory *= alpha[t]
-                    memory += key * ((values[t] - tk.reduce_sum(memory * key, 0)) * beta[t])
-                    read = tk.reduce_sum(memory * queries[t][:, None], 0)
+                    held *= alpha[t]
+                    held += key * ((values[t] - tk.reduce_sum(held * key, 0)) * beta[t])
+                    read = tk.reduce_sum(held * queries[t][:, None], 0)
                     tk.mul(read[0], key_depth**-0.5, out=results[t])
                 target = out[n, :, head].tiles(rows, width)[block, c]
                 tk.copy(tk.buffered(tk.cast(results, out.dtype), 2), target)
-            tk.copy(memory, new_state[n, head].tiles(key_depth, width)[0, c])
+            tk.copy(held, new_state[n, head].tiles(key_depth, width)[0, c])
 
     def reference(self, *inputs: Array) -> Sequence[Array]:
         q, k, v, a, b, a_log, a_bias, state = inputs

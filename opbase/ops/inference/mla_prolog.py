@@ -10,6 +10,7 @@ from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.core.layout import FRACTAL_ROWS, Layout, ceil_div, round_up
 from opbase.ops.inference.kv_cache import check_cache, entries, random_slots, written
 from opbase.ops.templates.compose import alongside
+from opbase.ops.templates.transfers import load_padded
 from opbase.ops.transformer.rope import rotate, rotated
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.operator import Operator
@@ -73,41 +74,41 @@ class MlaCacheWrite(Operator):
 
     def compute(self, *operands: tk.View) -> None:
         kv, gamma, cos, sin, slots, *_, latent, rope = operands
-        rank, weight = gamma.size, _widened(gamma)
+        rank, weight = gamma.size, load_padded(gamma)
         for token in tk.grid(slots.size):
             for latent_row, rope_row in entries([latent, rope], slots, token):
                 self.norm(kv[token, :rank], weight, latent_row[0])
-                self.turn(kv[token, None, rank:], cos[token], sin[token], rope_row)
+                self.rotate_heads(kv[token, None, rank:], cos[token], sin[token], rope_row)
 
     def norm(self, row: tk.View, weight: tk.View, out: tk.View) -> None:
         """RMS norm of one token, from global memory to global memory."""
-        x = _widened(row)
+        x = load_padded(row)
         normed = x * tk.rsqrt(tk.reduce_sum(x * x) * (1 / row.size) + self.eps) * weight
         tk.copy(tk.cast(normed, out.dtype, out=tk.UB(2)), out)
 
-    def turn(self, x: tk.View, cos: tk.View, sin: tk.View, out: tk.View) -> None:
+    def rotate_heads(self, x: tk.View, cos: tk.View, sin: tk.View, out: tk.View) -> None:
         """RoPE of some heads of one token, from global memory to global memory."""
         heads, half = x.shape[0], x.dims[1] // 2
         if self.interleaved:
-            pairs = _widened(x).reshape(heads, half, 2)
+            pairs = load_padded(x).reshape(heads, half, 2)
             halves = tk.transpose(pairs, out=tk.alloc(tk.UB(), (heads, 2, half), tk.f32))
         else:
-            halves = _widened(x.reshape(heads, 2, half))
-        result = rotate(halves, *[_widened(table.reshape(2, half)) for table in (cos, sin)])
+            halves = load_padded(x.reshape(heads, 2, half))
+        result = rotate(halves, *[load_padded(table.reshape(2, half)) for table in (cos, sin)])
         tk.copy(tk.buffered(tk.cast(result, out.dtype), 2), out.reshape(heads, 2, half))
 
     def reference(self, kv: Array, gamma: Array, *others: Array) -> Sequence[Array]:
         cos, sin, slots, latent, rope = others
         compressed, key = kv[:, None, : len(gamma)], kv[:, None, len(gamma) :]
         return [
-            written(latent, slots, self.normed(compressed, gamma)),
-            written(rope, slots, self.turned(key, cos, sin)),
+            written(latent, slots, self.norm_reference(compressed, gamma)),
+            written(rope, slots, self.rope_reference(key, cos, sin)),
         ]
 
-    def normed(self, x: Array, gamma: Array) -> Array:
+    def norm_reference(self, x: Array, gamma: Array) -> Array:
         return np.asarray(x / np.sqrt(np.mean(x * x, -1, keepdims=True) + self.eps) * gamma)
 
-    def turned(self, x: Array, cos: Array, sin: Array) -> Array:
+    def rope_reference(self, x: Array, cos: Array, sin: Array) -> Array:
         halves = np.concatenate([x[..., ::2], x[..., 1::2]], -1) if self.interleaved else x
         return rotated(halves, cos, sin)
 
@@ -181,7 +182,7 @@ class MlaProlog(MlaCacheWrite):
         (compressed,), (kv,) = (_projected(x, weight) for weight in (w_dq, w_dkv))
         tk.barrier()
         super().compute(kv, *cache_inputs, latent, rope)
-        normed, weight = tk.scratch(compressed.dims, x.dtype), _widened(gamma_q)
+        normed, weight = tk.scratch(compressed.dims, x.dtype), load_padded(gamma_q)
         for token in tk.grid(tokens):
             self.norm(compressed[token], weight, normed[token])
         tk.barrier()
@@ -194,17 +195,17 @@ class MlaProlog(MlaCacheWrite):
             source, target = (
                 view[token].tiles(height, depth)[n, 0] for view in (both[..., plain:], q_rope)
             )
-            self.turn(source, cache_inputs[1][token], cache_inputs[2][token], target)
+            self.rotate_heads(source, cache_inputs[1][token], cache_inputs[2][token], target)
         alongside("matmul", [both[..., :plain].permute(1, 0, 2), w_uk], [q.permute(1, 0, 2)])
 
     def reference(self, x: Array, w_dq: Array, *others: Array) -> Sequence[Array]:
         gamma_q, w_uq, w_uk, w_dkv, gamma_kv, cos, sin, *paging = others
         heads, plain, _ = w_uk.shape
-        both = self.normed(x @ w_dq, gamma_q) @ w_uq
+        both = self.norm_reference(x @ w_dq, gamma_q) @ w_uq
         both = both.reshape(len(x), heads, w_uq.shape[1] // heads)
         q = np.einsum("tnc,ncr->tnr", both[..., :plain], w_uk, optimize=True)
         caches = super().reference(x @ w_dkv, gamma_kv, cos, sin, *paging)
-        return [q, self.turned(both[..., plain:], cos, sin), *caches]
+        return [q, self.rope_reference(both[..., plain:], cos, sin), *caches]
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
@@ -224,19 +225,14 @@ class MlaProlog(MlaCacheWrite):
 
 def _projected(x: tk.View, weight: tk.View) -> Sequence[tk.View]:
     """A weight may be a transposed view, which the tiling has to know."""
-    is_turned, tiling = weight.strides[0] == 1 < weight.strides[1], {}
+    is_transposed, tiling = weight.strides[0] == 1 < weight.strides[1], {}
     width = round_up(ceil_div(weight.dims[1], tk.chip().cores), FRACTAL_ROWS)
     # Narrow tiles of an NZ weight load as well as wide ones, so every core can take one.
     if weight.format is Format.NZ and x.dims[0] <= _TILE_ROWS and width < _TILE_ROWS:
         rows = round_up(x.dims[0], FRACTAL_ROWS)
         tiling = {"l0": (rows, width, _TILE_ROWS * 2 // x.dtype.itemsize)}
-    operands = [x, weight.T if is_turned else weight]
-    return alongside("matmul", operands, (), tiling, transpose_b=is_turned)
-
-
-def _widened(view: tk.View) -> tk.View:
-    """An allocated tile pads its rows, so each starts a block whatever its size."""
-    return tk.cast(tk.copy(view, tk.alloc(tk.UB(2), view.shape, view.dtype)), tk.f32)
+    operands = [x, weight.T if is_transposed else weight]
+    return alongside("matmul", operands, (), tiling, transpose_b=is_transposed)
 
 
 def _cache_inputs(

@@ -12,6 +12,7 @@ from opbase.ops.nn.activations import silu
 from opbase.ops.nn.quantize import LEVELS, quantization_levels, unrounded
 from opbase.ops.templates.groups import Groups, check_ends, check_rising, group_of_rows
 from opbase.ops.templates.optional import OptionalInputs
+from opbase.ops.templates.transfers import load_float32
 from opbase.ops.templates.vector import FLOATS
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.registry import register_kernel
@@ -82,7 +83,7 @@ class DequantSwigluQuant(OptionalInputs):
 
         def load(matrix: tk.View, rows: tuple[tk.Int, tk.Int], col: tk.Int, first: int) -> tk.View:
             columns = (first + col * width, tk.minimum(half - col * width, width), 1)
-            return tk.cast(tk.copy(matrix.window((*rows, 1), columns), tk.UB(buffers)), tk.f32)
+            return load_float32(matrix.window((*rows, 1), columns), buffers)
 
         def activated(band: Band, col: tk.Int) -> tk.View:
             group, rows = (band[0], 1), band[1:]

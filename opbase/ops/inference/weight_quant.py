@@ -111,7 +111,7 @@ class _NarrowMatmul(OptionalInputs, CubeOperator):
         count, _, n = weight.dims
         return NarrowWeight(weight, *[x if x is None else x.reshape(count, -1, n) for x in factors])
 
-    def product(
+    def dequantised_matmul(
         self, x: Array, weight: Array, ends: Array | None, scale: Array, offset: Array | None
     ) -> Array:
         """For the reference."""
@@ -228,7 +228,9 @@ class WeightQuantMatmul(_NarrowMatmul):
 
     def reference(self, x: Array, weight: Array, *others: Array) -> Array:
         scale, offset, bias = others
-        return self.product(x, weight, None, scale, offset) + (0 if bias is None else bias.ravel())
+        return self.dequantised_matmul(x, weight, None, scale, offset) + (
+            0 if bias is None else bias.ravel()
+        )
 
 
 @register_kernel("weight_quant_grouped_matmul")
@@ -260,7 +262,7 @@ class WeightQuantGroupedMatmul(WeightQuantMatmul):
         self.multiply(x, self.stacked(weight, *factors), ends, None, operands[-1], Policy(**tiling))
 
     def reference(self, x: Array, weight: Array, *others: Array) -> Array:
-        return self.product(x, weight, *others)
+        return self.dequantised_matmul(x, weight, *others)
 
 
 @register_kernel("w4a8_matmul")
@@ -316,7 +318,7 @@ class W4A8Matmul(_NarrowMatmul):
 
     def reference(self, x: Array, weight: Array, *others: Array) -> Array:
         *ends, scale, row_scale = others
-        result = self.product(x, weight, next(iter(ends), None), scale, None)
+        result = self.dequantised_matmul(x, weight, next(iter(ends), None), scale, None)
         return np.asarray(result * row_scale.reshape(*x.shape[:-1], 1))
 
 

@@ -27,18 +27,18 @@ class NarrowWeight(NamedTuple):
     def to_l1(self, terms: Span, cols: Span, dtype: DType, policy: Policy) -> tk.View:
         """`terms` lie within one group, or are whole groups."""
         chip, part = tk.chip(), self.values.window((*terms, 1), (*cols, 1))
-        is_turned = lies_by_columns(self.values)
-        stored = part.T if is_turned else part
+        is_transposed = lies_by_columns(self.values)
+        stored = part.T if is_transposed else part
         wide = tk.alloc((tk.Workspace if chip.is_split else tk.L1)(2), stored.shape, dtype)
         # As in Huawei's kernels, float16 is widened in float16, which is twice as quick.
         is_half = self.scale is None or self.scale.dtype is dtype is tk.f16
         working = tk.f16 if is_half else tk.f32
         factors = [self._factors(x, terms, cols, working) for x in (self.offset, self.scale)]
-        if is_turned:
+        if is_transposed:
             factors = [x if x is None else tk.transpose(x) for x in factors]
         elements = policy.tile * max(chip.vector_cores_per_core, 1)
         height = max(elements // round_up(stored.dims[1], 32) // 16, 1) * 16
-        if not is_turned and part.dims[0] > self.group_size:
+        if not is_transposed and part.dims[0] > self.group_size:
             height = group_aligned(height, self.group_size)
         for slab in steps(stored.shape[0], height):
             rows = (*span(stored.shape[0], height, slab), 1)
@@ -46,11 +46,11 @@ class NarrowWeight(NamedTuple):
             tile = tk.cast(tk.cast(narrow, tk.f16), working)
             for instruction, factor in zip((tk.add, tk.mul), factors, strict=True):
                 if factor is not None:
-                    grouped, each = self._by_group(tile, factor, rows, is_turned)
+                    grouped, each = self._by_group(tile, factor, rows, is_transposed)
                     instruction(grouped, each, out=grouped)
             tk.copy(tk.buffered(tk.cast(tile, dtype), 2), wide.window(rows, (0, tile.shape[1], 1)))
         in_l1 = tk.copy(wide, tk.L1(policy.buffers)) if chip.is_split else wide
-        return in_l1.T if is_turned else in_l1
+        return in_l1.T if is_transposed else in_l1
 
     def _factors(
         self, factor: tk.View | None, terms: Span, cols: Span, dtype: DType
@@ -61,11 +61,11 @@ class NarrowWeight(NamedTuple):
         return tk.cast(tk.copy(factor.window(groups, (*cols, 1)), tk.UB(2)), dtype)
 
     def _by_group(
-        self, tile: tk.View, factor: tk.View, rows: tuple[tk.Int, tk.Int, int], is_turned: bool
+        self, tile: tk.View, factor: tk.View, rows: tuple[tk.Int, tk.Int, int], is_transposed: bool
     ) -> tuple[tk.View, tk.View]:
         """The slab and its factors, in shapes that broadcast."""
         size = self.group_size
-        if is_turned:
+        if is_transposed:
             own = factor.window(rows, (0, factor.shape[1], 1))
             if own.dims[1] == 1:
                 return tile, own

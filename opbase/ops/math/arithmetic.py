@@ -8,7 +8,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import Array
 from opbase.ops.math.binary import Binary, as_tiles
 from opbase.ops.templates.ordering import compare
-from opbase.ops.templates.vector import FLOATS, NUMBERS
+from opbase.ops.templates.vector import FLOATS
 from opbase.runtime.operators.registry import register_kernel
 
 
@@ -84,7 +84,7 @@ def _power_reference(a: Array, b: Array) -> Any:
 class Pow(Binary):
     """`a ** b`. An integer to a negative power is 0, unless it is 1 or -1."""
 
-    dtypes, temporaries = NUMBERS, 3
+    temporaries = 3
     instruction, function = _power, _power_reference
 
     def apply(self, a: tk.View, b: tk.View | None = None) -> tk.View:

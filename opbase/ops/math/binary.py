@@ -25,7 +25,7 @@ class Binary(Elementwise):
     instruction: ClassVar[Callable[..., tk.View]]
     function: ClassVar[Callable[..., Any]]
 
-    # Then one kernel serves all scalars with a fraction, which change from step to step.
+    # Whether one kernel serves all scalars with a fraction, as learning rates change at every step.
     is_arithmetic: ClassVar[bool] = False
 
     def init(self, *, scalar: float | None = None, scalar_first: bool = False) -> None:

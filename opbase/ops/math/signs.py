@@ -1,7 +1,6 @@
 """Signs, rounding in one direction, and tests for special values."""
 
 from math import inf
-from math import nan as NAN
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from opbase.ops.templates.vector import NUMBERS
 @formula(
     lambda x, nan=np.nan: np.where(np.isnan(x), nan, np.sign(x)), dtypes=NUMBERS, temporaries=1
 )
-def sign(x: tk.View, *, nan: float = NAN) -> tk.View:
+def sign(x: tk.View, *, nan: float = np.nan) -> tk.View:
     """1, 0 or -1, and `nan` for NaN."""
     if not x.dtype.is_float:
         result: tk.View = tk.minimum(x if x.dtype is tk.u32 else tk.maximum(x, -1), 1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import opbase.tile as tk
 from opbase.core.layout import block_elements
-from opbase.ops.rows import as_float32
+from opbase.ops.templates.transfers import load_float32
 
 
 def normalise_groups(
@@ -27,11 +27,11 @@ def normalise_groups(
         sources, targets = (view[n, g].tiles(height, width) for view in (x, out))
         for i in tk.loop(sources.rows):
             # (x - mean) · rstd · weight + bias = x · scale + shift
-            own = [_load(each[g].tiles(height)[i], buffers)[:, None] for each in parameters]
+            own = [load_float32(each[g].tiles(height)[i], buffers)[:, None] for each in parameters]
             scale = own[0] * rstd if own else rstd
             shift = own[1] - mean * scale if own[1:] else -(mean * scale)
             for j in tk.loop(sources.cols):
-                result = _load(sources[i, j], buffers) * scale + shift
+                result = load_float32(sources[i, j], buffers) * scale + shift
                 tk.copy(tk.buffered(tk.cast(result, out.dtype), buffers), targets[i, j])
 
 
@@ -44,7 +44,7 @@ def _moments(row: tk.View, tile: int, buffers: int) -> tuple[tk.View, tk.View]:
     pieces = row.tiles(tile)
     mean, squares = (tk.full(tk.UB(), (1,), 0.0, tk.f32) for _ in range(2))
     for i in tk.loop(pieces.count):
-        values = _load(pieces[i], buffers)
+        values = load_float32(pieces[i], buffers)
         size, before = values.shape[0], i * tile
         own = tk.reduce_sum(values) / size
         centred, distance = values - own, own - mean
@@ -52,7 +52,3 @@ def _moments(row: tk.View, tile: int, buffers: int) -> tuple[tk.View, tk.View]:
         squares += tk.reduce_sum(centred * centred) + distance * step * before
         mean += step
     return mean, squares / float(row.size)
-
-
-def _load(part: tk.View, buffers: int) -> tk.View:
-    return as_float32(tk.copy(part, tk.UB(buffers)))

@@ -14,6 +14,7 @@ from opbase.core.layout import Layout, Shape, ceil_div, round_up
 from opbase.ops.rand.threefry import WORD, random_tiles, random_words
 from opbase.ops.templates.boxes import Box, boxes, move
 from opbase.ops.templates.ordering import compare
+from opbase.ops.templates.transfers import load_float32
 from opbase.ops.templates.vector import FLOATS, VectorOperator
 from opbase.runtime.arguments import as_shape, whole_number
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example
@@ -111,6 +112,8 @@ class Uniform(Distribution):
         self.shape_as(shape, dtype)
         self.seed_with(seed, offset)
         self.low, self.high = self.number("low", low), self.number("high", high, least=low)
+        for key, bound in (("low", low), ("high", high)):
+            self.check_holds(self.result.dtype, key, bound)
         # No more bits than the dtype holds, so that no value rounds up to the bound.
         self.bits = self.result.dtype.finfo.nmant + 1
 
@@ -141,6 +144,8 @@ class Normal(Distribution):
         self.shape_as(shape, dtype)
         self.seed_with(seed, offset)
         self.mean, self.std = self.number("mean", mean), self.number("std", std, least=0)
+        for key, value in (("mean", mean), ("std", std)):
+            self.check_holds(self.result.dtype, key, value)
 
     def sample(self, first: tk.View, second: tk.View) -> tk.View:
         radius = tk.sqrt(tk.log(1.0 - _fraction(first)) * -2.0)
@@ -262,7 +267,7 @@ class DropoutDoMask(VectorOperator):
             for bit in tk.loop(ceil_div(x.size - box.start(0), length)):
                 start = bit * length + box.start(0)
                 part = slice(start, start + bits.shape[0])
-                values = tk.cast(tk.copy(x[part], tk.UB(box.buffers)), tk.f32)
+                values = load_float32(x[part], box.buffers)
                 kept = tk.cast((bits[: values.shape[0]] >> bit) & 1, tk.f32)
                 result = tk.cast(values * (kept * float(self.scale)), out.dtype)
                 tk.copy(tk.buffered(result, box.buffers), out[part])

@@ -6,7 +6,7 @@ from math import prod
 import opbase.tile as tk
 from opbase.core.layout import BLOCK_BYTES, Shape
 from opbase.ops.templates.boxes import Box, axis_runs, box_grid, grown
-from opbase.ops.templates.transfers import is_turned, read, room_for, write
+from opbase.ops.templates.transfers import is_transposed, read, room_for, write
 
 # With a block of each, this many elements fill a tile.
 MOST_ASSEMBLED = 512
@@ -59,7 +59,7 @@ def assemble(
             part = box._replace(sizes=(*sizes, *piece.dims[first:])).of(piece).permute(*order)
             starts = (*[0] * (first - 1), *start, 0)
             place = whole.window(*[(*pair, 1) for pair in zip(starts, part.shape, strict=True)])
-            tk.copy(read(part, buffers, is_turned(part)), place)
+            tk.copy(read(part, buffers, is_transposed(part)), place)
         write(whole, target, buffers)
 
 

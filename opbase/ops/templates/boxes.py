@@ -8,7 +8,7 @@ import opbase.tile as tk
 from opbase.core.dtypes import DType
 from opbase.core.layout import SHORT_ROW_BYTES, Shape, block_elements, ceil_div, round_up
 from opbase.ops.templates.transfers import (
-    is_turned,
+    is_transposed,
     memory_order,
     read,
     room_for,
@@ -85,7 +85,7 @@ class Box(NamedTuple):
     sizes: Shape
     at: tuple[tk.Int, ...]
     buffers: int
-    is_turned: bool = False  # whether some input is transposed on its way
+    is_transposed: bool = False  # whether some input is transposed on its way
     run: Run = Run()  # along its axis, `at` counts runs
     by_rows: bool = False  # whether even short rows are copied one by one
 
@@ -103,21 +103,21 @@ class Box(NamedTuple):
         return along(whole_run, axis, step * self.sizes[axis], self.sizes[axis])
 
     def load(self, view: tk.View) -> tk.View:
-        """An axis that repeats is loaded once, and a turned tile in the order of its memory."""
-        part, turned = without_repeats(self.of(view)), is_turned(view)
-        if view.ndim > 2 and not view.strides[-1] and is_turned(view[..., 0]):
-            return read(part[..., 0], self.buffers, turned=True)[..., None]
-        if self.by_rows and not turned:
+        """An axis that repeats is loaded once, and a transposed tile in the order of its memory."""
+        part, transposed = without_repeats(self.of(view)), is_transposed(view)
+        if view.ndim > 2 and not view.strides[-1] and is_transposed(view[..., 0]):
+            return read(part[..., 0], self.buffers, transposed=True)[..., None]
+        if self.by_rows and not transposed:
             return tk.copy(part, tk.UB(self.buffers))
-        return read(part, self.buffers, turned)
+        return read(part, self.buffers, transposed)
 
     def store(self, tile: tk.View, view: tk.View) -> None:
         target = without_repeats(self.of(view))
         tile = spread(tk.cast(tile, view.dtype), target)
-        if self.by_rows and not self.is_turned:
+        if self.by_rows and not self.is_transposed:
             tk.copy(tk.buffered(tile, self.buffers), target)
         else:
-            write(tile, target, self.buffers, self.is_turned)
+            write(tile, target, self.buffers, self.is_transposed)
 
 
 def offsets(box: Box, like: tk.View, strides: Sequence[int], dtype: DType = tk.i32) -> tk.View:
@@ -214,14 +214,14 @@ def boxes(
     order = memory_order(views[-1])
     views = [view.broadcast_to(*views[-1].dims).permute(*order) for view in views]
     views = joined(views, axis_runs(views))
-    out, turned = views[-1], any(map(is_turned, views))
+    out, transposed = views[-1], any(map(is_transposed, views))
     has_rows = out.ndim > 1 and all(view.strides[-1] <= 1 for view in views)
     by_rows = not packed_under or (has_rows and out.dtype.nbytes(out.dims[-1]) >= packed_under)
     if len(views) > 2 and has_rows and not by_rows and is_narrow(views):
-        views, turned, has_rows = [view.T for view in views], True, False
-    room = 1 if by_rows or (turned and not has_rows) else max(map(room_for, views))
+        views, transposed, has_rows = [view.T for view in views], True, False
+    room = 1 if by_rows or (transposed and not has_rows) else max(map(room_for, views))
     sizes = _box_sizes(views, max(tile // room, 1))
-    first = Box(sizes, (0,) * len(sizes), buffers, turned, by_rows=by_rows)
+    first = Box(sizes, (0,) * len(sizes), buffers, transposed, by_rows=by_rows)
     for box, _ in box_grid(first, views[-1].dims, range(len(sizes)), cores):
         yield box, list(views)
 
@@ -252,10 +252,10 @@ def _box_sizes(views: Sequence[tk.View], tile: int) -> Shape:
     if len(shape) == 1:
         return (min(tile, shape[0]),)
     box = (1,) * len(shape)
-    # A turned input and the output each get rows of about the same length.
-    if turned := next(filter(is_turned, views), None):
+    # A transposed input and the output each get rows of about the same length.
+    if transposed := next(filter(is_transposed, views), None):
         side = 1 << tile.bit_length() // 2
-        box = grown(box, shape, reversed(memory_order(turned)), side * block, block)
+        box = grown(box, shape, reversed(memory_order(transposed)), side * block, block)
     return grown(box, shape, reversed(range(len(shape))), tile, block)
 
 

@@ -7,7 +7,7 @@ small gaps between them, and the vector unit sorts them out in UB.
 from math import ceil
 
 import opbase.tile as tk
-from opbase.core.dtypes import DType
+from opbase.core.dtypes import Array, DType, DTypeLike
 from opbase.core.layout import BLOCK_BYTES, SHORT_ROW_BYTES, block_elements, round_up
 
 # Fewer rows would be mostly padding once transposed.
@@ -22,7 +22,7 @@ def memory_order(view: tk.View) -> list[int]:
     return sorted(range(view.ndim), key=lambda axis: (strides[axis] > 0, -strides[axis]))
 
 
-def is_turned(view: tk.View) -> bool:
+def is_transposed(view: tk.View) -> bool:
     """Whether its runs in memory lie across its rows, or join its short rows in another order."""
     strides = tk.stored_strides(view)
     if strides[-1] > 1:
@@ -43,9 +43,24 @@ def room_for(view: tk.View) -> int:
     return 2 if view.ndim > 1 and _packs(view.permute(*memory_order(view))) else 1
 
 
-def read(part: tk.View, buffers: int, turned: bool) -> tk.View:
-    """A tile with the part's values. A `turned` one is loaded in the order of its memory."""
-    if not turned or sum(size > 1 for size in part.dims) < 2:
+def load_float32(part: tk.View, buffers: int = 2) -> tk.View:
+    """A plain copy to UB, row by row, and a cast."""
+    return tk.cast(tk.copy(part, tk.UB(buffers)), tk.f32)
+
+
+def load_padded(part: tk.View, buffers: int = 2) -> tk.View:
+    """As `load_float32`, into a tile whose rows each start a block however it is reshaped."""
+    return tk.cast(tk.copy(part, tk.alloc(tk.UB(buffers), part.shape, part.dtype)), tk.f32)
+
+
+def table(values: Array, dtype: DTypeLike | None = None) -> tk.View:
+    """Numbers that the host works out, in global memory."""
+    return tk.constant(values.shape, values.dtype if dtype is None else dtype, lambda: values)
+
+
+def read(part: tk.View, buffers: int, transposed: bool) -> tk.View:
+    """A tile with the part's values. A `transposed` one is loaded in the order of its memory."""
+    if not transposed or sum(size > 1 for size in part.dims) < 2:
         return _read_rows(part, buffers)
     order = memory_order(part)
     source, back = part.permute(*order), [order.index(axis) for axis in range(part.ndim)]
@@ -57,15 +72,15 @@ def read(part: tk.View, buffers: int, turned: bool) -> tk.View:
     )
 
 
-def write(tile: tk.View, part: tk.View, buffers: int, was_turned: bool = False) -> None:
-    """A tile that `was_turned` comes from a transposition, which needs no padded rows."""
-    if tk.stored_strides(part)[-1:] > (1,) and is_turned(part) and not part.format.is_blocked:
+def write(tile: tk.View, part: tk.View, buffers: int, was_transposed: bool = False) -> None:
+    """A tile that `was_transposed` comes from a transposition, which needs no padded rows."""
+    if tk.stored_strides(part)[-1:] > (1,) and is_transposed(part) and not part.format.is_blocked:
         order = memory_order(part)
-        tile, part, was_turned = tk.transpose(tile, *order), part.permute(*order), True
-    if not was_turned and _packs(part):
-        tile, was_turned = _realigned(tile), True
+        tile, part, was_transposed = tk.transpose(tile, *order), part.permute(*order), True
+    if not was_transposed and _packs(part):
+        tile, was_transposed = _realigned(tile), True
     tile = tk.buffered(tile, buffers)
-    if was_turned:
+    if was_transposed:
         part = _packed(part)
         tile = tile.reshape(*part.shape)
     tk.copy(tile, part)

@@ -80,7 +80,7 @@ def around(view: tk.View, first: int, count: int) -> tk.View:
     return view.reshape(prod(dims[:first]), prod(dims[first:end]), prod(dims[end:]))
 
 
-def is_better_turned(table: tk.View, slices: tk.View) -> bool:
+def is_better_transposed(table: tk.View, slices: tk.View) -> bool:
     """Whether to move the outer axis last first, of two tensors as `around` gives them.
 
     The picked slices are short runs, which together cost more than two passes over the table.
@@ -91,9 +91,9 @@ def is_better_turned(table: tk.View, slices: tk.View) -> bool:
     return is_short and is_dense and outer >= _LEAST_ROWS and slices.size >= LEAST_REORDERED
 
 
-def as_rows(turned: tk.View) -> tk.View:
+def as_rows(transposed: tk.View) -> tk.View:
     """A tensor in the order `OUTER_LAST` as `around` would give it: each slice is one row."""
-    return turned.reshape(1, turned.dims[0], -1)
+    return transposed.reshape(1, transposed.dims[0], -1)
 
 
 class Indexed(Movement):
@@ -151,9 +151,11 @@ class Gather(Indexed):
         x, out = around(x, axis, 1), around(out, axis, indices.ndim)
         outer, size, inner = x.dims
         fits_tile = inner == 1 and size <= tiling["tile"] and outer >= _LEAST_ROWS
-        if fits_tile and (x.dtype.nbytes(size) >= SHORT_ROW_BYTES or not is_better_turned(x, out)):
+        if fits_tile and (
+            x.dtype.nbytes(size) >= SHORT_ROW_BYTES or not is_better_transposed(x, out)
+        ):
             self._pick_in_rows(x[..., 0], flat, out[..., 0], **tiling)
-        elif is_better_turned(x, out):
+        elif is_better_transposed(x, out):
             with reordered([x], [out], OUTER_LAST, tiling["cores"]) as (table, result):
                 self._pick_slices(as_rows(table), flat, as_rows(result), tiling)
         else:

@@ -15,6 +15,7 @@ from opbase.core.layout import Layout, Shape
 from opbase.ops.rows import SUM, RowPlan
 from opbase.ops.templates.boxes import fill, map_tiles, move, replaced
 from opbase.ops.templates.compose import inline
+from opbase.ops.templates.transfers import table
 from opbase.ops.templates.vector import FLOATS
 from opbase.ops.tensor.indexing import around
 from opbase.ops.tensor.movement import Movement
@@ -53,13 +54,9 @@ class _Taps(NamedTuple):
         return cls(np.stack([low, np.ceil(at).astype(np.int32)]), np.stack([1 - share, share]))
 
 
-def _table(values: Array) -> tk.View:
-    return tk.constant(values.shape, values.dtype, lambda: values)
-
-
-def _along(table: Any, axis: int, rank: int) -> Any:
-    """A table by tap and output, to go with a tensor that has those two in place of `axis`."""
-    return table[(..., *[None] * (rank - axis - 1))]
+def _along(weights: Any, axis: int, rank: int) -> Any:
+    """Weights by tap and output, to go with a tensor that has those two in place of `axis`."""
+    return weights[(..., *[None] * (rank - axis - 1))]
 
 
 def _weighted(x: tk.View, weight: tk.View) -> tk.View:
@@ -110,11 +107,11 @@ class Resample(Movement):
             shape, is_last = replaced(x.dims, axis, indices.shape[1]), number == len(self.axes)
             if weights is None:
                 given = [out] * (is_last and x.dtype is out.dtype)
-                (x,) = inline("gather", [x, _table(indices[0])], given, axis=axis)
+                (x,) = inline("gather", [x, table(indices[0])], given, axis=axis)
                 continue
-            (terms,) = inline("gather", [x, _table(indices)], axis=axis)
+            (terms,) = inline("gather", [x, table(indices)], axis=axis)
             x = out if is_last else tk.scratch(shape, tk.f32)
-            views = [terms, _along(_table(weights), axis, x.ndim), x[(*[slice(None)] * axis, None)]]
+            views = [terms, _along(table(weights), axis, x.ndim), x[(*[slice(None)] * axis, None)]]
             plan = RowPlan(views, terms.dims, [axis], {**tiling, "rows": None})
             for rows, values, (target,) in plan.each(2):
                 rows.store_per_row(rows.fold(SUM, rows.map(_weighted, *values)), target)
@@ -169,12 +166,12 @@ class ResampleGrad(Resample):
             fill(total, 0.0, **tiling)
             terms = grad[(*[slice(None)] * axis, None)]
             if weights is not None:
-                factors = [terms, _along(_table(weights), axis, grad.ndim)]
+                factors = [terms, _along(table(weights), axis, grad.ndim)]
                 terms = tk.scratch(replaced(terms.dims, axis, len(weights)), tk.f32)
                 map_tiles(_weighted, factors, [terms], **tiling)
             tk.barrier()
             if terms.size:
-                operands = around(total, axis, 1), _table(indices.ravel()), around(terms, axis, 2)
+                operands = around(total, axis, 1), table(indices.ravel()), around(terms, axis, 2)
                 scatter_slices(*operands, tiling, atomic=True)
             tk.barrier()
             grad = total

@@ -23,7 +23,7 @@ from opbase.ops.tensor.indexing import (
     element_key,
     element_offsets,
     from_start,
-    is_better_turned,
+    is_better_transposed,
     lies_within,
 )
 from opbase.ops.tensor.movement import Movement
@@ -44,7 +44,7 @@ def scatter_slices(
     skipped: int | None = None,
 ) -> None:
     """`out[:, indices] = updates`, with three axes each, converted to the dtype of `out`."""
-    if is_better_turned(out, updates):
+    if is_better_transposed(out, updates):
         with reordered([updates, out], [out], OUTER_LAST, tiling["cores"]) as (new, _, table):
             scatter_slices(as_rows(table), indices, as_rows(new), tiling, atomic, skipped)
         return

@@ -53,7 +53,8 @@ def is_measured(case):
     if case.chip != "ascend910b2":
         return False
     if case.name == "group_norm":  # 8 × 512 × 17 × 15 moves 136 GB/s
-        return case.sizes[2] * case.sizes[3] % 8 > 0
+        plane = case.sizes[2] * case.sizes[3]
+        return plane >= 128 and plane % 16 > 0
     is_short = case.axis == len(case.sizes) - 1 and case.sizes[-1] < 128
     # SwiGLU of 1000003 × 2 takes 1.7 ms, and softmax of the same about 190 µs.
     return is_short and case.name in ("swiglu", "softmax", "log_softmax")

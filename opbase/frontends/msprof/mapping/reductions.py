@@ -9,6 +9,7 @@ from opbase.frontends.msprof.mapping.matmul import matrix
 from opbase.frontends.msprof.mapping.rules import Call, call, operators_of, rule, rule_for
 from opbase.frontends.msprof.mapping.stages import in_stages
 from opbase.frontends.msprof.rows import Row, Slot, family
+from opbase.ops.decompositions.indexing import MOST_TOP_K
 
 _REDUCTIONS = {
     "argmax": "ArgMax Argmax / ArgMaxWithValue", "argmin": "ArgMin / ArgMinWithValue",
@@ -16,7 +17,6 @@ _REDUCTIONS = {
     "norm": "LpNorm LpNormReduce SquareSum L2Loss", "sum": "ReduceSum", "prod": "ReduceProd",
 }  # fmt: skip
 _OPERATORS = operators_of(_REDUCTIONS)
-_MOST_TOP_K = 1024
 
 
 def _reduced_axes(before: Shape, after: Shape) -> tuple[int, ...]:
@@ -83,6 +83,6 @@ def _cross_entropy(row: Row) -> Call:
 @rule("TopK Sort")
 def _top_k(row: Row) -> Call:
     k = row.attr("k") or (row.output().shape or row.input(0).shape)[-1]
-    if k > _MOST_TOP_K:
+    if k > MOST_TOP_K:
         return call("sort", row.input(0).layout)
     return call("top_k", row.input(0).layout, k=k)
