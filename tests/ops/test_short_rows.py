@@ -111,7 +111,7 @@ def test_streams_that_write_in_each_other_s_gaps_keep_both_results():
 
 def test_merged_copies_into_each_other_s_gaps_keep_all_results():
     x = np.arange(9000, dtype=np.float32).reshape(3, 3000)
-    with ob.Device() as device:
+    with ob.Device():
         rows, source = ob.create_tensor([3000, 3], "float32"), ob.from_numpy(x)
         ob.synchronize()
         for n in range(3):
@@ -134,3 +134,29 @@ def test_a_small_strided_result_stays_known_without_values():
         for n in range(2):
             ops.copy(ob.from_numpy(np.full(300, n + 5, np.int32)), out=pairs[:, n])
         assert pairs.numpy().tolist() == [[5, 6]] * 300
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_operators_that_transpose_first_keep_the_values_of_any_view(seed):
+    draw, rng = random.Random(seed), np.random.default_rng(seed)
+    shape = [draw.choice([1, 8, 33]), draw.choice([1, 4, 19]), draw.choice([1, 3, 40])]
+    axis, perm, step = draw.randrange(3), draw.sample(range(3), 3), draw.choice([1, 1, 2])
+    whole = rng.integers(-99, 99, [*shape[:2], step * shape[2]]).astype(draw.choice(["f4", "i4"]))
+    x = whole[..., ::step].transpose(perm)
+    picks = rng.integers(0, x.shape[axis], draw.choice([2, 45]))
+    taken, added = x.take(picks, axis), x.copy()
+    np.add.at(added, (*[slice(None)] * axis, picks), taken)
+    order = np.argsort(x, axis, kind="stable")
+    with ob.Device(draw.choice(["ascend910b2", "ascend910a", "ascend950pr"])):
+        view, at = ob.from_numpy(whole)[..., ::step].permute(*perm), ob.from_numpy(picks)
+        for got, expected in [
+            (ops.gather(view, at, axis=axis), taken),
+            (ops.scatter_add(view, at, ob.from_numpy(taken), axis=axis), added),
+            (ops.sort(view, axis=axis)[1], order),
+            (ops.top_k(view, k=1, axis=axis)[0], x.max(axis, keepdims=True)),
+            (ops.gather_elements(view, ob.from_numpy(order), axis=axis), np.sort(x, axis)),
+            (ops.cumsum(view, axis=axis), x.cumsum(axis)),
+            (ops.add(view, ob.from_numpy(x[:, :1].copy())), x + x[:, :1]),
+            (ops.scatter_add(view, at, ob.from_numpy(taken), axis=axis, inplace=True), added),
+        ]:
+            np.testing.assert_array_equal(got.numpy(), expected)

@@ -16,16 +16,22 @@ def axis_last(rank: int, axis: int) -> list[int]:
 
 @contextmanager
 def reordered(
-    inputs: Sequence[tk.View], outputs: Sequence[tk.View], order: Sequence[int], cores: int | None
+    inputs: Sequence[tk.View],
+    outputs: Sequence[tk.View],
+    order: Sequence[int],
+    cores: int | None,
+    dense: bool = False,
 ) -> Iterator[list[tk.View]]:
     """Gives the operands with their axes in `order`, and each row in one run of memory.
 
-    Where a view is not that, a scratch tensor stands in. An output that is also among the inputs
-    is updated.
+    Where a view is not that, a scratch tensor stands in; with `dense`, one always does. An output
+    that is also among the inputs is updated.
     """
     views = {id(view): view.permute(*order) for view in (*inputs, *outputs)}
     stand_ins = {
-        key: tk.scratch(view.dims, view.dtype) for key, view in views.items() if _is_strided(view)
+        key: tk.scratch(view.dims, view.dtype)
+        for key, view in views.items()
+        if dense or _is_strided(view)
     }
     for key in map(id, inputs):
         if key in stand_ins:

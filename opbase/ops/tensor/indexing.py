@@ -1,6 +1,7 @@
 """Reading at positions that another tensor holds."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from math import prod
 from typing import Any
 
@@ -31,7 +32,6 @@ from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
-OUTER_LAST = (1, 2, 0)
 _INDEX_DTYPES = (tk.i32, tk.i64)
 # Timing without data takes the indices to be this prime apart: spread out, and all different.
 _ASSUMED_STRIDE = 1_000_003
@@ -91,9 +91,13 @@ def is_better_transposed(table: tk.View, slices: tk.View) -> bool:
     return is_short and is_dense and outer >= _LEAST_ROWS and slices.size >= LEAST_REORDERED
 
 
-def as_rows(transposed: tk.View) -> tk.View:
-    """A tensor in the order `OUTER_LAST` as `around` would give it: each slice is one row."""
-    return transposed.reshape(1, transposed.dims[0], -1)
+@contextmanager
+def slices_as_rows(
+    inputs: Sequence[tk.View], out: tk.View, cores: int | None
+) -> Iterator[list[tk.View]]:
+    """Copies of tensors as `around` gives them, in which each slice is one row."""
+    with reordered(inputs, [out], (1, 2, 0), cores, dense=True) as views:
+        yield [view.reshape(1, view.dims[0], -1) for view in views]
 
 
 class Indexed(Movement):
@@ -156,8 +160,8 @@ class Gather(Indexed):
         ):
             self._pick_in_rows(x[..., 0], flat, out[..., 0], **tiling)
         elif is_better_transposed(x, out):
-            with reordered([x], [out], OUTER_LAST, tiling["cores"]) as (table, result):
-                self._pick_slices(as_rows(table), flat, as_rows(result), tiling)
+            with slices_as_rows([x], out, tiling["cores"]) as (table, result):
+                self._pick_slices(table, flat, result, tiling)
         else:
             self._pick_slices(x, flat, out, tiling)
 

@@ -12,19 +12,17 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, Shape, ceil_div
 from opbase.ops.templates.boxes import index_dtype, move, offsets, plain_boxes, spread
 from opbase.ops.templates.compose import inline
-from opbase.ops.templates.reordering import reordered
 from opbase.ops.templates.vector import FLOATS
 from opbase.ops.tensor.indexing import (
-    OUTER_LAST,
     Case,
     Indexed,
     around,
-    as_rows,
     element_key,
     element_offsets,
     from_start,
     is_better_transposed,
     lies_within,
+    slices_as_rows,
 )
 from opbase.ops.tensor.movement import Movement
 from opbase.runtime.arguments import whole_number
@@ -45,8 +43,8 @@ def scatter_slices(
 ) -> None:
     """`out[:, indices] = updates`, with three axes each, converted to the dtype of `out`."""
     if is_better_transposed(out, updates):
-        with reordered([updates, out], [out], OUTER_LAST, tiling["cores"]) as (new, _, table):
-            scatter_slices(as_rows(table), indices, as_rows(new), tiling, atomic, skipped)
+        with slices_as_rows([updates, out], out, tiling["cores"]) as (new, _, table):
+            scatter_slices(table, indices, new, tiling, atomic, skipped)
         return
     outer, size, inner = out.dims
     rows, dtype = out.reshape(outer * size, inner), index_dtype(outer * size)

@@ -11,6 +11,7 @@ from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div, round_up
+from opbase.ops.templates.transfers import read, write
 from opbase.ops.templates.vector import VectorOperator
 from opbase.runtime.operators.examples import Example
 from opbase.runtime.operators.operator import Tiling
@@ -20,7 +21,7 @@ _LEAST_TILE, _SHORT_ROW = 1024, 640
 
 
 def _load(view: tk.View, buffers: int = 1) -> tk.View:
-    return tk.cast(tk.copy(view, tk.UB(buffers)), tk.f32)
+    return tk.cast(read(view, buffers, transposed=False), tk.f32)
 
 
 def _row_sums(grad: tk.View, x: tk.View, weight: tk.View) -> tuple[tk.View, tk.View]:
@@ -94,7 +95,7 @@ class RmsNormGrad(VectorOperator):
                 by_row = g * normed
                 tk.add(total, tk.reduce_sum(by_row, 0) if rows > 1 else by_row, out=total)
                 result = (g * w - normed * (along * scale * (1 / width))) * scale
-                tk.copy(tk.buffered(tk.cast(result, grad_x.dtype), buffers), results[i, j])
+                write(tk.cast(result, grad_x.dtype), results[i, j], buffers)
                 if buffers == 1:
                     tk.pipe_barrier()
             tk.copy(total, partial.tiles(1, cols)[part, j])
