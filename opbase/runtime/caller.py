@@ -14,9 +14,12 @@ class _Override(threading.local):
 _override = _Override()
 
 
-def call_site() -> Source:
-    """Where the user's program, or the file that stands for it, made the current call."""
-    return _override.source or caller_outside(PACKAGE_FOLDER, 2)
+def call_site(depth: int = 1) -> Source:
+    """Where the user's program, or the file that stands for it, made the current call.
+
+    The search starts `depth` calls up.
+    """
+    return _override.source or caller_outside(PACKAGE_FOLDER, depth + 1)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ class Host(Timeline):
     def __init__(self, machine: Machine) -> None:
         super().__init__(HOST, "the host")
         self.spend: Callable[[str, float], None] = machine.host.spend
+        self.launch_us = machine.chip.host.launch
         self._unknown: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
     def forget(self, array: Array) -> None:

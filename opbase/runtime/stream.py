@@ -83,7 +83,7 @@ class Stream(Timeline):
         self.tick += 1
         races.record(self, touches, task.name, source)
         for buffer, region, writes in touches:
-            if writes and buffer.known:
+            if buffer.known is not None and writes:
                 buffer.note_write(region)  # a caller that knows the values then says so
         if self.device.values:
             note_writes(touches)

@@ -98,7 +98,7 @@ class Player:
 
     def _task(self, launch: Launch) -> KernelTask:
         device = self._device
-        load_once(device, launch.compiled.operator)
+        load_once(device, launch.compiled)
         tensors = (*launch.inputs, *launch.outputs, *launch.scratch)
         return launch.task(device, tensors, device.default_stream)
 

@@ -77,7 +77,7 @@ def call_operator(
     stream = active.stream if stream is None else stream_or_default(stream)
     owned = inputs[0].buffer if inputs and isinstance(inputs[0], Tensor) else None
     device = device_of(owner) if (owner := stream or owned) else current_device()
-    frozen, source = freeze(tiling) if tiling else (), call_site()
+    frozen, source = freeze(tiling) if tiling else (), call_site(depth=2)
     with device.lock:
         # In a graph, each replay draws afresh.
         if operator.needs_seed and device.streams.guard is None:

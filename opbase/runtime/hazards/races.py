@@ -50,12 +50,8 @@ def record(timeline: Timeline, touches: Touches, what: str, source: Source) -> N
         history.last_uses[number] = tick
         if writes:
             history.last_writes[number] = tick
-        log = history.log
-        if (
-            log
-            and log[-1][0] is region
-            and log[-1][1] is writes
-            and log[-1][2].timeline is timeline
-        ):
-            log.pop()
+        if log := history.log:
+            last_region, wrote, last = log[-1]
+            if last_region is region and wrote is writes and last.timeline is timeline:
+                log.pop()
         log.append((region, writes, access))

@@ -17,7 +17,6 @@ from hwmodel.spec.chip import Chip
 from hwmodel.system.kernel import TimedProgram
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError
-from opbase.core.layout import Layout
 from opbase.core.log import log
 from opbase.core.python_state import Snapshot
 from opbase.core.region import Region
@@ -55,8 +54,19 @@ class Compiled:
     state: Snapshot | None = None  # of a user's Python, when it was traced
     steering_scalars: Sequence[str] = ()
     scalars: Scalars = field(default_factory=dict)  # that the kernel gets at launch
-    # Its operands' ranges, by the addresses at which recent launches have had them.
-    ranges: dict[tuple[int, ...], tuple[Range, ...]] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        # Every launch reads these, and plain attributes are the quickest to read.
+        kernel, operator = self.kernel, self.operator
+        self.binary, self.launch_name = operator.binary, f"launch {operator.name}"
+        self.scratch = kernel.operands[kernel.arguments :]
+        # The region, the layout and the size in bytes of each output, in a buffer of its own.
+        self.results = [(Region(0, layout), layout, layout.nbytes) for layout in self.outputs]
+        # The operands whose values decide those of the outputs.
+        used = {*kernel.updated, *operator.updates(len(self.inputs)).values()}
+        self.needed = sorted(number for number in used if number < kernel.arguments)
+        # Its operands' ranges, by the addresses at which recent launches have had them.
+        self.ranges: dict[tuple[int, ...], tuple[Range, ...]] = {}
 
     @property
     def is_outdated(self) -> bool:
@@ -68,23 +78,8 @@ class Compiled:
         return format_kernel(self.kernel)
 
     @cached_property
-    def scratch(self) -> list[Layout]:
-        return self.kernel.operands[self.kernel.arguments :]
-
-    @cached_property
-    def results(self) -> list[tuple[Region, Layout, int]]:
-        """The region, the layout and the size in bytes of each output, in a buffer of its own."""
-        return [(Region(0, layout), layout, layout.nbytes) for layout in self.outputs]
-
-    @cached_property
     def steering_loads(self) -> list[SteeringLoad]:
         return steering_loads(self.kernel)
-
-    @cached_property
-    def needed(self) -> list[int]:
-        """The operands whose values decide those of the outputs."""
-        updated = self.operator.updates(len(self.inputs)).values()
-        return sorted(n for n in {*self.kernel.updated, *updated} if n < self.kernel.arguments)
 
     def timed_for(self, data: SteeringData) -> TimedProgram:
         return _steered(self, data, self._steering_values) if data else self.timed

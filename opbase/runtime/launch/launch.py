@@ -21,7 +21,6 @@ from opbase.runtime.memory.buffer import Buffer, Touch
 from opbase.runtime.memory.tensor import Tensor
 from opbase.runtime.memory.unwritten import check_operands, poison
 from opbase.runtime.operators.instances import is_trusted
-from opbase.runtime.operators.operator import Operator
 from opbase.runtime.stream import Stream
 
 _NO_BYTES = Range(0, 0)
@@ -68,9 +67,9 @@ class Launch:
         task = self.task(device, tensors, stream)
         if compiled.steering:
             self.steer(task, device, steering or UNSTEERED)
-        load_once(device, compiled.operator)
+        load_once(device, compiled)
         if by_host:
-            device.host.spend(f"launch {name}", device.chip.host.launch)
+            device.host.spend(compiled.launch_name, device.host.launch_us)
         stream.submit(task, touches, source)
         if forecast is not None:
             forecast.commit()
@@ -157,8 +156,8 @@ def touches_of(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Touc
     return touches
 
 
-def load_once(device: Device, operator: Operator) -> None:
-    if not device.warm and (binary := operator.binary) not in device.launches.loaded_kernels:
+def load_once(device: Device, compiled: Compiled) -> None:
+    if not device.warm and (binary := compiled.binary) not in device.launches.loaded_kernels:
         device.launches.loaded_kernels.add(binary)
         device.host.spend(f"load {binary}", device.chip.host.kernel_load)
 
