@@ -1,8 +1,6 @@
 """Where in the user's program a call was made."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from opbase.core.source import PACKAGE_FOLDER, Source, caller_outside
 
@@ -22,11 +20,16 @@ def call_site(depth: int = 1) -> Source:
     return _override.source or caller_outside(PACKAGE_FOLDER, depth + 1)
 
 
-@contextmanager
-def called_from(source: Source) -> Iterator[None]:
+class called_from:
     """Blames the calls in the block on a line of a file, such as a workload's step."""
-    before, _override.source = _override.source, source
-    try:
-        yield
-    finally:
-        _override.source = before
+
+    __slots__ = ("_before", "_source")
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def __enter__(self) -> None:
+        self._before, _override.source = _override.source, self._source
+
+    def __exit__(self, *_: object) -> None:
+        _override.source = self._before

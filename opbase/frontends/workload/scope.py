@@ -58,6 +58,7 @@ class Scope(Evaluator):
         self.models: dict[object, Any] = {}  # those whose weights are on the device
         self.host_bytes = 0  # of all host and pinned tensors so far
         self.steps_left = MAX_STEPS
+        self._sources: dict[tuple[str | int, ...], Source] = {}
 
     def run(self, steps: Sequence[Runnable], *keys: str | int) -> None:
         """Runs the list of steps that lies at `keys` inside the current step."""
@@ -81,7 +82,8 @@ class Scope(Evaluator):
         """Blames the calls of the block, and its errors, on a part of the current place."""
         outer = self.keys
         self.keys = here = (*outer, *keys)
-        source = self.document.locate(here)
+        if (source := self._sources.get(here)) is None:
+            source = self._sources[here] = self.document.locate(here)
         try:
             with called_from(source):
                 yield

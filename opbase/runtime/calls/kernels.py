@@ -31,9 +31,8 @@ def launch_kernel(
         raise OpbaseError(f"launch_kernel takes a function of views, not {describe(kernel)}")
     outputs = [as_tensor(each) for each in (out if isinstance(out, Sequence) else [out])]
     layouts = tuple(Layout.dense(output.shape, output.dtype) for output in outputs)
-    call_operator(
-        _instance(kernel, layouts, freeze(scalars or {})).current(), inputs, outputs, tiling, stream
-    )
+    instance = _instance(kernel, layouts, freeze(scalars) if scalars else ())
+    call_operator(instance.current(), inputs, outputs, tiling, stream)
 
 
 @lru_cache(maxsize=1024)

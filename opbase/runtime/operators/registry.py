@@ -47,6 +47,7 @@ def register_kernel(name: str) -> Callable[[OperatorClass], OperatorClass]:
         operator.name = name
         _operators[spelled] = operator
         _instance.cache_clear()
+        _plain_instance.cache_clear()
         return operator
 
     return register
@@ -72,7 +73,15 @@ def operator_class(name: str) -> type[Operator]:
 def make_operator(name: str, attrs: Mapping[str, Any]) -> Operator:
     if not isinstance(name, str):
         raise OpbaseError(f"an operator's name is text, not {describe(name)}")
-    return _instance(name, freeze(attrs) if attrs else ()).current()
+    for key, value in attrs.items():
+        # The key of a typed cache tells 1 from 1.0 and True, but not one zero from the other.
+        if (
+            type(key) is not str
+            or type(value) not in _PLAIN
+            or (type(value) is float and not value)
+        ):
+            return _instance(name, freeze(attrs)).current()
+    return _plain_instance(name, **attrs).current()
 
 
 def freeze(settings: Mapping[str, Any]) -> Frozen:
@@ -112,6 +121,12 @@ def _hashable(value: Any) -> Any:
 @lru_cache(maxsize=4096)
 def _instance(name: str, attrs: Frozen) -> Instance:
     return Instance(partial(operator_class(name), **dict(attrs)))
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _plain_instance(name: str, /, **attrs: Any) -> Instance:
+    """Quicker to look up, since it needs no `freeze`."""
+    return _instance(name, freeze(attrs))
 
 
 def _spelling(name: str) -> str:
