@@ -7,7 +7,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import DType
 from opbase.core.layout import Layout
-from opbase.ops.rows import RowOperator, RowPlan
+from opbase.ops.rows import RowOperator, RowPlan, works_row_by_row
 from opbase.ops.templates.vector import summing_dtype
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example, extreme_array
 from opbase.runtime.operators.operator import Tiling
@@ -29,7 +29,8 @@ class AlongAxis(RowOperator):
     def plan(self, x: tk.View, out: tk.View, tiling: Tiling) -> RowPlan:
         if not x.ndim:
             x, out = x[None], out[None]
-        return RowPlan([x, out], x.dims, [self.axis % x.ndim], tiling)
+        keeps_rows = works_row_by_row(tk.chip())
+        return RowPlan([x, out], x.dims, [self.axis % x.ndim], tiling, keeps_rows)
 
     @classmethod
     def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:

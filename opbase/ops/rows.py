@@ -81,8 +81,7 @@ class RowPlan:
     """Cuts views into boxes. They broadcast to `shape`, whose `axes` run along the rows.
 
     A narrow last axis changes places in UB with the one before it. With `keeps_rows` it does not
-    if the rows run along it and the chip `works_row_by_row`: each is then padded and worked on by
-    itself.
+    if the rows run along it: each is then padded and worked on by itself.
     """
 
     def __init__(
@@ -117,7 +116,6 @@ class RowPlan:
             return False
         *_, before, last = self.views[0].dims
         is_row = [run[0] in axes for run in runs[-2:]]
-        keeps_rows = keeps_rows and works_row_by_row(tk.chip())
         is_allowed = is_row == [True, False] or (is_row == [False, True] and not keeps_rows)
         is_ragged = is_row[0] and is_short_row(last, self.views[0].dtype)
         return is_allowed and (is_narrow(self.views) or (is_ragged and before >= _LEAST_STRIP))
@@ -193,6 +191,7 @@ class RowPlan:
         is_ragged = last in self.kept and self.shape[last] % block_elements(dtype) > 0
         columns = prod(self.shape[axis] for axis in self.kept)
         is_held_up = is_ragged and columns // self.cores < _LEAST_STRIP < self.length
+        is_held_up &= not tk.chip().vector.has_registers  # which pad for next to nothing
         if not (is_strip and (is_few or is_held_up)):
             yield self
             return

@@ -13,7 +13,7 @@ from opbase.core.layout import Layout
 from opbase.ops.elementwise import Elementwise
 from opbase.ops.formula import formula
 from opbase.ops.nn.activations import GELU_CUBIC, GELU_TANH_SCALE, logistic, sigmoid, softplus
-from opbase.ops.rows import SUM, RowOperator, RowPlan, Rows, Value, as_float32
+from opbase.ops.rows import SUM, RowOperator, RowPlan, Rows, Value, as_float32, works_row_by_row
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, ROW_CASES, Example
 from opbase.runtime.operators.registry import register_kernel
 
@@ -168,7 +168,8 @@ class SoftmaxGrad(RowOperator):
         return Layout.dense(y.shape, self.input_dtype(grad_out, y))
 
     def compute(self, grad_out: tk.View, y: tk.View, grad_x: tk.View, **tiling: Any) -> None:
-        with RowPlan([grad_out, y, grad_x], y.dims, [self.axis % y.ndim], tiling).spread(2) as plan:
+        views, axes = [grad_out, y, grad_x], [self.axis % y.ndim]
+        with RowPlan(views, y.dims, axes, tiling, works_row_by_row(tk.chip())).spread(2) as plan:
             for rows, (grads, results), (target,) in plan.each(2, as_float32):
                 rows.store((self.gradient(rows, grads, results), target))
 
