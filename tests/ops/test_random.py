@@ -59,3 +59,18 @@ def test_dropout_drops_where_bernoulli_says():
 def test_a_range_that_the_dtype_cannot_hold_is_refused(name, attrs):
     with ob.Device(), pytest.raises(ob.OpbaseError, match="float16 cannot hold"):
         getattr(ob.ops, name)(shape=[8], dtype="float16", **attrs)
+
+
+@pytest.mark.parametrize("keep", [0.01, 0.5, 0.9])
+def test_the_bits_of_dropouts_masks_are_independent(keep):
+    def drawn(seed, offset=0):
+        mask = ob.ops.dropout_gen_mask(shape=[1 << 15], keep=keep, seed=seed, offset=offset)
+        return (np.unpackbits(mask.numpy()) - keep) / (keep * (1 - keep)) ** 0.5
+
+    with ob.Device():
+        x, *others = drawn(1), drawn(2), drawn(1 + 2**32), drawn(1, offset=1)
+    # Each of these sums is a standard normal if they are. The transforms give every lag at once.
+    assert abs(x.sum()) / x.size**0.5 < 4
+    for other in (x, *others):
+        by_lag = np.fft.irfft(np.fft.rfft(x) * np.fft.rfft(other).conj()) / x.size**0.5
+        assert np.abs(by_lag[other is x :]).max() < 6.5

@@ -7,18 +7,15 @@ from typing import Any
 import numpy as np
 
 import opbase.tile as tk
-from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType, DTypeLike, as_dtype
-from opbase.core.errors import OpbaseError, invalid_tensor
-from opbase.core.layout import Layout, Shape, ceil_div, round_up
+from opbase.core.errors import OpbaseError
+from opbase.core.layout import Layout, Shape
 from opbase.ops.rand.threefry import WORD, random_tiles, random_words
 from opbase.ops.templates.boxes import Box, boxes, move
 from opbase.ops.templates.ordering import compare
-from opbase.ops.templates.transfers import load_float32
 from opbase.ops.templates.vector import FLOATS, VectorOperator
 from opbase.runtime.arguments import as_shape, whole_number
 from opbase.runtime.operators.examples import BENCHMARK_SHAPES, RAGGED_SHAPES, Example
-from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
 # A float32 holds this many random bits exactly.
@@ -182,112 +179,6 @@ class Bernoulli(Distribution):
     def reference(self) -> Array:
         fraction = _reference_fraction(self.words(self.result.shape)[0])
         return np.asarray(fraction < self.threshold / 2**_BITS)
-
-
-@register_kernel("dropout_gen_mask")
-class DropoutGenMask(Drawing):
-    """Bytes in which each bit is set with probability `keep`, rounded to 16 bits.
-
-    One draw gives four bits, where `bernoulli` gets one element.
-    """
-
-    ulps, temporaries = 0, 7
-    dtypes = (tk.u8,)
-
-    def init(
-        self,
-        *,
-        shape: Sequence[int],
-        keep: float = 0.5,
-        seed: int | None = None,
-        offset: int | None = None,
-    ) -> None:
-        self.seed_with(seed, offset)
-        self.result = Layout.dense(as_shape(shape), tk.u8)
-        self.threshold = round(self.number("keep", keep, 0, 1) * 2**16)
-        if 2 * self.result.size > WORD:
-            raise OpbaseError(f"{self.name} draws at most {WORD // 2:,} bytes")
-
-    def infer(self) -> Layout:
-        return self.result
-
-    def compute(self, out: tk.View, **tiling: Any) -> None:
-        flat = out.reshape(out.size)
-        for box, _ in boxes([flat], **tiling):
-            bits = tk.full(tk.UB(), box.of(flat).shape, 0, tk.u32)
-            for draw in tk.loop(2):
-                counters = tk.arange(bits.shape[0], tk.u32, box.start(0) + draw * out.size)
-                for words in random_tiles(self.seed, counters, self.offset):
-                    for half in (words >> 16, words & 0xFFFF):
-                        is_below = (half + -self.threshold % WORD) >> 31  # the difference's sign
-                        tk.add(bits << 1, is_below, out=bits)
-            box.store(bits, flat)
-
-    def reference(self) -> Array:
-        words = np.stack(self.words((2, *self.result.shape)), 1)
-        halves = np.stack(np.divmod(words, 2**16), 2).reshape(8, *self.result.shape)
-        return np.asarray(np.packbits(halves < self.threshold, axis=0)[0])
-
-    @classmethod
-    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        yield from (Example([], {"shape": s, "keep": 0.7, "seed": 7}) for s in RAGGED_SHAPES)
-        yield from (Example([], {"shape": (9,), "keep": keep, "seed": 7}) for keep in (0, 1))
-
-    @classmethod
-    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
-        return {k: Example([], {"shape": [prod(s) // 8]}) for k, s in BENCHMARK_SHAPES.items()}
-
-
-@register_kernel("dropout_do_mask")
-class DropoutDoMask(VectorOperator):
-    """`x * scale` where the mask has its bit set, and `x * 0` elsewhere.
-
-    With L = ceil(x.size / 8) bytes, element n has bit n // L of byte n % L.
-    """
-
-    dtypes, temporaries = FLOATS, 4
-
-    def init(self, *, scale: float = 1) -> None:
-        self.scale = self.number("scale", scale)
-
-    def infer(self, x: Layout, mask: Layout) -> Layout:
-        if (mask.dtype, mask.shape) != (tk.u8, (ceil_div(x.size, 8),)):
-            raise invalid_tensor(f"{self.name} takes a row of uint8 with a bit for each element")
-        return Layout.dense(x.shape, self.input_dtype(x))
-
-    def default_tile(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> int:
-        """It counts bytes of the mask."""
-        per_core = ceil_div(inputs[1].size, tiling["cores"] or chip.vector_cores)
-        return min(super().default_tile(chip, inputs, tiling), round_up(max(per_core, 1), 1024))
-
-    def compute(self, x: tk.View, mask: tk.View, out: tk.View, **tiling: Any) -> None:
-        x, out, length = x.reshape(x.size), out.reshape(out.size), mask.size
-        for box, _ in boxes([mask], **tiling):
-            bits = tk.cast(box.load(mask), tk.i32)
-            for bit in tk.loop(ceil_div(x.size - box.start(0), length)):
-                start = bit * length + box.start(0)
-                part = slice(start, start + bits.shape[0])
-                values = load_float32(x[part], box.buffers)
-                kept = tk.cast((bits[: values.shape[0]] >> bit) & 1, tk.f32)
-                result = tk.cast(values * (kept * float(self.scale)), out.dtype)
-                tk.copy(tk.buffered(result, box.buffers), out[part])
-
-    def reference(self, x: Array, mask: Array) -> Array:
-        kept = np.unpackbits(mask[None], axis=0, bitorder="little").ravel()[: x.size]
-        return np.asarray(x * (kept.reshape(x.shape) * self.scale))
-
-    @classmethod
-    def examples(cls, rng: np.random.Generator, dtype: DType) -> Iterable[Example]:
-        yield from (cls._example(rng, shape) for shape in (*RAGGED_SHAPES, (9,)))
-
-    @classmethod
-    def benchmarks(cls, rng: np.random.Generator) -> Mapping[str, Example]:
-        return {size: cls._example(rng, shape) for size, shape in BENCHMARK_SHAPES.items()}
-
-    @staticmethod
-    def _example(rng: np.random.Generator, shape: Shape) -> Example:
-        mask = rng.integers(256, size=ceil_div(prod(shape), 8), dtype=np.uint8)
-        return Example([shape, mask], {"scale": 1.25})
 
 
 @register_kernel("dropout")
