@@ -21,6 +21,7 @@ OPERATORS = {
     "group_norm": lambda x: F.group_norm(x, 2),
     "interpolate": lambda x: F.interpolate(x, scale_factor=2),
     "crop": lambda x: F.pad(x, (-1, 0)),
+    "grid_sample": lambda x: F.grid_sample(x, x[..., :2].tanh(), align_corners=True),
     "softmax": lambda x: x.softmax(1),
     "sum": lambda x: x.sum(0),
     "on the host": torch.lgamma,

@@ -12,7 +12,7 @@ from opbase.frontends.torch.aten.table import composite
 _BORROWED = """
     linalg_cross heaviside logaddexp2 logit logit_backward sinc xlogy
     special_xlog1py special_entr im2col col2im unfold_backward glu glu_backward hardshrink nansum
-    renorm trace multi_margin_loss multilabel_margin_loss_forward addr grid_sampler_2d
+    renorm trace multi_margin_loss multilabel_margin_loss_forward addr
     max_unpool2d max_unpool3d native_channel_shuffle channel_shuffle pixel_shuffle pixel_unshuffle
     _weight_norm_interface tril_indices triu_indices cauchy log_normal cauchy_
     log_normal_ softshrink
@@ -23,6 +23,12 @@ for _name in _BORROWED.split():
         _op = getattr(_packet, _overload)
         if _op in decomposition_table and not _op._can_decompose():
             composite(f"{_name}.{_overload}")(decomposition_table[_op])
+
+
+@composite("grid_sampler_2d")
+def grid_sample(*arguments: Any) -> Any:
+    """The decomposition would follow the strides of the grid, which is often permuted."""
+    return decomposition_table[torch.ops.aten.grid_sampler_2d.default](*arguments).contiguous()
 
 
 @composite("hardshrink_backward", "softshrink_backward")
@@ -74,7 +80,7 @@ def pad_circular(x: torch.Tensor, pads: Sequence[int]) -> torch.Tensor:
         x = x.narrow(-number, max(-before, 0), size)
         head, tail = x.narrow(-number, 0, max(after, 0)), max(before, 0)
         x = torch.cat([x.narrow(-number, size - tail, tail), x, head], -number)
-    return x
+    return x.contiguous()
 
 
 @composite("isin.Tensor_Tensor")
@@ -82,7 +88,7 @@ def is_in(
     x: torch.Tensor, among: torch.Tensor, *, assume_unique: bool = False, invert: bool = False
 ) -> torch.Tensor:
     found = (x[..., None] == among.flatten()).any(-1)
-    return ~found if invert else found
+    return (~found if invert else found).contiguous()
 
 
 def _runs(values: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -90,6 +90,7 @@ def npu_rotary_mul(
 ) -> torch.Tensor:
     if rotary_mode not in ("half", "interleave"):
         raise Refused(f"rotary_mode={rotary_mode!r}, only 'half' and 'interleave'")
+    self = self.contiguous()  # as the vendor's result is
     learns_angles = torch.is_grad_enabled() and (r1.requires_grad or r2.requires_grad)
     if rotate is not None:
         rotated = self @ rotate
