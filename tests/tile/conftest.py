@@ -1,3 +1,5 @@
+import inspect
+
 import numpy as np
 import pytest
 
@@ -15,6 +17,20 @@ def launch(kernel, inputs, out, chip="ascend910b2", values=True, exact=False, **
 @pytest.fixture
 def values_of():
     return lambda *args, **kwargs: launch(*args, **kwargs)[0]
+
+
+@pytest.fixture
+def refused_here():
+    """Checks that the error has the remedy, and blames the kernel's line that says `# here`."""
+
+    def check(kernel, x, remedy):
+        lines, first = inspect.getsourcelines(kernel)
+        line = first + next(n for n, text in enumerate(lines) if "# here" in text)
+        with pytest.raises(ob.OpbaseError, match=remedy) as caught:
+            launch(kernel, [x], 0 * x)
+        assert f"(at {inspect.getfile(kernel)}:{line})" in str(caught.value)
+
+    return check
 
 
 @pytest.fixture

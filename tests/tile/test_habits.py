@@ -1,11 +1,8 @@
 """What an author brings from Python and NumPy either means the same here, or is refused."""
 
-import inspect
-
 import numpy as np
 import pytest
 
-import opbase as ob
 import opbase.tile as tk
 
 X = np.arange(1, 33, dtype=np.float32).reshape(4, 8)
@@ -148,12 +145,8 @@ def float_bias_of_integers(x, out):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_what_would_mean_something_else_is_refused_at_its_line(values_of, kernel, remedy):
-    lines, first = inspect.getsourcelines(kernel)
-    line = first + next(n for n, text in enumerate(lines) if "# here" in text)
-    with pytest.raises(ob.OpbaseError, match=remedy) as caught:
-        values_of(kernel, [X], 0 * X)
-    assert f"(at {__file__}:{line})" in str(caught.value)
+def test_what_would_mean_something_else_is_refused_at_its_line(refused_here, kernel, remedy):
+    refused_here(kernel, X, remedy)
 
 
 def test_a_loaded_bool_is_a_condition(values_of):

@@ -1,7 +1,6 @@
 """A kernel means what its Python says, or it is refused at the line that cannot be traced."""
 
 # ruff: noqa: SIM113, UP031
-import inspect
 import logging
 import math
 import operator
@@ -305,6 +304,12 @@ def rounds_cut_short(x, out):
         tk.copy(tk.copy(x, tk.UB()), out, atomic=True)
 
 
+def rounds_cut_short_beforehand(x, out):
+    rounds = islice(tk.loop(40), 20)  # here
+    for _ in rounds:
+        tk.copy(tk.copy(x, tk.UB()), out, atomic=True)
+
+
 def iterator_that_starts_evenly(x, out):
     rows = iter([0, 0, 0, 1])
     for i in tk.loop(4):  # here
@@ -375,6 +380,7 @@ def iterator_under_when(x, out):
         (rounds_behind_a_generator, "`for` statement"),
         (rounds_in_a_list_from_outside, "`OUTSIDE`"),
         (rounds_cut_short, "iterator"),
+        (rounds_cut_short_beforehand, "iterator"),
         (iterator_that_starts_evenly, "iterator"),
         (generator_that_starts_evenly, "iterator"),
         (rare_random_choice, "random generator"),
@@ -382,12 +388,8 @@ def iterator_under_when(x, out):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_state_that_tracing_would_lose_is_refused_at_its_line(values_of, kernel, remedy):
-    lines, first = inspect.getsourcelines(kernel)
-    line = first + next(n for n, text in enumerate(lines) if "# here" in text)
-    with pytest.raises(tk.KernelError, match=remedy) as caught:
-        values_of(kernel, [X], 0 * X)
-    assert caught.value.source == (__file__, line)
+def test_state_that_tracing_would_lose_is_refused_at_its_line(refused_here, kernel, remedy):
+    refused_here(kernel, X, remedy)
 
 
 def reused_temporaries(x, out):

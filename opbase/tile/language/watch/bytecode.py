@@ -35,7 +35,7 @@ class Code:
         self._handlers = bytecode.exception_entries
         self._positions = {each.offset: n for n, each in enumerate(self._instructions)}
         self.reads_later = cache(self._reads_later)
-        self.called_in_header = cache(self._called_in_header)
+        self.header_name = cache(self._header_name)
 
     def _reads_later(self, offset: int, name: str, after_loop: bool = False) -> bool:
         """Whether some path from the instruction at `offset` reads the name before assigning it.
@@ -72,12 +72,12 @@ class Code:
             last -= 1
         return self._instructions[last].opname not in _COLLECTING
 
-    def _called_in_header(self, offset: int) -> list[str]:
-        """The dotted name of the call whose result the `for` statement at `offset` goes through."""
+    def _header_name(self, offset: int) -> list[str]:
+        """The variable, or the dotted name of the call, that the `for` at `offset` goes through."""
         position = self._at(offset)
         while position and self._instructions[position].opname.endswith(("_ITER", "_ARG")):
             position -= 1
-        return self._callee(position)
+        return self._callee(position) or _names_loaded(self._instructions[position])[-1:]
 
     def calls_around(self, offset: int) -> set[str]:
         """The functions that the instruction at `offset` calls or prepares, and "raise"."""

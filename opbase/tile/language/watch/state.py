@@ -11,7 +11,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, GeneratorType
 from typing import Any
 
 from opbase.core.python_objects import names_in
@@ -223,10 +223,12 @@ def _is_wrapped(frame: FrameType, kernel: CodeType) -> bool:
                 "count, a tk.var, or range() to unroll it",
                 source=line,
             )
-        for name in code.called_in_header(frame.f_lasti)[:1]:
-            is_wrapped |= _makes_iterators(variable(frame, name) or frame.f_builtins.get(name))
+        for name in code.header_name(frame.f_lasti)[:1]:
+            is_wrapped |= _wraps(variable(frame, name) or frame.f_builtins.get(name))
     return is_wrapped
 
 
-def _makes_iterators(value: object) -> bool:
-    return value is itertools or (isinstance(value, type) and issubclass(value, Iterator))
+def _wraps(value: object) -> bool:
+    """Whether it is, or makes, an iterator whose state no frame shows."""
+    kind = value if isinstance(value, type) else type(value)
+    return value is itertools or (issubclass(kind, Iterator) and kind is not GeneratorType)
