@@ -272,3 +272,14 @@ def test_only_an_outer_index_that_the_steps_see_makes_a_new_capture(
     ob.run_workload(workload, values=False)
     assert len(made) == captures
     assert (ob.run_workload(workload).variants["default"].outputs["x"] == total).all()
+
+
+def test_long_lists_of_numbers_hide_no_carried_tensor():
+    with ob.Device():
+        _tokens = [[*range(15_000)] for _ in range(3)]
+        state = {"layers": [{"h": ob.from_numpy(np.ones(16, np.float32))}]}
+        with ob.Graph() as graph:
+            state["layers"][0]["h"] = ob.ops.mul(state["layers"][0]["h"], 2.0)
+        for _ in range(3):
+            graph.replay()
+        assert (state["layers"][0]["h"].numpy() == 8).all()

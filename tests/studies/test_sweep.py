@@ -13,6 +13,7 @@ import pytest
 import opbase as ob
 from opbase.core.shipped import shipped_folder
 from opbase.frontends.workload import load_workload
+from opbase.runtime.launch import compiler
 from opbase.studies.grid import parse_axes
 from opbase.studies.sweeps.sweep import Sweeper
 from opbase.studies.workers import Workers, workers
@@ -225,3 +226,13 @@ def test_a_new_process_notices_whatever_a_users_kernel_read(tmp_path):
 
     counts = map(resumed, [None, None, "helper.py", "first.txt", "second.txt"])
     assert list(counts) == [0, 2, 0, 0, 0]
+
+
+def test_chips_of_other_speeds_share_traces_whatever_the_order_of_the_keys(monkeypatch):
+    traced, trace = [], compiler.trace_operator
+    monkeypatch.setattr(compiler, "trace_operator", lambda *call: traced.append(1) or trace(*call))
+    compiler.forget_compiled()
+    rates, sizes = ["300 GB/s", "500 GB/s", "700 GB/s"], [48, 80, 112, 144, 176]
+    frame = ob.sweep("gemm", {"chip.ddr.bandwidth": rates, "n": sizes})
+    assert frame["n"].tolist() == sizes * 3
+    assert len(traced) <= len(sizes) + 1

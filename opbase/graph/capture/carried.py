@@ -17,7 +17,10 @@ from opbase.runtime.memory.buffer import Buffer
 from opbase.runtime.memory.tensor import Tensor
 
 Path = tuple[Any, ...]  # a variable, and then keys, positions and attributes
-_DEPTH, _MOST_VALUES = 12, 20_000
+# Limits on the search: how deep it goes, the objects that it follows, and all members that it sees.
+_DEPTH, _MOST_VALUES, _MOST_SEEN = 12, 20_000, 1_000_000
+# These hold no tensor. A dead proxy would raise at any question.
+_SKIPPED = frozenset({int, float, bool, str, bytes, type(None), *ProxyTypes})
 
 
 class Rebinding(NamedTuple):
@@ -62,15 +65,17 @@ class Variables:
 def _values(variables: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
     """Breadth first, so that a long list hides no plain variable."""
     level: list[tuple[Path, Any]] = [((), variables)]
-    seen: set[int] = set()
+    seen, left = set[int](), _MOST_SEEN
     for _ in range(_DEPTH):
         outer, level = level, []
         for path, holder in outer:
             if id(holder) in seen:
                 continue
             seen.add(id(holder))
-            for key, value in [*islice(_members(holder), _MOST_VALUES)]:
-                if type(value) not in ProxyTypes:  # a dead one raises at any question
+            members = [*islice(_members(holder), min(_MOST_VALUES, left))]
+            left -= len(members)
+            for key, value in members:
+                if type(value) not in _SKIPPED:
                     level.append(((*path, key), value))
                     yield level[-1]
 
