@@ -2,11 +2,11 @@
 description: vLLM with vllm-ascend, which replays decode steps as graphs
 graphs: decode
 call: 63 us                # fitted
-collective: 484 us         # fitted
-experts: 2295 us           # fitted
-worker: 2571 us            # fitted
+collective: 474 us         # fitted
+experts: 2213 us           # fitted
+worker: 2547 us            # fitted
 step: 0 us                 # fitted
-sequence: 76 us            # fitted
+sequence: 85 us            # fitted
 reserved_memory: 3 GiB     # measured: torch_npu reports 60.97 GiB on a 64 GiB card
 memory_utilization: 0.95   # assumed: the rest is left for graphs and HCCL
 batch_tokens: 4096         # as in the measured runs

@@ -29,7 +29,7 @@ def command(
     load_plugins(plugins or ())
     names = [operator_class(name).name for name in operators or operator_classes()]
     chips = [load_chip(each) for each in ([chip] if chip else DEFAULT_CHIPS)]
-    reports = []
+    reports, width = [], max(22, *map(len, names)) + 2
     for name in names:
         own = [check_operator(name, each, seed=seed, quick=quick) for each in chips]
         reports += own
@@ -40,8 +40,9 @@ def command(
         outcome = "FAILED" if failures else "ok" if cases else "skipped"
         dtypes = dict.fromkeys(dtype for report in own for dtype in report.dtypes)
         skipped = sorted({dtype for report in own for dtype in report.skipped} - {*dtypes})
-        note = f"; skipped {' '.join(skipped)}" if skipped else ""
-        print(f"{name:<24}{outcome:<8}{cases:>4} cases  {' '.join(dtypes)}{note}", flush=True)
+        tried = [" ".join(dtypes), f"skipped {' '.join(skipped)}" if skipped else ""]
+        row = f"{name:<{width}}{outcome:<8}{cases:>4} cases  {'; '.join(filter(None, tried))}"
+        print(row, flush=True)
         for failure in failures[:_FAILURES_SHOWN]:
             print(f"    {failure}")
         if len(failures) > _FAILURES_SHOWN:
