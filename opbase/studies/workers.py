@@ -22,7 +22,7 @@ from opbase.frontends.plugins import (
 )
 from opbase.frontends.workload import Workload
 from opbase.runtime.operators.operator import Operator
-from opbase.runtime.operators.registry import operator_classes, register_kernel
+from opbase.runtime.operators.registry import register_kernel, users_operators
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -112,10 +112,6 @@ def _own_operators() -> dict[str, type[Operator]]:
     }
 
 
-def users_operators() -> dict[str, type[Operator]]:
-    return {n: o for n, o in operator_classes().items() if not o.__module__.startswith("opbase.")}
-
-
 def _work(
     plugins: list[Path],
     scripts: list[Path],
@@ -128,6 +124,6 @@ def _work(
         load_plugins(plugins)
         allow_scripts(scripts)
         for name, operator in operators.items():
-            if operator_classes().get(name) is not operator:
+            if users_operators().get(name) is not operator:
                 register_kernel(name)(operator)
         return position, function(item)

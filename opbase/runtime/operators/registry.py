@@ -59,6 +59,13 @@ def operator_classes() -> dict[str, type[Operator]]:
     return {operator.name: operator for _, operator in sorted((_built_in | _operators).items())}
 
 
+def users_operators() -> dict[str, type[Operator]]:
+    """All but those of the library, which stays unloaded."""
+    _load_installed()
+    own = [operator for _, operator in sorted(_operators.items())]
+    return {each.name: each for each in own if not each.__module__.startswith("opbase.")}
+
+
 def operator_class(name: str) -> type[Operator]:
     """`MatMul`, `matmul` and `mat_mul` are one name."""
     spelled = _spelling(name)

@@ -16,7 +16,7 @@ import opbase
 from opbase.core.files import Kind, check_output, checksum
 from opbase.core.python_state import Snapshot
 from opbase.frontends.workload import Workload
-from opbase.studies.workers import users_operators
+from opbase.runtime.operators.registry import users_operators
 
 _JOURNAL = Kind.starting("an unfinished sweep", r'\n(\[("[0-9a-f]{0,16}("|$)|$)|$)')
 _LARGEST_HASHED = 64 << 20

@@ -15,10 +15,11 @@ from opbase.frontends.result import SERVING_FIGURES
 from opbase.frontends.workload import Workload, run_variant
 from opbase.frontends.workload.spec import CHIP_PREFIX
 from opbase.runtime.launch.compiler import forget_kernels, kernels_reused
+from opbase.runtime.operators.registry import users_operators
 from opbase.studies.explanation.explain import explain
 from opbase.studies.grid import Axes, Point, check_size, checked_axes, points
 from opbase.studies.sweeps.journal import Journal, digest, opened_files
-from opbase.studies.workers import Progress, Workers, portable, quiet, users_operators
+from opbase.studies.workers import Progress, Workers, portable, quiet
 
 if TYPE_CHECKING:
     import pandas as pd
