@@ -25,6 +25,9 @@ from opbase.tile.ir.nodes import (
     is_atomic,
 )
 
+# For each lock, the clock of the last to pass it: the programs that it knew of, and their epochs.
+_Released = dict[int, tuple[Array, Array]]
+
 
 class _Access(NamedTuple):
     program: int
@@ -48,7 +51,7 @@ class LockOrder:
         self._locks = {each.writes[0].storage.operand for each in inside if gives_old_values(each)}
         self._memory, self._histories = memory, [_History()]
         self._history_of = {n: np.zeros(len(memory[n]), np.int32) for n in kernel.written}
-        self._released: dict[int, dict[int, Array]] = defaultdict(dict)  # a clock for each lock
+        self._released: dict[int, _Released] = defaultdict(dict)  # by operand
         self._program, self._clock = 0, np.ones(1, np.int32)
 
     def start(self, program: int, programs: int) -> None:
@@ -82,13 +85,15 @@ class LockOrder:
             self._history_of[operand][positions[own]] = len(self._histories)
             self._histories.append(history)
 
-    def _pass_locks(self, released: dict[int, Array], locks: list[int], verb: str) -> None:
+    def _pass_locks(self, released: _Released, locks: list[int], verb: str) -> None:
         """A plain store only releases a lock, and a plain load only acquires it."""
         if verb != "writes":
-            for clock in {id(released[n]): released[n] for n in locks if n in released}.values():
-                np.maximum(self._clock, clock, out=self._clock)
+            clocks = {id(released[n]): released[n] for n in locks if n in released}
+            for programs, epochs in clocks.values():
+                self._clock[programs] = np.maximum(self._clock[programs], epochs)
         if verb != "reads" and locks:
-            released |= dict.fromkeys(locks, self._clock.copy())
+            known = np.flatnonzero(self._clock)
+            released |= dict.fromkeys(locks, (known, self._clock[known]))
             self._clock[self._program] += 1
 
     def _after(self, history: _History, access: _Access, is_changed: bool) -> _History:
