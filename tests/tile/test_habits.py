@@ -42,6 +42,10 @@ def else_after_a_break(x, out):
         tk.copy(ub(x), out)
 
 
+def output_assigned(x, out):
+    out = ub(x) * 2.0  # here  # noqa: F841
+
+
 def generator(x, out):  # here
     yield tk.copy(ub(x), out)
 
@@ -126,6 +130,7 @@ def float_bias_of_integers(x, out):
         (when_in_an_if, "with tk.when"),
         (when_by_itself, "with tk.when"),
         (else_after_a_break, "`else` would always run"),
+        (output_assigned, r"tk.copy\(tile, out\)"),
         (generator, "yield"),
         (index_after_its_loop, "with tk.var"),
         (scalar_of_an_earlier_loop, "with tk.var"),

@@ -10,14 +10,15 @@ from typing import Any, Literal, overload
 from hwmodel.spec.chip import Chip
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
-from opbase.core.source import Source
+from opbase.core.source import Source, is_ours
 from opbase.tile.ir.errors import KernelError
-from opbase.tile.ir.nodes import TracedKernel
+from opbase.tile.ir.nodes import TracedKernel, instructions
 from opbase.tile.language.builder import Builder, Unroll, active, current
 from opbase.tile.language.control import check_closed
 from opbase.tile.language.operands import new_operand
 from opbase.tile.language.view import View
 from opbase.tile.language.watch.symbols import call_watched
+from opbase.tile.language.watch.syntax import assigns_parameter
 from opbase.tile.passes.barriers import mark_kept_tiles
 from opbase.tile.passes.pipelining import pipeline_loops
 from opbase.tile.passes.scalar_units import assign_scalar_units
@@ -98,7 +99,20 @@ def trace(
             f"{name} returns a tile, which goes nowhere; tk.copy it to the output",
             source=returned.storage.source,
         )
+    _check_outputs(traced, [*operands])
     return traced
+
+
+def _check_outputs(traced: TracedKernel, names: list[str]) -> None:
+    """`out = a + b` binds a name, and leaves the output as it was."""
+    for operand in set(range(traced.inputs, traced.arguments)) - traced.written.keys():
+        lines = {each.source for stage in traced.stages for each in instructions(stage.body)}
+        for line in sorted(lines):
+            if not is_ours(line.file) and assigns_parameter(line, name := names[operand]):
+                raise KernelError(
+                    f"assigning to `{name}` does not write the output; use tk.copy(tile, {name})",
+                    source=line,
+                )
 
 
 def chip() -> Chip:

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterable
+from functools import lru_cache
 from linecache import getlines
 from types import CodeType
 
@@ -30,8 +31,24 @@ def drops_comprehension(place: Source, kernel: CodeType) -> bool:
     return False
 
 
+def assigns_parameter(place: Source, name: str) -> bool:
+    """Whether that line binds the name, which is a parameter of a function around it."""
+    return any(
+        isinstance(node, ast.Name)
+        and (node.id, node.lineno, type(node.ctx)) == (name, place.line, ast.Store)
+        for function in _nodes(place.file)
+        if isinstance(function, ast.FunctionDef) and name in [x.arg for x in function.args.args]
+        for node in ast.walk(function)
+    )
+
+
 def _nodes(file: str) -> Iterable[ast.AST]:
+    return _parsed("".join(getlines(file)))
+
+
+@lru_cache(maxsize=8)
+def _parsed(text: str) -> list[ast.AST]:
     try:
-        return ast.walk(ast.parse("".join(getlines(file))))
+        return [*ast.walk(ast.parse(text))]
     except SyntaxError:  # the file has changed since it was run
-        return ()
+        return []
