@@ -12,12 +12,14 @@ buffers:
   l0c: 128 KiB                   # documented
   ub: 192 KiB                    # documented
 scalar:
-  issue: 20 cycles               # fitted
+  issue: 18 cycles               # fitted
   load: 30 cycles                # assumed
   element: 4 cycles              # assumed
   ub_access: 10 cycles           # assumed: Triton-Ascend's guide shows about 25 for a read, a compare and a write
   arithmetic: 2 cycles           # assumed
-  fetch: 0.024 us                # fitted
+  fetch: 0.028 us                # fitted
+  cached_operators: 7            # measured
+  cold_fetch: 0.08 us            # fitted
   queue_depth: 32                # documented
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, int4: 64, float32: 4, hf32: 8}  # documented
@@ -42,10 +44,10 @@ vector:
     gather: 16 cycles            # assumed
     sort: 32 cycles              # assumed
 routes:
-  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 720 cycles, burst: 2 cycles}  # measured width; the rest fitted by hand to the matmul ladder
+  gm_to_l1: {width: 160 B/cycle, setup: 20 cycles, latency: 170 cycles, burst: 2 cycles}  # measured width and latency; burst fitted by hand to the matmul ladder
   gm_to_ub: {width: 110 B/cycle, setup: 20 cycles, latency: 210 cycles, burst: 1.8 cycles}  # documented width, measured latency, fitted burst
   ub_to_gm: {width: 86 B/cycle, setup: 20 cycles, latency: 180 cycles, burst: 1.7 cycles}  # documented width, measured latency, fitted burst
-  l0c_to_gm: {width: 86 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # documented width, measured setup; the rest assumed
+  l0c_to_gm: {width: 70 B/cycle, setup: 60 cycles, latency: 200 cycles, burst: 2 cycles}  # fitted width (its documented peak is 86), measured setup; the rest assumed
   l0c_to_l1: {width: 128 B/cycle, setup: 20 cycles, latency: 20 cycles, burst: 0 cycles}  # documented width; the rest assumed
   l1_to_l0a: {width: 256 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented width; the rest measured
   l1_to_l0b: {width: 128 B/cycle, setup: 2 cycles, latency: 43 cycles, burst: 0 cycles}  # documented width; the rest measured
@@ -53,39 +55,41 @@ routes:
 ddr:
   size: 64 GiB                   # documented
   bandwidth: 1.6 TB/s            # documented
-  read_efficiency: 0.94          # fitted
-  turnaround: 1.02               # fitted
-  queueing: 0.54                 # fitted
-  write_efficiency: 0.8          # fitted
-  latency: 135 cycles            # fitted
-  burst: 1.3 cycles              # fitted
-  core_width: 55 B/cycle         # fitted
+  read_efficiency: 0.93          # fitted
+  turnaround: 1.11               # fitted
+  queueing: 0.08                 # fitted
+  write_efficiency: 0.92         # fitted
+  latency: 125 cycles            # fitted
+  burst: 0.8 cycles              # fitted
+  bank_wait: 5.6 cycles          # fitted
+  core_width: 51 B/cycle         # fitted
 sram:
   size: 192 MiB                  # documented
   bandwidth: 7 TB/s              # fitted: sources give 5 to 5.2, and 7 for reads and writes together
   line: 512 B                    # documented
   sector: 128 B                  # documented
   interleave: 8 KiB              # fitted by hand: products slow down from a pitch of 16 KiB
-  bank_wait: 4 cycles            # fitted
+  bank_wait: 3.8 cycles          # fitted
   realign: 1.4 cycles            # fitted
-  reformat_width: 98 B/cycle     # fitted
+  reformat_width: 97 B/cycle     # fitted
+  reformat_latency: 2.3 cycles   # fitted
   shifted_width: 16 B/cycle      # measured
 # Three of these were adjusted by hand after the fit, so a refit does not reproduce them exactly.
 launch:
-  cube: 0.57 us                  # fitted
+  cube: 0.9 us                   # fitted
   vector: 1 us                   # fitted by hand to the shortest kernels in the profiles
-  mixed: 6.8 us                  # fitted
-  per_cube_core: 0.052 us        # fitted
-  per_vector_core: 0.018 us      # fitted
-  gap: 1.9 us                    # fitted
+  mixed: 5.7 us                  # fitted
+  per_cube_core: 0.035 us        # fitted
+  per_vector_core: 0.012 us      # fitted
+  gap: 2 us                      # fitted
   barrier: 1.2 us                # fitted
-  handover: 579 cycles           # fitted
+  handover: 470 cycles           # fitted
   tiling: 0.115 us               # fitted
 ai_cpu:
   launch: 125 us                 # fitted: the median of the AI CPU rows of a 910C profile
   bandwidth: 4 GB/s              # assumed
 host:
-  launch: 6.9 us                 # fitted
+  launch: 6.4 us                 # fitted
   call: 1 us                     # assumed
   synchronize: 2 us              # assumed
   driver_alloc: 50 us            # assumed

@@ -139,7 +139,8 @@ class Decoder:
         request = None
         if isinstance(work, Transfer) and "gm" in work.route:
             is_write, link_bytes = work.route.endswith("gm"), cost.link_bytes / len(places)
-            request = Request(is_write, link_bytes, occupancy, latency, cost.miss_cycles / clock)
+            miss_us, bank_us = cost.miss_cycles / clock, cost.bank_cycles / clock
+            request = Request(is_write, link_bytes, occupancy, latency, miss_us, bank_us)
         first = len(self.placed)
         for lane, scalar, waits, signals in places:
             is_scalar = scalar is instruction.pipe

@@ -14,6 +14,8 @@ from hwmodel.spec.chip import Chip
 
 # The mix of reads and writes that turns DDR's bus around is that of about so many recent bytes.
 _MIX_BYTES = 16 << 20
+# DDR's load is its busy share of about this long.
+_LOAD_US = 3.0
 _MOST_FETCHES = 4096
 
 
@@ -45,6 +47,7 @@ class Request(NamedTuple):
     occupancy_us: float
     latency_us: float
     miss_us: float  # how much longer it holds its pipe if all of it misses
+    bank_us: float = 0.0  # how much longer again, if DDR is fully busy
 
 
 class Traffic:
@@ -63,6 +66,7 @@ class GlobalMemory:
         self._ddr = Channel(chip, share_ddr)
         self._ports = (Channel(chip), Channel(chip))  # for reads, and for writes
         self._recent = (0.0, 0.0)  # bytes read from DDR, and written to it
+        self._load = (0.0, 0.0)  # of DDR, and when that was
         self._arrivals: dict[int, float] = {}  # of fetches, by stamp
         self.kept = 0  # operations whose times its kernels have kept for their timelines
 
@@ -73,13 +77,14 @@ class GlobalMemory:
 
         Returns how long it holds its pipe, when it lands, how long it queues, and where.
 
-        held = max(occupancy + miss share * miss time, its turn at L2, its turn at DDR)
+        own = occupancy + miss share * miss time
+        held = max(own + miss share * bank waits * DDR's load, its turn at L2, its turn at DDR)
         landed = max(held + latency + miss share * DDR latency, arrival of another core's fetch)
         """
         now, chip = self.env.now, self.chip
-        is_write, link_bytes, alone, latency, miss_us = request
+        is_write, link_bytes, alone, latency, miss_us, bank_us = request
         fetched = written_back = last_user = 0
-        is_cached_read = False
+        is_cached_read, miss_share = False, 0.0
         if sectors is not None:
             _, _, offsets, bypass = sectors
             is_cached_read = not (bypass or is_write)
@@ -97,7 +102,9 @@ class GlobalMemory:
         turn = self._ports[is_write].serve(now, link_bytes / chip.sram.bandwidth, alone)
         queue = Stall.L2
         if fetched or written_back:
-            at_ddr = self._ddr.serve(now, self._ddr_us(fetched, written_back, traffic), alone)
+            busy_us = self._ddr_us(fetched, written_back, traffic)
+            bank_waits = miss_share * bank_us * self._add_load(busy_us)
+            at_ddr = max(self._ddr.serve(now, busy_us, alone), alone + bank_waits)
             if at_ddr > turn:
                 turn, queue = at_ddr, Stall.DDR
         held = turn if turn > alone else alone
@@ -109,6 +116,12 @@ class GlobalMemory:
             if fetched or awaited > 0:
                 self._expect(now + (landed if fetched else awaited))
         return held, landed, held - alone, queue
+
+    def _add_load(self, busy_us: float) -> float:
+        load, then = self._load
+        load = load * exp((then - self.env.now) / _LOAD_US) + busy_us / _LOAD_US
+        self._load = load, self.env.now
+        return min(load, 1.0)
 
     def _expect(self, arrival_us: float) -> None:
         """Notes when the sectors of the latest copy will have come from DDR."""

@@ -89,7 +89,9 @@ class L2:
 
     def pass_through(self, operands: Operands) -> CacheState:
         if self._hits_throughout(operands):
-            return tuple.__new__(CacheState, (operands.all_found, 0.0, self.size, operands.homes))
+            return tuple.__new__(
+                CacheState, (operands.all_found, 0.0, self.size, operands.homes, False)
+            )
         resident, cached, touched = operands.none_found.copy(), operands.cached, operands.touched
         for number, start, end, use in cached:
             if share := self._found(start, end, use, cached, touched):

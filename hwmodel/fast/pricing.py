@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import compress
 from typing import Any, NamedTuple
 
+from hwmodel.fast.reuse import sector_bytes
 from hwmodel.program.instructions import (
     Body,
     Instruction,
@@ -136,6 +137,8 @@ class Pricer:
         self.state_size = self.first_flag + self.lanes.count * stage.flags
         self.scalars = [lane * PIPES + s for lane in range(self.lanes.count) for s in SCALARS]
         self.access_pipes = [Pipe.MTE2] * len(miss_shares)
+        # For each byte of an access, by its largest copy.
+        self.bank_cycles, self._largest = [0.0] * len(miss_shares), [0.0] * len(miss_shares)
         self._bodies: dict[Body, PricedBody] = {}
         self._instructions: dict[int, _Price] = {}
         self._wirings: dict[Fields, _Wiring] = {}
@@ -181,6 +184,10 @@ class Pricer:
                 occupancy, latency, missed = occupancy + held, latency + late, (held, late)
             amounts.append((MISS_CYCLES + work.access, cost.miss_cycles))
             self.access_pipes[work.access] = pipe
+            if cost.link_bytes > self._largest[work.access]:
+                self._largest[work.access] = cost.link_bytes
+                touched = sector_bytes(work, self.chip.sram.sector)
+                self.bank_cycles[work.access] = cost.bank_cycles / touched
         times = (issue, occupancy, latency, missed, cost.early, instruction)
         priced, issued = [], []
         for lane in lanes:

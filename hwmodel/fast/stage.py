@@ -99,9 +99,11 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     ends = _running_total(np.array([run.durations for run in runs], np.float64) + 1e-6)
     slowest = int(ends[:, -1].argmax())
     tasks = np.array([body.totals for body in bodies])[columns]
-    demands = np.zeros((7, *columns.shape))
+    demands = np.zeros((8, *columns.shape))
     demands[:4] = _link_bytes(tasks, columns, weights, traffic) * weights[:, None]
-    demands[4:, slowest] = _load_pipe(tasks[slowest], traffic, pricer.access_pipes)
+    demands[4:7, slowest] = _load_pipe(tasks[slowest], traffic, pricer.access_pipes)
+    awaited_bytes = traffic.body_bytes[columns[slowest]] * traffic.awaited.T
+    demands[7, slowest] = awaited_bytes @ pricer.bank_cycles
 
     # A task draws its bytes evenly until its loads end, which is its drain before its own end.
     length, own = float(ends[slowest, -1]), [*filter(None, task_lists[slowest])] or [0]
@@ -118,6 +120,9 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     alone = _with_misses(priced_us, busy, loading, missing)
     link_us = np.maximum(ddr_us, sram_us)
     lengths = _shared(alone, link_us, loading + missing, priced_us - busy, chip)
+    if drawn[7].any():
+        delay = drawn[7] / chip.clock * ddr_us
+        lengths = np.maximum(lengths, _under_load(priced_us, busy, loading, missing, delay))
 
     first_task, miss_us = stage.bodies[own[0]], alone - priced_us
     if bodies[own[0]].has_loops and (ddr_us > alone / 2).any():
@@ -191,6 +196,19 @@ def _with_misses(time: Floats, busy: Floats, loading: Floats, missing: Floats) -
     idle = time - busy
     exposed = np.minimum(idle / (loading + 1e-12), 1.0)
     return idle + np.maximum(busy + exposed * missing, loading + missing)
+
+
+def _under_load(
+    time: Floats, busy: Floats, loading: Floats, missing: Floats, delay: Floats
+) -> Floats:
+    """As `_with_misses`, with waits for DDR's banks. These are delay / T, as DDR's load is.
+
+    Each term of the maximum becomes T = a + b / T, and so T = (a + √(a² + 4b)) / 2.
+    """
+    idle = time - busy
+    exposed = np.minimum(idle / (loading + 1e-12), 1.0)
+    a = np.array([time + exposed * missing, idle + loading + missing])
+    return np.asarray((a + np.sqrt(a * a + 4 * np.array([exposed * delay, delay]))).max(axis=0) / 2)
 
 
 def _shared(alone: Floats, link: Floats, loading: Floats, idle: Floats, chip: Chip) -> Floats:

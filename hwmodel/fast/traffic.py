@@ -19,6 +19,7 @@ class DdrTraffic(NamedTuple):
     body_bytes: Floats  # as in Reuse
     fetched: Floats  # the share of a read's bytes that come from DDR
     further: Floats  # of that, what is above the least of any wave
+    awaited: Floats  # the share that it fetches, or waits for another core to fetch
     miss_shares: list[list[float]]  # for each access, as a Pricer takes them
     first_wave: list[tuple[float, float]]  # what each fetches then, and what it waits for
     passes: list[float]  # how often an access covers what it fetches; 0 if it has no use for DDR
@@ -121,6 +122,7 @@ class Footprint:
             found.body_bytes,
             fetched,
             further,
+            awaited,
             miss_shares,
             first_wave,
             passes,

@@ -16,6 +16,8 @@ from hwmodel.spec.chip import Amount, Chip
 
 # No measurement has a pitch that would crowd the banks more.
 _MOST_IN_ONE_BANK = 4
+# The most rows of which a copy's latency was measured.
+_ROWS_IN_CONVERSION = 256
 # These go element by element, so narrower elements make a repeat longer.
 _ELEMENT_RATE = frozenset({"exp", "div", "gather", "sort"})
 
@@ -28,6 +30,7 @@ class Cost(NamedTuple):
     instructions: int = 1
     miss_cycles: float = 0.0  # how much longer it holds the pipe if all its bytes come from DDR
     early: int = 0  # cycles before its end at which others may go on
+    bank_cycles: float = 0.0  # how much longer again than `miss_cycles`, if DDR is fully busy
 
 
 def cost_of(work: Work, chip: Chip) -> Cost:
@@ -89,7 +92,9 @@ def _transfer_cost(work: Transfer, chip: Chip) -> Cost:
     if work.reformat and work.alignment < BLOCK_BYTES:
         burst = max(burst, work.burst_bytes / sram.shifted_width)
     occupancy = ceil(route.setup + work.bursts * burst + _bank_waits(work, moved, chip))
-    from_ddr = moved / chip.ddr.core_width + chip.ddr.burst
+    latency += work.reformat * min(work.bursts, _ROWS_IN_CONVERSION) * sram.reformat_latency
+    runs = 1 if work.adjoining else work.bursts
+    from_ddr = moved / chip.ddr.core_width + chip.ddr.burst * runs / max(work.bursts, 1)
     drains = work.route == "l0c_to_gm" and not work.handover
     return Cost(
         issue,
@@ -98,6 +103,7 @@ def _transfer_cost(work: Transfer, chip: Chip) -> Cost:
         link_bytes=moved * work.bursts * work.lanes,
         miss_cycles=work.bursts * max(from_ddr - burst, 0.0),
         early=round(latency + min(chip.cube.drain_overlap, occupancy)) if drains else 0,
+        bank_cycles=runs * chip.ddr.bank_wait,
     )
 
 
@@ -114,6 +120,7 @@ def _scattered_cost(work: Transfer, chip: Chip) -> Cost:
         occupancy=work.bursts * pace,
         link_bytes=work.bursts * one.link_bytes,
         instructions=work.bursts,
+        bank_cycles=0.0,  # its pace leaves time for those waits
         miss_cycles=work.bursts * max(one.occupancy + one.miss_cycles - pace, 0.0),
     )
 

@@ -78,6 +78,7 @@ class Transfer(NamedTuple):
     lanes: int = 1  # vector cores that each make this copy
     handover: bool = False  # another core waits for it
     pitch: int = 0  # the greatest power of two that divides the steps between bursts
+    adjoining: bool = False  # its bursts share DDR's pages, with each other or other cores'
     scattered: bool = False  # each burst is a copy of its own, from an address that UB holds
 
 

@@ -26,12 +26,13 @@ PINNED = 2.0
 
 
 class CacheState(NamedTuple):
-    """L2 as one launch finds it."""
+    """The caches as one launch finds them."""
 
     resident: tuple[float, ...]  # the share of each operand that it will find there, or PINNED
     write_back: float  # earlier kernels' dirty bytes that it evicts, for each byte that it touches
     size: int  # what pinned ranges leave for caching
     homes: tuple[int, ...] = ()  # if operands share addresses: for each, the first that has them
+    is_code_cold: bool = False  # it has left the instruction caches
 
     def home(self, operand: int) -> int:
         return self.homes[operand] if operand < len(self.homes) else operand
@@ -137,6 +138,9 @@ class KernelTiming(ABC):
     def __init__(self, source: LoadedProgram, cache_state: CacheState) -> None:
         self.source, self.cache_state = source, cache_state
         self.launch_us = source.launch_us
+        if cache_state.is_code_cold:
+            cores = max(source.cube_cores, source.vector_cores)
+            self.launch_us += source.chip.scalar.cold_fetch * cores
 
     @property
     @abstractmethod

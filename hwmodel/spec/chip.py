@@ -74,6 +74,8 @@ class Scalar(Section):
     ub_access: Cycles = Field(10, description="Reading one value from UB, or writing one")
     arithmetic: Cycles = Field(2, description="One operation on registers")
     fetch: Time = Field(description="A first jump to a piece of a kernel's code, for each core")
+    cached_operators: Count = Field(8, description="Whose code the instruction caches hold")
+    cold_fetch: Time = Field(0, description="Refilling them for any other operator, for each core")
     queue_depth: Count = Field(description="How many instructions issue may run ahead")
 
 
@@ -162,6 +164,7 @@ class Ddr(Section):
     latency: Cycles = Field(description="Added to a read that misses the SRAM")
     core_width: Width = Field(description="The most that one core draws from DDR")
     burst: Cycles = Field(description="Added to each contiguous run of bytes that misses")
+    bank_wait: Cycles = Field(0, description="Added to such a run again, times DDR's load")
 
     def busy_bytes(self, read: Amount, written: Amount) -> Amount:
         """What DDR could move at its peak in the time that these bytes take."""
@@ -181,6 +184,7 @@ class Sram(Section):
     bank_wait: Cycles = Field(description="For each line that queues at a crowded bank")
     realign: Cycles = Field(description="Added to a run of bytes that starts inside a 32 B block")
     reformat_width: Width = Field(description="ND to NZ conversion on the way to a core")
+    reformat_latency: Cycles = Field(0, description="How much later it lands, for each row")
     shifted_width: Width = Field(description="The same for rows that start inside a 32 B block")
 
     @model_validator(mode="before")

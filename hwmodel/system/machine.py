@@ -13,6 +13,7 @@ from simpy.core import EmptySchedule
 from hwmodel.fast.l2 import L2
 from hwmodel.program.addresses import Range
 from hwmodel.spec.chip import Chip
+from hwmodel.system.code_cache import CodeCache
 from hwmodel.system.dispatch import Dispatcher
 from hwmodel.system.links import Link, Network
 from hwmodel.system.trace import Span, Trace, record
@@ -113,6 +114,7 @@ class Machine:
         self.env, self.network = self.clock.env, self.clock.network
         self.trace = Trace(chip)
         self.host = Host(self)
+        self.code = CodeCache(chip.scalar.cached_operators)
         self.dispatcher = Dispatcher(chip, self.env)
         self.l2 = L2(chip.sram.size)
         self.only_estimates = False  # every kernel then takes the fast engine, as in a dry run

@@ -35,6 +35,7 @@ class KernelTask(Task):
             yield claim.ready
         try:
             state = machine.l2.pass_through(program.operands_at(self.ranges))
+            state = machine.code.launch(self.name, state)
             start = env.now + machine.chip.launch.gap
             timing: KernelTiming
             if program.exact and not machine.only_estimates:
@@ -61,7 +62,8 @@ class KernelTask(Task):
         if self.program.exact and not machine.only_estimates:
             return None
         program = self.program if self.late_program is None else self.late_program()
-        timing = program.estimate(machine.l2.pass_through(program.operands_at(self.ranges)))
+        state = machine.l2.pass_through(program.operands_at(self.ranges))
+        timing = program.estimate(machine.code.launch(self.name, state))
         gap = machine.chip.launch.gap
         end_us = now_us + (gap + timing.launch_us)
         for segment in timing.segments:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 from hwmodel.fast.l2 import L2
 from hwmodel.program.timing import CacheState, KernelTiming
 from hwmodel.spec.chip import Chip
+from hwmodel.system.code_cache import CodeCache
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.validation import Validation, validation_of
 from opbase.frontends.msprof.dataflow import Dataflow
@@ -58,6 +59,7 @@ def plan_steps(profile: Profile, chip: Chip, exact: bool, assumed: Assumptions) 
     rows = completed(profile, assumed)
     known: dict[Row, RowKernel] = {}
     caches = defaultdict[str, tuple[L2, Dataflow]](lambda: (L2(chip.sram.size), Dataflow()))
+    code = defaultdict[str, CodeCache](lambda: CodeCache(chip.scalar.cached_operators))
     steps = []
     for number, row in enumerate(rows):
         needs_name = is_written_call(row.name) or row.is_communication
@@ -76,7 +78,8 @@ def plan_steps(profile: Profile, chip: Chip, exact: bool, assumed: Assumptions) 
             in_place = "inplace" in row.name.lower() and "copy" not in row.name.lower()
             in_place |= compiled.operator.name in _ALWAYS_IN_PLACE
             ranges = dataflow.ranges(compiled, in_place)
-            steps.append(Step(kernel, cache.launch(ranges, compiled.timed.uses)))
+            state = cache.launch(ranges, compiled.timed.uses)
+            steps.append(Step(kernel, code[row.device].launch(row.op_type, state)))
     return steps
 
 

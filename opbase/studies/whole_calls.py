@@ -71,14 +71,14 @@ def _w8a8_linear(row: _Cells, chip: Chip, exact: bool) -> tuple[str, float]:
     m, n, k = row.counts("m", "n", "k")
     with Device(chip, values=False, exact=exact) as device:
         x, scale = create_tensor((m, k), "bfloat16"), create_tensor((n,), "float32")
-        weights = [create_tensor((n, k), "int8") for _ in range(_ROTATED_WEIGHTS)]
+        weights = [create_tensor((k, n), "int8", format="NZ") for _ in range(_ROTATED_WEIGHTS)]
         quantized = create_tensor((m, k), "int8"), create_tensor((m,), "float32")
         out = create_tensor((m, n), "bfloat16")
 
         def call(number: int) -> None:
             rows, row_scale = ops.dynamic_quant(x, out=quantized)
             inputs = rows, weights[number], scale, row_scale
-            ops.quant_matmul(*inputs, transpose_b=True, out_dtype="bfloat16", out=out)
+            ops.quant_matmul(*inputs, out_dtype="bfloat16", out=out)
 
         return "w8a8_linear", _period_us(device, call, len(weights))
 

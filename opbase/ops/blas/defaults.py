@@ -34,6 +34,7 @@ _WORTH_A_COPY = 384 * 1024
 _UNFOLDING = (3 / 8, 3 / 4)
 # Each tile of a convolution loads its patch in short runs, with a halo, however few its channels.
 _WORTH_A_PATCH = 4 * 1024
+_SHARE_OF_L2, _MOST_SHARERS = 100 / 192, 6
 _USUAL_SIDES = (16, 32, 64, 96, 128, 192, 256, 512)
 _BALANCED_TILES = 12
 
@@ -60,6 +61,8 @@ def complete(given: Mapping[str, Any], problem: Problem, chip: Chip) -> Policy:
     if problem.taps > 1 and most >= (block := problem.taps * problem.k_unit):
         depth = min(round_up(depth, block), max(most // block * block, depth))
     policy = policy._replace(l1=given.get("l1") or (rows, cols, depth), l0=l0)
+    if not given.keys() & {"l2", "swizzle"} and not policy.split and policy.split_k == 1:
+        policy = policy._replace(l2=_l2_block(problem, policy, chip))
     if "realign" not in given and any(problem.misaligned):
         policy = policy._replace(realign=_realigning_pays(problem, policy, chip))
     check_fit(policy, problem, chip)
@@ -99,6 +102,31 @@ def _parts_of_k(problem: Problem, cores: int) -> int:
     return min(cores // tiles, _MOST_PARTS) if problem.k >= _LONG_K and 2 * tiles < cores else 1
 
 
+def _l2_block(problem: Problem, policy: Policy, chip: Chip) -> tuple[int, int] | None:
+    """If the matrices overflow L2: the block that fits it and leaves fewest cores on one tile."""
+    (height, width, _), cores = policy.l1, policy.cores or chip.cores
+    room = problem.dtype.elements_in(int(chip.sram.size * _SHARE_OF_L2))
+
+    def fits(m: int, n: int) -> bool:
+        return (m + n) * problem.k + m * n <= room
+
+    if fits(problem.m, problem.n):
+        return None
+    heights, widths = _cuts(problem.m, height, cores), _cuts(problem.n, width, cores)
+    blocks = [block for block in product(heights, widths) if fits(*block)]
+    return min(blocks, key=lambda b: (heights[b[0]] + widths[b[1]], sum(b)), default=None)
+
+
+def _cuts(size: int, tile: int, cores: int) -> dict[int, int]:
+    """Sides of a block, each with how many cores then share a row or column of the last block."""
+    tiles, found = ceil_div(size, tile), {}
+    for count in {max(size // (tile * side), 1) for side in range(1, cores + 1)}:
+        side = ceil_div(tiles, count)
+        if (sharers := ceil_div(cores, (tiles - 1) % side + 1)) <= _MOST_SHARERS:
+            found[side * tile] = sharers
+    return found
+
+
 def _realigning_pays(problem: Problem, policy: Policy, chip: Chip) -> bool:
     rows, cols = min(policy.l1[0], problem.m), min(policy.l1[1], problem.n)
     waves = ceil_div(
@@ -127,6 +155,9 @@ def _output_tile(problem: Problem, chip: Chip, policy: Policy) -> tuple[int, int
         return rows, cols
     heights = _sides(rows, problem.transposed[0], problem, chip)
     widths = _sides(cols, not problem.transposed[1], problem, chip)
+    if problem.blocked_b:
+        most = min(2 * base[1], _padded(problem.n), max(widest_l0(problem, chip), cols))
+        widths = {side: side for side in (cols, most, *range(problem.k_unit, most, problem.k_unit))}
     return _best_first(heights, widths, problem, chip, policy)[0]
 
 
@@ -155,8 +186,11 @@ def _sides(most: int, is_contiguous: bool, problem: Problem, chip: Chip) -> Side
     """A side that is contiguous in memory keeps to sizes that load in whole requests."""
     if not is_contiguous:
         return {side: side for side in range(most, 0, -FRACTAL_ROWS)}
+    # A row of a matrix takes about as long as this to load, however short it is.
+    least_bytes = chip.sram.line // 2 if problem.taps == 1 else chip.sram.sector
+    least = problem.dtype.elements_in(least_bytes)
     aligned = [most, *[side for side in (128, 64, 32, 16) if side < most]]
-    return {side: max(side, problem.dtype.elements_in(chip.sram.sector)) for side in aligned}
+    return {side: max(side, least) for side in aligned}
 
 
 def _padded(size: int) -> int:

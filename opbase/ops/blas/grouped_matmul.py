@@ -84,7 +84,8 @@ class GroupedMatmul(MatmulOperator):
         groups, height = typical_group(self.group_list or self.assumed_ends, weight.shape[0], m)
         has_bias = len(optional) > (self.group_list is None)
         transposed = (False, self.transpose_b)
-        return Problem(height, n, k, x.dtype, groups, transposed, has_bias)
+        problem = Problem(height, n, k, x.dtype, groups, transposed, has_bias)
+        return problem._replace(blocked_b=weight.format.is_blocked)
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None

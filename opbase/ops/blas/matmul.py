@@ -77,7 +77,8 @@ class Matmul(MatmulOperator):
             count, m = 1, count * m
         transposed = (self.transpose_a, self.transpose_b)
         misaligned = (is_misaligned(a), is_misaligned(b))
-        return Problem(m, n, k, a.dtype, count, transposed, bool(rows), misaligned)
+        problem = Problem(m, n, k, a.dtype, count, transposed, bool(rows), misaligned)
+        return problem._replace(blocked_b=b.format.is_blocked)
 
     def least_time_us(self, chip: Chip, inputs: Sequence[Layout], tiling: Tiling) -> float:
         a, problem = inputs[0], self.problem(*inputs)

@@ -16,6 +16,11 @@ def output_tiles(
     band, by_columns = (
         (swizzle, int(swizzle > 0 and m <= n)) if isinstance(swizzle, int) else swizzle
     )
+    if policy.l2 is not None:
+        height, width = ceil_div(policy.l2[0], policy.l1[0]), ceil_div(policy.l2[1], policy.l1[1])
+        for matrix, point in tk.grid(batch, rows * cols, cores=policy.cores):
+            yield matrix, *_diagonal(point, rows, cols, min(height, rows), min(width, cols))
+        return
     if policy.split is None:
         for matrix, point in tk.grid(batch, rows * cols, cores=policy.cores):
             yield matrix, *_swizzled(point, rows, cols, band, by_columns)
@@ -44,3 +49,18 @@ def _swizzled(
     col = inside // height
     col = tk.select(number % 2, cols - 1 - col, col)
     return tk.bounded(number * band + inside % height, 0, rows - 1), tk.bounded(col, 0, cols - 1)
+
+
+def _diagonal(
+    point: tk.Int, rows: int, cols: int, height: int, width: int
+) -> tuple[tk.Int, tk.Int]:
+    """Takes block after block along its diagonals, so that few cores want one operand at a time."""
+    down, in_band = point // (height * cols), point % (height * cols)
+    own_rows = tk.minimum(height, rows - down * height)
+    across, inside = in_band // (own_rows * width), in_band % (own_rows * width)
+    own_cols = tk.minimum(width, cols - across * width)
+    if height > width:
+        i, j = inside % own_rows, (inside // own_rows + inside % own_rows) % own_cols
+    else:
+        i, j = (inside // own_cols + inside % own_cols) % own_rows, inside % own_cols
+    return tk.bounded(down * height + i, 0, rows - 1), tk.bounded(across * width + j, 0, cols - 1)

@@ -29,6 +29,7 @@ class Problem(NamedTuple):
     taps: int = 1  # of a convolution, which loads whole channels of that many terms
     width: int = 1  # of its output image, since a tile takes whole rows of that
     only_scales: bool = False  # the cube adds none of the rows
+    blocked_b: bool = False  # B lies in fractals already, so any whole number of them loads well
 
     @property
     def has_bias(self) -> bool:
@@ -56,6 +57,7 @@ class Policy(NamedTuple):
     cores: int | None = None
     split: tuple[int, int] | None = None  # the output as that many rectangles, one for each core
     swizzle: int | tuple[int, int] = 3  # tiles in a band, and 0 for bands of rows or 1 for columns
+    l2: tuple[int, int] | None = None  # the output in blocks this large, in place of bands
     split_k: int = 1
     realign: bool = False  # first copy operands whose rows start inside a 32-byte block
     tile: int = 8192  # elements that a vector core finishes at a time
@@ -123,6 +125,9 @@ def check_values(given: Mapping[str, Any], problem: Problem, chip: Chip) -> None
             cores = given.get("cores") if _is_whole(given.get("cores")) else chip.cores
             is_legal = _are_whole(value, 2) and value[0] * value[1] <= cores
             _require(is_legal, key, value, f"[parts of M, parts of N] for at most {cores} cores")
+        elif key == "l2":
+            _require(_are_whole(value, 2), key, value, "[M, N] of a block of the output")
+            _require(not given.get("split"), key, value, "left out where `split` is given")
         elif key == "realign":
             _require(isinstance(value, bool), key, value, "true or false")
         elif key == "swizzle":

@@ -58,7 +58,15 @@ class Convolution(CubeOperator):
     """
 
     channels_first = takes_blocked_images = True
-    fixed_keys: tuple[str, ...] = ("depth_a", "depth_b", "split", "swizzle", "realign", "split_k")
+    fixed_keys: tuple[str, ...] = (
+        "depth_a",
+        "depth_b",
+        "split",
+        "swizzle",
+        "l2",
+        "realign",
+        "split_k",
+    )
 
     def set_up(
         self, stride: Sizes, padding: Padding, dilation: Sizes, groups: int, hf32: bool

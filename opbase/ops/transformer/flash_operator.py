@@ -47,12 +47,14 @@ class FlashOperator(AttentionOperator):
         tasks = batch * heads // tile.heads * ceil_div(length, rows)
         cores = given.get("cores") or chip.cores
         cores_for_a_task = cores // max(tasks, 1)
-        is_uniform = length >= rows and not self.causal
         keys = self.longest(inputs)
         if self.window:
             keys = min(keys, length + self.window)
         cols, chunk = 4 * SIDE, 16 * max(chip.vector_cores_per_core, 1)
-        in_turn = 2 if is_uniform and tasks >= 4 * cores else 1
+        # Causal tasks differ in length, so it takes more of them to even out pairs. The vendor's
+        # causal kernel for grouped heads does not pair them.
+        is_paired = length >= rows and (not self.causal or heads == kv_heads)
+        in_turn = 2 if is_paired and tasks >= (32 if self.causal else 4) * cores else 1
         # Long blocks only make up for hand-overs through global memory. Shorter ones stay in UB,
         # and waste less on a causal diagonal; more heads in turn then keep the pipeline full.
         short = handover_spaces(chip, inputs[0].dtype, rows, depth, depth, cols // 2, chunk * 2)

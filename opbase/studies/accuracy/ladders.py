@@ -18,10 +18,11 @@ from opbase.studies.replay import benchmarked
 
 _SQUARE = Layout.dense((8192, 8192), DType.FLOAT16)
 _BASE = {"l1": (128, 256, 64), "l0": (128, 256, 64)}
+_ALONE = {"buffers": 1, "cores": 1, "swizzle": 0}
 _SPLIT = _BASE | {"split": (4, 6)}
 TILINGS: dict[tuple[str, int], dict[str, Any]] = {
-    ("matmul", 0): {"l1": (64, 64, 64), "l0": (64, 64, 64), "buffers": 1, "cores": 1},
-    ("matmul", 1): {**_BASE, "buffers": 1, "cores": 1},
+    ("matmul", 0): {"l1": (64, 64, 64), "l0": (64, 64, 64), **_ALONE},
+    ("matmul", 1): _BASE | _ALONE,
     ("matmul", 3): {**_SPLIT, "buffers": 1},
     ("matmul", 4): {**_SPLIT, "depth_a": 128},
     ("matmul", 5): {**_SPLIT, "depth_a": 512, "depth_b": 256},
@@ -32,7 +33,6 @@ TILINGS: dict[tuple[str, int], dict[str, Any]] = {
     ("add", 5): {"tile": 16384, "buffers": 2, "bypass": (0, 1)},
     ("add", 6): {"tile": 16256, "buffers": 2, "bypass": (0, 1)},
 }
-OUTSIDE_THE_FIT = {("matmul", 0), ("add", 6)}
 _PIPES = {
     "matmul": {"cube": Pipe.CUBE, "scalar": Pipe.SCALAR, "mte1": Pipe.MTE1, "mte2": Pipe.MTE2,
                "fix": Pipe.FIX},

@@ -34,9 +34,9 @@ class Source(NamedTuple):
 
 
 TABLES = (
-    Source("gemm-910b2", "ascend910b2", 1.3, 120),
-    Source("attention-910b2", "ascend910b2", 0.8, 45),
-    Source("cube-910b2", "ascend910b2", 0.8, 60),
+    Source("gemm-910b2", "ascend910b2", 1.4, 200),
+    Source("attention-910b2", "ascend910b2", 1.0, 90),
+    Source("cube-910b2", "ascend910b2", 1.0, 60),
     Source("vector-910b2", "ascend910b2", 0.8, 100),
 )
 PROFILES = (

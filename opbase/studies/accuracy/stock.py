@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opbase.core.chips import load_chip
-from opbase.studies.accuracy.ladders import OUTSIDE_THE_FIT, cold_cache, rungs
+from opbase.studies.accuracy.ladders import cold_cache, rungs
 from opbase.studies.accuracy.sources import LADDERS, PROFILES, TABLES, Source
 from opbase.studies.calibration.fit import Fit, Settings
 from opbase.studies.calibration.parameters import Parameter, parameters_for
@@ -15,7 +15,9 @@ BASE = "ascend910b2"
 # These belong to the design and not to one card, so `calibrate` leaves them alone.
 _OF_THE_DESIGN = (
     Parameter("ddr.queueing", 0.05, 1.0, 0.5),
-    Parameter("routes.gm_to_l1.latency", 100, 1500, 0.5),
+    Parameter("sram.reformat_latency", 0.5, 8, 0.5),
+    Parameter("ddr.bank_wait", 1, 20, 0.5),
+    Parameter("scalar.cold_fetch", 0.01, 0.15, 0.5),
     Parameter("ddr.burst", 0.2, 8, 0.7),
     Parameter("sram.bank_wait", 0.5, 12, 0.7),
     Parameter("sram.realign", 0.5, 40, 1.0),
@@ -27,7 +29,7 @@ _OF_THE_DESIGN = (
 )
 # Documented, measured or set by hand, so the refit leaves them alone.
 _KNOWN = (
-    "clock", "routes.gm_to_ub.width", "routes.ub_to_gm.width", "routes.l0c_to_gm.width",
+    "clock", "routes.gm_to_ub.width", "routes.ub_to_gm.width",
     "vector.startup", "launch.vector",
 )  # fmt: skip
 # With this much data the starting point hardly needs defending.
@@ -56,7 +58,6 @@ def drawn(source: Source, replayed: Replay, rows: Sequence[int]) -> Sequence[Sam
 
 def _ladder_samples(folder: Path) -> list[Sample]:
     found = rungs(LADDERS.path(folder), load_chip(LADDERS.chip))
-    found = [rung for rung in found if rung[:2] not in OUTSIDE_THE_FIT]
     weight = LADDERS.weight / len(found)
     return [
         Sample(rung.compiled.timed, cold_cache(rung.compiled), False, rung.measured_us, weight)

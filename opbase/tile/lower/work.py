@@ -10,6 +10,7 @@ from opbase.tile.ir import expr
 from opbase.tile.ir.memory import Ref, Storage
 from opbase.tile.ir.nodes import Compute, Copy, Instruction, Mmad, TracedKernel
 from opbase.tile.ir.plan import StagePlan
+from opbase.tile.ir.terms import level_of, linear_terms
 
 # UB's 16 bank groups of 32 bytes. A repeat reads half of them.
 _BANK_SPAN = 512
@@ -25,6 +26,7 @@ class _GlobalCopy(NamedTuple):
     for_cube: bool
     reformat: bool
     handover: bool
+    is_beside_others: bool  # its runs are whole lines, and other tasks take the bytes next to them
 
 
 class WorkDescriber:
@@ -55,7 +57,7 @@ class WorkDescriber:
             self._copies[copy] = self._global_copy(copy)
         if (known := self._copies[copy]) is None:
             return self._on_chip(copy, sizes)
-        dtype, strides, block_height, alignment, for_cube, reformat, handover = known
+        dtype, strides, block_height, alignment, for_cube, reformat, handover, is_beside = known
         lanes = min(self._plan.lanes_of(copy), sizes[0]) if len(sizes) > 1 else 1
         sizes = _one_lane(sizes, lanes)
         if block_height:
@@ -63,9 +65,8 @@ class WorkDescriber:
             return Transfer(copy.route, bursts, burst_bytes, 512, access, False, lanes)
         bursts, burst_bytes, step = _bursts(sizes, strides, dtype, for_cube)
         alignment, pitch = gcd(alignment, step), step & -step
-        return Transfer(
-            copy.route, bursts, burst_bytes, alignment, access, reformat, lanes, handover, pitch
-        )
+        placing = reformat, lanes, handover, pitch, is_beside or step == burst_bytes
+        return Transfer(copy.route, bursts, burst_bytes, alignment, access, *placing)
 
     def _on_chip(self, copy: Copy, sizes: Shape) -> Transfer:
         source = copy.reads[0]
@@ -96,7 +97,16 @@ class WorkDescriber:
             for_cube,
             reformat=for_cube and far is source and len(copy.sizes) > 1,
             handover=layout is None and far is target and self._plan.kind == "mixed",
+            is_beside_others=layout is not None and self._is_beside_others(far),
         )
+
+    def _is_beside_others(self, far: Ref) -> bool:
+        run = prod([size for size, step in zip(far.dims, far.strides, strict=True) if step == 1])
+        if far.dtype.nbytes(run) < self._plan.chip.sram.line or not self._plan.grids:
+            return False
+        level = level_of(self._plan.grids[0].index)
+        terms = linear_terms(far.offset).items()
+        return any(step == run and term is not None and term.level == level for term, step in terms)
 
     def _vector(self, compute: Compute, sizes: Shape) -> Work:
         tiles = (*compute.reads, *compute.writes)
