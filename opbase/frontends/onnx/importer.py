@@ -173,19 +173,3 @@ def load_network(path: Path) -> Network:
         return Network(model, path).checked()
     except OpbaseError as error:
         raise model_error(path, error) from None
-
-
-def unsupported(model: onnx.ModelProto) -> list[str]:
-    return Network(model).unsupported()
-
-
-def evaluate(
-    model: onnx.ModelProto, inputs: Sequence[Array], floats: DType | None = None
-) -> list[Array]:
-    """Runs a model on the current device, one launch at a time, and gives its outputs."""
-    network = Network(model).checked()
-    given = {each.name: np.asarray(x) for each, x in zip(network.inputs, inputs, strict=True)}
-    values = network.start(floats, given)
-    tensors = {name: values.upload(Constant.of(array), name) for name, array in given.items()}
-    outputs = network.launch(values, tensors)
-    return [network.as_declared(name, tensor.numpy(), floats) for name, tensor in outputs.items()]

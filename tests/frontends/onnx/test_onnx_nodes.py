@@ -12,9 +12,11 @@ import numpy as np
 from onnx.backend.test.case.node import collect_testcases
 
 import opbase as ob
-from opbase.frontends.onnx.importer import evaluate, unsupported
+from opbase.frontends.onnx.file import Constant
+from opbase.frontends.onnx.importer import Network
 from opbase.frontends.onnx.node import CONVERTERS
 from opbase.frontends.onnx.values import Unsupported
+from opbase.runtime.device import InOrder
 
 # As in NumPy, the extreme of nothing is an error.
 EMPTY_EXTREMES = {
@@ -33,12 +35,21 @@ def applies(case):
         and len(case.model.graph.node) == 1
         and all(getattr(each, "dtype", np.dtype(object)).name in DTYPES for each in arrays)
         and min(opset.version for opset in case.model.opset_import) >= 7
-        and not unsupported(case.model)
+        and not Network(case.model).unsupported()
     )
 
 
+def evaluate(model, inputs, floats):
+    network = Network(model)
+    given = {each.name: np.asarray(x) for each, x in zip(network.inputs, inputs, strict=True)}
+    values = network.start(floats, given)
+    tensors = {name: values.upload(Constant.of(array), name) for name, array in given.items()}
+    outputs = network.launch(values, tensors)
+    return [network.as_declared(name, tensor.numpy(), floats) for name, tensor in outputs.items()]
+
+
 def outcome(case):
-    with ob.Device("ascend910b2", check=True) as device:
+    with ob.Device("ascend910b2", check=True, scheduler=InOrder()) as device:
         for inputs, outputs in case.data_sets:
             is_double = any(each.dtype == np.float64 for each in (*inputs, *outputs))
             results = evaluate(case.model, inputs, ob.DType.FLOAT32 if is_double else None)
