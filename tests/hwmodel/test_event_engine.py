@@ -11,7 +11,7 @@ from hwmodel.program.instructions import Pipe
 from hwmodel.program.lanes import Stall
 
 TILE = 8192  # bytes
-FREE_CYCLES = ("scalar.issue", "vector.startup", "ddr.latency", "ddr.burst")
+FREE_CYCLES = ("scalar.issue", "vector.startup", "ddr.latency", "ddr.burst", "ddr.bank_wait")
 FREE_TIMES = (
     "launch.vector", "launch.per_vector_core", "launch.gap", "scalar.fetch", "host.launch",
     "host.call", "host.kernel_load", "host.pool_alloc", "host.driver_alloc", "host_link.latency",
@@ -157,6 +157,52 @@ def test_each_line_has_its_cycles_and_stalls(exact):
     assert (load.file, load.line, store.line) == (__file__, first + 2, first + 3)
     assert (load.busy, store.busy) == ({Pipe.VECTOR_MTE2: 64 + 100}, {Pipe.MTE3: 64 + 50})
     assert (load.stalls, store.stalls) == ({Stall.MISS: 64}, {Pipe.VECTOR_MTE2: 228})
+
+
+def load_rows(x, out, *, width, alone):
+    """One core takes 16 short rows, in one task or in each of two that lie side by side."""
+    for i in tk.grid(1 if alone else 2, cores=1):
+        tile = tk.copy(x.tiles(16, width)[0, i], tk.UB())
+        tk.copy(tile, out.tiles(16, width)[0, i])
+
+
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize(("alone", "waits"), [(True, 16), (False, 1)])
+def test_runs_wait_for_banks_unless_other_tasks_take_the_bytes_beside(exact, alone, waits):
+    def duration(bank_wait):
+        chip = ob.load_chip(CHIP, {"ddr.bank_wait": f"{bank_wait} cycles"})
+        with ob.Device(chip, values=False, exact=exact) as device:
+            x, out = (ob.create_tensor((16, 1024), "float16") for _ in range(2))
+            ob.launch_kernel(load_rows, x, out=out, tiling={"width": 256, "alone": alone})
+        return device.trace.kernels[0].duration_us / (1 if alone else 2)
+
+    # Each run waits 2 cycles times DDR's load, which the fast engine averages over the store too.
+    assert 2 * waits / 3 < duration(2) - duration(0) <= 2 * waits + 0.01
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_an_operator_that_left_the_instruction_cache_fetches_its_code(exact):
+    chip = ob.load_chip(CHIP, {"scalar.cached_operators": 2, "scalar.cold_fetch": "5 us"})
+    names = ["relu", "abs", "relu", "neg", "relu", "abs"]
+    with ob.Device(chip, values=False, exact=exact) as device:
+        x = ob.create_tensor((16,), "float16")
+        for name in names:
+            getattr(ob.ops, name)(x)
+            ob.synchronize()
+    assert [span.timing.launch_us for span in device.trace.kernels] == [0, 0, 0, 5, 0, 5]
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_copy_to_fractals_lands_later_by_its_rows(exact):
+    def duration(latency):
+        chip = ob.load_chip(CHIP, {"sram.reformat_latency": f"{latency} cycles"})
+        with ob.Device(chip, values=False, exact=exact) as device:
+            a, b = ob.create_tensor((48, 64), "float16"), ob.create_tensor((64, 16), "float16")
+            ob.ops.matmul(a, b, tiling={"l1": (48, 16, 64)})
+        return device.trace.kernels[0].duration_us
+
+    # B is loaded last, and has 64 rows.
+    assert duration(3) - duration(0) == pytest.approx(3 * 64, abs=0.01)
 
 
 def test_a_box_touches_the_sectors_of_its_bytes():

@@ -84,6 +84,10 @@ def _catlass_limits(policy: Policy, problem: Problem, chip: Chip) -> Iterator[st
         )
     if policy.split:
         yield "// Timed with a rectangle of tiles for each core; the scheduler deals them in turn."
+    if policy.l2:
+        yield "// Timed in blocks of {} x {}, along diagonals; the scheduler goes by bands.".format(
+            *policy.l2
+        )
     if policy.realign:
         yield "// Timed with misaligned operands padded first, which needs a padding kernel."
 
@@ -116,6 +120,7 @@ def _as_rectangles(policy: Policy, problem: Problem, chip: Chip) -> Policy:
         cores=down * across,
         split=(down, across),
         swizzle=(0, int(starts_down)),
+        l2=None,
         split_k=1,
         realign=False,
     )

@@ -44,6 +44,30 @@ def test_a_split_gives_each_core_a_rectangle(timed):
     assert works[stage.schedule].sum(0).tolist() == ([16 * 6] * 5 + [16 * 2]) * 4
 
 
+def test_matrices_that_overflow_l2_go_in_blocks_that_fit_it(timed):
+    assert chosen(timed("matmul", *SQUARE))["l2"] is None
+    large = (512, 8192), (8192, 12288)
+    assert chosen(timed("matmul", *large, tiling={"swizzle": 3}))["l2"] is None
+    trace = timed("matmul", *large)
+    m, n = chosen(trace)["l2"]
+    assert 2 * ((m + n) * 8192 + m * n) <= 100 << 20
+    assert trace.kernels[0].timing.ddr_read_bytes == pytest.approx(2 * 8192 * (512 + 12288), 0.05)
+
+
+@pytest.mark.parametrize("block", [(32, 48), (48, 32), (16, 16), (500, 64), (64, 500)])
+def test_blocks_cover_a_ragged_output_once(block, random, run, assert_close):
+    a, b = random((109, 24), "float32"), random((24, 171), "float32")
+    got = run("matmul", a, b, tiling={"l1": (16, 16, 24), "l2": block})
+    assert_close(got, a.astype(np.float64) @ b)
+
+
+def test_a_weight_in_fractals_is_cut_evenly_among_the_cores():
+    with ob.Device(values=False) as device:
+        weight = ob.create_tensor((4096, 24 * 352), "int8", format="NZ")
+        ob.ops.matmul(ob.create_tensor((1, 4096), "int8"), weight)
+    assert chosen(device.trace)["l1"][:2] == (16, 352)
+
+
 @pytest.mark.parametrize("buffer", ["l1", "l0a", "l0b", "l0c"])
 def test_the_default_fits_a_chip_with_a_small_buffer(buffer, random, run, assert_close):
     chip, a = (
@@ -107,7 +131,9 @@ def test_time_lies_above_its_bounds_and_near_exact(seed, rng, timed):
         ({"split": [5, 5]}, "at most 24 cores"),
         ({"swizzle": "zigzag"}, "'zigzag' must be"),
         ({"split_k": -1}, "split_k: -1"),
-        ({"l2": 1}, "unknown tiling key"),
+        ({"l3": 1}, "unknown tiling key"),
+        ({"l2": 1}, "of a block of the output"),
+        ({"l2": (256, 256), "split": (2, 2)}, "left out where"),
     ],
 )
 def test_an_illegal_tiling_names_its_key(tiling, message, timed):
