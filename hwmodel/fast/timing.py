@@ -40,7 +40,7 @@ class FastTiming(KernelTiming):
         self, source: LoadedProgram, cache_state: CacheState, stages: list[StageTiming]
     ) -> None:
         super().__init__(source, cache_state)
-        self._stages = stages
+        self.stage_timings = stages
         self.segments: list[Segment] = []
         for stage in stages:
             if self.segments:
@@ -52,7 +52,7 @@ class FastTiming(KernelTiming):
 
     @cached_property
     def stages(self) -> list[StageProfile]:
-        return [stage.profile() for stage in self._stages]
+        return [stage.profile() for stage in self.stage_timings]
 
     @property
     def ddr_us(self) -> float:
@@ -60,15 +60,15 @@ class FastTiming(KernelTiming):
 
     def expand(self, core: int = 0, limit: int = 100_000, vector_core: int = 0) -> list[PipeSpan]:
         spans, start_us = list[PipeSpan](), self.launch_us
-        for stage in self._stages:
+        for stage in self.stage_timings:
             if core < stage.stage.cores and len(spans) < limit:
                 spans += timeline(stage, core, vector_core, limit - len(spans), start_us)
             start_us += stage.shared_us[-1] + self.source.chip.launch.barrier
         return spans
 
     def _tallies(self) -> Iterator[tuple[Stage, Instruction, Floats]]:
-        for stage in self._stages:
-            limit = _SAMPLED_INSTRUCTIONS // len(self._stages)
+        for stage in self.stage_timings:
+            limit = _SAMPLED_INSTRUCTIONS // len(self.stage_timings)
             for instruction, row in instruction_tallies(stage, limit):
                 yield stage.stage, instruction, row
 

@@ -62,10 +62,16 @@ class TimedProgram(LoadedProgram):
         """The same from the fast engine."""
         timing = self._estimates.get(state)
         if timing is None:
-            each = zip(self.program.stages, self._footprint.traffic(state), strict=True)
-            stages = [self._time_stage(stage, traffic) for stage, traffic in each]
-            timing = self._estimates[state] = FastTiming(self, state, stages)
+            timing = self._estimates[state] = FastTiming(self, state, self._time_stages(state))
         return timing
+
+    def _time_stages(self, state: CacheState) -> list[StageTiming]:
+        """Cold code delays only the launch."""
+        other = self._estimates.get(state._replace(is_code_cold=not state.is_code_cold))
+        if other is not None:
+            return other.stage_timings
+        each = zip(self.program.stages, self._footprint.traffic(state), strict=True)
+        return [self._time_stage(stage, traffic) for stage, traffic in each]
 
     def _time_stage(self, stage: Stage, traffic: DdrTraffic) -> StageTiming:
         """States of the cache often differ only in what a stage does not read."""

@@ -41,6 +41,10 @@ class Network:
         self._settled = 0.0
         self._timer: simpy.Event | None = None
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._flows
+
     def start(self, duration: float, usage: Usage, limit: float = 1.0) -> Flow:
         """Each share in `usage` is at most 1. The flow never runs faster than `limit`."""
         flow = Flow(self.env, duration, usage, limit)

@@ -67,6 +67,13 @@ class Clock:
         is_alone = awaited is stream and len(self.busy_streams) == 1 and self.env.peek() == inf
         return count - stream.completed if is_alone else 0
 
+    def is_quiet_for(self, duration_us: float) -> bool:
+        """Whether no link is in use, and nothing can start for that long: the host waits too."""
+        awaited, count = self._awaited
+        if awaited is None or awaited.completed >= count or not self.network.is_idle:
+            return False
+        return self.env.peek() > self.env.now + duration_us
+
     def run_to(self, time_us: float) -> None:
         while self.env.peek() <= time_us:
             self.env.step()

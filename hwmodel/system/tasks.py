@@ -36,19 +36,22 @@ class KernelTask(Task):
         try:
             state = machine.l2.pass_through(program.operands_at(self.ranges))
             state = machine.code.launch(self.name, state)
-            start = env.now + machine.chip.launch.gap
+            gap = machine.chip.launch.gap
+            start = env.now + gap
             timing: KernelTiming
             if program.exact and not machine.only_estimates:
                 from hwmodel.event.kernel import EventTiming
 
                 timing = EventTiming(program, state, claim.speed)
                 claim.on_speed_up = timing.speed_up
-                yield env.timeout(machine.chip.launch.gap)
+                yield env.timeout(gap)
                 yield from timing.run(machine.memory, self.ranges)
             else:
                 timing = program.estimate(state)
-                yield env.timeout(machine.chip.launch.gap + timing.launch_us)
-                for duration, ddr, sram in timing.segments:
+                # A kernel that meets nothing needs one event, and no share of any link.
+                is_alone = claim.speed == 1 and machine.clock.is_quiet_for(gap + timing.duration_us)
+                yield env.timeout(gap + (timing.duration_us if is_alone else timing.launch_us))
+                for duration, ddr, sram in () if is_alone else timing.segments:
                     usage = ((machine.ddr, ddr), (machine.sram, sram))
                     flow = machine.network.start(duration, usage, claim.speed)
                     if claim.speed < 1:

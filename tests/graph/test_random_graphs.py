@@ -183,6 +183,29 @@ def test_the_short_cuts_for_lone_kernels_and_for_hits_change_no_time(chip, monke
 
     short = [spans(seed) for seed in range(6)]
     monkeypatch.setattr(Clock, "tasks_alone", lambda *_: 0)
+    monkeypatch.setattr(Clock, "is_quiet_for", lambda *_: False)
     monkeypatch.setattr(L2, "_hits_throughout", lambda *_: False)
+    for seed, times in enumerate(short):
+        assert times == pytest.approx(spans(seed), rel=1e-12)
+
+
+def test_the_short_cut_for_kernels_that_meet_nothing_changes_no_time_on_streams(monkeypatch):
+    """Small kernels end before the next is issued, and large ones overlap them and each other."""
+
+    def spans(seed):
+        choose = random.Random(seed)
+        with ob.Device(values=False, warm=True) as device:
+            streams = [ob.create_stream() for _ in range(3)]
+            tensors = [ob.create_tensor((n, n), "float16") for n in (16, 16, 16, 512, 2048)]
+            for _ in range(40):
+                ob.ops.relu(choose.choice(tensors), stream=choose.choice(streams))
+                if (chance := choose.random()) < 0.1:
+                    ob.stream_synchronize(streams[0])
+                elif chance < 0.2:
+                    _so_far = device.trace  # which runs the device up to the host's time
+        return [time for span in device.trace.kernels for time in (span.start_us, span.end_us)]
+
+    short = [spans(seed) for seed in range(6)]
+    monkeypatch.setattr(Clock, "is_quiet_for", lambda *_: False)
     for seed, times in enumerate(short):
         assert times == pytest.approx(spans(seed), rel=1e-12)

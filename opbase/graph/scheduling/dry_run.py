@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from copy import deepcopy
 from functools import cache
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ def dry_run(
     """
     shadow = Device(device.chip, values=False, exact=device.exact, sanitize=False, warm=device.warm)
     shadow.machine.only_estimates = True
-    shadow.machine.l2 = device.machine.l2.copy()
+    shadow.machine.l2, shadow.machine.code = device.machine.l2.copy(), deepcopy(device.machine.code)
     shadow.launches.loaded_kernels = device.launches.loaded_kernels.copy()
     shadow.launches.may_guess = True
     if host_is_free:
