@@ -50,7 +50,8 @@ class Reduction(RowOperator, Broadcasting):
         inputs, outputs = operands[: self.arity], operands[self.arity :]
         shape = np.broadcast_shapes(*[view.dims for view in inputs])
         axes = self.axes_of(self.axis, len(shape))
-        kept = [out.reshape(*with_ones(shape, axes)) for out in outputs]
+        # Gaps in a result would keep the input's axes from joining; flat, it goes through a copy.
+        kept = [out.reshape(out.size).reshape(*with_ones(shape, axes)) for out in outputs]
         return RowPlan([*inputs, *kept], shape, axes, tiling, keeps_rows=False)
 
     def compute(self, *operands: tk.View, **tiling: Any) -> None:

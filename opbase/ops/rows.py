@@ -130,7 +130,7 @@ class RowPlan:
         most = self.tiling["rows"] or tile
         if last in self.kept:
             strip = min(max(min(tile // length, share), _LEAST_STRIP), tile, most)
-            box = grown(box, shape, [last], strip, block)
+            box = grown(box, shape, [last], strip * prod(box), block)
         box = grown(box, shape, reversed(self.axes), tile, block)
         rows = min(most, share) // (box[last] if last in self.kept else 1)
         elements = min(tile, prod(box[:last]) * round_up(box[last], block) * rows)

@@ -21,6 +21,8 @@ from opbase.ops.templates.transfers import (
 _MOST_POINTS = 8192
 VECTOR_LANES = 64  # of float32
 _NARROW = VECTOR_LANES // 2
+# Wider gaps in one input would shrink the tiles of all the others too far.
+_MOST_SHARED_ROOM = 4
 
 
 def axis_runs(views: Sequence[tk.View], apart: Sequence[int] = ()) -> list[list[int]]:
@@ -191,10 +193,10 @@ def spread(tile: tk.View, like: tk.View) -> tk.View:
     return tk.transpose(repeated, *range(repeated.ndim))
 
 
-def is_narrow(views: Sequence[tk.View]) -> bool:
-    """Whether the last axis would leave most of the vector unit idle, and the one before not."""
-    *_, before, last = (1, *views[0].dims)
-    return last < _NARROW and before >= VECTOR_LANES and not any(x.format.is_blocked for x in views)
+def is_narrow(views: Sequence[tk.View], other: int = -2) -> bool:
+    """Whether the last axis would leave most of the vector unit idle, and the `other` not."""
+    dims, is_plain = views[0].dims, not any(view.format.is_blocked for view in views)
+    return is_plain and len(dims) > 1 and dims[-1] < _NARROW and dims[other] >= VECTOR_LANES
 
 
 def boxes(
@@ -217,8 +219,12 @@ def boxes(
     out, transposed = views[-1], any(map(is_transposed, views))
     has_rows = out.ndim > 1 and all(view.strides[-1] <= 1 for view in views)
     by_rows = not packed_under or (has_rows and out.dtype.nbytes(out.dims[-1]) >= packed_under)
-    if len(views) > 2 and has_rows and not by_rows and is_narrow(views):
-        views, transposed, has_rows = [view.T for view in views], True, False
+    longest = max(range(out.ndim), key=out.dims.__getitem__)
+    if len(views) > 2 and not by_rows and is_narrow(views, longest):
+        order = [*[axis for axis in range(out.ndim) if axis != longest], longest]
+        views, transposed, has_rows = [view.permute(*order) for view in views], True, False
+    elif len(views) > 2 and not has_rows and max(map(room_for, views)) > _MOST_SHARED_ROOM:
+        by_rows = True  # so that the runtime makes the view contiguous first
     room = 1 if by_rows or (transposed and not has_rows) else max(map(room_for, views))
     sizes = _box_sizes(views, max(tile // room, 1))
     first = Box(sizes, (0,) * len(sizes), buffers, transposed, by_rows=by_rows)

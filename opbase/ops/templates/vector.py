@@ -41,6 +41,7 @@ def summing_dtype(dtype: DType) -> DType:
 class VectorOperator(Operator):
     """Its tiling keys are `tile` (elements), `buffers` and `cores`."""
 
+    copies_scattered_views = True
     # How many float32 tiles the kernel holds at once besides its operands. Only the first guess
     # at a tile size depends on it.
     temporaries: ClassVar[int] = 0

@@ -12,23 +12,31 @@ _MANY_RUNS = 256
 
 
 def scattered_operands(kernel: TracedKernel, layouts: Sequence[Layout]) -> list[int]:
-    """Those that lie in many short runs, and that the kernel copies run by run."""
-    suspects = {number for number, layout in enumerate(layouts) if _has_short_runs(layout)}
+    """Those that lie in many short runs, and that the kernel copies run by run.
+
+    An output also counts if the kernel follows its order, and so copies a like input in that way.
+    """
+    suspects = [number for number, layout in enumerate(layouts) if _has_short_runs(layout)]
+    found = _copied_in_short_runs(kernel) if suspects else set()
+    shapes = {layouts[number].shape for number in found if 0 <= number < kernel.inputs}
+    return [
+        n for n in suspects if n in found or (n >= kernel.inputs and layouts[n].shape in shapes)
+    ]
+
+
+def _copied_in_short_runs(kernel: TracedKernel) -> set[int]:
     found = set()
-    for stage in kernel.stages if suspects else ():
-        for instruction in instructions(stage.body):
-            for_cube = any(ref.space == "L1" for ref in instruction.writes)
-            for ref in (*instruction.reads, *instruction.writes):
-                if ref.space != "GM" or ref.storage.operand not in suspects:
-                    continue
-                axes = _moving_axes(ref.dims, ref.strides)
-                if for_cube:  # which takes rows and columns alike, and pads them for nothing
-                    is_scattered = all(stride > 1 for _, stride in axes)
-                else:
-                    is_scattered = _is_short(_run(axes[-1:]), ref.dtype)
-                if is_scattered:
-                    found.add(ref.storage.operand)
-    return sorted(found)
+    for instruction in (each for stage in kernel.stages for each in instructions(stage.body)):
+        for_cube = any(ref.space == "L1" for ref in instruction.writes)
+        for ref in (*instruction.reads, *instruction.writes):
+            axes = _moving_axes(ref.dims, ref.strides)
+            if for_cube:  # which takes rows and columns alike, and pads them for nothing
+                is_short = all(stride > 1 for _, stride in axes)
+            else:
+                is_short = _is_short(_run(axes[-1:]), ref.dtype)
+            if is_short and ref.space == "GM":
+                found.add(ref.storage.operand)
+    return found
 
 
 def _has_short_runs(layout: Layout) -> bool:

@@ -45,7 +45,7 @@ class Operator:
     # Whether its kernel takes NC1HWC0 and FRACTAL_Z as they lie. If not, they go through a copy.
     takes_blocked_images: ClassVar[bool] = False
     # Whether a view that its kernel would move in short runs goes through a contiguous copy, as
-    # with Huawei's aclnn calls. The registry sets it for the library's operators.
+    # with Huawei's aclnn calls. The registry sets it for all the library's operators.
     copies_scattered_views: ClassVar[bool] = False
     # Whether each core starts by fetching its tiling, as in a kernel compiled for any shape.
     fetches_tiling: ClassVar[bool] = False

@@ -56,6 +56,7 @@ class Recipe(NamedTuple):
     sizes: list[tuple[int, ...]]
     make: Callable[..., Call]
     has_axis: bool = False
+    pads_last: bool = True  # whether a larger last size still holds the result
 
 
 def call(*inputs, **attrs):
@@ -201,8 +202,9 @@ RECIPES = {
     "dynamic_quant": _norm(1, 0),
     "layer_norm_grad": _rows(lambda r, w: call((r, w), (r, w), (r, F32), (r, F32), (w,))),
     "dequant_swiglu_quant": Recipe(HIDDEN, lambda r, w: call((r, 2 * w))),
-    **dict.fromkeys(("fft", "ifft"), Recipe(SIGNALS, lambda r, w: call((r, w, 2)))),
-    "rfft": Recipe(SIGNALS, lambda r, w: call((r, w))),
+    **dict.fromkeys(("fft", "ifft"),
+                    Recipe(SIGNALS, lambda r, w: call((r, w, 2)), pads_last=False)),
+    "rfft": Recipe(SIGNALS, lambda r, w: call((r, w)), pads_last=False),
 
     "convert_color": _photos(code="rgb_to_yuv"),
     "crop": _photos(top=3, left=3, height=23, width=23),

@@ -75,7 +75,7 @@ def detours(case):
     if case.layout != "dense":
         return {"dense copy": _through_dense}
     found = {}
-    for axis, size in enumerate(case.sizes):
+    for axis, size in enumerate(case.sizes[: None if recipe_for(case.name).pads_last else -1]):
         for multiple in (16, 32) if axis else (32,):
             if size % multiple and size > 1:
                 found[f"size {axis} padded to {round_up(size, multiple)}"] = partial(

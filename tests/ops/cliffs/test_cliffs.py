@@ -43,6 +43,12 @@ MENDED = [
     Case("copy", *B2, (4096, 1000), 0, "stepped out"),
     Case("copy", *B2, (1 << 19, 3), 0, "cut out"),
     Case("add", *B2, (4096, 8, 40), 1, "transposed out"),
+    Case("addcdiv", *B2, (512, 77, 77), 0, "transposed out"),
+    Case("fused_sgd", *B2, (1 << 20, 2), 1, "transposed out"),
+    Case("fused_adam", "ascend910a", "float16", (4096, 1000), 1, "column in"),
+    Case("less", "ascend910a", "float16", (65536, 7, 7), 1),
+    Case("min", "ascend910a", "float16", (64, 3072, 17), 2),
+    Case("var_mean", "ascend910b2", "float32", (65536, 7, 7), 0, "cut out"),
     Case("rms_norm", *B2, (1, 151936), None, "column in"),
     Case("layer_norm", *B2, (33, 50257), None, "transposed in"),
 ]
