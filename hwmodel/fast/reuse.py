@@ -272,8 +272,8 @@ def _evictions(
             if oldest > number:
                 break
     during += [len(firsts)] * (len(firsts) - oldest)
-    evicted_at: Ints = np.append(firsts, len(sizes))[np.fromiter(during, np.intp, len(firsts))]
-    return evicted_at[entry]
+    uses = np.append(firsts, len(sizes))[np.fromiter(during, np.intp, len(firsts))]
+    return np.asarray(uses[entry])
 
 
 def sector_bytes(work: Transfer, sector: int, sparsity: float = inf) -> float:

@@ -12,17 +12,16 @@ from numpy.typing import NDArray
 
 from hwmodel.fast.bursts import quiet_loops, start_delays_us
 from hwmodel.fast.core import FastCore, Tally
+from hwmodel.fast.delays import Intervals, overtaken
 from hwmodel.fast.pricing import MISS_CYCLES, PIPE_BYTES, SCALARS, PricedBody, Pricer
 from hwmodel.fast.traffic import DdrTraffic
 from hwmodel.program.addresses import Floats
-from hwmodel.program.costs import queued_time
 from hwmodel.program.instructions import Pipe, Stage
 from hwmodel.program.lanes import PIPES
 from hwmodel.program.timing import COLUMNS, MEMORY_STALLS, WORKING, StageProfile
 from hwmodel.spec.chip import Chip
 
 Indices = NDArray[np.intp]
-_LIGHT_LOAD = 0.5
 _LOAD_PIPES = [Pipe.MTE2, Pipe.VECTOR_MTE2]
 
 
@@ -115,31 +114,24 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     ddr_us = chip.ddr.busy_bytes(reads, writes) / chip.ddr.bandwidth
     sram_us = np.maximum(link_reads, link_writes) / chip.sram.bandwidth
     priced_us = _lengths(unshared) / chip.clock
-    busy, loading = np.minimum(drawn[4:6] / chip.clock, priced_us)
-    missing = drawn[6] / chip.clock
-    alone = _with_misses(priced_us, busy, loading, missing)
-    link_us = np.maximum(ddr_us, sram_us)
-    lengths = _shared(alone, link_us, loading + missing, priced_us - busy, chip)
-    if drawn[7].any():
-        delay = drawn[7] / chip.clock * ddr_us
-        lengths = np.maximum(lengths, _under_load(priced_us, busy, loading, missing, delay))
+    busy, loading, missing, bank_waits = drawn[4:] / chip.clock
+    busy, loading = np.minimum(busy, priced_us), np.minimum(loading, priced_us)
+    intervals = Intervals(priced_us, busy, loading, missing)
+    alone, link_us = intervals.alone, np.maximum(ddr_us, sram_us)
+    lengths = intervals.sharing(link_us, chip)
+    if bank_waits.any():
+        lengths = np.maximum(lengths, intervals.under_load(bank_waits * ddr_us))
 
     first_task, miss_us = stage.bodies[own[0]], alone - priced_us
     if bodies[own[0]].has_loops and (ddr_us > alone / 2).any():
         quiet = quiet_loops(first_task, pricer, traffic.passes)
         if quiet.cycles:
-            # DDR stands idle during quiet loops: T ≥ the rest's time + their time - the overlap
             share = min(quiet.cycles / max(runs[slowest].durations[0], 1), 1.0)
-            rest, idle = alone - priced_us * share, priced_us - busy
-            rest = _shared(
-                rest, ddr_us, (loading + missing) * (1 - share), idle * (1 - share), chip
-            )
-            hits = sram_us * quiet.byte_share
-            hits = _shared(priced_us * share, hits, loading * share, idle * share, chip)
-            lengths = np.maximum(lengths, rest + hits - ddr_us * quiet.overlap)
+            in_turns = intervals.with_quiet_loops(quiet, share, ddr_us, sram_us, chip)
+            lengths = np.maximum(lengths, in_turns)
     if len(columns) > 1:
         rates = demands[2].sum(axis=1) / weights / ends[:, -1]
-        lengths = _overtaken(lengths, alone, link_us, unshared, rates / (rates.max() or 1), drawing)
+        lengths = overtaken(lengths, alone, link_us, unshared, rates / (rates.max() or 1), drawing)
     # No core makes up for a late start: T ≥ its delay + its time alone
     last_of_kind = dict(zip(kinds, range(1, stage.cores + 1), strict=True))
     ranks = [last_of_kind[kind] for kind in range(len(columns))]
@@ -184,59 +176,6 @@ def _load_pipe(
     if len(by_pipe) > 1:
         by_pipe.sort(key=lambda pipe: (pipe[1].sum(), pipe[0].sum()))
     return tasks[:, :PIPE_BYTES].max(axis=1), *by_pipe[-1]
-
-
-def _with_misses(time: Floats, busy: Floats, loading: Floats, missing: Floats) -> Floats:
-    """An interval's time when its loads, which take `loading`, take `missing` longer.
-
-    The busiest pipe is idle for time - busy. If that is as long as the loads, none is hidden:
-    exposed = min(idle / loading, 1)
-    T = idle + max(busy + exposed * missing, loading + missing)
-    """
-    idle = time - busy
-    exposed = np.minimum(idle / (loading + 1e-12), 1.0)
-    return idle + np.maximum(busy + exposed * missing, loading + missing)
-
-
-def _under_load(
-    time: Floats, busy: Floats, loading: Floats, missing: Floats, delay: Floats
-) -> Floats:
-    """As `_with_misses`, with waits for DDR's banks. These are delay / T, as DDR's load is.
-
-    Each term of the maximum becomes T = a + b / T, and so T = (a + √(a² + 4b)) / 2.
-    """
-    idle = time - busy
-    exposed = np.minimum(idle / (loading + 1e-12), 1.0)
-    a = np.array([time + exposed * missing, idle + loading + missing])
-    return np.asarray((a + np.sqrt(a * a + 4 * np.array([exposed * delay, delay]))).max(axis=0) / 2)
-
-
-def _shared(alone: Floats, link: Floats, loading: Floats, idle: Floats, chip: Chip) -> Floats:
-    """The time T of an interval in which the cores ask `link` of DDR or L2, by Newton's method.
-
-    T = max(alone, queued_time(link, pace)), where pace = loading / (T - idle)
-    """
-    time = np.maximum(alone, link)
-    for _ in range(2):
-        in_flight = time - idle + 1e-12
-        served = queued_time(link, np.minimum(loading / in_flight, 1.0), chip)
-        time = time + np.maximum(served - time, 0) / (1 + 2 * (served - link) / in_flight)
-    return time
-
-
-def _overtaken(
-    lengths: Floats, alone: Floats, link: Floats, boundaries: Floats, rates: Floats, ends: Floats
-) -> Floats:
-    """A slowest core that loads at a small share of the others' rate hardly feels their queue.
-
-    It gains min(T, alone / share) - alone in each interval, and has that much less left at the end.
-    """
-    share = rates[ends[:, -1].argmax()]
-    if share >= _LIGHT_LOAD or not (is_heavy := rates >= _LIGHT_LOAD).any():
-        return lengths
-    gained = (np.minimum(lengths, alone / (share + 1e-9)) - alone).sum()
-    spare = (lengths - link) * (boundaries[:-1] >= ends[is_heavy, -1].max() * (1 - 1e-9))
-    return np.asarray(lengths - spare * min(gained / (spare.sum() + 1e-12), 0.999))
 
 
 def distinct_cores(stage: Stage) -> tuple[Indices, list[int]]:

@@ -125,7 +125,7 @@ class Ref:
     @property
     def dims(self) -> Shape:
         """The shape as plain numbers: the largest that each size gets."""
-        return tuple([size.high if type(size) is Expr else size for size in self.shape])
+        return tuple([size.high if isinstance(size, Expr) else size for size in self.shape])
 
     @property
     def size(self) -> int:
