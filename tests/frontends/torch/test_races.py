@@ -1,6 +1,7 @@
 """The host's races with copies of pinned memory, and those of a missing `record_stream`."""
 
 import copy
+import ctypes
 import io
 from contextlib import contextmanager
 
@@ -130,6 +131,11 @@ def test_an_array_on_pinned_memory_never_shows_stale_values_and_its_writes_are_f
         x.to("npu", non_blocking=True)
         array[0] = 2
         torch.npu.synchronize()
+
+
+def test_a_library_that_takes_the_address_finds_no_stale_values(npu):
+    x = torch.arange(4, dtype=torch.uint8).npu().to("cpu", non_blocking=True)
+    assert ctypes.string_at(x.data_ptr(), 4) == bytes(range(4))
 
 
 def prefetch(protect):

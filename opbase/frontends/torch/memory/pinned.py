@@ -30,6 +30,8 @@ from opbase.runtime.memory.tensor import Tensor
 # Methods that read without calling an operator. The first give others the memory itself.
 _SHARING = ("numpy", "__array__", "__dlpack__")
 _READING = (*_SHARING, "tolist", "__reduce_ex__", "__deepcopy__", "__repr__")
+# What follows these cannot be seen, and need not be a read.
+_ADDRESSING = ("data_ptr", "untyped_storage", "storage")
 
 
 class PinnedMemory:
@@ -44,9 +46,8 @@ class PinnedMemory:
         buffer = self.buffer
         return buffer is not None and not device_of(buffer).host.is_after(buffer.history.last_uses)
 
-    def share_with(self, view: Any) -> None:
-        """With something whose accesses are not seen, and which so must find copies finished."""
-        self.unchecked_views[id(view)] = view
+    def finish_copies(self) -> None:
+        """For accesses that are not seen, so that they find no stale values. It orders nothing."""
         if self.buffer is not None and self.is_in_flight:
             device_of(self.buffer).drain()
 
@@ -76,7 +77,8 @@ def watch(tensor: torch.Tensor, data: torch.Tensor) -> None:
     if type(tensor) in _WATCHED_CLASSES:
         tensor.__class__ = _WATCHED_CLASSES[type(tensor)]
     else:
-        memory.share_with(tensor)
+        memory.unchecked_views[id(tensor)] = tensor
+        memory.finish_copies()
 
 
 def as_transfer_side(tensor: torch.Tensor, device: Device) -> Tensor:
@@ -148,6 +150,8 @@ class PinnedTensor(torch.Tensor):
         try:
             if name in _READING:
                 check_host_access(args[0], False, name)
+            for memory in memories if name in _ADDRESSING else ():
+                memory.finish_copies()
             is_checked = name not in _READING and any(each.is_in_flight for each in memories)
             with _HostAccesses() if is_checked else nullcontext():
                 result = function(*args, **kwargs)

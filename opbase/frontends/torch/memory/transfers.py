@@ -153,7 +153,7 @@ def download_into(target: torch.Tensor, source: torch.Tensor, non_blocking: bool
         if not non_blocking:
             stream.table.wait_until(stream.position())
         elif memory is not None and memory.unchecked_views:
-            device.drain()
+            memory.finish_copies()
         values = None if device.values else bits.buffer.known_values(bits.region)
         if values is not None and not is_valueless(target):
             _as_array(target, bits)[...] = values.get()
