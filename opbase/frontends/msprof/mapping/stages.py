@@ -20,7 +20,7 @@ class _Stages(Operator):
 
     def init(self, *, stages: Sequence[_Stage]) -> None:
         self.stages = stages
-        self.name = " and ".join(name for name, _, _ in stages)  # type: ignore[misc]
+        self.name = " and ".join(name for name, _, _ in stages)
 
     def infer(self, *inputs: Layout) -> Sequence[Layout]:
         left, outputs = iter(inputs), list[Layout]()
