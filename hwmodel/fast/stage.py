@@ -101,8 +101,7 @@ def time_stage(stage: Stage, chip: Chip, traffic: DdrTraffic) -> StageTiming:
     demands = np.zeros((8, *columns.shape))
     demands[:4] = _link_bytes(tasks, columns, weights, traffic) * weights[:, None]
     demands[4:7, slowest] = _load_pipe(tasks[slowest], traffic, pricer.access_pipes)
-    awaited_bytes = traffic.body_bytes[columns[slowest]] * traffic.awaited.T
-    demands[7, slowest] = awaited_bytes @ pricer.bank_cycles
+    demands[7, slowest] = traffic.body_bytes[columns[slowest]] * traffic.led.T @ pricer.bank_cycles
 
     # A task draws its bytes evenly until its loads end, which is its drain before its own end.
     length, own = float(ends[slowest, -1]), [*filter(None, task_lists[slowest])] or [0]

@@ -13,13 +13,18 @@ from hwmodel.program.instructions import Program, Stage
 from hwmodel.program.timing import PINNED, CacheState
 
 
+# Of the cores that share a tile, one that waits for DDR's banks falls behind and another leads.
+# So a core meets those waits about this many times as often as the average core fetches.
+_LEADS = 2
+
+
 class DdrTraffic(NamedTuple):
     """Tables of shares have a row for each access and a column for each wave."""
 
     body_bytes: Floats  # as in Reuse
     fetched: Floats  # the share of a read's bytes that come from DDR
     further: Floats  # of that, what is above the least of any wave
-    awaited: Floats  # the share that it fetches, or waits for another core to fetch
+    led: Floats  # the share for which the slowest core waits at DDR's banks
     miss_shares: list[list[float]]  # for each access, as a Pricer takes them
     first_wave: list[tuple[float, float]]  # what each fetches then, and what it waits for
     passes: list[float]  # how often an access covers what it fetches; 0 if it has no use for DDR
@@ -122,7 +127,7 @@ class Footprint:
             found.body_bytes,
             fetched,
             further,
-            awaited,
+            np.minimum(awaited, fetched * _LEADS),
             miss_shares,
             first_wave,
             passes,

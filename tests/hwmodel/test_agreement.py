@@ -26,11 +26,13 @@ def test_operators(name):
     assert max(differences(launch, "ascend910b2")) <= 0.05
 
 
-def test_a_matmul_that_just_overflows_l2():
+@pytest.mark.parametrize(("tiling", "most"), [({"swizzle": 3}, 0.05), ({"l2": (1024, 1024)}, 0.1)])
+def test_a_matmul_that_just_overflows_l2(tiling, most):
     def launch():
-        ob.ops.matmul(*[ob.create_tensor(s, "float16") for s in ((2048, 2048), (2048, 4096))])
+        inputs = [ob.create_tensor(s, "float16") for s in ((2048, 2048), (2048, 4096))]
+        ob.ops.matmul(*inputs, tiling=tiling)
 
-    assert max(differences(launch, SMALL_L2)) <= 0.05
+    assert max(differences(launch, SMALL_L2)) <= most
 
 
 @pytest.mark.parametrize("exact", [False, True])
