@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 import opbase.tile as tk
+from hwmodel.spec.chip import Chip
 from opbase.core.dtypes import Array, DType, DTypeLike
 from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout, ceil_div
@@ -17,10 +18,14 @@ from opbase.ops.blas.policy import Policy, Problem
 from opbase.ops.blas.template import FLOATS, MatmulOperator, as_multiplied
 from opbase.ops.templates.groups import Groups, check_ends, check_rising, typical_group
 from opbase.runtime.operators.examples import Example
+from opbase.runtime.operators.operator import Tiling
 from opbase.runtime.operators.registry import register_kernel
 
 # A group, the first of its rows in a tile, how many there are, and the tile's column.
 GroupTile = tuple[tk.Int, tk.Int, tk.Int, tk.Int]
+
+# The vendor's kernel takes a group with up to this many rows of tiles one row after another.
+_MOST_ROWS_IN_TURN = 5
 
 
 @register_kernel("grouped_matmul")
@@ -36,7 +41,7 @@ class GroupedMatmul(MatmulOperator):
     # The vendor's kernel takes as long to start as a mixed one, however small the groups.
     launches_mixed = True
     dtypes: ClassVar[tuple[DType, ...]] = (*FLOATS, tk.i8)
-    fixed_keys = ("split_k", "realign")
+    fixed_keys = ("l2", "split_k", "realign")
 
     def init(
         self,
@@ -86,6 +91,11 @@ class GroupedMatmul(MatmulOperator):
         transposed = (False, self.transpose_b)
         problem = Problem(height, n, k, x.dtype, groups, transposed, has_bias)
         return problem._replace(blocked_b=weight.format.is_blocked)
+
+    def choose_tiling(self, chip: Chip, inputs: Sequence[Layout], given: Tiling) -> Tiling:
+        tiling = super().choose_tiling(chip, inputs, given)
+        is_low = self.problem(*inputs).m <= _MOST_ROWS_IN_TURN * tiling["l1"][0]
+        return {**tiling, "swizzle": 0} if is_low and "swizzle" not in given else tiling
 
     def multiply(
         self, inputs: Sequence[tk.View], out: tk.View, policy: Policy, then: Epilogue | None = None
