@@ -12,7 +12,6 @@ from hwmodel.program.addresses import Floats, Range
 from hwmodel.program.instructions import Program, Stage
 from hwmodel.program.timing import PINNED, CacheState
 
-
 # Of the cores that share a tile, one that waits for DDR's banks falls behind and another leads.
 # So a core meets those waits about this many times as often as the average core fetches.
 _LEADS = 2
