@@ -24,7 +24,7 @@ scalar:
 cube:
   depth: {float16: 16, bfloat16: 16, int8: 32, int4: 64, float32: 4, hf32: 8}  # documented
   latency: 52 cycles             # measured
-  drain_overlap: 1000 cycles     # assumed: about two products, as with unit flags
+  drain_overlap: 1000 cycles     # assumed: about two Mmads, as with unit flags
   startup: 9 cycles              # measured
 vector:
   width: 256 B                   # documented
@@ -68,7 +68,7 @@ sram:
   bandwidth: 7 TB/s              # fitted: sources give 5 to 5.2, and 7 for reads and writes together
   line: 512 B                    # documented
   sector: 128 B                  # documented
-  interleave: 8 KiB              # fitted by hand: products slow down from a pitch of 16 KiB
+  interleave: 8 KiB              # fitted by hand: matmuls slow down from a pitch of 16 KiB
   bank_wait: 3.8 cycles          # fitted
   realign: 1.4 cycles            # fitted
   reformat_width: 97 B/cycle     # fitted

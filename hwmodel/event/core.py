@@ -16,7 +16,7 @@ from itertools import cycle
 
 import simpy
 
-from hwmodel.event.decoder import Stream
+from hwmodel.event.decoder import InstructionStream
 from hwmodel.event.memory import GlobalMemory, Traffic
 from hwmodel.event.sectors import Addresses, Sectors
 from hwmodel.program.instructions import Transfer
@@ -42,7 +42,7 @@ class _Queue:
 class Core:
     """Its arrays have an entry for each operation. Times count from when the core starts."""
 
-    def __init__(self, number: int, stream: Stream, addresses: Addresses) -> None:
+    def __init__(self, number: int, stream: InstructionStream, addresses: Addresses) -> None:
         self.stream, self._number, self._addresses = stream, number, addresses
         count = len(stream.operations)
         self._issued, self.starts, self.ends = (array("d", [_UNKNOWN]) * count for _ in range(3))

@@ -53,7 +53,7 @@ class Operation(NamedTuple):
     makes_room: int
 
 
-class Stream(NamedTuple):
+class InstructionStream(NamedTuple):
     """One core's operations in program order, and the places of each pipe's among them."""
 
     operations: list[Operation]
@@ -72,17 +72,17 @@ class Decoder:
             body: [by_instruction[x] if isinstance(x, Instruction) else x for x in body.items]
             for body in stage.all_bodies
         }
-        self._streams: dict[bytes, Stream] = {}
+        self._streams: dict[bytes, InstructionStream] = {}
         self._operations: dict[tuple[object, ...], Operation] = {}
 
-    def stream(self, core: int) -> Stream:
+    def stream(self, core: int) -> InstructionStream:
         tasks = self.stage.schedule[:, core]
         if tasks.tobytes() not in self._streams:
             bodies = [self.stage.bodies[task] for task in tasks]
             self._streams[tasks.tobytes()] = self._decode(bodies)
         return self._streams[tasks.tobytes()]
 
-    def _decode(self, bodies: list[Body]) -> Stream:
+    def _decode(self, bodies: list[Body]) -> InstructionStream:
         """A wait for a flag is a wait for the latest operation that raises it, on each pipe."""
         operations: list[Operation] = []
         executed_by = defaultdict[int, "array[int]"](lambda: array("i"))
@@ -113,7 +113,7 @@ class Decoder:
                 self._operations[key] = Operation(placed, needs, makes_room)
             operations.append(self._operations[key])
         issuers = bytes([each.placed.scalar % PIPES for each in operations])
-        return Stream(operations, dict(executed_by), dict(issued_by), issuers)
+        return InstructionStream(operations, dict(executed_by), dict(issued_by), issuers)
 
     def _unrolled(
         self, bodies: Sequence[Body], raisers: list[dict[int, tuple[int, float]]]

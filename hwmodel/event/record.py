@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from hwmodel.event.core import Core
-from hwmodel.event.decoder import PlacedInstruction, Stream
+from hwmodel.event.decoder import InstructionStream, PlacedInstruction
 from hwmodel.program.addresses import Floats
 from hwmodel.program.lanes import CAUSES, Stall
 from hwmodel.program.timing import COLUMNS, WORKING, PipeSpan
@@ -95,7 +95,7 @@ class CoreGroup:
         return np.take([each.occupancy for each in self._placed], self._numbers)
 
 
-def _earlier_on_pipe(stream: Stream) -> np.typing.NDArray[np.intp]:
+def _earlier_on_pipe(stream: InstructionStream) -> np.typing.NDArray[np.intp]:
     """The place of the operation before each on its pipe, or -1."""
     before = np.full(len(stream.operations), -1, np.intp)
     for places in map(np.asarray, stream.executed_by.values()):

@@ -92,9 +92,9 @@ class Cube(Section):
         BeforeValidator(_without_nulls, json_schema_input_type=dict[str, Count | None]),
     ] = Field(description="K covered in a cycle by a 16x16 block, by dtype")
     scale_block: Count | None = Field(None, description="K that shares a scale in the MX formats")
-    startup: Cycles = Field(description="Holds the cube once for each product")
-    latency: Cycles = Field(description="Until a product lands; later ones overlap it")
-    drain_overlap: Cycles = Field(description="How early a product may refill a draining L0C")
+    startup: Cycles = Field(description="Holds the cube once for each Mmad")
+    latency: Cycles = Field(description="Until an Mmad lands; later ones overlap it")
+    drain_overlap: Cycles = Field(description="How early an Mmad may refill a draining L0C")
 
 
 class RepeatCosts(Section):

@@ -62,7 +62,7 @@ def gemm(
 def accumulate(
     a: tk.View, b: tk.View, place: Place, policy: Policy, bias: tk.View | None, hf32: bool = False
 ) -> tk.View:
-    """One tile of the product of two matrices, in L0C."""
+    """One tile of `a @ b`, in L0C."""
     a = a.window((place.row, place.rows, 1), (0, a.shape[1], 1))
     b = b.window((0, b.shape[0], 1), (place.col, place.cols, 1))
     acc = new_accumulator(place.rows, place.cols, a, policy)
@@ -92,7 +92,7 @@ def new_accumulator(rows: tk.Int, cols: tk.Int, operand: tk.View, policy: Policy
 
 
 def with_depth(a: tk.View, b: tk.View) -> tuple[tk.View, tk.View]:
-    """Only a product clears L0C, so a sum over no terms becomes one over a zero."""
+    """Only an `Mmad` clears L0C, so a sum over no terms becomes one over a zero."""
     if a.dims[-1]:
         return a, b
     zero = tk.scratch((1,), a.dtype)
@@ -128,7 +128,7 @@ def multiply_tiles(
     hf32: bool,
     scales: Callable[[Span, Span, Span], tuple[tk.View, tk.View]] | None = None,
 ) -> None:
-    """Adds the product of two tiles in L1, an L0 tile at a time.
+    """Adds the matmul of two tiles in L1, an L0 tile at a time.
 
     `scales` gives those of the MX formats for some rows, terms and columns.
     """

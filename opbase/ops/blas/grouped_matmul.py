@@ -1,4 +1,4 @@
-"""Products of consecutive groups of rows, each with its own weight."""
+"""Matmuls of consecutive groups of rows, each with its own weight."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -123,8 +123,8 @@ class GroupedMatmul(MatmulOperator):
                 None if view is None else view.reshape(-1, n)[group]
                 for view in (bias, output.scale)
             )
-            sums = accumulate(x, weight[group], place, policy, own_bias)
-            output._replace(scale=own_scale).drain(sums, place, policy)
+            acc = accumulate(x, weight[group], place, policy, own_bias)
+            output._replace(scale=own_scale).drain(acc, place, policy)
 
     def places(
         self, ends: tk.View | None, m: int, n: int, policy: Policy

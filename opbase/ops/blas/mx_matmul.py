@@ -32,7 +32,7 @@ from opbase.tile.checks.capacity import BufferOverflow
 
 BLOCK = 32
 ELEMENTS = (tk.f8e4m3, tk.f8e5m2, tk.f4e2m1)
-_FIXED_KEYS = ("depth_a", "depth_b", "split_k", "realign")
+_FIXED_KEYS = ("depth_a", "depth_b", "l2", "split_k", "realign")
 # Scales are loaded for this many tiles of K at once, since one tile's make very short rows.
 _TILES_IN_A_LOAD = 8
 

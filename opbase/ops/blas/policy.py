@@ -172,7 +172,7 @@ def _overflow(
             holds = f"{slots} slots of A {m}x{depth_a} and B {depth_b}x{n} {dtype}"
             return "L1", holds, operands, room.l1
         if (acc := m * n * ACCUMULATOR_BYTES) > accumulator_room(chip):
-            return "L0C", f"{m}x{n} sums of 4 bytes", acc, accumulator_room(chip)
+            return "L0C", f"an accumulator of {m}x{n}", acc, accumulator_room(chip)
         return None
     (m, n, k), slots = policy.l0, policy.l0_slots
     for space, rows, cols, available in (("L0A", m, k, room.l0a), ("L0B", k, n, room.l0b)):

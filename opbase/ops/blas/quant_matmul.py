@@ -1,4 +1,4 @@
-"""Products of quantised matrices."""
+"""Matmuls of quantised matrices."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -170,7 +170,7 @@ def _check_dtypes(operator: str, a: Layout, out: Layout) -> None:
     if a.dtype is not tk.i8 or not out.dtype.is_float:
         raise invalid_tensor(
             f"{operator} turns int8 into a float, not {a.dtype} into {out.dtype}; "
-            "quantise with dynamic_quant, or use the plain product"
+            "quantise with dynamic_quant, or use the plain matmul"
         )
 
 

@@ -114,6 +114,9 @@ class FlashAttention(FlashOperator):
         decode = [(3, 1, 4, 40), (3, 701, 2, 40), (3, 701, 2, 40)]
         yield Example(decode, {"kv_lengths": [701, 1, 130]})
         yield Example([*decode, (4,)], {"sinks": True, "return_lse": True}, {"split": 3})
+        yield Example([*decode, rng.random((3, 1, 1, 701)) > 0.3])
+        many_heads = [(2, 1, 80, 16), *[(2, 300, 2, 16)] * 2]
+        yield Example([*many_heads, random_array(rng, (80, 1, 300), dtype)], {}, {"split": 2})
         for split in (1, 2):
             hidden = {"kv_lengths": [0, 701, 0], "zero_hidden_rows": True, "return_lse": True}
             yield Example(decode, hidden, {"split": split})

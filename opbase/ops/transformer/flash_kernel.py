@@ -97,8 +97,9 @@ def handover_spaces(
 
 def attend(operands: Operands, tiling: Tiling) -> None:
     (batch, length, heads, _), split = operands.queries[0].dims, tiling["split"]
-    is_masked = operands.mask is not None or operands.keep is not None
-    group = 1 if is_masked else heads // operands.cache.heads
+    # The rows of a tile have to be evenly spaced rows of a mask: those of one head, or one token.
+    is_by_head = operands.keep is not None or (operands.mask is not None and length > 1)
+    group = 1 if is_by_head else heads // operands.cache.heads
     tile = QueryTile.fitting(length, group, tiling["rows"])
     in_turn = gcd(tiling["heads"], heads // tile.heads)
     results = [operands.out, *[each.permute(0, 2, 1)[..., None] for each in operands.statistics]]
@@ -250,7 +251,10 @@ class _Task:
 
     def _hide(self, block: _KeyBlock, scores: tk.View, row: tk.Int) -> None:
         operands = self._operands
-        if operands.mask is not None:
+        if operands.mask is not None and self._tile.heads > 1:
+            (rows, keys), by_head = scores.shape, operands.mask[self._batch, :, 0]
+            apply_mask(scores, by_head.window((block.head + row, rows, 1), (block.start, keys, 1)))
+        elif operands.mask is not None:
             mask = operands.mask[self._batch, block.head]
             apply_mask(scores, self._over(mask, block, scores, row))
         if operands.operator.causal and operands.out.dims[1] > 1:

@@ -1,4 +1,4 @@
-"""The three projections of an attention layer as one product, with RoPE in its epilogue."""
+"""The three projections of an attention layer as one matmul, with RoPE in its epilogue."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import gcd
