@@ -15,6 +15,7 @@ from hwmodel.spec.chip import Chip
 from hwmodel.system.code_cache import CodeCache
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.validation import Validation, validation_of
+from opbase.frontends.msprof.card import mismatches
 from opbase.frontends.msprof.dataflow import Dataflow
 from opbase.frontends.msprof.estimate import ai_cpu_us
 from opbase.frontends.msprof.kernels import Model, RowKernel, kernel_for
@@ -212,6 +213,10 @@ class Replay:
             times[own.operator.name if own else row.op_type] += time or 0.0
         return validation_of(self.chip, times)
 
+    @cached_property
+    def warnings(self) -> list[str]:
+        return mismatches(self.profile.table, self.chip)
+
     def furthest_above(self, count: int = 5) -> list[list[int]]:
         """Groups of identical launches that together ran longest beyond their prediction."""
         groups, excess = defaultdict(list), defaultdict[Row, float](float)
@@ -233,6 +238,7 @@ class Replay:
             "coverage": self.coverage,
             "shares": self.shares,
             "validation": self.validation.to_json(),
+            "warnings": self.warnings,
             "notes": [
                 {"model": model, "type": op_type, "note": note, "rows": len(numbers),
                  "line": self.profile.table.lines[numbers[0]]}

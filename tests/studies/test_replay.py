@@ -129,3 +129,15 @@ def test_exported_counters_mean_what_msprof_means(exported):
     assert mac_us == pytest.approx(64**3 / 8 / chip.clock, rel=0.15)
     occupancy = 100 * cycles / (chip.clock * chip.cores * duration)
     assert float(product["cube_utilization(%)"]) == pytest.approx(occupancy, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "cycles", "expected"),
+    [(24, 24 * 18000, []), (20, 20 * 18000, ["20 blocks"]), (24, 24 * 16500, ["1650 MHz"])],
+)
+def test_a_profile_of_another_card_is_named_as_one(tmp_path, blocks, cycles, expected):
+    path = tmp_path / "op_summary.csv"
+    header = "OP Type,Input Shapes,Input Data Types,Block Dim,aicore_time(us),aic_total_cycles\n"
+    path.write_text(header + f'MatMulV2,"64,64;64,64",FLOAT16;FLOAT16,{blocks},10,{cycles}\n' * 20)
+    warnings = replay(path, "ascend910b2").to_json()["warnings"]
+    assert len(warnings) == len(expected) and all(map(str.__contains__, warnings, expected))

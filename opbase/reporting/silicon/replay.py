@@ -77,9 +77,8 @@ def replay_overview(result: Replay) -> Overview:
         f"{result.coverage:.1%} of the time is covered. Rows by model: {counts or 'none'}; "
         f"{result.models.count('skipped'):,} skipped"
     )
-    return Overview(
-        result.profile.table.path.name, result.chip.name, subtitle, shown, [str(result.validation)]
-    )
+    notes = [str(result.validation), *result.warnings]
+    return Overview(result.profile.table.path.name, result.chip.name, subtitle, shown, notes)
 
 
 def _charts(result: Replay) -> list[Chart]:

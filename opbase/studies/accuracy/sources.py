@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opbase.core.chips import load_chip
 from opbase.frontends.msprof.profile import read_profile
 from opbase.runtime.operators.registry import Frozen
-from opbase.studies.calibration.calibrate import counted_clock
+from opbase.studies.calibration.calibrate import clock_setting
 from opbase.studies.replay import Replay, replay
 
 
@@ -30,7 +30,7 @@ class Source(NamedTuple):
         if not at_its_clock:
             return replay(self.path(folder), chip)
         profile = read_profile(self.path(folder))
-        return replay(profile, load_chip(chip, counted_clock([profile], chip)))
+        return replay(profile, load_chip(chip, clock_setting([profile], chip)))
 
 
 TABLES = (

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from hwmodel.spec.chip import Chip
 from opbase.core.chips import ChipLike, load_chip
 from opbase.core.errors import OpbaseError
+from opbase.frontends.msprof.card import counted_clock
 from opbase.frontends.msprof.profile import DURATION, Profile, read_profile
 from opbase.studies.calibration.fit import Fit, Settings
-from opbase.studies.calibration.parameters import CLOCK, parameters_for
+from opbase.studies.calibration.parameters import parameters_for
 from opbase.studies.calibration.samples import samples_of, thinned, usable_rows
 from opbase.studies.replay import Errors, Replay, errors_of, replay
 
@@ -51,7 +51,7 @@ def calibrate(
     """`given` fixes parameters that are known, by dotted path."""
     base, given = load_chip(chip), dict(given or {})
     read = [each if isinstance(each, Profile) else read_profile(each) for each in profiles]
-    measured = counted_clock(read, base)
+    measured = clock_setting(read, base)
     start = load_chip(base, measured | given)
     replays = [replay(profile, start) for profile in read]
     _check_enough(replays)
@@ -87,19 +87,9 @@ def _check_enough(replays: Sequence[Replay]) -> None:
         )
 
 
-def counted_clock(profiles: Sequence[Profile], base: Chip) -> Settings:
-    """The clock, where cycle counts give it: they are summed over blocks, and the time is not."""
-    rates = []
-    for table in (profile.table for profile in profiles):
-        counter = "aic_total_cycles" if table.has("aic_total_cycles") else "total_cycles"
-        columns = map(table.numbers, (counter, "aicore_time(us)", "Block Num"))
-        rates += [
-            cycles / (time * blocks)
-            for cycles, time, blocks in zip(*columns, strict=True)
-            if cycles and time and blocks and blocks <= base.cores
-        ]
-    low, high = CLOCK.bounds(base.clock)
-    return {"clock": f"{median(rates):.0f} MHz"} if rates and low <= median(rates) <= high else {}
+def clock_setting(profiles: Sequence[Profile], base: Chip) -> Settings:
+    clock = counted_clock([profile.table for profile in profiles], base)
+    return {"clock": f"{clock} MHz"} if clock else {}
 
 
 def _split(replayed: Replay) -> tuple[list[int], list[int]]:

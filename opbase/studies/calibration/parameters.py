@@ -34,9 +34,8 @@ class Parameter(NamedTuple):
         return any(isclose(value, bound, rel_tol=0.005) for bound in bounds)
 
 
-CLOCK = Parameter("clock", 0.4, 1.3, 0.3, relative=True)
 PARAMETERS = (
-    CLOCK,
+    Parameter("clock", 0.4, 1.3, 0.3, relative=True),
     Parameter("ddr.read_efficiency", 0.3, 1.0, 0.3),
     Parameter("ddr.write_efficiency", 0.3, 1.0, 0.3),
     Parameter("ddr.turnaround", 0.1, 2.5, 0.4),
