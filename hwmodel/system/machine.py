@@ -91,13 +91,13 @@ class Host:
 
     def __init__(self, machine: Machine) -> None:
         self.now_us = 0.0
-        self._machine = machine
+        self._machine, self._spans = machine, machine.trace.spans
 
     def spend(self, name: str, duration_us: float) -> None:
         start = self.now_us
         self.now_us = start + duration_us
         fields = ("host", name, "host", "host", start, self.now_us, 0.0, 0, None, None)
-        self._machine.trace.spans.append(record(Span, fields))
+        self._spans.append(record(Span, fields))
 
     def wait(self, stream: TaskQueue, count: int) -> None:
         """Blocks until the stream has completed `count` tasks."""
@@ -120,7 +120,7 @@ class Machine:
         self.clock = clock or Clock()
         self.env, self.network = self.clock.env, self.clock.network
         self.trace = Trace(chip)
-        self.host = Host(self)
+        self.host, self.gap_us = Host(self), chip.launch.gap
         self.code = CodeCache(chip.scalar.cached_operators)
         self.dispatcher = Dispatcher(chip, self.env)
         self.l2 = L2(chip.sram.size)

@@ -36,7 +36,7 @@ class KernelTask(Task):
         try:
             state = machine.l2.pass_through(program.operands_at(self.ranges))
             state = machine.code.launch(self.name, state)
-            gap = machine.chip.launch.gap
+            gap = machine.gap_us
             start = env.now + gap
             timing: KernelTiming
             if program.exact and not machine.only_estimates:
@@ -67,7 +67,7 @@ class KernelTask(Task):
         program = self.program if self.late_program is None else self.late_program()
         state = machine.l2.pass_through(program.operands_at(self.ranges))
         timing = program.estimate(machine.code.launch(self.name, state))
-        gap = machine.chip.launch.gap
+        gap = machine.gap_us
         end_us = now_us + (gap + timing.launch_us)
         for segment in timing.segments:
             end_us += segment.duration_us

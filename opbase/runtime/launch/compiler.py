@@ -65,8 +65,8 @@ class Compiled:
         # The operands whose values decide those of the outputs.
         used = {*kernel.updated, *operator.updates(len(self.inputs)).values()}
         self.needed = sorted(number for number in used if number < kernel.arguments)
-        # Its operands' ranges, by the addresses at which recent launches have had them.
-        self.ranges: dict[tuple[int, ...], tuple[Range, ...]] = {}
+        # By the line and the addresses of a recent launch: its ranges, and its detail in the trace.
+        self.launched: dict[tuple[object, ...], tuple[tuple[Range, ...], object]] = {}
 
     @property
     def is_outdated(self) -> bool:

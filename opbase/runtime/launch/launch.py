@@ -10,7 +10,6 @@ from typing import NamedTuple
 from hwmodel.program.addresses import Range
 from hwmodel.system.kernel import TimedProgram
 from hwmodel.system.tasks import KernelTask
-from hwmodel.system.trace import record
 from opbase.core.layout import Layout
 from opbase.core.source import Source
 from opbase.runtime.device import Device, device_of
@@ -24,7 +23,7 @@ from opbase.runtime.operators.instances import is_trusted
 from opbase.runtime.stream import Stream
 
 _NO_BYTES = Range(0, 0)
-_MOST_PLACEMENTS = 256
+_MOST_REMEMBERED = 256
 
 
 class KernelDetail(NamedTuple):
@@ -77,18 +76,19 @@ class Launch:
     def task(self, device: Device, tensors: Sequence[Tensor], stream: Stream) -> KernelTask:
         """What a stream runs. `tensors` are the inputs, the outputs and the scratch."""
         compiled, source = self.compiled, self.source
-        starts = []
+        starts: list[object] = [source]
         for tensor in tensors:
             if (buffer := tensor.buffer).block is None:
                 device.memory.place(buffer, stream)
             starts.append(buffer.block.address + tensor.offset if buffer.block else 0)
-        ranges = compiled.ranges.get(key := tuple(starts))
-        if ranges is None:
-            if len(compiled.ranges) >= _MOST_PLACEMENTS:
-                compiled.ranges.clear()
-            ranges = compiled.ranges[key] = tuple([placed_range(t, stream) for t in tensors])
-        task = KernelTask(compiled.operator.name, compiled.timed, ranges)
-        task.detail = record(KernelDetail, (compiled, source, (), ()))
+        known = compiled.launched.get(key := tuple(starts))
+        if known is None:
+            if len(compiled.launched) >= _MOST_REMEMBERED:
+                compiled.launched.clear()
+            ranges = tuple([placed_range(tensor, stream) for tensor in tensors])
+            known = compiled.launched[key] = ranges, KernelDetail(compiled, source)
+        task = KernelTask(compiled.operator.name, compiled.timed, known[0])
+        task.detail = known[1]
         if device.values:
             bound = [(t.buffer.contents, t.region) for t in (*self.inputs, *self.outputs)]
             task.effect = partial(

@@ -191,10 +191,10 @@ class Allocator:
         machine = self._machine
         if placement == "sram":
             machine.l2.size -= change
-        self.live_bytes += change
-        if self.live_bytes > self.peak_bytes:
-            self.peak_bytes = self.live_bytes
-        fields = (machine.host.now_us, self.live_bytes, self._ddr.reserved + self._sram.reserved)
+        live = self.live_bytes = self.live_bytes + change
+        if live > self.peak_bytes:
+            self.peak_bytes = live
+        fields = (machine.host.now_us, live, self._ddr.reserved + self._sram.reserved)
         machine.trace.memory.append(record(MemorySample, fields))
 
 

@@ -80,6 +80,8 @@ def operator_class(name: str) -> type[Operator]:
 def make_operator(name: str, attrs: Mapping[str, Any]) -> Operator:
     if not isinstance(name, str):
         raise OpbaseError(f"an operator's name is text, not {describe(name)}")
+    if not attrs:
+        return _instance(name, ()).current()
     for key, value in attrs.items():
         # The key of a typed cache tells 1 from 1.0 and True, but not one zero from the other.
         if (
