@@ -14,11 +14,11 @@ from opbase.frontends.torch.aten import table
 from opbase.frontends.torch.context import context_of, has_npu, npu
 from opbase.frontends.torch.eager.dispatch import Kernel
 from opbase.frontends.torch.eager.fallback import run_on_host
-from opbase.frontends.torch.eager.signatures import Signature, has_parts, overload
 from opbase.frontends.torch.memory import storage, transfers, valueless
 from opbase.frontends.torch.operators import autocast, copying, optimizers, recurrent
 from opbase.frontends.torch.operators.attention import scaled_dot_product_attention
 from opbase.frontends.torch.operators.dropout import dropout
+from opbase.frontends.torch.signatures import Signature, has_parts, overload
 from opbase.frontends.torch.untraced import untraced
 from opbase.runtime.operators.registry import operator_classes
 

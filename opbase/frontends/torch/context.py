@@ -12,8 +12,8 @@ from opbase.core.errors import OpbaseError
 from opbase.core.frameworks import FrameworkLike
 from opbase.core.source import Source
 from opbase.frontends.host_costs import dispatch_us, set_framework
+from opbase.frontends.torch.block_reuse import BlockReuse
 from opbase.frontends.torch.errors import for_scripts
-from opbase.frontends.torch.memory.reuse import BlockReuse
 from opbase.frontends.torch.modules import ModuleTracker, script_line
 from opbase.graph.scheduling.dependencies import dependencies
 from opbase.graph.scheduling.merging import merge_groups, merged
@@ -133,6 +133,7 @@ def submit_batch(device: Device, context: Context) -> None:
     """Small tensors share a launch, as in the vendor's kernels for lists."""
     if context.batch:
         launches, context.batch = context.batch, []
+        context.modules.note_batch(launches)
         groups = merge_groups(launches, dependencies(launches))
         queue = deque([launches[number] for number in group] for group in groups)
         del launches  # so that each temporary is freed after its last use

@@ -96,6 +96,13 @@ class ModuleTracker:
             self.marks.append(Mark(machine.host.now_us, phase, path, len(machine.trace.memory)))
         return origin
 
+    def note_batch(self, launches: Sequence[Launch]) -> None:
+        """State that an optimiser has just made belongs to the parameter that it is used with."""
+        for launch in launches if self._optimizer is not None else ():
+            if launch.inputs and (path := self._owners.get(id(launch.inputs[0].buffer))):
+                for tensor in launch.outputs:
+                    self._owners.setdefault(id(tensor.buffer), path)
+
     def note_parts(self, device: Device, parts: Sequence[Launch]) -> None:
         """The next launch does all of these. Each gets the share of its time that it writes."""
         if self._label[0] == "optimizer":

@@ -112,7 +112,9 @@ def test_costs_by_module(npu):
     assert (first.forward_us, last.forward_us) == (matmuls[0], matmuls[1])
     assert last.backward_us == pytest.approx(matmuls[2] + matmuls[3])
     assert first.backward_us == pytest.approx(matmuls[4])
-    assert first.optimizer_us > last.optimizer_us > 0
+    *_, wide_fill, wide_step, narrow_fill, narrow_step = npu.trace.kernels
+    assert first.optimizer_us >= wide_fill.duration_us + wide_step.duration_us
+    assert last.optimizer_us == pytest.approx(narrow_fill.duration_us + narrow_step.duration_us)
     assert whole.total_us + costs["(outside modules)"].total_us == pytest.approx(
         npu.trace.device_us
     )

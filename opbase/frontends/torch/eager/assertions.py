@@ -10,9 +10,9 @@ from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, invalid_tensor
 from opbase.frontends.torch.aten.table import Assertion
 from opbase.frontends.torch.context import stream_of
-from opbase.frontends.torch.eager.signatures import named_arguments
 from opbase.frontends.torch.errors import for_scripts
 from opbase.frontends.torch.modules import script_line
+from opbase.frontends.torch.signatures import named_arguments
 from opbase.frontends.torch.tensors import DTYPES, operand, owner_of
 
 

@@ -26,11 +26,11 @@ from opbase.frontends.torch.eager.memory_formats import (
 )
 from opbase.frontends.torch.eager.plans import Plan
 from opbase.frontends.torch.eager.promotion import kind, result_dtype
-from opbase.frontends.torch.eager.signatures import Signature
 from opbase.frontends.torch.eager.translation import Translation
 from opbase.frontends.torch.errors import for_scripts
 from opbase.frontends.torch.memory.storage import check_device, resize
 from opbase.frontends.torch.memory.valueless import assume_first, is_valueless, run_valueless
+from opbase.frontends.torch.signatures import Signature
 from opbase.frontends.torch.tensors import NPU, TORCH_DTYPES, Unsupported, operand, our_dtype
 from opbase.ops.decompositions.calls import expanded
 from opbase.runtime.device import Device, device_of

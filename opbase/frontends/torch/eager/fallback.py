@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 from opbase.core.errors import OpbaseError
 from opbase.frontends.torch.context import context_of, npu
 from opbase.frontends.torch.eager.memory_formats import elementwise_order, inverse
-from opbase.frontends.torch.eager.signatures import named_arguments
 from opbase.frontends.torch.errors import NoKernel
 from opbase.frontends.torch.memory.storage import check_device, resize
 from opbase.frontends.torch.memory.transfers import download, upload
 from opbase.frontends.torch.memory.valueless import is_valueless, run_valueless, valueless
+from opbase.frontends.torch.signatures import named_arguments
 from opbase.frontends.torch.tensors import NPU, owner_of
 
 _CPU = torch.device("cpu")

@@ -19,9 +19,9 @@ from opbase.core.errors import OpbaseError
 from opbase.core.layout import Layout
 from opbase.core.region import Region
 from opbase.frontends.torch.context import has_npu
-from opbase.frontends.torch.eager.signatures import has_parts, in_parts, named_arguments
 from opbase.frontends.torch.errors import for_scripts
 from opbase.frontends.torch.modules import script_line
+from opbase.frontends.torch.signatures import has_parts, in_parts, named_arguments
 from opbase.frontends.torch.untraced import untraced
 from opbase.runtime.device import Device, device_of
 from opbase.runtime.memory.buffer import Buffer

@@ -9,10 +9,10 @@ import torch
 from opbase.core.errors import OpbaseError
 from opbase.core.layout import dense_strides
 from opbase.frontends.torch.context import begin_call, context_of, follows_reuse, npu
-from opbase.frontends.torch.eager.signatures import in_parts
 from opbase.frontends.torch.errors import for_scripts
 from opbase.frontends.torch.memory.pinned import watch
 from opbase.frontends.torch.memory.valueless import is_valueless, valueless
+from opbase.frontends.torch.signatures import in_parts
 from opbase.frontends.torch.tensors import (
     CPU_KERNELS,
     NPU,

@@ -13,8 +13,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opbase.frontends.torch.context import context_of, has_npu, npu
-from opbase.frontends.torch.eager.signatures import named_arguments
 from opbase.frontends.torch.modules import script_line
+from opbase.frontends.torch.signatures import named_arguments
 from opbase.frontends.torch.tensors import NPU, operand, stored_bits
 from opbase.runtime.calls.copies import initialize
 from opbase.runtime.memory.known import UnknownValue

@@ -8,8 +8,8 @@ import torch
 from opbase import ops
 from opbase.frontends.torch.context import next_seed
 from opbase.frontends.torch.eager.memory_formats import elementwise_order, inverse
-from opbase.frontends.torch.eager.signatures import in_parts
 from opbase.frontends.torch.operators.custom import custom, gradient
+from opbase.frontends.torch.signatures import in_parts
 from opbase.runtime.memory.tensor import Tensor
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)

@@ -10,8 +10,8 @@ from opbase import ops
 from opbase.frontends.torch.aten.table import Entry
 from opbase.frontends.torch.context import begin_call, context_of, submit_batch
 from opbase.frontends.torch.eager.dispatch import Kernel
-from opbase.frontends.torch.eager.signatures import overload
 from opbase.frontends.torch.modules import script_line
+from opbase.frontends.torch.signatures import overload
 from opbase.frontends.torch.tensors import owner_of
 from opbase.runtime.memory.tensor import Tensor
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from opbase.core.errors import OpbaseError
-from opbase.frontends.torch.eager.signatures import Signature, overload
 from opbase.frontends.torch.modules import script_line
+from opbase.frontends.torch.signatures import Signature, overload
 
 NAMES: dict[str, None] = {}
 # A dtype reaches an `int` argument as its number in c10::ScalarType.
