@@ -23,6 +23,8 @@ FREE_CYCLES = (
     "cube.latency",
     "ddr.latency",
     "ddr.burst",
+    "ddr.bank_wait",
+    "sram.reformat_latency",
 )
 FREE_TIMES = ("cube", "vector", "per_cube_core", "per_vector_core")
 # One cycle is one microsecond, and memory is never the limit.
@@ -68,14 +70,14 @@ def test_ten_tiles_through_ub(timing_of, slots, cycles, exact):
     assert timing.duration_us == pytest.approx(cycles, abs=0.01)
 
 
-def test_one_product(timing_of):
-    def product(a, b, out):
+def test_one_matmul(timing_of):
+    def matmul(a, b, out):
         acc = tk.alloc(tk.L0C(), out.shape, tk.f32)
         left, right = tk.copy(a, tk.L1()), tk.copy(b, tk.L1())
         tk.mmad(acc, tk.copy(left, tk.L0A()), tk.copy(right, tk.L0B()), init=True)
         tk.copy(acc, out)
 
     a = np.zeros((64, 64), np.float16)
-    timing = timing_of(product, [a, a], a.astype(np.float32), CHIP)
+    timing = timing_of(matmul, [a, a], a.astype(np.float32), CHIP)
     # Two loads of 8 KiB and the second's latency, B to L0B, 4×4×4 blocks, and 16 KiB stored.
     assert timing.duration_us == pytest.approx(2 * 128 + 100 + 64 + 64 + 128 + 50, abs=0.01)
