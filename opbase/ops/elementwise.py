@@ -88,6 +88,7 @@ class Elementwise(Broadcasting):
             inputs,
             outputs,
             packed_under=_PACKED_UNDER,
+            is_heavy=self.temporaries > 0,
             **tiling,
         )
 

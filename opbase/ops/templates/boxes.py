@@ -206,10 +206,12 @@ def boxes(
     buffers: int,
     cores: int | None,
     packed_under: int = SHORT_ROW_BYTES,
+    is_heavy: bool = False,
 ) -> Iterator[tuple[Box, list[tk.View]]]:
     """A grid over the last view, to which the others broadcast. It gives them with joined axes.
 
     Rows of `packed_under` bytes or more are copied one by one. With 0, so are strided elements.
+    A narrow last axis gives way to the longest, if inputs are combined or the work `is_heavy`.
     """
     if not views[-1].size:
         return
@@ -220,7 +222,9 @@ def boxes(
     has_rows = out.ndim > 1 and all(view.strides[-1] <= 1 for view in views)
     by_rows = not packed_under or (has_rows and out.dtype.nbytes(out.dims[-1]) >= packed_under)
     longest = max(range(out.ndim), key=out.dims.__getitem__)
-    if len(views) > 2 and not by_rows and is_narrow(views, longest):
+    fastest = {memory_order(view)[-1] for view in views if all(view.strides)} - {longest}
+    is_small = prod(out.dims[axis] for axis in fastest) < VECTOR_LANES
+    if (is_heavy or len(views) > 2) and not by_rows and is_small and is_narrow(views, longest):
         order = [*[axis for axis in range(out.ndim) if axis != longest], longest]
         views, transposed, has_rows = [view.permute(*order) for view in views], True, False
     elif len(views) > 2 and not has_rows and max(map(room_for, views)) > _MOST_SHARED_ROOM:
@@ -258,8 +262,8 @@ def _box_sizes(views: Sequence[tk.View], tile: int) -> Shape:
     if len(shape) == 1:
         return (min(tile, shape[0]),)
     box = (1,) * len(shape)
-    # A transposed input and the output each get rows of about the same length.
-    if transposed := next(filter(is_transposed, views), None):
+    # The last transposed view and the others each get rows of about the same length.
+    if transposed := next(filter(is_transposed, reversed(views)), None):
         side = 1 << tile.bit_length() // 2
         box = grown(box, shape, reversed(memory_order(transposed)), side * block, block)
     return grown(box, shape, reversed(range(len(shape))), tile, block)
