@@ -75,6 +75,9 @@ def read(part: tk.View, buffers: int, transposed: bool) -> tk.View:
 def write(tile: tk.View, part: tk.View, buffers: int, was_transposed: bool = False) -> None:
     """A tile that `was_transposed` comes from a transposition, which needs no padded rows."""
     if tk.stored_strides(part)[-1:] > (1,) and is_transposed(part) and not part.format.is_blocked:
+        if part.ndim > 2 and _joins_before_last(part):  # so that narrow rows are not each padded
+            shape = (*part.shape[:-3], part.dims[-3] * part.dims[-2], part.shape[-1])
+            tile, part = tile.reshape(*shape), part.reshape(*shape)
         order = memory_order(part)
         tile, part, was_transposed = tk.transpose(tile, *order), part.permute(*order), True
     if not was_transposed and _packs(part):
@@ -126,6 +129,11 @@ def _read_rows(part: tk.View, buffers: int) -> tk.View:
         return _read_rows(part.reshape(*part.shape[:-1]), buffers).reshape(*part.shape)
     *_, own = _with_gaps(part, buffers)
     return tk.copy(own, tk.UB()) if part.strides[-1] > 1 else _realigned(own)
+
+
+def _joins_before_last(part: tk.View) -> bool:
+    is_whole = all(isinstance(size, int) for size in part.shape[-3:-1])
+    return is_whole and part.strides[-3:-1] == (part.dims[-2], 1)
 
 
 def _realigned(tile: tk.View) -> tk.View:

@@ -47,6 +47,7 @@ MENDED = [
     Case("fused_sgd", *B2, (1 << 20, 2), 1, "transposed out"),
     Case("fused_adam", "ascend910a", "float16", (4096, 1000), 1, "column in"),
     Case("axpy", "ascend910a", "float16", (65536, 7, 7), 0, "transposed in"),
+    Case("axpy", "ascend910a", "float16", (33, 3, 50176), 0, "transposed out"),
     Case("erfc", "ascend910a", "float16", (1 << 20, 2), 0, "cut in"),
     Case("bn_training_update", "ascend950pr", "float32", (8, 255, 20, 20), None, "transposed in"),
     Case("sigmoid_grad", "ascend950pr", "float16", (65536, 7, 7), 1, "transposed in"),
