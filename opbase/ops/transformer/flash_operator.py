@@ -51,10 +51,7 @@ class FlashOperator(AttentionOperator):
         if self.window:
             keys = min(keys, length + self.window)
         cols, chunk = 4 * SIDE, 16 * max(chip.vector_cores_per_core, 1)
-        # Causal tasks differ in length, so it takes more of them to even out pairs. The vendor's
-        # causal kernel for grouped heads does not pair them.
-        is_paired = length >= rows and (not self.causal or heads == kv_heads)
-        in_turn = 2 if is_paired and tasks >= (32 if self.causal else 4) * cores else 1
+        in_turn = self._heads_in_turn(tasks / cores, length >= rows, heads > kv_heads)
         # Long blocks only make up for hand-overs through global memory. Shorter ones stay in UB,
         # and waste less on a causal diagonal; more heads in turn then keep the pipeline full.
         short = handover_spaces(chip, inputs[0].dtype, rows, depth, depth, cols // 2, chunk * 2)
@@ -68,6 +65,13 @@ class FlashOperator(AttentionOperator):
             "heads": in_turn,
             **given,
         }
+
+    def _heads_in_turn(self, tasks_per_core: float, is_prefill: bool, is_grouped: bool) -> int:
+        """More keep the pipeline full, but take more tasks to even out the cores."""
+        if is_prefill and not self.causal:
+            return 4 if tasks_per_core >= 16 else 2 if tasks_per_core >= 4 else 1
+        # With grouped heads, the measured kernels pay for a pipeline's start at every head.
+        return 2 if not is_grouped and tasks_per_core >= (32 if is_prefill else 4) else 1
 
     def shrink_tiling(
         self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
