@@ -70,7 +70,7 @@ def test_a_stream_runs_at_the_ddr_limit_and_queues_only_near_it():
 
 def test_the_last_store_cannot_overlap_the_loads():
     one_tile_each = timing("exp", [(48 * 8192,)], tiling={"tile": 8192})
-    (stage,) = one_tile_each._stages
+    (stage,) = one_tile_each.stage_timings
     assert stage.ddr_us[-1] == 0 and stage.shared_us[-1] - stage.shared_us[-2] > 8192 / 32 / 1800
 
 

@@ -51,7 +51,7 @@ class FlashOperator(AttentionOperator):
         if self.window:
             keys = min(keys, length + self.window)
         cols, chunk = 4 * SIDE, 16 * max(chip.vector_cores_per_core, 1)
-        in_turn = self._heads_in_turn(tasks / cores, length >= rows, heads > kv_heads)
+        in_turn = self._heads_in_turn(tasks / cores, length / rows, heads > kv_heads)
         # Long blocks only make up for hand-overs through global memory. Shorter ones stay in UB,
         # and waste less on a causal diagonal; more heads in turn then keep the pipeline full.
         short = handover_spaces(chip, inputs[0].dtype, rows, depth, depth, cols // 2, chunk * 2)
@@ -66,12 +66,16 @@ class FlashOperator(AttentionOperator):
             **given,
         }
 
-    def _heads_in_turn(self, tasks_per_core: float, is_prefill: bool, is_grouped: bool) -> int:
-        """More keep the pipeline full, but take more tasks to even out the cores."""
-        if is_prefill and not self.causal:
+    def _heads_in_turn(self, tasks_per_core: float, query_tiles: float, is_grouped: bool) -> int:
+        """More keep the pipeline full, but take more tasks to even out the cores.
+
+        Otherwise the measured kernels pay for the pipeline's start at every head.
+        """
+        if query_tiles >= 1 and not self.causal:
             return 4 if tasks_per_core >= 16 else 2 if tasks_per_core >= 4 else 1
-        # With grouped heads, the measured kernels pay for a pipeline's start at every head.
-        return 2 if not is_grouped and tasks_per_core >= (32 if is_prefill else 4) else 1
+        if is_grouped or query_tiles == 1:
+            return 1
+        return 2 if tasks_per_core >= (32 if query_tiles > 1 else 4) else 1
 
     def shrink_tiling(
         self, tiling: Tiling, given: Tiling, overflow: BufferOverflow
