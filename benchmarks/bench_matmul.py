@@ -1,11 +1,11 @@
-"""Matrix products and convolutions, with nothing remembered from an earlier run."""
+"""Matmuls and convolutions, with nothing remembered from an earlier run."""
 
 import resource
 import time
 from functools import partial
 
 import numpy as np
-from yardstick import best_of, report, timeout_seconds
+from yardstick import report, timeouts
 
 import opbase as ob
 from opbase.runtime.launch.compiler import forget_compiled
@@ -23,7 +23,7 @@ def tensor(*shape):
     return ob.create_tensor(shape, "float16")
 
 
-def product(m, n, k):
+def matmul(m, n, k):
     ob.ops.matmul(tensor(m, k), tensor(k, n))
 
 
@@ -67,12 +67,11 @@ def values_against_numpy(size, dtype):
 
 
 def main():
-    timeout = timeout_seconds()
     for name, job, limit in (
-        ("matmul 4096³, timing", partial(run, partial(product, 4096, 4096, 4096)), 5_000),
-        ("matmul 4096³, exact", partial(run, partial(product, 4096, 4096, 4096), True), 800_000),
-        ("matmul 16384³, timing", partial(run, partial(product, 16384, 16384, 16384)), 50_000),
-        ("matmul 1009x1511x2003, timing", partial(run, partial(product, 1009, 1511, 2003)), 20_000),
+        ("matmul 4096³, timing", partial(run, partial(matmul, 4096, 4096, 4096)), 5_000),
+        ("matmul 4096³, exact", partial(run, partial(matmul, 4096, 4096, 4096), True), 800_000),
+        ("matmul 16384³, timing", partial(run, partial(matmul, 16384, 16384, 16384)), 50_000),
+        ("matmul 1009x1511x2003, timing", partial(run, partial(matmul, 1009, 1511, 2003)), 20_000),
         (
             "conv2d 32x64x56x56, 3x3",
             partial(run, lambda: convolve(tensor(32, 64, 56, 56), 64, 3)),
@@ -81,7 +80,7 @@ def main():
         ("ResNet-50, batch 32, timing", partial(run, resnet50), 1_000_000),
     ):
         rounds = 3 if limit > 100_000 else 30  # a few milliseconds are easily disturbed
-        report(name, round(best_of(job, rounds, forget_compiled) / timeout), limit, "timeouts")
+        report(name, round(timeouts(job, rounds, forget_compiled)), limit, "timeouts")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     report("peak memory of all of the above", round(peak / 1e6), 150, "MB")
     report(

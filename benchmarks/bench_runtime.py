@@ -3,7 +3,7 @@
 from functools import partial
 
 import numpy as np
-from yardstick import best_of, report, timeout_seconds
+from yardstick import best_of, report, timeouts
 
 import opbase as ob
 
@@ -64,13 +64,13 @@ def uploads(count):
         ob.ops.relu(ob.from_numpy(values))
 
 
-def seconds(program, count):
+def cost(program, count):
     def job():
         with ob.Device(values=False):
             program(count)
             ob.synchronize()
 
-    return best_of(job)
+    return timeouts(job)
 
 
 def layers(ranks):
@@ -82,15 +82,14 @@ def layers(ranks):
 
 
 def main():
-    timeout = timeout_seconds()
     for name, program in {
         "a chain through ob.ops": chain,
         "independent launches through ob.ops": independent,
         "create_op to destroy_op": whole_protocol,
         "launches on four streams": four_streams,
     }.items():
-        few, many = seconds(program, 2000), seconds(program, 20_000)
-        report(f"{name}, a launch", many / 20_000 / timeout, 20, "timeouts")
+        few, many = cost(program, 2000), cost(program, 20_000)
+        report(f"{name}, a launch", many / 20_000, 20, "timeouts")
         report(f"{name}, ten times as many", many / few, 12, "times")
     for name, program, count in (
         ("rows of one buffer", partial(views, axis=0), 1000),
@@ -98,7 +97,7 @@ def main():
         ("an upload for each launch", uploads, 500),
         ("a stream for each launch", streams, 190),
     ):
-        ratio = seconds(program, 10 * count) / seconds(program, count)
+        ratio = cost(program, 10 * count) / cost(program, count)
         report(f"{name}, ten times as many", ratio, 12, "times")
     ratio = best_of(lambda: layers(64)) / best_of(lambda: layers(8))
     report("64 identical ranks against 8", ratio, 2, "times")

@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from yardstick import best_of, report, timeout_seconds
+from yardstick import report, timeouts
 
 import opbase as ob
 from opbase.frontends.workload import load_workload, run_workload
@@ -31,10 +31,8 @@ def gemm(**settings):
 
 
 def speed():
-    timeout = timeout_seconds()
-
     def measure(name, limit, job, rounds=3):
-        report(name, round(best_of(job, rounds, forget_compiled) / timeout), limit, "timeouts")
+        report(name, round(timeouts(job, rounds, forget_compiled)), limit, "timeouts")
 
     measure("tune a 4096³ matmul", 250_000, lambda: ob.tune(gemm(n=4096), values=False))
     sides = {side: range(400, 4001, 400) for side in "mnk"}

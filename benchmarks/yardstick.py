@@ -30,6 +30,12 @@ def timeout_seconds(count=100_000):
     return best_of(job) / count
 
 
+def timeouts(job, rounds=3, before=None):
+    """`best_of` in timeouts. They are timed before and after, since a slow one would flatter."""
+    unit = timeout_seconds(30_000)
+    return best_of(job, rounds, before) / min(unit, timeout_seconds(30_000))
+
+
 def report(name, measured, limit, unit):
     verdict = "ok" if measured <= limit else "OVER"
     print(f"{name:<58} {measured:>12,.6g} of {limit:>9,} {unit:<9} {verdict}")
