@@ -109,7 +109,9 @@ class Box(NamedTuple):
         part, transposed = without_repeats(self.of(view)), is_transposed(view)
         if view.ndim > 2 and not view.strides[-1] and is_transposed(view[..., 0]):
             return read(part[..., 0], self.buffers, transposed=True)[..., None]
-        if self.by_rows and not transposed:
+        # One element of each run looks like a view with gaps, which the next box would load again.
+        is_across = transposed and view.strides[-1] > 1 == part.dims[memory_order(view)[-1]]
+        if is_across or (self.by_rows and not transposed):
             return tk.copy(part, tk.UB(self.buffers))
         return read(part, self.buffers, transposed)
 

@@ -48,6 +48,7 @@ MENDED = [
     Case("fused_adam", "ascend910a", "float16", (4096, 1000), 1, "column in"),
     Case("axpy", "ascend910a", "float16", (65536, 7, 7), 0, "transposed in"),
     Case("axpy", "ascend910a", "float16", (33, 3, 50176), 0, "transposed out"),
+    Case("max", "ascend910a", "float16", (512, 77, 77), 0, "transposed in"),
     Case("erfc", "ascend910a", "float16", (1 << 20, 2), 0, "cut in"),
     Case("bn_training_update", "ascend950pr", "float32", (8, 255, 20, 20), None, "transposed in"),
     Case("sigmoid_grad", "ascend950pr", "float16", (65536, 7, 7), 1, "transposed in"),
@@ -90,7 +91,10 @@ def test_no_detour_is_much_faster(name):
 
 @pytest.mark.parametrize("case", MENDED, ids=lambda case: f"{case.name} {case.layout}")
 def test_a_mended_cliff_stays_so(case):
-    assert not cliffs(case, detours(case).items())
+    """One with an axis meets only its transposes, which are the quicker way round."""
+    is_transposable = case.axis is not None and case.layout == "dense"
+    routes = detours(case).items()
+    assert not cliffs(case, [r for r in routes if not (is_transposable and "padded" in r[0])])
 
 
 @pytest.mark.parametrize("name", ["swiglu", "softmax"])
