@@ -18,6 +18,7 @@ from hwmodel.program.timing import COLUMNS, WORKING
 TALLY_SIZE = PIPES * COLUMNS
 _CELLS = tuple(range(TALLY_SIZE))
 _MISS = int(Stall.MISS)
+_LAST_SLOT, _OTHER_SLOTS = slice(-SLOT_FLAGS, None), slice(-SLOT_FLAGS)
 
 # States within this share of a body's duration count as one. Times never grow apart under
 # max and plus, so this also bounds the error of each reuse.
@@ -80,7 +81,7 @@ class Core:
                 self._run_instructions(part, state, tally)
             elif type(part) is slice:
                 flags = state[part]
-                state[part] = flags[-SLOT_FLAGS:] + flags[:-SLOT_FLAGS]
+                state[part] = flags[_LAST_SLOT] + flags[_OTHER_SLOTS]
             elif type(part) is tuple:
                 self._run_loop(part[0], part[1], state, tally)
 
@@ -234,7 +235,8 @@ def _relative_state(
 ) -> tuple[int, tuple[int, ...]]:
     """The time before which the body can start nothing, and all that can affect it after that."""
     floor = min(map(state.__getitem__, body.pipes))
-    key = [(state[e] - floor) // quantum if state[e] > floor else 0 for e in body.entries]
+    times = map(state.__getitem__, body.entries)
+    key = [(time - floor) // quantum if time > floor else 0 for time in times]
     for scalar, cycles in body.issue:
         key.append(max(state[scalar] + cycles - floor, 0) // quantum)
     return floor, tuple(key)

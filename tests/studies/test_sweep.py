@@ -233,6 +233,6 @@ def test_chips_of_other_speeds_share_traces_whatever_the_order_of_the_keys(monke
     monkeypatch.setattr(compiler, "trace_operator", lambda *call: traced.append(1) or trace(*call))
     compiler.forget_compiled()
     rates, sizes = ["300 GB/s", "500 GB/s", "700 GB/s"], [48, 80, 112, 144, 176]
-    frame = ob.sweep("gemm", {"chip.ddr.bandwidth": rates, "n": sizes})
-    assert frame["n"].tolist() == sizes * 3
-    assert len(traced) <= len(sizes) + 1
+    frame = ob.sweep("gemm", {"chip.ddr.bandwidth": rates, "chip.cores": [4, 5, 6], "n": sizes})
+    assert frame["n"].tolist() == sizes * 9
+    assert len(traced) <= 3 * (len(sizes) + 1)  # the kernels may be forgotten once on the way

@@ -156,8 +156,10 @@ class _KeptKernels:
     def __init__(self) -> None:
         self._points = 0
 
-    def next_point(self) -> None:
-        if self._points >= (_MOST_POINTS if kernels_reused() else _FEW_POINTS):
+    def next_point(self, point: Point) -> None:
+        # Among chips, the next one that can share a trace may be many points away.
+        may_share = kernels_reused() or any(key.startswith(CHIP_PREFIX) for key in point)
+        if self._points >= (_MOST_POINTS if may_share else _FEW_POINTS):
             forget_kernels()
             gc.collect(1)
             self._points = 0
@@ -169,7 +171,7 @@ _kept = _KeptKernels()
 
 def measure(variants: Mapping[str, Workload], values: bool, exact: bool, case: Case) -> Row:
     variant, point = case
-    _kept.next_point()
+    _kept.next_point(point)
     row: Row = dict.fromkeys(RESULTS)
     try:
         result = run_variant(variants[variant].with_settings(point), values=values, exact=exact)

@@ -1,5 +1,6 @@
 """Describes one instruction, at known sizes, in the hardware's terms."""
 
+from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -163,6 +164,7 @@ def _block_columns(sizes: Shape, dtype: DType, height: int) -> tuple[int, int]:
     return prod(outer) * ceil_div(cols, block_elements(dtype)), rows * BLOCK_BYTES
 
 
+@lru_cache(maxsize=1024)
 def _fractal_bytes(sizes: Shape, dtype: DType) -> int:
     return prod(_block_columns(sizes, dtype, FRACTAL_ROWS))
 
