@@ -17,7 +17,7 @@ from opbase.studies.accuracy.figures import Figures
 from opbase.studies.accuracy.ladders import busiest
 from opbase.studies.accuracy.launches import kernel_errors, launches_of, validation_record
 from opbase.studies.accuracy.roofline import at_peak_us, fit_roofline
-from opbase.studies.accuracy.sources import TILINGS
+from opbase.studies.accuracy.sources import OTHER_PROFILES, TILINGS
 from opbase.studies.accuracy.tilings import rank_tilings
 from opbase.studies.calibration.calibrate import calibrate
 from opbase.studies.replay import replay
@@ -35,12 +35,12 @@ def figures():
 @pytest.mark.parametrize(
     ("name", "every", "ceiling"),
     [
-        ("gemm", 7, 0.12),
-        ("attention", 13, 0.15),
-        ("cube", 1, 0.16),
-        ("vector", 1, 0.16),
-        ("inference", 2, 0.25),
-        ("w8a8", 40, 0.18),
+        ("gemm", 7, 0.11),
+        ("attention", 13, 0.125),
+        ("cube", 1, 0.12),
+        ("vector", 1, 0.135),
+        ("inference", 2, 0.19),
+        ("w8a8", 40, 0.13),
     ],
 )
 def test_kernel_tables(figures, tmp_path, name, every, ceiling):
@@ -52,7 +52,7 @@ def test_kernel_tables(figures, tmp_path, name, every, ceiling):
 
 
 @pytest.mark.parametrize(
-    ("name", "total", "weighted"), [("transformer-910b4", 0.07, 0.14), ("cnn-910b2", 0.17, 0.3)]
+    ("name", "total", "weighted"), [("transformer-910b4", 0.05, 0.1), ("cnn-910b2", 0.05, 0.18)]
 )
 def test_profiles_on_stock_chips(figures, name, total, weighted):
     result = figures.profiles[name]
@@ -63,6 +63,13 @@ def test_profiles_on_stock_chips(figures, name, total, weighted):
 def test_a_decode_profile_with_experts(figures):
     result = replay(DATA / "profiles/moe-decode-910c.csv", "ascend910c")
     assert result.errors().time_weighted < 0.25 and result.coverage > 0.85
+
+
+@pytest.mark.parametrize("name", ["bert-910a", "resnet50-910a"])
+def test_first_generation_profiles(figures, name):
+    result = next(source for source in OTHER_PROFILES if source.title == name).replay(DATA)
+    assert abs(result.errors().total) < 0.1 and result.errors().time_weighted < 0.22
+    assert result.coverage > 0.9
 
 
 def test_fused_collectives(figures):
@@ -78,7 +85,7 @@ def test_calibration_finds_the_clock_and_lowers_the_error(figures):
 
 def test_ladders(figures):
     for rung in figures.ladders:
-        assert abs(rung.error) < (0.5 if rung[:2] == ("matmul", 0) else 0.15), rung[:2]
+        assert abs(rung.error) < 0.15, rung[:2]
         assert busiest(rung.pipes) == busiest(rung.measured_pipes), rung[:2]
 
 
