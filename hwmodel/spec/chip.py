@@ -311,14 +311,3 @@ class Chip(Section):
     def fingerprint(self) -> str:
         """Equal for chips that behave alike."""
         return self.model_dump_json()
-
-    @cached_property
-    def structure(self) -> str:
-        """Equal for chips that run the same instructions, at whatever speed."""
-        parts: tuple[Any, ...] = (
-            self.name, self.cores, self.vector_cores_per_core, self.buffers, self.limits,
-            sorted(self.routes), sorted(self.cube.depth), self.cube.scale_block, self.vector.dtypes,
-            self.vector.cast_dtypes, self.vector.casts, self.vector.lacks,
-            self.vector.width, self.sram.size,
-        )  # fmt: skip
-        return repr(parts)

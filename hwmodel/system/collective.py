@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import simpy
 
 from hwmodel.program.addresses import Range
-from hwmodel.system.fabric import Transfer
+from hwmodel.system.fabric import LinkTransfer
 from hwmodel.system.machine import Machine
 from hwmodel.system.stream import Steps, Stream, Task
 from hwmodel.system.trace import Span
@@ -20,7 +20,7 @@ class GroupTransfer:
     """
 
     def __init__(
-        self, env: simpy.Environment, ranks: Collection[int], transfer: Callable[[], Transfer]
+        self, env: simpy.Environment, ranks: Collection[int], transfer: Callable[[], LinkTransfer]
     ) -> None:
         self.absent, self.transfer = set(ranks), transfer
         self.effect: Callable[[], None] | None = None

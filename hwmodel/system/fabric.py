@@ -25,7 +25,7 @@ class Round(NamedTuple):
     personal: bool = False
 
 
-class Transfer(NamedTuple):
+class LinkTransfer(NamedTuple):
     """A collective as the links see it. `duration_us` holds if nothing else uses them."""
 
     startup_us: float
@@ -34,7 +34,7 @@ class Transfer(NamedTuple):
     usage: Usage
 
 
-def _total_us(transfer: Transfer) -> float:
+def _total_us(transfer: LinkTransfer) -> float:
     return transfer.startup_us + transfer.handshakes_us + transfer.duration_us
 
 
@@ -49,7 +49,7 @@ class Fabric:
         self._link = cache(self._new_link)
         self.transfer = cache(self._quickest)
 
-    def uneven_transfer(self, group: Group, sizes: Sizes, agreed: bool) -> Transfer:
+    def uneven_transfer(self, group: Group, sizes: Sizes, agreed: bool) -> LinkTransfer:
         """Blocks of any size go straight to their peers, so the busiest port decides, in or out.
 
         Unless the ranks have `agreed` on the sizes, they first shake hands to tell each other.
@@ -72,15 +72,15 @@ class Fabric:
             self._handshakes_us(rank, group, False) for rank in ranks
         )
 
-        def by(mover: Mover) -> Transfer:
+        def by(mover: Mover) -> LinkTransfer:
             duration_us = max(busy_us, largest / mover.peer_bandwidth)
             usage = [(link, n / link.bandwidth / duration_us) for link, n in load.items() if n]
             startups = 1 if mover is self._spec.engines else handshake_rounds
-            return Transfer(startups * mover.startup, handshakes_us, duration_us, usage)
+            return LinkTransfer(startups * mover.startup, handshakes_us, duration_us, usage)
 
         return min(map(by, (self._spec.direct, self._spec.engines)), key=_total_us)
 
-    def _quickest(self, group: Group, rounds: tuple[Round, ...], is_started: bool) -> Transfer:
+    def _quickest(self, group: Group, rounds: tuple[Round, ...], is_started: bool) -> LinkTransfer:
         """`is_started` says that an earlier part of the same operator has paid the start-up."""
         return min(
             (
@@ -90,7 +90,9 @@ class Fabric:
             key=_total_us,
         )
 
-    def _by(self, mover: Mover, group: Group, rounds: Sequence[Round], started: bool) -> Transfer:
+    def _by(
+        self, mover: Mover, group: Group, rounds: Sequence[Round], started: bool
+    ) -> LinkTransfer:
         by_engines = mover is self._spec.engines
         personal = any(each.personal for each in rounds)
         in_rings = by_engines and not personal
@@ -117,7 +119,7 @@ class Fabric:
             self._handshakes_us(r, group, in_rings) for r in ranks
         )
         startups = 0 if started else 1 if by_engines else handshake_rounds
-        return Transfer(startups * mover.startup, handshakes_us, duration_us, usage)
+        return LinkTransfer(startups * mover.startup, handshakes_us, duration_us, usage)
 
     def _to_each(self, rank: int, group: Group) -> Mapping[Link, float]:
         """How many blocks each link carries if each goes straight to its peer."""

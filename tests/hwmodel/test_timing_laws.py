@@ -107,7 +107,7 @@ def test_kernels_that_want_every_core_take_turns():
     assert second.start_us >= first.end_us
 
 
-# Profiler times from hicann/cann-bench (the products) and Huawei's asc-devkit samples (the add).
+# Profiler times from hicann/cann-bench (the matmuls) and Huawei's asc-devkit samples (the add).
 @pytest.mark.parametrize(
     ("chip", "name", "side", "measured_us"),
     [
@@ -118,4 +118,4 @@ def test_kernels_that_want_every_core_take_turns():
 )
 def test_three_kernels_of_real_chips(chip, name, side, measured_us):
     trace = run([(name, [(side, side)] * 2, {}, {})], chip)
-    assert trace.device_us == pytest.approx(measured_us, rel=0.15)
+    assert trace.device_us == pytest.approx(measured_us, rel=0.1)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import simpy
 
 from hwmodel.system.collective import GroupTransfer
-from hwmodel.system.fabric import Fabric, Group, Round, Transfer
+from hwmodel.system.fabric import Fabric, Group, LinkTransfer, Round
 from opbase.core.dtypes import Array
 from opbase.core.errors import OpbaseError, Status, invalid_tensor
 from opbase.core.source import Source
@@ -95,7 +95,7 @@ class RendezvousTable:
                 rendezvous.joint.effect = partial(_move, [rendezvous.shares[r] for r in group])
         return rendezvous.joint
 
-    def _uneven(self, group: Group, shares: dict[int, Share], values: bool) -> Transfer:
+    def _uneven(self, group: Group, shares: dict[int, Share], values: bool) -> LinkTransfer:
         """A rank that is not simulated sends what the one that stands for it does."""
         rows = {}
         for rank, (exchange, inputs, _) in shares.items():
