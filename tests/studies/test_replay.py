@@ -133,7 +133,7 @@ def test_exported_counters_mean_what_msprof_means(exported):
 
 @pytest.mark.parametrize(
     ("blocks", "cycles", "expected"),
-    [(24, 24 * 18000, []), (20, 20 * 18000, ["20 blocks"]), (24, 24 * 16500, ["1650 MHz"])],
+    [(24, 24 * 18000, []), ("20.0", 20 * 18000, ["20 blocks"]), (24, 24 * 16500, ["1650 MHz"])],
 )
 def test_a_profile_of_another_card_is_named_as_one(tmp_path, blocks, cycles, expected):
     path = tmp_path / "op_summary.csv"

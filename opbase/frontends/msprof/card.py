@@ -32,7 +32,8 @@ def counted_clock(tables: Sequence[Table], chip: Chip) -> int | None:
 def mismatches(table: Table, chip: Chip) -> list[str]:
     """Signs that the profile is of another card. Most large kernels have a block for each core."""
     found = []
-    counts = Counter(int(cell[:9]) for cell in table.column("Block Num") if cell.isdecimal())
+    cells = [cell.removesuffix(".0") for cell in table.column("Block Num")]
+    counts = Counter(int(cell[:9]) for cell in cells if cell.isdecimal())
     blocks, rows = next((each for each in counts.most_common() if each[0] >= _FEWEST_CORES), (0, 0))
     if rows >= _FEWEST_ROWS and rows > 2 * (counts[chip.cores] + counts[chip.vector_cores]):
         own = f" and {chip.vector_cores} vector cores" * chip.is_split

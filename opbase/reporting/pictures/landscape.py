@@ -26,11 +26,11 @@ def draw_landscape(path: Path, tuning: Tuning) -> None:
     height = _HEADER + _ROW * len(searches)
     with drawing(path, _WIDTH, height) as figure:
         change = f"{format_time(tuning.before.time_us)} → {format_time(tuning.after.time_us)}"
-        key = "Each dot is a simulated candidate; the star is the fastest, the line the default."
+        key = "Each dot is a candidate alone; the star is the fastest, the line the default."
         add_title(
             figure,
             f"Tuning {tuning.workload.name} on {tuning.workload.chip.name}",
-            f"{change}. {key}",
+            f"The whole run: {change}. {key}",
         )
         if searches:
             figure.set_layout_engine("constrained", rect=(0.01, 0, 0.98, 1 - _HEADER / height))
@@ -58,7 +58,8 @@ def _draw_search(cell: SubplotSpec, title: str, search: Search, default_us: floa
         axes.set_xticks(
             range(len(names)), labels, size=8, **slanted if max(map(len, names)) > 5 else {}
         )
-        axes.set(xlim=(-0.6, len(names) - 0.4), xlabel=shortened(key, 30))
+        cut = f" (the best {len(names)} values)" * bool(np.isnan(places).any())
+        axes.set(xlim=(-0.6, len(names) - 0.4), xlabel=shortened(key, 30) + cut)
         axes.grid(axis="y")
     if max(times.max(), default_us) > 10 * times.min() > 0:
         row[0].set_yscale("log")
