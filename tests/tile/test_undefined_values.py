@@ -152,6 +152,48 @@ def test_a_tile_divided_by_zero_must_not_reach_a_result(values_of, divide):
         values_of(kernel, [COUNTS], COUNTS, selects=False)
 
 
+def test_an_integer_factor_of_zero_leaves_a_quotient_out(values_of):
+    def kernel(counts, out, *, dtype, least):
+        tile = ub(counts)
+        kept = tk.cast(7 // tile, dtype) * tk.cast(tile >= least, dtype)
+        tk.copy(tk.cast(kept, tk.i32), out)
+
+    assert values_of(kernel, [COUNTS], COUNTS, dtype=tk.i32, least=1).tolist() == [2, 0, 3, 7]
+    for dtype, least in ((tk.i32, 0), (tk.f32, 1)):  # an undefined float may be NaN
+        with pytest.raises(ob.OpbaseError, match="an integer is divided by zero"):
+            values_of(kernel, [COUNTS], COUNTS, dtype=dtype, least=least)
+
+
+SPREADS = {
+    "added": lambda share, lanes: lanes * 0 + share,
+    "filled": lambda share, lanes: tk.full(tk.UB(), (4,), share, tk.i32),
+    "selected": lambda share, lanes: tk.where(lanes >= 0, share, lanes),
+}
+
+
+@pytest.mark.parametrize("spread", SPREADS.values(), ids=SPREADS)
+@pytest.mark.parametrize("loop", [tk.grid, tk.loop, lambda n: tk.loop(n, stages=2)])
+def test_a_scalar_quotient_in_a_tile_counts_only_where_it_is_stored(values_of, loop, spread):
+    def kernel(counts, out, *, extra):
+        for i in loop(4):
+            count, lanes = loaded(counts, i), tk.arange(4, tk.i32)
+            tk.copy(tk.where(lanes < count + extra, spread(6 // count, lanes), -1), out[i])
+
+    out = np.zeros((4, 4), np.int32)
+    expected = [[2, 2, 2, -1], [-1] * 4, [3, 3, -1, -1], [6, -1, -1, -1]]
+    assert values_of(kernel, [COUNTS], out, extra=0).tolist() == expected
+    with pytest.raises(ob.OpbaseError, match="a scalar is divided by zero"):
+        values_of(kernel, [COUNTS], out, extra=1)
+
+
+def test_a_scalar_shifted_too_far_into_a_tile(values_of):
+    def kernel(counts, out):
+        tk.copy(ub(counts) + (1 >> loaded(counts, 0)), out)
+
+    with pytest.raises(ob.OpbaseError, match="shifted by 64 bits"):
+        values_of(kernel, [np.int32([64] * 4)], COUNTS)
+
+
 def rows(*numbers):
     tile = tk.full(tk.UB(), (len(numbers),), 0, tk.i32)
     for at, number in enumerate(numbers):

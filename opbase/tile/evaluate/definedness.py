@@ -13,6 +13,7 @@ import numpy as np
 
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Shape
+from opbase.core.source import Source
 from opbase.tile.evaluate import opcodes
 from opbase.tile.evaluate.executor import Executor
 from opbase.tile.evaluate.slots import Slots, as_array
@@ -36,14 +37,15 @@ from opbase.tile.ir.nodes import (
 _STALE, _BY_ZERO, _UNWRITTEN = 1 << 8, 1 << 16, 1 << 24
 _SOUND = np.zeros((), np.int32)
 _DIVISIONS = ("floor_div", "remainder", "trunc_div", "trunc_rem")
-_KEEP_PLACES = ("cast", "transpose", "gather", "scatter")
+_KEEP_PLACES = ("cast", "transpose", "gather", "scatter", "fill", "arange")
 
 
 class GlobalMarks:
     """What all cores and stages share: the marks of scratch, and the readers that marks name."""
 
     def __init__(self, kernel: TracedKernel) -> None:
-        self.readers: dict[tuple[Instruction, Storage], int] = {}
+        # Each has read a storage, or else has the message for its undefined scalar.
+        self.readers: dict[tuple[Source, Storage | str], int] = {}
         self.scratch = {
             operand: np.full(kernel.operands[operand].size, _UNWRITTEN, np.int32)
             for operand in kernel.scratch
@@ -66,6 +68,8 @@ class Definedness:
             self._indexed(instruction)
             return
         marks = [self._read(instruction, ref) for ref in instruction.reads]
+        if isinstance(instruction, Compute):
+            marks = self._with_scalars(instruction, marks)
         if isinstance(instruction, Mmad):
             result = self._mmad(instruction, marks)
         elif isinstance(instruction, Compute) and instruction.name in _DIVISIONS:
@@ -99,16 +103,29 @@ class Definedness:
         if marks.base is _SOUND or not marks.any():
             return _SOUND
         is_new = (marks == _STALE) | (marks == _UNWRITTEN)
-        return np.where(is_new, marks + self._number(instruction, ref), marks)
+        return np.where(is_new, marks + self._number(instruction.source, ref.storage), marks)
 
-    def _number(self, reader: Instruction, ref: Ref) -> int:
-        return self._readers.setdefault((reader, ref.storage), len(self._readers) + 1)
+    def _number(self, reader: Source, subject: Storage | str) -> int:
+        return self._readers.setdefault((reader, subject), len(self._readers) + 1)
+
+    def _with_scalars(self, op: Compute, tiles: list[Array]) -> list[Array]:
+        """The marks of each operand, from those of the tiles among them."""
+        scope, each = self._executor.scope, iter(tiles)
+        marks = [next(each) if isinstance(x, Ref) else _SOUND for x in op.operands]
+        for operand, condition, source, message, quoted in op.undefined:
+            fails, shown = np.broadcast_arrays(scope(condition) != 0, scope(quoted))
+            if fails.any():
+                number = self._number(source, message.replace("{}", str(shown[fails][0])))
+                by_task = fails.reshape(-1, *[1] * op.writes[0].ndim) * np.int32(_BY_ZERO + number)
+                marks[operand] = _worst([marks[operand], by_task])
+        return marks
 
     def _zero_divisors(self, division: Compute) -> Array:
         is_zero = self._executor.operands(division)[1] == 0
         if not is_zero.any():
             return _SOUND
-        return np.where(is_zero, np.int32(_BY_ZERO + self._number(division, division.writes[0])), 0)
+        number = self._number(division.source, division.writes[0].storage)
+        return np.where(is_zero, np.int32(_BY_ZERO + number), 0)
 
     def _in_scratch(self, ref: Ref, window: Window) -> Window:
         return replace(window, flat=self._scratch[ref.storage.operand])
@@ -171,14 +188,14 @@ class Definedness:
     def _compute(self, op: Compute, marks: list[Array]) -> Array:
         executor, first = self._executor, marks[0]
         if op.name == "where":
-            each = iter(marks)
-            mask, *values = (next(each) if isinstance(x, Ref) else _SOUND for x in op.operands)
+            mask, *values = marks
             return _worst([mask, np.where(executor.values(op.reads[0]), *values)])
-        if op.name in ("and", "or") and op.writes[0].dtype is DType.BOOL and len(marks) == 2:
-            # A sound false decides `and`, and a sound true `or`.
+        dtype, is_or = op.writes[0].dtype, op.name == "or"
+        if dtype is DType.BOOL if is_or else op.name in ("and", "mul") and not dtype.is_float:
+            # A sound zero decides `and` and a product of integers, and a sound true `or`.
             decides = [
-                (executor.values(ref) == (op.name == "or")) & (mark == 0)
-                for ref, mark in zip(op.reads, marks, strict=True)
+                (values == is_or) & (mark == 0)
+                for values, mark in zip(executor.operands(op), marks, strict=True)
             ]
             return np.where(decides[0] | decides[1], 0, _worst(marks))
         if op.name in opcodes.ELEMENTWISE or op.name in _KEEP_PLACES:
@@ -203,21 +220,23 @@ class Definedness:
         if not (mark := int(marks.max(initial=0))):
             return
         cause = max(each for each in (_STALE, _BY_ZERO, _UNWRITTEN) if each < mark)
-        reader, storage = [*self._readers][mark - cause - 1]
+        reader, subject = [*self._readers][mark - cause - 1]
+        if isinstance(subject, str):
+            raise KernelError(subject, source=reader)
         if cause == _UNWRITTEN:
-            raise unwritten_read(storage.label, storage.space, reader.source, user.source)
+            raise unwritten_read(subject.label, subject.space, reader, user.source)
         if cause == _BY_ZERO:
             raise KernelError(
                 f"an integer is divided by zero, and the result at {user.source} depends on it; "
                 "replace those divisors first, or select something else for those elements",
-                source=reader.source,
+                source=reader,
             )
         warnings.warn_explicit(
-            f"the last copy to '{storage.label}' clipped at an edge, so this reads what an earlier "
+            f"the last copy to '{subject.label}' clipped at an edge, so this reads what an earlier "
             f"iteration left in the rest of it, and that reaches the result at {user.source}; work "
             "on the tile that tk.copy gives for a space such as tk.UB(), which clips with it",
             StaleDataWarning,
-            *reader.source,
+            *reader,
         )
 
 

@@ -72,6 +72,16 @@ class Mmad(Instruction):
         return (self.init,)
 
 
+class Undefined(NamedTuple):
+    """Where `condition` holds, a scalar operand has no value. The rest is as in a Guard."""
+
+    operand: int
+    condition: Int
+    source: Source
+    message: str
+    quoted: Int
+
+
 @dataclass(eq=False, kw_only=True)
 class Compute(Instruction):
     """`name` is its opcode, whose meaning is in `evaluate/opcodes.py`."""
@@ -84,6 +94,7 @@ class Compute(Instruction):
     scratch_bytes: int = 0
     route: RouteName | None = None  # set if a copy pipe does the work, as for im2col
     gap: int = 1  # how many bytes that pipe reads for each that it keeps
+    undefined: tuple[Undefined, ...] = ()
 
     @property
     def scalars(self) -> tuple[Any, ...]:

@@ -1,1 +1,1 @@
-"""LockOrder a kernel into a hardware program, for its time."""
+"""Turns a kernel into a hardware program, for its time."""

@@ -1,17 +1,19 @@
 """Guards the scalars that have no value.
 
 They are a quotient by zero, a shift by 64 bits or more, and a scalar whose loop has ended. Making
-one is harmless, as in `tk.select(n > 0, total // n, 0)`, so only a use of it is an error.
+one is harmless, as in `tk.select(n > 0, total // n, 0)`, so only a use of it is an error. As an
+operand of a vector instruction it spoils the result, which a mask may yet leave out.
 """
 
 from functools import reduce
 from operator import and_, or_
 
-from opbase.core.source import Source, is_ours
+from opbase.core.source import is_ours
 from opbase.tile.ir import expr
 from opbase.tile.ir.errors import KernelError
 from opbase.tile.ir.expr import PARTIAL, SOURCES, Expr, Int
 from opbase.tile.ir.nodes import (
+    Compute,
     Guard,
     Instruction,
     Loop,
@@ -19,6 +21,7 @@ from opbase.tile.ir.nodes import (
     Read,
     Statement,
     TracedKernel,
+    Undefined,
     When,
     walk,
 )
@@ -83,15 +86,29 @@ def _is_partial(value: Expr) -> bool:
 def _guards(statement: Statement) -> list[Guard]:
     numbers = _numbers(statement)
     sizes = statement.sizes if isinstance(statement, Instruction) else ()
+    if isinstance(statement, Compute) and statement.route is None:
+        numbers, statement.undefined = [*statement.places, *sizes], _undefined_operands(statement)
     guards = []
     for operation in filter(_is_partial, parts(numbers)):
         spoils = _Spoils(operation)
         runs = reduce(and_, [spoils(size) | (size > 0) for size in sizes], 1)
         if not expr.is_constant(fails := runs & reduce(or_, map(spoils, numbers)), 0):
-            source: Source = operation.payload
-            message = _BY_ZERO if operation.op in ("//", "%") else _TOO_FAR
-            guards.append(Guard(source, fails, 1, "", message, operation.args[1]))
+            guards.append(Guard(operation.payload, fails, 1, "", *_complaint(operation)))
     return guards
+
+
+def _undefined_operands(compute: Compute) -> tuple[Undefined, ...]:
+    return tuple(
+        Undefined(number, _Spoils(operation)(operand), operation.payload, *_complaint(operation))
+        for number, operand in enumerate(compute.operands)
+        if isinstance(operand, Expr)
+        for operation in filter(_is_partial, parts([operand]))
+    )
+
+
+def _complaint(operation: Expr) -> tuple[str, Int]:
+    """The message, and what it quotes."""
+    return _BY_ZERO if operation.op in ("//", "%") else _TOO_FAR, operation.args[1]
 
 
 class _Spoils:

@@ -218,3 +218,20 @@ def test_division_by_zero_counts_only_where_it_is_stored(npu, counts, parts, exp
         return
     with pytest.raises(ob.OpbaseError, match=rf"(?s){expected} is divided by zero.*\| each = "):
         launch()
+
+
+@triton.jit
+def means(totals, counts, out, least, SCALAR: tl.constexpr):
+    row, at = tl.program_id(0), 0 if SCALAR else tl.arange(0, 2)
+    count = tl.load(counts + row)
+    tl.store(out + 2 * row + at, tl.load(totals + row) // count + at, at + least < count)
+
+
+@pytest.mark.parametrize("is_scalar", [True, False])
+def test_a_scalar_may_divide_by_zero_under_a_mask(npu, is_scalar):
+    totals, counts, out = *torch.tensor([[8, 0], [2, 0]], dtype=torch.int32).npu(), zeros(4)
+    means[(2,)](totals, counts, out, 0, is_scalar)
+    assert out.tolist() == [4, 0 if is_scalar else 5, 0, 0]
+    with pytest.raises(ob.OpbaseError, match="a scalar is divided by zero"):
+        means[(2,)](totals, counts, out, -1, is_scalar)
+        torch.npu.synchronize()
