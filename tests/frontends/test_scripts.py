@@ -50,7 +50,8 @@ def test_settings_change_the_chip(opbase, script):
         done = opbase("exec", "--json", "--timing-only", *words, script, 64)
         return json.loads(done.stdout)["variants"]["default"]["time_us"]
 
-    assert time("--set", "chip.host.launch=106.9 us") == pytest.approx(time() + 100)
+    slow, quick = (time("--set", f"chip.host.launch={us} us") for us in (110, 10))
+    assert slow == pytest.approx(quick + 100)
     assert "chip.PATH" in opbase("exec", "--set", "n=1", script, status=2).stderr
 
 
