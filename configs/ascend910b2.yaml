@@ -1,4 +1,5 @@
 # Each figure is documented, measured, fitted or assumed. docs/chips.md has the sources.
+# Fitted ones were rounded and adjusted by hand, so a refit does not reproduce them exactly.
 name: ascend910b2
 description: Atlas A2 training part, 24 cube and 48 vector cores
 validation: kernel tables and a training profile
@@ -18,7 +19,7 @@ scalar:
   ub_access: 10 cycles           # assumed: Triton-Ascend's guide shows about 25 for a read, a compare and a write
   arithmetic: 2 cycles           # assumed
   fetch: 0.028 us                # fitted
-  cached_operators: 7            # measured
+  cached_operators: 7            # measured roughly: the profiles' miss rates rise after 5 to 10 kernels
   cold_fetch: 0.08 us            # fitted
   queue_depth: 32                # documented
 cube:
@@ -74,7 +75,6 @@ sram:
   reformat_width: 97 B/cycle     # fitted
   reformat_latency: 2.3 cycles   # fitted
   shifted_width: 16 B/cycle      # measured
-# Three of these were adjusted by hand after the fit, so a refit does not reproduce them exactly.
 launch:
   cube: 0.9 us                   # fitted
   vector: 1 us                   # fitted by hand to the shortest kernels in the profiles

@@ -34,6 +34,7 @@ _WORTH_A_COPY = 384 * 1024
 _UNFOLDING = (3 / 8, 3 / 4)
 # Each tile of a convolution loads its patch in short runs, with a halo, however few its channels.
 _WORTH_A_PATCH = 4 * 1024
+# MatMulV3's limits for a block: its share of L2, and the cores that may want one tile at once.
 _SHARE_OF_L2, _MOST_SHARERS = 100 / 192, 6
 _USUAL_SIDES = (16, 32, 64, 96, 128, 192, 256, 512)
 _BALANCED_TILES = 12
