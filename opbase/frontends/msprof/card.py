@@ -9,7 +9,7 @@ from opbase.core.errors import OpbaseError
 from opbase.frontends.msprof.table import Table
 
 # Counts that give a clock outside these multiples of the chip's mean something else.
-_PLAUSIBLE_CLOCKS = 0.4, 1.3
+PLAUSIBLE_CLOCKS = 0.4, 1.3
 _SAME_CLOCK = 0.02
 _FEWEST_CORES, _FEWEST_ROWS = 8, 20
 
@@ -25,7 +25,7 @@ def counted_clock(tables: Sequence[Table], chip: Chip) -> int | None:
             for cycles, time, blocks in zip(*columns, strict=True)
             if cycles and time and blocks and blocks <= chip.cores
         ]
-    low, high = _PLAUSIBLE_CLOCKS
+    low, high = PLAUSIBLE_CLOCKS
     return round(median(rates)) if rates and low <= median(rates) / chip.clock <= high else None
 
 

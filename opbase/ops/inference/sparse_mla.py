@@ -12,7 +12,7 @@ from opbase.core.errors import invalid_tensor
 from opbase.core.layout import Layout
 from opbase.ops.inference.int8_cache import as_widened
 from opbase.ops.inference.mla import MlaAttention, mla_example
-from opbase.ops.transformer.flash_kernel import Fetch, Operands, attend
+from opbase.ops.transformer.flash_kernel import Fetch, Operands, attend, fetcher
 from opbase.ops.transformer.paged_attention import PagedCache
 from opbase.runtime.operators.examples import Example, random_array
 from opbase.runtime.operators.operator import Tiling
@@ -48,13 +48,6 @@ class _GatheredCache(PagedCache):
         return length
 
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
-        def fetcher(matrix: tk.View) -> Fetch:
-            def fetch(first: tk.Int, count: tk.Int, columns: slice) -> tk.View:
-                part = matrix[:, columns]
-                return tk.copy(part.window((first, count, 1), (0, part.shape[1], 1)), tk.L1(2))
-
-            return fetch
-
         return fetcher(self._gathered), fetcher(self._gathered[:, : self._parts[0].dims[1]])
 
 

@@ -1,7 +1,6 @@
 """Attention with an online softmax, which never stores the matrix of scores."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 import opbase.tile as tk
 from opbase.core.dtypes import Array, DType
 from opbase.core.layout import Layout
-from opbase.ops.transformer.flash_kernel import Fetch, Operands, attend
+from opbase.ops.transformer.flash_kernel import Fetch, Operands, attend, fetcher
 from opbase.ops.transformer.flash_operator import FlashOperator
 from opbase.runtime.arguments import check_counts
 from opbase.runtime.operators.examples import Example, random_array
@@ -25,11 +24,7 @@ class _DenseCache:
         return self._k.dims[1] if self._lengths is None else tk.lookup(self._lengths, batch)
 
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]:
-        return partial(_fetch, self._k[batch, :, head]), partial(_fetch, self._v[batch, :, head])
-
-
-def _fetch(rows: tk.View, first: tk.Int, count: tk.Int, columns: slice) -> tk.View:
-    return tk.copy(rows.window((first, count, 1), (0, rows.shape[1], 1))[:, columns], tk.L1(2))
+        return fetcher(self._k[batch, :, head]), fetcher(self._v[batch, :, head])
 
 
 @register_kernel("flash_attention")

@@ -44,6 +44,13 @@ class Cache(Protocol):
     def fetchers(self, batch: tk.Int, head: tk.Int) -> tuple[Fetch, Fetch]: ...
 
 
+def fetcher(rows: tk.View) -> Fetch:
+    """For keys or values that are the rows of one matrix."""
+    return lambda first, count, columns: tk.copy(
+        rows.window((first, count, 1), (0, rows.shape[1], 1))[:, columns], tk.L1(2)
+    )
+
+
 class QueryTile(NamedTuple):
     """The rows of a tile. A few tokens fill it with the heads that share their keys."""
 
@@ -221,7 +228,7 @@ class _Task:
             tk.reduce_sum(s, out=block_sum[rows])
             if (keep := self._operands.keep) is not None:
                 head = self._batch * self._operands.out.dims[2] + block.head
-                bits = self._over(keep[head // 8], block, s, first)
+                bits = self._over(keep[head // 8], block, s, self._token + first)
                 self._operands.operator.drop_in_place(bits, head, s)
             tk.copy(tk.buffered(tk.cast(s, weights.dtype), 2), weights[rows, : block.width])
         alpha = tk.exp(row_max - new_max)
@@ -245,18 +252,18 @@ class _Task:
             tk.exp(column - row_max, out=row_sum)
 
     def _over(self, mask: tk.View, block: _KeyBlock, scores: tk.View, row: tk.Int) -> tk.View:
-        """The part of a head's mask that lies over a tile of scores."""
+        """The part of a matrix that lies over a tile of scores, from that row of it on."""
         rows, keys = scores.shape
-        return mask.window((self._token + row, rows, 1), (block.start, keys, 1))
+        return mask.window((row, rows, 1), (block.start, keys, 1))
 
     def _hide(self, block: _KeyBlock, scores: tk.View, row: tk.Int) -> None:
         operands = self._operands
-        if operands.mask is not None and self._tile.heads > 1:
-            (rows, keys), by_head = scores.shape, operands.mask[self._batch, :, 0]
-            apply_mask(scores, by_head.window((block.head + row, rows, 1), (block.start, keys, 1)))
-        elif operands.mask is not None:
-            mask = operands.mask[self._batch, block.head]
-            apply_mask(scores, self._over(mask, block, scores, row))
+        if operands.mask is not None:
+            if self._tile.heads > 1:
+                mask, first = operands.mask[self._batch, :, 0], block.head
+            else:
+                mask, first = operands.mask[self._batch, block.head], self._token
+            apply_mask(scores, self._over(mask, block, scores, first + row))
         if operands.operator.causal and operands.out.dims[1] > 1:
             lead = self._lead - block.start
             hide_causally(scores, lead, row, self._tile.heads, operands.operator.window)

@@ -6,6 +6,7 @@ from operator import getitem
 from typing import Any, NamedTuple
 
 from hwmodel.spec.chip import Chip
+from opbase.frontends.msprof.card import PLAUSIBLE_CLOCKS
 
 
 def written_value(chip: Chip, dotted: str) -> str:
@@ -35,7 +36,7 @@ class Parameter(NamedTuple):
 
 
 PARAMETERS = (
-    Parameter("clock", 0.4, 1.3, 0.3, relative=True),
+    Parameter("clock", *PLAUSIBLE_CLOCKS, 0.3, relative=True),
     Parameter("ddr.read_efficiency", 0.3, 1.0, 0.3),
     Parameter("ddr.write_efficiency", 0.3, 1.0, 0.3),
     Parameter("ddr.turnaround", 0.1, 2.5, 0.4),

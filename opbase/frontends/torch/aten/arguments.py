@@ -7,7 +7,7 @@ import torch
 
 from opbase.core.dtypes import Array, DType
 from opbase.frontends.torch.tensors import Unsupported, our_dtype
-from opbase.ops.decompositions.calls import cast, normalized_axis, reshaped
+from opbase.ops.decompositions.calls import normalized_axis, reshaped
 from opbase.runtime.memory.tensor import Tensor
 
 Dims = Sequence[int] | int | None
@@ -39,10 +39,6 @@ def with_an_axis(x: Tensor) -> Tensor:
 
 def default_float() -> DType:
     return our_dtype(torch.get_default_dtype())
-
-
-def as_float(x: Tensor) -> Tensor:
-    return x if x.dtype.is_float else cast(x, default_float())
 
 
 def as_number(value: float, dtype: DType) -> float:
